@@ -1,0 +1,26 @@
+"""Omni's engine: stages, workers, the orchestrator and the runners. It knows no model by name."""
+
+from omni_core.deployment import Deployment, StageOptions
+from omni_core.errors import (
+    ConfigError,
+    EngineDeadError,
+    InvalidRequestError,
+    ListenerStalledError,
+    OmniError,
+    StageError,
+    StartupError,
+)
+from omni_core.sampling import SamplingParams
+
+__all__ = [
+    "ConfigError",
+    "Deployment",
+    "EngineDeadError",
+    "InvalidRequestError",
+    "ListenerStalledError",
+    "OmniError",
+    "SamplingParams",
+    "StageError",
+    "StageOptions",
+    "StartupError",
+]

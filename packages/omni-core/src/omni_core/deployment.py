@@ -1,0 +1,60 @@
+"""Where and within what limits a pipeline runs. Fronts translate their dialects into this."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+__all__ = ["Deployment", "StageOptions"]
+
+Count = Annotated[int, msgspec.Meta(ge=1)]
+Seconds = Annotated[float, msgspec.Meta(gt=0)]
+
+
+class StageOptions(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
+    """One stage's settings. None leaves a value to the device, the model and the memory plan."""
+
+    model: str | None = None
+    """Another checkpoint for this stage, in a family whose parts can be swapped."""
+    device: Annotated[str, msgspec.Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    process: bool = False
+    """Whether the stage gets a worker of its own. Otherwise a device's stages share one."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
+    enforce_eager: bool = False
+    max_num_seqs: Annotated[int, msgspec.Meta(ge=1, le=4096)] | None = None
+    max_model_len: Annotated[int, msgspec.Meta(ge=2)] | None = None
+    max_num_batched_tokens: Count | None = None
+    kv_cache_memory_bytes: Count | None = None
+    enable_prefix_caching: bool = True
+    enable_chunked_prefill: bool = True
+    seed: int | None = None
+    """Seeds the draw of seeds for requests that bring none."""
+    codec_chunk_frames: Annotated[int, msgspec.Meta(ge=1, le=128)] = 16
+    initial_codec_chunk_frames: Annotated[int, msgspec.Meta(ge=0)] = 1
+
+
+class Deployment(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
+    """Build it with `msgspec.convert` to have the ranges checked."""
+
+    defaults: StageOptions = StageOptions()
+    stages: dict[str, StageOptions] = {}
+    """Whole settings, in place of `defaults`, by stage name or number."""
+    revision: str | None = None
+    tokenizer: str | None = None
+    """A hub name or folder to take the tokenizer from."""
+    gpu_memory_utilization: Annotated[float, msgspec.Meta(gt=0, le=1)] = 0.9
+    """The share of each GPU that all stages on it may use together."""
+    cpu_memory_bytes: Count | None = None
+    """The same for stages on the CPU. None is three quarters of the machine's memory."""
+    connector: str = "shm"
+    shm_threshold_bytes: Annotated[int, msgspec.Meta(ge=0)] = 65536
+    tts_max_instructions_length: Count = 500
+    init_timeout: Seconds = 600
+    stage_init_timeout: Seconds = 300
+    step_timeout: Seconds = 120
+    """A worker that shows no sign of life for this long is killed."""
+    stall_timeout: Seconds = 60
+    """A request whose caller holds it up by reading nothing for this long is aborted."""
+
+    def options(self, name: str, number: int | None = None) -> StageOptions:
+        return self.stages.get(name) or self.stages.get(str(number)) or self.defaults

@@ -1,0 +1,37 @@
+"""What stages send to the front that owns a request."""
+
+from typing import Literal
+
+import msgspec
+import numpy as np
+
+__all__ = ["Audio", "FinishReason", "Finished", "Output", "Text"]
+
+FinishReason = Literal["stop", "length"]
+
+
+class Text(msgspec.Struct, tag=True, array_like=True):
+    """New tokens, and the text that became final with them."""
+
+    text: str
+    token_ids: list[int] = []
+
+
+class Audio(msgspec.Struct, tag=True, array_like=True):
+    """New float32 samples `[n]`, and the codec frames `[frames, codebooks]` they came from."""
+
+    samples: np.ndarray
+    codes: np.ndarray | None = None
+
+
+class Finished(msgspec.Struct, tag=True, array_like=True):
+    """A stage is done with the request. A stage cut short by the one before it says "length" too."""
+
+    reason: FinishReason
+    stop_reason: int | str | None = None
+    tokens_in: int = 0
+    tokens_out: int = 0
+    seconds: float = 0.0
+
+
+Output = Text | Audio | Finished

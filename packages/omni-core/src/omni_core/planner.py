@@ -1,0 +1,100 @@
+"""Divides one device's memory between the stages on it."""
+
+from collections.abc import Mapping
+
+import msgspec
+
+from omni_core.errors import ConfigError
+
+__all__ = ["Grant", "Need"]
+
+BLOCK_SIZE = 16
+"""Tokens in a block of a KV cache."""
+SHORTEST_CONTEXT = 256
+"""A default context is never shrunk below this."""
+
+
+class Need(msgspec.Struct, kw_only=True):
+    """A stage's claim on its device, in bytes."""
+
+    weights: int = 0
+    working: int = 0
+    """Peak activations and the graph pool."""
+    slots: int = 0
+    """Per-request state other than the KV cache."""
+    block_bytes: int = 0
+    """One KV block over all layers; 0 for a stage without a KV cache."""
+    max_model_len: int = 0
+    max_num_seqs: int = 0
+    may_shrink: bool = True
+    """False when the user chose `max_model_len`."""
+    cache_bytes: int | None = None
+    """A KV cache size that the user chose."""
+
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // BLOCK_SIZE)
+
+    @property
+    def least_blocks(self) -> int:
+        """Enough for one longest request."""
+        shortest = min(self.max_model_len, SHORTEST_CONTEXT) if self.may_shrink else self.max_model_len
+        return self.blocks_for(shortest)
+
+
+class Grant(msgspec.Struct):
+    blocks: int = 0
+    max_model_len: int = 0
+
+
+def gib(size: float) -> str:
+    return f"{size / 2**30:.2f} GiB"
+
+
+def plan_memory(needs: Mapping[str, Need], budget: int, contexts: int, setting: str) -> dict[str, Grant]:
+    """Give each stage what it cannot do without, then share the rest among the KV caches.
+
+    `contexts` is what the workers' own device contexts take, and `setting` names the option that
+    raises `budget`.
+    """
+    blocks = {name: _first_blocks(name, need) for name, need in needs.items()}
+    held = {n: d.weights + d.working + d.slots + blocks[n] * d.block_bytes for n, d in needs.items()}
+    spare = budget - contexts - sum(held.values())
+    if spare < 0:
+        parts = "; ".join(
+            f"{name}: weights {gib(need.weights)}, activations {gib(need.working)}, slots "
+            f"{gib(need.slots)}, KV cache {gib(blocks[name] * need.block_bytes)}"
+            for name, need in needs.items()
+        )
+        raise ConfigError(
+            f"The stages need {gib(budget - spare)} but may use {gib(budget)} ({parts}; contexts "
+            f"{gib(contexts)}). Raise {setting}, or lower max_num_seqs or max_model_len."
+        )
+    elastic = {name: need for name, need in needs.items() if need.block_bytes and need.cache_bytes is None}
+    # First up to one request of full length each, then up to a full batch of them.
+    for whole_batch in (False, True):
+        wanted = {
+            name: need.blocks_for(need.max_model_len) * (need.max_num_seqs if whole_batch else 1)
+            - blocks[name]
+            for name, need in elastic.items()
+        }
+        total = sum(count * elastic[name].block_bytes for name, count in wanted.items())
+        share = min(spare, total)
+        for name, count in wanted.items():
+            extra = count * share // max(total, 1)
+            blocks[name] += extra
+            spare -= extra * elastic[name].block_bytes
+    return {n: Grant(blocks[n], min(d.max_model_len, blocks[n] * BLOCK_SIZE)) for n, d in needs.items()}
+
+
+def _first_blocks(name: str, need: Need) -> int:
+    if not need.block_bytes:
+        return 0
+    if need.cache_bytes is None:
+        return need.least_blocks
+    if need.cache_bytes < need.least_blocks * need.block_bytes:
+        raise ConfigError(
+            f"kv_cache_memory_bytes={need.cache_bytes} cannot hold one request of "
+            f"{need.least_blocks * BLOCK_SIZE} tokens in stage '{name}'. Raise it to "
+            f"{need.least_blocks * need.block_bytes}, or lower max_model_len."
+        )
+    return need.cache_bytes // need.block_bytes

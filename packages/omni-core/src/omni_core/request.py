@@ -1,0 +1,85 @@
+"""What a front asks for (`Request`), and the work a family's processor makes of it (`Plan`)."""
+
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+
+from omni_core.sampling import SamplingParams
+
+__all__ = ["Clip", "Leg", "Message", "Modality", "Plan", "Request", "Speech"]
+
+Modality = Literal["text", "audio"]
+
+
+class Clip(msgspec.Struct):
+    """Decoded sound: mono float32 `[samples]`, all finite."""
+
+    samples: np.ndarray
+    rate: int
+
+    @property
+    def seconds(self) -> float:
+        return len(self.samples) / self.rate
+
+
+class Message(msgspec.Struct):
+    role: Literal["system", "user", "assistant"]
+    content: str
+
+
+class Speech(msgspec.Struct, kw_only=True):
+    """Text to be read aloud, and how. None leaves a choice to the model."""
+
+    text: str
+    task_type: str | None = None
+    voice: str | None = None
+    language: str | None = None
+    instructions: str | None = None
+    ref_audio: Clip | None = None
+    ref_text: str | None = None
+    x_vector_only_mode: bool | None = None
+    speaker_embedding: list[float] | None = None
+    max_new_tokens: int | None = None
+    non_streaming_mode: bool | None = None
+    initial_codec_chunk_frames: int | None = None
+
+
+class Request(msgspec.Struct, kw_only=True):
+    """One request, free of any dialect. A processor refuses every field it cannot honour.
+
+    With `speech`, that text is read aloud. Otherwise the model answers `messages`, `prompt`
+    or `prompt_token_ids` (the last two with the chat template applied), and `audio`.
+    """
+
+    sampling: list[SamplingParams]
+    """One for each numbered stage, already `checked()`."""
+    speech: Speech | None = None
+    prompt: str | None = None
+    prompt_token_ids: list[int] | None = None
+    messages: list[Message] | None = None
+    audio: list[Clip] = []
+    modalities: list[Modality] | None = None
+    """None asks for all that the pipeline makes."""
+
+
+class Leg(msgspec.Struct):
+    """One stage's part in a request."""
+
+    stage: str
+    input: Any
+    """An instance of that stage's `StageSpec.input`."""
+    sampling: SamplingParams | None = None
+    output: bool = False
+    """Whether the caller gets this stage's text or audio."""
+
+
+class Plan(msgspec.Struct, kw_only=True):
+    """The stages a request walks, in order. Each leg streams into the next."""
+
+    legs: list[Leg]
+    prompt_token_ids: list[int] = []
+    audio_tokens: int = 0
+    """Input tokens that stand for sound."""
+    max_samples: int | None = None
+    """Audio of exactly this length was cut off by the frame limit."""

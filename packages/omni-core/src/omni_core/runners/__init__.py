@@ -1,0 +1,1 @@
+"""Runners turn plain `torch.nn` models into stages."""

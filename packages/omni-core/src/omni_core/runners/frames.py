@@ -1,0 +1,18 @@
+"""What a streaming vocoder is given."""
+
+import msgspec
+import numpy as np
+
+__all__ = ["Frames", "StreamInput"]
+
+
+class StreamInput(msgspec.Struct):
+    initial_chunk_frames: int | None = None
+    """Frames in the first chunk of audio. None is the stage's setting, and 0 a full chunk."""
+
+
+class Frames(msgspec.Struct):
+    codes: np.ndarray
+    """Integers `[frames, codebooks]`."""
+    silent: bool = False
+    """The frames only prime the vocoder's state: their sound is dropped."""

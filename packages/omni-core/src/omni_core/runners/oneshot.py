@@ -1,0 +1,182 @@
+"""The generation runner for models that take one whole item at a time: encoders, sentence synthesizers."""
+
+from abc import ABC, abstractmethod
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from omni_core.outputs import FinishReason
+from omni_core.planner import Grant, Need
+from omni_core.stage import Job, StageContext, Usage
+
+__all__ = ["Items", "OneShotModel", "OneShotRunner"]
+
+CACHE_ENTRIES = 512
+
+
+class Items:
+    """Cuts one request's input into items. The default is one item: the job's input."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    def begin(self) -> Iterable[Any]:
+        return [self.job.input]
+
+    def receive(self, payload: Any) -> Iterable[Any]:
+        """The items that a chunk from the stage before completes."""
+        raise NotImplementedError
+
+    def close(self) -> Iterable[Any]:
+        """The items left when the stage before has ended."""
+        return ()
+
+
+class OneShotModel(ABC):
+    """`run` is called on a thread of its own; the other methods on the worker's."""
+
+    def items(self, job: Job) -> Items:
+        return Items(job)
+
+    def key(self, item: Any) -> Hashable | None:
+        """What the result depends on, if it may be cached. Cached results must be small."""
+        return None
+
+    def largest_item(self) -> Any | None:
+        """An item to warm a GPU up with and to measure peak memory on."""
+        return None
+
+    @abstractmethod
+    def run(self, item: Any) -> Any:
+        """Compute an item's result, on the host. An exception fails that request alone."""
+
+    @abstractmethod
+    def deliver(self, job: Job, result: Any) -> None:
+        """Hand a result to `job.send` or `job.output`."""
+
+
+@dataclass(eq=False)
+class _Request:
+    job: Job
+    items: Items
+    queue: deque[Any] = field(default_factory=deque)
+    ended: FinishReason | None = None
+    held: int = 0
+    """Chunks whose credit is kept back until the queue has drained."""
+
+
+class OneShotRunner:
+    """Runs one item at a time beside the worker's loop, so a long clip delays no other stage's step."""
+
+    def __init__(self, context: StageContext, load: Callable[[], OneShotModel]) -> None:
+        self._device = context.device
+        self._load = load
+        self._requests: dict[int, _Request] = {}
+        self._running: tuple[_Request, Hashable | None, Future[Any]] | None = None
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix=context.name)
+        self._cache: OrderedDict[Hashable, Any] = OrderedDict()
+        self._steps = self._hits = 0
+
+    def load(self) -> Need:
+        self._model = self._load()
+        item = self._model.largest_item()
+        working = 0
+        if item is not None:
+            working = self._device.peak_bytes(lambda: self._thread.submit(self._run, item).result())
+        return Need(weights=self._device.memory.allocated["weights"], working=working)
+
+    def start(self, grant: Grant) -> None:
+        pass
+
+    def add(self, job: Job) -> None:
+        request = self._requests[job.id] = _Request(job, self._model.items(job))
+        request.queue.extend(request.items.begin())
+        if not job.has_upstream:
+            self.end(job.id, "stop")
+
+    def feed(self, request: int, payload: Any) -> None:
+        state = self._requests[request]
+        state.queue.extend(state.items.receive(payload))
+        state.held += 1
+        self._settle(state)
+
+    def end(self, request: int, reason: FinishReason) -> None:
+        state = self._requests[request]
+        state.queue.extend(state.items.close())
+        state.ended = reason
+        self._settle(state)
+
+    def abort(self, request: int) -> None:
+        self._requests.pop(request, None)
+
+    def deadline(self) -> float | None:
+        request = self._next()
+        return request.job.deadline if request else None
+
+    def launch(self) -> None:
+        if (request := self._next()) is None:
+            return
+        item = request.queue.popleft()
+        key = self._model.key(item)
+        if key in self._cache:
+            self._hits += 1
+            self._cache.move_to_end(key)
+            self._model.deliver(request.job, self._cache[key])
+            self._settle(request)
+        else:
+            self._steps += 1
+            self._running = request, key, self._thread.submit(self._run, item)
+
+    def collect(self) -> bool:
+        if self._running is None:
+            return False
+        request, key, future = self._running
+        if not future.done():
+            return True
+        self._running = None
+        error = future.exception()
+        if isinstance(error, torch.AcceleratorError):
+            raise error  # The device context is lost for every stage in this worker.
+        if error is None and key is not None:
+            self._cache[key] = future.result()
+            if len(self._cache) > CACHE_ENTRIES:
+                self._cache.popitem(last=False)
+        if request.job.id not in self._requests:
+            return False
+        if isinstance(error, Exception):
+            self.abort(request.job.id)
+            request.job.fail(error)
+        else:
+            self._model.deliver(request.job, future.result())
+            self._settle(request)
+        return False
+
+    def reset_cache(self) -> None:
+        self._cache.clear()
+
+    def usage(self) -> Usage:
+        return Usage(requests=len(self._requests), steps=self._steps, cache_hits=self._hits)
+
+    def _run(self, item: Any) -> Any:
+        with torch.inference_mode(), self._device.stream():
+            return self._model.run(item)
+
+    def _next(self) -> _Request | None:
+        if self._running:
+            return None
+        ready = (request for request in self._requests.values() if request.queue and request.job.credit > 0)
+        return min(ready, key=lambda request: (request.job.priority, request.job.deadline), default=None)
+
+    def _settle(self, request: _Request) -> None:
+        if request.queue:
+            return
+        if request.held:
+            request.job.consumed(request.held)
+            request.held = 0
+        if request.ended and not (self._running and self._running[0] is request):
+            del self._requests[request.job.id]
+            request.job.finish(request.ended)

@@ -1,0 +1,77 @@
+"""How a stage picks its tokens, with vLLM's names and defaults."""
+
+import copy
+import math
+from typing import Any, Self
+
+import msgspec
+
+from omni_core.errors import InvalidRequestError
+
+__all__ = ["SamplingParams"]
+
+MAX_STOPS = 16
+
+
+class SamplingParams(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    """Sampling settings for one stage. `max_tokens=None` leaves the limit to the model."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    max_tokens: int | None = 16
+    min_tokens: int = 0
+    seed: int | None = None
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+    logprobs: int | None = None
+    n: int = 1
+    output_kind: Any = None
+    extra_args: dict[str, Any] | None = None
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+    def clone(self) -> Self:
+        return copy.deepcopy(self)
+
+    def checked(self) -> Self:
+        """A copy whose types and ranges are known to be right. Fields can be set at any time, so
+        this runs when a request is made, not at construction."""
+        try:
+            p = msgspec.convert(msgspec.structs.asdict(self), type(self))
+        except msgspec.ValidationError as error:
+            raise InvalidRequestError(f"Bad sampling parameter: {error}") from None
+        stops = p.stop_strings
+        rules = [
+            ("temperature", 0 <= p.temperature <= 1e4, "from 0 to 10000"),
+            ("top_p", 0 < p.top_p <= 1, "above 0 and at most 1"),
+            ("top_k", -1 <= p.top_k < 2**31, "a count, or 0 or -1 for off"),
+            ("min_p", 0 <= p.min_p <= 1, "from 0 to 1"),
+            ("max_tokens", p.max_tokens is None or 1 <= p.max_tokens < 2**31, "at least 1"),
+            ("min_tokens", 0 <= p.min_tokens <= min(p.max_tokens or math.inf, 2**31), "from 0 to max_tokens"),
+            ("seed", p.seed is None or -(2**63) <= p.seed < 2**63, "a signed 64-bit integer"),
+            ("repetition_penalty", 1e-3 <= p.repetition_penalty <= 1e3, "from 0.001 to 1000"),
+            ("presence_penalty", -2 <= p.presence_penalty <= 2, "from -2 to 2"),
+            ("frequency_penalty", -2 <= p.frequency_penalty <= 2, "from -2 to 2"),
+            (
+                "stop",
+                len(stops) <= MAX_STOPS and all(0 < len(s) <= 256 for s in stops),
+                f"at most {MAX_STOPS} strings of 1 to 256 characters",
+            ),
+            ("stop_token_ids", len(p.stop_token_ids or ()) <= MAX_STOPS, f"at most {MAX_STOPS} ids"),
+            ("logprobs", p.logprobs is None, "None: this release returns no logprobs"),
+            ("n", p.n == 1, "1: send the prompt once for each sample"),
+        ]
+        for name, holds, rule in rules:
+            if not holds:
+                raise InvalidRequestError(f"{name} must be {rule}; got {getattr(p, name)!r:.80}.", name)
+        return p

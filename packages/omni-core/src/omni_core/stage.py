@@ -1,0 +1,149 @@
+"""The stage protocol. A stage knows nothing of processes or sockets, so tests call it directly."""
+
+import time
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
+
+import msgspec
+
+from omni_core.deployment import StageOptions
+from omni_core.outputs import Audio, Finished, FinishReason, Text
+from omni_core.planner import Grant, Need
+from omni_core.sampling import SamplingParams
+
+if TYPE_CHECKING:
+    from omni_core.device import Device
+
+__all__ = ["Job", "Stage", "StageContext", "Usage"]
+
+EDGE_WINDOW = 256
+"""Chunks of one request that may lie unconsumed between two stages."""
+OUTPUT_WINDOW = {"text": 256, "audio": 8}
+"""Chunks of one request that may lie unread by the caller."""
+UNBOUNDED = 1 << 60
+
+
+@dataclass(slots=True)
+class Sent:
+    payload: Any
+
+
+@dataclass(slots=True)
+class Consumed:
+    count: int
+
+
+Notice = Sent | Consumed | Text | Audio | Finished | Exception
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    """One request as one stage sees it. All that the stage has to say goes into `outbox`."""
+
+    id: int
+    input: Any
+    sampling: SamplingParams = field(default_factory=SamplingParams)
+    priority: int = 0
+    has_upstream: bool = False
+    has_downstream: bool = False
+    has_listener: bool = True
+    send_credit: int = UNBOUNDED
+    output_credit: int = UNBOUNDED
+    outbox: list[tuple["Job", Notice]] = field(default_factory=list)
+    stage: str = ""
+    arrival: float = field(default_factory=time.monotonic)
+    playing_until: float = 0.0
+
+    @property
+    def credit(self) -> int:
+        """How many more chunks the stage may start making."""
+        return min(self.send_credit, self.output_credit)
+
+    @property
+    def deadline(self) -> float:
+        """When a listener would run out of what this stage has made so far."""
+        return self.playing_until or self.arrival
+
+    def made(self, seconds: float) -> None:
+        """Move the deadline on by the playing time of a new chunk."""
+        self.playing_until = (self.playing_until or time.monotonic()) + seconds
+
+    def send(self, payload: Any) -> None:
+        """Pass a chunk to the next stage, if the request goes on to one."""
+        if self.has_downstream:
+            self.send_credit -= 1
+            self.outbox.append((self, Sent(payload)))
+
+    def output(self, chunk: Text | Audio) -> None:
+        """Pass a chunk to the caller, if the caller asked for this stage's output."""
+        if self.has_listener:
+            self.output_credit -= 1
+            self.outbox.append((self, chunk))
+
+    def consumed(self, count: int = 1) -> None:
+        """Give the stage before this one credit for chunks that are no longer held."""
+        self.outbox.append((self, Consumed(count)))
+
+    def finish(
+        self, reason: FinishReason, stop: int | str | None = None, tokens_in: int = 0, tokens_out: int = 0
+    ) -> None:
+        seconds = time.monotonic() - self.arrival
+        self.outbox.append((self, Finished(reason, stop, tokens_in, tokens_out, seconds)))
+
+    def fail(self, error: Exception) -> None:
+        """End this request alone. The worker then aborts it in every stage, this one included."""
+        self.outbox.append((self, error))
+
+
+class Usage(msgspec.Struct):
+    """What a stage holds now, and what it has done since it started."""
+
+    requests: int = 0
+    slots: int = 0
+    blocks: int = 0
+    steps: int = 0
+    preemptions: int = 0
+    cache_hits: int = 0
+    """Tokens served from the prefix cache, or items from an encoder's cache."""
+
+
+@dataclass(frozen=True)
+class StageContext:
+    name: str
+    options: StageOptions
+    device: "Device"
+
+
+class Stage(Protocol):
+    """An exception from `add`, `feed` or `end` fails that request. One from any other method
+    ends the worker."""
+
+    def load(self) -> Need:
+        """Load the weights, and say how much more memory the stage needs."""
+
+    def start(self, grant: Grant) -> None:
+        """Allocate caches and capture graphs."""
+
+    def add(self, job: Job) -> None: ...
+
+    def feed(self, request: int, payload: Any) -> None:
+        """Take a chunk from the stage before."""
+
+    def end(self, request: int, reason: FinishReason) -> None:
+        """The stage before has sent its last chunk."""
+
+    def abort(self, request: int) -> None:
+        """Free all that the request holds. An unknown id does nothing."""
+
+    def deadline(self) -> float | None:
+        """The earliest `Job.deadline` among the work `launch` could start; None if there is none."""
+
+    def launch(self) -> None:
+        """Enqueue one bounded step. Never waits for the device."""
+
+    def collect(self) -> bool:
+        """Report the steps that have ended, and say whether any still runs. Never waits."""
+
+    def reset_cache(self) -> None: ...
+
+    def usage(self) -> Usage: ...

@@ -1,0 +1,37 @@
+"""The decoder settings that Llama, Qwen2 and Qwen3 configs have in common."""
+
+from typing import Literal
+
+import msgspec
+
+
+class Rope(msgspec.Struct):
+    """Only plain rotary positions are implemented, so a config that asks for scaling does not decode."""
+
+    rope_type: Literal["default"] = "default"
+    type: Literal["default"] = "default"
+    rope_theta: float | None = None
+
+
+class DecoderConfig(msgspec.Struct, kw_only=True):
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int | None = None
+    hidden_act: Literal["silu"] = "silu"
+    rms_norm_eps: float = 1e-6
+    max_position_embeddings: int = 32768
+    rope_theta: float = 10000.0
+    rope_scaling: Rope | None = None
+    rope_parameters: Rope | None = None
+    use_sliding_window: Literal[False] = False
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def theta(self) -> float:
+        return (self.rope_parameters and self.rope_parameters.rope_theta) or self.rope_theta

@@ -1,0 +1,89 @@
+"""Qwen3-TTS 12 Hz: reference-audio encoder (Base only), talker with code predictor, vocoder."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from omni_core.deployment import Deployment
+from omni_core.hub import fetch
+from omni_core.pipeline import Files, Pipeline, Processor, StageSpec
+from omni_core.runners.frames import Frames, StreamInput
+from omni_core.sampling import SamplingParams
+from omni_models.qwen3_tts import config as configs
+from omni_models.qwen3_tts.config import Config
+from omni_models.qwen3_tts.messages import EncoderInput, TalkerInput, Voice
+
+if TYPE_CHECKING:
+    from omni_core.stage import Stage, StageContext
+
+__all__ = ["family"]
+
+TOKENIZER_FILES = ["tokenizer*.json", "vocab.json", "merges.txt"]
+
+
+class Qwen3TTS:
+    def fetch(self, model: str, deployment: Deployment) -> Files:
+        patterns = ["*.json", "merges.txt"]
+        if any(o.load_format != "dummy" for o in (deployment.defaults, *deployment.stages.values())):
+            patterns.append("*.safetensors")
+        folder = fetch(model, patterns, deployment.revision)
+        tokenizer = fetch(deployment.tokenizer, TOKENIZER_FILES) if deployment.tokenizer else folder
+        return {"model": folder, "tokenizer": tokenizer}
+
+    def pipeline(self, files: Files, deployment: Deployment) -> Pipeline:
+        config = configs.read(files["model"])
+        generation = config.generation
+        sampling = SamplingParams(
+            temperature=generation.temperature if generation.do_sample else 0.0,
+            top_k=generation.top_k,
+            top_p=generation.top_p,
+            repetition_penalty=generation.repetition_penalty,
+            min_tokens=2,
+            max_tokens=None,
+        )
+        encoder = StageSpec(
+            name="encoder", build=partial(_encoder, config), input=EncoderInput, sends=Voice, numbered=False
+        )
+        talker = StageSpec(
+            name="talker", build=partial(_talker, config), input=TalkerInput, sends=Frames, sampling=sampling
+        )
+        vocoder = StageSpec(name="code2wav", build=partial(_vocoder, config), input=StreamInput, output="audio")
+        return Pipeline(
+            stages=(encoder, talker, vocoder) if config.model.tts_model_type == "base" else (talker, vocoder),
+            processor=partial(_processor, config, files["tokenizer"], deployment),
+            sample_rate=config.codec.output_sample_rate,
+            voices=tuple(sorted(config.model.talker_config.spk_id)),
+        )
+
+
+# Imported late: the front needs no model code, and a worker no tokenizer.
+
+
+def _processor(config: Config, tokenizer: str, deployment: Deployment) -> Processor:
+    from omni_models.qwen3_tts.processor import SpeechProcessor
+
+    return SpeechProcessor(config, tokenizer, deployment)
+
+
+def _encoder(config: Config, context: "StageContext") -> "Stage":
+    from omni_core.runners.oneshot import OneShotRunner
+    from omni_models.qwen3_tts.encoder import load_encoder
+
+    return OneShotRunner(context, partial(load_encoder, config, context))
+
+
+def _talker(config: Config, context: "StageContext") -> "Stage":
+    from omni_core.runners.autoregressive.runner import AutoregressiveRunner
+    from omni_models.qwen3_tts.prompt import TalkerScript
+    from omni_models.qwen3_tts.talker import load_talker
+
+    return AutoregressiveRunner(context, partial(load_talker, config, context), partial(TalkerScript, config))
+
+
+def _vocoder(config: Config, context: "StageContext") -> "Stage":
+    from omni_core.runners.generation import GenerationRunner
+    from omni_models.qwen3_tts.vocoder import load_vocoder
+
+    return GenerationRunner(context, partial(load_vocoder, config, context))
+
+
+family = Qwen3TTS()

@@ -1,0 +1,115 @@
+"""The parts of a Qwen3-TTS checkpoint's JSON files that Omni reads."""
+
+import math
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from omni_core.hub import read_config
+from omni_models.layers.config import DecoderConfig
+
+
+class PredictorConfig(DecoderConfig, kw_only=True):
+    vocab_size: int
+
+
+class TalkerConfig(DecoderConfig, kw_only=True):
+    code_predictor_config: PredictorConfig
+    vocab_size: int
+    num_code_groups: int
+    text_hidden_size: int
+    text_vocab_size: int
+    codec_pad_id: int
+    codec_bos_id: int
+    codec_eos_token_id: int
+    codec_think_id: int
+    codec_nothink_id: int
+    codec_think_bos_id: int
+    codec_think_eos_id: int
+    codec_language_id: dict[str, int]
+    spk_id: dict[str, int] = {}
+    spk_is_dialect: dict[str, str | bool] = {}
+
+
+class SpeakerEncoderConfig(msgspec.Struct):
+    mel_dim: int = 128
+    enc_dim: int = 1024
+    enc_channels: tuple[int, ...] = (512, 512, 512, 512, 1536)
+    enc_kernel_sizes: tuple[int, ...] = (5, 3, 3, 3, 1)
+    enc_dilations: tuple[int, ...] = (1, 2, 3, 4, 1)
+    enc_attention_channels: int = 128
+    enc_res2net_scale: int = 8
+    enc_se_channels: int = 128
+    sample_rate: Literal[24000] = 24000
+
+
+class ModelConfig(msgspec.Struct):
+    talker_config: TalkerConfig
+    tokenizer_type: Literal["qwen3_tts_tokenizer_12hz"]
+    tts_model_type: Literal["base", "custom_voice", "voice_design"]
+    tts_model_size: str
+    tts_pad_token_id: int
+    tts_bos_token_id: int
+    tts_eos_token_id: int
+    speaker_encoder_config: SpeakerEncoderConfig = msgspec.field(default_factory=SpeakerEncoderConfig)
+
+
+class VocoderConfig(DecoderConfig, kw_only=True):
+    latent_dim: int
+    codebook_dim: int
+    codebook_size: int
+    decoder_dim: int
+    num_quantizers: int
+    sliding_window: int
+    upsample_rates: tuple[int, ...]
+    upsampling_ratios: tuple[int, ...]
+
+    @property
+    def samples_per_frame(self) -> int:
+        return math.prod(self.upsample_rates + self.upsampling_ratios)
+
+
+class CodecConfig(msgspec.Struct):
+    decoder_config: VocoderConfig
+    encoder_config: dict[str, Any]
+    encoder_valid_num_quantizers: int = 16
+    output_sample_rate: int = 24000
+
+
+class GenerationConfig(msgspec.Struct):
+    do_sample: bool = True
+    temperature: float = 0.9
+    top_k: int = 50
+    top_p: float = 1.0
+    repetition_penalty: float = 1.05
+    subtalker_dosample: bool = True
+    subtalker_temperature: float = 0.9
+    subtalker_top_k: int = 50
+    subtalker_top_p: float = 1.0
+
+
+class Config(msgspec.Struct):
+    folder: Path
+    model: ModelConfig
+    codec: CodecConfig
+    generation: GenerationConfig
+
+    @property
+    def codec_folder(self) -> Path:
+        return self.folder / "speech_tokenizer"
+
+    @property
+    def seconds_per_frame(self) -> float:
+        return self.codec.decoder_config.samples_per_frame / self.codec.output_sample_rate
+
+
+def read(folder: str | Path) -> Config:
+    folder = Path(folder)
+    generation = folder / "generation_config.json"
+    return Config(
+        folder,
+        read_config(folder / "config.json", ModelConfig),
+        read_config(folder / "speech_tokenizer" / "config.json", CodecConfig),
+        read_config(generation, GenerationConfig) if generation.exists() else GenerationConfig(),
+    )

@@ -1,0 +1,37 @@
+"""What the processor tells each Qwen3-TTS stage, and what the encoder tells the talker."""
+
+import msgspec
+import numpy as np
+
+
+class EncoderInput(msgspec.Struct):
+    samples: np.ndarray
+    """Mono float32 at 24 kHz."""
+    digest: bytes
+    """Of `samples`."""
+    wants_codes: bool
+
+
+class Voice(msgspec.Struct):
+    speaker: np.ndarray
+    """The x-vector: float32 `[talker width]`."""
+    codes: np.ndarray | None = None
+    """The clip's frames `[R, codebooks]`, for in-context cloning."""
+
+
+class TalkerInput(msgspec.Struct, kw_only=True):
+    text: list[int]
+    """Without the chat wrapper. At least one id."""
+    role: list[int]
+    """The three ids of `<|im_start|>assistant\\n`."""
+    instruction: list[int] = []
+    """Inside its chat wrapper."""
+    transcript: list[int] = []
+    """Of the reference clip, without the wrapper."""
+    language_id: int | None = None
+    speaker_id: int | None = None
+    voice: Voice | None = None
+    """A voice the caller gave. One from the encoder stage arrives as a chunk."""
+    streaming_text: bool
+    residual_filter: tuple[float, int, float]
+    """The code predictor's temperature, top-k and top-p."""
