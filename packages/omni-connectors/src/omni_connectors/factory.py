@@ -1,0 +1,51 @@
+"""Connectors by name."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from omni_connectors.base import OmniConnectorBase
+from omni_connectors.errors import ConnectorConfigError
+from omni_connectors.shm import SharedMemoryConnector
+
+_Constructor = Callable[[dict[str, Any]], OmniConnectorBase]
+
+
+@dataclass
+class ConnectorSpec:
+    """A connector's name and its options."""
+
+    name: str
+    extra: dict[str, Any] = field(default_factory=dict)
+
+
+class OmniConnectorFactory:
+    """This process's registry of transports."""
+
+    _constructors: ClassVar[dict[str, _Constructor]] = {
+        "shm": SharedMemoryConnector,
+        "SharedMemoryConnector": SharedMemoryConnector,
+    }
+
+    @classmethod
+    def register_connector(cls, name: str, constructor: _Constructor) -> None:
+        """Add a transport. `constructor` is called with the dict of options."""
+        if name in cls._constructors:
+            raise ConnectorConfigError(f"A connector named {name!r} is already registered: use another name")
+        cls._constructors[name] = constructor
+
+    @classmethod
+    def create_connector(cls, spec: ConnectorSpec) -> OmniConnectorBase:
+        if spec.name not in cls._constructors:
+            available = ", ".join(cls.list_registered_connectors())
+            raise ConnectorConfigError(f"There is no connector named {spec.name!r}. Available: {available}.")
+        return cls._constructors[spec.name](dict(spec.extra))
+
+    @classmethod
+    def list_registered_connectors(cls) -> list[str]:
+        return list(cls._constructors)
+
+
+def create_connector(name: str, **options: Any) -> OmniConnectorBase:
+    """Make one end of the transport called `name`."""
+    return OmniConnectorFactory.create_connector(ConnectorSpec(name, options))
