@@ -1,0 +1,85 @@
+"""Starts the client processes together and gathers their records."""
+
+import multiprocessing
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from omni_entrypoints.bench import client
+from omni_entrypoints.bench.stats import Record, failures, summarize
+from omni_entrypoints.bench.workload import BenchError, Workload, arrivals
+
+_GRACE_SECONDS = 120.0  # for a process to start, or to report after its last request's timeout
+_LEAD_SECONDS = 0.05  # for every process to learn the start time before it comes
+
+
+def run(workload: Workload, progress: Callable[[str], None]) -> dict[str, Any]:
+    """Warm up, run the load and return the report."""
+    context = multiprocessing.get_context("spawn")
+    processes, pipes = [], []
+    try:
+        for number in range(workload.processes):
+            ours, theirs = context.Pipe()
+            pipes.append(ours)
+            with theirs:
+                process = context.Process(target=client.main, args=(workload, number, theirs), daemon=True)
+                process.start()
+            processes.append(process)
+        _gather(pipes, 0)
+
+        progress("Warming up")
+        warmup = [r for batch in _phase(pipes, workload.warmup * workload.timeout) for r in batch]
+        records: list[Record] = []
+        cpu_seconds = 0.0
+        # A wrong address or voice is reported now, not after the whole run has failed too.
+        if not warmup or any(record.failure is None for record in warmup):
+            progress(f"Timing {workload.requests} requests")
+            for batch, cpu in _phase(pipes, _longest_run(workload)):
+                records += batch
+                cpu_seconds = max(cpu_seconds, cpu)
+    finally:
+        for process in processes:
+            process.kill()
+            process.join(_GRACE_SECONDS)
+        for pipe in pipes:
+            pipe.close()
+    settings = ("url", "body", "concurrency", "rate", "warmup", "processes", "frames", "seed")
+    figures = summarize(records)
+    return {
+        "settings": {name: getattr(workload, name) for name in settings},
+        **figures,
+        "warmup_failures": failures(warmup),
+        "client_cpu": cpu_seconds / figures["duration_seconds"] if records else None,
+    }
+
+
+def _longest_run(workload: Workload) -> float:
+    if workload.rate:
+        return arrivals(workload.rate, workload.requests, workload.seed)[-1] + workload.timeout
+    return workload.requests * workload.timeout
+
+
+def _phase(pipes: list[Connection], seconds: float) -> list[Any]:
+    """The barrier: every process is waiting by now, and all get one start time on the machine's clock."""
+    start = time.monotonic() + _LEAD_SECONDS
+    try:
+        for pipe in pipes:
+            pipe.send(start)
+    except ConnectionError:
+        raise BenchError("A client process died, so there are no figures") from None
+    return _gather(pipes, seconds)
+
+
+def _gather(pipes: list[Connection], seconds: float) -> list[Any]:
+    deadline = time.monotonic() + seconds + _GRACE_SECONDS
+    replies: dict[Connection, Any] = {}
+    while pending := [pipe for pipe in pipes if pipe not in replies]:
+        if time.monotonic() > deadline:
+            raise BenchError("A client process stopped answering, so there are no figures")
+        ready = wait(pending, timeout=1)
+        try:
+            replies |= {pipe: pipe.recv() for pipe in pending if pipe in ready}
+        except (EOFError, OSError):
+            raise BenchError("A client process died, so there are no figures") from None
+    return list(replies.values())

@@ -1,0 +1,108 @@
+"""From the times at which chunks arrived to the figures. Pure functions; times are in seconds."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+class Chunk(NamedTuple):
+    arrived: float
+    seconds: float  # of sound
+
+
+@dataclass(frozen=True)
+class Record:
+    """One request. If it did not fail, it has at least one chunk."""
+
+    sent: float
+    ended: float
+    chunks: list[Chunk]
+    failure: str | None = None
+    lag: float = 0.0  # how long after its scheduled time it was sent
+
+    @property
+    def audio_seconds(self) -> float:
+        return math.fsum(chunk.seconds for chunk in self.chunks)
+
+
+def percentile(values: Sequence[float], fraction: float) -> float:
+    """Linear between the two nearest ranks, as NumPy's default."""
+    ordered = sorted(values)
+    rank = fraction * (len(ordered) - 1)
+    below, above = ordered[math.floor(rank)], ordered[math.ceil(rank)]
+    return below + (above - below) * (rank % 1)
+
+
+def stalls(chunks: Sequence[Chunk]) -> list[float]:
+    """The silences of a player that starts at the first chunk, and resumes as soon as a late one comes."""
+    silences = []
+    needed = chunks[0].arrived
+    for chunk in chunks:
+        if chunk.arrived > needed:
+            silences.append(chunk.arrived - needed)
+        needed = max(needed, chunk.arrived) + chunk.seconds
+    return silences
+
+
+def audio_between(record: Record, start: float, end: float) -> float:
+    """Seconds of sound made in a window, taking each chunk as made evenly since the one before.
+
+    Counting chunks whole would credit a window with work done before it: a batch's chunks arrive together.
+    """
+    total, previous = 0.0, record.sent
+    for arrived, seconds in record.chunks:
+        if arrived > previous:
+            total += seconds * max(0.0, min(arrived, end) - max(previous, start)) / (arrived - previous)
+        elif start < arrived <= end:
+            total += seconds
+        previous = arrived
+    return total
+
+
+def failures(records: Sequence[Record]) -> dict[str, int]:
+    """How often each cause occurred, the commonest first."""
+    return dict(Counter(record.failure for record in records if record.failure is not None).most_common())
+
+
+def summarize(records: Sequence[Record]) -> dict[str, Any]:
+    """The figures of a run. A failed request adds its time, but no audio and no latency."""
+    good = [record for record in records if record.failure is None]
+    duration = max(r.ended for r in records) - min(r.sent for r in records) if records else 0.0
+    audio = math.fsum(record.audio_seconds for record in good)
+    silences = [stalls(record.chunks) for record in good]
+    # Ramp-up is over once a request has been served, and the tail begins when none is left to send.
+    start = min((record.ended for record in good), default=math.inf)
+    end = max((record.sent for record in records), default=0.0)
+    # A window shorter than a request would see only one phase of it.
+    steady = bool(good) and end - start >= percentile([r.ended - r.sent for r in good], 0.5) > 0
+    return {
+        "requests": len(records),
+        "succeeded": len(good),
+        "failed": len(records) - len(good),
+        "failures": failures(records),
+        "first_audio_ms": _spread([1000 * (record.chunks[0].arrived - record.sent) for record in good]),
+        "first_chunk_ms": _spread([1000 * record.chunks[0].seconds for record in good]),
+        "rtf": _spread([(record.ended - record.sent) / record.audio_seconds for record in good]),
+        "audio_seconds": audio,
+        "duration_seconds": duration,
+        "throughput": audio / duration if duration else None,
+        "steady_seconds": end - start if steady else None,
+        "steady_throughput": sum(audio_between(r, start, end) for r in good) / (end - start)
+        if steady
+        else None,
+        "chunks": sum(len(record.chunks) for record in good),
+        "underruns": {
+            "streams": sum(map(bool, silences)),
+            "chunks": sum(map(len, silences)),
+            "seconds": math.fsum(map(math.fsum, silences)),
+        },
+        "max_send_lag_ms": 1000 * max((record.lag for record in records), default=0.0),
+    }
+
+
+def _spread(values: Sequence[float]) -> dict[str, float] | None:
+    if not values:
+        return None
+    return {"median": percentile(values, 0.5), "p95": percentile(values, 0.95), "max": max(values)}
