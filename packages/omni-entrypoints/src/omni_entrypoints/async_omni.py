@@ -1,0 +1,266 @@
+"""`AsyncOmni`: the one client of the orchestrator. `Omni`, the server and the command build on it."""
+
+import asyncio
+import os
+import time
+import uuid
+from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NoReturn, Self
+
+from omni_core import ConfigError, EngineDeadError, InvalidRequestError, SamplingParams, StageOptions
+from omni_core.orchestrator import Orchestrator
+from omni_entrypoints import progress, stats
+from omni_entrypoints.call import Call
+from omni_entrypoints.options import DEFAULT_MODEL, translate
+from omni_entrypoints.outputs import Collector, CompletionOutput, OmniRequestOutput, output_kind
+from omni_entrypoints.prompts import Prompt, Sampling, stage_sampling, to_request, typed
+
+__all__ = ["AsyncOmni"]
+
+LIFECYCLE_CALLS = (
+    "sleep",
+    "wake_up",
+    "is_sleeping",
+    "is_paused",
+    "pause_generation",
+    "resume_generation",
+    "start_weight_update",
+    "update_weights",
+    "finish_weight_update",
+    "collective_rpc",
+)
+
+
+def no_attribute(engine: object, name: str) -> NoReturn:
+    why = ": sleep, pause and weight updates are not supported" if name in LIFECYCLE_CALLS else ""
+    raise AttributeError(f"{type(engine).__name__!r} object has no attribute {name!r}{why}")
+
+
+@dataclass(frozen=True)
+class StageConfig:
+    stage_id: int
+    model_stage: str
+    final_output: bool
+    final_output_type: str | None
+    engine_args: StageOptions
+    """The values in force."""
+
+
+class AsyncOmni:
+    """A running model. The constructor blocks until every stage is ready."""
+
+    def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **keywords: Any) -> None:
+        deployment, self._options = translate(keywords)
+        self._calls: dict[str, Call] = {}
+        if self._options.log_stats:
+            stats.enable()
+        with progress.downloads(), progress.activity() as show:
+            self._orchestrator = Orchestrator(os.fspath(model), deployment, show)
+        self._pipeline = self._orchestrator.pipeline
+        made = [spec.output for spec in self._pipeline.stages if spec.output]
+        wanted = self._options.output_modalities
+        if wanted is not None and not (wanted and set(wanted) <= set(made)):
+            self.close()
+            raise ConfigError(f"output_modalities must be among {made}; got {wanted}.", "output_modalities")
+
+    def generate(
+        self,
+        prompt: Prompt,
+        sampling_params: Sampling | str = None,
+        request_id: str | Sampling = "",
+        *,
+        sampling_params_list: Sampling = None,
+        output_modalities: Sequence[str] | None = None,
+        priority: int = 0,
+        prompt_text: str | None = None,
+        tokenization_kwargs: dict[str, Any] | None = None,
+        trace_headers: object = None,
+        arrival_time: float | None = None,
+        session_id: str | None = None,
+        lora_request: None = None,
+        data_parallel_rank: None = None,
+    ) -> AsyncGenerator[OmniRequestOutput, None]:
+        """Stream one request's outputs. Leaving the generator aborts the request.
+
+        The second and third arguments may come in either order. `trace_headers`, `arrival_time`
+        and `session_id` are a caller's own labels, and change nothing.
+        """
+        if isinstance(sampling_params, str):
+            sampling_params, request_id = None if request_id == "" else request_id, sampling_params
+        if isinstance(sampling_params, str) or not isinstance(request_id, str):
+            raise InvalidRequestError("Give one request_id, as a string.", "request_id")
+        if sampling_params is not None and sampling_params_list is not None:
+            raise InvalidRequestError("Give sampling_params or sampling_params_list, not both.")
+        refused = {
+            "lora_request": lora_request,
+            "data_parallel_rank": data_parallel_rank,
+            "tokenization_kwargs": tokenization_kwargs or None,
+        }
+        for name, value in refused.items():
+            if value is not None:
+                raise InvalidRequestError(f"{name} is not supported: leave it out.", name)
+        if not -(2**31) <= typed(priority or 0, int, "priority") < 2**31:
+            raise InvalidRequestError("priority must be a signed 32-bit integer.", "priority")
+        given = sampling_params_list if sampling_params is None else sampling_params
+        sampling = stage_sampling(given, self.default_sampling_params_list)
+        return self._generate(
+            prompt, sampling, request_id, output_modalities, int(priority or 0), prompt_text
+        )
+
+    async def abort(self, request_id: str | Iterable[str], timeout: float | None = None) -> None:
+        """End requests in every stage. It never waits, so any `timeout` is met."""
+        self._abort(request_id)
+
+    def shutdown(self, timeout: float | None = None) -> None:
+        """End the workers, by force after `timeout` seconds. Requests in flight fail."""
+        self._orchestrator.close(5.0 if timeout is None else timeout)
+
+    def close(self) -> None:
+        self.shutdown()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    @property
+    def num_stages(self) -> int:
+        return len(self._pipeline.numbered)
+
+    @property
+    def stage_configs(self) -> list[StageConfig]:
+        options = self._orchestrator.options
+        return [
+            StageConfig(number, spec.name, spec.output is not None, spec.output, options[spec.name])
+            for number, spec in enumerate(self._pipeline.numbered)
+        ]
+
+    @property
+    def default_sampling_params_list(self) -> list[SamplingParams]:
+        """Copies, to change and pass to `generate`."""
+        return [spec.sampling.clone() for spec in self._pipeline.numbered]
+
+    @property
+    def is_running(self) -> bool:
+        return self._orchestrator.is_running
+
+    @property
+    def errored(self) -> bool:
+        """Whether a worker has died."""
+        return self._orchestrator.error is not None
+
+    async def check_health(self) -> None:
+        """Raises `EngineDeadError` unless requests can be served."""
+        self._require_running()
+
+    async def get_tokenizer(self) -> Any:
+        return await asyncio.to_thread(lambda: self._orchestrator.processor.tokenizer)
+
+    async def reset_prefix_cache(self) -> bool:
+        """Empty every cache of every stage."""
+        await asyncio.to_thread(self._orchestrator.reset_caches)
+        return True
+
+    async def reset_mm_cache(self) -> None:
+        await self.reset_prefix_cache()
+
+    async def start_profile(self, profile_prefix: str | None = None, stages: list[int] | None = None) -> None:
+        """Start the torch profiler in every worker. The traces' paths begin with `profile_prefix`."""
+        self._require_all(stages)
+        await asyncio.to_thread(self._orchestrator.start_profile, profile_prefix or f"omni-{time.time():.0f}")
+
+    async def stop_profile(self, stages: list[int] | None = None) -> list[str]:
+        """The paths of the traces."""
+        self._require_all(stages)
+        return await asyncio.to_thread(self._orchestrator.stop_profile)
+
+    if not TYPE_CHECKING:  # A type checker would take every misspelt name for valid.
+        __getattr__ = no_attribute
+
+    # The rest is for this package's other fronts too, and is no part of the API.
+
+    @contextmanager
+    def _call(self, request_id: str = "") -> Iterator[Call]:
+        """A request that can be aborted by its id, and that ends with the block."""
+        self._require_running()
+        call = Call(self._orchestrator, request_id or uuid.uuid4().hex, not self._options.async_chunk)
+        if self._calls.setdefault(call.id, call) is not call:
+            raise InvalidRequestError(f"A request with the id {call.id!r} is running already.", "request_id")
+        try:
+            yield call
+        finally:
+            call.abort()
+            if self._calls.get(call.id) is call:
+                del self._calls[call.id]
+            if call.complete and self._options.log_stats:
+                stats.write(call.record())
+
+    def _abort(self, request_id: str | Iterable[str]) -> None:
+        for one in [request_id] if isinstance(request_id, str) else request_id:
+            if call := self._calls.pop(one, None):
+                call.abort()
+
+    async def _generate(
+        self,
+        prompt: Prompt,
+        sampling: list[SamplingParams],
+        request_id: str,
+        modalities: Sequence[str] | None = None,
+        priority: int = 0,
+        prompt_text: str | None = None,
+        whole: bool = False,
+    ) -> AsyncGenerator[OmniRequestOutput, None]:
+        with self._call(request_id) as call:
+            if modalities is None:
+                modalities = self._options.output_modalities
+            request = await to_request(prompt, sampling, modalities)
+            kinds = ["FINAL_ONLY" if whole else output_kind(stage) for stage in request.sampling]
+            await asyncio.to_thread(import_module, "torch")  # The first import would hold up the loop.
+            await call.start(request, priority)
+            heard = {leg.stage for leg in call.plan.legs if leg.output}
+            collectors = {
+                spec.name: Collector(number, spec.output, kinds[number], self._pipeline.sample_rate)
+                for number, spec in enumerate(self._pipeline.numbered)
+                if spec.output and spec.name in heard
+            }
+
+            def wrap(collector: Collector, completion: CompletionOutput) -> OmniRequestOutput:
+                finished = completion.finish_reason is not None
+                return OmniRequestOutput(
+                    request_id=call.id,
+                    stage_id=collector.stage_id,
+                    final_output_type=collector.modality,
+                    outputs=[completion],
+                    finished=finished,
+                    prompt=prompt_text or (request.speech.text if request.speech else request.prompt),
+                    prompt_token_ids=call.plan.prompt_token_ids,
+                    metrics=call.record() if finished else {},
+                    stage_durations={name: end.seconds for name, end in call.finished.items()},
+                )
+
+            async for stage, chunk in call:
+                collector = collectors[stage]
+                if completion := collector.add(chunk):
+                    if completion.finish_reason:
+                        del collectors[stage]
+                    yield wrap(collector, completion)
+            for collector in collectors.values():
+                yield wrap(collector, collector.take("abort"))
+
+    def _require_running(self) -> None:
+        if not self.is_running:
+            raise EngineDeadError(str(self._orchestrator.error or "The engine was closed."))
+
+    def _require_all(self, stages: list[int] | None) -> None:
+        if stages is not None and set(stages) != set(range(self.num_stages)):
+            raise InvalidRequestError("The profiler covers all stages at once: leave `stages` out.", "stages")

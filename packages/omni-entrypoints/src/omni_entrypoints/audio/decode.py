@@ -1,0 +1,76 @@
+"""Files and arrays to mono `Clip`s at their own rate. Errors are `ValueError`s that name no field."""
+
+import time
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from omni_core.request import Clip
+
+RATES = range(4_000, 384_001)
+MAX_CHANNELS = 16
+DECODE_SECONDS = 20
+
+
+def decode(file: BinaryIO, max_seconds: float) -> Clip:
+    """Read the first audio track of any container, and stop as soon as it proves too long."""
+    import av
+
+    deadline = time.monotonic() + DECODE_SECONDS
+    pieces, count, rate = [], 0, 0
+    # A playlist is a container too, and would have FFmpeg open the files and URLs it names.
+    options = {"protocol_whitelist": "none"}
+    try:
+        with av.open(file, "r", container_options=options, metadata_errors="ignore") as container:
+            if not container.streams.audio:
+                raise ValueError("it has no audio track")
+            to_float = av.AudioResampler(format="flt")
+            for packet in container.demux(container.streams.audio[0]):
+                if time.monotonic() > deadline:
+                    raise ValueError(f"decoding it took over {DECODE_SECONDS} s")
+                for frame in packet.decode():
+                    rate, count = rate or frame.sample_rate, count + frame.samples
+                    if frame.sample_rate != rate:
+                        raise ValueError("its sample rate changes part-way")
+                    _check(count, frame.layout.nb_channels, rate, max_seconds)
+                    for floats in to_float.resample(frame):
+                        pieces.append(floats.to_ndarray().reshape(floats.samples, -1).mean(axis=1))
+    except av.FFmpegError as error:
+        raise ValueError(f"it is not readable audio ({error.strerror}); try WAV, MP3 or FLAC") from None
+    return _clip(np.concatenate(pieces) if pieces else np.zeros(0), rate)
+
+
+def from_array(array: Any, rate: Any, max_seconds: float) -> Clip:
+    """`array` is `[samples]`, `[samples, channels]` or `[channels, samples]`: floats, or integer PCM."""
+    samples = np.asarray(array.detach().cpu() if hasattr(array, "detach") else array)
+    pcm = samples.dtype in (np.int16, np.int32)
+    if samples.ndim not in (1, 2) or not (pcm or samples.dtype.kind == "f"):
+        raise ValueError(
+            f"it is {samples.dtype} of shape {samples.shape}, not 1-D or 2-D floats, int16 or int32"
+        )
+    if not samples.size:
+        raise ValueError("it holds no samples")
+    if samples.ndim == 1:
+        samples = samples[:, None]
+    elif samples.shape[0] < samples.shape[1]:
+        samples = samples.T
+    _check(len(samples), samples.shape[1], rate, max_seconds)
+    full_scale = np.iinfo(samples.dtype).max + 1 if pcm else 1
+    return _clip(samples.astype(np.float32).mean(axis=1) / full_scale, int(rate))
+
+
+def _check(count: int, channels: int, rate: Any, max_seconds: float) -> None:
+    if not isinstance(rate, int | float | np.number) or not RATES[0] <= rate <= RATES[-1] or rate % 1:
+        raise ValueError(f"its sample rate is {rate!r:.40}, not a whole {RATES[0]} to {RATES[-1]} Hz")
+    if channels > MAX_CHANNELS:
+        raise ValueError(f"it has {channels} channels, and the limit is {MAX_CHANNELS}")
+    if count > max_seconds * rate:
+        raise ValueError(f"it is longer than the limit of {max_seconds:g} s")
+
+
+def _clip(samples: np.ndarray, rate: int) -> Clip:
+    if not len(samples):
+        raise ValueError("it holds no samples")
+    if not np.isfinite(samples).all():
+        raise ValueError("it holds samples that are NaN or infinite")
+    return Clip(samples.astype(np.float32, copy=False), rate)

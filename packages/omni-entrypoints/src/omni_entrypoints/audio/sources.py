@@ -1,0 +1,118 @@
+"""Where input sound may come from: arrays, paths, and data, file and http(s) URLs."""
+
+import asyncio
+import base64
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from importlib import import_module
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from omni_core import InvalidRequestError
+from omni_core.request import Clip
+from omni_entrypoints.audio.decode import decode, from_array
+
+REFERENCE_SECONDS = 30
+QUESTION_SECONDS = 600
+"""A bound on decoding. A model may set a lower one."""
+MAX_BYTES = 24 << 20
+DOWNLOAD_SECONDS = 15
+
+# Apart from the loop's own threads, so that a queue of clips delays no request without one.
+_decoders = ThreadPoolExecutor(4, "omni-decode")
+
+
+@dataclass(frozen=True)
+class Access:
+    """What a remote caller may have the server read."""
+
+    folder: Path | None = None
+    """Resolved. `file://` URLs must lie under it."""
+    domains: tuple[str, ...] = ()
+    """In lower case. Empty allows every host."""
+
+
+async def load_clip(source: Any, field: str, max_seconds: float, access: Access | None = None) -> Clip:
+    """`access` is None for a caller in this process, who may name any file."""
+    try:
+        if isinstance(source, str) and source[:8].lower().startswith(("http://", "https://")):
+            source = await _download(source, access.domains if access else (), max_seconds)
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(_decoders, _read, source, max_seconds, access)
+    except (ValueError, OSError) as error:
+        raise InvalidRequestError(f"Cannot use {field}: {error!s:.400}.", field) from None
+
+
+def _read(source: Any, max_seconds: float, access: Access | None) -> Clip:
+    if isinstance(source, list | tuple) and len(source) == 2:
+        return from_array(source[0], source[1], max_seconds)
+    if isinstance(source, str) and source[:5].lower() == "data:":
+        source = _data(source)
+    elif isinstance(source, str) and source[:5].lower() == "file:":
+        source = _file(source, access)
+    elif isinstance(source, str) and access is not None:
+        raise ValueError("it must be an http(s) URL, a file:// URL, or data:audio/wav;base64,...")
+    if isinstance(source, bytes):
+        return decode(BytesIO(source), max_seconds)
+    if not isinstance(source, str | os.PathLike):
+        raise ValueError(f"it is a {type(source).__name__}, not (array, sample_rate), a path or a URL")
+    with open(os.path.expanduser(source), "rb") as file:
+        return decode(file, max_seconds)
+
+
+def _data(url: str) -> bytes:
+    # The media type is not read: clients mislabel it, and the bytes tell.
+    label, _, payload = url.partition(",")
+    if not label.lower().endswith(";base64"):
+        raise ValueError("a data URL must look like data:audio/wav;base64,...")
+    try:
+        return base64.b64decode(payload.encode().translate(None, b" \t\r\n"), validate=True)
+    except ValueError as error:
+        raise ValueError(f"the data URL is not valid base64 ({error})") from None
+
+
+def _file(url: str, access: Access | None) -> Path:
+    parts = urlsplit(url)
+    if parts.netloc not in ("", "localhost"):
+        raise ValueError("a file URL must look like file:///folder/clip.wav")
+    path = Path(os.path.realpath(unquote(parts.path)))
+    if access is not None and not (access.folder and path.is_relative_to(access.folder)):
+        raise ValueError("the server reads files only under its --allowed-local-media-path")
+    if not path.is_file():
+        raise ValueError("there is no such file")
+    return path
+
+
+async def _download(url: str, domains: tuple[str, ...], max_seconds: float) -> bytes:
+    await asyncio.to_thread(import_module, "aiohttp")  # The first import would hold up the loop.
+    import aiohttp
+
+    async def guard(
+        request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
+        """Runs for each redirect too."""
+        if domains and request.url.host not in domains:
+            raise ValueError(f"{request.url.host!r} is not among the server's --allowed-media-domains")
+        return await send(request)
+
+    data = bytearray()
+    try:
+        async with (
+            asyncio.timeout(DOWNLOAD_SECONDS),
+            aiohttp.ClientSession(middlewares=[guard]) as session,
+            session.get(url, max_redirects=5) as response,
+        ):
+            if response.status != 200:
+                raise ValueError(f"its URL answered with status {response.status}")
+            async for piece in response.content.iter_any():
+                data += piece
+                if len(data) > MAX_BYTES:
+                    raise ValueError(f"it is over {MAX_BYTES >> 20} MiB; a clip may last {max_seconds:g} s")
+    except TimeoutError:
+        raise ValueError(f"downloading it took over {DOWNLOAD_SECONDS} s") from None
+    except aiohttp.ClientError as error:
+        raise ValueError(f"it could not be downloaded ({type(error).__name__})") from None
+    return bytes(data)

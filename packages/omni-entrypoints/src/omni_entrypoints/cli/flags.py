@@ -1,0 +1,94 @@
+"""The engine's keywords as flags, made from the structs that define them."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any
+
+import msgspec
+import typer
+
+from omni_core import Deployment, StageOptions
+from omni_entrypoints.options import HARMLESS, IGNORED, KEYWORDS, REFUSED, FrontOptions
+
+HELP = {
+    "stage_overrides": 'JSON by stage name or number, such as \'{"thinker": {"model": "NAME"}}\'.',
+    "device": "auto, cpu, cuda or cuda:N.",
+    "devices": "A GPU's number; the same as --device cuda:N.",
+    "process": "Give every stage a worker of its own.",
+    "dtype": "auto, float32, bfloat16 or float16.",
+    "load_format": "auto, safetensors, or dummy for random weights.",
+    "enforce_eager": "Capture no CUDA graphs.",
+    "max_num_seqs": "Requests that a stage runs at once.",
+    "max_model_len": "A stage's context, in tokens.",
+    "max_num_batched_tokens": "Tokens in one step.",
+    "kv_cache_memory_bytes": "The size of a stage's KV cache.",
+    "enable_prefix_caching": "Reuse the KV cache of prompts that begin alike.",
+    "enable_chunked_prefill": "Spread a long prompt over several steps.",
+    "seed": "Seeds requests that bring no seed.",
+    "codec_chunk_frames": "Frames in a chunk of audio.",
+    "initial_codec_chunk_frames": "Frames in the first chunk.",
+    "revision": "The model's branch, tag or commit on the hub.",
+    "tokenizer": "A hub name or folder to take the tokenizer from.",
+    "gpu_memory_utilization": "The share of a GPU for all stages on it.",
+    "cpu_memory_bytes": "The memory for all stages on the CPU.",
+    "connector": "What carries chunks between workers.",
+    "shm_threshold_bytes": "The size from which a chunk goes through shared memory.",
+    "tts_max_instructions_length": "The longest instructions, in characters.",
+    "init_timeout": "Seconds for the whole start.",
+    "stage_init_timeout": "Seconds for one stage's start.",
+    "step_timeout": "Seconds before a silent worker is killed.",
+    "stall_timeout": "Seconds before a request that is not read is aborted.",
+    "async_chunk": "Deliver audio as it is made, or only whole.",
+    "trust_remote_code": "Changes nothing: Omni runs no code from a checkpoint.",
+    "log_stats": "Log one line of JSON for each request.",
+}
+NOT_FLAGS = ("model", "output_modalities")
+
+
+def _kinds() -> Iterator[tuple[str, type]]:
+    yield from (("stage_overrides", str), ("devices", str))
+    for struct in (StageOptions, Deployment, FrontOptions):
+        described: Any = msgspec.inspect.type_info(struct)
+        for field in described.fields:
+            if field.name in KEYWORDS and field.name not in NOT_FLAGS:
+                kind = type(getattr(field.type, "types", [field.type])[0])
+                yield field.name, _SCALARS.get(kind, str)
+    # Hidden, and there to get the message that the keyword gets.
+    for name in (*IGNORED, *REFUSED):
+        yield name, type(HARMLESS.get(name, ""))
+
+
+_SCALARS: dict[type, type] = {
+    msgspec.inspect.BoolType: bool,
+    msgspec.inspect.IntType: int,
+    msgspec.inspect.FloatType: float,
+}
+
+
+def _parameter(name: str, kind: Any) -> inspect.Parameter:
+    flag = name.replace("_", "-")
+    names = [f"--{flag}/--no-{flag}" if kind is bool else f"--{flag}"]
+    if name == "tensor_parallel_size":
+        names.append("-tp")
+    option = typer.Option(*names, help=HELP.get(name), hidden=name not in KEYWORDS, show_default=False)
+    annotation = Annotated[kind | None, option]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Replace the command's `keywords` parameter by a flag for each keyword that it does not
+    declare itself. `keywords` then receives those that were given."""
+    own = dict(inspect.signature(command).parameters)
+    del own["keywords"]
+    added = [_parameter(name, kind) for name, kind in _kinds() if name not in own]
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        given = {flag.name: value for flag in added if (value := values.pop(flag.name)) is not None}
+        command(**values, keywords=given)
+
+    parameters = [*own.values(), *added]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run

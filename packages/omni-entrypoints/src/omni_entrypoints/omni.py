@@ -1,0 +1,205 @@
+"""`Omni`: the blocking front."""
+
+import asyncio
+import logging
+import os
+import threading
+import time
+import uuid
+import weakref
+from collections.abc import Coroutine, Generator, Iterable, Mapping
+from concurrent.futures import CancelledError, Future
+from contextlib import closing
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
+
+from omni_core import EngineDeadError, OmniError, SamplingParams
+from omni_entrypoints import progress, stats
+from omni_entrypoints.async_omni import AsyncOmni, StageConfig, no_attribute
+from omni_entrypoints.options import DEFAULT_MODEL
+from omni_entrypoints.outputs import CompletionOutput, OmniRequestOutput
+from omni_entrypoints.prompts import Prompt, Sampling, stage_sampling
+
+__all__ = ["Omni"]
+
+T = TypeVar("T")
+Outputs = Generator[OmniRequestOutput, None, None]
+log = logging.getLogger("omni")
+
+
+class Omni:
+    """A running model. It takes the arguments of `AsyncOmni`, which it drives on a thread of its
+    own: so it works inside a running loop, and reads outputs while the caller does not."""
+
+    def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **keywords: Any) -> None:
+        self._engine = AsyncOmni(model, **keywords)
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=_run_loop, args=[self._loop], name="omni-front", daemon=True).start()
+        self._stop_loop = weakref.finalize(self, self._loop.call_soon_threadsafe, self._loop.stop)
+
+    @overload
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params_list: Sampling = None,
+        *,
+        py_generator: Literal[False] = False,
+        use_tqdm: bool = True,
+    ) -> list[OmniRequestOutput]: ...
+
+    @overload
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params_list: Sampling = None,
+        *,
+        py_generator: Literal[True],
+        use_tqdm: bool = True,
+    ) -> Outputs: ...
+
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params_list: Sampling = None,
+        *,
+        py_generator: bool = False,
+        use_tqdm: bool = True,
+    ) -> list[OmniRequestOutput] | Outputs:
+        """Run the prompts as one batch, and give whole outputs ordered by prompt, then stage.
+        A request that fails gives one output with `error` set."""
+        self.check_health()
+        sampling = stage_sampling(sampling_params_list, self.default_sampling_params_list)
+        batch = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        outputs = self._run_batch(batch, sampling, use_tqdm)
+        if py_generator:
+            return outputs
+        with closing(outputs):
+            return list(outputs)
+
+    def abort(self, request_id: str | Iterable[str]) -> None:
+        self._engine._abort(request_id)
+
+    def shutdown(self, timeout: float | None = None) -> None:
+        self._engine.shutdown(timeout)
+        self._stop_loop()
+
+    def close(self) -> None:
+        self.shutdown()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def num_stages(self) -> int:
+        return self._engine.num_stages
+
+    @property
+    def stage_configs(self) -> list[StageConfig]:
+        return self._engine.stage_configs
+
+    @property
+    def default_sampling_params_list(self) -> list[SamplingParams]:
+        return self._engine.default_sampling_params_list
+
+    @property
+    def is_running(self) -> bool:
+        return self._engine.is_running
+
+    @property
+    def errored(self) -> bool:
+        return self._engine.errored
+
+    def check_health(self) -> None:
+        self._engine._require_running()
+
+    def get_tokenizer(self) -> Any:
+        return _result(self._start(self._engine.get_tokenizer()))
+
+    def reset_prefix_cache(self) -> bool:
+        return _result(self._start(self._engine.reset_prefix_cache()))
+
+    def reset_mm_cache(self) -> None:
+        _result(self._start(self._engine.reset_mm_cache()))
+
+    def start_profile(self, profile_prefix: str | None = None, stages: list[int] | None = None) -> None:
+        _result(self._start(self._engine.start_profile(profile_prefix, stages)))
+
+    def stop_profile(self, stages: list[int] | None = None) -> list[str]:
+        return _result(self._start(self._engine.stop_profile(stages)))
+
+    if not TYPE_CHECKING:
+        __getattr__ = no_attribute
+
+    def _start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        if not self._stop_loop.alive:
+            work.close()
+            raise EngineDeadError("The engine was closed.")
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def _run_batch(self, prompts: list[Prompt], sampling: list[SamplingParams], use_tqdm: bool) -> Outputs:
+        batch, started = uuid.uuid4(), time.monotonic()
+        pending: dict[int, Future[list[OmniRequestOutput]]] = {}
+        records = []
+        try:
+            with progress.batch(len(prompts), use_tqdm) as advance:
+                for index, prompt in enumerate(prompts):
+                    pending[index] = self._start(self._collect(prompt, sampling, f"{index}_{batch}"))
+                    pending[index].add_done_callback(lambda _: advance())
+                for index in range(len(prompts)):
+                    try:
+                        outputs = _result(pending[index])
+                    except EngineDeadError as error:
+                        outputs = [self._failure(f"{index}_{batch}", error)]
+                    del pending[index]
+                    if outputs[-1].error is None:
+                        records.append(outputs[-1].metrics)
+                    yield from outputs
+        finally:
+            # Ctrl-C, or a generator that was dropped.
+            if self._stop_loop.alive:
+                for future in pending.values():
+                    future.cancel()
+        if self._engine._options.log_stats:
+            stats.write(stats.summary_record(records, time.monotonic() - started))
+
+    async def _collect(
+        self, prompt: Prompt, sampling: list[SamplingParams], request_id: str
+    ) -> list[OmniRequestOutput]:
+        try:
+            outputs = [
+                output async for output in self._engine._generate(prompt, sampling, request_id, whole=True)
+            ]
+        except OmniError as error:
+            return [self._failure(request_id, error)]
+        for output in outputs:
+            output.metrics, output.stage_durations = outputs[-1].metrics, outputs[-1].stage_durations
+        return sorted(outputs, key=lambda output: output.stage_id)
+
+    def _failure(self, request_id: str, error: OmniError) -> OmniRequestOutput:
+        log.warning("Request %s failed: %s", request_id, error)
+        last = self.stage_configs[-1]
+        return OmniRequestOutput(
+            request_id=request_id,
+            stage_id=last.stage_id,
+            final_output_type=last.final_output_type or "text",
+            outputs=[CompletionOutput(finish_reason="error")],
+            finished=True,
+            error=str(error),
+            error_status_code=error.status_code,
+            error_type=error.error_type,
+        )
+
+
+def _run_loop(loop: asyncio.AbstractEventLoop) -> None:
+    # The runner cancels what is left when the loop stops, which wakes every caller.
+    with asyncio.Runner(loop_factory=lambda: loop) as runner:
+        runner.get_loop().run_forever()
+
+
+def _result(future: Future[T]) -> T:
+    try:
+        return future.result()
+    except CancelledError:
+        raise EngineDeadError("The engine was closed.") from None

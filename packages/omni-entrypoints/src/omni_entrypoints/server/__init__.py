@@ -1,0 +1,1 @@
+"""The OpenAI-style HTTP server, a thin layer on `AsyncOmni`."""

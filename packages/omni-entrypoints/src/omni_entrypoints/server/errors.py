@@ -1,0 +1,27 @@
+"""Errors as OpenAI's clients expect them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from fastapi import Response
+
+from omni_core import OmniError
+
+
+class HttpError(OmniError):
+    """A refusal that only the server can make."""
+
+    def __init__(self, status_code: int, message: str, param: str | None = None) -> None:
+        super().__init__(message, param)
+        self.status_code = status_code
+        self.error_type = "invalid_request_error" if status_code < 500 else "server_error"
+
+
+def describe(error: OmniError) -> dict[str, Any]:
+    return {"message": str(error), "type": error.error_type, "param": error.param, "code": error.status_code}
+
+
+def error_response(error: OmniError, headers: Mapping[str, str] | None = None) -> Response:
+    body = msgspec.json.encode({"error": describe(error)})
+    return Response(body, error.status_code, headers, "application/json")

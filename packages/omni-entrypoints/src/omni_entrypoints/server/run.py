@@ -1,0 +1,59 @@
+"""The server's life: take the port, start the engine, serve until a signal comes."""
+
+import gc
+import logging
+import signal
+import socket
+from collections.abc import Mapping
+from typing import Any
+
+import uvicorn
+
+from omni_core import ConfigError
+from omni_entrypoints.async_omni import AsyncOmni
+from omni_entrypoints.server.app import build_app
+from omni_entrypoints.server.settings import Settings
+
+GRACE_SECONDS = 2
+log = logging.getLogger("omni")
+
+
+def serve(settings: Settings, keywords: Mapping[str, Any], host: str, port: int, log_level: str) -> None:
+    with _reserve(host, port) as listener, AsyncOmni(settings.model, **keywords) as engine:
+        config = uvicorn.Config(
+            build_app(engine, settings),
+            loop="uvloop",
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level=log_level,
+            timeout_graceful_shutdown=GRACE_SECONDS,
+        )
+        server = uvicorn.Server(config)
+        # uvicorn raises the signal again once it has stopped, which must not cut the clean-up short.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, server.handle_exit)
+        # Accepted sockets inherit this, and so let the next server bind while they linger.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.listen(config.backlog)
+        gc.freeze()  # A full collection over all that was imported would delay every stream.
+        address = f"[{host}]" if ":" in host else host
+        log.info("Serving %s at http://%s:%d", settings.names[0], address, listener.getsockname()[1])
+        server.run([listener])
+
+
+def _reserve(host: str, port: int) -> socket.socket:
+    """A socket that holds the port but refuses connections, so that no probe takes it for ready."""
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((host, port))
+        # With it left on, a second server could bind too until one of them listens.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+    except OSError as error:
+        listener.close()
+        raise ConfigError(
+            f"Cannot listen on {host} port {port}: {error.strerror}. Choose another --host or --port."
+        ) from None
+    return listener

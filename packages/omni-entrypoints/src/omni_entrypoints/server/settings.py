@@ -1,0 +1,16 @@
+"""What `omni serve` adds to the engine's options."""
+
+from dataclasses import dataclass
+
+from omni_entrypoints.audio.sources import Access
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    model: str
+    names: tuple[str, ...]
+    """What clients call the model."""
+    api_keys: tuple[str, ...] = ()
+    access: Access
+    stream_default: str = "sse"
+    """The `stream_format` of a request that has only `stream: true`."""
