@@ -1,0 +1,71 @@
+"""Checks the voice that a request asks a Base checkpoint to clone, and prepares its clip."""
+
+import hashlib
+import math
+
+import numpy as np
+import soxr
+
+from omni_core.errors import InvalidRequestError
+from omni_core.request import Clip, Speech
+from omni_models.qwen3_tts.messages import EncoderInput, Voice
+
+SAMPLE_RATE = 24000
+MIN_SECONDS, MAX_SECONDS = 1, 30
+# Far above any real value, and far below one that overflows to NaN inside the model.
+MAX_SAMPLE = 100
+MAX_EMBEDDING_VALUE = 1000
+
+
+def source(speech: Speech, width: int) -> Voice | EncoderInput:
+    """The voice itself, or what the encoder stage makes it from."""
+    if speech.speaker_embedding is not None:
+        if speech.ref_audio is not None:
+            raise InvalidRequestError("Give speaker_embedding or ref_audio, not both.", "speaker_embedding")
+        if speech.x_vector_only_mode is False:
+            raise InvalidRequestError(
+                "speaker_embedding implies x_vector_only_mode. Leave that out, or give ref_audio instead.",
+                "x_vector_only_mode",
+            )
+        return _given(speech.speaker_embedding, width)
+    if speech.ref_audio is None:
+        raise InvalidRequestError(
+            "A Base checkpoint has no voice of its own. Give ref_audio with ref_text, or speaker_embedding.",
+            "ref_audio",
+        )
+    if not speech.x_vector_only_mode and not (speech.ref_text or "").strip():
+        raise InvalidRequestError(
+            "ref_text is missing. Give the words spoken in ref_audio, or set x_vector_only_mode.", "ref_text"
+        )
+    samples = _resampled(speech.ref_audio)
+    return EncoderInput(samples, hashlib.sha256(samples.data).digest(), not speech.x_vector_only_mode)
+
+
+def _given(embedding: list[float], width: int) -> Voice:
+    if len(embedding) != width:
+        raise InvalidRequestError(
+            f"speaker_embedding has {len(embedding)} values, and this model takes {width}.",
+            "speaker_embedding",
+        )
+    if not all(abs(value) <= MAX_EMBEDDING_VALUE for value in embedding):
+        raise InvalidRequestError(
+            f"speaker_embedding must hold finite numbers within ±{MAX_EMBEDDING_VALUE}.", "speaker_embedding"
+        )
+    return Voice(np.array(embedding, np.float32))
+
+
+def _resampled(clip: Clip) -> np.ndarray:
+    if not MIN_SECONDS <= clip.seconds <= MAX_SECONDS:
+        raise InvalidRequestError(
+            f"ref_audio lasts {clip.seconds:g} s. Give a clip of {MIN_SECONDS} to {MAX_SECONDS} s.",
+            "ref_audio",
+        )
+    samples = np.ascontiguousarray(clip.samples, np.float32)
+    if not (peak := np.abs(samples).max()) <= MAX_SAMPLE:
+        raise InvalidRequestError(f"ref_audio reaches {peak:g}. Scale it to between -1 and 1.", "ref_audio")
+    if clip.rate == SAMPLE_RATE:
+        return samples
+    # soxr rounds the length to the nearest sample, and the reference then pads it up.
+    length = math.ceil(len(samples) * (SAMPLE_RATE / clip.rate))
+    samples = soxr.resample(samples, clip.rate, SAMPLE_RATE, quality="HQ")[:length]
+    return np.pad(samples, (0, length - len(samples)))

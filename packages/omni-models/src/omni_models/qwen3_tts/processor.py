@@ -1,0 +1,239 @@
+"""Checks a request against the checkpoint and plans each stage's part in it."""
+
+import math
+from collections.abc import Mapping
+from functools import cached_property
+
+import msgspec
+
+from omni_core.deployment import Deployment
+from omni_core.errors import InvalidRequestError
+from omni_core.request import Leg, Plan, Request, Speech
+from omni_core.runners.frames import StreamInput
+from omni_core.sampling import SamplingParams
+from omni_models.qwen3_tts import cloning
+from omni_models.qwen3_tts.config import Config
+from omni_models.qwen3_tts.messages import EncoderInput, TalkerInput, Voice
+from omni_models.qwen3_tts.prompt import prompt_length
+from omni_models.qwen3_tts.tokenizer import SpeechTokenizer
+
+TASKS = {"custom_voice": "CustomVoice", "voice_design": "VoiceDesign", "base": "Base"}
+DEFAULT_VOICE = "vivian"
+MAX_CHARACTERS = 4096
+MIN_FRAMES, MAX_FRAMES = 2, 4096
+# The model sometimes misses its end token. This allows 4 s, and about a second more for each token.
+BASE_FRAMES, FRAMES_PER_TOKEN = 50, 12
+
+
+class SpeechProcessor:
+    def __init__(self, config: Config, tokenizer_folder: str, deployment: Deployment) -> None:
+        self._config = config
+        self._talker = config.model.talker_config
+        self._task = TASKS[config.model.tts_model_type]
+        self._tokenizer = SpeechTokenizer(tokenizer_folder)
+        self._max_instructions = deployment.tts_max_instructions_length
+
+    @cached_property
+    def tokenizer(self) -> object:
+        return self._tokenizer.for_transformers()
+
+    def plan(self, request: Request, max_model_len: Mapping[str, int]) -> Plan:
+        speech, sampling = _speech(request), request.sampling[0]
+        self._check_task(speech)
+        speaker = self._speaker(speech.voice)
+        source = cloning.source(speech, self._talker.hidden_size) if self._task == "Base" else None
+        clip = source if isinstance(source, EncoderInput) else None
+        samples_per_frame = self._config.codec.decoder_config.samples_per_frame
+
+        transcript: list[int] = []
+        reference_frames = math.ceil(len(clip.samples) / samples_per_frame) if clip else 0
+        if clip and clip.wants_codes:
+            _, transcript = self._tokenizer.spoken(_text(speech.ref_text or "", "ref_text", MAX_CHARACTERS))
+        role, text = self._tokenizer.spoken(_text(speech.text, "input", MAX_CHARACTERS))
+        whole_text = self._task != "Base" if speech.non_streaming_mode is None else speech.non_streaming_mode
+        talker = TalkerInput(
+            text=text,
+            role=role,
+            instruction=self._instruction(speech.instructions or ""),
+            transcript=transcript,
+            language_id=self._language(speech.language, speaker),
+            speaker_id=self._talker.spk_id[speaker] if speaker else None,
+            voice=source if isinstance(source, Voice) else None,
+            streaming_text=not whole_text,
+            residual_filter=self._residual_filter(sampling),
+        )
+
+        rows, context = prompt_length(talker, reference_frames), max_model_len["talker"]
+        if rows >= context:
+            raise InvalidRequestError(
+                f"The prompt takes {rows} positions, which leaves no room for speech in the talker's "
+                f"max_model_len of {context}. Shorten the input, or raise max_model_len.",
+                "input",
+            )
+        frames = min(_frame_limit(speech, sampling, len(text)), context - rows)
+        legs = [Leg("encoder", clip)] if clip else []
+        legs.append(Leg("talker", talker, self._sampling(sampling, frames)))
+        legs.append(Leg("code2wav", _stream(speech), output=True))
+        return Plan(
+            legs=legs,
+            prompt_token_ids=talker.instruction + transcript + text,
+            audio_tokens=reference_frames,
+            max_samples=frames * samples_per_frame,
+        )
+
+    def _check_task(self, speech: Speech) -> None:
+        if speech.task_type is not None and speech.task_type.lower() != self._task.lower():
+            raise InvalidRequestError(
+                f"task_type is {speech.task_type!r:.60}, but this is a {self._task} checkpoint. "
+                f"Leave it out, or load the checkpoint for your task, one of {', '.join(TASKS.values())}.",
+                "task_type",
+            )
+        cloning_fields = {
+            "ref_audio": speech.ref_audio is not None,
+            "ref_text": speech.ref_text,
+            "speaker_embedding": speech.speaker_embedding is not None,
+            "x_vector_only_mode": speech.x_vector_only_mode,
+        }
+        for name, given in cloning_fields.items():
+            if given and self._task != "Base":
+                raise InvalidRequestError(
+                    f"{name} is for cloning, which needs a Base checkpoint. This one is {self._task}.",
+                    name,
+                )
+
+    def _speaker(self, voice: str | None) -> str | None:
+        """The name of a preset speaker as the config spells it; None in a checkpoint without any."""
+        names = {name.lower(): name for name in sorted(self._talker.spk_id)}
+        wanted = "default" if voice is None else voice.lower()
+        if wanted in names:
+            return names[wanted]
+        if wanted == "default":
+            return names.get(DEFAULT_VOICE) or next(iter(names.values()), None)
+        if names:
+            way_out = f"Choose one of: default, {', '.join(names)}."
+        else:
+            field = "ref_audio or speaker_embedding" if self._task == "Base" else "instructions"
+            way_out = f"A {self._task} checkpoint has no preset voices: leave voice out, and give {field}."
+        raise InvalidRequestError(f"Unknown voice {voice!r:.60}. {way_out}", "voice")
+
+    def _language(self, language: str | None, speaker: str | None) -> int | None:
+        ids = self._talker.codec_language_id
+        # A dialect comes with its speaker, and cannot be asked for.
+        known = ["auto", *sorted(name for name in ids if "dialect" not in name)]
+        wanted = "auto" if language is None else language.lower()
+        if wanted not in known:
+            raise InvalidRequestError(
+                f"Unknown language {language!r:.60}. Choose one of: {', '.join(known).title()}.", "language"
+            )
+        dialect = self._talker.spk_is_dialect.get(speaker or "")
+        if isinstance(dialect, str) and wanted in ("auto", "chinese"):
+            return ids[dialect]
+        return ids.get(wanted)
+
+    def _instruction(self, instructions: str) -> list[int]:
+        if not instructions.strip():
+            if self._task == "VoiceDesign":
+                raise InvalidRequestError(
+                    "instructions is missing. A VoiceDesign checkpoint needs it to describe the voice.",
+                    "instructions",
+                )
+            return []
+        if self._task == "Base" or self._config.model.tts_model_size == "0b6":
+            raise InvalidRequestError(
+                "Only 1.7B CustomVoice and VoiceDesign checkpoints take instructions. Leave them out.",
+                "instructions",
+            )
+        return self._tokenizer.instruction(_text(instructions, "instructions", self._max_instructions))
+
+    def _residual_filter(self, sampling: SamplingParams) -> tuple[float, int, float]:
+        generation = self._config.generation
+        settings = {
+            "subtalker_temperature": generation.subtalker_temperature
+            if generation.subtalker_dosample
+            else 0.0,
+            "subtalker_top_k": generation.subtalker_top_k,
+            "subtalker_top_p": generation.subtalker_top_p,
+        }
+        for name, value in (sampling.extra_args or {}).items():
+            if name not in settings:
+                raise InvalidRequestError(
+                    f"extra_args holds {name!r:.60}. This model takes only {', '.join(settings)}.",
+                    "extra_args",
+                )
+            settings[name] = value
+        temperature, top_k, top_p = settings.values()
+        try:
+            p = SamplingParams(temperature=temperature, top_k=top_k, top_p=top_p).checked()
+        except InvalidRequestError as error:
+            raise InvalidRequestError(
+                f"In the subtalker_ settings of extra_args: {error}", "extra_args"
+            ) from None
+        return p.temperature if sampling.temperature else 0.0, max(p.top_k, 0), p.top_p
+
+    def _sampling(self, sampling: SamplingParams, frames: int) -> SamplingParams:
+        if sampling.stop_strings:
+            raise InvalidRequestError("This model makes no text for stop to match. Leave it out.", "stop")
+        if not all(0 <= id < self._talker.vocab_size for id in sampling.stop_token_ids or ()):
+            raise InvalidRequestError(
+                f"stop_token_ids must be codec ids, from 0 to {self._talker.vocab_size - 1}.",
+                "stop_token_ids",
+            )
+        if sampling.min_tokens > max(frames, MIN_FRAMES):
+            raise InvalidRequestError(
+                f"min_tokens is {sampling.min_tokens}, but this request may make only {frames} frames. "
+                "Lower it, or raise max_new_tokens or the talker's max_model_len.",
+                "min_tokens",
+            )
+        # The end token has no sound, so ignoring it means never drawing it.
+        least = frames if sampling.ignore_eos else min(frames, max(sampling.min_tokens, MIN_FRAMES))
+        return msgspec.structs.replace(
+            sampling, max_tokens=frames, min_tokens=least, ignore_eos=False, extra_args=None
+        )
+
+
+def _speech(request: Request) -> Speech:
+    if request.modalities is not None and set(request.modalities) != {"audio"}:
+        raise InvalidRequestError("This model makes only audio. Leave modalities out.", "modalities")
+    if request.audio:
+        raise InvalidRequestError("This model does not listen. Give a clip to clone as ref_audio.", "audio")
+    if request.messages is not None:
+        raise InvalidRequestError("This model does not chat. Give it the text to read aloud.", "messages")
+    if request.speech is not None:
+        return request.speech
+    if request.prompt_token_ids is not None:
+        raise InvalidRequestError("This model takes text, not prompt_token_ids.", "prompt_token_ids")
+    return Speech(text=request.prompt or "")
+
+
+def _text(text: str, field: str, limit: int) -> str:
+    if len(text) > limit:
+        raise InvalidRequestError(f"{field} has {len(text)} characters, and the limit is {limit}.", field)
+    if not text.strip():
+        raise InvalidRequestError(f"{field} is empty. Give the text to speak.", field)
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(
+            f"{field} is not valid Unicode: character {error.start} is half of a surrogate pair.", field
+        ) from None
+    return text
+
+
+def _frame_limit(speech: Speech, sampling: SamplingParams, text_tokens: int) -> int:
+    if speech.max_new_tokens is not None:
+        if not 1 <= speech.max_new_tokens <= MAX_FRAMES:
+            raise InvalidRequestError(
+                f"max_new_tokens must be from 1 to {MAX_FRAMES} frames.", "max_new_tokens"
+            )
+        return speech.max_new_tokens
+    by_length = max(sampling.min_tokens, BASE_FRAMES + FRAMES_PER_TOKEN * text_tokens)
+    return sampling.max_tokens or min(MAX_FRAMES, by_length)
+
+
+def _stream(speech: Speech) -> StreamInput:
+    first = speech.initial_codec_chunk_frames
+    if first is not None and not 0 <= first <= MAX_FRAMES:
+        raise InvalidRequestError(
+            f"initial_codec_chunk_frames must be from 0 to {MAX_FRAMES}.", "initial_codec_chunk_frames"
+        )
+    return StreamInput(first)
