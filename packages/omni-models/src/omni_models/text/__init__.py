@@ -1,0 +1,40 @@
+"""Dense Llama, Qwen2 and Qwen3 language models: one stage, the thinker."""
+
+from functools import partial
+
+from omni_core.deployment import Deployment
+from omni_core.pipeline import Files, Pipeline, Processor
+from omni_core.sampling import SamplingParams
+from omni_models.text import config as configs
+from omni_models.text.config import Config
+from omni_models.text.thinker import fetch_thinker, thinker_spec
+
+__all__ = ["family"]
+
+
+class TextFamily:
+    def fetch(self, model: str, deployment: Deployment) -> Files:
+        return fetch_thinker(model, deployment)
+
+    def pipeline(self, files: Files, deployment: Deployment) -> Pipeline:
+        config = configs.read(files["thinker"], files["tokenizer"])
+        published = config.generation
+        sampling = SamplingParams(
+            temperature=0.0 if published.do_sample is False else published.temperature,
+            top_k=published.top_k or 0,
+            top_p=published.top_p,
+            min_p=published.min_p or 0.0,
+            repetition_penalty=published.repetition_penalty,
+            max_tokens=published.max_new_tokens,
+        )
+        return Pipeline(stages=(thinker_spec(config, sampling),), processor=partial(_processor, config))
+
+
+def _processor(config: Config) -> Processor:
+    # Imported late: a worker needs no chat template.
+    from omni_models.text.processor import TextProcessor
+
+    return TextProcessor(config)
+
+
+family = TextFamily()

@@ -1,0 +1,69 @@
+"""The parts of a language model's JSON files that Omni reads."""
+
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from omni_core.errors import ConfigError
+from omni_core.hub import read_config
+from omni_models.layers.config import DecoderConfig
+
+
+class ModelConfig(DecoderConfig, kw_only=True):
+    """A field with a single allowed value is a feature that would otherwise give wrong tokens in silence."""
+
+    model_type: Literal["llama", "qwen2", "qwen3"]
+    vocab_size: int
+    eos_token_id: int | list[int] | None = None
+    tie_word_embeddings: bool = False
+    attention_bias: Literal[False] = False
+    mlp_bias: Literal[False] = False
+    rope_interleaved: Literal[False] = False
+    layer_types: list[Literal["full_attention"]] | None = None
+    quantization_config: None = None
+
+
+class GenerationConfig(msgspec.Struct):
+    eos_token_id: int | list[int] | None = None
+    do_sample: bool | None = None
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    min_p: float | None = None
+    repetition_penalty: float = 1.0
+    max_new_tokens: int | None = None
+
+
+class Config(msgspec.Struct):
+    folder: Path
+    tokenizer_folder: Path
+    model: ModelConfig
+    generation: GenerationConfig
+
+    @property
+    def eos_ids(self) -> list[int]:
+        ids = self.generation.eos_token_id
+        ids = self.model.eos_token_id if ids is None else ids
+        return [ids] if isinstance(ids, int) else ids or []
+
+
+def read_model(folder: str | Path) -> ModelConfig:
+    path = Path(folder, "config.json")
+    try:
+        return msgspec.convert(read_config(path, dict), ModelConfig)
+    except msgspec.ValidationError as error:
+        raise ConfigError(
+            f"{path} describes a model that Omni cannot run: {error}. Choose a dense, unquantized Llama, "
+            "Qwen2 or Qwen3 model with full attention, unscaled rotary positions and no extra biases."
+        ) from None
+
+
+def read(folder: str | Path, tokenizer_folder: str | Path) -> Config:
+    generation = Path(folder, "generation_config.json")
+    return Config(
+        Path(folder),
+        Path(tokenizer_folder),
+        read_model(folder),
+        read_config(generation, GenerationConfig) if generation.exists() else GenerationConfig(),
+    )

@@ -1,0 +1,50 @@
+"""A causal language model: embeddings, the shared decoder and a head."""
+
+import torch
+from torch import nn
+
+from omni_core.kernels.layout import Layout
+from omni_core.runners.autoregressive.model import AutoregressiveModel, Draw
+from omni_core.stage import StageContext
+from omni_core.weights import Checkpoint, load_model
+from omni_models.layers import decoder
+from omni_models.text.config import Config, ModelConfig
+
+SECONDS_PER_TOKEN = 0.3
+"""About how long a token takes to say."""
+
+
+class Backbone(decoder.Decoder):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config, qk_norm=config.model_type == "qwen3", qkv_bias=config.model_type == "qwen2")
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+
+
+class LanguageModel(AutoregressiveModel):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        vocab = config.vocab_size
+        self.model = Backbone(config)
+        self.lm_head = (
+            None if config.tie_word_embeddings else nn.Linear(config.hidden_size, vocab, bias=False)
+        )
+        self.shape = decoder.shape(
+            config, vocab=vocab, id_limits=(vocab,), seconds_per_step=SECONDS_PER_TOKEN
+        )
+
+    def embed(self, ids: torch.Tensor) -> torch.Tensor:
+        # Rows that only pad a batch hold -1.
+        return self.model.embed_tokens(ids[:, 0].clamp(min=0))
+
+    def forward(self, x: torch.Tensor, layout: Layout, cache: torch.Tensor) -> torch.Tensor:
+        return self.model(x, layout, cache)
+
+    def sample(self, hidden: torch.Tensor, draw: Draw) -> torch.Tensor:
+        head = self.lm_head or self.model.embed_tokens
+        return draw(nn.functional.linear(hidden, head.weight), 0)[:, None]
+
+
+def load_language_model(config: Config, context: StageContext) -> LanguageModel:
+    # Some checkpoints store a tied head a second time.
+    checkpoint = Checkpoint(config.folder, unused=("lm_head.",))
+    return load_model(lambda: LanguageModel(config.model), checkpoint, context)

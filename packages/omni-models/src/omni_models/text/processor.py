@@ -1,0 +1,35 @@
+"""Plans requests for a model that reads and writes only text."""
+
+from collections.abc import Mapping
+
+from omni_core.errors import InvalidRequestError
+from omni_core.request import Leg, Plan, Request
+from omni_models.text.config import Config
+from omni_models.text.messages import ThinkerInput
+from omni_models.text.prompter import Prompter, check_sampling, prompt_field
+
+
+class TextProcessor:
+    def __init__(self, config: Config) -> None:
+        self._prompter = Prompter(config)
+
+    @property
+    def tokenizer(self) -> object:
+        return self._prompter.tokenizer
+
+    def plan(self, request: Request, max_model_len: Mapping[str, int]) -> Plan:
+        advice = "Use it as the thinker of the model 'cascade' to give it"
+        if request.speech is not None:
+            raise InvalidRequestError(f"This model only writes text. {advice} a voice.", "model")
+        if request.audio:
+            raise InvalidRequestError(f"This model takes no audio. {advice} ears.", "audio")
+        if request.modalities is not None and set(request.modalities) != {"text"}:
+            raise InvalidRequestError(
+                "This model only writes text: modalities must be ['text'].", "modalities"
+            )
+        if prompt_field(request) is None:
+            raise InvalidRequestError("Give one of prompt, prompt_token_ids and messages.", "prompt")
+        (sampling,) = request.sampling
+        check_sampling(sampling)
+        ids = self._prompter.ids(request, max_model_len["thinker"])
+        return Plan(legs=[Leg("thinker", ThinkerInput(ids=ids), sampling, output=True)], prompt_token_ids=ids)

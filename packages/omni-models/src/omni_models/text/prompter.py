@@ -1,0 +1,103 @@
+"""Checks a request's prompt, in any of its three forms, and makes it ids that fit the thinker."""
+
+from collections.abc import Sequence
+
+from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerFast
+
+from omni_core.errors import ConfigError, InvalidRequestError
+from omni_core.request import Message, Request
+from omni_core.sampling import SamplingParams
+from omni_models.text.config import Config
+from omni_models.text.vocabulary import Vocabulary
+
+MAX_CHARACTERS_PER_TOKEN = 16
+"""A prompt with more characters than this for each token of the context is not even tokenized."""
+
+
+def prompt_field(request: Request) -> str | None:
+    """The name of the one field that holds the prompt."""
+    given = [
+        name for name in ("prompt", "prompt_token_ids", "messages") if getattr(request, name) is not None
+    ]
+    if len(given) > 1:
+        raise InvalidRequestError(f"Give only one of {' and '.join(given)}.", given[1])
+    return given[0] if given else None
+
+
+def check_sampling(sampling: SamplingParams) -> None:
+    if sampling.stop_strings and not sampling.detokenize:
+        raise InvalidRequestError("stop strings need detokenize=True. Or use stop_token_ids.", "stop")
+    if sampling.extra_args:
+        raise InvalidRequestError("This model takes no extra_args. Leave them out.", "extra_args")
+
+
+def check_unicode(text: str, field: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(
+            f"{field} is not valid Unicode at character {error.start}. Send it as UTF-8.", field
+        ) from None
+
+
+class Prompter:
+    def __init__(self, config: Config) -> None:
+        self.vocabulary = Vocabulary(config.tokenizer_folder)
+        self._vocab_size = config.model.vocab_size
+        try:
+            # Not `AutoTokenizer`, which takes seconds more to import.
+            self.tokenizer = PreTrainedTokenizerFast.from_pretrained(config.tokenizer_folder)
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"Cannot load the tokenizer in {config.tokenizer_folder}: {error}") from error
+
+    def ids(self, request: Request, context: int, add_special_tokens: bool = True) -> list[int]:
+        """The prompt as it stands, or `messages` in the chat template."""
+        if request.messages is not None:
+            return self.encode(self.render(request.messages, context, "messages"), context, "messages")
+        if request.prompt is not None:
+            self._check_size(len(request.prompt), context, "prompt")
+            return self.encode(request.prompt, context, "prompt", add_special_tokens)
+        return self._checked(request.prompt_token_ids or [], context, "prompt_token_ids")
+
+    def render(self, messages: Sequence[Message], context: int, field: str) -> str:
+        if not messages:
+            raise InvalidRequestError("messages is empty. Send at least one.", field)
+        # The template gives even an empty message a token.
+        self._check_size(sum(len(m.content) or MAX_CHARACTERS_PER_TOKEN for m in messages), context, field)
+        if not self.tokenizer.chat_template:
+            raise InvalidRequestError("This model has no chat template. Send a prompt, not messages.", field)
+        turns = [{"role": message.role, "content": message.content} for message in messages]
+        try:
+            return self.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+        except TemplateError as error:
+            raise InvalidRequestError(f"The chat template refuses the messages: {error}", field) from None
+
+    def encode(self, text: str, context: int, field: str, add_special_tokens: bool = False) -> list[int]:
+        check_unicode(text, field)
+        return self._checked(self.vocabulary.encode(text, add_special_tokens), context, field)
+
+    def _check_size(self, characters: int, context: int, field: str) -> None:
+        if characters > (limit := context * MAX_CHARACTERS_PER_TOKEN):
+            raise InvalidRequestError(
+                f"The prompt has {characters} characters, and the limit is {limit} for a context of {context} "
+                "tokens. Shorten it, or raise max_model_len.",
+                field,
+            )
+
+    def _checked(self, ids: list[int], context: int, field: str) -> list[int]:
+        if not ids:
+            raise InvalidRequestError(f"{field} is empty. Give the model something to go on from.", field)
+        if len(ids) >= context:
+            raise InvalidRequestError(
+                f"The prompt has {len(ids)} tokens, and the context of {context} must also hold the answer. "
+                "Shorten it, or raise max_model_len.",
+                field,
+            )
+        for id in ids:
+            if type(id) is not int or not 0 <= id < self._vocab_size:
+                raise InvalidRequestError(
+                    f"{field} holds the token {id!r:.40}; this model's are 0 to {self._vocab_size - 1}.",
+                    field,
+                )
+        return ids

@@ -1,0 +1,48 @@
+"""The thinker stage, for any pipeline that has one: its files and its description."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from omni_core.deployment import Deployment
+from omni_core.hub import fetch
+from omni_core.pipeline import Files, StageSpec
+from omni_core.sampling import SamplingParams
+from omni_models.text.config import Config, read_model
+from omni_models.text.messages import ThinkerInput
+
+if TYPE_CHECKING:
+    from omni_core.stage import Stage, StageContext
+
+TOKENIZER_FILES = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+]
+
+
+def fetch_thinker(model: str, deployment: Deployment) -> Files:
+    patterns = ["config.json", "generation_config.json", *([] if deployment.tokenizer else TOKENIZER_FILES)]
+    folder = fetch(model, patterns, deployment.revision)
+    read_model(folder)  # Refuses a model before its weights are downloaded.
+    tokenizer = fetch(deployment.tokenizer, TOKENIZER_FILES) if deployment.tokenizer else folder
+    if deployment.options("thinker", 0).load_format != "dummy":
+        folder = fetch(model, [*patterns, "model*.safetensors"], deployment.revision)
+    return {"thinker": folder, "tokenizer": tokenizer}
+
+
+def thinker_spec(config: Config, sampling: SamplingParams) -> StageSpec:
+    return StageSpec(
+        name="thinker", build=partial(_build, config), input=ThinkerInput, output="text", sampling=sampling
+    )
+
+
+def _build(config: Config, context: "StageContext") -> "Stage":
+    # Imported late: the front needs no model code.
+    from omni_core.runners.autoregressive.runner import AutoregressiveRunner
+    from omni_models.text.model import load_language_model
+    from omni_models.text.script import ThinkerScript
+    from omni_models.text.vocabulary import Vocabulary
+
+    script = partial(ThinkerScript, Vocabulary(config.tokenizer_folder), config.eos_ids)
+    return AutoregressiveRunner(context, partial(load_language_model, config, context), script)
