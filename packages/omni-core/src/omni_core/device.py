@@ -81,7 +81,9 @@ class Device:
             finally:
                 graph.capture_end()
         except RuntimeError as error:
-            raise RuntimeError("CUDA graph capture failed. Set enforce_eager to run without graphs.") from error
+            raise RuntimeError(
+                "CUDA graph capture failed. Set enforce_eager to run without graphs."
+            ) from error
         return graph.replay
 
 

@@ -102,7 +102,9 @@ def _copy(checkpoint: Checkpoint, views: dict[str, torch.Tensor]) -> None:
         views[name].copy_(tensor)
         missing.discard(name)
     if missing:
-        raise ConfigError(f"{where}: {len(missing)} tensors are missing, first {checkpoint.prefix}{min(missing)}.")
+        raise ConfigError(
+            f"{where}: {len(missing)} tensors are missing, first {checkpoint.prefix}{min(missing)}."
+        )
 
 
 def _randomize(name: str, view: torch.Tensor) -> None:
@@ -111,7 +113,8 @@ def _randomize(name: str, view: torch.Tensor) -> None:
     generator = torch.Generator(view.device).manual_seed(seed)
     noise = torch.randn(view.shape, generator=generator, device=view.device)
     if view.dim() > 1:
-        view.copy_(noise.mul_(view[0].numel() ** -0.5))
+        # Convolutions get less, or a vocoder's long chain of them ends in clipped sound.
+        view.copy_(noise.mul_((0.72 if view.dim() > 2 else 1) * view[0].numel() ** -0.5))
     elif name.endswith(("weight", "usage")):
         view.copy_(noise.mul_(0.1).add_(1))
     else:

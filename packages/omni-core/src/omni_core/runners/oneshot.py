@@ -76,6 +76,7 @@ class OneShotRunner:
         self._device = context.device
         self._load = load
         self._requests: dict[int, _Request] = {}
+        self._due: set[_Request] = set()
         self._running: tuple[_Request, Hashable | None, Future[Any]] | None = None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=context.name)
         self._cache: OrderedDict[Hashable, Any] = OrderedDict()
@@ -95,7 +96,9 @@ class OneShotRunner:
     def add(self, job: Job) -> None:
         request = self._requests[job.id] = _Request(job, self._model.items(job))
         request.queue.extend(request.items.begin())
-        if not job.has_upstream:
+        if job.has_upstream:
+            self._settle(request)
+        else:
             self.end(job.id, "stop")
 
     def feed(self, request: int, payload: Any) -> None:
@@ -111,7 +114,8 @@ class OneShotRunner:
         self._settle(state)
 
     def abort(self, request: int) -> None:
-        self._requests.pop(request, None)
+        if state := self._requests.pop(request, None):
+            self._due.discard(state)
 
     def deadline(self) -> float | None:
         request = self._next()
@@ -168,12 +172,14 @@ class OneShotRunner:
     def _next(self) -> _Request | None:
         if self._running:
             return None
-        ready = (request for request in self._requests.values() if request.queue and request.job.credit > 0)
+        ready = (request for request in self._due if request.job.credit > 0)
         return min(ready, key=lambda request: (request.job.priority, request.job.deadline), default=None)
 
     def _settle(self, request: _Request) -> None:
         if request.queue:
+            self._due.add(request)
             return
+        self._due.discard(request)
         if request.held:
             request.job.consumed(request.held)
             request.held = 0

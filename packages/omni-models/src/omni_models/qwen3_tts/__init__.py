@@ -46,7 +46,9 @@ class Qwen3TTS:
         talker = StageSpec(
             name="talker", build=partial(_talker, config), input=TalkerInput, sends=Frames, sampling=sampling
         )
-        vocoder = StageSpec(name="code2wav", build=partial(_vocoder, config), input=StreamInput, output="audio")
+        vocoder = StageSpec(
+            name="code2wav", build=partial(_vocoder, config), input=StreamInput, output="audio"
+        )
         return Pipeline(
             stages=(encoder, talker, vocoder) if config.model.tts_model_type == "base" else (talker, vocoder),
             processor=partial(_processor, config, files["tokenizer"], deployment),

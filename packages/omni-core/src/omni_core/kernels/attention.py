@@ -1,0 +1,52 @@
+"""Attention over a paged KV cache. One layer's `cache` is `[2, rows, kv_heads, head_dim]`."""
+
+import torch
+from torch.nn import functional as F
+
+from omni_core.kernels.dispatch import Kernel
+from omni_core.kernels.layout import Layout
+
+
+@Kernel
+def rotate_and_store(
+    qkv: torch.Tensor,
+    norms: torch.Tensor | None,
+    eps: float,
+    frequencies: torch.Tensor,
+    layout: Layout,
+    cache: torch.Tensor,
+) -> torch.Tensor:
+    """Normalize and rotate queries and keys, cache keys and values, and return the queries.
+
+    `qkv` is `[tokens, heads + 2 * kv_heads, head_dim]`, `norms` the query and key weights
+    `[2, head_dim]`, and `frequencies` float32 `[head_dim / 2]`.
+    """
+    kv_heads, size = cache.shape[2:]
+    q, k, v = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+    if norms is not None:
+        q, k = F.rms_norm(q, (size,), norms[0], eps), F.rms_norm(k, (size,), norms[1], eps)
+    angles = layout.positions[:, None, None] * frequencies
+    cos, sin = angles.cos().to(qkv.dtype), angles.sin().to(qkv.dtype)
+
+    def rotate(x: torch.Tensor) -> torch.Tensor:
+        low, high = x.chunk(2, dim=-1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+
+    cache[0, layout.cache_rows] = rotate(k)
+    cache[1, layout.cache_rows] = v
+    return rotate(q)
+
+
+@Kernel
+def attend(q: torch.Tensor, layout: Layout, cache: torch.Tensor) -> torch.Tensor:
+    """Causal attention for `q` of `[tokens, heads, head_dim]`. Tokens in no tile get no defined value."""
+    out = torch.zeros_like(q)
+    for tokens, rows, visible in layout.gathers:
+        keys, values = (
+            half.index_select(0, rows.flatten()).unflatten(0, rows.shape).transpose(1, 2) for half in cache
+        )
+        mixed = F.scaled_dot_product_attention(
+            q[tokens].transpose(1, 2), keys, values, visible, enable_gqa=True
+        )
+        out[tokens] = mixed.transpose(1, 2)
+    return out

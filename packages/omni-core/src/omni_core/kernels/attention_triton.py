@@ -1,0 +1,146 @@
+import torch
+import triton
+import triton.language as tl
+
+from omni_core.kernels.layout import Layout
+from omni_core.planner import BLOCK_SIZE
+
+
+@triton.jit
+def _rotate_and_store(
+    qkv: tl.tensor,
+    out: tl.tensor,
+    norms: tl.tensor,
+    frequencies: tl.tensor,
+    positions: tl.tensor,
+    cache_rows: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    eps: float,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    HALF: tl.constexpr,
+) -> None:
+    token, head = tl.program_id(0), tl.program_id(1)
+    i = tl.arange(0, HALF)
+    inside = i < SIZE // 2
+    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * SIZE + i
+    low = tl.load(source, inside, 0.0).to(tl.float32)
+    high = tl.load(source + SIZE // 2, inside, 0.0).to(tl.float32)
+    row = tl.load(cache_rows + token) * KV_HEADS
+    if head < HEADS + KV_HEADS:
+        if norms is not None:
+            scale = tl.rsqrt(tl.sum(low * low + high * high) / SIZE + eps)
+            weights = norms + tl.where(head < HEADS, 0, SIZE) + i
+            low *= scale * tl.load(weights, inside, 0.0).to(tl.float32)
+            high *= scale * tl.load(weights + SIZE // 2, inside, 0.0).to(tl.float32)
+        angles = tl.load(positions + token).to(tl.float32) * tl.load(frequencies + i, inside, 0.0)
+        cos, sin = tl.cos(angles), tl.sin(angles)
+        low, high = low * cos - high * sin, high * cos + low * sin
+    if head < HEADS:
+        target = out + (token * HEADS + head) * SIZE
+    elif head < HEADS + KV_HEADS:
+        target = keys + (row + head - HEADS) * SIZE
+    else:
+        target = values + (row + head - HEADS - KV_HEADS) * SIZE
+    tl.store(target + i, low, inside)
+    tl.store(target + SIZE // 2 + i, high, inside)
+
+
+def rotate_and_store(
+    qkv: torch.Tensor,
+    norms: torch.Tensor | None,
+    eps: float,
+    frequencies: torch.Tensor,
+    layout: Layout,
+    cache: torch.Tensor,
+) -> torch.Tensor:
+    tokens, all_heads, size = qkv.shape
+    kv_heads = cache.shape[2]
+    heads = all_heads - 2 * kv_heads
+    out = qkv.new_empty(tokens, heads, size)
+    _rotate_and_store[tokens, all_heads](
+        *(qkv, out, norms, frequencies, layout.positions, layout.cache_rows, cache[0], cache[1], eps),
+        *(heads, kv_heads, size, triton.next_power_of_2(size // 2)),
+        num_warps=1,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["width"])
+def _attend(
+    q: tl.tensor,
+    out: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    tiles: tl.tensor,
+    table: tl.tensor,
+    width: int,
+    scale: float,
+    WINDOW: tl.constexpr,
+    GROUP: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PAGE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    DIMS: tl.constexpr,
+) -> None:
+    """One program takes a tile's tokens with all query heads of one KV head, and walks only the
+    blocks that the tile can see."""
+    tile, kv_head = tiles + 4 * tl.program_id(0), tl.program_id(1)
+    count = tl.load(tile + 1).to(tl.int32)
+    if count > 0:
+        first_position = tl.load(tile + 2).to(tl.int32)
+        blocks = table + tl.load(tile + 3) * width
+        m, d = tl.arange(0, QUERIES), tl.arange(0, DIMS)
+        heads = ((tl.load(tile) + m // GROUP) * KV_HEADS + kv_head) * GROUP + m % GROUP
+        spots = heads[:, None] * SIZE + d[None, :]
+        live = (m // GROUP < count)[:, None] & (d < SIZE)[None, :]
+        query = tl.load(q + spots, live, 0.0)
+        position = first_position + m // GROUP
+        end = first_position + count
+        oldest = tl.maximum(first_position - WINDOW + 1, 0) if WINDOW else 0
+        best = tl.full([QUERIES], -1e30, tl.float32)
+        total = tl.zeros([QUERIES], tl.float32)
+        mixed = tl.zeros([QUERIES, DIMS], tl.float32)
+        for start in range(oldest, end, KEYS):
+            n = start + tl.arange(0, KEYS)
+            rows = tl.load(blocks + n // PAGE % width, n < end, 0) * PAGE + n % PAGE
+            cells = (rows * KV_HEADS + kv_head)[:, None] * SIZE + d[None, :]
+            held = (n < end)[:, None] & (d < SIZE)[None, :]
+            key, value = tl.load(keys + cells, held, 0.0), tl.load(values + cells, held, 0.0)
+            age = position[:, None] - n[None, :]
+            visible = (age >= 0) & (age < WINDOW) if WINDOW else age >= 0
+            scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
+            scores = tl.where(visible, scores, float("-inf"))
+            new_best = tl.maximum(best, tl.max(scores, 1))
+            weights, fade = tl.exp(scores - new_best[:, None]), tl.exp(best - new_best)
+            total = total * fade + tl.sum(weights, 1)
+            mixed = tl.dot(weights.to(value.dtype), value, mixed * fade[:, None], input_precision="ieee")
+            best = new_best
+        tl.store(out + spots, mixed / tl.maximum(total, 1e-30)[:, None], live)
+
+
+def attend(q: torch.Tensor, layout: Layout, cache: torch.Tensor) -> torch.Tensor:
+    kv_heads, size = cache.shape[2:]
+    group, width = q.shape[1] // kv_heads, layout.table.shape[1]
+    out = torch.empty_like(q)
+    queries = max(16, triton.next_power_of_2(layout.tile_tokens * group))
+    keys = min(32 if q.dtype == torch.float32 else 64, triton.next_power_of_2(width * BLOCK_SIZE))
+    _attend[len(layout.tiles), kv_heads](
+        *(q, out, cache[0], cache[1], layout.tiles, layout.table, width, size**-0.5),
+        *(
+            layout.window,
+            group,
+            kv_heads,
+            size,
+            BLOCK_SIZE,
+            queries,
+            keys,
+            max(16, triton.next_power_of_2(size)),
+        ),
+        num_stages=2,
+    )
+    return out

@@ -1,0 +1,37 @@
+"""Picks the Triton kernel for CUDA tensors and the plain function for all others."""
+
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, Generic, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Kernel(Generic[P, R]):
+    """Decorates a plain function whose first argument is a tensor. Its kernel has the same name."""
+
+    enabled = True
+
+    def __init__(self, plain: Callable[P, R]) -> None:
+        self.plain = plain
+
+    @cached_property
+    def triton(self) -> Callable[P, R]:
+        return getattr(importlib.import_module(f"{self.plain.__module__}_triton"), self.plain.__name__)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        first: Any = args[0]
+        return (self.triton if first.is_cuda and Kernel.enabled else self.plain)(*args, **kwargs)
+
+
+@contextmanager
+def plain_functions() -> Iterator[None]:
+    """Run the plain functions on CUDA too, to compare with. They cannot be captured in graphs."""
+    Kernel.enabled = False
+    try:
+        yield
+    finally:
+        Kernel.enabled = True

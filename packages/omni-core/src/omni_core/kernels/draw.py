@@ -1,0 +1,61 @@
+"""Sampling. The random number is a hash of (seed, step, codebook), so it depends on nothing else."""
+
+import torch
+
+from omni_core.kernels.dispatch import Kernel
+
+# SplitMix64's constants, as signed integers.
+GOLDEN = 0x9E3779B97F4A7C15 - 2**64
+MIX_A = 0xBF58476D1CE4E5B9 - 2**64
+MIX_B = 0x94D049BB133111EB - 2**64
+MAX_CODEBOOKS = 64
+
+
+def _mix(x: torch.Tensor) -> torch.Tensor:
+    x = x + GOLDEN
+    x = (x ^ ((x >> 30) & (2**34 - 1))) * MIX_A
+    x = (x ^ ((x >> 27) & (2**37 - 1))) * MIX_B
+    return x ^ ((x >> 31) & (2**33 - 1))
+
+
+def uniform(seeds: torch.Tensor, steps: torch.Tensor, codebook: int) -> torch.Tensor:
+    """A float32 in [0, 1) for each row."""
+    return (_mix(_mix(seeds) + steps * MAX_CODEBOOKS + codebook) & (2**24 - 1)) / 2**24
+
+
+@Kernel
+def draw(
+    logits: torch.Tensor,
+    filters: torch.Tensor,
+    seeds: torch.Tensor,
+    steps: torch.Tensor,
+    codebook: int,
+    faults: torch.Tensor,
+) -> torch.Tensor:
+    """An id for each row of `logits` `[batch, vocab]`.
+
+    `filters` is float32 `[batch, 4]`: temperature (0 is greedy), top-k (0 is off), top-p, min-p.
+    A row without a usable distribution gets id 0 and a 1 in `faults`.
+    """
+    logits = logits.float()
+    temperature, top_k, top_p, min_p = filters.T.unsqueeze(-1)
+    best, ids = logits.max(-1, keepdim=True)
+    # A CPU can look at the settings, and skip the sort. A graph cannot.
+    if logits.is_cuda or temperature.any():
+        weights = ((logits - best) / temperature.clamp(min=1e-6)).exp()
+        if logits.is_cuda or top_k.any() or (top_p < 1).any():
+            vocab = logits.shape[1]
+            ranked = weights.sort(descending=True).values
+            floor = ranked.gather(1, torch.where(top_k > 0, top_k, vocab).long().clamp(max=vocab) - 1)
+            mass = (ranked * (ranked >= floor)).cumsum(-1)
+            last = (mass < top_p * mass[:, -1:]).sum(-1, keepdim=True).clamp(max=vocab - 1)
+            floor = torch.where(top_p < 1, floor.maximum(ranked.gather(1, last)), floor)
+            min_p = min_p.maximum(floor)
+        weights = weights * (weights >= min_p)
+        mass = weights.cumsum(-1)
+        past = (mass > uniform(seeds, steps, codebook)[:, None] * mass[:, -1:]) & (weights > 0)
+        found, first = past.max(-1, keepdim=True)
+        ids = torch.where(found & (temperature > 0), first, ids)
+    broken = ~best[:, 0].isfinite()
+    faults |= broken
+    return ids[:, 0].masked_fill(broken, 0)

@@ -1,0 +1,68 @@
+"""How the rows of a batch map onto per-request state on the device."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+
+from omni_core.planner import BLOCK_SIZE
+
+
+class Gather(NamedTuple):
+    tokens: torch.Tensor
+    """`[tiles, count]`"""
+    cache_rows: torch.Tensor
+    """`[tiles, keys]`"""
+    visible: torch.Tensor
+    """`[tiles, 1, count, keys]`"""
+
+
+@dataclass
+class Layout:
+    """A packed batch of tokens over a paged KV cache. All tensors are contiguous int64.
+
+    A tile is a run of one sequence's tokens: one token when decoding, a piece of a prompt otherwise.
+    """
+
+    positions: torch.Tensor
+    """`[tokens]`"""
+    cache_rows: torch.Tensor
+    """`[tokens]`: where each token's key and value are written."""
+    tiles: torch.Tensor
+    """`[tiles, 4]`: first token, token count (0 for an unused tile), first position, row of `table`."""
+    table: torch.Tensor
+    """`[sequences, width]`: block `n` of a sequence is at column `n % width`, so a window can be a ring."""
+    tile_tokens: int
+    """The most tokens in a tile."""
+    window: int = 0
+    """How many positions a token sees, itself included; 0 for all."""
+
+    @cached_property
+    def gathers(self) -> list[Gather]:
+        """For plain attention: one batch for each tile size, worked out once for all layers."""
+        gathers = []
+        for count in set(self.tiles[:, 1].tolist()) - {0}:
+            first, _, position, row = self.tiles[self.tiles[:, 1] == count].T.unsqueeze(-1)
+            steps = torch.arange(count, device=first.device)
+            last = position + count - 1
+            oldest = (position - self.window + 1).clamp(min=0) if self.window else torch.zeros_like(last)
+            keys = oldest + torch.arange(int((last - oldest).max()) + 1, device=first.device)
+            age = (position + steps)[:, None, :, None] - keys[:, None, None, :]
+            visible = (age >= 0) & (age < self.window) if self.window else age >= 0
+            # Padding repeats the sequence's own last key: masking would not hide another's NaN.
+            keys = keys.minimum(last)
+            blocks = self.table[row, keys // BLOCK_SIZE % self.table.shape[1]]
+            gathers.append(Gather(first + steps, blocks * BLOCK_SIZE + keys % BLOCK_SIZE, visible))
+        return gathers
+
+
+class Streams(NamedTuple):
+    """A batch of chunks, one for each request, padded to `frames`. Tensors are int64 `[batch]`."""
+
+    slots: torch.Tensor
+    offsets: torch.Tensor
+    """Frames that came before. At 0, whatever the slot holds counts as silence."""
+    lengths: torch.Tensor
+    """Frames that are not padding."""
+    frames: int

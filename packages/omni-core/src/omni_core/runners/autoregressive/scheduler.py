@@ -1,0 +1,149 @@
+"""Decides which requests run in a step, and who gives way when slots or blocks run out.
+
+Requests rank by priority, then age. One may take what a blocked or lower-ranked request holds, so the
+first unblocked request always runs: the cache is never smaller than one longest request.
+"""
+
+from bisect import bisect_left, insort
+from operator import attrgetter
+from typing import NamedTuple
+
+from omni_core.planner import BLOCK_SIZE
+from omni_core.runners.autoregressive.blocks import BlockPool
+from omni_core.runners.autoregressive.sequence import Sequence
+
+RANK = attrgetter("rank")
+
+
+class Work(NamedTuple):
+    sequence: Sequence
+    start: int
+    count: int
+    samples: bool
+    """Whether the rows reach the end of the input, so that the step draws a sample."""
+
+
+class Batch(NamedTuple):
+    work: list[Work]
+    admitted: list[Sequence]
+    """Those whose slot must be set up first."""
+
+
+class Scheduler:
+    def __init__(self, blocks: int, slots: int, max_tokens: int, chunked: bool, caching: bool) -> None:
+        self.pool = BlockPool(blocks)
+        self.running: list[Sequence] = []
+        self.waiting: list[Sequence] = []
+        self.preemptions = self.cache_hits = 0
+        self._slots = list(range(slots))
+        self._max_tokens, self._chunked, self._caching = max_tokens, chunked, caching
+
+    def add(self, sequence: Sequence) -> None:
+        insort(self.waiting, sequence, key=RANK)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Steps in flight may still write to its blocks, but they end before any that reuses them."""
+        if sequence.slot is None:
+            at = bisect_left(self.waiting, sequence.rank, key=RANK)
+            if self.waiting[at : at + 1] == [sequence]:
+                del self.waiting[at]
+            return
+        self._publish(sequence)
+        self.running.remove(sequence)
+        self._slots.append(sequence.slot)
+        self.pool.release(sequence.blocks)
+        sequence.slot, sequence.blocks, sequence.computed, sequence.published = None, [], 0, 0
+
+    def deadline(self) -> float | None:
+        deadlines = [sequence.job.deadline for sequence in self.running if sequence.runnable]
+        if self._slots or not deadlines:
+            first = next((sequence for sequence in self.waiting if sequence.runnable), None)
+            deadlines += [first.job.deadline] if first else []
+        return min(deadlines, default=None)
+
+    def schedule(self) -> Batch:
+        admitted = self._admit()
+        ready = [sequence for sequence in self.running if sequence.runnable]
+        spare = self._max_tokens - len(ready)  # One row each, so that no prefill holds up a decode.
+        work = []
+        for sequence in ready:
+            if sequence.slot is None:
+                continue
+            pending = sequence.length - sequence.computed
+            count = min(pending, 1 + spare)
+            if count < pending and not self._chunked:
+                continue
+            if not self._grow(sequence):
+                self._preempt(sequence)
+                continue
+            spare -= count - 1
+            work.append(Work(sequence, sequence.computed, count, count == pending))
+        return Batch(work, [sequence for sequence in admitted if sequence.slot is not None])
+
+    def advance(self, batch: Batch) -> None:
+        """Record that the batch has been launched."""
+        for sequence, _, count, samples in batch.work:
+            sequence.computed += count
+            sequence.in_flight += samples
+            if sequence.launched == sequence.limit:
+                self.remove(sequence)
+            elif sequence.computed // BLOCK_SIZE > sequence.published:
+                self._publish(sequence)
+
+    def _admit(self) -> list[Sequence]:
+        admitted: list[Sequence] = []
+        rows = 0
+        while rows < self._max_tokens:
+            sequence = next((sequence for sequence in self.waiting if sequence.runnable), None)
+            if sequence is None or not self._place(sequence):
+                break
+            admitted.append(sequence)
+            rows += sequence.length - sequence.computed
+        return admitted
+
+    def _place(self, sequence: Sequence) -> bool:
+        victims = self._victims(sequence)
+        if not self._slots and not victims:
+            return False
+        # The last row is always computed, since the sample is drawn from its output.
+        cached = self.pool.share(sequence.hashes(sequence.length - 1)) if self._caching else []
+        wanted = -(-sequence.length // BLOCK_SIZE) - len(cached)
+        if wanted <= self.pool.free + sum(len(victim.blocks) for victim in victims):
+            while victims and (wanted > self.pool.free or not self._slots):
+                self._preempt(victims.pop())
+        if wanted > self.pool.free or not self._slots:
+            self.pool.release(cached)
+            return False
+        self.remove(sequence)
+        insort(self.running, sequence, key=RANK)
+        sequence.slot = self._slots.pop()
+        sequence.blocks = cached + [self.pool.take() for _ in range(wanted)]
+        sequence.published, sequence.computed = len(cached), len(cached) * BLOCK_SIZE
+        self.cache_hits += sequence.computed
+        return True
+
+    def _grow(self, sequence: Sequence) -> bool:
+        if sequence.length <= len(sequence.blocks) * BLOCK_SIZE:
+            return True
+        while not self.pool.free:
+            if not (victims := self._victims(sequence)):
+                return False
+            self._preempt(victims.pop())
+        sequence.blocks.append(self.pool.take())
+        return True
+
+    def _victims(self, sequence: Sequence) -> list[Sequence]:
+        """Who must give way to `sequence`, the first to go last."""
+        behind = [other for other in self.running if other.rank > sequence.rank and other.runnable]
+        return behind + [other for other in self.running if not other.runnable]
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.preemptions += 1
+        self.remove(sequence)
+        self.add(sequence)
+
+    def _publish(self, sequence: Sequence) -> None:
+        if self._caching:
+            for digest in sequence.hashes(sequence.computed)[sequence.published :]:
+                self.pool.publish(sequence.blocks[sequence.published], digest)
+                sequence.published += 1

@@ -1,0 +1,121 @@
+"""One request in the autoregressive runner. It keeps every input row, so preemption only replays."""
+
+import hashlib
+from array import array
+from itertools import chain
+
+import numpy as np
+
+from omni_core.errors import InvalidRequestError
+from omni_core.planner import BLOCK_SIZE
+from omni_core.runners.autoregressive.model import Rows, Script, Shape
+
+
+class Sequence:
+    def __init__(self, script: Script, shape: Shape, max_model_len: int, seed: int) -> None:
+        self.script, self.job, self.seed = script, script.job, seed
+        self.rank = (self.job.priority, self.job.id)
+        self._shape, self._max_model_len = shape, max_model_len
+        sampling = self.job.sampling
+        asked = sampling.stop_token_ids or []
+        self.end_ids = {*script.eos_ids, *asked}
+        self.stop_ids = set(asked) if sampling.ignore_eos else self.end_ids
+        self._check_vocabulary(self.end_ids, "stop_token_ids")
+        self.prompt: list[tuple[int, ...]] = []
+        self.limit = 0
+        self.samples: list[tuple[int, ...]] = []
+        self.feeds: list[tuple[int, ...]] = []
+        self.embeddings: dict[int, np.ndarray] = {}
+        self.in_flight = 0
+        """Samples launched and not yet collected."""
+        self.computed = 0
+        """Rows whose keys and values are in the cache, or on their way."""
+        self.slot: int | None = None
+        self.blocks: list[int] = []
+        self.published = 0
+        self._hashes: list[bytes] = []
+
+    @property
+    def launched(self) -> int:
+        return len(self.samples) + self.in_flight
+
+    @property
+    def length(self) -> int:
+        """Rows that the next sample depends on."""
+        return len(self.prompt) + len(self.samples) + self.in_flight
+
+    @property
+    def runnable(self) -> bool:
+        launched = len(self.samples) + self.in_flight
+        return (
+            launched < self.limit
+            and launched <= len(self.feeds)
+            and self.job.credit > self.in_flight
+            # The newest sample lives in the slot until it is collected.
+            and (self.slot is not None or not self.in_flight)
+        )
+
+    def pull(self) -> None:
+        """Take from the script whatever the next step needs and has arrived. Ids are checked here,
+        because a bad index on the device would end every request."""
+        if not self.prompt:
+            if self.script.prompt is None:
+                return
+            self._begin(self.script.prompt)
+        if len(self.feeds) < self.launched < self.limit:
+            if (feed := self.script.feed(len(self.feeds))) is None:
+                return
+            limits = self._shape.id_limits[self._shape.codebooks :]
+            if not all(-1 <= id_ < limit for id_, limit in zip(feed.ids, limits, strict=True)):
+                raise InvalidRequestError(f"The input ids {feed.ids} are outside the model's vocabulary.")
+            if feed.embedding is not None:
+                self._embed(len(self.prompt) + len(self.feeds), feed.embedding)
+            self.feeds.append(feed.ids)
+
+    def row(self, position: int) -> tuple[int, ...] | None:
+        """None if the row's sample has not reached the host."""
+        step = position - len(self.prompt)
+        if step < 0:
+            return self.prompt[position]
+        return self.samples[step] + self.feeds[step] if step < len(self.samples) else None
+
+    def hashes(self, rows: int) -> list[bytes]:
+        """A hash for each full block within `rows`, covering all that formed it and all before it."""
+        known = min(rows, len(self.prompt) + min(len(self.samples), len(self.feeds))) // BLOCK_SIZE
+        while len(self._hashes) < known:
+            span = range(len(self._hashes) * BLOCK_SIZE, (len(self._hashes) + 1) * BLOCK_SIZE)
+            digest = hashlib.blake2b(self._hashes[-1] if self._hashes else b"", digest_size=16)
+            digest.update(array("q", chain.from_iterable(self.row(p) or () for p in span)))
+            for position in span:
+                if position in self.embeddings:
+                    digest.update(position.to_bytes(4) + self.embeddings[position].tobytes())
+            self._hashes.append(digest.digest())
+        return self._hashes[:known]
+
+    def _begin(self, prompt: Rows) -> None:
+        count, room = len(prompt.ids), self._max_model_len - len(prompt.ids)
+        if count == 0:
+            raise InvalidRequestError("The prompt is empty.", "prompt")
+        if room < 1:
+            raise InvalidRequestError(
+                f"The prompt takes {count} tokens in stage '{self.job.stage}', which leaves no room in "
+                f"its context of {self._max_model_len}. Shorten it, or raise max_model_len.",
+                "prompt",
+            )
+        limits = self._shape.id_limits
+        if prompt.ids.shape != (count, len(limits)) or ((prompt.ids < -1) | (prompt.ids >= limits)).any():
+            raise InvalidRequestError("The prompt holds an id outside the model's vocabulary.", "prompt")
+        self._check_vocabulary(set(self.script.penalized_ids), "prompt")
+        for position, embedding in prompt.embeddings.items():
+            self._embed(position, embedding)
+        self.prompt = list(map(tuple, prompt.ids.tolist()))
+        self.limit = min(self.job.sampling.max_tokens or room, room)
+
+    def _embed(self, position: int, embedding: np.ndarray) -> None:
+        if embedding.shape != (self._shape.hidden,) or not np.isfinite(embedding).all():
+            raise InvalidRequestError(f"An input embedding must be {self._shape.hidden} finite numbers.")
+        self.embeddings[position] = embedding.astype(np.float32, copy=False)
+
+    def _check_vocabulary(self, ids: set[int], param: str) -> None:
+        if ids and not 0 <= min(ids) <= max(ids) < self._shape.vocab:
+            raise InvalidRequestError(f"Ids in {param} must be from 0 to {self._shape.vocab - 1}.", param)

@@ -1,0 +1,171 @@
+"""A step on the device: two graphs over lasting buffers, each padded to the nearest captured size.
+
+The first runs the decoder over the packed rows of all requests, prefill and decode alike. The second
+samples every codebook for the requests that reached the end of their input.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+
+from omni_core.device import Device, Download, buckets
+from omni_core.kernels.layout import Layout
+from omni_core.planner import BLOCK_SIZE
+from omni_core.runners.autoregressive.blocks import SCRATCH
+from omni_core.runners.autoregressive.model import AutoregressiveModel
+from omni_core.runners.autoregressive.sampler import Sampler
+from omni_core.runners.autoregressive.scheduler import Batch
+from omni_core.runners.autoregressive.sequence import Sequence
+
+FIELDS = 5
+"""What precedes a row's ids: position, cache row, slot, "codes are in the slot", embedding number."""
+
+
+class Step:
+    def __init__(
+        self, model: AutoregressiveModel, device: Device, slots: int, max_tokens: int, max_model_len: int
+    ) -> None:
+        self._model, self._device, self._shape = model, device, model.shape
+        self._spare_slot = slots  # Padding's.
+        self._max_tokens = max_tokens
+        self._width = FIELDS + len(model.shape.id_limits)
+        zeros, hidden, codebooks = device.memory.zeros, model.shape.hidden, model.shape.codebooks
+        self._rows = zeros("state", (max_tokens * (self._width + 4),), torch.int64)
+        self._embeddings = zeros("state", (max_tokens + 1, hidden), device.dtype)  # Number 0 stays zero.
+        self._hidden = zeros("state", (max_tokens, hidden), device.dtype)
+        self._picks = zeros("state", (3 * slots,), torch.int64)
+        self._sampled = zeros("state", (slots, codebooks + 1), torch.int64)
+        self._latest = zeros("state", (slots + 1, codebooks), torch.int64)
+        self._table = zeros("state", (slots + 1, -(-max_model_len // BLOCK_SIZE)), torch.int64)
+        self._sampler = Sampler(device, slots + 1, model.shape.vocab)
+        model.allocate(device.memory, slots)
+        self._decoders: dict[int, Callable[[], None]] = {}
+        self._samplers: dict[int, Callable[[], None]] = {}
+        self._token_sizes: list[int] = []
+        self._batch_sizes: list[int] = []
+
+    def measure(self) -> int:
+        """Run the largest step on padding, with a cache of one block, and return its peak memory."""
+        self._allocate_cache(0)
+
+        def largest() -> None:
+            self._decode(self._upload_rows([], [], self._max_tokens))
+            self._sample(self._upload_picks([], self._spare_slot))
+
+        return self._device.peak_bytes(largest)
+
+    def start(self, blocks: int) -> None:
+        self._allocate_cache(blocks)
+        if self._device.is_cuda:
+            self.capture()
+
+    def capture(self) -> None:
+        """Fix the sizes that steps are padded to. Largest first, so the others fit in its memory."""
+        self._token_sizes, self._batch_sizes = buckets(self._max_tokens), buckets(self._spare_slot)
+        for size in reversed(self._token_sizes):
+            self._decoders[size] = self._device.capture(
+                partial(self._decode, self._upload_rows([], [], size))
+            )
+        for size in reversed(self._batch_sizes):
+            self._samplers[size] = self._device.capture(partial(self._sample, self._upload_picks([], size)))
+
+    def launch(self, batch: Batch) -> Download | None:
+        """Gives `[samples, codebooks + 1]`, the last column a fault flag, if any row is sampled."""
+        if batch.admitted:
+            self._admit(batch.admitted)
+        if not batch.work:
+            return None
+        size = _padded(sum(work.count for work in batch.work), self._token_sizes)
+        tile_tokens = self._tile_tokens(size)
+        rows: list[tuple[int | None, ...]] = []
+        tiles, picks = [], []
+        embeddings: list[np.ndarray] = []
+        unknown = (0,) * self._shape.codebooks
+        for sequence, start, count, samples in batch.work:
+            slot, blocks = sequence.slot, sequence.blocks
+            for offset in range(0, count, tile_tokens):
+                tiles.append((len(rows) + offset, min(tile_tokens, count - offset), start + offset, slot))
+            for position in range(start, start + count):
+                number = 0
+                if position in sequence.embeddings:
+                    embeddings.append(sequence.embeddings[position])
+                    number = len(embeddings)
+                ids = sequence.row(position)
+                cache_row = blocks[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
+                rows.append(
+                    (position, cache_row, slot, not ids, number, *(ids or unknown + sequence.feeds[-1]))
+                )
+            if samples:
+                picks.append((len(rows) - 1, slot, sequence.launched))
+        if embeddings:
+            self._embeddings[1 : 1 + len(embeddings)] = self._device.upload(np.stack(embeddings))
+        self._upload_rows(rows, tiles, size)
+        self._decoders.get(size, partial(self._decode, size))()
+        if not picks:
+            return None
+        size = self._upload_picks(picks, _padded(len(picks), self._batch_sizes))
+        self._samplers.get(size, partial(self._sample, size))()
+        return self._device.download(self._sampled[: len(picks)])
+
+    def _allocate_cache(self, blocks: int) -> None:
+        shape = self._shape
+        dimensions = (shape.layers, 2, (blocks + 1) * BLOCK_SIZE, shape.kv_heads, shape.head_dim)
+        self._cache = self._device.memory.empty("kv_cache", dimensions, self._device.dtype)
+
+    def _admit(self, sequences: list[Sequence]) -> None:
+        slots = self._device.upload(np.array([sequence.slot for sequence in sequences], np.int64))
+        table = np.zeros((len(sequences), max(len(sequence.blocks) for sequence in sequences)), np.int64)
+        for row, sequence in zip(table, sequences, strict=True):
+            row[: len(sequence.blocks)] = sequence.blocks
+        self._table[slots, : table.shape[1]] = self._device.upload(table)
+        self._sampler.admit(slots, sequences)
+
+    def _tile_tokens(self, size: int) -> int:
+        if not self._token_sizes:
+            return size
+        # Small steps are mostly decodes, which would leave a tall tile empty.
+        return max(1, (16 if size <= 256 else 64) * self._shape.kv_heads // self._shape.heads)
+
+    def _tile_count(self, size: int) -> int:
+        return min(size, size // self._tile_tokens(size) + self._spare_slot)
+
+    def _upload_rows(
+        self, rows: list[tuple[int | None, ...]], tiles: list[tuple[int, int, int, int | None]], size: int
+    ) -> int:
+        host = np.zeros(self._width * size + 4 * self._tile_count(size), np.int64)
+        columns = host[: self._width * size].reshape(self._width, size)
+        columns[1], columns[2] = SCRATCH * BLOCK_SIZE, self._spare_slot
+        if rows:
+            columns[:, : len(rows)] = np.array(rows, np.int64).T
+            host[self._width * size :].reshape(-1, 4)[: len(tiles)] = tiles
+        self._device.upload(host, self._rows[: len(host)])
+        return size
+
+    def _upload_picks(self, picks: list[tuple[int, int | None, int]], size: int) -> int:
+        padded = np.array(picks + [(0, self._spare_slot, 0)] * (size - len(picks)), np.int64)
+        self._device.upload(padded.T.flatten(), self._picks[: 3 * size])
+        return size
+
+    def _decode(self, size: int) -> None:
+        columns = self._rows[: self._width * size].view(self._width, size)
+        tiles = self._rows[self._width * size :][: 4 * self._tile_count(size)].view(-1, 4)
+        positions, cache_rows, slots, in_slot, numbers = columns[:FIELDS]
+        ids = columns[FIELDS:].T.clone(memory_format=torch.contiguous_format)
+        ids[:, : self._shape.codebooks] += self._latest[slots] * in_slot[:, None]
+        self._table[slots, positions // BLOCK_SIZE] = cache_rows // BLOCK_SIZE
+        x = self._model.embed(ids) + self._embeddings[numbers]
+        layout = Layout(positions, cache_rows, tiles, self._table, self._tile_tokens(size))
+        self._hidden[:size] = self._model(x, layout, self._cache)
+
+    def _sample(self, size: int) -> None:
+        tokens, slots, steps = self._picks[: 3 * size].view(3, size)
+        ids, faults = self._sampler.sample(slots, steps, partial(self._model.sample, self._hidden[tokens]))
+        self._latest[slots] = ids
+        torch.cat([ids, faults[:, None]], dim=1, out=self._sampled[:size])
+
+
+def _padded(count: int, sizes: list[int]) -> int:
+    return sizes[bisect_left(sizes, count)] if sizes else count

@@ -1,0 +1,40 @@
+"""A worker's life: read the launch, tie itself to its parent, serve, and report whatever ends it."""
+
+import os
+import shutil
+import sys
+import threading
+import time
+import traceback
+
+from omni_core.messages import FRONT, Fatal, Launch, Mailbox, decode
+
+
+def _leave_with_parent(launch: Launch) -> None:
+    # Not a pipe's end of file: the parent's forks would hold the pipe open.
+    while os.getppid() == launch.parent:
+        time.sleep(0.1)
+    shutil.rmtree(launch.folder, ignore_errors=True)
+    os._exit(1)
+
+
+def main() -> None:
+    launch = decode(sys.stdin.buffer.read(), Launch)
+    threading.Thread(target=_leave_with_parent, args=(launch,), daemon=True).start()
+    mailbox = Mailbox(launch.folder, launch.index, launch.incarnation)
+    mailbox.connect(FRONT)
+    worker = None
+    try:
+        from omni_core.worker.loop import Worker
+
+        worker = Worker(launch, mailbox)
+        worker.run()
+    except BaseException as error:
+        cause = f"{type(error).__name__}: {error}"
+        mailbox.send(FRONT, Fatal(worker.current if worker else "", cause, traceback.format_exc()))
+        time.sleep(5)  # The orchestrator kills it on reading the message, which an exit could overtake.
+        os._exit(1)
+    os._exit(0)
+
+
+main()

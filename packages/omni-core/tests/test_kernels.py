@@ -1,0 +1,150 @@
+"""Every Triton kernel against its plain function: on the GPU if there is one, else in Triton's interpreter."""
+
+import os
+import random
+
+import pytest
+import torch
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+if DEVICE == "cpu":
+    os.environ["TRITON_INTERPRET"] = "1"
+pytest.importorskip("triton")
+
+from omni_core.kernels.attention import attend, rotate_and_store  # noqa: E402
+from omni_core.kernels.conv import carry, convolve  # noqa: E402
+from omni_core.kernels.draw import draw  # noqa: E402
+from omni_core.kernels.gate import silu_gate  # noqa: E402
+from omni_core.kernels.layout import Layout, Streams  # noqa: E402
+
+DTYPES = [torch.float32, torch.bfloat16] if DEVICE == "cuda" else [torch.float32]
+
+
+@pytest.fixture(autouse=True)
+def on_device():
+    torch.manual_seed(0)
+    with torch.device(DEVICE):
+        yield
+
+
+@pytest.fixture(params=DTYPES, ids=str)
+def dtype(request):
+    return request.param
+
+
+def assert_near(got, expected):
+    tolerance = 2e-5 if expected.dtype == torch.float32 else 3e-2
+    assert got.shape == expected.shape
+    assert (got.float() - expected.float()).abs().max() <= tolerance * expected.float().abs().max()
+
+
+def paged(spans, width, tile_tokens, window=0):
+    """A layout for sequences given as (first position, tokens), in shuffled blocks, with an unused tile."""
+    table = torch.tensor(random.Random(0).sample(range(len(spans) * width), len(spans) * width)).view(
+        -1, width
+    )
+    positions, rows, tiles = [], [], []
+    for row, (start, count) in enumerate(spans):
+        for at in range(0, count, tile_tokens):
+            tiles.append((len(positions) + at, min(tile_tokens, count - at), start + at, row))
+        positions += range(start, start + count)
+        rows += [int(table[row, p // 16 % width]) * 16 + p % 16 for p in range(start, start + count)]
+    tensors = map(torch.tensor, (positions, rows, [*tiles, (0, 0, 0, 0)]))
+    return Layout(*tensors, table, tile_tokens, window)
+
+
+@pytest.mark.parametrize(("size", "normed"), [(128, True), (24, False)])
+def test_rotate_and_store(dtype, size, normed):
+    layout = paged([(0, 3), (70, 1)], 5, 4)
+    qkv = torch.randn(4, 4 + 2 * 2, size, dtype=dtype)
+    norms = torch.randn(2, size, dtype=dtype) if normed else None
+    frequencies = torch.rand(size // 2)
+    caches = torch.zeros(2, 2, 160, 2, size, dtype=dtype)
+    expected = rotate_and_store.plain(qkv, norms, 1e-6, frequencies, layout, caches[0])
+    assert_near(rotate_and_store.triton(qkv, norms, 1e-6, frequencies, layout, caches[1]), expected)
+    assert_near(caches[1], caches[0])
+
+
+@pytest.mark.parametrize(
+    ("group", "size", "tile_tokens", "window", "spans"),
+    [
+        (2, 128, 8, 0, [(0, 19), (95, 1), (0, 1), (30, 9)]),
+        (3, 24, 21, 0, [(10, 45), (64, 1)]),
+        (1, 64, 16, 72, [(0, 16), (65, 16), (500, 16)]),
+    ],
+)
+def test_attention_matches_the_definition_and_reads_no_other_row(
+    dtype, group, size, tile_tokens, window, spans
+):
+    layout = paged(spans, 6, tile_tokens, window)
+    cache = torch.full((2, len(spans) * 96, 2, size), torch.nan, dtype=dtype)
+    queries, expected = [], []
+    for row, (start, count) in enumerate(spans):
+        keys, values = torch.randn(2, start + count, 2, size, dtype=dtype)
+        for p in range(max(0, start - window + 1) if window else 0, start + count):
+            cache[:, layout.table[row, p // 16 % 6] * 16 + p % 16] = torch.stack([keys[p], values[p]])
+        for p in range(start, start + count):
+            queries.append(torch.randn(2 * group, size, dtype=dtype))
+            seen = slice(max(0, p - window + 1) if window else 0, p + 1)
+            k, v = (half[seen].float().repeat_interleave(group, 1) for half in (keys, values))
+            weights = (torch.einsum("hd,nhd->hn", queries[-1].float(), k) / size**0.5).softmax(-1)
+            expected.append(torch.einsum("hn,nhd->hd", weights, v).to(dtype))
+    for function in (attend.plain, attend.triton):
+        assert_near(function(torch.stack(queries), layout, cache), torch.stack(expected))
+
+
+def test_silu_gate(dtype):
+    x = torch.randn(3, 2 * 1100, dtype=dtype)
+    assert_near(silu_gate.triton(x), silu_gate.plain(x))
+
+
+@pytest.mark.parametrize(("tail", "activated"), [(1, False), (54, True)])
+def test_carry(dtype, tail, activated):
+    streams = Streams(*torch.tensor([[2, 0, 3], [0, 5, 9], [4, 1, 3]]), 4)
+    x, snake = torch.randn(3, 40, 48, dtype=dtype), torch.rand(2, 48) if activated else None
+    tails = torch.randn(4, tail, 48, dtype=dtype)
+    tails[2] = torch.nan  # What the slot's last owner left must not reach a new one.
+    others = tails.clone()
+    assert_near(carry.triton(x, snake, others, streams), carry.plain(x, snake, tails, streams))
+    assert_near(others, tails)
+
+
+@pytest.mark.parametrize("time", [13, 4000] if DEVICE == "cuda" else [13])
+@pytest.mark.parametrize(
+    ("taps", "spacing", "channels", "outputs", "biases", "extra"),
+    [
+        (7, 3, 96, 96, 96, "snake"),
+        (1, 1, 40, 40, 40, "residual"),
+        (2, -1, 64, 144, 48, ""),
+        (7, 1, 6, 1, 1, ""),
+    ],
+)
+def test_convolve(dtype, time, taps, spacing, channels, outputs, biases, extra):
+    x = torch.randn(3, time + (taps - 1) * abs(spacing), channels, dtype=dtype)
+    weight = torch.randn(taps, outputs, channels, dtype=dtype) / (taps * channels) ** 0.5
+    snake = torch.rand(2, outputs) if extra == "snake" else None
+    residual = torch.randn(3, time, outputs, dtype=dtype) if extra == "residual" else None
+    arguments = x, weight, torch.randn(biases, dtype=dtype), spacing, snake, residual
+    assert_near(convolve.triton(*arguments), convolve.plain(*arguments))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's NumPy sees the hash overflow.
+@pytest.mark.parametrize("vocab", [100, 3072])
+def test_draw(dtype, vocab):
+    settings = [
+        (0, 0, 1, 0),
+        (0.9, 50, 1, 0),
+        (1, 0, 0.8, 0),
+        (2, 7, 0.6, 0),
+        (1, 0, 1, 0.1),
+        (1, 9999, 1, 0),
+    ]
+    filters = torch.tensor(settings * 4, dtype=torch.float32)
+    logits = (2 * torch.randn(len(filters), vocab)).to(dtype)
+    logits[:, ::3] = -torch.inf
+    logits[1, 5], logits[2], logits[6, 4] = torch.nan, -torch.inf, torch.inf
+    seeds, steps = torch.randint(-(2**63), 2**63 - 1, (len(filters),)), torch.arange(len(filters))
+    faults = torch.zeros(2, len(filters), dtype=torch.int64)
+    expected = draw.plain(logits, filters, seeds, steps, 3, faults[0])
+    assert draw.triton(logits, filters, seeds, steps, 3, faults[1]).tolist() == expected.tolist()
+    assert faults.nonzero()[:, 1].tolist() == [1, 2, 6] * 2

@@ -1,0 +1,127 @@
+"""The Llama, Qwen2 and Qwen3 decoder, over a packed batch `[tokens, hidden]` and a paged KV cache."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from omni_core.kernels.attention import attend, rotate_and_store
+from omni_core.kernels.gate import silu_gate
+from omni_core.kernels.layout import Layout
+from omni_core.runners.autoregressive.model import Shape
+from omni_models.layers.config import DecoderConfig
+
+
+def shape(config: DecoderConfig, **others: Any) -> Shape:
+    return Shape(
+        layers=config.num_hidden_layers,
+        heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads,
+        head_dim=config.head_size,
+        hidden=config.hidden_size,
+        max_positions=config.max_position_embeddings,
+        **others,
+    )
+
+
+def parameter(*size: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(size))
+
+
+class Attention(nn.Module):
+    """Gives the heads' outputs. The layer applies `o_proj`, together with the residual sum."""
+
+    def __init__(self, config: DecoderConfig, qk_norm: bool, qkv_bias: bool) -> None:
+        super().__init__()
+        self.size, self.eps = config.head_size, config.rms_norm_eps
+        self.widths = [self.size * config.num_attention_heads] + 2 * [self.size * config.num_key_value_heads]
+        self.qkv = parameter(sum(self.widths), config.hidden_size)
+        self.bias = parameter(sum(self.widths)) if qkv_bias else None
+        self.norms = parameter(2, self.size) if qk_norm else None
+        self.o_proj = nn.Linear(self.widths[0], config.hidden_size, bias=False)
+
+    def stored(self) -> dict[str, torch.Tensor]:
+        views = {f"{n}_proj.weight": w for n, w in zip("qkv", self.qkv.split(self.widths), strict=True)}
+        if self.bias is not None:
+            views |= {f"{n}_proj.bias": b for n, b in zip("qkv", self.bias.split(self.widths), strict=True)}
+        if self.norms is not None:
+            views |= {"q_norm.weight": self.norms[0], "k_norm.weight": self.norms[1]}
+        return views
+
+    def forward(
+        self, x: torch.Tensor, frequencies: torch.Tensor, layout: Layout, cache: torch.Tensor
+    ) -> torch.Tensor:
+        qkv = F.linear(x, self.qkv, self.bias).unflatten(1, (-1, self.size))
+        q = rotate_and_store(qkv, self.norms, self.eps, frequencies, layout, cache)
+        return attend(q, layout, cache).flatten(1)
+
+
+class GatedMLP(nn.Module):
+    """Gives the gated activations. The layer applies `down_proj`, together with the residual sum."""
+
+    def __init__(self, config: DecoderConfig) -> None:
+        super().__init__()
+        self.gate_up = parameter(2 * config.intermediate_size, config.hidden_size)
+        self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=False)
+
+    def stored(self) -> dict[str, torch.Tensor]:
+        return dict(zip(("gate_proj.weight", "up_proj.weight"), self.gate_up.chunk(2), strict=True))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return silu_gate(F.linear(x, self.gate_up))
+
+
+class Layer(nn.Module):
+    def __init__(self, config: DecoderConfig, qk_norm: bool, qkv_bias: bool, scaled: bool) -> None:
+        super().__init__()
+        self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.self_attn = Attention(config, qk_norm, qkv_bias)
+        self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.mlp = GatedMLP(config)
+        self.scales = parameter(2, config.hidden_size) if scaled else None
+
+    def stored(self) -> dict[str, torch.Tensor]:
+        if self.scales is None:
+            return {}
+        return {"self_attn_layer_scale.scale": self.scales[0], "mlp_layer_scale.scale": self.scales[1]}
+
+    def forward(
+        self, x: torch.Tensor, frequencies: torch.Tensor, layout: Layout, cache: torch.Tensor
+    ) -> None:
+        """Updates `x` in place."""
+        self._add(
+            x, self.self_attn(self.input_layernorm(x), frequencies, layout, cache), self.self_attn.o_proj, 0
+        )
+        self._add(x, self.mlp(self.post_attention_layernorm(x)), self.mlp.down_proj, 1)
+
+    def _add(self, x: torch.Tensor, branch: torch.Tensor, projection: nn.Linear, which: int) -> None:
+        if self.scales is None:
+            x.addmm_(branch, projection.weight.T)
+        else:
+            x.addcmul_(projection(branch), self.scales[which])
+
+
+class Decoder(nn.Module):
+    frequencies: torch.Tensor
+
+    def __init__(
+        self, config: DecoderConfig, qk_norm: bool = False, qkv_bias: bool = False, layer_scale: bool = False
+    ) -> None:
+        super().__init__()
+        self.theta = config.theta
+        self.layers = nn.ModuleList(
+            Layer(config, qk_norm, qkv_bias, layer_scale) for _ in range(config.num_hidden_layers)
+        )
+        self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.register_buffer("frequencies", torch.empty(config.head_size // 2), persistent=False)
+
+    def derive(self) -> None:
+        half = len(self.frequencies)
+        self.frequencies.copy_(1.0 / self.theta ** (torch.arange(half) / half))
+
+    def forward(self, x: torch.Tensor, layout: Layout, cache: torch.Tensor) -> torch.Tensor:
+        """The final normed states. `x` is overwritten; `cache` is `[layers, 2, rows, kv_heads, head_dim]`."""
+        for layer, own_cache in zip(self.layers, cache, strict=True):
+            layer(x, self.frequencies, layout, own_cache)
+        return self.norm(x)

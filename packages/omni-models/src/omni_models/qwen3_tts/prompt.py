@@ -1,0 +1,89 @@
+"""Lays out the talker's prompt, feeds it the rest of the text, and passes its frames on."""
+
+from collections.abc import Sequence
+from itertools import zip_longest
+
+import numpy as np
+
+from omni_core.runners.autoregressive.script import Feed, Filter, Rows, Script
+from omni_core.runners.frames import Frames
+from omni_core.stage import Job
+from omni_models.qwen3_tts.config import Config
+from omni_models.qwen3_tts.messages import TalkerInput, Voice
+
+Row = tuple[int, Sequence[int]]
+"""A text id and up to a frame's worth of codes, whose embeddings are summed."""
+
+
+def prompt_length(input: TalkerInput, reference_frames: int) -> int:
+    """The rows `lay_out` will make. `reference_frames` is that of the clip, if one is to be encoded."""
+    tags = 3 + (input.language_id is not None)
+    speaker = input.speaker_id is not None or input.voice is not None or reference_frames > 0
+    sound = 1 + (reference_frames if input.transcript else 0)
+    text = 0 if input.streaming_text else len(input.transcript) + len(input.text) + 1
+    return len(input.instruction) + len(input.role) + tags + speaker + 1 + text + sound
+
+
+def lay_out(config: Config, input: TalkerInput, voice: Voice | None) -> tuple[Rows, list[int]]:
+    """The prompt, and the text ids left to feed one a frame."""
+    model, talker = config.model, config.model.talker_config
+    pad = model.tts_pad_token_id
+    if input.language_id is None:
+        tags = [talker.codec_nothink_id, talker.codec_think_bos_id, talker.codec_think_eos_id]
+    else:
+        tags = [
+            talker.codec_think_id,
+            talker.codec_think_bos_id,
+            input.language_id,
+            talker.codec_think_eos_id,
+        ]
+    rows: list[Row] = [(id_, ()) for id_ in input.instruction + input.role]
+    rows += [(pad, [tag]) for tag in tags]
+    embeddings = {}
+    if voice is not None:
+        embeddings[len(rows)] = voice.speaker
+        rows.append((pad, ()))
+    elif input.speaker_id is not None:
+        rows.append((pad, [input.speaker_id]))
+    rows.append((model.tts_bos_token_id, [talker.codec_pad_id]))
+
+    # Cloning in context is the general case: without a clip, the sound so far is the start token alone.
+    text = [*input.transcript, *input.text, model.tts_eos_token_id]
+    sound = [[talker.codec_bos_id], *(voice.codes.tolist() if voice and voice.codes is not None else ())]
+    if input.streaming_text:
+        rows += [
+            (pad if id_ is None else id_, codes) for id_, codes in zip_longest(text[: len(sound)], sound)
+        ]
+        queue = text[len(sound) :]
+    else:
+        rows += [(id_, [talker.codec_pad_id]) for id_ in text] + [(pad, codes) for codes in sound]
+        queue = []
+    ids = [[*codes, *[-1] * (talker.num_code_groups - len(codes)), id_] for id_, codes in rows]
+    return Rows(np.array(ids), embeddings), queue
+
+
+class TalkerScript(Script):
+    def __init__(self, config: Config, job: Job) -> None:
+        super().__init__(job)
+        self._config = config
+        self._queue: list[int] = []
+        self.eos_ids = (config.model.talker_config.codec_eos_token_id,)
+        self.residual_filter = Filter(*job.input.residual_filter)
+        if not job.has_upstream:
+            self._begin(job.input.voice)
+
+    def receive(self, payload: Voice) -> None:
+        self._begin(payload)
+        self.job.consumed()
+
+    def feed(self, step: int) -> Feed:
+        return Feed((self._queue[step] if step < len(self._queue) else self._config.model.tts_pad_token_id,))
+
+    def emit(self, codes: np.ndarray, is_stop: bool) -> None:
+        if not is_stop:
+            self.job.send(Frames(codes[None]))
+
+    def _begin(self, voice: Voice | None) -> None:
+        self.prompt, self._queue = lay_out(self._config, self.job.input, voice)
+        if voice and voice.codes is not None:
+            self.job.send(Frames(voice.codes, silent=True))

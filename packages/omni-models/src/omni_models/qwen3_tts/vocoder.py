@@ -1,0 +1,103 @@
+"""Qwen3-TTS's vocoder: codebooks, a windowed transformer, then causal upsampling to 24 kHz."""
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from omni_core.kernels.layout import Streams
+from omni_core.memory import Memory
+from omni_core.runners.generation import StreamingModel
+from omni_core.stage import StageContext
+from omni_core.weights import Checkpoint, load_model
+from omni_models.layers.decoder import parameter
+from omni_models.layers.streaming import (
+    Conv,
+    ConvNeXt,
+    Snake,
+    Stateful,
+    Upsample,
+    UpsampleBlock,
+    WindowedDecoder,
+)
+from omni_models.qwen3_tts.config import Config, VocoderConfig
+
+GROUPS = ("rvq_first", "rvq_rest")
+
+
+class Quantizer(nn.Module):
+    """The first codebook and the sum of the others, each through its own projection."""
+
+    tables: torch.Tensor
+
+    def __init__(self, config: VocoderConfig) -> None:
+        super().__init__()
+        books, size, width = config.num_quantizers, config.codebook_size, config.codebook_dim
+        self.sums, self.usage = parameter(books, size, width // 2), parameter(books, size)
+        self.projections = parameter(width, 2, width // 2)
+        self.register_buffer("tables", torch.empty(books, size, width // 2), persistent=False)
+
+    def stored(self) -> dict[str, torch.Tensor]:
+        views = {
+            f"{group}.output_proj.weight": self.projections[:, n, :, None] for n, group in enumerate(GROUPS)
+        }
+        for book in range(len(self.sums)):
+            path = f"{GROUPS[book > 0]}.vq.layers.{max(book - 1, 0)}._codebook"
+            views |= {f"{path}.embedding_sum": self.sums[book], f"{path}.cluster_usage": self.usage[book]}
+        return views
+
+    def derive(self) -> None:
+        self.tables.copy_(self.sums.float() / self.usage.float().clamp(min=1e-5)[..., None])
+
+    def forward(self, codes: torch.Tensor) -> torch.Tensor:
+        rows = self.tables[torch.arange(codes.shape[2], device=codes.device), codes]
+        groups = torch.cat([rows[:, :, 0], rows[:, :, 1:].sum(2)], dim=-1)
+        return F.linear(groups.to(self.projections.dtype), self.projections.flatten(1))
+
+
+class Transformer(WindowedDecoder):
+    def __init__(self, config: VocoderConfig) -> None:
+        super().__init__(config, config.sliding_window)
+        self.input_proj = nn.Linear(config.latent_dim, config.hidden_size)
+        self.output_proj = nn.Linear(config.hidden_size, config.latent_dim)
+
+    def stream(self, x: torch.Tensor, streams: Streams) -> torch.Tensor:
+        return self.output_proj(super().stream(self.input_proj(x), streams))
+
+
+class Vocoder(StreamingModel):
+    def __init__(self, config: VocoderConfig, sample_rate: int = 24000) -> None:
+        super().__init__()
+        self.codebooks, self.codebook_size = config.num_quantizers, config.codebook_size
+        self.samples_per_frame = config.samples_per_frame
+        self.seconds_per_frame = config.samples_per_frame / sample_rate
+        latent, width = config.latent_dim, config.decoder_dim
+        self.quantizer = Quantizer(config)
+        self.pre_conv = Conv(config.codebook_dim, latent, 3)
+        self.pre_transformer = Transformer(config)
+        self.upsample = nn.ModuleList(
+            nn.Sequential(Upsample(latent, latent, 1, rate), ConvNeXt(latent))
+            for rate in config.upsampling_ratios
+        )
+        blocks = [UpsampleBlock(width >> n, rate) for n, rate in enumerate(config.upsample_rates)]
+        last = width >> len(blocks)
+        self.decoder = nn.ModuleList([Conv(latent, width, 7), *blocks, Snake(last), Conv(last, 1, 7)])
+
+    def allocate(self, memory: Memory, slots: int, max_frames: int) -> list[torch.Tensor]:
+        layers = [module for module in self.modules() if isinstance(module, Stateful)]
+        return [state for layer in layers for state in layer.allocate(memory, slots, max_frames)]
+
+    def forward(self, codes: torch.Tensor, streams: Streams) -> torch.Tensor:
+        x = self.pre_transformer.stream(self.pre_conv(self.quantizer(codes), streams), streams)
+        *blocks, snake, last = self.decoder
+        for layer in [*(layer for pair in self.upsample for layer in pair.children()), *blocks]:
+            x = layer(x, streams)
+        return last(x, streams, snake)[..., 0].clamp(-1, 1)
+
+
+def load_vocoder(config: Config, context: StageContext) -> Vocoder:
+    # The quantizer's input projections serve training only.
+    checkpoint = Checkpoint(
+        config.codec_folder, "decoder.", tuple(f"quantizer.{g}.input_proj." for g in GROUPS)
+    )
+    codec = config.codec
+    return load_model(lambda: Vocoder(codec.decoder_config, codec.output_sample_rate), checkpoint, context)

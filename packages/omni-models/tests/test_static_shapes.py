@@ -1,0 +1,204 @@
+"""The padded, static-shape path that graphs capture, against the plain eager one.
+
+On a CPU the padded steps run on a tiny model. On a GPU they are real graphs over Triton kernels, at the
+published 1.7B size with random weights.
+"""
+
+import random
+from contextlib import nullcontext
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+import published
+import stages
+import tiny_tts
+from omni_core.kernels.dispatch import plain_functions
+from omni_core.outputs import Audio
+from omni_core.runners.autoregressive.runner import AutoregressiveRunner
+from omni_core.runners.frames import Frames, StreamInput
+from omni_core.runners.generation import GenerationRunner
+from omni_core.sampling import SamplingParams
+from omni_core.stage import Job, Sent
+from omni_core.weights import Checkpoint, load_model
+from omni_models.qwen3_tts import config as configs
+from omni_models.qwen3_tts.messages import TalkerInput
+from omni_models.qwen3_tts.prompt import TalkerScript
+from omni_models.qwen3_tts.talker import Talker
+from omni_models.qwen3_tts.vocoder import load_vocoder
+
+GPU = torch.cuda.is_available()
+needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
+BATCHES = (1, 3, 64)
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    return configs.read(
+        published.assemble("Qwen3-TTS-12Hz-1.7B-CustomVoice", folder) if GPU else tiny_tts.write(folder)
+    )
+
+
+class Forced(Talker):
+    """Records each codebook's logits, and goes on with the given codes whatever they say."""
+
+    def allocate(self, memory, max_batch):
+        super().allocate(memory, max_batch)
+        self.codes = memory.zeros("state", (max_batch, 16), torch.int64)
+        self.logits = memory.zeros("state", (max_batch, 16, 2048), torch.float32)
+
+    def sample(self, hidden, draw):
+        def forced(logits, book):
+            self.logits[: len(logits), book] = logits[:, :2048]
+            return self.codes[: len(logits), book]
+
+        return super().sample(hidden, forced)
+
+
+def as_if_stored_in_bf16(model):
+    for weight in model.parameters():
+        weight.copy_(weight.bfloat16())
+    for module in model.modules():
+        getattr(module, "derive", lambda: None)()
+    return model
+
+
+def talker(config, kind, context):
+    def load():
+        return as_if_stored_in_bf16(load_model(lambda: kind(config), Checkpoint("", "talker."), context))
+
+    return AutoregressiveRunner(context, load, partial(TalkerScript, config))
+
+
+def vocoder(config, context):
+    return GenerationRunner(context, lambda: as_if_stored_in_bf16(load_vocoder(config, context)))
+
+
+def run(build, work, *, fast, dtype="float32", **options):
+    with nullcontext() if fast else plain_functions(), torch.inference_mode():
+        device = "cuda" if GPU else "cpu"
+        stage = stages.start(
+            build, device=device, dtype=dtype, load_format="dummy", enforce_eager=not fast, **options
+        )
+        if fast and not GPU:
+            getattr(stage, "step", stage).capture()
+        return work(stage)
+
+
+def talker_jobs(count, frames, temperature=0.0):
+    rng = random.Random(count)
+    return [
+        Job(
+            100 * count + n,
+            TalkerInput(
+                text=rng.choices(range(200), k=rng.randrange(3, 40)),
+                role=[1, 2, 3],
+                speaker_id=3066,
+                streaming_text=n % 2 == 1,
+                residual_filter=(temperature, 50, 0.9),
+            ),
+            SamplingParams(
+                temperature=temperature,
+                top_k=50,
+                seed=n,
+                repetition_penalty=1.05,
+                max_tokens=frames,
+                min_tokens=frames,
+            ),
+            has_downstream=True,
+        )
+        for n in range(count)
+    ]
+
+
+def speak(stage, count, frames):
+    """The waveforms of `count` requests of different lengths, whose frames arrive at different paces."""
+    rng = np.random.default_rng(count)
+    jobs = [Job(100 * count + n, StreamInput(), has_upstream=True) for n in range(count)]
+    codes = [rng.integers(0, 2048, (frames - n % 7, 16)) for n in range(count)]
+    stages.drive(stage, jobs)
+    for turn in range(frames // 3 + 1):
+        for n, job in enumerate(jobs):
+            pace = 3 + n % 3
+            stage.feed(job.id, Frames(codes[n][turn * pace : (turn + 1) * pace]))
+        stages.drive(stage)
+    for job in jobs:
+        stage.end(job.id, "stop")
+    stages.drive(stage)
+    samples = np.concatenate([audio.samples for job in jobs for audio in stages.notices(job, Audio)])
+    assert len(samples) == 1920 * sum(map(len, codes))
+    return torch.from_numpy(samples)
+
+
+def test_padded_talker_steps_give_the_eager_codes(config):
+    def work(stage):
+        jobs = talker_jobs(5, 18) + talker_jobs(2, 18, temperature=0.9)
+        stages.drive(stage, jobs)
+        assert stage.usage().preemptions
+        return [[sent.payload.codes.tolist() for sent in stages.notices(job, Sent)] for job in jobs]
+
+    shape = config.model.talker_config
+    block = 16 * 8 * shape.num_hidden_layers * shape.num_key_value_heads * shape.head_size
+    limits = dict(
+        max_num_seqs=6, max_num_batched_tokens=48, max_model_len=96, kv_cache_memory_bytes=12 * block
+    )
+    eager, fast = (run(partial(talker, config, Talker), work, fast=fast, **limits) for fast in (False, True))
+    assert [len(frames) for frames in eager] == [18] * 7
+    assert fast == eager
+
+
+def test_padded_vocoder_steps_give_the_eager_waveform(config):
+    work = partial(speak, count=7, frames=100 if GPU else 50)
+    eager, fast = (run(partial(vocoder, config), work, fast=fast, max_num_seqs=4) for fast in (False, True))
+    assert eager.std() > 0.02 and (eager.abs() == 1).float().mean() < 0.05
+    assert (fast - eager).abs().max() <= 1e-4 * eager.abs().max()
+
+
+def assert_within_twice_eager_error(name, build, work, **options):
+    exact = run(build, work, fast=False, **options)
+    eager, fast = (run(build, work, fast=fast, dtype="bfloat16", **options) for fast in (False, True))
+    for batch, truth, *results in zip(BATCHES, exact, eager, fast, strict=True):
+        allowed, error = (float((result - truth).norm() / truth.norm()) for result in results)
+        print(f"{name}, batch {batch}: relative error {error:.4f} fast, {allowed:.4f} eager")
+        assert error <= 2 * allowed < 0.2
+
+
+@needs_gpu
+def test_bf16_logits_are_within_twice_the_eager_error(config):
+    def logits(stage, count, frames=12):
+        seen = []
+        for job in talker_jobs(count, frames):
+            stage.add(job)
+        for step in range(frames):
+            stage.model.codes.copy_(
+                torch.randint(2048, (64, 16), generator=torch.Generator().manual_seed(step))
+            )
+            torch.cuda.synchronize()
+            stage.launch()
+            torch.cuda.synchronize()
+            stage.collect()
+            seen.append(stage.model.logits[:count].cpu())
+        assert stage.usage().requests == 0
+        return torch.stack(seen)
+
+    assert_within_twice_eager_error(
+        "logits",
+        partial(talker, config, Forced),
+        lambda stage: [logits(stage, count) for count in BATCHES],
+        max_num_seqs=64,
+        max_num_batched_tokens=2048,
+        max_model_len=128,
+    )
+
+
+@needs_gpu
+def test_bf16_waveforms_are_within_twice_the_eager_error(config):
+    assert_within_twice_eager_error(
+        "waveform",
+        partial(vocoder, config),
+        lambda stage: [speak(stage, count, 90) for count in BATCHES],
+        max_num_seqs=64,
+    )
