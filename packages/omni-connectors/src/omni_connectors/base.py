@@ -25,7 +25,7 @@ class OmniConnectorBase(ABC):
     def get(
         self, from_stage: str, to_stage: str, get_key: str, metadata: dict[str, Any] | None = None
     ) -> tuple[Any, int] | None:
-        """Take a payload and free its space: (a copy the caller owns, its size in bytes), or None if absent."""
+        """Take a payload and free its space: (a copy the caller owns, its bytes), or None if absent."""
 
     @abstractmethod
     def cleanup(self, request_id: str) -> None:
