@@ -1,0 +1,247 @@
+"""`omni bench speech` against a mock server. Times are checked from below: a busy machine adds to them."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import psutil
+import pytest
+from typer.testing import CliRunner
+
+from omni_entrypoints.bench.cli import app
+from omni_entrypoints.bench.texts import text
+from omni_entrypoints.bench.workload import arrivals
+
+pytestmark = pytest.mark.timeout(180)
+
+FRAME = bytes(2 * 1920)
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def do_POST(self):
+        self.body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.seen.append((self.path, self.headers["Authorization"], self.body, time.monotonic()))
+        with contextlib.suppress(ConnectionError):
+            self.server.reply(self)
+
+    def stream(self, *steps, status=200, kind="audio/pcm", finish=True):
+        """Each step is a chunk to send or a number of seconds to wait."""
+        self.send_response(status)
+        self.send_header("Content-Type", kind)
+        self.send_header("Transfer-Encoding", "chunked")
+        self.end_headers()
+        for step in [*steps, b""] if finish else steps:
+            if isinstance(step, bytes):
+                self.wfile.write(b"%x\r\n%s\r\n" % (len(step), step))
+            else:
+                self.server.closing.wait(step)
+        self.close_connection = not finish
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.seen, server.closing = [], threading.Event()
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        server.reply = lambda handler: handler.stream(FRAME)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.closing.set()
+        server.shutdown()
+
+
+def bench(url, options, *more):
+    return CliRunner().invoke(
+        app, ["speech", "--base-url", url, *options.split(), *more], catch_exceptions=False
+    )
+
+
+def test_clients_in_several_processes_run_at_once_and_send_what_was_asked(server):
+    together = threading.Barrier(3, timeout=60)
+    server.reply = lambda handler: (together.wait(), handler.stream(0.05, FRAME, FRAME * 4))
+    result = bench(
+        server.url,
+        "--concurrency 3 --processes 2 --requests 3 --frames 5 --seed 7 --voice ryan --model m --api-key k3y",
+        *["--json", "--extra-body", '{"language": "English", "extra_params": {"top_k": 5}}'],
+    )
+    report = json.loads(result.stdout)
+    assert (result.exit_code, report["succeeded"], report["failed"]) == (0, 3, 0)
+    assert report["audio_seconds"] == pytest.approx(3 * 5 * 0.08)
+    assert report["first_chunk_ms"]["median"] == 80
+    assert report["first_audio_ms"]["median"] >= 50  # the headers came sooner
+    assert "k3y" not in result.stdout
+    texts = [body.pop("input") for _, _, body, _ in server.seen]
+    assert len(texts) == len(set(texts)) == 6
+    assert set(texts[3:]) == {text(7, index) for index in range(3)}
+    for path, authorization, body, _ in server.seen:
+        assert (path, authorization) == ("/v1/audio/speech", "Bearer k3y")
+        assert body == {
+            "stream": True,
+            "stream_format": "audio",
+            "response_format": "pcm",
+            "model": "m",
+            "voice": "ryan",
+            "language": "English",
+            "max_new_tokens": 5,
+            "extra_params": {"top_k": 5, "min_tokens": 5},
+        }
+
+
+def test_the_clock_starts_after_start_up_and_warm_up(server):
+    warmed = []
+
+    def reply(handler):
+        if not warmed:
+            time.sleep(0.3)
+            warmed.append(time.monotonic())
+        handler.stream(FRAME)
+
+    server.reply = reply
+    report = json.loads(bench(server.url, "--json").stdout)
+    assert report["duration_seconds"] < time.monotonic() - warmed[0]
+    assert (report["requests"], len(server.seen)) == (8, 9)
+
+
+def test_a_rate_keeps_its_schedule_without_waiting_for_replies(server):
+    together = threading.Barrier(5, timeout=60)
+    server.reply = lambda handler: (together.wait(), handler.stream(FRAME))
+    result = bench(server.url, "--rate 10 --requests 5 --processes 2 --warmup 0 --seed 2 --json")
+    report = json.loads(result.stdout)
+    assert (result.exit_code, report["succeeded"]) == (0, 5)
+    assert arrivals(10, 5, 2)[-1] > 0.5
+    assert report["duration_seconds"] + report["max_send_lag_ms"] / 1000 >= arrivals(10, 5, 2)[-1]
+
+
+def test_the_table_shows_an_underrun(server):
+    # Three bytes and then one: a sample may be cut in two.
+    server.reply = lambda handler: handler.stream(bytes(1), bytes(2), 1.0, bytes(1))
+    result = bench(server.url, "--requests 1 --warmup 0")
+    assert result.exit_code == 0
+    assert "underruns       1 of 1 streams, 1 of 2 chunks" in result.stdout
+
+
+def test_each_failure_has_its_cause_and_adds_no_audio(server):
+    refusal = json.dumps({"error": {"message": "Unknown voice"}}).encode()
+    cases = {
+        "HTTP 400: Unknown voice": lambda h: h.stream(refusal, status=400, kind="application/json"),
+        "HTTP 502: Bad Gateway": lambda h: h.stream(status=502),
+        "HTTP 500: �oops": lambda h: h.stream(b"\xffoops", status=500),
+        "expected 3840 samples, got 1920": lambda h: h.stream(FRAME),
+        "the stream broke off": lambda h: h.stream(FRAME * 2, finish=False),
+        "the reply is text/event-stream, not raw pcm": lambda h: h.stream(
+            FRAME * 2, kind="text/event-stream"
+        ),
+        "the reply is a WAV file, not raw pcm": lambda h: h.stream(b"RI", b"FF" + FRAME),
+        "the reply ends in the middle of a sample": lambda h: h.stream(FRAME * 2 + b"\0"),
+        "the reply holds no audio": lambda h: h.stream(),
+    }
+    replies = iter([*cases.values(), lambda h: h.stream(FRAME * 2)])
+    server.reply = lambda handler: next(replies)(handler)
+    result = bench(server.url, "--requests 10 --warmup 0 --frames 2 --json")
+    report = json.loads(result.stdout)
+    assert (result.exit_code, report["failures"]) == (1, dict.fromkeys(cases, 1))
+    assert (report["succeeded"], report["audio_seconds"]) == (1, pytest.approx(0.16))
+
+
+def test_a_stalled_stream_times_out(server):
+    server.reply = lambda handler: handler.stream(FRAME, 120)
+    result = bench(server.url, "--requests 1 --warmup 0 --timeout 0.2")
+    assert result.exit_code == 1
+    assert "1 × not finished within --timeout (0.2 s)" in result.stdout
+
+
+def test_a_failed_warm_up_ends_the_run_and_the_servers_words_stay_text(server):
+    server.reply = lambda handler: handler.stream(b"\x1b[2J[red]no\nkey", status=401)
+    result = bench(server.url, "")
+    assert (result.exit_code, len(server.seen)) == (1, 1)
+    assert "warm-up failed  1 × HTTP 401:  [2J[red]no key" in result.stdout
+
+
+def test_a_port_where_nothing_listens():
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        result = bench(f"http://127.0.0.1:{closed.getsockname()[1]}", "--timeout 20")
+    assert result.exit_code == 1
+    assert "Cannot connect to host 127.0.0.1" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--concurrency 2 --rate 1", "not both"),
+        ("--rate 0", "--rate must be"),
+        ("--rate nan", "--rate must be"),
+        ("--timeout inf", "--timeout must be"),
+        ("--concurrency 4 --requests 2", "raise --requests"),
+        ("--processes 2", "must not exceed --concurrency"),
+        ("--requests 1000001", "must not exceed"),
+        ("--api-key é", "--api-key must be"),
+        ("--extra-body [1]", "must be a JSON object"),
+        ('--extra-body {"stream":false}', "cannot set stream"),
+        ('--extra-body {"sample_rate":0}', "sample_rate"),
+        ('--frames 2 --extra-body {"extra_params":{"min_tokens":1}}', "without min_tokens"),
+        ("--base-url 127.0.0.1:{port}", "must look like"),
+        ("--base-url http://me:word@127.0.0.1:{port}", "use --api-key"),
+    ],
+)
+def test_bad_options_are_refused_before_any_request(server, options, cause):
+    result = bench(server.url, options.replace("{port}", str(server.server_port)))
+    assert (result.exit_code, server.seen) == (2, [])
+    assert cause in result.stderr
+
+
+def command(server, *python_options):
+    return [
+        sys.executable,
+        *python_options,
+        "-m",
+        "omni_entrypoints.bench",
+        "speech",
+        "--base-url",
+        server.url,
+    ]
+
+
+def test_runs_as_a_module_without_importing_torch(server):
+    result = subprocess.run(command(server, "-X", "importtime"), capture_output=True, text=True, timeout=120)
+    imported = [line.rpartition("|")[2].strip() for line in result.stderr.splitlines()]
+    assert "8 succeeded" in result.stdout
+    assert imported.count("aiohttp") == 2  # the client process is listed too
+    assert "torch" not in imported
+
+
+@pytest.mark.parametrize("ending", ["ctrl-c", "parent killed", "client killed"])
+def test_no_process_outlives_the_run(server, ending):
+    arrived = threading.Event()
+    server.reply = lambda handler: (arrived.set(), handler.stream(150))
+    with subprocess.Popen(
+        command(server), stderr=subprocess.PIPE, text=True, start_new_session=True
+    ) as parent:
+        try:
+            assert arrived.wait(120)
+            children = psutil.Process(parent.pid).children()
+            (client,) = [child for child in children if "--multiprocessing-fork" in child.cmdline()]
+            if ending == "ctrl-c":
+                os.killpg(parent.pid, signal.SIGINT)
+            else:
+                (parent if ending == "parent killed" else client).kill()
+            # Every descendant holds this pipe, so it closes when the last has gone.
+            errors = parent.communicate(timeout=30)[1]
+        finally:
+            parent.kill()
+    assert parent.returncode != 0
+    assert errors.strip() == (
+        "Error: A client process died, so there are no figures" if "client" in ending else ""
+    )
