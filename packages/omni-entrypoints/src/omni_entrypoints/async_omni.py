@@ -224,15 +224,10 @@ class AsyncOmni:
             if modalities is None:
                 modalities = self._options.output_modalities
             request = await to_request(prompt, sampling, modalities)
-            kinds = ["FINAL_ONLY" if whole else output_kind(stage) for stage in request.sampling]
+            collectors = self._collectors(request.sampling, whole)
             await asyncio.to_thread(import_module, "torch")  # The first import would hold up the loop.
             await call.start(request, priority)
-            heard = {leg.stage for leg in call.plan.legs if leg.output}
-            collectors = {
-                spec.name: Collector(number, spec.output, kinds[number], self._pipeline.sample_rate)
-                for number, spec in enumerate(self._pipeline.numbered)
-                if spec.output and spec.name in heard
-            }
+            collectors = {leg.stage: collectors[leg.stage] for leg in call.plan.legs if leg.output}
 
             def wrap(collector: Collector, completion: CompletionOutput) -> OmniRequestOutput:
                 finished = completion.finish_reason is not None
@@ -256,6 +251,16 @@ class AsyncOmni:
                     yield wrap(collector, completion)
             for collector in collectors.values():
                 yield wrap(collector, collector.take("abort"))
+
+    def _collectors(self, sampling: list[SamplingParams], whole: bool) -> dict[str, Collector]:
+        collectors = {}
+        for number, spec in enumerate(self._pipeline.numbered):
+            kind = output_kind(sampling[number])
+            if whole or (spec.output == "audio" and not self._options.async_chunk):
+                kind = "FINAL_ONLY"
+            if spec.output:
+                collectors[spec.name] = Collector(number, spec.output, kind, self._pipeline.sample_rate)
+        return collectors
 
     def _require_running(self) -> None:
         if not self.is_running:

@@ -1,0 +1,95 @@
+import os
+import pty
+import subprocess
+import sys
+from contextlib import suppress
+
+import pytest
+
+import tiny_tts
+from omni_entrypoints.audio.decode import decode
+from serving import FRAME, OMNI, SMALL_FLAGS, read_wav, run, tones, wav_bytes
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny_tts.write(tmp_path_factory.mktemp("model"))
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", *OMNI[1:], "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"torch", "numpy", "fastapi", "av", "aiohttp", "zmq", "huggingface_hub"}
+    assert all(name in result.stdout for name in ("chat", "speak", "serve", "bench"))
+
+
+def test_the_server_imports_neither_torch_nor_pyav():
+    script = "import sys, omni_entrypoints.server.run; print(sorted({'torch', 'av'} & sys.modules.keys()))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=60) == "[]\n"
+
+
+def test_speak_clones_a_voice_and_warns_of_a_cut_off(tmp_path):
+    clip, output = tmp_path / "me.wav", tmp_path / "out.WAV"
+    clip.write_bytes(wav_bytes(tones(1.2, 44100, 2), 44100))
+    output.write_text("old")
+    output.chmod(0o600)
+    model = tiny_tts.write(tmp_path / "base", "base")
+    voice = ["--ref-audio", clip, "--ref_text", "La.", "--language", "english", "--seed", 1]
+    result = run(
+        "speak", "Hello.", "--model", model, "-o", output, *voice, "--max-new-tokens", 2, *SMALL_FLAGS
+    )
+    assert (result.returncode, result.stdout) == (0, ""), result.stderr
+    assert result.stderr == "WARNING: The output was cut off at its length limit. Raise --max-new-tokens.\n"
+    samples, rate = read_wav(output.read_bytes())
+    assert (len(samples), rate, output.stat().st_mode & 0o777) == (2 * FRAME, 24000, 0o600)
+    assert sorted(os.listdir(tmp_path)) == ["base", "me.wav", "out.WAV"]
+
+
+def test_a_terminal_gets_progress_and_the_suffix_picks_the_format(model, tmp_path):
+    ours, theirs = pty.openpty()
+    arguments = ["speak", "Hello.", "--model", model, "-o", tmp_path / "out.mp3", "--max-new-tokens", "2"]
+    shown = b""
+    environment = os.environ | {"TERM": "xterm"}
+    with subprocess.Popen([*OMNI, *arguments, *SMALL_FLAGS], stderr=theirs, env=environment) as process:
+        os.close(theirs)
+        with suppress(OSError):  # Linux ends a terminal with EIO.
+            while piece := os.read(ours, 4096):
+                shown += piece
+    os.close(ours)
+    assert process.returncode == 0 and b"Loading" in shown
+    data = (tmp_path / "out.mp3").read_bytes()
+    with (tmp_path / "out.mp3").open("rb") as file:
+        assert data[0] == 0xFF and decode(file, 30).seconds == pytest.approx(0.16, abs=0.1)
+
+
+def test_a_failure_leaves_an_existing_file_untouched(model, tmp_path):
+    output = tmp_path / "out.wav"
+    output.write_text("old")
+    result = run("speak", "Hello.", "--model", model, "--voice", "nobody", "-o", output, *SMALL_FLAGS)
+    assert result.returncode == 1 and result.stderr.startswith("Error: Unknown voice 'nobody'")
+    assert (output.read_text(), os.listdir(tmp_path)) == ("old", ["out.wav"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("speak Hi --model . -o missing/out.wav", "Cannot write 'missing/out.wav'"),
+        ("speak Hi --model . -o folder.wav", "not a writable file"),
+        ("speak Hi --model . -o out.ogg", ".wav, .pcm, .mp3"),
+        ("speak Hi --model . -o out.wav --ref-audio none.wav", "No such file"),
+        ("speak Hi --model . -o out.wav", "config.json"),
+        ("chat -o out.wav", "Ask a question"),
+        ("chat Hi -o out.wav --stage_overrides [", "stage_overrides must look like"),
+        ("serve . --port 0 -tp 2", "tensor_parallel_size is refused"),
+        ("serve . --port 0 --deploy_config a.yaml", "deploy_config is refused"),
+        ("serve . --port 0 --api-key=", "must not be empty"),
+    ],
+)
+def test_an_error_is_one_line_and_comes_before_any_model_loads(arguments, cause, tmp_path):
+    (tmp_path / "folder.wav").mkdir()
+    result = run(*arguments.split(), cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert cause in result.stderr and result.stderr.count("\n") == 1
+    assert os.listdir(tmp_path) == ["folder.wav"]

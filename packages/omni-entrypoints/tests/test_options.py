@@ -1,0 +1,60 @@
+import pytest
+
+from omni_core import ConfigError, Deployment, StageOptions
+from omni_entrypoints.options import translate
+
+
+def test_no_keywords_give_the_default_deployment():
+    assert translate({})[0] == Deployment()
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {0: {"max_num_seqs": 2}, "code2wav": {"devices": "cpu"}},
+        '{"0": {"max_num_seqs": 2}, "code2wav": {"device": "cpu"}}',
+    ],
+)
+def test_overrides_win_over_keywords_and_keep_the_rest(overrides):
+    keywords = {"max_num_seqs": 8, "devices": "1", "dtype": "half", "init_timeout": 5, "log_stats": True}
+    deployment, front = translate({**keywords, "stage_overrides": overrides})
+    assert deployment.options("talker", 0) == StageOptions(max_num_seqs=2, device="cuda:1", dtype="float16")
+    assert deployment.options("code2wav", 1) == StageOptions(max_num_seqs=8, device="cpu", dtype="float16")
+    assert (deployment.init_timeout, front.log_stats) == (5, True)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"max_num_seq": 1}, "'max_num_seq'.*'max_num_seqs'"),
+        ({"stage_overrides": {"0": {"dtpye": "auto"}}}, "stage 0 'dtpye'.*'dtype'"),
+        ({"stage_overrides": {"0": {"max_num_seqs": 0}}}, "stage 0.*max_num_seqs"),
+        ({"stage_overrides": {"0": {"gpu_memory_utilization": 0.5}}}, "outside stage_overrides"),
+        ({"stage_overrides": "{"}, "stage_overrides must look like"),
+        ({"stage_overrides": {"max_num_seqs": 8}}, "stage_overrides must look like"),
+        ({"gpu_memory_utilization": 2}, "gpu_memory_utilization"),
+        ({"dtype": "int4"}, "int4.*dtype"),
+        ({"devices": "0,1"}, "one device"),
+        ({"stages": [{"stage_id": 0}]}, "stages is refused.*stage_overrides"),
+        ({"stage_configs_path": "a.yaml"}, "stage_configs_path is refused"),
+        ({"worker_backend": "ray"}, "Ray"),
+        ({"enable_sleep_mode": True}, "Sleep"),
+        ({"quantization": "fp8"}, "quantization is refused"),
+        ({"tensor_parallel_size": 2}, "tensor_parallel_size is refused"),
+        ({"lora_path": "x"}, "LoRA"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(keywords, message):
+    with pytest.raises(ConfigError, match=message):
+        translate(keywords)
+
+
+def test_values_that_ask_for_nothing_pass():
+    keywords = {"tensor_parallel_size": 1, "quantization": None, "enable_sleep_mode": False, "dtype": None}
+    assert translate(keywords)[0] == Deployment()
+
+
+def test_an_ignored_key_warns_once(caplog):
+    internals = {"worker_cls": "x"}
+    translate({"worker_backend": "multi_process", "stage_overrides": {0: internals, 1: internals}})
+    assert [message.split()[0] for message in caplog.messages] == ["worker_backend", "worker_cls"]

@@ -1,0 +1,135 @@
+"""`omni` as a real process, and sound to send it."""
+
+import base64
+import io
+import os
+import re
+import subprocess
+import sys
+import time
+import wave
+from contextlib import contextmanager, suppress
+
+import httpx
+import numpy as np
+import psutil
+
+OMNI = [sys.executable, "-m", "omni_entrypoints"]
+FRAME = 1920
+SMALL = {"load_format": "dummy", "device": "cpu", "max_num_seqs": 8}
+SMALL_FLAGS = [str(word) for key, value in SMALL.items() for word in (f"--{key}", value)]
+
+
+def run(*arguments, timeout=300, **options):
+    return subprocess.run(
+        [*OMNI, *map(str, arguments)], capture_output=True, text=True, timeout=timeout, **options
+    )
+
+
+def until(condition, seconds=30):
+    """The condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.02)
+    return value
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def frames(count, **fields):
+    """A speech request for exactly `count` frames."""
+    return {
+        "input": "Hello there.",
+        "response_format": "pcm",
+        "max_new_tokens": count,
+        "extra_params": {"temperature": 0, "min_tokens": count},
+        **fields,
+    }
+
+
+class Server:
+    def __init__(self, process, log):
+        self.process = process
+        self._log = log
+        self.http = None
+
+    @property
+    def log(self):
+        return self._log.read_bytes().decode()
+
+    @property
+    def children(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def wait_ready(self):
+        def address():
+            assert self.process.poll() is None, self.log
+            return re.search(r"Serving .* at (http://127\.0\.0\.1:(\d+))", self.log)
+
+        found = until(address, 300)
+        self.url, self.port = found[1], int(found[2])
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        return self
+
+    def speak(self, body):
+        return self.http.post("/v1/audio/speech", json=body)
+
+    def stream(self, body):
+        return self.http.stream("POST", "/v1/audio/speech", json=body)
+
+
+@contextmanager
+def launched(folder, *arguments, port=0):
+    """`omni serve` in a process group of its own, logging to a file in `folder`."""
+    log = folder / "server.log"
+    with log.open("wb") as file:
+        command = [*OMNI, "serve", "--port", str(port), *map(str, arguments)]
+        process = subprocess.Popen(command, stdout=file, stderr=file, start_new_session=True)
+    server = Server(process, log)
+    try:
+        yield server
+    finally:
+        if server.http:
+            server.http.close()
+        process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(20)
+        process.kill()
+        process.wait(20)
+
+
+def shared_files(processes):
+    """The files under /dev/shm that these processes have mapped or open."""
+    paths = {entry.path for p in processes for entry in (*p.memory_maps(), *p.open_files())}
+    return [path for path in paths if path.startswith("/dev/shm/") and os.path.exists(path)]
+
+
+def tones(seconds, rate, channels=1):
+    """int16 `[samples, channels]`, with another pitch in each channel."""
+    time = np.arange(round(seconds * rate))[:, None] / rate
+    return (9000 * np.sin(2 * np.pi * time * 220 * np.arange(1, channels + 1))).astype(np.int16)
+
+
+def wav_bytes(samples, rate):
+    file = io.BytesIO()
+    with wave.open(file, "wb") as writer:
+        writer.setparams((samples.shape[1], 2, rate, 0, "NONE", ""))
+        writer.writeframes(samples.tobytes())
+    return file.getvalue()
+
+
+def read_wav(data):
+    """The int16 samples and the rate of a mono file."""
+    with wave.open(io.BytesIO(data)) as reader:
+        assert (reader.getnchannels(), reader.getsampwidth()) == (1, 2)
+        return np.frombuffer(reader.readframes(reader.getnframes()), "<i2"), reader.getframerate()
+
+
+def data_url(data, media_type="audio/wav"):
+    return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
