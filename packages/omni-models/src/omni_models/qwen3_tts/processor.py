@@ -77,7 +77,7 @@ class SpeechProcessor:
         return Plan(
             legs=legs,
             prompt_token_ids=talker.instruction + transcript + text,
-            audio_tokens=reference_frames,
+            audio_tokens=reference_frames if transcript else 0,
             max_samples=frames * samples_per_frame,
         )
 

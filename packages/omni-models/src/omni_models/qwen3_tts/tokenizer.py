@@ -34,9 +34,9 @@ class SpeechTokenizer:
         control = {token.content: id for id, token in added.items()}
         try:
             self._start, self._end = control["<|im_start|>"], control["<|im_end|>"]
-            self._plain = Tokenizer(
-                models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt"))
-            )
+            lines = (folder / "merges.txt").read_text(encoding="utf-8-sig").splitlines()
+            merges = [tuple(line.split()) for line in lines if line and not line.startswith("#version")]
+            self._plain = Tokenizer(models.BPE(read_config(folder / "vocab.json", dict[str, int]), merges))
         except Exception as error:  # The library raises nothing narrower.
             raise ConfigError(
                 f"{folder} holds no Qwen tokenizer ({error}). Add its vocab.json and merges.txt, or name "
