@@ -5,6 +5,7 @@ arrays' bytes in the skeleton's order. Keeping those bytes out of the skeleton l
 array once on either side.
 """
 
+import functools
 import io
 import math
 import struct
@@ -22,6 +23,8 @@ _MAGIC = b"OMN1"
 _HEADER = struct.Struct("<4sQ")  # magic, the skeleton's length
 _ARRAY, _SCALAR, _TENSOR = 77, 78, 79  # msgpack extension codes
 _PLAIN_KINDS = "biufcmMSU"  # the NumPy dtypes that hold no pointers and that `dtype.str` describes in full
+_ARRAY_TYPES = (np.ndarray, np.memmap)  # other subclasses, such as masked arrays, would lose what they add
+_BYTE = np.dtype(np.uint8)
 _pack = msgspec.msgpack.Encoder().encode
 _unpack_layout = msgspec.msgpack.Decoder(tuple[str, tuple[int, ...]]).decode
 
@@ -31,18 +34,18 @@ def encode(data: Any) -> list[memoryview]:
     arrays: list[memoryview] = []
 
     def set_aside(value: Any) -> Ext:
+        if type(value) in _ARRAY_TYPES or isinstance(value, np.generic):
+            array = np.asarray(value)
+            layout = _describe_array(
+                _ARRAY if type(value) in _ARRAY_TYPES else _SCALAR, array.dtype, array.shape
+            )
+            arrays.append(_array_bytes(array))
+            return layout
         # A process that has not imported torch holds no tensors.
-        torch = sys.modules.get("torch")
-        if type(value) in (np.ndarray, np.memmap) or isinstance(value, np.generic):
-            code, dtype = _SCALAR if isinstance(value, np.generic) else _ARRAY, value.dtype.str
-            content = _array_bytes(np.asarray(value, order="C"))
-        elif torch and isinstance(value, torch.Tensor):
-            code, dtype = _TENSOR, str(value.dtype).removeprefix("torch.")
-            content = _tensor_bytes(_dense_on_host(value))
-        else:
-            raise TypeError(f"{type(value).__name__} is not plain data, a struct, an array or a tensor")
-        arrays.append(content)
-        return Ext(code, _pack((dtype, tuple(value.shape))))
+        if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+            arrays.append(_tensor_bytes(_dense_on_host(value)))
+            return Ext(_TENSOR, _pack((str(value.dtype).removeprefix("torch."), tuple(value.shape))))
+        raise TypeError(f"{type(value).__name__} is not plain data, a struct, an array or a tensor")
 
     try:
         skeleton = msgspec.msgpack.encode(data, enc_hook=set_aside)
@@ -69,8 +72,8 @@ def decode(fill: Callable[[memoryview], object], size: int) -> Any:
         return content
 
     def restore(code: int, layout: memoryview) -> Any:
-        name, shape = _unpack_layout(layout)
         if code == _TENSOR:
+            name, shape = _unpack_layout(layout)
             torch = _import_torch()
             tensor_dtype = vars(torch).get(name)
             if not isinstance(tensor_dtype, torch.dtype):
@@ -79,14 +82,8 @@ def decode(fill: Callable[[memoryview], object], size: int) -> Any:
             tensor = torch.empty(shape, dtype=tensor_dtype, device="cpu")
             fill(_tensor_bytes(tensor))
             return tensor
-        dtype = np.dtype(name)
-        if code not in (_ARRAY, _SCALAR) or dtype.kind not in _PLAIN_KINDS:
-            raise ValueError(f"it holds an unknown kind of array ({code}, {name!r})")
-        if code == _SCALAR and dtype.itemsize == 0:  # an empty string, which `asarray` made one wide
-            dtype = np.dtype(f"{name[:2]}1")
-        elif dtype.itemsize == 0:
-            raise ValueError("it holds an array whose items have no size")
-        claim(math.prod(shape) * dtype.itemsize)
+        dtype, shape, count = _parse_array(code, bytes(layout))
+        claim(count)
         array = np.empty(shape, dtype)
         fill(_array_bytes(array))
         return array[()] if code == _SCALAR else array
@@ -109,11 +106,27 @@ def decode_bytes(content: bytes) -> Any:
     return decode(io.BytesIO(content).readinto, len(content))
 
 
+# A stream repeats a few layouts, and working one out costs more than copying a small array.
+@functools.lru_cache(256)
+def _describe_array(code: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Ext:
+    if dtype.kind not in _PLAIN_KINDS or not dtype.itemsize:
+        raise TypeError(f"arrays of dtype {dtype} are not supported; send one plain array per field")
+    return Ext(code, _pack((dtype.str, shape)))
+
+
+@functools.lru_cache(256)
+def _parse_array(code: int, layout: bytes) -> tuple[np.dtype[Any], tuple[int, ...], int]:
+    """Dtype, shape and size in bytes."""
+    name, shape = _unpack_layout(layout)
+    dtype = np.dtype(name)
+    if code not in (_ARRAY, _SCALAR) or dtype.kind not in _PLAIN_KINDS or not dtype.itemsize:
+        raise ValueError(f"it holds an unknown kind of array ({code}, {name!r})")
+    return dtype, shape, math.prod(shape) * dtype.itemsize
+
+
 def _array_bytes(array: np.ndarray[Any, Any]) -> memoryview:
-    """The memory of a C-contiguous array."""
-    if array.dtype.kind not in _PLAIN_KINDS:
-        raise TypeError(f"arrays of dtype {array.dtype} are not supported; send one plain array per field")
-    return array.ravel().view(np.uint8).data
+    """The array's own memory if it is C-contiguous, else a copy in that order."""
+    return np.frombuffer(array.ravel(), _BYTE).data
 
 
 def _dense_on_host(tensor: Any) -> Any:
