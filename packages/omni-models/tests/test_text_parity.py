@@ -4,11 +4,11 @@ import json
 import shutil
 
 import pytest
-import stages
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+import stages
 from omni_core import ConfigError, Deployment, SamplingParams, StageOptions
 from omni_core.outputs import Finished, Text
 from omni_core.stage import Job
@@ -18,11 +18,11 @@ from omni_models.text.messages import ThinkerInput
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW = 20
 STORY = (
-    "The lighthouse keeper climbed the stairs every evening at six, trimmed the wick, and wrote the weather in "
-    "a green book. In forty years he had seen three wrecks, a whale that stayed a week, and one winter when the "
-    "harbour froze so hard that the baker drove his cart across it. His daughter, who had left for the city at "
-    "nineteen, sent him a letter each month with news of trams, theatres and the price of coal. He answered "
-    "every one, though he seldom had more to report than the wind."
+    "The lighthouse keeper climbed the stairs every evening at six, trimmed the wick, and wrote the weather"
+    " in a green book. In forty years he had seen three wrecks, a whale that stayed a week, and one winter "
+    "when the harbour froze so hard that the baker drove his cart across it. His daughter, who had left for"
+    " the city at nineteen, sent him a letter each month with news of trams, theatres and the price of "
+    "coal. He answered every one, though he seldom had more to report than the wind."
 )
 
 

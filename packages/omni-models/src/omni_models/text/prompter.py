@@ -80,7 +80,7 @@ class Prompter:
     def _check_size(self, characters: int, context: int, field: str) -> None:
         if characters > (limit := context * MAX_CHARACTERS_PER_TOKEN):
             raise InvalidRequestError(
-                f"The prompt has {characters} characters, and the limit is {limit} for a context of {context} "
+                f"The prompt has {characters} characters; the limit is {limit} for a context of {context} "
                 "tokens. Shorten it, or raise max_model_len.",
                 field,
             )

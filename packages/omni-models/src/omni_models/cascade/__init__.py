@@ -1,0 +1,108 @@
+"""Three small published models in a row: Whisper listens, a language model thinks, Piper speaks."""
+
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from omni_core.deployment import Deployment
+from omni_core.errors import ConfigError
+from omni_core.pipeline import Files, Pipeline, Processor, StageSpec
+from omni_models.cascade import parts
+from omni_models.cascade.messages import SAMPLE_RATE, ListenerInput
+from omni_models.cascade.parts import Voice
+from omni_models.text import config as configs
+from omni_models.text.config import Config
+from omni_models.text.messages import ThinkerInput, Words
+from omni_models.text.thinker import fetch_thinker, thinker_spec
+
+if TYPE_CHECKING:
+    from omni_core.stage import Stage, StageContext
+
+__all__ = ["family"]
+
+LEFT_OUT = "none"
+"""As a stage's model: download and load nothing for it, and refuse the requests that need it."""
+
+
+class Cascade:
+    def fetch(self, model: str, deployment: Deployment) -> Files:
+        listener, speaker = deployment.options("listener"), deployment.options("speaker", 1)
+        thinker = deployment.options("thinker", 0)
+        for name, options in (("listener", listener), ("speaker", speaker)):
+            if options.load_format == "dummy" and options.model != LEFT_OUT:
+                raise ConfigError(f"The {name} has no load_format='dummy'. Set it for the thinker alone.")
+        files: Files = {}
+        if speaker.model != LEFT_OUT:
+            files["speaker"] = parts.fetch_voice(speaker.model or parts.SPEAKER)
+        if thinker.model != LEFT_OUT:
+            files |= fetch_thinker(thinker.model or parts.THINKER, deployment)
+        elif deployment.revision or deployment.tokenizer:
+            raise ConfigError("revision and tokenizer apply to the thinker, which is left out. Remove them.")
+        if listener.model != LEFT_OUT:
+            files["listener"] = parts.fetch_whisper(listener.model or parts.LISTENER)
+        return files
+
+    def pipeline(self, files: Files, deployment: Deployment) -> Pipeline:
+        config = configs.read(files["thinker"], files["tokenizer"]) if "thinker" in files else None
+        voice = parts.read_voice(files["speaker"]) if "speaker" in files else None
+        listener = StageSpec(
+            name="listener",
+            build=partial(_listener, files["listener"]) if "listener" in files else _left_out,
+            input=ListenerInput,
+            sends=Words,
+            numbered=False,
+        )
+        thinker = (
+            thinker_spec(config, parts.SAMPLING.clone())
+            if config
+            else StageSpec(
+                name="thinker", build=_left_out, input=ThinkerInput, sampling=parts.SAMPLING.clone()
+            )
+        )
+        speaker = StageSpec(
+            name="speaker",
+            build=partial(_speaker, voice) if voice else _left_out,
+            input=Words,
+            output="audio" if voice else None,
+            cpu_only=True,
+        )
+        stages = (listener, replace(thinker, sends=Words), speaker)
+        return Pipeline(
+            stages=tuple(replace(stage, swappable=True) for stage in stages),
+            processor=partial(_processor, "listener" in files, config, voice),
+            sample_rate=SAMPLE_RATE,
+            voices=(voice.name,) if voice else (),
+        )
+
+
+# Imported late: the front needs no model code, and a worker only its own stages'.
+
+
+def _processor(listens: bool, config: Config | None, voice: Voice | None) -> Processor:
+    from omni_models.cascade.processor import CascadeProcessor
+
+    return CascadeProcessor(listens, config, voice)
+
+
+def _listener(folder: str, context: "StageContext") -> "Stage":
+    from omni_core.runners.oneshot import OneShotRunner
+    from omni_models.cascade.listener import Listener
+
+    return OneShotRunner(context, partial(Listener, folder, context))
+
+
+def _speaker(voice: Voice, context: "StageContext") -> "Stage":
+    from omni_core.runners.oneshot import OneShotRunner
+    from omni_models.cascade.speaker import Speaker
+
+    return OneShotRunner(context, partial(Speaker, voice, context))
+
+
+def _left_out(context: "StageContext") -> "Stage":
+    from omni_core.runners.oneshot import OneShotRunner
+    from omni_models.cascade.vacant import Vacant
+
+    return OneShotRunner(context, Vacant)
+
+
+family = Cascade()

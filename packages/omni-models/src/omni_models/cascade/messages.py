@@ -1,0 +1,12 @@
+"""What the processor tells the listener, and the rates of the sound that goes in and comes out."""
+
+import msgspec
+import numpy as np
+
+LISTENER_RATE = 16000
+SAMPLE_RATE = 24000
+
+
+class ListenerInput(msgspec.Struct):
+    windows: list[np.ndarray]
+    """Mono float32 at `LISTENER_RATE`, each short enough for Whisper to hear whole."""

@@ -1,0 +1,147 @@
+"""Plans the cascade's requests: which of the three stages each one walks, and with what."""
+
+from collections.abc import Mapping
+
+import msgspec
+
+from omni_core.errors import ConfigError, InvalidRequestError
+from omni_core.request import Leg, Message, Plan, Request, Speech
+from omni_core.sampling import SamplingParams
+from omni_models.cascade.markdown import spoken
+from omni_models.cascade.messages import ListenerInput
+from omni_models.cascade.parts import SAMPLING, SYSTEM_PROMPT, Voice
+from omni_models.cascade.windows import windows
+from omni_models.text.config import Config
+from omni_models.text.messages import ThinkerInput, Words
+from omni_models.text.prompter import Prompter, check_sampling, check_unicode, prompt_field
+
+MAX_SPEECH = 4096
+"""Characters."""
+TRANSCRIPT = "\0transcript\0"
+"""Stands in the chat template for what the listener will hear."""
+HARMLESS = {"seed", "output_kind", "max_tokens", "detokenize"}
+"""Sampling fields that speech honours as it is: it repeats exactly, and no token limit cuts a waveform."""
+
+
+class CascadeProcessor:
+    def __init__(self, listens: bool, config: Config | None, voice: Voice | None) -> None:
+        self._listens = listens
+        self._voice = voice
+        self._prompter = Prompter(config) if config else None
+        self._controls = _control_tokens(self._prompter) if self._prompter else []
+
+    @property
+    def tokenizer(self) -> object:
+        return self._prompter and self._prompter.tokenizer
+
+    def plan(self, request: Request, max_model_len: Mapping[str, int]) -> Plan:
+        thinking, speaking = request.sampling
+        _refuse_sampling(speaking, SamplingParams())
+        if request.speech is not None:
+            _refuse_sampling(thinking, SAMPLING)
+            return self._plan_speech(request, request.speech)
+        wanted = request.modalities
+        if wanted is None:
+            wanted = ["text", "audio"] if self._voice else ["text"]
+        if not wanted or not set(wanted) <= {"text", "audio"}:
+            raise InvalidRequestError("modalities must hold 'text', 'audio' or both.", "modalities")
+        if "audio" in wanted and not self._voice:
+            raise _left_out("speaker", "modalities")
+        if request.audio and not self._listens:
+            raise _left_out("listener", "audio")
+        check_sampling(thinking)
+        prompt = self._prompt(request, max_model_len["thinker"])
+        legs = [Leg("listener", ListenerInput(windows(request.audio)))] if request.audio else []
+        legs.append(Leg("thinker", prompt, thinking, output="text" in wanted))
+        if "audio" in wanted:
+            legs.append(Leg("speaker", Words(""), output=True))
+        return Plan(legs=legs, prompt_token_ids=prompt.ids)
+
+    def _prompt(self, request: Request, context: int) -> ThinkerInput:
+        field = prompt_field(request) or "prompt"
+        if not (prompter := self._prompter):
+            raise _left_out("thinker", field)
+        question = request.prompt or ""
+        if field == "prompt_token_ids" or any(control in question for control in self._controls):
+            if request.audio:
+                raise InvalidRequestError(
+                    f"With the chat template already applied, {field} has no place for the audio. "
+                    "Send the bare text as prompt, or send messages.",
+                    field,
+                )
+            return ThinkerInput(ids=prompter.ids(request, context, add_special_tokens=False))
+        turns = list(request.messages or [Message("user", question)])
+        if not request.audio and not any(turn.content.strip() for turn in turns):
+            raise InvalidRequestError(f"{field} is empty. Ask something, in text or in audio.", field)
+        if turns[0].role != "system":
+            turns.insert(0, Message("system", SYSTEM_PROMPT))
+        if request.audio:
+            typed = turns.pop().content if turns[-1].role == "user" else ""
+            turns.append(Message("user", f"{typed}\n{TRANSCRIPT}".lstrip()))
+        text = prompter.render(turns, context, field)
+        if not request.audio:
+            return ThinkerInput(ids=prompter.encode(text, context, field))
+        before, _, after = text.rpartition(TRANSCRIPT)
+        prompter.encode(before + after, context, field)  # What cannot fit is refused before anyone listens.
+        return ThinkerInput(around=(before, after))
+
+    def _plan_speech(self, request: Request, speech: Speech) -> Plan:
+        if not (voice := self._voice):
+            raise _left_out("speaker", "input")
+        if other := prompt_field(request) or (request.audio and "audio"):
+            raise InvalidRequestError(f"Give either text to read aloud or {other}, not both.", str(other))
+        if request.modalities is not None and "audio" not in request.modalities:
+            raise InvalidRequestError("Speech is audio: modalities must hold 'audio'.", "modalities")
+        for name, value in msgspec.structs.asdict(speech).items():
+            if name not in ("text", "voice", "language") and value not in (None, ""):
+                raise InvalidRequestError(
+                    f"The cascade's Piper voice has no {name}. Leave it out, or use a Qwen3-TTS model.", name
+                )
+        _choose("voice", speech.voice, ["default", voice.name])
+        _choose("language", speech.language, ["Auto", *voice.languages])
+        if len(speech.text) > MAX_SPEECH:
+            raise InvalidRequestError(
+                f"The text has {len(speech.text)} characters; the limit is {MAX_SPEECH}. Send it in parts.",
+                "input",
+            )
+        check_unicode(speech.text, "input")
+        if not spoken(speech.text):
+            raise InvalidRequestError("The text is empty, or has no letter or digit to read aloud.", "input")
+        return Plan(legs=[Leg("speaker", Words(speech.text.removeprefix("\ufeff")), output=True)])
+
+
+def _control_tokens(prompter: Prompter) -> list[str]:
+    """The special tokens that the chat template writes."""
+    try:
+        text = prompter.render(
+            [Message("system", SYSTEM_PROMPT), Message("user", "Hello.")], 4096, "messages"
+        )
+    except InvalidRequestError as error:
+        raise ConfigError(
+            "The thinker needs a chat template that takes a system message. Choose an instruct model."
+        ) from error
+    return [token for token in prompter.vocabulary.special.values() if token in text]
+
+
+def _left_out(stage: str, field: str) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"This request needs the {stage}, which was left out (model 'none'). Start with a model for it.",
+        field,
+    )
+
+
+def _choose(field: str, value: str | None, choices: list[str]) -> None:
+    if value is not None and value.casefold() not in (choice.casefold() for choice in choices):
+        raise InvalidRequestError(
+            f"Unknown {field} {value!r:.80}. Choose one of: {', '.join(choices)}; or start with another "
+            "Piper voice as the speaker's model.",
+            field,
+        )
+
+
+def _refuse_sampling(given: SamplingParams, default: SamplingParams) -> None:
+    """The speaker draws nothing, so it can honour only defaults and greedy settings."""
+    neutral = (default, SamplingParams(), SamplingParams(temperature=0.0, top_k=-1))
+    for name, value in msgspec.structs.asdict(given).items():
+        if name not in HARMLESS and all(value != getattr(other, name) for other in neutral):
+            raise InvalidRequestError(f"The cascade's Piper voice has no {name}. Leave it out.", name)

@@ -1,0 +1,14 @@
+"""Holds the place of a part that is left out, so that the other stages keep their numbers."""
+
+from typing import NoReturn
+
+from omni_core.runners.oneshot import OneShotModel
+from omni_core.stage import Job
+
+
+class Vacant(OneShotModel):
+    def run(self, item: object) -> NoReturn:
+        raise RuntimeError("This stage was left out.")
+
+    def deliver(self, job: Job, result: object) -> None:
+        pass
