@@ -105,9 +105,11 @@ def launched(folder, *arguments, port=0):
 
 
 def shared_files(processes):
-    """The files under /dev/shm that these processes have mapped or open."""
+    """The socket files that these processes hold, and what they have mapped or open under /dev/shm."""
+    sockets = {connection.laddr for p in processes for connection in p.net_connections("unix")}
     paths = {entry.path for p in processes for entry in (*p.memory_maps(), *p.open_files())}
-    return [path for path in paths if path.startswith("/dev/shm/") and os.path.exists(path)]
+    segments = {path for path in paths if path.startswith("/dev/shm/")}
+    return [path for path in sockets | segments if path.startswith("/") and os.path.exists(path)]
 
 
 def tones(seconds, rate, channels=1):

@@ -109,6 +109,8 @@ def test_bad_prompts_fail_alone_and_the_list_keeps_its_order(omni):
         ({"prompt": "Hi.", "temperature": "hot"}, "temperature"),
         ({"prompt": "Hi.", "multi_modal_data": {"image": object()}}, "image"),
         ({"prompt": "Hi.", "modalities": ["text"]}, "modalities"),
+        ({"messages": [{"role": "user", "content": "Hi.", "tool_calls": []}]}, "tool_calls"),
+        (prompt(2, ref_audio=(torch.zeros(9, dtype=torch.bfloat16), torch.tensor(8000))), "Base"),
         (None, "string or a dict"),
     ]
     first, *failed, last = outputs = omni.generate([prompt(9), *(case for case, _ in bad), prompt(2)])

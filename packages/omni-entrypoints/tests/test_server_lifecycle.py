@@ -95,6 +95,7 @@ def test_a_signal_leaves_nothing_behind_even_with_a_stalled_client(model, tmp_pa
     with launched(tmp_path, model, *SMALL_FLAGS, *flags) as server, stalled_client(server.wait_ready()):
         children = server.children
         files = shared_files([psutil.Process(server.process.pid), *children])
+        assert files
         # A terminal sends Ctrl-C to the whole process group.
         (os.killpg if name == "SIGINT" else os.kill)(server.process.pid, signal.Signals[name])
         assert server.process.wait(20) == (-9 if name == "SIGKILL" else 0)

@@ -40,6 +40,10 @@ SPEECH_FIELDS: dict[str, tuple[str, type]] = {
 """Keys of `additional_information`, each with its field of `Speech` and its type."""
 
 
+class Turn(Message, forbid_unknown_fields=True):
+    """A key such as `tool_calls` is refused, not dropped."""
+
+
 def stage_sampling(given: Sampling, defaults: list[SamplingParams]) -> list[SamplingParams]:
     """One checked entry for each stage. A dict is laid over its stage's defaults."""
     entries = given if isinstance(given, list | tuple) else [given, *[None] * (len(defaults) - 1)]
@@ -72,7 +76,7 @@ async def to_request(prompt: Prompt, sampling: list[SamplingParams], modalities:
     request = Request(
         sampling=[first, *sampling[1:]],
         modalities=typed(given.get("modalities", modalities), list[Modality], "modalities"),
-        messages=typed(given.get("messages"), list[Message], "messages"),
+        messages=typed(given.get("messages"), list[Turn], "messages"),
         speech=await _speech(given.get("additional_information")),
         audio=await _audio(given.get("multi_modal_data")),
     )

@@ -42,7 +42,9 @@ def decode(file: BinaryIO, max_seconds: float) -> Clip:
 
 def from_array(array: Any, rate: Any, max_seconds: float) -> Clip:
     """`array` is `[samples]`, `[samples, channels]` or `[channels, samples]`: floats, or integer PCM."""
-    samples = np.asarray(array.detach().cpu() if hasattr(array, "detach") else array)
+    if hasattr(array, "detach"):  # A tensor, perhaps of a dtype that NumPy lacks.
+        array = (array.float() if array.is_floating_point() else array).detach().cpu()
+    samples, rate = np.asarray(array), rate.item() if hasattr(rate, "item") else rate
     pcm = samples.dtype in (np.int16, np.int32)
     if samples.ndim not in (1, 2) or not (pcm or samples.dtype.kind == "f"):
         raise ValueError(
@@ -60,7 +62,7 @@ def from_array(array: Any, rate: Any, max_seconds: float) -> Clip:
 
 
 def _check(count: int, channels: int, rate: Any, max_seconds: float) -> None:
-    if not isinstance(rate, int | float | np.number) or not RATES[0] <= rate <= RATES[-1] or rate % 1:
+    if not isinstance(rate, int | float) or not RATES[0] <= rate <= RATES[-1] or rate % 1:
         raise ValueError(f"its sample rate is {rate!r:.40}, not a whole {RATES[0]} to {RATES[-1]} Hz")
     if channels > MAX_CHANNELS:
         raise ValueError(f"it has {channels} channels, and the limit is {MAX_CHANNELS}")

@@ -42,7 +42,7 @@ async def load_clip(source: Any, field: str, max_seconds: float, access: Access 
             source = await _download(source, access.domains if access else (), max_seconds)
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(_decoders, _read, source, max_seconds, access)
-    except (ValueError, OSError) as error:
+    except (ValueError, TypeError, RuntimeError, OSError) as error:
         raise InvalidRequestError(f"Cannot use {field}: {error!s:.400}.", field) from None
 
 

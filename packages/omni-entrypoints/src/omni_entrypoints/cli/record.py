@@ -43,13 +43,13 @@ def record(
         request.sampling = stage_sampling(sampling, engine.default_sampling_params_list)
         text, audio, cut_off = asyncio.run(_run(engine, request))
     data = encoder(engine._pipeline.sample_rate).whole(audio.samples)
-    if request.speech is None:
-        print(text.strip(), flush=True)
     with _draft(path) as (draft, target):
         draft.write_bytes(data)
         if target.exists():
             shutil.copymode(target, draft)
         draft.replace(target)
+    if request.speech is None:
+        print(text.strip(), flush=True)
     if cut_off:
         log.warning("The output was cut off at its length limit. Raise %s.", limit_flag)
 
