@@ -78,9 +78,9 @@ def write_checkpoint(folder, kind, size):
     last.bias.sub_(mean).mul_(0.1 / deviation)
     last.weight.mul_(0.1 / deviation)
 
-    # Saving also rewrites the JSON files, in a form that the published checkpoints do not have.
     model.save_pretrained(folder)
     codec.save_pretrained(folder / "speech_tokenizer")
+    # Saving rewrote config.json in a form that the reference itself cannot read.
     tiny_tts.write(folder, kind, size=size, predictor_layers=2)
 
 

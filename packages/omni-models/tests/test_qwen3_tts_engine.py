@@ -16,7 +16,7 @@ from reference_cases import CASES, LONG, Case, Sound
 pytestmark = pytest.mark.reference
 
 BASE = [name for name, case in CASES.items() if case.checkpoint == "base"]
-CLONES = ["x_vector", "text_shorter_than_clip", "text_longer_than_clip", "in_context_whole"]
+CLONES = ["x_vector", "text_shorter_than_clip", "long_clip", "in_context_whole"]
 SEEDED = {"temperature": 0.9, "seed": 7}
 GREEDY_AND_SEEDED = pytest.mark.parametrize("sampling", [{}, SEEDED], ids=["greedy", "seeded"])
 
@@ -109,7 +109,9 @@ def test_S5_a_seed_fixes_the_codes_whatever_shares_the_batch(engine, split):
 
 @GREEDY_AND_SEEDED
 def test_S8_preemption_changes_nothing(engine, split, sampling):
-    cases = [Case("base", LONG[n:], 40, ref_audio=Sound(20 + n, 1.1), ref_text="Once.") for n in range(5)]
+    cases = [Case("base", LONG[n:], 16, ref_audio=Sound(20 + n, 2.5), ref_text="Once.") for n in range(4)]
+    # Their prompts fill the cache. With the clips encoded already, they reach the talker together.
+    speak(split, [replace(case, max_new_tokens=1) for case in cases], **sampling)
     before = split.usage()["talker"].preemptions
     crowded = speak(split, cases, **sampling)
     assert split.usage()["talker"].preemptions > before

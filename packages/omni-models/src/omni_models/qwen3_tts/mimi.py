@@ -1,7 +1,7 @@
 """The codec's encoder, a Mimi: strided convolutions, a transformer, and a split residual quantizer.
 
 Transformers has a Mimi too, but it keeps attention to `sliding_window`. The version that the reference
-runs on sees the whole past, so the two give different codes from the tenth second of a clip on.
+runs on sees the whole past, so the two give different codes after a clip's first 10 s.
 """
 
 from typing import Literal

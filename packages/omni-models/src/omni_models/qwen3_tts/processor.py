@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from functools import cached_property
+from typing import Any
 
 import msgspec
 
@@ -147,7 +148,7 @@ class SpeechProcessor:
 
     def _residual_filter(self, sampling: SamplingParams) -> tuple[float, int, float]:
         generation = self._config.generation
-        settings = {
+        settings: dict[str, Any] = {
             "subtalker_temperature": generation.subtalker_temperature
             if generation.subtalker_dosample
             else 0.0,

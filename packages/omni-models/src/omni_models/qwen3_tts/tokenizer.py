@@ -35,7 +35,8 @@ class SpeechTokenizer:
         try:
             self._start, self._end = control["<|im_start|>"], control["<|im_end|>"]
             lines = (folder / "merges.txt").read_text(encoding="utf-8-sig").splitlines()
-            merges = [tuple(line.split()) for line in lines if line and not line.startswith("#version")]
+            pairs = (line.split() for line in lines if line and not line.startswith("#version"))
+            merges = [(left, right) for left, right in pairs]
             self._plain = Tokenizer(models.BPE(read_config(folder / "vocab.json", dict[str, int]), merges))
         except Exception as error:  # The library raises nothing narrower.
             raise ConfigError(
