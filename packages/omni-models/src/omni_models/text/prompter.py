@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from jinja2 import TemplateError
-from transformers import PreTrainedTokenizerFast
 
 from omni_core.errors import ConfigError, InvalidRequestError
 from omni_core.request import Message, Request
@@ -43,10 +42,12 @@ def check_unicode(text: str, field: str) -> None:
 
 class Prompter:
     def __init__(self, config: Config) -> None:
+        # Late, for a cascade without a thinker; and not `AutoTokenizer`, which takes seconds more to import.
+        from transformers import PreTrainedTokenizerFast
+
         self.vocabulary = Vocabulary(config.tokenizer_folder)
         self._vocab_size = config.model.vocab_size
         try:
-            # Not `AutoTokenizer`, which takes seconds more to import.
             self.tokenizer = PreTrainedTokenizerFast.from_pretrained(config.tokenizer_folder)
         except (OSError, ValueError) as error:
             raise ConfigError(f"Cannot load the tokenizer in {config.tokenizer_folder}: {error}") from error
