@@ -1,4 +1,4 @@
-"""Every Triton kernel against its plain function: on the GPU if there is one, else in Triton's interpreter."""
+"""Each Triton kernel against its plain function: on a GPU if there is one, else in the interpreter."""
 
 import os
 import random

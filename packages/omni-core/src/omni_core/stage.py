@@ -53,6 +53,7 @@ class Job:
     stage: str = ""
     arrival: float = field(default_factory=time.monotonic)
     playing_until: float = 0.0
+    failed: bool = False
 
     @property
     def credit(self) -> int:
@@ -92,6 +93,7 @@ class Job:
 
     def fail(self, error: Exception) -> None:
         """End this request alone. The worker then aborts it in every stage, this one included."""
+        self.failed = True
         self.outbox.append((self, error))
 
 

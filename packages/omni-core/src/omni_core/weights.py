@@ -40,8 +40,8 @@ def stored_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     """Every tensor the model reads from a checkpoint, as a writable view in the checkpoint's shape."""
     views: dict[str, torch.Tensor] = {}
     for path, module in model.named_modules():
-        if hasattr(module, "stored"):
-            own = module.stored()
+        if stored := getattr(module, "stored", None):
+            own = stored()
         else:
             buffers = module.named_buffers(recurse=False)
             own = dict(module.named_parameters(recurse=False))
@@ -65,8 +65,7 @@ def load_model(
         else:
             _copy(checkpoint, views)
         for module in model.modules():
-            if hasattr(module, "derive"):
-                module.derive()
+            getattr(module, "derive", lambda: None)()
     return model
 
 
@@ -112,9 +111,12 @@ def _randomize(name: str, view: torch.Tensor) -> None:
     seed = int.from_bytes(hashlib.blake2b(name.encode(), digest_size=7).digest())
     generator = torch.Generator(view.device).manual_seed(seed)
     noise = torch.randn(view.shape, generator=generator, device=view.device)
+    if view.dim() == 3:
+        # A vocoder's long chain of convolutions would end in clipped sound: pass no offset, and less gain.
+        noise -= noise.mean(2, keepdim=True) * (view.shape[2] > 1)
+        noise *= 0.76
     if view.dim() > 1:
-        # Convolutions get less, or a vocoder's long chain of them ends in clipped sound.
-        view.copy_(noise.mul_((0.72 if view.dim() > 2 else 1) * view[0].numel() ** -0.5))
+        view.copy_(noise.mul_(view[0].numel() ** -0.5))
     elif name.endswith(("weight", "usage")):
         view.copy_(noise.mul_(0.1).add_(1))
     else:

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, Generic, ParamSpec, TypeVar
 
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -32,6 +34,7 @@ def plain_functions() -> Iterator[None]:
     """Run the plain functions on CUDA too, to compare with. They cannot be captured in graphs."""
     Kernel.enabled = False
     try:
-        yield
+        with sdpa_kernel(SDPBackend.MATH):  # cuDNN's attention compiles anew for every shape.
+            yield
     finally:
         Kernel.enabled = True

@@ -257,7 +257,7 @@ class GenerationRunner:
         columns, codes = host[: 3 * batch].reshape(3, batch), host[3 * batch :].reshape(batch, frames, -1)
         columns[0] = self._slot_count  # Padding's slot.
         for row, (request, own, _) in enumerate(chunks):
-            columns[:, row] = request.slot, request.offset, len(own)
+            columns[:, row] = np.array([request.slot, request.offset, len(own)])
             codes[row, : len(own)] = own
         self._device.upload(host, self._inputs[: len(host)])
 

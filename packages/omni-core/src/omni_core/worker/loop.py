@@ -109,12 +109,14 @@ class Worker:
     def _turn(self) -> bool:
         """Whether there may be more to do without a new message."""
         running, due = False, []
-        for self.current, stage in self._stages.items():
+        for name, stage in self._stages.items():
+            self.current = name
             running |= stage.collect()
         self._router.flush()
-        for self.current, stage in self._stages.items():
+        for name, stage in self._stages.items():
+            self.current = name
             if not self._paused and (deadline := stage.deadline()) is not None:
-                due.append((deadline, self.current))
+                due.append((deadline, name))
         if due:
             self.current = min(due)[1]
             self._stages[self.current].launch()

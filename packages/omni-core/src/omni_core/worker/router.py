@@ -25,7 +25,7 @@ from omni_core.messages import (
 )
 from omni_core.outputs import Audio, Finished, FinishReason, Text
 from omni_core.pipeline import Pipeline
-from omni_core.stage import EDGE_WINDOW, OUTPUT_WINDOW, Consumed, Job, Notice, Sent, Stage
+from omni_core.stage import EDGE_WINDOW, OUTPUT_WINDOW, UNBOUNDED, Consumed, Job, Notice, Sent, Stage
 
 
 @dataclass
@@ -139,29 +139,30 @@ class Router:
                 parcel.requests.append(job.id)
                 parcel.payloads.append(notice.payload)
         elif isinstance(notice, Consumed):
-            if before in self._stages:
-                self._credit(job.id, before, notice.count)
-            else:
-                self._credits[before].append((job.id, notice.count))
+            self._credit(job.id, before, notice.count)
         elif isinstance(notice, Exception):
             self._fail(job.id, job.stage, notice)
         else:
             self._report.append((job.id, job.stage, notice))
         if isinstance(notice, Finished):
             del self._jobs[job.id, job.stage], self._neighbours[job]
+            if before:  # It may still be running, and nothing it sends from now on is held.
+                self._credit(job.id, before, UNBOUNDED)
             if after in self._stages:
                 self._deliver(job.id, after, "end", notice.reason)
             elif after:
                 self._parcels[job.stage, after].ends.append((job.id, notice.reason))
 
     def _credit(self, request: int, stage: str, count: int) -> None:
-        if job := self._jobs.get((request, stage)):
+        if stage not in self._stages:
+            self._credits[stage].append((request, count))
+        elif job := self._jobs.get((request, stage)):
             job.send_credit += count
 
     def _deliver(self, request: int, stage: str, action: str, value: Any) -> None:
         if request > self._newest:
             self._early[request].append((stage, action, value))  # It overtook the orchestrator's `Add`.
-        elif (request, stage) in self._jobs:
+        elif (job := self._jobs.get((request, stage))) and not job.failed:
             call: Callable[[int, Any], None] = getattr(self._stages[stage], action)
             try:
                 call(request, value)

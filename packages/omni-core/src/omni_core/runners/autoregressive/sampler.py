@@ -54,7 +54,7 @@ class Sampler:
     def sample(
         self, slots: torch.Tensor, steps: torch.Tensor, model: Callable[[Draw], torch.Tensor]
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Run a model's sampling for `slots`. Gives its ids `[batch, codebooks]` and fault flags `[batch]`."""
+        """Run a model's sampling for `slots`: ids `[batch, codebooks]`, and fault flags `[batch]`."""
         filters = self._filters.index_select(1, slots)
         seeds, minimums = self._seeds_and_minimums.index_select(1, slots)
         faults = torch.zeros_like(slots)

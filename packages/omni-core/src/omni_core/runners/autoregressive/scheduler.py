@@ -18,7 +18,7 @@ RANK = attrgetter("rank")
 class Work(NamedTuple):
     sequence: Sequence
     start: int
-    count: int
+    rows: int
     samples: bool
     """Whether the rows reach the end of the input, so that the step draws a sample."""
 

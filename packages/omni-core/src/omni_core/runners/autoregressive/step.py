@@ -78,7 +78,7 @@ class Step:
             self._admit(batch.admitted)
         if not batch.work:
             return None
-        size = _padded(sum(work.count for work in batch.work), self._token_sizes)
+        size = _padded(sum(work.rows for work in batch.work), self._token_sizes)
         tile_tokens = self._tile_tokens(size)
         rows: list[tuple[int | None, ...]] = []
         tiles, picks = [], []
@@ -124,8 +124,8 @@ class Step:
         self._sampler.admit(slots, sequences)
 
     def _tile_tokens(self, size: int) -> int:
-        if not self._token_sizes:
-            return size
+        if not (self._device.is_cuda or self._token_sizes):
+            return size  # Plain attention takes a request's rows whole.
         # Small steps are mostly decodes, which would leave a tall tile empty.
         return max(1, (16 if size <= 256 else 64) * self._shape.kv_heads // self._shape.heads)
 
@@ -140,7 +140,7 @@ class Step:
         columns[1], columns[2] = SCRATCH * BLOCK_SIZE, self._spare_slot
         if rows:
             columns[:, : len(rows)] = np.array(rows, np.int64).T
-            host[self._width * size :].reshape(-1, 4)[: len(tiles)] = tiles
+            host[self._width * size :].reshape(-1, 4)[: len(tiles)] = np.array(tiles)
         self._device.upload(host, self._rows[: len(host)])
         return size
 

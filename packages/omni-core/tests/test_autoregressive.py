@@ -1,0 +1,242 @@
+"""The autoregressive runner under random load, on a model whose right answer is a line of arithmetic.
+
+The model keeps each row's value in the KV cache and reads its whole past back through the block table,
+so a wrong, stale or shared-by-mistake block changes the answer.
+"""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import stages
+from omni_core import ConfigError, InvalidRequestError, SamplingParams, StageError
+from omni_core.outputs import Finished, Text
+from omni_core.runners.autoregressive.model import AutoregressiveModel, Shape
+from omni_core.runners.autoregressive.runner import AutoregressiveRunner
+from omni_core.runners.autoregressive.script import Feed, Rows, Script
+from omni_core.stage import UNBOUNDED, Job
+
+VOCAB, END, POISON, BLOCK_BYTES = 61, 0, 1e6, 16 * 2 * 4
+
+
+class Checksum(AutoregressiveModel):
+    shape = Shape(
+        layers=1,
+        heads=1,
+        kv_heads=1,
+        head_dim=1,
+        hidden=1,
+        vocab=VOCAB,
+        id_limits=(VOCAB, 10),
+        max_positions=128,
+        seconds_per_step=0.1,
+    )
+
+    def embed(self, ids):
+        return ids.sum(1, keepdim=True).float()
+
+    def forward(self, x, layout, cache):
+        cache[0, 0, layout.cache_rows, 0] = x
+        out = torch.zeros_like(x)
+        for tokens, rows, visible in layout.gathers:
+            past = cache[0, 0, rows, 0, 0] * torch.arange(1, rows.shape[1] + 1)
+            out[tokens, 0] = (past[:, None] * visible[:, 0]).sum(-1)
+        return out
+
+    def sample(self, hidden, draw):
+        logits = -(torch.arange(VOCAB) - hidden % VOCAB).abs()
+        return draw(torch.where(hidden >= POISON, torch.nan, logits), 0)[:, None]
+
+
+class Fed(Script):
+    """Its input is a prompt and an embedding for row 0; a digit for each step arrives late, if at all."""
+
+    eos_ids = (END,)
+
+    def __init__(self, job):
+        super().__init__(job)
+        prompt, embedding = job.input
+        self.prompt = Rows(np.array([[id_, 0] for id_ in prompt]), {0: np.array([embedding], np.float32)})
+        self.digits, self.closed = [], not job.has_upstream
+
+    def receive(self, payload):
+        self.digits.append(payload)
+
+    def close(self):
+        self.closed = True
+
+    def feed(self, step):
+        return Feed((self.digits[step],)) if step < len(self.digits) else Feed((0,)) if self.closed else None
+
+    def emit(self, codes, is_stop):
+        self.job.output(Text("", codes.tolist()))
+
+
+def runner(**options):
+    return stages.start(lambda context: AutoregressiveRunner(context, Checksum, Fed), **options)
+
+
+def expected(job, digits=()):
+    prompt, embedding = job.input
+    rows, out, digits = [prompt[0] + embedding, *prompt[1:]], [], iter(digits)
+    while len(out) < min(job.sampling.max_tokens, 128 - len(prompt)) and END not in out:
+        out.append(sum(value * n for n, value in enumerate(rows, 1)) % VOCAB)
+        rows.append(out[-1] + next(digits, 0))
+    return out
+
+
+def tokens(job):
+    return [id_ for text in stages.notices(job, Text) for id_ in text.token_ids]
+
+
+def greedy(id, prompt, embedding=0, *, job=None, **sampling):
+    return Job(id, (prompt, embedding), SamplingParams(**{"temperature": 0, **sampling}), **job or {})
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_request_gets_its_own_answer_whatever_else_happens(seed):
+    rng = random.Random(seed)
+    slots, chunked = rng.randint(1, 5), rng.random() < 0.8
+    stage = runner(
+        max_num_seqs=slots,
+        max_num_batched_tokens=slots + (rng.choice([0, 7, 60]) if chunked else 128),
+        kv_cache_memory_bytes=rng.choice([8, 10, 20]) * BLOCK_BYTES,
+        enable_chunked_prefill=chunked,
+        enable_prefix_caching=rng.random() < 0.8,
+    )
+    if seed % 4 == 0:
+        with torch.inference_mode():
+            stage.step.capture()
+    stems = [rng.choices(range(VOCAB), k=80) for _ in range(2)]
+    jobs, digits, unsent, aborted = [], {}, {}, set()
+    with torch.inference_mode():
+        for _ in range(400):
+            action, job = rng.random(), rng.choice(jobs) if jobs else None
+            live = job and job.id not in aborted and not stages.notices(job, Finished)
+            if action < 0.05:
+                prompt = rng.choice(stems)[: rng.randint(1, 80)] + rng.choices(
+                    range(VOCAB), k=rng.randint(0, 9)
+                )
+                late = rng.random() < 0.4
+                settings = dict(
+                    has_upstream=late, output_credit=rng.choice([1, 3, 99]), priority=rng.randrange(2)
+                )
+                job = greedy(len(jobs), prompt, rng.randrange(2), max_tokens=rng.randint(1, 60), job=settings)
+                digits[job.id] = rng.choices(range(10), k=20) if late else []
+                unsent[job.id] = digits[job.id].copy()
+                jobs.append(job)
+                stage.add(job)
+            elif action < 0.06 and live:
+                aborted.add(job.id)
+                stage.abort(job.id)
+            elif action < 0.07:
+                stage.reset_cache()
+            elif action < 0.25 and live:
+                job.output_credit += rng.randint(1, 4)
+            elif action < 0.45 and live and unsent[job.id]:
+                stage.feed(job.id, unsent[job.id].pop(0))
+            elif action < 0.8 and stage.deadline() is not None:
+                stage.launch()
+            else:
+                stage.collect()
+            assert all(job.output_credit >= 0 for job in jobs)
+    # One at a time, youngest first: each must finish while all the others stay blocked.
+    for job in reversed(jobs):
+        answer = expected(job, digits[job.id])
+        if job.id in aborted:
+            assert tokens(job) == answer[: len(tokens(job))]
+            continue
+        if not stages.notices(job, Finished):
+            job.output_credit = UNBOUNDED
+            for digit in unsent[job.id]:
+                stage.feed(job.id, digit)
+            stage.end(job.id, "stop")
+            stages.drive(stage, seconds=30)
+        assert tokens(job) == answer
+        assert [f.reason for f in stages.notices(job, Finished)] == ["stop" if END in answer else "length"]
+    usage = stage.usage()
+    assert (usage.requests, usage.slots, usage.blocks) == (0, 0, 0)
+
+
+def test_the_next_step_is_launched_before_this_one_is_collected():
+    stage, job = runner(), greedy(0, [5, 6], max_tokens=9)
+    stage.add(job)
+    with torch.inference_mode():
+        while stage.deadline() is not None:
+            stage.launch()
+    assert (stage.usage().steps, tokens(job)) == (2, [])
+    stages.drive(stage)
+    assert tokens(job) == expected(job)
+
+
+def test_a_prefix_is_shared_only_if_its_embeddings_are_the_same():
+    stage, prompt = runner(), list(range(1, 41))
+    for id_, (embedding, hits) in enumerate([(1, 0), (2, 0), (1, 32)]):
+        job = greedy(id_, prompt, embedding)
+        stages.drive(stage, [job])
+        assert (tokens(job), stage.usage().cache_hits) == (expected(job), hits)
+
+
+def test_logits_that_are_not_finite_fail_one_request():
+    stage, jobs = runner(), [greedy(0, [3]), greedy(1, [3], POISON), greedy(2, [4])]
+    stages.drive(stage, jobs)
+    assert [str(error) for error in stages.notices(jobs[1], StageError)] == [
+        "the model's logits are not finite"
+    ]
+    assert [tokens(job) for job in jobs] == [expected(jobs[0]), [], expected(jobs[2])]
+    assert stage.usage().blocks == 0
+
+
+@pytest.mark.parametrize(
+    ("job", "message"),
+    [
+        (greedy(0, [VOCAB]), "outside the model's vocabulary"),
+        (greedy(0, [-2]), "outside the model's vocabulary"),
+        (greedy(0, []), "empty"),
+        (greedy(0, [1] * 128), "128 tokens.*context of 128"),
+        (greedy(0, [1], float("nan")), "finite"),
+        (greedy(0, [1], stop_token_ids=[VOCAB]), "stop_token_ids"),
+    ],
+)
+def test_bad_input_never_reaches_the_device(job, message):
+    stage = runner()
+    with pytest.raises(InvalidRequestError, match=message):
+        stage.add(job)
+    assert stage.deadline() is None and stage.usage().requests == 0
+
+
+def test_stop_ids_min_tokens_and_ignore_eos():
+    stage = runner()
+    # Row 0 alone gives the first id: 0 is the end token, and 1 its runner-up.
+    jobs = [
+        greedy(0, [0]),
+        greedy(1, [0], min_tokens=1, max_tokens=1),
+        greedy(2, [0], ignore_eos=True, max_tokens=3),
+        greedy(3, [7], stop_token_ids=[21]),
+    ]
+    stages.drive(stage, jobs)
+    assert [tokens(job) for job in jobs] == [[0], [1], [0, 0, 0], [7, 21]]
+    endings = [(f.reason, f.stop_reason) for job in jobs for f in stages.notices(job, Finished)]
+    assert endings == [("stop", None), ("length", None), ("length", None), ("stop", 21)]
+
+
+def test_presence_and_frequency_penalties_count_sampled_ids():
+    # The third id would be the third 0: ahead of 1 by one logit, and sampled twice before.
+    settings = [{}, {"presence_penalty": 0.6}, {"frequency_penalty": 0.6}, {"presence_penalty": 1.1}]
+    jobs = [greedy(n, [0], ignore_eos=True, max_tokens=3, **one) for n, one in enumerate(settings)]
+    stages.drive(runner(), jobs)
+    assert [tokens(job) for job in jobs] == [[0, 0, 0], [0, 0, 0], [0, 0, 1], [0, 1, 3]]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_model_len": 129}, "past the model's 128"),
+        ({"max_num_seqs": 8, "max_num_batched_tokens": 4}, "at least 8"),
+    ],
+)
+def test_limits_that_cannot_hold_are_refused(options, message):
+    with pytest.raises(ConfigError, match=message):
+        runner(**options)

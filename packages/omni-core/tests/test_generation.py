@@ -1,0 +1,102 @@
+"""The generation runner under random load, on a model whose sound is the running sum of its codes."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import stages
+from omni_core import StageError
+from omni_core.outputs import Audio, Finished
+from omni_core.runners.frames import Frames, StreamInput
+from omni_core.runners.generation import GenerationRunner, StreamingModel
+from omni_core.stage import UNBOUNDED, Consumed, Job
+
+
+class RunningSum(StreamingModel):
+    codebooks, codebook_size, samples_per_frame, seconds_per_frame = 1, 100, 1, 0.08
+
+    def allocate(self, memory, slots, max_frames):
+        self.sums = memory.zeros("state", (slots, 1), torch.float32)
+        return [self.sums]
+
+    def forward(self, codes, streams):
+        sums = self.sums[streams.slots] * (streams.offsets > 0)[:, None] + codes[..., 0].cumsum(1)
+        self.sums[streams.slots] = sums.gather(1, (streams.lengths - 1).clamp(min=0)[:, None])
+        return sums
+
+
+def runner(**options):
+    return stages.start(lambda context: GenerationRunner(context, RunningSum), **options)
+
+
+def frames(*codes, silent=False):
+    return Frames(np.array(codes, np.int64).reshape(-1, 1), silent)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_state_follows_its_request_through_batches_and_swaps(seed):
+    rng = random.Random(seed)
+    stage = runner(max_num_seqs=rng.randint(1, 3), codec_chunk_frames=rng.choice([1, 5, 16]))
+    if seed % 2:
+        with torch.inference_mode():
+            stage.capture()
+    jobs = [
+        Job(n, StreamInput(rng.choice([None, 0, 3])), has_upstream=True, output_credit=1) for n in range(8)
+    ]
+    primers = {job: rng.choices(range(100), k=rng.choice([0, 21])) for job in jobs}
+    spoken = {job: [] for job in jobs}
+    stages.drive(stage, jobs)
+    for job in jobs:
+        stage.feed(job.id, frames(*primers[job], silent=True))
+    with torch.inference_mode():
+        for _ in range(400):
+            action, job = rng.random(), rng.choice(jobs)
+            if action < 0.4:
+                spoken[job].append(rng.randrange(100))
+                stage.feed(job.id, frames(spoken[job][-1]))
+            elif action < 0.5:
+                job.output_credit += 1
+            elif action < 0.8 and stage.deadline() is not None:
+                stage.launch()
+            else:
+                stage.collect()
+            assert job.output_credit >= 0
+    for job in jobs:
+        job.output_credit = UNBOUNDED
+        stage.end(job.id, "length")
+        stages.drive(stage)
+        chunks = stages.notices(job, Audio)
+        assert [x for chunk in chunks for x in chunk.samples] == list(
+            sum(primers[job]) + np.cumsum(spoken[job])
+        )
+        assert [x for chunk in chunks for x in chunk.codes[:, 0]] == spoken[job]
+        assert sum(notice.count for notice in stages.notices(job, Consumed)) == 1 + len(spoken[job])
+        assert [notice.reason for notice in stages.notices(job, Finished)] == ["length"]
+    usage = stage.usage()
+    assert (usage.requests, usage.slots) == (0, 0) and usage.preemptions
+
+
+@pytest.mark.parametrize(
+    ("first", "sizes"),
+    [(None, [1, 1, 2, 4, 8, 16, 8]), (3, [3, 3, 6, 12, 16]), (0, [16, 16, 8]), (99, [16, 16, 8])],
+)
+def test_chunks_start_small_and_double(first, sizes):
+    stage, job = runner(), Job(0, StreamInput(first), has_upstream=True)
+    stage.add(job)
+    for _ in range(40):
+        stage.feed(0, frames(1))
+        stages.drive(stage)
+    stage.end(0, "stop")
+    stages.drive(stage)
+    assert [len(chunk.samples) for chunk in stages.notices(job, Audio)] == sizes
+
+
+@pytest.mark.parametrize("code", [-1, 100])
+def test_a_code_outside_the_codebook_is_refused(code):
+    stage = runner()
+    stage.add(Job(0, StreamInput(), has_upstream=True))
+    with pytest.raises(StageError, match="below 100"):
+        stage.feed(0, frames(5, code))
+    assert stage.deadline() is None

@@ -1,0 +1,53 @@
+import random
+
+import pytest
+
+from omni_core import ConfigError
+from omni_core.planner import BLOCK_SIZE, Need, plan_memory
+
+
+def talker(**changes):
+    return Need(**{"weights": 1000, "block_bytes": 10, "max_model_len": 1024, "max_num_seqs": 4, **changes})
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_a_plan_fits_and_holds_one_longest_request_in_every_stage(seed):
+    rng = random.Random(seed)
+    needs = {
+        f"stage{n}": Need(
+            weights=rng.randrange(5000),
+            working=rng.randrange(500),
+            slots=rng.randrange(500),
+            block_bytes=rng.choice([0, 7, 64]),
+            max_model_len=rng.randrange(2, 4000),
+            max_num_seqs=rng.randrange(1, 9),
+            may_shrink=rng.random() < 0.7,
+        )
+        for n in range(rng.randrange(1, 4))
+    }
+    fixed = 100 + sum(need.weights + need.working + need.slots for need in needs.values())
+    least = fixed + sum(need.least_blocks * need.block_bytes for need in needs.values())
+    with pytest.raises(ConfigError):
+        plan_memory(needs, least - 1, 100, "x")
+    budget = least + rng.choice([0, 300, 10_000, 10**9])
+    grants = plan_memory(needs, budget, 100, "x")
+    assert fixed + sum(grants[name].blocks * need.block_bytes for name, need in needs.items()) <= budget
+    for name, need in needs.items():
+        if need.block_bytes:
+            assert (
+                min(256, need.max_model_len) <= grants[name].max_model_len <= grants[name].blocks * BLOCK_SIZE
+            )
+            if not need.may_shrink or budget > 10**9:
+                assert grants[name].max_model_len == need.max_model_len
+
+
+def test_a_default_context_shrinks_and_a_cache_stops_at_a_full_batch():
+    assert plan_memory({"a": talker()}, 1400, 0, "x")["a"].max_model_len == 40 * BLOCK_SIZE
+    assert plan_memory({"a": talker()}, 10**9, 0, "x")["a"].blocks == 4 * 64
+
+
+def test_what_does_not_fit_is_told_stage_by_stage():
+    with pytest.raises(ConfigError, match=r"a: weights 2\.00 GiB.*b: weights 1\.00 GiB.*Raise the_setting"):
+        plan_memory({"a": talker(weights=2 << 30), "b": Need(weights=1 << 30)}, 1 << 30, 0, "the_setting")
+    with pytest.raises(ConfigError, match=r"1024 tokens in stage 'a'\. Raise it to 640"):
+        plan_memory({"a": talker(cache_bytes=639, may_shrink=False)}, 10**9, 0, "x")

@@ -1,0 +1,91 @@
+"""Two workers' routers, joined by hand, so that messages can be reordered and lost."""
+
+from collections import defaultdict
+
+import pytest
+
+import stages
+import toy_family
+from omni_core import Deployment, SamplingParams
+from omni_core.messages import FRONT, Abort, Add, Failure, Launch, WireLeg, encode
+from omni_core.outputs import Audio, Finished
+from omni_core.worker.router import Router
+
+
+class Post:
+    def __init__(self):
+        self.boxes = defaultdict(list)
+
+    def connect(self, address):
+        pass
+
+    def send(self, address, body):
+        self.boxes[address].append(body)
+
+
+@pytest.fixture
+def workers(tmp_path):
+    files, deployment, post = (
+        {"model": toy_family.install(tmp_path)},
+        Deployment(shm_threshold_bytes=0),
+        Post(),
+    )
+    pipeline = toy_family.family.pipeline(files, deployment)
+    hosts, made = {"counter": 0, "singer": 1}, []
+    for index, spec in enumerate(pipeline.stages):
+        stage = stages.start(spec)
+        router = Router(
+            Launch(index, 0, 0, "", "", files, deployment, hosts), pipeline, {spec.name: stage}, post
+        )
+        made.append((router, stage))
+
+    def turn(index, *messages):
+        router, stage = made[index]
+        for message in messages:
+            router.receive(message)
+        stages.drive(stage)
+        router.flush()
+        return stage.usage().requests
+
+    return turn, post.boxes, made[0][0]._connector
+
+
+def add(request, count):
+    legs = toy_family.plan(count).legs
+    return Add(
+        request, 0, [WireLeg(leg.stage, encode(leg.input), SamplingParams(), leg.output) for leg in legs]
+    )
+
+
+def from_singer(boxes):
+    return [
+        (request, item)
+        for report in boxes[FRONT]
+        for request, stage, item in report.items
+        if stage == "singer"
+    ]
+
+
+def test_chunks_that_overtake_their_request_wait_for_it(workers):
+    turn, boxes, _ = workers
+    turn(0, add(0, 2))
+    assert turn(1, *boxes[1], add(0, 2)) == 0
+    assert [type(item) for _, item in from_singer(boxes)] == [Audio, Audio, Finished]
+
+
+def test_chunks_of_an_aborted_request_revive_nothing(workers):
+    turn, boxes, _ = workers
+    turn(0, add(0, 2))
+    assert turn(1, add(0, 2), Abort(0), *boxes[1]) == 0
+    assert from_singer(boxes) == []
+
+
+def test_a_lost_chunk_fails_its_request_and_no_other(workers):
+    turn, boxes, connector = workers
+    turn(0, add(0, 2))
+    connector.cleanup(boxes[1][0].key)
+    turn(0, add(1, 1))
+    assert turn(1, add(0, 2), add(1, 1), *boxes[1]) == 0
+    (first, failure), *others = from_singer(boxes)
+    assert first == 0 and isinstance(failure, Failure) and "'counter' was lost" in failure.message
+    assert [(request, type(item)) for request, item in others] == [(1, Audio), (1, Finished)]

@@ -1,0 +1,77 @@
+import pytest
+import torch
+
+from omni_core import InvalidRequestError, SamplingParams
+from omni_core.kernels.draw import draw
+
+DRAWS = 40_000
+PROBABILITIES = torch.tensor([0.05, 0.4, 0.1, 0.25, 0.0, 0.2])
+
+
+def frequencies(filters, seeds, steps, codebook=0):
+    logits, settings = (
+        PROBABILITIES.log().expand(DRAWS, -1),
+        torch.tensor([filters] * DRAWS, dtype=torch.float32),
+    )
+    return draw(logits, settings, seeds, steps, codebook, torch.zeros_like(seeds))
+
+
+def assert_distributed(ids, weights):
+    expected = DRAWS * weights / weights.sum()
+    counts = ids.bincount(minlength=len(weights))
+    assert not counts[expected == 0].any()
+    assert ((counts - expected).abs() <= 4.5 * expected.sqrt()).all()
+
+
+@pytest.mark.parametrize("varying", ["seed", "step"])
+@pytest.mark.parametrize(
+    ("filters", "weights"),
+    [
+        ((1, 0, 1, 0), PROBABILITIES),
+        ((0.5, 0, 1, 0), PROBABILITIES**2),
+        ((1, 3, 1, 0), torch.tensor([0, 0.4, 0, 0.25, 0, 0.2])),
+        ((1, 0, 0.6, 0), torch.tensor([0, 0.4, 0, 0.25, 0, 0])),
+        ((1, 3, 0.75, 0), torch.tensor([0, 0.4, 0, 0.25, 0, 0])),  # Top-p counts within the top k.
+        ((1, 0, 1, 0.2), torch.tensor([0, 0.4, 0.1, 0.25, 0, 0.2])),
+        ((0, 0, 1, 0), torch.tensor([0, 1.0, 0, 0, 0, 0])),
+    ],
+)
+def test_draws_follow_the_distribution(varying, filters, weights):
+    counter, fixed = torch.arange(DRAWS), torch.full((DRAWS,), 7)
+    assert_distributed(
+        frequencies(filters, *((counter, fixed) if varying == "seed" else (fixed, counter))), weights
+    )
+
+
+def test_neighbouring_seeds_steps_and_codebooks_are_independent():
+    seeds, steps, plain = 2 * torch.arange(DRAWS), torch.zeros(DRAWS, dtype=torch.int64), (1, 0, 1, 0)
+    first = frequencies(plain, seeds, steps)
+    for other in (
+        frequencies(plain, seeds + 1, steps),
+        frequencies(plain, seeds, steps + 1),
+        frequencies(plain, seeds, steps, codebook=1),
+    ):
+        assert_distributed(6 * first + other, PROBABILITIES.outer(PROBABILITIES).flatten())
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"temperature": -1},
+        {"temperature": float("nan")},
+        {"temperature": "hot"},
+        {"top_p": 0},
+        {"top_k": -2},
+        {"max_tokens": 0},
+        {"min_tokens": 17},
+        {"seed": 2**63},
+        {"repetition_penalty": 0},
+        {"stop": [""]},
+        {"n": 2},
+        {"logprobs": 1},
+    ],
+    ids=str,
+)
+def test_a_bad_setting_is_refused_by_name(bad):
+    with pytest.raises(InvalidRequestError, match=next(iter(bad))):
+        SamplingParams(**bad).checked()
