@@ -68,7 +68,7 @@ def test_neighbouring_seeds_steps_and_codebooks_are_independent():
         {"repetition_penalty": 0},
         {"stop": [""]},
         {"n": 2},
-        {"logprobs": 1},
+        {"logprobs": 21},
     ],
     ids=str,
 )

@@ -1,6 +1,6 @@
 """Where and within what limits a pipeline runs. Fronts translate their dialects into this."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -20,6 +20,11 @@ class StageOptions(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fie
     """Whether the stage gets a worker of its own. Otherwise a device's stages share one."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
+    engine: Literal["auto", "native", "vllm"] = "auto"
+    """What runs a thinker. "auto" is vLLM only if one of the next three settings needs it."""
+    tensor_parallel_size: Count = 1
+    quantization: str | None = None
+    kv_cache_dtype: str = "auto"
     enforce_eager: bool = False
     max_num_seqs: Annotated[int, msgspec.Meta(ge=1, le=4096)] | None = None
     max_model_len: Annotated[int, msgspec.Meta(ge=2)] | None = None
@@ -46,6 +51,13 @@ class Deployment(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_field
     """The share of each GPU that all stages on it may use together."""
     cpu_memory_bytes: Count | None = None
     """The same for stages on the CPU. None is three quarters of the machine's memory."""
+    output_modalities: tuple[Literal["text", "audio"], ...] | None = None
+    """What the engine must be able to make. Stages that only serve the others are not loaded."""
+    limit_mm_per_prompt: dict[Literal["audio", "image", "video"], Annotated[int, msgspec.Meta(ge=0)]] = {}
+    mm_processor_kwargs: dict[str, Any] = {}
+    """Defaults for each request's."""
+    mm_processor_cache_gb: Annotated[float, msgspec.Meta(ge=0)] = 1.0
+    """The bound on each cache of processed or encoded media."""
     connector: str = "shm"
     shm_threshold_bytes: Annotated[int, msgspec.Meta(ge=0)] = 65536
     tts_max_instructions_length: Count = 500

@@ -5,9 +5,17 @@ from typing import Literal
 import msgspec
 import numpy as np
 
-__all__ = ["Audio", "FinishReason", "Finished", "Output", "Text"]
+__all__ = ["Audio", "FinishReason", "Finished", "Logprobs", "Output", "Text"]
 
 FinishReason = Literal["stop", "length"]
+
+
+class Logprobs(msgspec.Struct, array_like=True):
+    """The model's own log-probabilities at one step, before penalties, temperature and filters."""
+
+    chosen: float
+    top: list[tuple[int, float]]
+    """The likeliest ids, best first: as many as `SamplingParams.logprobs`."""
 
 
 class Text(msgspec.Struct, tag=True, array_like=True):
@@ -15,6 +23,8 @@ class Text(msgspec.Struct, tag=True, array_like=True):
 
     text: str
     token_ids: list[int] = []
+    logprobs: list[Logprobs] = []
+    """One for each token, if they were asked for."""
 
 
 class Audio(msgspec.Struct, tag=True, array_like=True):

@@ -7,7 +7,7 @@ import numpy as np
 
 from omni_core.sampling import SamplingParams
 
-__all__ = ["Clip", "Leg", "Message", "Modality", "Plan", "Request", "Speech"]
+__all__ = ["Clip", "Leg", "Message", "Modality", "Part", "Picture", "Plan", "Request", "Speech", "ToolCall", "Video"]
 
 Modality = Literal["text", "audio"]
 
@@ -23,9 +23,37 @@ class Clip(msgspec.Struct):
         return len(self.samples) / self.rate
 
 
+class Picture(msgspec.Struct):
+    """RGB uint8 `[height, width, 3]`."""
+
+    pixels: np.ndarray
+
+
+class Video(msgspec.Struct):
+    frames: np.ndarray
+    """RGB uint8 `[frames, height, width, 3]`."""
+    fps: float = 2.0
+    """The rate of `frames`, not of the file they were sampled from."""
+    sound: Clip | None = None
+
+
+class Part(msgspec.Struct):
+    """A piece of a message. The n-th part of a media type stands for the request's n-th item of that type."""
+
+    type: Literal["text", "audio", "image", "video"]
+    text: str = ""
+
+
+class ToolCall(msgspec.Struct):
+    name: str
+    arguments: str
+    """JSON text."""
+
+
 class Message(msgspec.Struct):
-    role: Literal["system", "user", "assistant"]
-    content: str
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str | list[Part]
+    tool_calls: list[ToolCall] = []
 
 
 class Speech(msgspec.Struct, kw_only=True):
@@ -49,7 +77,7 @@ class Request(msgspec.Struct, kw_only=True):
     """One request, free of any dialect. A processor refuses every field it cannot honour.
 
     With `speech`, that text is read aloud. Otherwise the model answers `messages`, `prompt`
-    or `prompt_token_ids` (the last two with the chat template applied), and `audio`.
+    or `prompt_token_ids` (the last two with the chat template applied), and the media.
     """
 
     sampling: list[SamplingParams]
@@ -59,6 +87,13 @@ class Request(msgspec.Struct, kw_only=True):
     prompt_token_ids: list[int] | None = None
     messages: list[Message] | None = None
     audio: list[Clip] = []
+    images: list[Picture] = []
+    videos: list[Video] = []
+    mm_processor_kwargs: dict[str, Any] = {}
+    tools: list[dict[str, Any]] = []
+    """Functions the model may call, in OpenAI's JSON form."""
+    voice: str | None = None
+    """Who speaks the answer."""
     modalities: list[Modality] | None = None
     """None asks for all that the pipeline makes."""
 

@@ -11,6 +11,7 @@ from omni_core.errors import InvalidRequestError
 __all__ = ["SamplingParams"]
 
 MAX_STOPS = 16
+MAX_LOGPROBS = 20
 
 
 class SamplingParams(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -68,7 +69,7 @@ class SamplingParams(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
                 f"at most {MAX_STOPS} strings of 1 to 256 characters",
             ),
             ("stop_token_ids", len(p.stop_token_ids or ()) <= MAX_STOPS, f"at most {MAX_STOPS} ids"),
-            ("logprobs", p.logprobs is None, "None: this release returns no logprobs"),
+            ("logprobs", 0 <= (p.logprobs or 0) <= MAX_LOGPROBS, f"None, or from 0 to {MAX_LOGPROBS}"),
             ("n", p.n == 1, "1: send the prompt once for each sample"),
         ]
         for name, holds, rule in rules:

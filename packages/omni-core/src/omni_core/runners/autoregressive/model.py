@@ -26,6 +26,13 @@ class Shape:
     id_limits: tuple[int, ...]
     """For each id of a row, the size of the table it indexes."""
     codebooks: int = 1
+    embedding_width: int = 0
+    """Of a row's ready-made embedding, if that is not `hidden`."""
+    state_width: int = 0
+    """Of the states that `step` gives for a later stage; 0 for none. They are cached with the KV blocks."""
+    rotary_axes: int = 1
+    """1, or 3 for time, height and width."""
+    gives_logprobs: bool = False
     max_positions: int
     default_max_model_len: int = 8192
     seconds_per_step: float
@@ -37,7 +44,7 @@ Draw = Callable[[torch.Tensor, int], torch.Tensor]
 
 
 class AutoregressiveModel(nn.Module, ABC):
-    """The three tensor methods are captured in CUDA graphs: static shapes, no reads by the host."""
+    """The tensor methods are captured in CUDA graphs: static shapes, no reads by the host."""
 
     shape: Shape
 
@@ -49,6 +56,14 @@ class AutoregressiveModel(nn.Module, ABC):
     def forward(self, x: torch.Tensor, layout: Layout, cache: torch.Tensor) -> torch.Tensor:
         """`[tokens, hidden]` to the final normed states, with `cache` as
         `[layers, 2, positions, kv_heads, head_dim]`."""
+
+    def step(
+        self, ids: torch.Tensor, embeddings: torch.Tensor, layout: Layout, cache: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The final normed states, and those for a later stage. `embeddings` is zero where a row has
+        none. A model that does more with them than add them overrides this."""
+        hidden = self(self.embed(ids) + embeddings, layout, cache)
+        return hidden, hidden
 
     @abstractmethod
     def sample(self, hidden: torch.Tensor, draw: Draw) -> torch.Tensor:

@@ -6,12 +6,13 @@ step before sampled; the rest come from the request's `Script`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from omni_core.outputs import Logprobs
 from omni_core.stage import Job
 
 __all__ = ["Feed", "Filter", "Rows", "Script"]
@@ -22,7 +23,13 @@ class Rows:
     ids: np.ndarray
     """Integers `[rows, len(id_limits)]`."""
     embeddings: dict[int, np.ndarray] = field(default_factory=dict)
-    """Float32 `[hidden]`, by row."""
+    """Float32 `[Shape.embedding_width]`, by row."""
+    digests: dict[int, bytes] = field(default_factory=dict)
+    """By row: what identifies its embedding, where that is cheaper to hash than the numbers."""
+    positions: np.ndarray | None = None
+    """For a model with three rotary axes: `[rows, 3]`. None is each row's number on every axis."""
+    next_position: float | None = None
+    """Of the first generated row, on every axis. None is one past the largest of `positions`."""
 
 
 class Feed(NamedTuple):
@@ -48,6 +55,12 @@ class Script(ABC):
     """Ids that the repetition penalty counts as seen from the start."""
     residual_filter = Filter(0.0, 0, 1.0)
     """How codebooks after the first are sampled."""
+    state_rows: Container[int] = ()
+    """The rows whose states `states` is given. A `range` may reach past the prompt."""
+    limit = 0
+    """Set by the runner once the prompt is known: the most samples that `emit` will be given."""
+    logprobs: Logprobs | None = None
+    """Set by the runner before each `emit`, if the request asked for them."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -62,6 +75,11 @@ class Script(ABC):
     def feed(self, step: int) -> Feed | None:
         """What goes in beside sample number `step`, or None while that has not arrived."""
         return Feed()
+
+    def states(self, states: np.ndarray) -> None:
+        """Take float32 `[rows, Shape.state_width]` for the next of `state_rows`: each row once, in
+        order, and before the `emit` of any sample that was drawn after it."""
+        raise NotImplementedError
 
     @abstractmethod
     def emit(self, codes: np.ndarray, is_stop: bool) -> str | None:
