@@ -18,7 +18,7 @@ from omni_core.runners.autoregressive.runner import AutoregressiveRunner
 from omni_core.runners.autoregressive.script import Feed, Rows, Script
 from omni_core.stage import UNBOUNDED, Job
 
-VOCAB, END, POISON, BLOCK_BYTES = 61, 0, 1e6, 16 * 2 * 4
+VOCAB, END, POISON, BLOCK_BYTES = 61, 0, 1e6, 16 * 3 * 4
 
 
 class Checksum(AutoregressiveModel):
@@ -32,13 +32,16 @@ class Checksum(AutoregressiveModel):
         id_limits=(VOCAB, 10),
         max_positions=128,
         seconds_per_step=0.1,
+        state_width=1,
+        rotary_axes=3,
+        gives_logprobs=True,
     )
 
     def embed(self, ids):
         return ids.sum(1, keepdim=True).float()
 
     def forward(self, x, layout, cache):
-        cache[0, 0, layout.cache_rows, 0] = x
+        cache[0, 0, layout.cache_rows, 0] = x + layout.rotary[:, :1] - layout.positions[:, None]
         out = torch.zeros_like(x)
         for tokens, rows, visible in layout.gathers:
             past = cache[0, 0, rows, 0, 0] * torch.arange(1, rows.shape[1] + 1)
@@ -53,12 +56,13 @@ class Checksum(AutoregressiveModel):
 class Fed(Script):
     """Its input is a prompt and an embedding for row 0; a digit for each step arrives late, if at all."""
 
-    eos_ids = (END,)
+    eos_ids, state_rows = (END,), range(1, 128, 2)
 
     def __init__(self, job):
         super().__init__(job)
         prompt, embedding = job.input
         self.prompt = Rows(np.array([[id_, 0] for id_ in prompt]), {0: np.array([embedding], np.float32)})
+        self.prompt.positions = np.arange(len(prompt))[:, None].repeat(3, 1) + job.priority
         self.digits, self.closed = [], not job.has_upstream
 
     def receive(self, payload):
@@ -70,21 +74,29 @@ class Fed(Script):
     def feed(self, step):
         return Feed((self.digits[step],)) if step < len(self.digits) else Feed((0,)) if self.closed else None
 
+    def states(self, states):
+        self.job.outbox.append((self.job, states[:, 0]))
+
     def emit(self, codes, is_stop):
-        self.job.output(Text("", codes.tolist()))
+        self.job.output(Text("", codes.tolist(), [self.logprobs]))
 
 
 def runner(**options):
     return stages.start(lambda context: AutoregressiveRunner(context, Checksum, Fed), **options)
 
 
-def expected(job, digits=()):
+def checksums(job, rows):
+    """The job's priority doubles as a shift of its rotary positions, which the model adds to each row."""
+    return np.cumsum([(value + job.priority) * n for n, value in enumerate(rows, 1)]).tolist()
+
+
+def expected(job, digits=(), states=False):
     prompt, embedding = job.input
     rows, out, digits = [prompt[0] + embedding, *prompt[1:]], [], iter(digits)
     while len(out) < min(job.sampling.max_tokens, 128 - len(prompt)) and END not in out:
-        out.append(sum(value * n for n, value in enumerate(rows, 1)) % VOCAB)
+        out.append(checksums(job, rows)[-1] % VOCAB)
         rows.append(out[-1] + next(digits, 0))
-    return out
+    return checksums(job, rows[:-1])[1::2] if states else out
 
 
 def tokens(job):
@@ -155,6 +167,8 @@ def test_every_request_gets_its_own_answer_whatever_else_happens(seed):
             stage.end(job.id, "stop")
             stages.drive(stage, seconds=30)
         assert tokens(job) == answer
+        states = [state for chunk in stages.notices(job, np.ndarray) for state in chunk]
+        assert states == expected(job, digits[job.id], states=True)
         assert [f.reason for f in stages.notices(job, Finished)] == ["stop" if END in answer else "length"]
     usage = stage.usage()
     assert (usage.requests, usage.slots, usage.blocks) == (0, 0, 0)
@@ -177,6 +191,19 @@ def test_a_prefix_is_shared_only_if_its_embeddings_are_the_same():
         job = greedy(id_, prompt, embedding)
         stages.drive(stage, [job])
         assert (tokens(job), stage.usage().cache_hits) == (expected(job), hits)
+
+
+def test_logprobs_are_the_models_own():
+    jobs = [
+        greedy(0, [0], logprobs=2, min_tokens=1, max_tokens=1),
+        greedy(1, [0]),
+        greedy(2, [60], logprobs=0),
+    ]
+    stages.drive(runner(), jobs)
+    masked, unasked, plain = (stages.notices(job, Text)[0].logprobs[0] for job in jobs)
+    best = pytest.approx(np.log(1 - 1 / np.e), abs=1e-5)
+    assert [id_ for id_, _ in masked.top] == [0, 1] and masked.top[0][1] == best and masked.chosen + 1 == best
+    assert unasked is None and (plain.chosen, plain.top) == (best, [])
 
 
 def test_logits_that_are_not_finite_fail_one_request():

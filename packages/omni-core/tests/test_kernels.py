@@ -14,6 +14,7 @@ pytest.importorskip("triton")
 from omni_core.kernels.attention import attend, rotate_and_store  # noqa: E402
 from omni_core.kernels.conv import carry, convolve  # noqa: E402
 from omni_core.kernels.draw import draw  # noqa: E402
+from omni_core.kernels.experts import mix_experts  # noqa: E402
 from omni_core.kernels.gate import silu_gate  # noqa: E402
 from omni_core.kernels.layout import Layout, Streams  # noqa: E402
 
@@ -59,6 +60,8 @@ def test_rotate_and_store(dtype, size, normed):
     qkv = torch.randn(4, 4 + 2 * 2, size, dtype=dtype)
     norms = torch.randn(2, size, dtype=dtype) if normed else None
     frequencies = torch.rand(size // 2)
+    if not normed:
+        layout.rotary, frequencies = 50 * torch.rand(4, 3), torch.rand(3, size // 2)
     caches = torch.zeros(2, 2, 160, 2, size, dtype=dtype)
     expected = rotate_and_store.plain(qkv, norms, 1e-6, frequencies, layout, caches[0])
     assert_near(rotate_and_store.triton(qkv, norms, 1e-6, frequencies, layout, caches[1]), expected)
@@ -93,19 +96,36 @@ def test_attention_matches_the_definition_and_reads_no_other_row(
         assert_near(function(torch.stack(queries), layout, cache), torch.stack(expected))
 
 
+@pytest.mark.parametrize(
+    ("tokens", "normalize"), [(1, True), (50, False), (300, True)][: 3 if DEVICE == "cuda" else 2]
+)
+def test_experts_match_the_definition_beside_a_broken_row(dtype, tokens, normalize):
+    x, logits = torch.randn(tokens + 1, 72, dtype=dtype), torch.rand(tokens + 1, 6).argsort().to(dtype)
+    gate_up, down = torch.randn(6, 80, 72, dtype=dtype) / 8, torch.randn(6, 72, 40, dtype=dtype) / 6
+    weights, chosen = logits.float().softmax(-1).topk(3)
+    weights = weights / weights.sum(-1, keepdim=True) if normalize else weights
+    gate, up = torch.einsum("tkwh,th->tkw", gate_up[chosen].float(), x.float()).chunk(2, -1)
+    expected = torch.einsum("tkhw,tkw,tk->th", down[chosen].float(), gate * gate.sigmoid() * up, weights)
+    x[-1] = logits[-1] = torch.nan
+    for function in (mix_experts.plain, mix_experts.triton):
+        assert_near(function(x, logits, gate_up, down, 3, normalize)[:-1], expected[:-1].to(dtype))
+
+
 def test_silu_gate(dtype):
     x = torch.randn(3, 2 * 1100, dtype=dtype)
     assert_near(silu_gate.triton(x), silu_gate.plain(x))
 
 
-@pytest.mark.parametrize(("tail", "activated"), [(1, False), (54, True)])
-def test_carry(dtype, tail, activated):
+@pytest.mark.parametrize(("tail", "activated", "start"), [(1, False, 0), (54, True, 0), (18, True, 57)])
+def test_carry(dtype, tail, activated, start):
     streams = Streams(*torch.tensor([[2, 0, 3], [0, 5, 9], [4, 1, 3]]), 4)
     x, snake = torch.randn(3, 40, 48, dtype=dtype), torch.rand(2, 48) if activated else None
     tails = torch.randn(4, tail, 48, dtype=dtype)
     tails[2] = torch.nan  # What the slot's last owner left must not reach a new one.
     others = tails.clone()
-    assert_near(carry.triton(x, snake, others, streams), carry.plain(x, snake, tails, streams))
+    joined = carry.plain(x, snake, tails, streams, start)
+    assert_near(carry.triton(x, snake, others, streams, start), joined)
+    assert (joined[:, tail:] == 0).all(2).sum(1).tolist() == ([40, 7, 0] if start else [0, 0, 0])
     assert_near(others, tails)
 
 

@@ -19,13 +19,15 @@ def rotate_and_store(
     """Normalize and rotate queries and keys, cache keys and values, and return the queries.
 
     `qkv` is `[tokens, heads + 2 * kv_heads, head_dim]`, `norms` the query and key weights
-    `[2, head_dim]`, and `frequencies` float32 `[head_dim / 2]`.
+    `[2, head_dim]`, and `frequencies` float32 `[head_dim / 2]`. With `layout.rotary` they are
+    `[3, head_dim / 2]`, each zero on all axes but its own.
     """
     kv_heads, size = cache.shape[2:]
     q, k, v = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
     if norms is not None:
         q, k = F.rms_norm(q, (size,), norms[0], eps), F.rms_norm(k, (size,), norms[1], eps)
-    angles = layout.positions[:, None, None] * frequencies
+    positions = layout.positions[:, None] if layout.rotary is None else layout.rotary
+    angles = (positions[:, :, None] * frequencies).sum(1, keepdim=True)
     cos, sin = angles.cos().to(qkv.dtype), angles.sin().to(qkv.dtype)
 
     def rotate(x: torch.Tensor) -> torch.Tensor:

@@ -17,6 +17,7 @@ def _rotate_and_store(
     keys: tl.tensor,
     values: tl.tensor,
     eps: float,
+    AXES: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -35,7 +36,10 @@ def _rotate_and_store(
             weights = norms + tl.where(head < HEADS, 0, SIZE) + i
             low *= scale * tl.load(weights, inside, 0.0).to(tl.float32)
             high *= scale * tl.load(weights + SIZE // 2, inside, 0.0).to(tl.float32)
-        angles = tl.load(positions + token).to(tl.float32) * tl.load(frequencies + i, inside, 0.0)
+        angles = tl.zeros([HALF], tl.float32)
+        for axis in tl.static_range(AXES):
+            position = tl.load(positions + token * AXES + axis).to(tl.float32)
+            angles += position * tl.load(frequencies + axis * (SIZE // 2) + i, inside, 0.0)
         cos, sin = tl.cos(angles), tl.sin(angles)
         low, high = low * cos - high * sin, high * cos + low * sin
     if head < HEADS:
@@ -60,9 +64,10 @@ def rotate_and_store(
     kv_heads = cache.shape[2]
     heads = all_heads - 2 * kv_heads
     out = qkv.new_empty(tokens, heads, size)
+    positions, axes = (layout.positions, 1) if layout.rotary is None else (layout.rotary, 3)
     _rotate_and_store[tokens, all_heads](
-        *(qkv, out, norms, frequencies, layout.positions, layout.cache_rows, cache[0], cache[1], eps),
-        *(heads, kv_heads, size, triton.next_power_of_2(size // 2)),
+        *(qkv, out, norms, frequencies, positions, layout.cache_rows, cache[0], cache[1], eps),
+        *(axes, heads, kv_heads, size, triton.next_power_of_2(size // 2)),
         num_warps=1,
     )
     return out

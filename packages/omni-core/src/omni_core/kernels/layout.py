@@ -20,7 +20,7 @@ class Gather(NamedTuple):
 
 @dataclass
 class Layout:
-    """A packed batch of tokens over a paged KV cache. All tensors are contiguous int64.
+    """A packed batch of tokens over a paged KV cache. Tensors are contiguous, and int64 unless stated.
 
     A tile is a run of one sequence's tokens: one token when decoding, a piece of a prompt otherwise.
     """
@@ -37,6 +37,8 @@ class Layout:
     """The most tokens in a tile."""
     window: int = 0
     """How many positions a token sees, itself included; 0 for all."""
+    rotary: torch.Tensor | None = None
+    """Float32 `[tokens, 3]`: time, height and width, for a model that rotates by those, not `positions`."""
 
     @cached_property
     def gathers(self) -> list[Gather]:

@@ -9,8 +9,11 @@ class Rope(msgspec.Struct):
     """Only plain rotary positions are implemented, so a config that asks for scaling does not decode."""
 
     rope_type: Literal["default"] = "default"
-    type: Literal["default"] = "default"
+    type: Literal["default", "mrope"] = "default"
     rope_theta: float | None = None
+    mrope_section: tuple[int, int, int] | None = None
+    """How many frequencies turn with time, height and width."""
+    interleaved: bool = False
 
 
 class DecoderConfig(msgspec.Struct, kw_only=True):
@@ -33,5 +36,26 @@ class DecoderConfig(msgspec.Struct, kw_only=True):
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     @property
+    def sections(self) -> tuple[int, int, int] | None:
+        rope = self.rope_parameters or self.rope_scaling
+        return rope.mrope_section if rope else None
+
+    @property
     def theta(self) -> float:
         return (self.rope_parameters and self.rope_parameters.rope_theta) or self.rope_theta
+
+
+class MoeConfig(DecoderConfig, kw_only=True):
+    num_experts: int = 0
+    num_local_experts: int = 0
+    """The name that Transformers 5 saves `num_experts` under for some models."""
+    num_experts_per_tok: int = 0
+    moe_intermediate_size: int = 0
+    norm_topk_prob: bool = False
+    shared_expert_intermediate_size: int = 0
+    decoder_sparse_step: int = 1
+    mlp_only_layers: tuple[int, ...] = ()
+
+    @property
+    def experts(self) -> int:
+        return self.num_experts or self.num_local_experts

@@ -1,11 +1,13 @@
 """The Llama, Qwen2 and Qwen3 decoder, over a packed batch `[tokens, hidden]` and a paged KV cache."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal
 
 import torch
 from torch import nn
 from torch.nn import functional as F
 
+from omni_core.errors import ConfigError
 from omni_core.kernels.attention import attend, rotate_and_store
 from omni_core.kernels.gate import silu_gate
 from omni_core.kernels.layout import Layout
@@ -60,10 +62,10 @@ class Attention(nn.Module):
 class GatedMLP(nn.Module):
     """Gives the gated activations. The layer applies `down_proj`, together with the residual sum."""
 
-    def __init__(self, config: DecoderConfig) -> None:
+    def __init__(self, hidden: int, width: int) -> None:
         super().__init__()
-        self.gate_up = parameter(2 * config.intermediate_size, config.hidden_size)
-        self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=False)
+        self.gate_up = parameter(2 * width, hidden)
+        self.down_proj = nn.Linear(width, hidden, bias=False)
 
     def stored(self) -> dict[str, torch.Tensor]:
         return dict(zip(("gate_proj.weight", "up_proj.weight"), self.gate_up.chunk(2), strict=True))
@@ -73,12 +75,14 @@ class GatedMLP(nn.Module):
 
 
 class Layer(nn.Module):
-    def __init__(self, config: DecoderConfig, qk_norm: bool, qkv_bias: bool, scaled: bool) -> None:
+    def __init__(
+        self, config: DecoderConfig, qk_norm: bool, qkv_bias: bool, scaled: bool, mlp: nn.Module | None
+    ) -> None:
         super().__init__()
         self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.self_attn = Attention(config, qk_norm, qkv_bias)
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.mlp = GatedMLP(config)
+        self.mlp = mlp or GatedMLP(config.hidden_size, config.intermediate_size)
         self.scales = parameter(2, config.hidden_size) if scaled else None
 
     def stored(self) -> dict[str, torch.Tensor]:
@@ -90,10 +94,13 @@ class Layer(nn.Module):
         self, x: torch.Tensor, frequencies: torch.Tensor, layout: Layout, cache: torch.Tensor
     ) -> None:
         """Updates `x` in place."""
-        self._add(
-            x, self.self_attn(self.input_layernorm(x), frequencies, layout, cache), self.self_attn.o_proj, 0
-        )
-        self._add(x, self.mlp(self.post_attention_layernorm(x)), self.mlp.down_proj, 1)
+        heads = self.self_attn(self.input_layernorm(x), frequencies, layout, cache)
+        self._add(x, heads, self.self_attn.o_proj, 0)
+        branch = self.mlp(self.post_attention_layernorm(x))
+        if isinstance(self.mlp, GatedMLP):
+            self._add(x, branch, self.mlp.down_proj, 1)
+        else:
+            x += branch
 
     def _add(self, x: torch.Tensor, branch: torch.Tensor, projection: nn.Linear, which: int) -> None:
         if self.scales is None:
@@ -103,25 +110,54 @@ class Layer(nn.Module):
 
 
 class Decoder(nn.Module):
+    """`axes` says how three rotary axes share the frequencies; `mlp` gives the layers that are sparse."""
+
     frequencies: torch.Tensor
 
     def __init__(
-        self, config: DecoderConfig, qk_norm: bool = False, qkv_bias: bool = False, layer_scale: bool = False
+        self,
+        config: DecoderConfig,
+        qk_norm: bool = False,
+        qkv_bias: bool = False,
+        layer_scale: bool = False,
+        axes: Literal["interleaved", "blocks"] | None = None,
+        mlp: Callable[[int], nn.Module | None] | None = None,
     ) -> None:
         super().__init__()
-        self.theta = config.theta
+        self.theta, self.axes, self.sections = config.theta, axes, config.sections
+        half = config.head_size // 2
+        if axes and (self.sections is None or (axes == "blocks" and sum(self.sections) != half)):
+            raise ConfigError(f"config.json needs an mrope_section of three numbers that add up to {half}.")
         self.layers = nn.ModuleList(
-            Layer(config, qk_norm, qkv_bias, layer_scale) for _ in range(config.num_hidden_layers)
+            Layer(config, qk_norm, qkv_bias, layer_scale, mlp(n) if mlp else None)
+            for n in range(config.num_hidden_layers)
         )
         self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.register_buffer("frequencies", torch.empty(config.head_size // 2), persistent=False)
+        self.register_buffer("frequencies", torch.empty((3, half) if axes else half), persistent=False)
 
     def derive(self) -> None:
-        half = len(self.frequencies)
-        self.frequencies.copy_(1.0 / self.theta ** (torch.arange(half) / half))
+        half = self.frequencies.shape[-1]
+        number = torch.arange(half)
+        frequencies = 1.0 / self.theta ** (number / half)
+        if self.axes:
+            sections = torch.tensor(self.sections)
+            if self.axes == "blocks":
+                axis = torch.arange(3).repeat_interleave(sections)
+            else:
+                axis = torch.where(number // 3 < sections[number % 3], number % 3, 0)
+            frequencies = frequencies * (axis == torch.arange(3)[:, None])
+        self.frequencies.copy_(frequencies)
 
-    def forward(self, x: torch.Tensor, layout: Layout, cache: torch.Tensor) -> torch.Tensor:
+    def forward(
+        self,
+        x: torch.Tensor,
+        layout: Layout,
+        cache: torch.Tensor,
+        after_layer: Callable[[int, torch.Tensor], None] | None = None,
+    ) -> torch.Tensor:
         """The final normed states. `x` is overwritten; `cache` is `[layers, 2, rows, kv_heads, head_dim]`."""
-        for layer, own_cache in zip(self.layers, cache, strict=True):
+        for number, (layer, own_cache) in enumerate(zip(self.layers, cache, strict=True)):
             layer(x, self.frequencies, layout, own_cache)
+            if after_layer:
+                after_layer(number, x)
         return self.norm(x)

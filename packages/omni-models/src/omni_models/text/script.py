@@ -53,6 +53,7 @@ class ThinkerScript(Script):
         self._detokenizer = Detokenizer(self._vocabulary, self.job.sampling, ids)
 
     def _pass_on(self, text: str, tokens: list[int]) -> None:
-        self.job.output(Text(text if self.job.sampling.detokenize else "", tokens))
+        logprobs = [self.logprobs] if tokens and self.logprobs else []
+        self.job.output(Text(text if self.job.sampling.detokenize else "", tokens, logprobs))
         if text:
             self.job.send(Words(text))

@@ -9,12 +9,12 @@ import numpy as np
 
 from omni_core.device import Download
 from omni_core.errors import ConfigError, StageError
-from omni_core.outputs import FinishReason
+from omni_core.outputs import FinishReason, Logprobs
 from omni_core.planner import BLOCK_SIZE, Grant, Need
 from omni_core.runners.autoregressive.model import AutoregressiveModel, Script
 from omni_core.runners.autoregressive.scheduler import Scheduler
 from omni_core.runners.autoregressive.sequence import Sequence
-from omni_core.runners.autoregressive.step import Step
+from omni_core.runners.autoregressive.step import Launched, Step
 from omni_core.stage import Job, StageContext, Usage
 
 __all__ = ["AutoregressiveRunner"]
@@ -29,7 +29,7 @@ class AutoregressiveRunner:
         self._options, self._device, self._load, self._script = context.options, context.device, load, script
         self._seeds = random.Random(context.options.seed)
         self._sequences: dict[int, Sequence] = {}
-        self._in_flight: deque[tuple[list[Sequence], Download]] = deque()
+        self._in_flight: deque[tuple[Launched, Download]] = deque()
         self._steps = 0
 
     def load(self) -> Need:
@@ -39,7 +39,9 @@ class AutoregressiveRunner:
             self.step = Step(self.model, self._device, self._slots, self._max_tokens, max_model_len)
             working = self.step.measure()
         shape, allocated = self.model.shape, self._device.memory.allocated
-        token_bytes = shape.layers * 2 * shape.kv_heads * shape.head_dim * self._device.dtype.itemsize
+        token_bytes = (
+            shape.layers * 2 * shape.kv_heads * shape.head_dim + shape.state_width
+        ) * self._device.dtype.itemsize
         return Need(
             weights=allocated["weights"],
             working=working,
@@ -86,30 +88,26 @@ class AutoregressiveRunner:
     def launch(self) -> None:
         batch = self._scheduler.schedule()
         with self._device.stream():
-            download = self.step.launch(batch)
+            launched = self.step.launch(batch)
         self._scheduler.advance(batch)
         self._steps += 1
-        if download is None:
-            return
-        sampled = [work.sequence for work in batch.work if work.samples]
-        self._in_flight.append((sampled, download))
-        for sequence in sampled:
-            try:
-                sequence.pull()
-            except Exception as error:
-                self._fail(sequence, error)
+        if launched.last:
+            self._in_flight.append((launched, launched.last))
+        for sequence in launched.sequences:
+            self._guarded(Sequence.pull, sequence)
 
     def collect(self) -> bool:
         while self._in_flight and self._in_flight[0][1].ready():
-            sequences, download = self._in_flight.popleft()
-            rows = download.array()
-            for sequence, codes, (*sample, fault) in zip(sequences, rows[:, :-1], rows.tolist(), strict=True):
-                # A request that has ended may have run one step too many.
-                if sequence.job.id in self._sequences:
-                    try:
-                        self._report(sequence, codes, tuple(sample), fault)
-                    except Exception as error:
-                        self._fail(sequence, error)
+            launched, _ = self._in_flight.popleft()
+            if launched.states:
+                states = launched.states.array()
+                for sequence, span in launched.readers:
+                    self._guarded(lambda one, rows: one.script.states(rows), sequence, states[span])
+            if launched.samples:
+                samples = launched.samples.array()
+                logprobs = launched.logprobs.array().tolist() if launched.logprobs else [[]] * len(samples)
+                for sequence, *results in zip(launched.sequences, samples, logprobs, strict=True):
+                    self._guarded(self._report, sequence, *results)
         return bool(self._in_flight)
 
     def reset_cache(self) -> None:
@@ -144,23 +142,32 @@ class AutoregressiveRunner:
             )
         return max_model_len
 
-    def _report(self, sequence: Sequence, codes: np.ndarray, sample: tuple[int, ...], fault: int) -> None:
+    def _report(self, sequence: Sequence, row: np.ndarray, logprobs: list[float]) -> None:
+        *sample, fault = row.tolist()
         if fault:
             raise StageError("the model's logits are not finite")
+        script, job = sequence.script, sequence.job
         sequence.in_flight -= 1
-        sequence.samples.append(sample)
-        sequence.job.made(self.model.shape.seconds_per_step)
+        sequence.samples.append(tuple(sample))
+        job.made(self.model.shape.seconds_per_step)
+        if job.sampling.logprobs is not None:
+            top = zip(map(int, logprobs[1 + len(logprobs) // 2 :]), logprobs[1:], strict=False)
+            script.logprobs = Logprobs(logprobs[0], list(top)[: job.sampling.logprobs])
         is_stop = sample[0] in sequence.stop_ids
-        matched = sequence.script.emit(codes, is_stop)
+        matched = script.emit(row[:-1], is_stop)
         stopped = is_stop or matched is not None
         if stopped or len(sequence.samples) == sequence.limit:
-            sequence.script.flush()
-            self.abort(sequence.job.id)
-            stop = sample[0] if is_stop and sample[0] not in sequence.script.eos_ids else matched
-            sequence.job.finish(
-                "stop" if stopped else "length", stop, len(sequence.prompt), len(sequence.samples)
-            )
+            script.flush()
+            self.abort(job.id)
+            stop = sample[0] if is_stop and sample[0] not in script.eos_ids else matched
+            job.finish("stop" if stopped else "length", stop, len(sequence.prompt), len(sequence.samples))
 
-    def _fail(self, sequence: Sequence, error: Exception) -> None:
-        self.abort(sequence.job.id)
-        sequence.job.fail(error)
+    def _guarded(self, call: Callable[..., None], sequence: Sequence, *arguments: Any) -> None:
+        """Call into one request's script, whose exception is that request's alone."""
+        if sequence.job.id not in self._sequences:
+            return  # It has ended, and ran one step too many.
+        try:
+            call(sequence, *arguments)
+        except Exception as error:
+            self.abort(sequence.job.id)
+            sequence.job.fail(error)

@@ -15,13 +15,15 @@ IN_PROMPT, ENDS, SAMPLED = 1, 2, 4
 
 
 class Sampler:
-    def __init__(self, device: Device, slots: int, vocab: int) -> None:
+    def __init__(self, device: Device, slots: int, vocab: int, keeps_logits: bool) -> None:
         self._device = device
         zeros = device.memory.zeros
         self._filters = zeros("state", (2, slots, 4), torch.float32)  # First codebook, then the others.
         self._penalties = zeros("state", (slots, 3), torch.float32).fill_(1)
         self._seeds_and_minimums = zeros("state", (2, slots), torch.int64)
         self._history = zeros("state", (slots, vocab), torch.int32)
+        self.logits = zeros("state", (slots, vocab), device.dtype) if keeps_logits else None
+        """The last step's, by row of the batch, as the model gave them."""
 
     def admit(self, slots: torch.Tensor, sequences: list[Sequence]) -> None:
         floats, integers, marks = [], [], []
@@ -61,6 +63,8 @@ class Sampler:
 
         def one(logits: torch.Tensor, codebook: int) -> torch.Tensor:
             if codebook == 0:
+                if self.logits is not None:
+                    self.logits[: len(logits)] = logits
                 logits = self._penalize(logits.float(), slots, steps < minimums)
             return draw(logits, filters[min(codebook, 1)], seeds, steps, codebook, faults)
 

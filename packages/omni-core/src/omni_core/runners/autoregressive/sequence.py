@@ -6,7 +6,7 @@ from itertools import chain
 
 import numpy as np
 
-from omni_core.errors import InvalidRequestError
+from omni_core.errors import InvalidRequestError, StageError
 from omni_core.planner import BLOCK_SIZE
 from omni_core.runners.autoregressive.model import Rows, Script, Shape
 
@@ -21,11 +21,20 @@ class Sequence:
         self.end_ids = {*script.eos_ids, *asked}
         self.stop_ids = set(asked) if sampling.ignore_eos else self.end_ids
         self._check_vocabulary(self.end_ids, "stop_token_ids")
+        if sampling.logprobs is not None and not shape.gives_logprobs:
+            raise InvalidRequestError(
+                f"Stage '{self.job.stage}' gives no logprobs. Leave them out.", "logprobs"
+            )
         self.prompt: list[tuple[int, ...]] = []
         self.limit = 0
         self.samples: list[tuple[int, ...]] = []
         self.feeds: list[tuple[int, ...]] = []
         self.embeddings: dict[int, np.ndarray] = {}
+        self._digests: dict[int, bytes] = {}
+        self._positions: list[list[float]] = []
+        self._next_position = 0.0
+        self.states_sent = 0
+        """Rows whose states, if the script wants them, are on their way to it."""
         self.in_flight = 0
         """Samples launched and not yet collected."""
         self.computed = 0
@@ -79,6 +88,15 @@ class Sequence:
             return self.prompt[position]
         return self.samples[step] + self.feeds[step] if step < len(self.samples) else None
 
+    def cache_row(self, position: int) -> int:
+        return self.blocks[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
+
+    def rotary(self, position: int) -> list[float]:
+        """A row's time, height and width."""
+        if position < len(self._positions):
+            return self._positions[position]
+        return [self._next_position + position - len(self._positions)] * 3
+
     def hashes(self, rows: int) -> list[bytes]:
         """A hash for each full block within `rows`, covering all that formed it and all before it."""
         known = min(rows, len(self.prompt) + min(len(self.samples), len(self.feeds))) // BLOCK_SIZE
@@ -88,7 +106,10 @@ class Sequence:
             digest.update(array("q", chain.from_iterable(self.row(p) or () for p in span)))
             for position in span:
                 if position in self.embeddings:
-                    digest.update(position.to_bytes(4) + self.embeddings[position].tobytes())
+                    content = self._digests.get(position) or self.embeddings[position].tobytes()
+                    digest.update(position.to_bytes(4) + content)
+            if self._shape.rotary_axes > 1:
+                digest.update(array("f", chain.from_iterable(map(self.rotary, span))))
             self._hashes.append(digest.digest())
         return self._hashes[:known]
 
@@ -108,12 +129,20 @@ class Sequence:
         self._check_vocabulary(set(self.script.penalized_ids), "prompt")
         for position, embedding in prompt.embeddings.items():
             self._embed(position, embedding)
+        self._digests = prompt.digests
+        if prompt.positions is not None:
+            if prompt.positions.shape != (count, 3):
+                raise StageError(f"its prompt has {count} rows but positions {list(prompt.positions.shape)}")
+            self._positions = prompt.positions.tolist()
+            following = prompt.next_position
+            self._next_position = float(prompt.positions.max()) + 1 if following is None else following
         self.prompt = list(map(tuple, prompt.ids.tolist()))
-        self.limit = min(self.job.sampling.max_tokens or room, room)
+        self.limit = self.script.limit = min(self.job.sampling.max_tokens or room, room)
 
     def _embed(self, position: int, embedding: np.ndarray) -> None:
-        if embedding.shape != (self._shape.hidden,) or not np.isfinite(embedding).all():
-            raise InvalidRequestError(f"An input embedding must be {self._shape.hidden} finite numbers.")
+        width = self._shape.embedding_width or self._shape.hidden
+        if embedding.shape != (width,) or not np.isfinite(embedding).all():
+            raise InvalidRequestError(f"An input embedding must be {width} finite numbers.")
         self.embeddings[position] = embedding.astype(np.float32, copy=False)
 
     def _check_vocabulary(self, ids: set[int], param: str) -> None:

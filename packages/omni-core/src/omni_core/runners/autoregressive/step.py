@@ -6,6 +6,7 @@ samples every codebook for the requests that reached the end of their input.
 
 from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -17,11 +18,29 @@ from omni_core.planner import BLOCK_SIZE
 from omni_core.runners.autoregressive.blocks import SCRATCH
 from omni_core.runners.autoregressive.model import AutoregressiveModel
 from omni_core.runners.autoregressive.sampler import Sampler
-from omni_core.runners.autoregressive.scheduler import Batch
+from omni_core.runners.autoregressive.scheduler import Batch, Work
 from omni_core.runners.autoregressive.sequence import Sequence
+from omni_core.sampling import MAX_LOGPROBS
 
 FIELDS = 5
 """What precedes a row's ids: position, cache row, slot, "codes are in the slot", embedding number."""
+
+
+@dataclass
+class Launched:
+    """What a step will bring to the host."""
+
+    sequences: list[Sequence]
+    samples: Download | None = None
+    """A row for each of `sequences`: its ids, then a fault flag."""
+    logprobs: Download | None = None
+    """Likewise: the chosen id's, then the best values, then their ids."""
+    readers: list[tuple[Sequence, slice]] = field(default_factory=list)
+    states: Download | None = None
+
+    @property
+    def last(self) -> Download | None:
+        return self.samples or self.states
 
 
 class Step:
@@ -34,13 +53,17 @@ class Step:
         self._width = FIELDS + len(model.shape.id_limits)
         zeros, hidden, codebooks = device.memory.zeros, model.shape.hidden, model.shape.codebooks
         self._rows = zeros("state", (max_tokens * (self._width + 4),), torch.int64)
-        self._embeddings = zeros("state", (max_tokens + 1, hidden), device.dtype)  # Number 0 stays zero.
+        # Number 0 stays zero.
+        self._embeddings = zeros(
+            "state", (max_tokens + 1, model.shape.embedding_width or hidden), device.dtype
+        )
+        self._rotary = zeros("state", (max_tokens, 3), torch.float32) if model.shape.rotary_axes > 1 else None
         self._hidden = zeros("state", (max_tokens, hidden), device.dtype)
         self._picks = zeros("state", (3 * slots,), torch.int64)
         self._sampled = zeros("state", (slots, codebooks + 1), torch.int64)
         self._latest = zeros("state", (slots + 1, codebooks), torch.int64)
         self._table = zeros("state", (slots + 1, -(-max_model_len // BLOCK_SIZE)), torch.int64)
-        self._sampler = Sampler(device, slots + 1, model.shape.vocab)
+        self._sampler = Sampler(device, slots + 1, model.shape.vocab, model.shape.gives_logprobs)
         model.allocate(device.memory, slots)
         self._decoders: dict[int, Callable[[], None]] = {}
         self._samplers: dict[int, Callable[[], None]] = {}
@@ -72,20 +95,33 @@ class Step:
         for size in reversed(self._batch_sizes):
             self._samplers[size] = self._device.capture(partial(self._sample, self._upload_picks([], size)))
 
-    def launch(self, batch: Batch) -> Download | None:
-        """Gives `[samples, codebooks + 1]`, the last column a fault flag, if any row is sampled."""
+    def launch(self, batch: Batch) -> Launched:
+        launched = Launched([work.sequence for work in batch.work if work.samples])
         if batch.admitted:
             self._admit(batch.admitted)
         if not batch.work:
-            return None
-        size = _padded(sum(work.rows for work in batch.work), self._token_sizes)
+            return launched
+        picks = self._run_decoder(batch.work)
+        if self._shape.state_width:
+            self._fetch_states(batch.work, launched)
+        if picks:
+            size = self._upload_picks(picks, _padded(len(picks), self._batch_sizes))
+            self._samplers.get(size, partial(self._sample, size))()
+            if any(sequence.job.sampling.logprobs is not None for sequence in launched.sequences):
+                launched.logprobs = self._device.download(self._logprobs(len(picks)))
+            launched.samples = self._device.download(self._sampled[: len(picks)])
+        return launched
+
+    def _run_decoder(self, work: list[Work]) -> list[tuple[int, int | None, int]]:
+        """Gives the row, slot and step of each sample to draw."""
+        size = _padded(sum(one.rows for one in work), self._token_sizes)
         tile_tokens = self._tile_tokens(size)
         rows: list[tuple[int | None, ...]] = []
         tiles, picks = [], []
         embeddings: list[np.ndarray] = []
         unknown = (0,) * self._shape.codebooks
-        for sequence, start, count, samples in batch.work:
-            slot, blocks = sequence.slot, sequence.blocks
+        for sequence, start, count, samples in work:
+            slot = sequence.slot
             for offset in range(0, count, tile_tokens):
                 tiles.append((len(rows) + offset, min(tile_tokens, count - offset), start + offset, slot))
             for position in range(start, start + count):
@@ -93,27 +129,45 @@ class Step:
                 if position in sequence.embeddings:
                     embeddings.append(sequence.embeddings[position])
                     number = len(embeddings)
-                ids = sequence.row(position)
-                cache_row = blocks[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
-                rows.append(
-                    (position, cache_row, slot, not ids, number, *(ids or unknown + sequence.feeds[-1]))
-                )
+                known = sequence.row(position)
+                ids = known or unknown + sequence.feeds[-1]
+                rows.append((position, sequence.cache_row(position), slot, not known, number, *ids))
             if samples:
                 picks.append((len(rows) - 1, slot, sequence.launched))
         if embeddings:
             self._embeddings[1 : 1 + len(embeddings)] = self._device.upload(np.stack(embeddings))
+        if self._rotary is not None:
+            axes = [s.rotary(p) for s, start, count, _ in work for p in range(start, start + count)]
+            self._device.upload(np.array(axes, np.float32), self._rotary[: len(axes)])
         self._upload_rows(rows, tiles, size)
         self._decoders.get(size, partial(self._decode, size))()
-        if not picks:
-            return None
-        size = self._upload_picks(picks, _padded(len(picks), self._batch_sizes))
-        self._samplers.get(size, partial(self._sample, size))()
-        return self._device.download(self._sampled[: len(picks)])
+        return picks
+
+    def _fetch_states(self, work: list[Work], launched: Launched) -> None:
+        """Read from the cache, so a prefix hit gives its states too and a replay gives none twice."""
+        rows: list[int] = []
+        for sequence, start, count, _ in work:
+            new = [p for p in range(sequence.states_sent, start + count) if p in sequence.script.state_rows]
+            sequence.states_sent = max(sequence.states_sent, start + count)
+            if new:
+                launched.readers.append((sequence, slice(len(rows), len(rows) + len(new))))
+                rows += map(sequence.cache_row, new)
+        if rows:
+            launched.states = self._device.download(self._states[self._device.upload(np.array(rows))].float())
+
+    def _logprobs(self, count: int) -> torch.Tensor:
+        """Outside the graph, so that only the steps that ask pay for it."""
+        assert self._sampler.logits is not None
+        logprobs = self._sampler.logits[:count].float().log_softmax(-1)
+        values, ids = logprobs.topk(min(MAX_LOGPROBS, self._shape.vocab))
+        return torch.cat([logprobs.gather(1, self._sampled[:count, :1]), values, ids.float()], dim=1)
 
     def _allocate_cache(self, blocks: int) -> None:
-        shape = self._shape
-        dimensions = (shape.layers, 2, (blocks + 1) * BLOCK_SIZE, shape.kv_heads, shape.head_dim)
-        self._cache = self._device.memory.empty("kv_cache", dimensions, self._device.dtype)
+        shape, rows, empty = self._shape, (blocks + 1) * BLOCK_SIZE, self._device.memory.empty
+        self._cache = empty(
+            "kv_cache", (shape.layers, 2, rows, shape.kv_heads, shape.head_dim), self._device.dtype
+        )
+        self._states = empty("kv_cache", (rows, shape.state_width), self._device.dtype)
 
     def _admit(self, sequences: list[Sequence]) -> None:
         slots = self._device.upload(np.array([sequence.slot for sequence in sequences], np.int64))
@@ -156,9 +210,11 @@ class Step:
         ids = columns[FIELDS:].T.clone(memory_format=torch.contiguous_format)
         ids[:, : self._shape.codebooks] += self._latest[slots] * in_slot[:, None]
         self._table[slots, positions // BLOCK_SIZE] = cache_rows // BLOCK_SIZE
-        x = self._model.embed(ids) + self._embeddings[numbers]
-        layout = Layout(positions, cache_rows, tiles, self._table, self._tile_tokens(size))
-        self._hidden[:size] = self._model(x, layout, self._cache)
+        rotary = None if self._rotary is None else self._rotary[:size]
+        layout = Layout(positions, cache_rows, tiles, self._table, self._tile_tokens(size), rotary=rotary)
+        self._hidden[:size], states = self._model.step(ids, self._embeddings[numbers], layout, self._cache)
+        if self._shape.state_width:
+            self._states[cache_rows] = states
 
     def _sample(self, size: int) -> None:
         tokens, slots, steps = self._picks[: 3 * size].view(3, size)

@@ -1,0 +1,31 @@
+"""A mixture of SwiGLU experts, as grouped matrix products."""
+
+import torch
+from torch.nn import functional as F
+
+from omni_core.kernels.dispatch import Kernel
+from omni_core.kernels.gate import silu_gate
+
+
+@Kernel
+def mix_experts(
+    x: torch.Tensor,
+    logits: torch.Tensor,
+    gate_up: torch.Tensor,
+    down: torch.Tensor,
+    top_k: int,
+    normalize: bool,
+) -> torch.Tensor:
+    """Each token of `x` `[tokens, hidden]` through the `top_k` experts that its `logits` favour.
+
+    `gate_up` is `[experts, 2 * width, hidden]` and `down` `[experts, hidden, width]`. With `normalize`
+    the chosen experts' weights add up to 1.
+    """
+    weights, experts = logits.float().softmax(-1).topk(top_k)
+    if normalize:
+        weights = weights / weights.sum(-1, keepdim=True)
+    experts, order = experts.flatten().sort()
+    ends = torch.searchsorted(experts, torch.arange(len(down), device=x.device), right=True, out_int32=True)
+    inner = silu_gate.plain(F.grouped_mm(x[order // top_k], gate_up.mT, offs=ends))
+    outputs = F.grouped_mm(inner, down.mT, offs=ends)[order.argsort()].unflatten(0, (-1, top_k))
+    return (outputs * weights[..., None].to(x.dtype)).sum(1)
