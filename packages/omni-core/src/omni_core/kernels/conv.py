@@ -14,14 +14,21 @@ def _snake(x: torch.Tensor, snake: torch.Tensor | None) -> torch.Tensor:
 
 
 @Kernel
-def carry(x: torch.Tensor, snake: torch.Tensor | None, tails: torch.Tensor, streams: Streams) -> torch.Tensor:
+def carry(
+    x: torch.Tensor, snake: torch.Tensor | None, tails: torch.Tensor, streams: Streams, start: int = 0
+) -> torch.Tensor:
     """Put each request's saved tail before its activated chunk, and save the new tail.
 
-    `tails` is `[slots, tail, channels]`, and the result `[batch, tail + time, channels]`.
+    `tails` is `[slots, tail, channels]`, and the result `[batch, tail + time, channels]`. A stream's
+    steps before number `start` count as zero.
     """
+    rate = x.shape[1] // streams.frames
+    if start:
+        early = streams.offsets[:, None] * rate + torch.arange(x.shape[1], device=x.device) < start
+        x = x.masked_fill(early[..., None], 0)
     old = tails[streams.slots].masked_fill_((streams.offsets == 0)[:, None, None], 0)
     joined = torch.cat([old, _snake(x, snake)], dim=1)
-    ends = streams.lengths * (x.shape[1] // streams.frames)
+    ends = streams.lengths * rate
     steps = ends[:, None] + torch.arange(tails.shape[1], device=x.device)
     tails[streams.slots] = joined[torch.arange(len(x), device=x.device)[:, None], steps]
     return joined

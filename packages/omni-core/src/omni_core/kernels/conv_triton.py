@@ -18,7 +18,7 @@ def _snake(x: tl.tensor, snake: tl.tensor, channel: tl.tensor, channels: int) ->
     return x + amplitude[None, :] * wave * wave
 
 
-@triton.jit(do_not_specialize=["time", "tail"])
+@triton.jit(do_not_specialize=["time", "tail", "rate", "start"])
 def _join(
     x: tl.tensor,
     snake: tl.tensor,
@@ -28,6 +28,8 @@ def _join(
     out: tl.tensor,
     time: int,
     tail: int,
+    rate: int,
+    start: int,
     channels: int,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -36,10 +38,12 @@ def _join(
     channel = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     c, row = channel[None, :], tl.program_id(2).to(tl.int64)
     inside = (t < tail + time) & (c < channels)
-    new = tl.load(x + (row * time + t - tail) * channels + c, inside & (t >= tail), 0.0)
+    offset = tl.load(offsets + row)
+    begun = (t >= tail) & (offset * rate + t - tail >= start)
+    new = tl.load(x + (row * time + t - tail) * channels + c, inside & begun, 0.0)
     if snake is not None:
         new = _snake(new.to(tl.float32), snake, channel, channels).to(new.dtype)
-    saved = inside & (t < tl.where(tl.load(offsets + row) > 0, tail, 0))
+    saved = inside & (t < tl.where(offset > 0, tail, 0))
     old = tl.load(tails + (tl.load(slots + row) * tail + t) * channels + c, saved, 0.0)
     tl.store(out + (row * (tail + time) + t) * channels + c, tl.where(t < tail, old, new), inside)
 
@@ -62,16 +66,19 @@ def _save(
     tl.store(tails + tl.load(slots + row) * tail * channels + i, kept, i < tail * channels)
 
 
-def carry(x: torch.Tensor, snake: torch.Tensor | None, tails: torch.Tensor, streams: Streams) -> torch.Tensor:
+def carry(
+    x: torch.Tensor, snake: torch.Tensor | None, tails: torch.Tensor, streams: Streams, start: int = 0
+) -> torch.Tensor:
     batch, time, channels = x.shape
-    tail = tails.shape[1]
+    tail, rate = tails.shape[1], time // streams.frames
     out = x.new_empty(batch, tail + time, channels)
     _join[triton.cdiv(tail + time, 32), triton.cdiv(channels, 32), batch](
-        x.contiguous(), snake, tails, streams.slots, streams.offsets, out, time, tail, channels, 32, 32
+        *(x.contiguous(), snake, tails, streams.slots, streams.offsets, out),
+        *(time, tail, rate, start, channels, 32, 32),
     )
     # A launch of its own: the first still reads the tails that this one overwrites.
     _save[triton.cdiv(tail * channels, 1024), batch](
-        out, tails, streams.slots, streams.lengths, time, tail, time // streams.frames, channels, 1024
+        out, tails, streams.slots, streams.lengths, time, tail, rate, channels, 1024
     )
     return out
 

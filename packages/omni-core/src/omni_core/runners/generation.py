@@ -31,6 +31,8 @@ class StreamingModel(nn.Module, ABC):
     codebook_size: int
     samples_per_frame: int
     seconds_per_frame: float
+    lead = 0
+    """Samples at the start of a stream that are not sound, and are dropped. Less than a frame's."""
 
     @abstractmethod
     def allocate(self, memory: Memory, slots: int, max_frames: int) -> list[torch.Tensor]:
@@ -61,6 +63,7 @@ class _Chunk(NamedTuple):
     request: _Request
     codes: np.ndarray
     silent: bool
+    first: bool
 
 
 class GenerationRunner:
@@ -166,7 +169,7 @@ class GenerationRunner:
             download = self._device.download(self._samples[: len(chunks) * length].view(-1, length))
         self._in_flight.append((chunks, download))
         self._steps += 1
-        for request, codes, _ in chunks:
+        for request, codes, *_ in chunks:
             request.offset += len(codes)
             request.in_flight += 1
             self._settle(request)
@@ -174,18 +177,20 @@ class GenerationRunner:
     def collect(self) -> bool:
         while self._in_flight and self._in_flight[0][1].ready():
             chunks, download = self._in_flight.popleft()
-            for (request, codes, silent), row in zip(chunks, download.array(), strict=True):
+            for (request, codes, silent, first), row in zip(chunks, download.array(), strict=True):
                 if request.job.id not in self._requests:
                     continue
                 request.in_flight -= 1
-                samples = row[: len(codes) * self.model.samples_per_frame]
+                samples = row[self.model.lead if first else 0 : len(codes) * self.model.samples_per_frame]
                 if not np.isfinite(samples).all():
                     self.abort(request.job.id)
                     request.job.fail(StageError("the model's samples are not finite"))
                     continue
                 if not silent:
                     request.job.output(Audio(samples, codes))
-                    request.job.made(len(codes) * self.model.seconds_per_frame)
+                    request.job.made(
+                        len(samples) / self.model.samples_per_frame * self.model.seconds_per_frame
+                    )
                 self._settle(request)
         return bool(self._in_flight)
 
@@ -229,7 +234,7 @@ class GenerationRunner:
         silent, count = bool(request.silent), self._available(request)
         source = request.silent or request.frames
         request.spoken += 0 if silent else count
-        return _Chunk(request, np.stack([source.popleft() for _ in range(count)]), silent)
+        return _Chunk(request, np.stack([source.popleft() for _ in range(count)]), silent, not request.offset)
 
     def _seat(self, request: _Request, batch: list[_Request]) -> None:
         """Find a slot, if need be by moving a stalled or unhurried request's state to the host."""
@@ -256,7 +261,7 @@ class GenerationRunner:
         host = np.zeros(batch * (3 + frames * self.model.codebooks), np.int64)
         columns, codes = host[: 3 * batch].reshape(3, batch), host[3 * batch :].reshape(batch, frames, -1)
         columns[0] = self._slot_count  # Padding's slot.
-        for row, (request, own, _) in enumerate(chunks):
+        for row, (request, own, *_) in enumerate(chunks):
             columns[:, row] = np.array([request.slot, request.offset, len(own)])
             codes[row, : len(own)] = own
         self._device.upload(host, self._inputs[: len(host)])

@@ -34,9 +34,11 @@ class Snake(nn.Module):
 
 
 class Conv(Stateful):
-    def __init__(self, channels: int, outputs: int, taps: int, spacing: int = 1) -> None:
+    """Its input before step `start` counts as padding."""
+
+    def __init__(self, channels: int, outputs: int, taps: int, spacing: int = 1, start: int = 0) -> None:
         super().__init__()
-        self.spacing, self.tail = spacing, (taps - 1) * abs(spacing)
+        self.spacing, self.tail, self.start = spacing, (taps - 1) * abs(spacing), start
         self.weight, self.bias = parameter(taps, outputs, channels), parameter(outputs)
 
     def stored(self) -> dict[str, torch.Tensor]:
@@ -55,7 +57,7 @@ class Conv(Stateful):
         residual: torch.Tensor | None = None,
     ) -> torch.Tensor:
         if self.tail or before:
-            x = carry(x, before.table if before else None, self.tails, streams)
+            x = carry(x, before.table if before else None, self.tails, streams, self.start)
         x = convolve(x, self.weight, self.bias, self.spacing, after.table if after else None, residual)
         return x.view(len(x), -1, len(self.bias))
 
@@ -103,9 +105,9 @@ class ConvNeXt(Stateful):
 
 
 class ResidualUnit(nn.Module):
-    def __init__(self, channels: int, dilation: int) -> None:
+    def __init__(self, channels: int, dilation: int, start: int) -> None:
         super().__init__()
-        self.act1, self.conv1 = Snake(channels), Conv(channels, channels, 7, dilation)
+        self.act1, self.conv1 = Snake(channels), Conv(channels, channels, 7, dilation, start)
         self.act2, self.conv2 = Snake(channels), Conv(channels, channels, 1)
 
     def forward(self, x: torch.Tensor, streams: Streams) -> torch.Tensor:
@@ -113,9 +115,9 @@ class ResidualUnit(nn.Module):
 
 
 class UpsampleBlock(nn.Module):
-    def __init__(self, channels: int, rate: int) -> None:
+    def __init__(self, channels: int, rate: int, start: int) -> None:
         super().__init__()
-        units = [ResidualUnit(channels // 2, dilation) for dilation in (1, 3, 9)]
+        units = [ResidualUnit(channels // 2, dilation, start) for dilation in (1, 3, 9)]
         self.block = nn.ModuleList([Snake(channels), Upsample(channels, channels // 2, 2, rate), *units])
 
     def forward(self, x: torch.Tensor, streams: Streams) -> torch.Tensor:

@@ -1,17 +1,13 @@
 """The parts of a Qwen3-TTS checkpoint's JSON files that Omni reads."""
 
-import math
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 
 from omni_core.hub import read_config
+from omni_models.layers.codec import FrameVocoderConfig, PredictorConfig
 from omni_models.layers.config import DecoderConfig
-
-
-class PredictorConfig(DecoderConfig, kw_only=True):
-    vocab_size: int
 
 
 class TalkerConfig(DecoderConfig, kw_only=True):
@@ -55,19 +51,9 @@ class ModelConfig(msgspec.Struct):
     speaker_encoder_config: SpeakerEncoderConfig = msgspec.field(default_factory=SpeakerEncoderConfig)
 
 
-class VocoderConfig(DecoderConfig, kw_only=True):
+class VocoderConfig(FrameVocoderConfig, kw_only=True):
     latent_dim: int
     codebook_dim: int
-    codebook_size: int
-    decoder_dim: int
-    num_quantizers: int
-    sliding_window: int
-    upsample_rates: tuple[int, ...]
-    upsampling_ratios: tuple[int, ...]
-
-    @property
-    def samples_per_frame(self) -> int:
-        return math.prod(self.upsample_rates + self.upsampling_ratios)
 
 
 class CodecConfig(msgspec.Struct):

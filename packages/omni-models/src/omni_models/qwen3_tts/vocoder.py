@@ -5,20 +5,11 @@ from torch import nn
 from torch.nn import functional as F
 
 from omni_core.kernels.layout import Streams
-from omni_core.memory import Memory
-from omni_core.runners.generation import StreamingModel
 from omni_core.stage import StageContext
 from omni_core.weights import Checkpoint, load_model
 from omni_models.layers.decoder import parameter
-from omni_models.layers.streaming import (
-    Conv,
-    ConvNeXt,
-    Snake,
-    Stateful,
-    Upsample,
-    UpsampleBlock,
-    WindowedDecoder,
-)
+from omni_models.layers.streaming import Conv, WindowedDecoder
+from omni_models.layers.vocoder import FrameVocoder
 from omni_models.qwen3_tts.config import Config, VocoderConfig
 
 GROUPS = ("rvq_first", "rvq_rest")
@@ -64,34 +55,15 @@ class Transformer(WindowedDecoder):
         return self.output_proj(super().stream(self.input_proj(x), streams))
 
 
-class Vocoder(StreamingModel):
+class Vocoder(FrameVocoder):
     def __init__(self, config: VocoderConfig, sample_rate: int = 24000) -> None:
-        super().__init__()
-        self.codebooks, self.codebook_size = config.num_quantizers, config.codebook_size
-        self.samples_per_frame = config.samples_per_frame
-        self.seconds_per_frame = config.samples_per_frame / sample_rate
-        latent, width = config.latent_dim, config.decoder_dim
+        super().__init__(config, config.latent_dim, sample_rate, trimmed=False)
         self.quantizer = Quantizer(config)
-        self.pre_conv = Conv(config.codebook_dim, latent, 3)
+        self.pre_conv = Conv(config.codebook_dim, config.latent_dim, 3)
         self.pre_transformer = Transformer(config)
-        self.upsample = nn.ModuleList(
-            nn.Sequential(Upsample(latent, latent, 1, rate), ConvNeXt(latent))
-            for rate in config.upsampling_ratios
-        )
-        blocks = [UpsampleBlock(width >> n, rate) for n, rate in enumerate(config.upsample_rates)]
-        last = width >> len(blocks)
-        self.decoder = nn.ModuleList([Conv(latent, width, 7), *blocks, Snake(last), Conv(last, 1, 7)])
 
-    def allocate(self, memory: Memory, slots: int, max_frames: int) -> list[torch.Tensor]:
-        layers = [module for module in self.modules() if isinstance(module, Stateful)]
-        return [state for layer in layers for state in layer.allocate(memory, slots, max_frames)]
-
-    def forward(self, codes: torch.Tensor, streams: Streams) -> torch.Tensor:
-        x = self.pre_transformer.stream(self.pre_conv(self.quantizer(codes), streams), streams)
-        *blocks, snake, last = self.decoder
-        for layer in [*(layer for pair in self.upsample for layer in pair.children()), *blocks]:
-            x = layer(x, streams)
-        return last(x, streams, snake)[..., 0].clamp(-1, 1)
+    def latents(self, codes: torch.Tensor, streams: Streams) -> torch.Tensor:
+        return self.pre_transformer.stream(self.pre_conv(self.quantizer(codes), streams), streams)
 
 
 def load_vocoder(config: Config, context: StageContext) -> Vocoder:
