@@ -1,0 +1,111 @@
+"""Checks a clip, image or video and works out its rows from its size, before anything is computed."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+from omni_core.errors import InvalidRequestError
+from omni_core.request import Clip, Picture, Video
+from omni_models.multimodal.config import Config, Kind
+from omni_models.multimodal.options import MAX_FPS, MIN_FPS, Options
+
+MAX_ASPECT = 200
+QWEN3_ROWS_PER_CHUNK = 13
+
+
+@dataclass(frozen=True)
+class Sound:
+    name: str
+    clip: Clip
+    samples: int
+    """At the model's rate."""
+    silence: int
+    """Samples added after it, as the reference pads it."""
+    frames: int
+    width: int
+    """`frames`, or more where the reference pads a short spectrogram."""
+    rows: int
+    kind: Kind = "audio"
+
+
+@dataclass(frozen=True)
+class Sight:
+    name: str
+    kind: Kind
+    frames: np.ndarray
+    """RGB uint8 `[frames, height, width, 3]`, as they came."""
+    size: tuple[int, int]
+    """The height and width to resize to."""
+    grid: tuple[int, int, int]
+    seconds_per_grid: float = 0.0
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.grid)
+
+
+def measure_sound(config: Config, name: str, clip: Clip, beside: Sequence[Clip]) -> Sound:
+    """`beside` are all the clips of the prompt. Qwen3-Omni's reference pads each to the longest of them, and
+    Qwen2.5-Omni's to a fixed length. Only the padding next to the sound changes its features."""
+    settings = config.preprocessor
+    rate, hop = settings.sampling_rate, settings.hop_length
+    samples, longest = _samples(clip, rate), max(_samples(other, rate) for other in beside)
+    if samples < settings.n_fft:
+        raise InvalidRequestError(
+            f"{name} lasts {clip.seconds:g} s. Send at least {settings.n_fft / rate:g} s of sound.", "audio"
+        )
+    if not config.is_qwen3 and samples > (longest := settings.n_samples):
+        raise InvalidRequestError(
+            f"{name} lasts {clip.seconds:g} s, and this model takes {longest / rate:g} s. Cut it into parts.",
+            "audio",
+        )
+    silence = min(longest - samples, 2 * settings.n_fft)
+    frames = min(-(-samples // hop), (samples + silence) // hop)
+    if not config.is_qwen3:
+        return Sound(name, clip, samples, silence, frames, frames, (frames + 1) // 4)
+    chunk = 2 * config.thinker.audio_config.n_window
+    rows = frames // chunk * QWEN3_ROWS_PER_CHUNK + -(-(frames % chunk) // 8)
+    return Sound(name, clip, samples, silence, frames, max(frames, min(chunk, longest // hop)), rows)
+
+
+def measure_image(config: Config, options: Options, name: str, image: Picture) -> Sight:
+    areas = options.areas(config.preprocessor.min_pixels, config.preprocessor.max_pixels)
+    return _sight(config, name, "image", image.pixels[None], areas, 0.0)
+
+
+def measure_video(config: Config, options: Options, name: str, video: Video) -> Sight:
+    fps = options.fps or video.fps
+    if not MIN_FPS <= fps <= MAX_FPS:
+        raise InvalidRequestError(
+            f"{name} has {fps:g} frames a second. Give {MIN_FPS} to {MAX_FPS}.", "video"
+        )
+    # The reference's processors fix these bounds in their code; the checkpoint's are for images.
+    square = 32 * 32 if config.is_qwen3 else 28 * 28
+    seconds = config.thinker.vision_config.temporal_patch_size / fps
+    return _sight(config, name, "video", video.frames, options.areas(128 * square, 768 * square), seconds)
+
+
+def _samples(clip: Clip, rate: int) -> int:
+    return -(-len(clip.samples) * rate // clip.rate)
+
+
+def _sight(
+    config: Config, name: str, kind: Kind, frames: np.ndarray, areas: tuple[int, int], seconds: float
+) -> Sight:
+    if not frames.size:
+        raise InvalidRequestError(f"{name} is empty. Send at least one pixel.", kind)
+    if frames.dtype != np.uint8 or frames.shape[3:] != (3,):
+        raise InvalidRequestError(f"{name} must be RGB with 8 bits a channel, the channels last.", kind)
+    count, height, width, _ = frames.shape
+    if max(height, width) > MAX_ASPECT * min(height, width):
+        raise InvalidRequestError(
+            f"{name} is {width}x{height}. Crop it until neither side is over {MAX_ASPECT} times the other.",
+            kind,
+        )
+    vision = config.thinker.vision_config
+    height, width = smart_resize(height, width, vision.row_side, *areas)
+    grid = -(-count // vision.temporal_patch_size), height // vision.row_side, width // vision.row_side
+    return Sight(name, kind, frames, (height, width), grid, seconds)

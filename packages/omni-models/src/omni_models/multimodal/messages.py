@@ -1,0 +1,64 @@
+"""What the processor tells the encoder and the thinker, and what crosses the edges after each."""
+
+import msgspec
+import numpy as np
+
+
+class Spectrogram(msgspec.Struct, tag=True):
+    digest: bytes
+    features: np.ndarray
+    """Float32 `[mel bins, width]`."""
+    frames: int
+    """How many of the columns are sound. The rest are zeros."""
+
+
+class Pixels(msgspec.Struct, tag=True):
+    """An image or a video, at the size at which the encoder cuts it into patches."""
+
+    digest: bytes
+    frames: np.ndarray
+    """RGB uint8 `[frames, height, width, 3]`."""
+
+
+class EncoderInput(msgspec.Struct):
+    items: list[Spectrogram | Pixels]
+
+
+class Encoded(msgspec.Struct):
+    """One item of `EncoderInput`. They cross the edge in their order."""
+
+    embeddings: np.ndarray
+    """Float32 `[rows, hidden]`; for pixels, followed in each row by `hidden` more for each DeepStack layer."""
+
+
+class Placement(msgspec.Struct):
+    """Where one item of `EncoderInput` goes in the prompt."""
+
+    digest: bytes
+    rows: np.ndarray
+    """Ascending integers. The rows of a video and of its sound take turns."""
+
+
+class ThinkerInput(msgspec.Struct, kw_only=True):
+    ids: list[int]
+    """With a placeholder id at every media row."""
+    positions: np.ndarray | None = None
+    """Float32 `[len(ids), 3]`. None is each row's number on every axis."""
+    media: list[Placement] = []
+    state_rows: list[int] = []
+    """The rows of the prompt whose states the talker reads, ascending."""
+    reply_states: bool = False
+    """Whether it reads the state of every reply token too."""
+
+
+class Thought(msgspec.Struct):
+    """What the thinker tells a talker. Each field goes on from the chunk before, at its own pace: a token is
+    sent when it is sampled, and its state one step later. The prompt's states all come in the first chunk.
+
+    A reply of one token sends no token, and so no chunk at all unless states were asked for.
+    """
+
+    token_ids: list[int]
+    """Tokens of the reply, but never the last one sampled: the end token, or the one at a limit or stop."""
+    states: np.ndarray | None = None
+    """Float32 `[rows, hidden]`: of `ThinkerInput.state_rows`, then of the tokens if `reply_states`."""

@@ -1,0 +1,87 @@
+"""The encoder and thinker stages, for a family to put before its talker: their files and descriptions."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from omni_core.deployment import Deployment
+from omni_core.hub import fetch
+from omni_core.pipeline import Files, StageSpec
+from omni_core.sampling import SamplingParams
+from omni_models.multimodal import config as configs
+from omni_models.multimodal.config import Config
+from omni_models.multimodal.messages import Encoded, EncoderInput, ThinkerInput, Thought
+from omni_models.multimodal.options import item_limits, read_options
+
+if TYPE_CHECKING:
+    from omni_core.stage import Stage, StageContext
+
+TOKENIZER_FILES = [
+    "tokenizer*.json",
+    "special_tokens_map.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.*",
+]
+
+
+def fetch_model(model: str, deployment: Deployment, extra: Sequence[str] = ()) -> Files:
+    """The folders "model" and "tokenizer". `extra` are files that are fetched with the weights."""
+    patterns = ["*config.json", *([] if deployment.tokenizer else TOKENIZER_FILES)]
+    folder = fetch(model, patterns, deployment.revision)
+    tokenizer = fetch(deployment.tokenizer, TOKENIZER_FILES) if deployment.tokenizer else folder
+    # Refuses a model or an option before the weights are downloaded.
+    configs.read(folder, tokenizer)
+    read_options(deployment)
+    if any(options.load_format != "dummy" for options in (deployment.defaults, *deployment.stages.values())):
+        folder = fetch(model, [*patterns, "model*.safetensors*", *extra], deployment.revision)
+    return {"model": folder, "tokenizer": tokenizer}
+
+
+def wants_speech(deployment: Deployment) -> bool:
+    return deployment.output_modalities is None or "audio" in deployment.output_modalities
+
+
+def thinker_specs(config: Config, deployment: Deployment, state_layer: int | None) -> tuple[StageSpec, ...]:
+    """The encoder, unless no media are allowed, and the thinker.
+
+    `state_layer` is what the talker reads, as an index into Transformers' `hidden_states`: the stream after
+    that many layers, or the final normed states if that is all of them. None if no talker is deployed.
+    """
+    encoder = StageSpec(
+        name="encoder",
+        build=partial(_encoder, config, deployment),
+        input=EncoderInput,
+        sends=Encoded,
+        numbered=False,
+    )
+    thinker = StageSpec(
+        name="thinker",
+        build=partial(_thinker, config, state_layer),
+        input=ThinkerInput,
+        sends=Thought,
+        output="text",
+        sampling=SamplingParams(temperature=0.0, max_tokens=1024),
+    )
+    return (encoder, thinker) if any(item_limits(deployment).values()) else (thinker,)
+
+
+# Imported late: the front needs no model code.
+
+
+def _encoder(config: Config, deployment: Deployment, context: "StageContext") -> "Stage":
+    from omni_core.runners.oneshot import OneShotRunner
+    from omni_models.multimodal.encoder import MediaEncoder
+    from omni_models.multimodal.options import cache_bytes
+
+    return OneShotRunner(context, partial(MediaEncoder, config, deployment, context), cache_bytes(deployment))
+
+
+def _thinker(config: Config, state_layer: int | None, context: "StageContext") -> "Stage":
+    from omni_core.runners.autoregressive.runner import AutoregressiveRunner
+    from omni_models.multimodal.model import load_thinker
+    from omni_models.multimodal.script import MultimodalScript
+    from omni_models.text.vocabulary import Vocabulary
+
+    script = partial(MultimodalScript, Vocabulary(config.tokenizer_folder), config)
+    return AutoregressiveRunner(context, partial(load_thinker, config, state_layer, context), script)
