@@ -75,8 +75,12 @@ class AutoregressiveRunner:
         sequence = self._sequences[request]
         sequence.script.close()
         sequence.pull()
-        if not sequence.prompt:
+        if sequence.prompt:
+            return
+        if not sequence.script.may_stay_silent:
             raise StageError("the stage before it ended without giving it a prompt")
+        self.abort(request)
+        sequence.job.finish(reason)
 
     def abort(self, request: int) -> None:
         if sequence := self._sequences.pop(request, None):

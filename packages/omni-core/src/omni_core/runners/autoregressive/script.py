@@ -50,6 +50,8 @@ class Script(ABC):
 
     prompt: Rows | None = None
     """None until it is known, which may take chunks from the stage before."""
+    may_stay_silent = False
+    """Whether it is no error to have no prompt when the stage before ends. The request then just finishes."""
     eos_ids: Sequence[int] = ()
     penalized_ids: Sequence[int] = ()
     """Ids that the repetition penalty counts as seen from the start."""
