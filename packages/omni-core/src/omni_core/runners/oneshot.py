@@ -1,7 +1,7 @@
 """The generation runner for models that take one whole item at a time: encoders, sentence synthesizers."""
 
 from abc import ABC, abstractmethod
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
+from omni_core.cache import ByteCache
 from omni_core.outputs import FinishReason
 from omni_core.planner import Grant, Need
 from omni_core.stage import Job, StageContext, Usage
 
 __all__ = ["Items", "OneShotModel", "OneShotRunner"]
 
-CACHE_ENTRIES = 512
+CACHE_BYTES = 64 << 20
 
 
 class Items:
@@ -43,7 +44,7 @@ class OneShotModel(ABC):
         return Items(job)
 
     def key(self, item: Any) -> Hashable | None:
-        """What the result depends on, if it may be cached. Cached results must be small."""
+        """What the result depends on, if it may be cached. A cached result is an array or a struct of them."""
         return None
 
     def largest_item(self) -> Any | None:
@@ -72,14 +73,16 @@ class _Request:
 class OneShotRunner:
     """Runs one item at a time beside the worker's loop, so a long clip delays no other stage's step."""
 
-    def __init__(self, context: StageContext, load: Callable[[], OneShotModel]) -> None:
+    def __init__(
+        self, context: StageContext, load: Callable[[], OneShotModel], cache_bytes: int = CACHE_BYTES
+    ) -> None:
         self._device = context.device
         self._load = load
         self._requests: dict[int, _Request] = {}
         self._due: set[_Request] = set()
         self._running: tuple[_Request, Hashable | None, Future[Any]] | None = None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=context.name)
-        self._cache: OrderedDict[Hashable, Any] = OrderedDict()
+        self._cache = ByteCache(cache_bytes)
         self._steps = self._hits = 0
 
     def load(self) -> Need:
@@ -126,10 +129,9 @@ class OneShotRunner:
             return
         item = request.queue.popleft()
         key = self._model.key(item)
-        if key in self._cache:
+        if (cached := self._cache.get(key)) is not None:
             self._hits += 1
-            self._cache.move_to_end(key)
-            self._model.deliver(request.job, self._cache[key])
+            self._model.deliver(request.job, cached)
             self._settle(request)
         else:
             self._steps += 1
@@ -146,9 +148,7 @@ class OneShotRunner:
         if isinstance(error, torch.AcceleratorError):
             raise error  # The device context is lost for every stage in this worker.
         if error is None and key is not None:
-            self._cache[key] = future.result()
-            if len(self._cache) > CACHE_ENTRIES:
-                self._cache.popitem(last=False)
+            self._cache.put(key, future.result())
         if request.job.id not in self._requests:
             return False
         if isinstance(error, Exception):

@@ -50,6 +50,11 @@ class ThinkerConfig(msgspec.Struct, kw_only=True):
     seconds_per_chunk: float = 2.0
 
     @property
+    def embedding_width(self) -> int:
+        """Of a row of media: the decoder's input, then what each DeepStack layer adds."""
+        return self.text_config.hidden_size * (1 + len(self.vision_config.deepstack_visual_indexes))
+
+    @property
     def placeholders(self) -> dict[int, Kind]:
         return {self.audio_token_id: "audio", self.image_token_id: "image", self.video_token_id: "video"}
 
@@ -59,7 +64,8 @@ class PreprocessorConfig(msgspec.Struct, kw_only=True):
     hop_length: int
     n_fft: int
     feature_size: int
-    n_samples: int
+    chunk_length: int = 30
+    """The most seconds of a clip that Qwen2.5-Omni takes."""
     image_mean: tuple[float, float, float]
     image_std: tuple[float, float, float]
     min_pixels: int

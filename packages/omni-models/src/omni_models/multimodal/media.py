@@ -57,7 +57,7 @@ def measure_sound(config: Config, name: str, clip: Clip, beside: Sequence[Clip])
         raise InvalidRequestError(
             f"{name} lasts {clip.seconds:g} s. Send at least {settings.n_fft / rate:g} s of sound.", "audio"
         )
-    if not config.is_qwen3 and samples > (longest := settings.n_samples):
+    if not config.is_qwen3 and samples > (longest := settings.chunk_length * rate):
         raise InvalidRequestError(
             f"{name} lasts {clip.seconds:g} s, and this model takes {longest / rate:g} s. Cut it into parts.",
             "audio",

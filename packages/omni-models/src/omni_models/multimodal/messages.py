@@ -28,7 +28,7 @@ class Encoded(msgspec.Struct):
     """One item of `EncoderInput`. They cross the edge in their order."""
 
     embeddings: np.ndarray
-    """Float32 `[rows, hidden]`; for pixels, followed in each row by `hidden` more for each DeepStack layer."""
+    """Float32 `[rows, hidden]`; a row of pixels has `hidden` more for each DeepStack layer."""
 
 
 class Placement(msgspec.Struct):

@@ -67,8 +67,8 @@ class MultimodalProcessor:
         for kind, limit in item_limits(self.deployment).items():
             if counts[kind] > limit:
                 raise InvalidRequestError(
-                    f"The request has {counts[kind]} {kind} items and the limit is {limit}, so {kind} {limit} "
-                    "is one too many. Send fewer, or raise limit_mm_per_prompt.",
+                    f"The request has {counts[kind]} {kind} items and the limit is {limit}, so "
+                    f"{kind} {limit} is one too many. Send fewer, or raise limit_mm_per_prompt.",
                     kind,
                 )
         options = read_options(self.deployment, request.mm_processor_kwargs)
@@ -89,7 +89,7 @@ class MultimodalProcessor:
     def _modalities(self, request: Request) -> set[str]:
         if request.speech is not None:
             raise InvalidRequestError(
-                "This model answers prompts and reads no text aloud. Use a chat request, or a Qwen3-TTS model.",
+                "This model answers prompts and reads no text aloud. Chat with it, or use Qwen3-TTS.",
                 "model",
             )
         made = {"text", "audio"} if self._speaks else {"text"}

@@ -8,6 +8,7 @@ from omni_core.deployment import Deployment
 from omni_core.hub import fetch
 from omni_core.pipeline import Files, StageSpec
 from omni_core.sampling import SamplingParams
+from omni_models import vllm_shim
 from omni_models.multimodal import config as configs
 from omni_models.multimodal.config import Config
 from omni_models.multimodal.messages import Encoded, EncoderInput, ThinkerInput, Thought
@@ -27,6 +28,7 @@ TOKENIZER_FILES = [
 
 def fetch_model(model: str, deployment: Deployment, extra: Sequence[str] = ()) -> Files:
     """The folders "model" and "tokenizer". `extra` are files that are fetched with the weights."""
+    vllm_shim.selected(deployment.options("thinker", 0))
     patterns = ["*config.json", *([] if deployment.tokenizer else TOKENIZER_FILES)]
     folder = fetch(model, patterns, deployment.revision)
     tokenizer = fetch(deployment.tokenizer, TOKENIZER_FILES) if deployment.tokenizer else folder
@@ -62,6 +64,7 @@ def thinker_specs(config: Config, deployment: Deployment, state_layer: int | Non
         sends=Thought,
         output="text",
         sampling=SamplingParams(temperature=0.0, max_tokens=1024),
+        has_engines=True,
     )
     return (encoder, thinker) if any(item_limits(deployment).values()) else (thinker,)
 
@@ -81,7 +84,17 @@ def _thinker(config: Config, state_layer: int | None, context: "StageContext") -
     from omni_core.runners.autoregressive.runner import AutoregressiveRunner
     from omni_models.multimodal.model import load_thinker
     from omni_models.multimodal.script import MultimodalScript
+    from omni_models.text.model import SECONDS_PER_TOKEN
     from omni_models.text.vocabulary import Vocabulary
 
     script = partial(MultimodalScript, Vocabulary(config.tokenizer_folder), config)
+    if context.options.uses_vllm:
+        levels = len(config.thinker.vision_config.deepstack_visual_indexes)
+        thinker = vllm_shim.Thinker(
+            folder=config.folder,
+            seconds_per_token=SECONDS_PER_TOKEN,
+            media_width=(1 + levels) * config.thinker.text_config.hidden_size,
+            state_layer=state_layer,
+        )
+        return vllm_shim.build(context, thinker, script)
     return AutoregressiveRunner(context, partial(load_thinker, config, state_layer, context), script)

@@ -2,11 +2,7 @@
 
 from pathlib import Path
 
-import msgspec
-from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
-
-from omni_core.errors import ConfigError
-from omni_core.hub import read_config
+from omni_models.text.byte_pairs import no_tokenizer, read_byte_pairs, read_tokenizer_config
 
 # The reference loads a folder with `fix_mistral_regex=True`, which puts Mistral's rule for splitting words
 # in place of Qwen's. It also ends a word where lower case meets upper case, as in "iPhone".
@@ -17,39 +13,18 @@ _NOT_WORDS = r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _PIECE = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|{_NOT_WORDS}"
 
 
-class _AddedToken(msgspec.Struct):
-    content: str
-
-
-class _TokenizerConfig(msgspec.Struct):
-    added_tokens_decoder: dict[int, _AddedToken]
-
-
 class SpeechTokenizer:
     """Its vocabulary holds no control token, so nothing that a user writes can become one."""
 
     def __init__(self, folder: str | Path) -> None:
         self._folder = folder = Path(folder)
-        added = read_config(folder / "tokenizer_config.json", _TokenizerConfig).added_tokens_decoder
+        added = read_tokenizer_config(folder).added_tokens_decoder
         control = {token.content: id for id, token in added.items()}
         try:
             self._start, self._end = control["<|im_start|>"], control["<|im_end|>"]
-            lines = (folder / "merges.txt").read_text(encoding="utf-8-sig").splitlines()
-            pairs = (line.split() for line in lines if line and not line.startswith("#version"))
-            merges = [(left, right) for left, right in pairs]
-            self._plain = Tokenizer(models.BPE(read_config(folder / "vocab.json", dict[str, int]), merges))
-        except Exception as error:  # The library raises nothing narrower.
-            raise ConfigError(
-                f"{folder} holds no Qwen tokenizer ({error}). Add its vocab.json and merges.txt, or name "
-                "another model or folder as `tokenizer`."
-            ) from error
-        self._plain.normalizer = normalizers.NFC()
-        self._plain.pre_tokenizer = pre_tokenizers.Sequence(
-            [
-                pre_tokenizers.Split(Regex(_PIECE), behavior="isolated"),
-                pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-            ]
-        )
+        except KeyError as error:
+            raise no_tokenizer(folder, error) from None
+        self._plain = read_byte_pairs(folder, _PIECE)
 
     def spoken(self, text: str) -> tuple[list[int], list[int]]:
         """The three ids that open the assistant's turn, and the text's own. They are tokenized together,

@@ -1,6 +1,8 @@
 """Checks a request's prompt, in any of its three forms, and makes it ids that fit the thinker."""
 
+import json
 from collections.abc import Sequence
+from typing import Any
 
 from jinja2 import TemplateError
 
@@ -40,43 +42,73 @@ def check_unicode(text: str, field: str) -> None:
         ) from None
 
 
-class Prompter:
-    def __init__(self, config: Config) -> None:
-        # Late, for a cascade without a thinker; and not `AutoTokenizer`, which takes seconds more to import.
-        from transformers import PreTrainedTokenizerFast
+def text_of(message: Message) -> str:
+    """The words of a message, without its media."""
+    if isinstance(message.content, str):
+        return message.content
+    return "\n".join(part.text for part in message.content if part.type == "text")
 
-        self.vocabulary = Vocabulary(config.tokenizer_folder)
-        self._vocab_size = config.model.vocab_size
-        try:
-            self.tokenizer = PreTrainedTokenizerFast.from_pretrained(config.tokenizer_folder)
-        except (OSError, ValueError) as error:
-            raise ConfigError(f"Cannot load the tokenizer in {config.tokenizer_folder}: {error}") from error
+
+class BasePrompter:
+    """All but the loading of Transformers' tokenizer, which holds the chat template."""
+
+    def __init__(self, vocabulary: Vocabulary, vocab_size: int, tokenizer: Any) -> None:
+        self.vocabulary, self._vocab_size, self.tokenizer = vocabulary, vocab_size, tokenizer
+        self.tool_format = "hermes" if "<tool_call>" in str(self.tokenizer.chat_template) else None
+
+    def check_tools(self, request: Request) -> None:
+        used = any(message.tool_calls or message.role == "tool" for message in request.messages or ())
+        if (request.tools or used) and not self.tool_format:
+            raise InvalidRequestError(
+                "This model's chat template has no tool format. Leave out tools, tool calls and their "
+                "results, or use a model that has one.",
+                "tools" if request.tools else "messages",
+            )
+        if request.tools and request.messages is None:
+            raise InvalidRequestError("tools go into the chat template: send them with messages.", "tools")
 
     def ids(self, request: Request, context: int, add_special_tokens: bool = True) -> list[int]:
         """The prompt as it stands, or `messages` in the chat template."""
         if request.messages is not None:
-            return self.encode(self.render(request.messages, context, "messages"), context, "messages")
+            text = self.render(request.messages, context, "messages", request.tools)
+            return self.encode(text, context, "messages")
         if request.prompt is not None:
             self._check_size(len(request.prompt), context, "prompt")
             return self.encode(request.prompt, context, "prompt", add_special_tokens)
         return self._checked(request.prompt_token_ids or [], context, "prompt_token_ids")
 
-    def render(self, messages: Sequence[Message], context: int, field: str) -> str:
+    def render(
+        self, messages: Sequence[Message], context: int, field: str, tools: Sequence[dict[str, Any]] = ()
+    ) -> str:
         if not messages:
             raise InvalidRequestError("messages is empty. Send at least one.", field)
         # The template gives even an empty message a token.
-        self._check_size(sum(len(m.content) or MAX_CHARACTERS_PER_TOKEN for m in messages), context, field)
+        self._check_size(sum(len(text_of(m)) or MAX_CHARACTERS_PER_TOKEN for m in messages), context, field)
         if not self.tokenizer.chat_template:
             raise InvalidRequestError("This model has no chat template. Send a prompt, not messages.", field)
-        turns = [{"role": message.role, "content": message.content} for message in messages]
+        turns = [self._turn(message) for message in messages]
         try:
-            return self.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+            text = self.tokenizer.apply_chat_template(
+                turns, tools=list(tools) or None, tokenize=False, add_generation_prompt=True
+            )
         except TemplateError as error:
             raise InvalidRequestError(f"The chat template refuses the messages: {error}", field) from None
+        self._check_size(len(text), context, field)  # Tools and their calls count too.
+        return text
 
     def encode(self, text: str, context: int, field: str, add_special_tokens: bool = False) -> list[int]:
         check_unicode(text, field)
         return self._checked(self.vocabulary.encode(text, add_special_tokens), context, field)
+
+    def _turn(self, message: Message) -> dict[str, Any]:
+        turn: dict[str, Any] = {"role": message.role, "content": text_of(message)}
+        if message.tool_calls:
+            # Some templates would quote arguments that are JSON text a second time.
+            calls = [
+                {"name": call.name, "arguments": json.loads(call.arguments)} for call in message.tool_calls
+            ]
+            turn["tool_calls"] = [{"type": "function", "function": call} for call in calls]
+        return turn
 
     def _check_size(self, characters: int, context: int, field: str) -> None:
         if characters > (limit := context * MAX_CHARACTERS_PER_TOKEN):
@@ -102,3 +134,16 @@ class Prompter:
                     field,
                 )
         return ids
+
+
+class Prompter(BasePrompter):
+    def __init__(self, config: Config) -> None:
+        # Late, for a cascade without a thinker; and not `AutoTokenizer`, which takes seconds more to import.
+        from transformers import PreTrainedTokenizerFast
+
+        vocabulary = Vocabulary(config.tokenizer_folder)
+        try:
+            tokenizer = PreTrainedTokenizerFast.from_pretrained(config.tokenizer_folder)
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"Cannot load the tokenizer in {config.tokenizer_folder}: {error}") from error
+        super().__init__(vocabulary, config.model.vocab_size, tokenizer)

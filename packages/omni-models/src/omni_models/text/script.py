@@ -13,11 +13,36 @@ from omni_models.text.messages import ThinkerInput, Words
 from omni_models.text.vocabulary import Vocabulary
 
 
-class ThinkerScript(Script):
+class TextScript(Script):
+    """Gives the caller tokens and their text, once `_begin` has been given the prompt."""
+
     def __init__(self, vocabulary: Vocabulary, eos_ids: Sequence[int], job: Job) -> None:
         super().__init__(job)
         self.eos_ids = eos_ids
         self._vocabulary = vocabulary
+
+    def emit(self, codes: np.ndarray, is_stop: bool) -> str | None:
+        token = int(codes[0])
+        self._pass_on(self._detokenizer.flush() if is_stop else self._detokenizer.add(token), [token])
+        return self._detokenizer.stop
+
+    def flush(self) -> None:
+        if text := self._detokenizer.flush():
+            self._pass_on(text, [])
+
+    def _begin(self, ids: list[int], rows: Rows | None = None) -> None:
+        self.prompt = rows or Rows(np.array(ids, dtype=np.int64)[:, None])
+        self.penalized_ids = ids
+        self._detokenizer = Detokenizer(self._vocabulary, self.job.sampling, ids)
+
+    def _pass_on(self, text: str, tokens: list[int]) -> None:
+        logprobs = [self.logprobs] if tokens and self.logprobs else []
+        self.job.output(Text(text if self.job.sampling.detokenize else "", tokens, logprobs))
+
+
+class ThinkerScript(TextScript):
+    def __init__(self, vocabulary: Vocabulary, eos_ids: Sequence[int], job: Job) -> None:
+        super().__init__(vocabulary, eos_ids, job)
         self._input: ThinkerInput = job.input
         self._heard: list[str] = []
         if self._input.around is None:
@@ -38,22 +63,7 @@ class ThinkerScript(Script):
         before, after = self._input.around
         self._begin(self._vocabulary.encode(before + " ".join(self._heard) + after))
 
-    def emit(self, codes: np.ndarray, is_stop: bool) -> str | None:
-        token = int(codes[0])
-        self._pass_on(self._detokenizer.flush() if is_stop else self._detokenizer.add(token), [token])
-        return self._detokenizer.stop
-
-    def flush(self) -> None:
-        if text := self._detokenizer.flush():
-            self._pass_on(text, [])
-
-    def _begin(self, ids: list[int]) -> None:
-        self.prompt = Rows(np.array(ids, dtype=np.int64)[:, None])
-        self.penalized_ids = ids
-        self._detokenizer = Detokenizer(self._vocabulary, self.job.sampling, ids)
-
     def _pass_on(self, text: str, tokens: list[int]) -> None:
-        logprobs = [self.logprobs] if tokens and self.logprobs else []
-        self.job.output(Text(text if self.job.sampling.detokenize else "", tokens, logprobs))
+        super()._pass_on(text, tokens)
         if text:
             self.job.send(Words(text))

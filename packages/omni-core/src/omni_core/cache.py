@@ -1,0 +1,45 @@
+"""A cache of results that is bounded in bytes."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Any
+
+import msgspec
+import numpy as np
+
+ENTRY_BYTES = 1024
+"""Allowed for an entry's key and all in it that is not an array."""
+
+
+class ByteCache:
+    """Holds arrays, or structs of them, and forgets the least recently used. Safe to share among threads."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit, self.held = limit, 0
+        self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable) -> Any | None:
+        with self._lock:
+            if key not in self._entries:
+                return None
+            self._entries.move_to_end(key)
+            return self._entries[key][0]
+
+    def put(self, key: Hashable, value: Any) -> None:
+        """A value that is larger than the whole cache is not kept, and displaces nothing."""
+        fields = msgspec.structs.astuple(value) if isinstance(value, msgspec.Struct) else (value,)
+        size = ENTRY_BYTES + sum(field.nbytes for field in fields if isinstance(field, np.ndarray))
+        with self._lock:
+            if size > self.limit or key in self._entries:
+                return
+            self._entries[key] = value, size
+            self.held += size
+            while self.held > self.limit:
+                self.held -= self._entries.popitem(last=False)[1][1]
+
+    def clear(self) -> None:
+        with self._lock:
+            self._entries.clear()
+            self.held = 0

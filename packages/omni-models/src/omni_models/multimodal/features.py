@@ -1,0 +1,75 @@
+"""Turns measured media into what the encoder takes, and caches that by content."""
+
+import hashlib
+
+import numpy as np
+import soxr
+import torch
+from transformers import WhisperFeatureExtractor
+from transformers.image_transforms import resize
+from transformers.image_utils import PILImageResampling
+
+from omni_core.cache import ByteCache
+from omni_core.errors import InvalidRequestError
+from omni_models.multimodal.config import Config
+from omni_models.multimodal.media import Sight, Sound
+from omni_models.multimodal.messages import Pixels, Spectrogram
+
+MAX_SAMPLE = 100
+"""Far above any real sound. Integers that were never scaled reach it."""
+
+
+class Features:
+    def __init__(self, config: Config, cache_bytes: int) -> None:
+        settings = config.preprocessor
+        self._rate = settings.sampling_rate
+        self._extractor = WhisperFeatureExtractor(
+            settings.feature_size, self._rate, settings.hop_length, n_fft=settings.n_fft
+        )
+        self.cache = ByteCache(cache_bytes)
+
+    def of(self, item: Sound | Sight) -> Spectrogram | Pixels:
+        if isinstance(item, Sound):
+            digest = _digest(item.clip.samples, item.clip.rate, item.silence, item.width)
+        else:
+            digest = _digest(item.frames, item.kind, item.size)
+        if (result := self.cache.get(digest)) is None:
+            if isinstance(item, Sound):
+                result = Spectrogram(digest, self._spectrogram(item), item.frames)
+            else:
+                result = Pixels(digest, _resized(item))
+            self.cache.put(digest, result)
+        return result
+
+    def _spectrogram(self, sound: Sound) -> np.ndarray:
+        samples = np.ascontiguousarray(sound.clip.samples, np.float32)
+        if not (peak := np.abs(samples).max()) <= MAX_SAMPLE:
+            raise InvalidRequestError(
+                f"{sound.name} reaches {peak:g}. Scale it to between -1 and 1.", "audio"
+            )
+        if sound.clip.rate != self._rate:
+            samples = soxr.resample(samples, sound.clip.rate, self._rate, quality="HQ")[: sound.samples]
+        samples = np.pad(samples, (0, sound.samples + sound.silence - len(samples)))
+        batch = self._extractor(samples, sampling_rate=self._rate, padding=False, truncation=False)
+        features = batch["input_features"][0][:, : sound.frames]
+        return np.pad(features, ((0, 0), (0, sound.width - sound.frames)))
+
+
+def _digest(content: np.ndarray, *settings: object) -> bytes:
+    digest = hashlib.sha256(repr((content.shape, content.dtype, settings)).encode())
+    digest.update(np.ascontiguousarray(content).data)
+    return digest.digest()
+
+
+def _resized(sight: Sight) -> np.ndarray:
+    """Always a new array: the caller may go on to write in its own."""
+    result = np.empty((len(sight.frames), *sight.size, 3), np.uint8)
+    for frame, into in zip(sight.frames, result, strict=True):
+        if sight.kind == "image":
+            into[:] = resize(frame, sight.size, PILImageResampling.BICUBIC, input_data_format="channels_last")
+        else:
+            # Transformers resizes a video with torchvision, which makes this call.
+            planes = torch.from_numpy(frame.copy()).permute(2, 0, 1)[None]
+            planes = torch.nn.functional.interpolate(planes, sight.size, mode="bicubic", antialias=True)
+            into[:] = planes[0].permute(1, 2, 0).numpy()
+    return result

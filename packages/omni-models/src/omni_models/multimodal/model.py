@@ -1,0 +1,78 @@
+"""The thinker: Qwen2.5's dense decoder or Qwen3's sparse one, with three rotary axes and rows of media."""
+
+import msgspec
+import torch
+from torch import nn
+
+from omni_core.kernels.layout import Layout
+from omni_core.runners.autoregressive.model import AutoregressiveModel, Draw
+from omni_core.stage import StageContext
+from omni_core.weights import Checkpoint, load_model
+from omni_models.layers import decoder
+from omni_models.layers.moe import MoeConfig, sparse
+from omni_models.multimodal.config import Config
+from omni_models.text.model import SECONDS_PER_TOKEN
+
+
+class Backbone(decoder.Decoder):
+    def __init__(self, config: Config) -> None:
+        text = config.thinker.text_config
+        if config.is_qwen3:
+            moe = msgspec.convert(config.published["text_config"], MoeConfig)
+            super().__init__(moe, qk_norm=True, axes="interleaved", mlp=sparse(moe))
+        else:
+            super().__init__(text, qkv_bias=True, axes="blocks")
+        self.embed_tokens = nn.Embedding(text.vocab_size, text.hidden_size)
+
+
+class Thinker(AutoregressiveModel):
+    """A row of media has the id -1. Its embedding is the input, then what each DeepStack layer adds."""
+
+    def __init__(self, config: Config, state_layer: int | None) -> None:
+        super().__init__()
+        text = config.thinker.text_config
+        self.model = Backbone(config)
+        self.lm_head = nn.Linear(text.hidden_size, text.vocab_size, bias=False)
+        self.state_layer = state_layer
+        self.shape = decoder.shape(
+            text,
+            vocab=text.vocab_size,
+            id_limits=(text.vocab_size,),
+            embedding_width=config.thinker.embedding_width,
+            state_width=0 if state_layer is None else text.hidden_size,
+            rotary_axes=3,
+            gives_logprobs=True,
+            seconds_per_step=SECONDS_PER_TOKEN,
+        )
+
+    def embed(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.model.embed_tokens(ids[:, 0].clamp(min=0)) * (ids >= 0)
+
+    def forward(self, x: torch.Tensor, layout: Layout, cache: torch.Tensor) -> torch.Tensor:
+        return self.model(x, layout, cache)
+
+    def step(
+        self, ids: torch.Tensor, embeddings: torch.Tensor, layout: Layout, cache: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        media, *deep = embeddings.split(self.shape.hidden, dim=1)
+        x = self.embed(ids) + media
+        states = x.clone() if self.state_layer == 0 else None
+
+        def after_layer(n: int, x: torch.Tensor) -> None:
+            nonlocal states
+            # Transformers records a layer's output before DeepStack adds to it.
+            if n + 1 == self.state_layer and n + 1 < self.shape.layers:
+                states = x.clone()
+            if n < len(deep):
+                x += deep[n]
+
+        hidden = self.model(x, layout, cache, after_layer)
+        return hidden, hidden if states is None else states
+
+    def sample(self, hidden: torch.Tensor, draw: Draw) -> torch.Tensor:
+        return draw(self.lm_head(hidden), 0)[:, None]
+
+
+def load_thinker(config: Config, state_layer: int | None, context: StageContext) -> Thinker:
+    checkpoint = Checkpoint(config.folder, "thinker.", unused=("audio_tower.", "visual."))
+    return load_model(lambda: Thinker(config, state_layer), checkpoint, context)
