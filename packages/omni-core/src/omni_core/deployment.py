@@ -8,6 +8,8 @@ __all__ = ["Deployment", "StageOptions"]
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
 Seconds = Annotated[float, msgspec.Meta(gt=0)]
+THINKER_KEYS = ("engine", "tensor_parallel_size", "quantization", "kv_cache_dtype")
+"""The `StageOptions` that only a thinker honours."""
 
 
 class StageOptions(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
@@ -37,6 +39,15 @@ class StageOptions(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fie
     codec_chunk_frames: Annotated[int, msgspec.Meta(ge=1, le=128)] = 16
     initial_codec_chunk_frames: Annotated[int, msgspec.Meta(ge=0)] = 1
 
+    @property
+    def vllm_settings(self) -> list[str]:
+        """Those of the settings given that only vLLM honours."""
+        return [key for key in THINKER_KEYS[1:] if getattr(self, key) != getattr(StageOptions(), key)]
+
+    @property
+    def uses_vllm(self) -> bool:
+        return self.engine == "vllm" or (self.engine == "auto" and bool(self.vllm_settings))
+
 
 class Deployment(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     """Build it with `msgspec.convert` to have the ranges checked."""
@@ -53,6 +64,8 @@ class Deployment(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_field
     """The same for stages on the CPU. None is three quarters of the machine's memory."""
     output_modalities: tuple[Literal["text", "audio"], ...] | None = None
     """What the engine must be able to make. Stages that only serve the others are not loaded."""
+    speech_only: bool = False
+    """Whether every request will be a text to read aloud. Stages that only answer need not be loaded."""
     limit_mm_per_prompt: dict[Literal["audio", "image", "video"], Annotated[int, msgspec.Meta(ge=0)]] = {}
     mm_processor_kwargs: dict[str, Any] = {}
     """Defaults for each request's."""

@@ -12,6 +12,8 @@ from omni_core.errors import ConfigError
 __all__ = ["fetch", "read_config"]
 
 T = TypeVar("T")
+ANY_TEXT_MODEL = "any_text_model"
+"""The entry point that takes a `model_type` which no other does, if the thinker runs on vLLM."""
 
 
 def fetch(model: str, patterns: Sequence[str], revision: str | None = None) -> str:
@@ -42,15 +44,18 @@ class _ModelType(msgspec.Struct):
     model_type: str
 
 
-def find_family(model: str, revision: str | None) -> str:
+def find_family(model: str, revision: str | None, on_vllm: bool = False) -> str:
     """The `module:attribute` of the family for a model name or folder."""
     known = {point.name: point.value for point in entry_points(group="omni.pipelines")}
     if model in known:
         return known[model]
     kind = read_config(Path(fetch(model, ["config.json"], revision), "config.json"), _ModelType).model_type
+    if kind not in known and on_vllm:
+        kind = ANY_TEXT_MODEL
     if kind not in known:
         raise ConfigError(
             f"{model!r} is a {kind!r} model, which no installed family serves. "
-            f"Choose a model of one of: {', '.join(sorted(known))}."
+            f"Choose a model of one of: {', '.join(sorted(known.keys() - {ANY_TEXT_MODEL}))}. "
+            "Other text models run with engine='vllm'."
         )
     return known[kind]

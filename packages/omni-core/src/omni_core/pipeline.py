@@ -45,6 +45,8 @@ class StageSpec:
     cpu_only: bool = False
     swappable: bool = False
     """Whether `StageOptions.model` is honoured."""
+    has_engines: bool = False
+    """Whether `StageOptions.engine`, and the settings that select vLLM, are honoured."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """The stage protocol. A stage knows nothing of processes or sockets, so tests call it directly."""
 
+import tempfile
 import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
@@ -114,6 +115,8 @@ class StageContext:
     name: str
     options: StageOptions
     device: "Device"
+    scratch: str = field(default_factory=tempfile.gettempdir)
+    """For temporary files. In a worker, a private folder that goes with the engine, however that ends."""
 
 
 class Stage(Protocol):

@@ -36,7 +36,7 @@ class Orchestrator:
         connectors = OmniConnectorFactory.list_registered_connectors()
         if deployment.connector not in connectors:
             raise ConfigError(f"There is no connector {deployment.connector!r}. Choose from {connectors}.")
-        path = find_family(model, deployment.revision)
+        path = find_family(model, deployment.revision, deployment.options("thinker", 0).uses_vllm)
         family: Family = pkgutil.resolve_name(path)
         files = family.fetch(model, deployment)
         self.pipeline = family.pipeline(files, deployment)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import psutil
 
-from omni_core.deployment import Deployment
+from omni_core.deployment import THINKER_KEYS, Deployment, StageOptions
 from omni_core.errors import ConfigError
 from omni_core.messages import Loaded
 from omni_core.pipeline import Pipeline
@@ -32,6 +32,12 @@ def assign_workers(pipeline: Pipeline, deployment: Deployment) -> dict[str, int]
         options = deployment.options(stage.name, pipeline.number(stage.name))
         if options.model is not None and not stage.swappable:
             raise ConfigError(f"Stage '{stage.name}' cannot take another model. Remove its `model` setting.")
+        for key in THINKER_KEYS:
+            if not stage.has_engines and getattr(options, key) != getattr(StageOptions(), key):
+                raise ConfigError(f"{key} applies to a thinker, not to stage '{stage.name}'. Remove it.", key)
+        if options.engine == "native" and options.vllm_settings:
+            key = options.vllm_settings[0]
+            raise ConfigError(f"{key} needs vLLM, but engine is 'native'. Remove one of the two.", key)
         place = stage.name if options.process else {"cuda": "cuda:0"}.get(options.device, options.device)
         hosts[stage.name] = workers.setdefault(place, len(workers))
     return hosts

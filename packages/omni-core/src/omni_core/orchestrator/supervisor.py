@@ -236,6 +236,8 @@ class Supervisor:
 
     def _watch(self, worker: _Worker) -> None:
         code = worker.process.wait()
+        with contextlib.suppress(ProcessLookupError):  # Whatever its stages started goes with it.
+            os.killpg(worker.process.pid, signal.SIGKILL)
         how = (
             f"was killed by signal {-code} ({signal.strsignal(-code)})"
             if code < 0

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import sys
 import threading
 import time
@@ -15,7 +16,7 @@ def _leave_with_parent(launch: Launch) -> None:
     while os.getppid() == launch.parent:
         time.sleep(0.1)
     shutil.rmtree(launch.folder, ignore_errors=True)
-    os._exit(1)
+    os.killpg(os.getpid(), signal.SIGKILL)  # It leads its own group, which holds what its stages started.
 
 
 def main() -> None:

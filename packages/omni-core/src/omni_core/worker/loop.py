@@ -61,7 +61,8 @@ class Worker:
             if device.is_cuda:
                 torch.cuda.set_device(device.torch)
                 self._gpus.add(device.torch)
-            stage = self._stages[spec.name] = spec.build(StageContext(spec.name, options, device))
+            context = StageContext(spec.name, options, device, self._launch.folder)
+            stage = self._stages[spec.name] = spec.build(context)
             with device.stream():
                 need = stage.load()
             placed[spec.name] = Placed(need, str(device.torch), str(device.dtype).removeprefix("torch."))

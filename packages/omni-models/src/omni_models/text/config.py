@@ -24,6 +24,13 @@ class ModelConfig(DecoderConfig, kw_only=True):
     quantization_config: None = None
 
 
+class ForeignConfig(msgspec.Struct):
+    """All that is read of a model that vLLM runs."""
+
+    vocab_size: int
+    eos_token_id: int | list[int] | None = None
+
+
 class GenerationConfig(msgspec.Struct):
     eos_token_id: int | list[int] | None = None
     do_sample: bool | None = None
@@ -38,7 +45,7 @@ class GenerationConfig(msgspec.Struct):
 class Config(msgspec.Struct):
     folder: Path
     tokenizer_folder: Path
-    model: ModelConfig
+    model: ModelConfig | ForeignConfig
     generation: GenerationConfig
 
     @property
@@ -48,22 +55,25 @@ class Config(msgspec.Struct):
         return [ids] if isinstance(ids, int) else ids or []
 
 
-def read_model(folder: str | Path) -> ModelConfig:
+def read_model(folder: str | Path, on_vllm: bool = False) -> ModelConfig | ForeignConfig:
     path = Path(folder, "config.json")
+    if on_vllm:
+        return read_config(path, ForeignConfig)
     try:
         return msgspec.convert(read_config(path, dict), ModelConfig)
     except msgspec.ValidationError as error:
         raise ConfigError(
             f"{path} describes a model that Omni cannot run: {error}. Choose a dense, unquantized Llama, "
-            "Qwen2 or Qwen3 model with full attention, unscaled rotary positions and no extra biases."
+            "Qwen2 or Qwen3 model with full attention, unscaled rotary positions and no extra biases, "
+            "or set engine='vllm'."
         ) from None
 
 
-def read(folder: str | Path, tokenizer_folder: str | Path) -> Config:
+def read(folder: str | Path, tokenizer_folder: str | Path, on_vllm: bool = False) -> Config:
     generation = Path(folder, "generation_config.json")
     return Config(
         Path(folder),
         Path(tokenizer_folder),
-        read_model(folder),
+        read_model(folder, on_vllm),
         read_config(generation, GenerationConfig) if generation.exists() else GenerationConfig(),
     )

@@ -47,4 +47,6 @@ class LanguageModel(AutoregressiveModel):
 def load_language_model(config: Config, context: StageContext) -> LanguageModel:
     # Some checkpoints store a tied head a second time.
     checkpoint = Checkpoint(config.folder, unused=("lm_head.",))
-    return load_model(lambda: LanguageModel(config.model), checkpoint, context)
+    model = config.model
+    assert isinstance(model, ModelConfig)
+    return load_model(lambda: LanguageModel(model), checkpoint, context)

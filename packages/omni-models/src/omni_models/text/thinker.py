@@ -7,7 +7,8 @@ from omni_core.deployment import Deployment
 from omni_core.hub import fetch
 from omni_core.pipeline import Files, StageSpec
 from omni_core.sampling import SamplingParams
-from omni_models.text.config import Config, read_model
+from omni_models import vllm_shim
+from omni_models.text.config import Config, read, read_model
 from omni_models.text.messages import ThinkerInput
 
 if TYPE_CHECKING:
@@ -22,27 +23,40 @@ TOKENIZER_FILES = [
 
 
 def fetch_thinker(model: str, deployment: Deployment) -> Files:
+    on_vllm = vllm_shim.selected(deployment.options("thinker", 0))
     patterns = ["config.json", "generation_config.json", *([] if deployment.tokenizer else TOKENIZER_FILES)]
     folder = fetch(model, patterns, deployment.revision)
-    read_model(folder)  # Refuses a model before its weights are downloaded.
+    read_model(folder, on_vllm)  # Refuses a model before its weights are downloaded.
     tokenizer = fetch(deployment.tokenizer, TOKENIZER_FILES) if deployment.tokenizer else folder
     if deployment.options("thinker", 0).load_format != "dummy":
         folder = fetch(model, [*patterns, "model*.safetensors"], deployment.revision)
     return {"thinker": folder, "tokenizer": tokenizer}
 
 
+def read_thinker(files: Files, deployment: Deployment) -> Config:
+    return read(files["thinker"], files["tokenizer"], deployment.options("thinker", 0).uses_vllm)
+
+
 def thinker_spec(config: Config, sampling: SamplingParams) -> StageSpec:
     return StageSpec(
-        name="thinker", build=partial(_build, config), input=ThinkerInput, output="text", sampling=sampling
+        name="thinker",
+        build=partial(_build, config),
+        input=ThinkerInput,
+        output="text",
+        sampling=sampling,
+        has_engines=True,
     )
 
 
 def _build(config: Config, context: "StageContext") -> "Stage":
     # Imported late: the front needs no model code.
     from omni_core.runners.autoregressive.runner import AutoregressiveRunner
-    from omni_models.text.model import load_language_model
+    from omni_models.text.model import SECONDS_PER_TOKEN, load_language_model
     from omni_models.text.script import ThinkerScript
     from omni_models.text.vocabulary import Vocabulary
 
     script = partial(ThinkerScript, Vocabulary(config.tokenizer_folder), config.eos_ids)
+    if context.options.uses_vllm:
+        thinker = vllm_shim.Thinker(folder=config.folder, seconds_per_token=SECONDS_PER_TOKEN)
+        return vllm_shim.build(context, thinker, script)
     return AutoregressiveRunner(context, partial(load_language_model, config, context), script)

@@ -1,0 +1,57 @@
+"""A thinker on stock vLLM. No other folder imports vLLM, and this one only in a worker or in vLLM itself."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from omni_core.deployment import StageOptions
+from omni_models.vllm_shim.versions import check_installed
+
+if TYPE_CHECKING:
+    from omni_core.runners.autoregressive.script import Script
+    from omni_core.stage import Job, Stage, StageContext
+
+__all__: list[str] = []
+
+ARCHITECTURE = "OmniEmbeddedThinker"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Thinker:
+    """What the shim must know of a model beyond its files."""
+
+    folder: Path
+    seconds_per_token: float
+    media_width: int = 0
+    """Of a media row's embedding, in an Omni thinker. 0 is a text model, which runs on vLLM's own class."""
+    state_layer: int | None = None
+    """A talker reads the residual stream after this many layers; after all of them, it is normed."""
+
+
+def selected(options: StageOptions) -> bool:
+    """Whether a thinker runs on vLLM. Raises `ConfigError` if it should, and no tested version is there."""
+    if options.uses_vllm:
+        check_installed()
+    return options.uses_vllm
+
+
+def build(context: "StageContext", thinker: Thinker, script: Callable[["Job"], "Script"]) -> "Stage":
+    # vLLM reads these when it is imported.
+    os.environ["VLLM_NO_USAGE_STATS"] = "1"
+    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"  # The worker has threads, and may have used CUDA.
+    os.environ["VLLM_RPC_BASE_PATH"] = context.scratch
+    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    from omni_models.vllm_shim.runner import VllmRunner
+
+    return VllmRunner(context, thinker, script)
+
+
+def register() -> None:
+    """The `vllm.general_plugins` entry point, which each of vLLM's processes calls."""
+    from vllm import ModelRegistry
+
+    ModelRegistry.register_model(ARCHITECTURE, "omni_models.vllm_shim.model:EmbeddedThinker")

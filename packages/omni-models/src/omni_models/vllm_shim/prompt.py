@@ -1,0 +1,61 @@
+"""A prompt as vLLM's own processors would leave it: ids, and an item for each run of media."""
+
+import hashlib
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from vllm.inputs import mm_input, tokens_input
+from vllm.multimodal.inputs import (
+    MultiModalBatchedField,
+    MultiModalFieldElem,
+    MultiModalKwargsItem,
+    MultiModalKwargsItems,
+    PlaceholderRange,
+)
+
+from omni_core.runners.autoregressive.sequence import Sequence
+
+MODALITY = "image"
+"""Every medium goes under this name: once encoded, they are all rows."""
+
+
+def engine_input(sequence: Sequence) -> Any:
+    ids = [row[0] for row in sequence.prompt]
+    if not sequence.embeddings:
+        return tokens_input(ids)
+    # Rows of media keep their placeholders' ids, which the repetition penalty counts.
+    ids = list(sequence.script.penalized_ids)
+    runs = [[row for _, row in run] for _, run in groupby(enumerate(sorted(sequence.embeddings)), _distance)]
+    # With one row more, for the first generated token. vLLM's rotary tables have whole positions only.
+    rows = np.arange(len(ids) + 1)
+    shifts = np.array([sequence.rotary(row) for row in rows.tolist()]).astype(np.int64) - rows[:, None]
+    items, hashes = [], []
+    for run, end in zip(runs, [*(run[0] for run in runs[1:]), len(rows)], strict=True):
+        embeddings, own = np.stack([sequence.embeddings[row] for row in run]), shifts[run[0] : end]
+        items.append(
+            MultiModalKwargsItem(
+                {
+                    "rows": MultiModalFieldElem(torch.from_numpy(embeddings), MultiModalBatchedField()),
+                    "shifts": MultiModalFieldElem(
+                        torch.from_numpy(own), MultiModalBatchedField(keep_on_cpu=True)
+                    ),
+                }
+            )
+        )
+        hashes.append(_hash(embeddings, own))
+    places = [PlaceholderRange(offset=run[0], length=len(run)) for run in runs]
+    return mm_input(ids, MultiModalKwargsItems({MODALITY: items}), {MODALITY: hashes}, {MODALITY: places})
+
+
+def _distance(numbered: tuple[int, int]) -> int:
+    return numbered[1] - numbered[0]
+
+
+def _hash(embeddings: np.ndarray, shifts: np.ndarray) -> str:
+    """Covers where the shifts change and not how long they last, so other words after a medium still hit."""
+    changes = np.flatnonzero(np.r_[True, np.diff(shifts, axis=0).any(axis=1)])
+    digest = hashlib.sha256(embeddings.data)
+    digest.update(changes.tobytes() + shifts[changes].tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,212 @@
+"""Makes a stage of vLLM's `AsyncLLM`. Requests are the same scripts that the native runner takes.
+
+vLLM steps in processes of its own and cannot hold one request back. So its tokens wait in a backlog, which
+`max_tokens` and the context bound, and `launch` passes on as many as the request has credit for.
+"""
+
+import asyncio
+import os
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from vllm.exceptions import VLLMValidationError
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from omni_core.errors import InvalidRequestError, StageError
+from omni_core.outputs import FinishReason, Logprobs
+from omni_core.planner import Grant, Need
+from omni_core.runners.autoregressive.model import Shape
+from omni_core.runners.autoregressive.script import Script
+from omni_core.runners.autoregressive.sequence import Sequence
+from omni_core.stage import Job, StageContext, Usage
+from omni_models.vllm_shim import Thinker, memory
+from omni_models.vllm_shim.prompt import engine_input
+from omni_models.vllm_shim.settings import engine_arguments, sampling_parameters
+from omni_models.vllm_shim.states import StateFile
+
+HOPS = 4
+"""Turns of the event loop that take an output from vLLM's socket to its request."""
+RESET_SECONDS = 60
+
+
+@dataclass
+class _Request:
+    sequence: Sequence
+    backlog: deque[tuple[int, Logprobs | None]] = field(default_factory=deque)
+    task: asyncio.Task[None] | None = None
+    states: StateFile | None = None
+
+    @property
+    def due(self) -> bool:
+        if self.task is None:
+            return bool(self.sequence.prompt)
+        return bool(self.backlog) and self.sequence.job.credit > 0
+
+
+class VllmRunner:
+    def __init__(self, context: StageContext, thinker: Thinker, script: Callable[[Job], Script]) -> None:
+        self._context, self._thinker, self._script = context, thinker, script
+        self._requests: dict[int, _Request] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._steps = self._cache_hits = 0
+        # It runs only inside this stage's methods, so nothing here needs a lock.
+        self._loop = asyncio.new_event_loop()
+
+    def load(self) -> Need:
+        self._arguments = engine_arguments(self._context, self._thinker)
+        model = self._arguments.create_model_config()
+        self._shape = Shape(
+            layers=model.get_total_num_hidden_layers(),
+            heads=model.hf_text_config.num_attention_heads,
+            kv_heads=model.get_total_num_kv_heads(),
+            head_dim=model.get_head_size(),
+            hidden=model.get_hidden_size(),
+            vocab=model.get_vocab_size(),
+            id_limits=(model.get_vocab_size(),),
+            embedding_width=self._thinker.media_width,
+            gives_logprobs=True,
+            max_positions=model.max_model_len,
+            seconds_per_step=self._thinker.seconds_per_token,
+        )
+        length = self._arguments.max_model_len or min(model.max_model_len, self._shape.default_max_model_len)
+        self._need = memory.need(self._context, self._thinker, model, length, self._arguments.max_num_seqs)
+        return self._need
+
+    def start(self, grant: Grant) -> None:
+        need, device = self._need, self._context.device
+        self._max_model_len = grant.max_model_len
+        cache = grant.blocks * need.block_bytes + need.slots
+        arguments = replace(self._arguments, max_model_len=grant.max_model_len, kv_cache_memory_bytes=cache)
+        if device.is_cuda:
+            # With the cache's size given, this is only the share that vLLM checks to be free.
+            total = torch.cuda.mem_get_info(device.torch)[1]
+            arguments.gpu_memory_utilization = min((need.weights + cache) / total, 1.0)
+        self._engine = self._loop.run_until_complete(_start(arguments))
+
+    def add(self, job: Job) -> None:
+        sequence = Sequence(self._script(job), self._shape, self._max_model_len, 0)
+        sequence.pull()
+        self._requests[job.id] = _Request(sequence)
+
+    def feed(self, request: int, payload: Any) -> None:
+        sequence = self._requests[request].sequence
+        sequence.script.receive(payload)
+        sequence.pull()
+
+    def end(self, request: int, reason: FinishReason) -> None:
+        sequence = self._requests[request].sequence
+        sequence.script.close()
+        sequence.pull()
+        if not sequence.prompt:
+            raise StageError("the stage before it ended without giving it a prompt")
+
+    def abort(self, request: int) -> None:
+        if held := self._requests.pop(request, None):
+            if held.task:
+                held.task.cancel()  # `generate` then aborts it in vLLM.
+            if held.states:
+                held.states.close()
+
+    def deadline(self) -> float | None:
+        return min((held.sequence.job.deadline for held in self._requests.values() if held.due), default=None)
+
+    def launch(self) -> None:
+        self._steps += 1
+        for held in [held for held in self._requests.values() if held.due]:
+            if held.task is None:
+                held.task = self._loop.create_task(self._generate(held))
+                self._tasks.add(held.task)
+                held.task.add_done_callback(self._tasks.discard)
+                continue
+            try:
+                while held.due and self._emit(held, *held.backlog.popleft()):
+                    pass
+            except Exception as error:
+                self._fail(held, error)
+
+    def collect(self) -> bool:
+        self._turn()
+        if self._engine.errored:
+            raise RuntimeError("vLLM's engine has died. Its log is on standard error.")
+        return bool(self._tasks)
+
+    def reset_cache(self) -> None:
+        self._loop.run_until_complete(asyncio.wait_for(self._engine.reset_prefix_cache(), RESET_SECONDS))
+
+    def usage(self) -> Usage:
+        return Usage(len(self._requests), len(self._tasks), steps=self._steps, cache_hits=self._cache_hits)
+
+    def close(self) -> None:
+        """For a stage that is driven directly. A worker's children end with it."""
+        self._engine.shutdown()
+        self._turn()
+
+    def _turn(self) -> None:
+        for _ in range(HOPS):
+            self._loop.call_soon(self._loop.stop)
+            self._loop.run_forever()
+
+    async def _generate(self, held: _Request) -> None:
+        sequence, job = held.sequence, held.sequence.job
+        try:
+            if self._thinker.state_layer is not None:
+                path = Path(self._context.scratch, f"states-{os.getpid()}-{job.id}")
+                held.states = StateFile.for_sequence(sequence, path, self._shape.hidden)
+            sampling = sampling_parameters(sequence, self._thinker, held.states.order if held.states else {})
+            first = True
+            async for output in self._engine.generate(
+                engine_input(sequence), sampling, str(job.id), priority=job.priority
+            ):
+                self._cache_hits += (output.num_cached_tokens or 0) * first
+                first, (new,) = False, output.outputs
+                for index, token in enumerate(new.token_ids):
+                    count = job.sampling.logprobs
+                    logprobs = None if count is None else _logprobs(new.logprobs[index], token, count)
+                    held.backlog.append((token, logprobs))
+            tokens = len(sequence.samples) + len(held.backlog)
+            if new.finish_reason != "stop" and tokens < sequence.limit:
+                raise StageError(f"vLLM ended it after {tokens} tokens, as {new.finish_reason!r}")
+        except VLLMValidationError as error:
+            self._fail(held, InvalidRequestError(f"vLLM refuses the request: {error}", error.parameter))
+        except Exception as error:
+            if not self._engine.errored:  # Otherwise the worker ends, and says why.
+                self._fail(held, error)
+
+    def _emit(self, held: _Request, token: int, logprobs: Logprobs | None) -> bool:
+        """Whether the request goes on."""
+        sequence, script, job = held.sequence, held.sequence.script, held.sequence.job
+        if held.states and len(states := held.states.take(sequence.length)):
+            script.states(states)
+        sequence.samples.append((token,))
+        job.made(self._shape.seconds_per_step)
+        script.logprobs = logprobs
+        is_stop = token in sequence.stop_ids
+        matched = script.emit(np.array([token]), is_stop)
+        stopped = is_stop or matched is not None
+        if not stopped and len(sequence.samples) < sequence.limit:
+            return True
+        script.flush()
+        self.abort(job.id)
+        stop = token if is_stop and token not in script.eos_ids else matched
+        job.finish("stop" if stopped else "length", stop, len(sequence.prompt), len(sequence.samples))
+        return False
+
+    def _fail(self, held: _Request, error: Exception) -> None:
+        self.abort(held.sequence.job.id)
+        held.sequence.job.fail(error)
+
+
+async def _start(arguments: Any) -> AsyncLLM:
+    """Within the loop, so that the engine starts reading its socket, and its death is seen while idle."""
+    return AsyncLLM.from_engine_args(arguments)
+
+
+def _logprobs(entries: dict[int, Any], token: int, count: int) -> Logprobs:
+    """vLLM lists the chosen token with the likeliest ones, whatever its rank."""
+    ranked = sorted(entries.items(), key=lambda entry: entry[1].rank)[:count]
+    return Logprobs(entries[token].logprob, [(id_, entry.logprob) for id_, entry in ranked])

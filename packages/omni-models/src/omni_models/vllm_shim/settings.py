@@ -1,0 +1,121 @@
+"""Translates a stage's options, and a request's, into vLLM's."""
+
+import random
+from typing import Any
+
+import torch
+from vllm import SamplingParams
+from vllm.config import KVTransferConfig
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.platforms import current_platform
+from vllm.sampling_params import RequestOutputKind
+
+from omni_core.errors import ConfigError, InvalidRequestError
+from omni_core.runners.autoregressive.sequence import Sequence
+from omni_core.sampling import MAX_LOGPROBS
+from omni_core.stage import StageContext
+from omni_models.vllm_shim import ARCHITECTURE, Thinker
+
+
+def engine_arguments(context: StageContext, thinker: Thinker) -> AsyncEngineArgs:
+    """All but what the memory plan decides."""
+    options, device = context.options, context.device
+    slots, tokens = (128, 2048) if device.is_cuda else (16, 256)
+    slots = options.max_num_seqs or min(slots, options.max_num_batched_tokens or slots)
+    return AsyncEngineArgs(
+        model=str(thinker.folder),
+        skip_tokenizer_init=True,  # The script makes the text, as on the native runner.
+        generation_config="vllm",
+        dtype=str(device.dtype).removeprefix("torch."),
+        load_format=options.load_format,
+        tensor_parallel_size=options.tensor_parallel_size,
+        quantization=options.quantization,
+        kv_cache_dtype=options.kv_cache_dtype,
+        enforce_eager=not device.uses_graphs,
+        max_model_len=options.max_model_len,
+        max_num_seqs=slots,
+        max_num_batched_tokens=options.max_num_batched_tokens
+        or (max(tokens, 2 * slots) if options.enable_chunked_prefill else None),
+        enable_prefix_caching=options.enable_prefix_caching,
+        enable_chunked_prefill=options.enable_chunked_prefill,
+        scheduling_policy="priority",
+        seed=(random.getrandbits(32) if options.seed is None else options.seed) % 2**32,
+        max_logprobs=MAX_LOGPROBS,
+        disable_log_stats=True,
+        use_tqdm_on_load=False,
+        **_devices(context),
+        **_media(thinker),
+        **_states(thinker),
+    )
+
+
+def sampling_parameters(sequence: Sequence, thinker: Thinker, extra: dict[str, Any]) -> SamplingParams:
+    asked = sequence.job.sampling
+    if asked.min_p and asked.temperature and thinker.state_layer is not None:
+        raise InvalidRequestError(
+            "vLLM takes no min_p while it gives hidden states to a talker. Use top_p or top_k.", "min_p"
+        )
+    return SamplingParams(
+        temperature=asked.temperature,
+        top_p=asked.top_p,
+        top_k=asked.top_k,
+        min_p=asked.min_p,
+        seed=None if asked.seed is None else asked.seed % 2**63,  # vLLM takes -1 for none.
+        repetition_penalty=asked.repetition_penalty,
+        presence_penalty=asked.presence_penalty,
+        frequency_penalty=asked.frequency_penalty,
+        max_tokens=sequence.limit,
+        min_tokens=min(asked.min_tokens, sequence.limit),
+        ignore_eos=True,  # The script's end tokens count, not those that vLLM finds in the files.
+        stop_token_ids=sorted(sequence.stop_ids),
+        logprobs=asked.logprobs,
+        detokenize=False,
+        output_kind=RequestOutputKind.DELTA,
+        extra_args=extra or None,
+    )
+
+
+def _devices(context: StageContext) -> dict[str, Any]:
+    device, count = context.device.torch, context.options.tensor_parallel_size
+    if current_platform.device_type != device.type:
+        raise ConfigError(
+            f"Stage '{context.name}' is on {device}, but this build of vLLM runs on "
+            f"{current_platform.device_type or 'no device that is present'}. Change the device or the build."
+        )
+    if device.type == "cpu":
+        return {}
+    if device.index + count > torch.cuda.device_count():
+        raise ConfigError(
+            f"tensor_parallel_size={count} needs {count} GPUs from {device} on, and PyTorch sees "
+            f"{torch.cuda.device_count()} in all. Lower it."
+        )
+    return {"device_ids": list(range(device.index, device.index + count))}
+
+
+def _media(thinker: Thinker) -> dict[str, Any]:
+    if not thinker.media_width:
+        return {}
+    return {
+        "hf_overrides": {"architectures": [ARCHITECTURE]},
+        "skip_mm_profiling": True,
+        "mm_processor_cache_gb": 0,
+    }
+
+
+def _states(thinker: Thinker) -> dict[str, Any]:
+    if thinker.state_layer is None:
+        return {}
+    return {
+        "speculative_config": {
+            "method": "extract_hidden_states",
+            "num_speculative_tokens": 1,
+            "draft_model_config": {"hf_config": {"eagle_aux_hidden_state_layer_ids": [thinker.state_layer]}},
+        },
+        "kv_transfer_config": KVTransferConfig(
+            kv_connector="StateConnector",
+            kv_connector_module_path="omni_models.vllm_shim.states",
+            kv_role="kv_producer",
+        ),
+        # The connector must know which rows a step computes, and a scheduler that runs ahead only guesses.
+        "async_scheduling": False,
+    }
