@@ -29,6 +29,9 @@ class MultimodalScript(TextScript):
         self._input: ThinkerInput = job.input
         self._width = config.thinker.embedding_width
         self._rows = Rows(np.array(self._input.ids, np.int64)[:, None], positions=self._input.positions)
+        if self._input.positions is not None:
+            # The reference goes on from the last row, even where a wide video has reached further.
+            self._rows.next_position = float(self._input.positions[-1].max()) + 1
         self._arrived = self._sampled = 0
         self._states: list[np.ndarray] = []
         if job.has_downstream:
