@@ -7,7 +7,20 @@ import numpy as np
 
 from omni_core.sampling import SamplingParams
 
-__all__ = ["Clip", "Leg", "Message", "Modality", "Part", "Picture", "Plan", "Request", "Speech", "ToolCall", "Video"]
+__all__ = [
+    "Clip",
+    "Leg",
+    "Message",
+    "Modality",
+    "Part",
+    "Picture",
+    "Plan",
+    "Request",
+    "Speech",
+    "ToolCall",
+    "Transcription",
+    "Video",
+]
 
 Modality = Literal["text", "audio"]
 
@@ -73,6 +86,13 @@ class Speech(msgspec.Struct, kw_only=True):
     initial_codec_chunk_frames: int | None = None
 
 
+class Transcription(msgspec.Struct, kw_only=True):
+    language: str | None = None
+    """An ISO 639 code, such as "en"."""
+    context: str | None = None
+    """Words that help to spell what is said."""
+
+
 class Request(msgspec.Struct, kw_only=True):
     """One request, free of any dialect. A processor refuses every field it cannot honour.
 
@@ -94,6 +114,9 @@ class Request(msgspec.Struct, kw_only=True):
     """Functions the model may call, in OpenAI's JSON form."""
     voice: str | None = None
     """Who speaks the answer."""
+    transcription: Transcription | None = None
+    """Set when the answer is to be the words in `audio`. `messages` asks for the same, so only a
+    pipeline with a recogniser of its own needs to read this."""
     modalities: list[Modality] | None = None
     """None asks for all that the pipeline makes."""
 

@@ -4,16 +4,16 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from omni_core.deployment import Deployment
+from omni_core.deployment import Deployment, StageOptions
 from omni_core.errors import ConfigError
 from omni_core.pipeline import Files, Pipeline, Processor, StageSpec
 from omni_models.cascade import parts
 from omni_models.cascade.messages import SAMPLE_RATE, ListenerInput
 from omni_models.cascade.parts import Voice
-from omni_models.text import config as configs
+from omni_models.refusals import refuse_media_options
 from omni_models.text.config import Config
 from omni_models.text.messages import ThinkerInput, Words
-from omni_models.text.thinker import fetch_thinker, thinker_spec
+from omni_models.text.thinker import fetch_thinker, read_thinker, thinker_spec
 
 if TYPE_CHECKING:
     from omni_core.stage import Stage, StageContext
@@ -26,30 +26,36 @@ LEFT_OUT = "none"
 
 class Cascade:
     def fetch(self, model: str, deployment: Deployment) -> Files:
-        listener, speaker = deployment.options("listener"), deployment.options("speaker", 1)
-        thinker = deployment.options("thinker", 0)
-        for name, options in (("listener", listener), ("speaker", speaker)):
-            if options.load_format == "dummy" and options.model != LEFT_OUT:
+        refuse_media_options(deployment)
+        answers = not deployment.speech_only
+        listens = answers and deployment.limit_mm_per_prompt.get("audio") != 0
+        speaks = "audio" in (deployment.output_modalities or ["audio"])
+        listener = _part(deployment.options("listener"), parts.LISTENER, listens)
+        thinker = _part(deployment.options("thinker", 0), parts.THINKER, answers)
+        speaker = _part(deployment.options("speaker", 1), parts.SPEAKER, speaks)
+        for name, number, part in (("listener", None, listener), ("speaker", 1, speaker)):
+            if deployment.options(name, number).load_format == "dummy" and part != LEFT_OUT:
                 raise ConfigError(f"The {name} has no load_format='dummy'. Set it for the thinker alone.")
         files: Files = {}
-        if speaker.model != LEFT_OUT:
-            files["speaker"] = parts.fetch_voice(speaker.model or parts.SPEAKER)
-        if thinker.model != LEFT_OUT:
-            files |= fetch_thinker(thinker.model or parts.THINKER, deployment)
+        if speaker != LEFT_OUT:
+            files["speaker"] = parts.fetch_voice(speaker)
+        if thinker != LEFT_OUT:
+            files |= fetch_thinker(thinker, deployment)
         elif deployment.revision or deployment.tokenizer:
             raise ConfigError("revision and tokenizer apply to the thinker, which is left out. Remove them.")
-        if listener.model != LEFT_OUT:
-            files["listener"] = parts.fetch_whisper(listener.model or parts.LISTENER)
+        if listener != LEFT_OUT:
+            files["listener"] = parts.fetch_whisper(listener)
         return files
 
     def pipeline(self, files: Files, deployment: Deployment) -> Pipeline:
-        config = configs.read(files["thinker"], files["tokenizer"]) if "thinker" in files else None
+        config = read_thinker(files, deployment) if "thinker" in files else None
         voice = parts.read_voice(files["speaker"]) if "speaker" in files else None
         listener = StageSpec(
             name="listener",
             build=partial(_listener, files["listener"]) if "listener" in files else _left_out,
             input=ListenerInput,
             sends=Words,
+            output="text" if "listener" in files else None,
             numbered=False,
         )
         thinker = (
@@ -73,6 +79,10 @@ class Cascade:
             sample_rate=SAMPLE_RATE,
             voices=(voice.name,) if voice else (),
         )
+
+
+def _part(options: StageOptions, default: str, needed: bool) -> str:
+    return options.model or (default if needed else LEFT_OUT)
 
 
 # Imported late: the front needs no model code, and a worker only its own stages'.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -10,6 +11,7 @@ from transformers import WhisperConfig, WhisperFeatureExtractor, WhisperModel
 
 from omni_core.errors import InvalidRequestError
 from omni_core.hub import read_config
+from omni_core.outputs import Text
 from omni_core.runners.oneshot import Items, OneShotModel
 from omni_core.stage import Job, StageContext
 from omni_core.weights import Checkpoint, load_model
@@ -33,9 +35,14 @@ class Tokens(msgspec.Struct):
     task_to_id: dict[str, int] = {}
 
 
+class Window(NamedTuple):
+    samples: np.ndarray
+    language: str | None
+
+
 class Windows(Items):
-    def begin(self) -> Iterable[np.ndarray]:
-        return self.job.input.windows
+    def begin(self) -> Iterable[Window]:
+        return [Window(samples, self.job.input.language) for samples in self.job.input.windows]
 
 
 class Listener(OneShotModel):
@@ -52,13 +59,20 @@ class Listener(OneShotModel):
     def items(self, job: Job) -> Items:
         return Windows(job)
 
-    def largest_item(self) -> np.ndarray:
-        return np.zeros(0, np.float32)  # Every window is padded to the same length.
+    def largest_item(self) -> Window:
+        return Window(np.zeros(0, np.float32), None)  # Every window is padded to the same length.
 
-    def run(self, item: np.ndarray) -> str:
+    def run(self, item: Window) -> str:
         tokens, model = self._tokens, self._model
-        features = self._features(item, sampling_rate=LISTENER_RATE, return_tensors="pt").input_features
-        sound = model.encoder(features.to(model.device, model.dtype)).last_hidden_state
+        # An English-only model lists no languages.
+        known = tokens.lang_to_id or ["<|en|>"]
+        if item.language is not None and f"<|{item.language}|>" not in known:
+            codes = ", ".join(sorted(token.strip("<|>") for token in known))
+            raise InvalidRequestError(
+                f"The listener has no language {item.language!r:.40}. Choose one of: {codes}.", "language"
+            )
+        features = self._features(item.samples, sampling_rate=LISTENER_RATE, return_tensors="pt")
+        sound = model.encoder(features.input_features.to(model.device, model.dtype)).last_hidden_state
         cache = None
 
         def step(ids: list[int]) -> torch.Tensor:
@@ -70,11 +84,13 @@ class Listener(OneShotModel):
             return (model.decoder.embed_tokens.weight @ out.last_hidden_state[0, -1]).float()
 
         logits = step([tokens.decoder_start_token_id])
-        if not len(item) or logits.softmax(0)[tokens.no_timestamps_token_id - 1] > NO_SPEECH:
+        if not len(item.samples) or logits.softmax(0)[tokens.no_timestamps_token_id - 1] > NO_SPEECH:
             return ""
         new = [tokens.no_timestamps_token_id]
         if languages := list(tokens.lang_to_id.values()):
-            new = [languages[int(logits[languages].argmax())], tokens.task_to_id["transcribe"], *new]
+            detected = languages[int(logits[languages].argmax())]
+            language = tokens.lang_to_id[f"<|{item.language}|>"] if item.language else detected
+            new = [language, tokens.task_to_id["transcribe"], *new]
         heard: list[int] = []
         for _ in range(model.config.max_target_positions - len(new)):
             logits = step(new)
@@ -91,3 +107,4 @@ class Listener(OneShotModel):
     def deliver(self, job: Job, result: str) -> None:
         if any(character.isalnum() for character in result):
             job.send(Words(result))
+            job.output(Text(f" {result}"))

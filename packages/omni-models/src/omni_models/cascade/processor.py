@@ -5,15 +5,16 @@ from collections.abc import Mapping
 import msgspec
 
 from omni_core.errors import ConfigError, InvalidRequestError
-from omni_core.request import Leg, Message, Plan, Request, Speech
+from omni_core.request import Leg, Message, Plan, Request, Speech, Transcription
 from omni_core.sampling import SamplingParams
 from omni_models.cascade.markdown import spoken
 from omni_models.cascade.messages import ListenerInput
 from omni_models.cascade.parts import SAMPLING, SYSTEM_PROMPT, Voice
 from omni_models.cascade.windows import windows
+from omni_models.refusals import refuse_media
 from omni_models.text.config import Config
 from omni_models.text.messages import ThinkerInput, Words
-from omni_models.text.prompter import Prompter, check_sampling, check_unicode, prompt_field
+from omni_models.text.prompter import Prompter, check_sampling, check_unicode, prompt_field, text_of
 
 MAX_SPEECH = 4096
 """Characters."""
@@ -29,6 +30,7 @@ class CascadeProcessor:
         self._voice = voice
         self._prompter = Prompter(config) if config else None
         self._controls = _control_tokens(self._prompter) if self._prompter else []
+        self.tool_format = self._prompter.tool_format if self._prompter else None
 
     @property
     def tokenizer(self) -> object:
@@ -36,7 +38,10 @@ class CascadeProcessor:
 
     def plan(self, request: Request, max_model_len: Mapping[str, int]) -> Plan:
         thinking, speaking = request.sampling
+        refuse_media(request)
         _refuse_sampling(speaking, SamplingParams())
+        if request.transcription is not None:
+            return self._plan_transcription(request, request.transcription)
         if request.speech is not None:
             _refuse_sampling(thinking, SAMPLING)
             return self._plan_speech(request, request.speech)
@@ -47,6 +52,10 @@ class CascadeProcessor:
             raise InvalidRequestError("modalities must hold 'text', 'audio' or both.", "modalities")
         if "audio" in wanted and not self._voice:
             raise _left_out("speaker", "modalities")
+        if request.voice is not None:
+            if not self._voice:
+                raise _left_out("speaker", "voice")
+            _choose("voice", request.voice, ["default", self._voice.name])
         if request.audio and not self._listens:
             raise _left_out("listener", "audio")
         check_sampling(thinking)
@@ -61,6 +70,7 @@ class CascadeProcessor:
         field = prompt_field(request) or "prompt"
         if not (prompter := self._prompter):
             raise _left_out("thinker", field)
+        prompter.check_tools(request)
         question = request.prompt or ""
         if field == "prompt_token_ids" or any(control in question for control in self._controls):
             if request.audio:
@@ -71,25 +81,45 @@ class CascadeProcessor:
                 )
             return ThinkerInput(ids=prompter.ids(request, context, add_special_tokens=False))
         turns = list(request.messages or [Message("user", question)])
-        if not request.audio and not any(turn.content.strip() for turn in turns):
+        if not request.audio and not any(text_of(turn).strip() for turn in turns):
             raise InvalidRequestError(f"{field} is empty. Ask something, in text or in audio.", field)
+        earlier = turns[:-1] if turns[-1].role == "user" else turns
+        if any(p.type == "audio" for t in earlier if not isinstance(t.content, str) for p in t.content):
+            raise InvalidRequestError(
+                "The cascade hears audio only in the last message, a user's. Send earlier turns as text.",
+                field,
+            )
         if turns[0].role != "system":
             turns.insert(0, Message("system", SYSTEM_PROMPT))
         if request.audio:
-            typed = turns.pop().content if turns[-1].role == "user" else ""
+            typed = text_of(turns.pop()) if turns[-1].role == "user" else ""
             turns.append(Message("user", f"{typed}\n{TRANSCRIPT}".lstrip()))
-        text = prompter.render(turns, context, field)
+        text = prompter.render(turns, context, field, request.tools)
         if not request.audio:
             return ThinkerInput(ids=prompter.encode(text, context, field))
         before, _, after = text.rpartition(TRANSCRIPT)
         prompter.encode(before + after, context, field)  # What cannot fit is refused before anyone listens.
         return ThinkerInput(around=(before, after))
 
+    def _plan_transcription(self, request: Request, transcription: Transcription) -> Plan:
+        if not self._listens:
+            raise _left_out("listener", "file")
+        if transcription.context:
+            raise InvalidRequestError("The cascade's listener takes no prompt. Leave it out.", "prompt")
+        if request.sampling[0].temperature:
+            raise InvalidRequestError(
+                "The cascade's listener is greedy: temperature must be 0.", "temperature"
+            )
+        heard = ListenerInput(windows(request.audio), transcription.language)
+        return Plan(legs=[Leg("listener", heard, output=True)])
+
     def _plan_speech(self, request: Request, speech: Speech) -> Plan:
         if not (voice := self._voice):
             raise _left_out("speaker", "input")
-        if other := prompt_field(request) or (request.audio and "audio"):
-            raise InvalidRequestError(f"Give either text to read aloud or {other}, not both.", str(other))
+        if other := prompt_field(request) or next(
+            (f for f in ("audio", "tools", "voice") if getattr(request, f)), None
+        ):
+            raise InvalidRequestError(f"Give either text to read aloud or {other}, not both.", other)
         if request.modalities is not None and "audio" not in request.modalities:
             raise InvalidRequestError("Speech is audio: modalities must hold 'audio'.", "modalities")
         for name, value in msgspec.structs.asdict(speech).items():

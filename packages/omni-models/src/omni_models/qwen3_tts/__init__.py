@@ -11,6 +11,7 @@ from omni_core.sampling import SamplingParams
 from omni_models.qwen3_tts import config as configs
 from omni_models.qwen3_tts.config import Config
 from omni_models.qwen3_tts.messages import EncoderInput, TalkerInput, Voice
+from omni_models.refusals import refuse_media_options
 
 if TYPE_CHECKING:
     from omni_core.stage import Stage, StageContext
@@ -22,6 +23,7 @@ TOKENIZER_FILES = ["tokenizer*.json", "vocab.json", "merges.txt"]
 
 class Qwen3TTS:
     def fetch(self, model: str, deployment: Deployment) -> Files:
+        refuse_media_options(deployment)
         patterns = ["*.json", "merges.txt"]
         if any(o.load_format != "dummy" for o in (deployment.defaults, *deployment.stages.values())):
             patterns.append("*.safetensors")

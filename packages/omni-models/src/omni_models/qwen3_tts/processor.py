@@ -17,6 +17,7 @@ from omni_models.qwen3_tts.config import Config
 from omni_models.qwen3_tts.messages import EncoderInput, TalkerInput, Voice
 from omni_models.qwen3_tts.prompt import prompt_length
 from omni_models.qwen3_tts.tokenizer import SpeechTokenizer
+from omni_models.refusals import refuse_media
 
 TASKS = {"custom_voice": "CustomVoice", "voice_design": "VoiceDesign", "base": "Base"}
 DEFAULT_VOICE = "vivian"
@@ -27,6 +28,8 @@ BASE_FRAMES, FRAMES_PER_TOKEN = 50, 12
 
 
 class SpeechProcessor:
+    tool_format: str | None = None
+
     def __init__(self, config: Config, tokenizer_folder: str, deployment: Deployment) -> None:
         self._config = config
         self._talker = config.model.talker_config
@@ -199,11 +202,18 @@ def _speech(request: Request) -> Speech:
         raise InvalidRequestError("This model does not listen. Give a clip to clone as ref_audio.", "audio")
     if request.messages is not None:
         raise InvalidRequestError("This model does not chat. Give it the text to read aloud.", "messages")
+    refuse_media(request)
+    if request.tools:
+        raise InvalidRequestError("This model calls no tools. Leave them out.", "tools")
+    if any(sampling.logprobs is not None for sampling in request.sampling):
+        raise InvalidRequestError("This model writes no text to give logprobs of. Leave it out.", "logprobs")
     if request.speech is not None:
+        if request.voice is not None:
+            raise InvalidRequestError("Name the voice beside the text to read aloud.", "voice")
         return request.speech
     if request.prompt_token_ids is not None:
         raise InvalidRequestError("This model takes text, not prompt_token_ids.", "prompt_token_ids")
-    return Speech(text=request.prompt or "")
+    return Speech(text=request.prompt or "", voice=request.voice)
 
 
 def _text(text: str, field: str, limit: int) -> str:

@@ -5,19 +5,20 @@ from functools import partial
 from omni_core.deployment import Deployment
 from omni_core.pipeline import Files, Pipeline, Processor
 from omni_core.sampling import SamplingParams
-from omni_models.text import config as configs
+from omni_models.refusals import refuse_media_options
 from omni_models.text.config import Config
-from omni_models.text.thinker import fetch_thinker, thinker_spec
+from omni_models.text.thinker import fetch_thinker, read_thinker, thinker_spec
 
 __all__ = ["family"]
 
 
 class TextFamily:
     def fetch(self, model: str, deployment: Deployment) -> Files:
+        refuse_media_options(deployment)
         return fetch_thinker(model, deployment)
 
     def pipeline(self, files: Files, deployment: Deployment) -> Pipeline:
-        config = configs.read(files["thinker"], files["tokenizer"])
+        config = read_thinker(files, deployment)
         published = config.generation
         sampling = SamplingParams(
             temperature=0.0 if published.do_sample is False else published.temperature,

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from omni_core.errors import InvalidRequestError
 from omni_core.request import Leg, Plan, Request
+from omni_models.refusals import refuse_media
 from omni_models.text.config import Config
 from omni_models.text.messages import ThinkerInput
 from omni_models.text.prompter import Prompter, check_sampling, prompt_field
@@ -12,6 +13,7 @@ from omni_models.text.prompter import Prompter, check_sampling, prompt_field
 class TextProcessor:
     def __init__(self, config: Config) -> None:
         self._prompter = Prompter(config)
+        self.tool_format = self._prompter.tool_format
 
     @property
     def tokenizer(self) -> object:
@@ -21,6 +23,9 @@ class TextProcessor:
         advice = "Use it as the thinker of the model 'cascade' to give it"
         if request.speech is not None:
             raise InvalidRequestError(f"This model only writes text. {advice} a voice.", "model")
+        if request.voice is not None:
+            raise InvalidRequestError(f"This model only writes text. {advice} a voice.", "voice")
+        refuse_media(request)
         if request.audio:
             raise InvalidRequestError(f"This model takes no audio. {advice} ears.", "audio")
         if request.modalities is not None and set(request.modalities) != {"text"}:
@@ -29,6 +34,7 @@ class TextProcessor:
             )
         if prompt_field(request) is None:
             raise InvalidRequestError("Give one of prompt, prompt_token_ids and messages.", "prompt")
+        self._prompter.check_tools(request)
         (sampling,) = request.sampling
         check_sampling(sampling)
         ids = self._prompter.ids(request, max_model_len["thinker"])
