@@ -1,11 +1,15 @@
 """`omni` as a real process, and sound to send it."""
 
+import asyncio
 import base64
 import io
+import json
 import os
 import re
+import socket
 import subprocess
 import sys
+import threading
 import time
 import wave
 from contextlib import contextmanager, suppress
@@ -102,6 +106,41 @@ def launched(folder, *arguments, port=0):
             process.wait(20)
         process.kill()
         process.wait(20)
+
+
+@contextmanager
+def attached(omni, name, folder=None):
+    """An HTTP client of a server on a thread, for an engine that the test can also call directly."""
+    import uvicorn
+
+    from omni_entrypoints.media.sources import Access
+    from omni_entrypoints.server.app import build_app
+    from omni_entrypoints.server.settings import Settings
+
+    app = build_app(omni._engine, Settings(model=name, names=(name,), access=Access(folder)))
+    server = uvicorn.Server(uvicorn.Config(app, ws="none", lifespan="off", log_config=None))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        thread = threading.Thread(target=asyncio.run, args=[server.serve([listener])], daemon=True)
+        thread.start()
+        try:
+            with httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
+                yield client
+        finally:
+            server.should_exit = True
+            thread.join(10)
+
+
+def events(response):
+    """The objects of a finished stream from a text route."""
+    *lines, last = response.raise_for_status().text.removesuffix("\n\n").split("\n\n")
+    assert last == "data: [DONE]"
+    return [json.loads(line.removeprefix("data: ")) for line in lines]
+
+
+def refusal(response):
+    assert response.status_code == 400, response.text[:500]
+    return response.json()["error"]["message"]
 
 
 def shared_files(processes):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from omni_entrypoints.bench.stats import Chunk, Record, audio_between, percentile, stalls, summarize
 from omni_entrypoints.bench.texts import text
-from omni_entrypoints.bench.workload import Workload, arrivals, speech_url
+from omni_entrypoints.bench.workload import Workload, arrivals, route_url
 
 seeded = settings(derandomize=True, deadline=None)
 
@@ -113,4 +113,7 @@ def test_processes_split_clients_and_requests_evenly(processes, more_clients, ea
 
 @pytest.mark.parametrize("path", ["", "/", "/v1", "/v1/", "/v1/audio/speech"])
 def test_any_usual_form_of_the_address_finds_the_route(path):
-    assert speech_url(f"http://127.0.0.1:1/openai{path}") == "http://127.0.0.1:1/openai/v1/audio/speech"
+    assert (
+        route_url(f"http://127.0.0.1:1/openai{path}", "/audio/speech")
+        == "http://127.0.0.1:1/openai/v1/audio/speech"
+    )

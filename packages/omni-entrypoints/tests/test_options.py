@@ -39,8 +39,11 @@ def test_overrides_win_over_keywords_and_keep_the_rest(overrides):
         ({"stage_configs_path": "a.yaml"}, "stage_configs_path is refused"),
         ({"worker_backend": "ray"}, "Ray"),
         ({"enable_sleep_mode": True}, "Sleep"),
-        ({"quantization": "fp8"}, "quantization is refused"),
-        ({"tensor_parallel_size": 2}, "tensor_parallel_size is refused"),
+        ({"chat_template": "a.jinja"}, "chat_template is refused"),
+        ({"pipeline_parallel_size": 2}, "pipeline_parallel_size is refused"),
+        ({"limit_mm_per_prompt": "image=2"}, "limit_mm_per_prompt must be a JSON object"),
+        ({"limit_mm_per_prompt": {"images": 2}}, "images.*limit_mm_per_prompt"),
+        ({"speech_only": True}, "Unknown keyword"),
         ({"lora_path": "x"}, "LoRA"),
     ],
 )
@@ -52,6 +55,20 @@ def test_what_cannot_be_honoured_is_refused_by_name(keywords, message):
 def test_values_that_ask_for_nothing_pass():
     keywords = {"tensor_parallel_size": 1, "quantization": None, "enable_sleep_mode": False, "dtype": None}
     assert translate(keywords)[0] == Deployment()
+
+
+@pytest.mark.parametrize("overrides", [{}, {0: {"max_num_seqs": 2}}, {"thinker": {"max_num_seqs": 2}}])
+def test_vllms_settings_go_to_the_thinker_alone(overrides):
+    settings = {"engine": "vllm", "tensor_parallel_size": 2, "quantization": "fp8", "kv_cache_dtype": "fp8"}
+    deployment, _ = translate({**settings, "dtype": "half", "stage_overrides": overrides})
+    expected = StageOptions(**settings, dtype="float16", max_num_seqs=2 if overrides else None)
+    assert deployment.options("thinker", 0) == expected and len(deployment.stages) == 1
+    assert deployment.options("talker", 1) == StageOptions(dtype="float16")
+
+
+def test_flags_give_lists_and_dicts_as_text():
+    flags = {"output_modalities": "text", "limit_mm_per_prompt": '{"image": 2}'}
+    assert translate(flags)[0] == Deployment(output_modalities=("text",), limit_mm_per_prompt={"image": 2})
 
 
 def test_an_ignored_key_warns_once(caplog):

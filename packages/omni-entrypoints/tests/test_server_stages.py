@@ -1,21 +1,14 @@
 """A Base checkpoint behind the server, which runs in this process so that its stages can be watched."""
 
-import asyncio
 import json
 import socket
-import threading
 
-import httpx
 import numpy as np
 import pytest
-import uvicorn
 
 import tiny_tts
 from omni_entrypoints import Omni
-from omni_entrypoints.audio.sources import Access
-from omni_entrypoints.server.app import build_app
-from omni_entrypoints.server.settings import Settings
-from serving import FRAME, SMALL, data_url, frames, tones, until, wav_bytes
+from serving import FRAME, SMALL, attached, data_url, frames, tones, until, wav_bytes
 
 CLIP = data_url(wav_bytes(tones(1.2, 16000), 16000))
 
@@ -33,16 +26,8 @@ def omni(folder):
 
 @pytest.fixture(scope="module")
 def http(omni, folder):
-    app = build_app(omni._engine, Settings(model="base", names=("base",), access=Access(folder)))
-    server = uvicorn.Server(uvicorn.Config(app, ws="none", lifespan="off", log_config=None))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        thread = threading.Thread(target=asyncio.run, args=[server.serve([listener])], daemon=True)
-        thread.start()
-        with httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
-            yield client
-        server.should_exit = True
-        thread.join(10)
+    with attached(omni, "base", folder) as client:
+        yield client
 
 
 def speak(http, **fields):

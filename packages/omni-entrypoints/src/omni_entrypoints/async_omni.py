@@ -10,11 +10,19 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
-from omni_core import ConfigError, EngineDeadError, InvalidRequestError, SamplingParams, StageOptions
+from omni_core import (
+    ConfigError,
+    Deployment,
+    EngineDeadError,
+    InvalidRequestError,
+    SamplingParams,
+    StageOptions,
+)
 from omni_core.orchestrator import Orchestrator
-from omni_entrypoints import progress, stats
+from omni_entrypoints import logprobs, progress, stats
 from omni_entrypoints.call import Call
-from omni_entrypoints.options import DEFAULT_MODEL, translate
+from omni_entrypoints.media.loader import Loader
+from omni_entrypoints.options import DEFAULT_MODEL, FrontOptions, translate
 from omni_entrypoints.outputs import Collector, CompletionOutput, OmniRequestOutput, output_kind
 from omni_entrypoints.prompts import Prompt, Sampling, stage_sampling, to_request, typed
 
@@ -53,15 +61,21 @@ class AsyncOmni:
     """A running model. The constructor blocks until every stage is ready."""
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **keywords: Any) -> None:
-        deployment, self._options = translate(keywords)
+        self._start(model, *translate(keywords))
+
+    def _start(self, model: str | os.PathLike[str], deployment: Deployment, options: FrontOptions) -> None:
+        self._options = options
+        self._media = Loader(deployment)
+        self._spell: logprobs.Spell | None = None
         self._calls: dict[str, Call] = {}
         if self._options.log_stats:
             stats.enable()
         with progress.downloads(), progress.activity() as show:
             self._orchestrator = Orchestrator(os.fspath(model), deployment, show)
         self._pipeline = self._orchestrator.pipeline
-        made = [spec.output for spec in self._pipeline.stages if spec.output]
-        wanted = self._options.output_modalities
+        made = [spec.output for spec in self._pipeline.numbered if spec.output]
+        given = deployment.output_modalities
+        self._default_modalities = wanted = None if given is None else list(given)
         if wanted is not None and not (wanted and set(wanted) <= set(made)):
             self.close()
             raise ConfigError(f"output_modalities must be among {made}; got {wanted}.", "output_modalities")
@@ -168,6 +182,7 @@ class AsyncOmni:
 
     async def reset_prefix_cache(self) -> bool:
         """Empty every cache of every stage."""
+        self._media.clear()
         await asyncio.to_thread(self._orchestrator.reset_caches)
         return True
 
@@ -205,6 +220,14 @@ class AsyncOmni:
             if call.complete and self._options.log_stats:
                 stats.write(call.record())
 
+    @property
+    def _tool_format(self) -> str | None:
+        return getattr(self._orchestrator.processor, "tool_format", None)
+
+    async def _speller(self) -> logprobs.Spell:
+        self._spell = self._spell or logprobs.speller(await self.get_tokenizer())
+        return self._spell
+
     def _abort(self, request_id: str | Iterable[str]) -> None:
         for one in [request_id] if isinstance(request_id, str) else request_id:
             if call := self._calls.pop(one, None):
@@ -222,9 +245,10 @@ class AsyncOmni:
     ) -> AsyncGenerator[OmniRequestOutput, None]:
         with self._call(request_id) as call:
             if modalities is None:
-                modalities = self._options.output_modalities
-            request = await to_request(prompt, sampling, modalities)
-            collectors = self._collectors(request.sampling, whole)
+                modalities = self._default_modalities
+            request = await to_request(prompt, sampling, self._media, modalities)
+            spell = None if request.sampling[0].logprobs is None else await self._speller()
+            collectors = self._collectors(request.sampling, whole, spell)
             await asyncio.to_thread(import_module, "torch")  # The first import would hold up the loop.
             await call.start(request, priority)
             collectors = {leg.stage: collectors[leg.stage] for leg in call.plan.legs if leg.output}
@@ -252,14 +276,18 @@ class AsyncOmni:
             for collector in collectors.values():
                 yield wrap(collector, collector.take("abort"))
 
-    def _collectors(self, sampling: list[SamplingParams], whole: bool) -> dict[str, Collector]:
+    def _collectors(
+        self, sampling: list[SamplingParams], whole: bool, spell: logprobs.Spell | None
+    ) -> dict[str, Collector]:
         collectors = {}
         for number, spec in enumerate(self._pipeline.numbered):
             kind = output_kind(sampling[number])
             if whole or (spec.output == "audio" and not self._options.async_chunk):
                 kind = "FINAL_ONLY"
             if spec.output:
-                collectors[spec.name] = Collector(number, spec.output, kind, self._pipeline.sample_rate)
+                collectors[spec.name] = Collector(
+                    number, spec.output, kind, self._pipeline.sample_rate, spell
+                )
         return collectors
 
     def _require_running(self) -> None:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from omni_core import ConfigError, Deployment, StageOptions
+from omni_core.deployment import THINKER_KEYS
 from omni_entrypoints.names import unknown
 
 T = TypeVar("T")
@@ -19,14 +20,15 @@ class FrontOptions(msgspec.Struct, kw_only=True, frozen=True):
     """The keywords that nothing below the front needs to know."""
 
     log_stats: bool = False
-    output_modalities: list[str] | None = None
     async_chunk: bool = True
     trust_remote_code: bool = False
     """A permission that Omni never needs: it runs no code from a checkpoint."""
 
 
 STAGE_KEYS = (*StageOptions.__struct_fields__, "devices")
-DEPLOYMENT_KEYS = tuple(key for key in Deployment.__struct_fields__ if key not in ("defaults", "stages"))
+DEPLOYMENT_KEYS = tuple(
+    key for key in Deployment.__struct_fields__ if key not in ("defaults", "stages", "speech_only")
+)
 KEYWORDS = (*STAGE_KEYS, *DEPLOYMENT_KEYS, *FrontOptions.__struct_fields__, "stage_overrides")
 
 IGNORED = (
@@ -57,9 +59,7 @@ LOCAL_BACKENDS = {"worker_backend": "multi_process", "distributed_executor_backe
 
 _FILES = "Stage files and inline stages are not supported: use keywords and stage_overrides."
 _RAY = "Ray is not supported: every worker runs on this machine."
-_ONE_DEVICE = "A stage runs on one device: leave it out, and place stages with `devices`."
-_PRECISION = "Quantization is not supported: choose a precision with `dtype`."
-_LEAVE_OUT = "It is not supported: leave it out."
+_PARALLEL = "Leave it out: place stages with `devices`, and split a thinker with tensor_parallel_size."
 REFUSED = {
     "stage_configs_path": _FILES,
     "deploy_config": _FILES,
@@ -68,27 +68,21 @@ REFUSED = {
     "worker_backend": _RAY,
     "distributed_executor_backend": _RAY,
     "ray_address": _RAY,
-    "tensor_parallel_size": _ONE_DEVICE,
-    "pipeline_parallel_size": _ONE_DEVICE,
-    "data_parallel_size": _ONE_DEVICE,
-    "num_replicas": _ONE_DEVICE,
-    "quantization": _PRECISION,
-    "kv_cache_dtype": _PRECISION,
+    "pipeline_parallel_size": _PARALLEL,
+    "data_parallel_size": _PARALLEL,
+    "num_replicas": _PARALLEL,
     "enable_sleep_mode": "Sleep is not supported: close the engine to free its memory.",
     "tts_batch_max_items": "There is no batch route: send requests at once, and they are batched.",
     "custom_voice_dir": "Saved voices are not supported: send ref_audio with each request.",
     "default_sampling_params": "Pass sampling settings with each request.",
     "task_type": "The checkpoint decides the task: leave it out.",
-    "limit_mm_per_prompt": _LEAVE_OUT,
-    "mm_processor_cache_gb": _LEAVE_OUT,
-    "hf_overrides": _LEAVE_OUT,
+    "chat_template": "The model's own template is used: apply yours, and send the text as a prompt.",
+    "hf_overrides": "It is not supported: leave it out.",
 }
 HARMLESS = {
-    "tensor_parallel_size": 1,
     "pipeline_parallel_size": 1,
     "data_parallel_size": 1,
     "num_replicas": 1,
-    "kv_cache_dtype": "auto",
     "enable_sleep_mode": False,
 }
 """The value of a refused key that asks for what Omni does anyway."""
@@ -99,10 +93,16 @@ def translate(keywords: Mapping[str, Any]) -> tuple[Deployment, FrontOptions]:
     ignored: set[str] = set()
     given = _screen(keywords, KEYWORDS, "keyword", ignored)
     shared = _stage_fields({key: given[key] for key in STAGE_KEYS if key in given})
-    fields = {key: given[key] for key in DEPLOYMENT_KEYS if key in given}
+    thinker = {key: shared.pop(key) for key in THINKER_KEYS if key in shared}
+    thinker = {key: value for key, value in thinker.items() if value != getattr(StageOptions(), key)}
+    fields: dict[str, Any] = {key: _from_text(key, given[key]) for key in DEPLOYMENT_KEYS if key in given}
     fields["defaults"] = _convert(shared, StageOptions)
     fields["stages"] = {}
-    for stage, override in _overrides(given.get("stage_overrides", {})).items():
+    overrides = _overrides(given.get("stage_overrides", {}))
+    if thinker:  # A thinker is stage 0. The orchestrator refuses these keys on a stage 0 that is none.
+        name = "thinker" if "thinker" in overrides else "0"
+        overrides[name] = thinker | {k: v for k, v in overrides.get(name, {}).items() if v is not None}
+    for stage, override in overrides.items():
         for key in sorted(override.keys() & set(KEYWORDS) - set(STAGE_KEYS)):
             raise ConfigError(f"{key} holds for all stages together: pass it outside stage_overrides.", key)
         own = _stage_fields(_screen(override, STAGE_KEYS, f"key of stage {stage}", ignored))
@@ -130,6 +130,20 @@ def _screen(given: Mapping[str, Any], valid: tuple[str, ...], kind: str, ignored
         else:
             raise ConfigError(unknown(kind, key, valid), key)
     return kept
+
+
+def _from_text(key: str, value: object) -> object:
+    """A list or a dict from the text that a flag gives."""
+    if not isinstance(value, str):
+        return value
+    if key == "output_modalities":
+        return [name.strip() for name in value.split(",")]
+    if key not in ("limit_mm_per_prompt", "mm_processor_kwargs"):
+        return value
+    try:
+        return msgspec.json.decode(value)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{key} must be a JSON object: {error}.", key) from None
 
 
 def _overrides(value: object) -> dict[str, dict[str, Any]]:

@@ -6,6 +6,7 @@ from typing import Any
 from omni_core import InvalidRequestError, SamplingParams
 from omni_core.outputs import Audio, Finished, Output, Text
 from omni_entrypoints.call import join
+from omni_entrypoints.logprobs import Logprob, Spell, for_python
 
 __all__ = ["CompletionOutput", "OmniRequestOutput"]
 
@@ -33,11 +34,13 @@ class CompletionOutput:
     index: int = 0
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
-    logprobs: None = None
+    logprobs: list[dict[int, Logprob]] | None = None
+    """If asked for: at each step, the sampled token and the likeliest ones, by id."""
     finish_reason: str | None = None
     """"stop", "length" (cut off), "abort" or "error"; None while more is to come."""
     stop_reason: int | str | None = None
     multimodal_output: dict[str, Any] = field(default_factory=dict)
+    cumulative_logprob: float | None = None
 
 
 @dataclass(kw_only=True)
@@ -83,7 +86,7 @@ def output_kind(sampling: SamplingParams) -> str:
 class Collector:
     """Turns one stage's chunks into completions."""
 
-    def __init__(self, stage_id: int, modality: str, kind: str, rate: int) -> None:
+    def __init__(self, stage_id: int, modality: str, kind: str, rate: int, spell: Spell | None) -> None:
         self.stage_id = stage_id
         self.modality = modality
         self._kind = kind
@@ -91,6 +94,9 @@ class Collector:
         self._text = ""
         self._token_ids: list[int] = []
         self._audio: list[Audio] = []
+        self._spell = spell if modality == "text" else None
+        self._logprobs: list[dict[int, Logprob]] = []
+        self._total = 0.0
 
     def add(self, chunk: Output) -> CompletionOutput | None:
         """The completion that is due after this chunk, if one is."""
@@ -99,14 +105,19 @@ class Collector:
         if isinstance(chunk, Text):
             self._text += chunk.text
             self._token_ids += chunk.token_ids
+            if self._spell:
+                self._logprobs += for_python(chunk, self._spell)
+                self._total += sum(step.chosen for step in chunk.logprobs)
         else:
             self._audio.append(chunk)
         return None if self._kind == "FINAL_ONLY" else self.take()
 
     def take(self, finish_reason: str | None = None, stop: int | str | None = None) -> CompletionOutput:
         completion = CompletionOutput(0, self._text, list(self._token_ids), None, finish_reason, stop)
+        if self._spell:
+            completion.logprobs, completion.cumulative_logprob = list(self._logprobs), self._total
         if self._kind == "DELTA":
-            self._text, self._token_ids = "", []
+            self._text, self._token_ids, self._logprobs = "", [], []
         if self.modality == "audio":
             import torch
 

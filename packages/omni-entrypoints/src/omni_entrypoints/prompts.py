@@ -1,13 +1,16 @@
 """Translates the Python API's prompts and sampling settings into a `Request`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
+from PIL.Image import Image
 
 from omni_core import InvalidRequestError, SamplingParams
-from omni_core.request import Clip, Message, Modality, Request, Speech
-from omni_entrypoints.audio.sources import QUESTION_SECONDS, REFERENCE_SECONDS, load_clip
+from omni_core.request import Modality, Request, Speech
+from omni_entrypoints.conversation import Turns, to_messages
+from omni_entrypoints.media.loader import Item, Kind, Loader
+from omni_entrypoints.media.sources import REFERENCE_SECONDS, load_clip
 from omni_entrypoints.names import unknown
 
 Prompt = str | Mapping[str, Any]
@@ -40,10 +43,6 @@ SPEECH_FIELDS: dict[str, tuple[str, type]] = {
 """Keys of `additional_information`, each with its field of `Speech` and its type."""
 
 
-class Turn(Message, forbid_unknown_fields=True):
-    """A key such as `tool_calls` is refused, not dropped."""
-
-
 def stage_sampling(given: Sampling, defaults: list[SamplingParams]) -> list[SamplingParams]:
     """One checked entry for each stage. A dict is laid over its stage's defaults."""
     entries = given if isinstance(given, list | tuple) else [given, *[None] * (len(defaults) - 1)]
@@ -65,25 +64,38 @@ def overlay(base: SamplingParams, changes: object) -> SamplingParams:
     return msgspec.structs.replace(base, **changes).checked()
 
 
-async def to_request(prompt: Prompt, sampling: list[SamplingParams], modalities: object = None) -> Request:
+async def to_request(
+    prompt: Prompt, sampling: list[SamplingParams], media: Loader, modalities: object = None
+) -> Request:
     """The prompt's own `modalities` and sampling keys win over the arguments."""
     if not isinstance(prompt, str | Mapping):
         raise InvalidRequestError(f"A prompt is a string or a dict; got {type(prompt).__name__}.", "prompt")
     given = _mapping({"prompt": prompt} if isinstance(prompt, str) else prompt, "the prompt", PROMPT_KEYS)
-    if given.get("mm_processor_kwargs"):
-        raise InvalidRequestError("No model reads mm_processor_kwargs: leave it out.", "mm_processor_kwargs")
     first = overlay(sampling[0], {key: given[key] for key in SAMPLING_KEYS if key in given})
     request = Request(
         sampling=[first, *sampling[1:]],
         modalities=typed(given.get("modalities", modalities), list[Modality], "modalities"),
-        messages=typed(given.get("messages"), list[Turn], "messages"),
-        speech=await _speech(given.get("additional_information")),
-        audio=await _audio(given.get("multi_modal_data")),
+        mm_processor_kwargs=typed(given.get("mm_processor_kwargs"), dict, "mm_processor_kwargs") or {},
     )
+    information = given.get("additional_information")
+    if isinstance(information, Mapping) and information.keys() == {"speaker"}:
+        request.voice = speaker(information)
+    else:
+        request.speech = await _speech(information)
     if request.speech is None:  # Beside a text to speak, these two are placeholders.
         request.prompt = typed(given.get("prompt"), str, "prompt")
         request.prompt_token_ids = typed(given.get("prompt_token_ids"), list[int], "prompt_token_ids")
+    items = _items(given.get("multi_modal_data"))
+    if (turns := typed(given.get("messages"), Turns, "messages")) is not None:
+        request.messages, items = to_messages(turns, items)
+    await media.fill(request, items)
     return request
+
+
+def speaker(information: object) -> str | None:
+    """All that `additional_information` may hold beside a question."""
+    name = _bare(_mapping(information, "additional_information", ["speaker"]).get("speaker"))
+    return typed(name, str, "speaker")
 
 
 def typed(value: object, kind: Any, field: str) -> Any:
@@ -112,8 +124,7 @@ def _mapping(value: object, where: str, valid: Sequence[str]) -> dict[str, Any]:
 async def _speech(information: object) -> Speech | None:
     keys = (*SPEECH_FIELDS, "ref_audio", "voice_clone_prompt")
     given = {
-        key: value[0] if isinstance(value, list) and len(value) == 1 else value
-        for key, value in _mapping(information, "additional_information", keys).items()
+        key: _bare(value) for key, value in _mapping(information, "additional_information", keys).items()
     }
     if not given:
         return None
@@ -121,20 +132,28 @@ async def _speech(information: object) -> Speech | None:
     if fields["text"] is None:
         raise InvalidRequestError("additional_information needs `text`, the words to speak.", "text")
     clone = _mapping(given.get("voice_clone_prompt"), "voice_clone_prompt", ["ref_spk_embedding"])
-    embedding = clone.get("ref_spk_embedding")
-    if isinstance(embedding, list) and len(embedding) == 1:
-        embedding = embedding[0]
+    embedding = _bare(clone.get("ref_spk_embedding"))
     speech = Speech(**fields, speaker_embedding=typed(embedding, list[float], "ref_spk_embedding"))
     if given.get("ref_audio") is not None:
         speech.ref_audio = await load_clip(given["ref_audio"], "ref_audio", REFERENCE_SECONDS)
     return speech
 
 
-async def _audio(data: object) -> list[Clip]:
-    given = _mapping(data, "multi_modal_data", ["audio", "image", "video"])
-    for kind in ("image", "video"):
-        if given.get(kind) is not None:
-            raise InvalidRequestError(f"No model takes {kind} input: send text or audio.", kind)
-    audio = given.get("audio")
-    sources = [] if audio is None else audio if isinstance(audio, list) else [audio]
-    return [await load_clip(source, "audio", QUESTION_SECONDS) for source in sources]
+def _bare(value: Any) -> Any:
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+
+def _items(data: object) -> list[Item]:
+    items = []
+    given = _mapping(data, "multi_modal_data", get_args(Kind))
+    for kind in get_args(Kind):
+        value, field = given.get(kind), f"multi_modal_data.{kind}"
+        if isinstance(value, list) and not (kind == "video" and value and _is_frame(value[0])):
+            items += [Item(kind, source, f"{field}[{index}]") for index, source in enumerate(value)]
+        elif value is not None:
+            items.append(Item(kind, value, field))
+    return items
+
+
+def _is_frame(value: object) -> bool:
+    return isinstance(value, Image) or getattr(value, "ndim", 0) == 3

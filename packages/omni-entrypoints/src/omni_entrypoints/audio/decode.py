@@ -10,6 +10,8 @@ from omni_core.request import Clip
 RATES = range(4_000, 384_001)
 MAX_CHANNELS = 16
 DECODE_SECONDS = 20
+SEALED = {"protocol_whitelist": "none"}
+"""A playlist is a container too, and would have FFmpeg open the files and URLs it names."""
 
 
 def decode(file: BinaryIO, max_seconds: float) -> Clip:
@@ -18,10 +20,8 @@ def decode(file: BinaryIO, max_seconds: float) -> Clip:
 
     deadline = time.monotonic() + DECODE_SECONDS
     pieces, count, rate = [], 0, 0
-    # A playlist is a container too, and would have FFmpeg open the files and URLs it names.
-    options = {"protocol_whitelist": "none"}
     try:
-        with av.open(file, "r", container_options=options, metadata_errors="ignore") as container:
+        with av.open(file, "r", container_options=SEALED, metadata_errors="ignore") as container:
             if not container.streams.audio:
                 raise ValueError("it has no audio track")
             to_float = av.AudioResampler(format="flt")

@@ -5,17 +5,22 @@ import math
 import os
 import random
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from importlib.util import find_spec
 from typing import Annotated, Any
 
 import msgspec
 import typer
 
 from omni_entrypoints.bench.table import render
-from omni_entrypoints.bench.workload import BenchError, Workload, request_body, speech_url
+from omni_entrypoints.bench.workload import BenchError, Chat, Workload, chat_body, route_url, speech_body
 
 __all__ = ["app"]
 
 _MAX_REQUESTS = 1_000_000
+_KINDS = ("image", "audio", "video")
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -29,71 +34,154 @@ def _option(text: str, default: str | bool = True, **limits: Any) -> Any:
     return typer.Option(help=text, show_default=default, **limits)
 
 
+BaseUrl = Annotated[str, _option("The server, with or without /v1.")]
+Concurrency = Annotated[
+    int | None, _option("Clients that each send one request after another.", "1", min=1, max=10_000)
+]
+Rate = Annotated[float | None, _option("Instead: requests a second, at Poisson times.")]
+Requests = Annotated[
+    int | None, _option("Timed requests.", "4 a client or 10 s of the rate; at least 8", min=1)
+]
+Warmup = Annotated[int | None, _option("Untimed requests sent first.", "1 a client", min=0)]
+Processes = Annotated[int | None, _option("Client processes.", "follows the load", min=1, max=256)]
+Model = Annotated[str | None, _option("The request's model.", "not sent")]
+Voice = Annotated[str | None, _option("The request's voice.", "not sent")]
+ApiKey = Annotated[str | None, _option("Sent as a bearer token.")]
+ExtraBody = Annotated[str, _option("A JSON object of more request fields.")]
+Seed = Annotated[int | None, _option("Of the requests and their arrival times.", "new each run")]
+Timeout = Annotated[float, _option("Seconds one request may take.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object, not a table.")]
+
+
 @app.command()
 def speech(
-    base_url: Annotated[str, _option("The server, with or without /v1.")] = "http://127.0.0.1:8000",
-    concurrency: Annotated[
-        int | None, _option("Clients that each send one request after another.", "1", min=1, max=10_000)
-    ] = None,
-    rate: Annotated[float | None, _option("Instead: requests a second, at Poisson times.")] = None,
-    requests: Annotated[
-        int | None, _option("Timed requests.", "4 a client or 10 s of the rate; at least 8", min=1)
-    ] = None,
-    warmup: Annotated[int | None, _option("Untimed requests sent first.", "1 a client", min=0)] = None,
+    base_url: BaseUrl = "http://127.0.0.1:8000",
+    concurrency: Concurrency = None,
+    rate: Rate = None,
+    requests: Requests = None,
+    warmup: Warmup = None,
     frames: Annotated[
         int | None, _option("Fix each reply to this many 80 ms frames, and check it.", min=1, max=1_000_000)
     ] = None,
-    processes: Annotated[int | None, _option("Client processes.", "follows the load", min=1, max=256)] = None,
-    model: Annotated[str | None, _option("The request's model.", "not sent")] = None,
-    voice: Annotated[str | None, _option("The request's voice.", "not sent")] = None,
-    api_key: Annotated[str | None, _option("Sent as a bearer token.")] = None,
-    extra_body: Annotated[str, _option("A JSON object of more request fields.")] = "{}",
-    seed: Annotated[int | None, _option("Of the texts and the arrival times.", "new each run")] = None,
-    timeout: Annotated[float, _option("Seconds one request may take.")] = 300,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object, not a table.")] = False,
+    processes: Processes = None,
+    model: Model = None,
+    voice: Voice = None,
+    api_key: ApiKey = None,
+    extra_body: ExtraBody = "{}",
+    seed: Seed = None,
+    timeout: Timeout = 300,
+    as_json: AsJson = False,
 ) -> None:
     """Load an OpenAI-style /v1/audio/speech; report first audio, RTF, throughput and underruns."""
-    from omni_entrypoints.bench.load import run  # aiohttp would slow every other `omni` command
+    with _errors():
+        url = route_url(base_url, "/audio/speech")
+        body = speech_body(model, voice, frames, _parse_object(extra_body))
+        load = _workload(url, body, api_key, concurrency, rate, requests, warmup, processes, seed, timeout)
+        _measure(replace(load, frames=frames), as_json)
 
+
+@app.command()
+def chat(
+    base_url: BaseUrl = "http://127.0.0.1:8000",
+    concurrency: Concurrency = None,
+    rate: Rate = None,
+    requests: Requests = None,
+    warmup: Warmup = None,
+    media: Annotated[str, _option("The kinds that each item is drawn from, or none.")] = ",".join(_KINDS),
+    items: Annotated[int, _option("Media items in a request.", min=1, max=64)] = 3,
+    size: Annotated[int, _option("The side of images and videos, in pixels.", min=32, max=2048)] = 256,
+    seconds: Annotated[int, _option("The length of sounds and videos.", min=1, max=120)] = 2,
+    speaks: Annotated[
+        bool, typer.Option("--speech/--no-speech", help="Ask for audio beside the text.")
+    ] = True,
+    tokens: Annotated[int | None, _option("Fix each reply to this many tokens, and check it.", min=1)] = None,
+    frames: Annotated[
+        int | None, _option("Fix the talker's frames, in a model of three stages.", min=1)
+    ] = None,
+    processes: Processes = None,
+    model: Model = None,
+    voice: Voice = None,
+    api_key: ApiKey = None,
+    extra_body: ExtraBody = "{}",
+    seed: Seed = None,
+    timeout: Timeout = 300,
+    as_json: AsJson = False,
+) -> None:
+    """Load /v1/chat/completions with random media; report first text and audio, RTF and throughput."""
+    with _errors():
+        kinds = () if media == "none" else tuple(kind.strip() for kind in media.split(","))
+        if not set(kinds) <= set(_KINDS):
+            raise BenchError(f"--media must be none, or some of {','.join(_KINDS)}, not {media!r}")
+        if "video" in kinds and find_spec("av") is None:
+            raise BenchError("Videos are made with PyAV: install av, or leave video out of --media")
+        asked = Chat(kinds, items, size, seconds, speaks, tokens)
+        url = route_url(base_url, "/chat/completions")
+        body = chat_body(model, voice, frames, asked, _parse_object(extra_body))
+        load = _workload(url, body, api_key, concurrency, rate, requests, warmup, processes, seed, timeout)
+        _measure(replace(load, frames=frames, chat=asked), as_json)
+
+
+@contextmanager
+def _errors() -> Iterator[None]:
     try:
-        for name, value in (("--rate", rate), ("--timeout", timeout)):
-            if value is not None and not 1e-3 <= value <= 1e6:
-                raise BenchError(f"{name} must be between 0.001 and 1000000, not {value:g}")
-        if api_key is not None and not (api_key.isascii() and api_key.isprintable()):
-            raise BenchError("--api-key must be printable ASCII, without a line break")
-        if rate is None:
-            concurrency = concurrency or 1
-            requests = requests or max(8, 4 * concurrency)
-            if requests < concurrency:
-                raise BenchError(f"{requests} requests cannot occupy {concurrency} clients: raise --requests")
-            processes = processes or _default_processes(concurrency / 8)
-            if processes > concurrency:
-                raise BenchError(f"--processes must not exceed --concurrency ({concurrency})")
-        elif concurrency is None:
-            requests = requests or max(8, math.ceil(10 * rate))
-            processes = processes or _default_processes(rate / 4)
-        else:
-            raise BenchError("Give --concurrency or --rate, not both")
-        if max(requests, warmup or 0) > _MAX_REQUESTS:
-            raise BenchError(f"--requests and --warmup must not exceed {_MAX_REQUESTS}")
-        workload = Workload(
-            url=speech_url(base_url),
-            body=request_body(model, voice, frames, _parse_object(extra_body)),
-            api_key=api_key,
-            concurrency=concurrency,
-            rate=rate,
-            requests=requests,
-            warmup=(concurrency or processes) if warmup is None else warmup,
-            processes=processes,
-            frames=frames,
-            # With a fixed default, a second run would find its texts in the server's prefix cache.
-            seed=random.randrange(10**9) if seed is None else seed,
-            timeout=timeout,
-        )
-        report = run(workload, _progress)
+        yield
     except BenchError as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(2) from None
+
+
+def _workload(
+    url: str,
+    body: dict[str, Any],
+    api_key: str | None,
+    concurrency: int | None,
+    rate: float | None,
+    requests: int | None,
+    warmup: int | None,
+    processes: int | None,
+    seed: int | None,
+    timeout: float,
+) -> Workload:
+    for name, value in (("--rate", rate), ("--timeout", timeout)):
+        if value is not None and not 1e-3 <= value <= 1e6:
+            raise BenchError(f"{name} must be between 0.001 and 1000000, not {value:g}")
+    if api_key is not None and not (api_key.isascii() and api_key.isprintable()):
+        raise BenchError("--api-key must be printable ASCII, without a line break")
+    if rate is None:
+        concurrency = concurrency or 1
+        requests = requests or max(8, 4 * concurrency)
+        if requests < concurrency:
+            raise BenchError(f"{requests} requests cannot occupy {concurrency} clients: raise --requests")
+        processes = processes or _default_processes(concurrency / 8)
+        if processes > concurrency:
+            raise BenchError(f"--processes must not exceed --concurrency ({concurrency})")
+    elif concurrency is None:
+        requests = requests or max(8, math.ceil(10 * rate))
+        processes = processes or _default_processes(rate / 4)
+    else:
+        raise BenchError("Give --concurrency or --rate, not both")
+    if max(requests, warmup or 0) > _MAX_REQUESTS:
+        raise BenchError(f"--requests and --warmup must not exceed {_MAX_REQUESTS}")
+    return Workload(
+        url=url,
+        body=body,
+        api_key=api_key,
+        concurrency=concurrency,
+        rate=rate,
+        requests=requests,
+        warmup=(concurrency or processes) if warmup is None else warmup,
+        processes=processes,
+        frames=None,
+        # With a fixed default, a second run would find its texts in the server's prefix cache.
+        seed=random.randrange(10**9) if seed is None else seed,
+        timeout=timeout,
+    )
+
+
+def _measure(workload: Workload, as_json: bool) -> None:
+    from omni_entrypoints.bench.load import run  # aiohttp would slow every other `omni` command
+
+    report = run(workload, _progress)
     typer.echo(json.dumps(report) if as_json else render(report))
     if report["failures"] or report["warmup_failures"]:
         raise typer.Exit(1)

@@ -14,15 +14,10 @@ import aiohttp
 import msgspec
 import uvloop
 
-from omni_entrypoints.bench.stats import Chunk, Record
+from omni_entrypoints.bench.replies import BadReplyError, Heard, read
+from omni_entrypoints.bench.stats import Record
 from omni_entrypoints.bench.texts import text
 from omni_entrypoints.bench.workload import Workload, arrivals
-
-_PCM_TYPES = {"audio/pcm", "audio/x-pcm", "audio/raw", "audio/x-raw", "audio/l16", "application/octet-stream"}
-
-
-class _BadReplyError(Exception):
-    pass
 
 
 def main(workload: Workload, process: int, pipe: Connection) -> None:
@@ -49,6 +44,7 @@ async def _run(workload: Workload, process: int, pipe: Connection) -> None:
         warmup = [-1 - index for index in workload.share(process, workload.warmup)]
         timed = workload.share(process, workload.requests)
         offsets = arrivals(workload.rate, workload.requests, workload.seed) if workload.rate else None
+        client.prepare([*warmup, *timed])
         gc.freeze()  # a full collection over the imported modules would show as the server's latency
         pipe.send(None)
 
@@ -73,6 +69,12 @@ async def _sleep_until(moment: float) -> None:
 class _Client:
     def __init__(self, workload: Workload, session: aiohttp.ClientSession) -> None:
         self._workload, self._session = workload, session
+        self._prepared: dict[int, bytes] = {}
+
+    def prepare(self, indices: list[int]) -> None:
+        """Encoding media while the clock runs would delay the reading of other replies."""
+        if self._workload.chat and self._workload.chat.media:
+            self._prepared = {index: self._body(index) for index in indices}
 
     async def by_concurrency(self, indices: Iterator[int], clients: int) -> list[Record]:
         async def one_after_another() -> list[Record]:
@@ -90,8 +92,8 @@ class _Client:
 
     async def _request(self, index: int, due: float | None = None) -> Record:
         workload = self._workload
-        body = msgspec.json.encode({**workload.body, "input": text(workload.seed, index)})
-        chunks: list[Chunk] = []
+        body = self._prepared.pop(index, None) or self._body(index)
+        heard = Heard()
         failure = None
         sent = time.monotonic()
         try:
@@ -99,9 +101,8 @@ class _Client:
                 asyncio.timeout(workload.timeout),
                 self._session.post(workload.url, data=body, allow_redirects=False) as response,
             ):
-                await _check_head(response)
-                chunks = await self._read_audio(response)
-        except _BadReplyError as error:
+                heard = await read(response, workload)
+        except BadReplyError as error:
             failure = str(error)
         except TimeoutError:
             failure = f"not finished within --timeout ({workload.timeout:g} s)"
@@ -109,39 +110,15 @@ class _Client:
             failure = "the stream broke off"
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
             failure = f"{type(error).__name__}: {error}"
-        return Record(sent, time.monotonic(), chunks, failure, 0.0 if due is None else sent - due)
+        lag = 0.0 if due is None else sent - due
+        return Record(sent, time.monotonic(), heard.chunks, failure, lag, heard.texts, heard.tokens)
 
-    async def _read_audio(self, response: aiohttp.ClientResponse) -> list[Chunk]:
-        sample_rate, expected = self._workload.sample_rate, self._workload.expected_samples
-        chunks, size, head = [], 0, b""
-        # Unlike `iter_any`, this never joins two of the server's chunks, so the first keeps its size.
-        async for data, _ in response.content.iter_chunks():
-            if samples := (size + len(data)) // 2 - size // 2:
-                chunks.append(Chunk(time.monotonic(), samples / sample_rate))
-            if size < 4:
-                head += data[:4]
-            size += len(data)
-        if head.startswith(b"RIFF"):
-            raise _BadReplyError("the reply is a WAV file, not raw pcm")
-        if size % 2:
-            raise _BadReplyError("the reply ends in the middle of a sample")
-        if not size:
-            raise _BadReplyError("the reply holds no audio")
-        if expected is not None and size // 2 != expected:
-            raise _BadReplyError(f"expected {expected} samples, got {size // 2}")
-        return chunks
+    def _body(self, index: int) -> bytes:
+        workload = self._workload
+        if workload.chat is None:
+            return msgspec.json.encode({**workload.body, "input": text(workload.seed, index)})
+        from omni_entrypoints.bench.media import messages  # a speech client needs no NumPy
 
-
-async def _check_head(response: aiohttp.ClientResponse) -> None:
-    if response.status != 200:
-        try:
-            body = await response.content.readexactly(4096)
-        except asyncio.IncompleteReadError as short:
-            body = short.partial
-        try:
-            message = str(msgspec.json.decode(body)["error"]["message"])
-        except (msgspec.DecodeError, ValueError, KeyError, TypeError, RecursionError):
-            message = body.decode(errors="replace")
-        raise _BadReplyError(f"HTTP {response.status}: {message[:300] or response.reason}")
-    if response.content_type not in _PCM_TYPES:
-        raise _BadReplyError(f"the reply is {response.content_type}, not raw pcm")
+        return msgspec.json.encode(
+            {**workload.body, "messages": messages(workload.chat, workload.seed, index)}
+        )

@@ -3,11 +3,12 @@
 import multiprocessing
 import time
 from collections.abc import Callable
+from dataclasses import asdict
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from omni_entrypoints.bench import client
-from omni_entrypoints.bench.stats import Record, failures, summarize
+from omni_entrypoints.bench.stats import Record, failures, summarize, summarize_text
 from omni_entrypoints.bench.workload import BenchError, Workload, arrivals
 
 _GRACE_SECONDS = 120.0  # for a process to start, or to report after its last request's timeout
@@ -46,8 +47,11 @@ def run(workload: Workload, progress: Callable[[str], None]) -> dict[str, Any]:
             pipe.close()
     settings = ("url", "body", "concurrency", "rate", "warmup", "processes", "frames", "seed")
     figures = summarize(records)
+    if workload.chat:
+        figures |= summarize_text(records, figures["duration_seconds"])
+    chat = asdict(workload.chat) if workload.chat else {}
     return {
-        "settings": {name: getattr(workload, name) for name in settings},
+        "settings": {name: getattr(workload, name) for name in settings} | chat,
         **figures,
         "warmup_failures": failures(warmup),
         "client_cpu": cpu_seconds / figures["duration_seconds"] if records else None,

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 
@@ -14,13 +14,15 @@ class Chunk(NamedTuple):
 
 @dataclass(frozen=True)
 class Record:
-    """One request. If it did not fail, it has at least one chunk."""
+    """One request. If it did not fail, it has at least one chunk or one text."""
 
     sent: float
     ended: float
     chunks: list[Chunk]
     failure: str | None = None
     lag: float = 0.0  # how long after its scheduled time it was sent
+    texts: list[float] = field(default_factory=list)  # when each piece of text arrived
+    tokens: int = 0
 
     @property
     def audio_seconds(self) -> float:
@@ -69,9 +71,10 @@ def failures(records: Sequence[Record]) -> dict[str, int]:
 def summarize(records: Sequence[Record]) -> dict[str, Any]:
     """The figures of a run. A failed request adds its time, but no audio and no latency."""
     good = [record for record in records if record.failure is None]
+    spoken = [record for record in good if record.chunks]
     duration = max(r.ended for r in records) - min(r.sent for r in records) if records else 0.0
     audio = math.fsum(record.audio_seconds for record in good)
-    silences = [stalls(record.chunks) for record in good]
+    silences = [stalls(record.chunks) for record in spoken]
     # Ramp-up is over once a request has been served, and the tail begins when none is left to send.
     start = min((record.ended for record in good), default=math.inf)
     end = max((record.sent for record in records), default=0.0)
@@ -82,9 +85,9 @@ def summarize(records: Sequence[Record]) -> dict[str, Any]:
         "succeeded": len(good),
         "failed": len(records) - len(good),
         "failures": failures(records),
-        "first_audio_ms": _spread([1000 * (record.chunks[0].arrived - record.sent) for record in good]),
-        "first_chunk_ms": _spread([1000 * record.chunks[0].seconds for record in good]),
-        "rtf": _spread([(record.ended - record.sent) / record.audio_seconds for record in good]),
+        "first_audio_ms": _spread([1000 * (record.chunks[0].arrived - record.sent) for record in spoken]),
+        "first_chunk_ms": _spread([1000 * record.chunks[0].seconds for record in spoken]),
+        "rtf": _spread([(record.ended - record.sent) / record.audio_seconds for record in spoken]),
         "audio_seconds": audio,
         "duration_seconds": duration,
         "throughput": audio / duration if duration else None,
@@ -99,6 +102,20 @@ def summarize(records: Sequence[Record]) -> dict[str, Any]:
             "seconds": math.fsum(map(math.fsum, silences)),
         },
         "max_send_lag_ms": 1000 * max((record.lag for record in records), default=0.0),
+    }
+
+
+def summarize_text(records: Sequence[Record], duration: float) -> dict[str, Any]:
+    """What a chat run adds to `summarize`."""
+    good = [record for record in records if record.failure is None]
+    tokens = sum(record.tokens for record in good)
+    gaps = [(r.texts[-1] - r.texts[0]) / (r.tokens - 1) for r in good if r.tokens > 1]
+    return {
+        "first_text_ms": _spread([1000 * (record.texts[0] - record.sent) for record in good]),
+        "token_ms": _spread([1000 * gap for gap in gaps]),
+        "request_ms": _spread([1000 * (record.ended - record.sent) for record in good]),
+        "tokens": tokens,
+        "token_throughput": tokens / duration if duration else None,
     }
 
 

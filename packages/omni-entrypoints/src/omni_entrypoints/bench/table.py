@@ -16,7 +16,14 @@ def render(report: dict[str, Any]) -> str:
         ("load", f"{load}, processes {settings['processes']}, seed {settings['seed']}"),
         ("requests", f"{report['succeeded']} succeeded, {report['failed']} failed"),
     ]
-    if report["succeeded"]:
+    if text := report.get("first_text_ms"):
+        rows.append(("first text", f"median {text['median']:.1f} ms, p95 {text['p95']:.1f} ms"))
+        if gap := report["token_ms"]:
+            rows.append(("each token", f"median {gap['median']:.2f} ms, p95 {gap['p95']:.2f} ms"))
+        rows.append(
+            ("text", f"{report['token_throughput']:.1f} tokens/s over {report['duration_seconds']:.2f} s")
+        )
+    if report["rtf"]:
         first, rtf = report["first_audio_ms"], report["rtf"]
         steady = "the run is too short to tell"
         if report["steady_throughput"] is not None:
@@ -32,8 +39,9 @@ def render(report: dict[str, Any]) -> str:
                 f"{underruns['streams']} of {report['succeeded']} streams, {underruns['chunks']} of "
                 f"{report['chunks']} chunks, {underruns['seconds']:.2f} s of silence",
             ),
-            ("client CPU", f"{report['client_cpu']:.0%} of a core in the busiest process"),
         ]
+    if report["succeeded"]:
+        rows.append(("client CPU", f"{report['client_cpu']:.0%} of a core in the busiest process"))
         if settings["rate"]:
             rows.append(("send lag", f"at most {report['max_send_lag_ms']:.1f} ms"))
         if report["client_cpu"] > _BUSY_CLIENT:

@@ -14,11 +14,23 @@ class BenchError(Exception):
 
 
 @dataclass(frozen=True)
+class Chat:
+    """What a chat request holds, and what its reply must."""
+
+    media: tuple[str, ...]  # the kinds that each item is drawn from
+    items: int
+    size: int
+    seconds: int
+    speaks: bool
+    tokens: int | None
+
+
+@dataclass(frozen=True)
 class Workload:
     """One run. Exactly one of `concurrency` and `rate` is set."""
 
     url: str
-    body: dict[str, Any]  # every field but `input`
+    body: dict[str, Any]  # every field but `input` or `messages`
     api_key: str | None = field(repr=False)
     concurrency: int | None
     rate: float | None
@@ -28,6 +40,7 @@ class Workload:
     frames: int | None
     seed: int
     timeout: float
+    chat: Chat | None = None
 
     @property
     def sample_rate(self) -> int:
@@ -53,8 +66,8 @@ def arrivals(rate: float, count: int, seed: int) -> list[float]:
     return list(itertools.accumulate((draw.expovariate(rate) for _ in range(count - 1)), initial=0.0))
 
 
-def speech_url(base_url: str) -> str:
-    """The speech route, from a server's address, its /v1 or the route itself."""
+def route_url(base_url: str, route: str) -> str:
+    """A route under /v1, from a server's address, its /v1 or the route itself."""
     try:
         parts = urlsplit(base_url)
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -64,20 +77,16 @@ def speech_url(base_url: str) -> str:
         raise BenchError(f"--base-url must look like http://127.0.0.1:8000, not {base_url!r}")
     if parts.username is not None:
         raise BenchError("--base-url must not hold a user or password, since reports show it: use --api-key")
-    path = parts.path.rstrip("/").removesuffix("/audio/speech").removesuffix("/v1")
-    return parts._replace(path=f"{path}/v1/audio/speech").geturl()
+    path = parts.path.rstrip("/").removesuffix(route).removesuffix("/v1")
+    return parts._replace(path=f"{path}/v1{route}").geturl()
 
 
-def request_body(
+def speech_body(
     model: str | None, voice: str | None, frames: int | None, extra: dict[str, Any]
 ) -> dict[str, Any]:
     """Every field of a request but its text."""
     body: dict[str, Any] = {"stream": True, "stream_format": "audio", "response_format": "pcm"}
-    optional = {"model": model, "voice": voice, "max_new_tokens": frames}
-    body |= {key: value for key, value in optional.items() if value is not None}
-    if taken := sorted(extra.keys() & {"input", *body}):
-        raise BenchError(f"--extra-body cannot set {', '.join(taken)}: the benchmark or another option does")
-    body |= extra
+    body = _with_extra(body | {"model": model, "voice": voice, "max_new_tokens": frames}, extra, "input")
     if type(sample_rate := body.get("sample_rate", 1)) is not int or sample_rate < 1:
         raise BenchError("sample_rate in --extra-body must be a positive whole number")
     if frames is not None:
@@ -88,3 +97,33 @@ def request_body(
             )
         body["extra_params"] = {**params, "min_tokens": frames}
     return body
+
+
+def chat_body(
+    model: str | None, voice: str | None, frames: int | None, chat: Chat, extra: dict[str, Any]
+) -> dict[str, Any]:
+    """Every field of a request but its messages."""
+    if not chat.speaks and (frames or voice):
+        raise BenchError("--frames and --voice are for speech: leave out --no-speech")
+    talker = {"max_tokens": frames, "ignore_eos": True}
+    body = {
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        "return_token_ids": True,
+        "modalities": ["text", "audio"] if chat.speaks else ["text"],
+        "audio": {"format": "pcm16"} if chat.speaks else None,
+        "model": model,
+        "voice": voice,
+        "max_tokens": chat.tokens,
+        "ignore_eos": True if chat.tokens else None,
+        "sampling_params_list": [{}, talker, {}] if frames else None,
+    }
+    return _with_extra(body, extra, "messages")
+
+
+def _with_extra(body: dict[str, Any], extra: dict[str, Any], prompt: str) -> dict[str, Any]:
+    """None in `body` means that the field is not sent."""
+    body = {key: value for key, value in body.items() if value is not None}
+    if taken := sorted(extra.keys() & {prompt, *body}):
+        raise BenchError(f"--extra-body cannot set {', '.join(taken)}: the benchmark or another option does")
+    return body | extra

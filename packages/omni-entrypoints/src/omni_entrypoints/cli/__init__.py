@@ -39,7 +39,11 @@ def chat(
     text: Annotated[str | None, Argument(help="The question.")] = None,
     *,
     output: Output,
+    model: Annotated[str, Option(help="A hub name or a folder.")] = DEFAULT_MODEL,
     audio: Annotated[str | None, Option(metavar="FILE", help="A spoken question.")] = None,
+    image: Annotated[list[str] | None, Option(metavar="FILE", help="A picture. Repeatable.")] = None,
+    video: Annotated[list[str] | None, Option(metavar="FILE", help="A video. Repeatable.")] = None,
+    voice: Annotated[str | None, Option(help="One of the model's speakers.")] = None,
     max_tokens: Annotated[int | None, Option(min=1, help="The longest answer, in tokens.")] = None,
     seed: Seed = None,
     keywords: dict[str, Any],
@@ -47,17 +51,18 @@ def chat(
     """Answer a question aloud, and print the answer."""
     from omni_entrypoints.cli.record import record
 
-    if not (text and text.strip()) and audio is None:
-        raise ConfigError("Ask a question: give TEXT, --audio FILE, or both.")
+    if not (text and text.strip()) and not (audio or image or video):
+        raise ConfigError("Ask a question: give TEXT, or a FILE with --audio, --image or --video.")
     prompt = {
-        "messages": [{"role": "user", "content": text}] if text else None,
-        "multi_modal_data": {"audio": audio},
+        "messages": [{"role": "user", "content": text}] if text else [],
+        "multi_modal_data": {"audio": audio, "image": image, "video": video},
+        "additional_information": {"speaker": voice},
     }
     sampling = {
         key: value for key, value in {"max_tokens": max_tokens, "seed": seed}.items() if value is not None
     }
     _log_to_stderr(logging.WARNING)
-    record(DEFAULT_MODEL, keywords, prompt, sampling, output, limit_flag="--max-tokens")
+    record(model, keywords, prompt, sampling, output, limit_flag="--max-tokens")
 
 
 @app.command()
@@ -121,6 +126,10 @@ def serve(
     speech_stream_default: Annotated[
         Literal["sse", "audio"], Option(help="What `stream: true` means without a stream_format.")
     ] = "sse",
+    tool_call_parser: Annotated[
+        str | None, Option(help="hermes. Tools work without it; with it, a model that has none cannot start.")
+    ] = None,
+    enable_auto_tool_choice: Annotated[bool, Option("--enable-auto-tool-choice", hidden=True)] = False,
     uvicorn_log_level: Annotated[
         Literal["debug", "info", "warning", "error", "critical"], Option(help="warning drops the access log.")
     ] = "info",
@@ -129,8 +138,8 @@ def serve(
     disable_log_stats: Annotated[bool, Option("--disable-log-stats", hidden=True)] = False,
     keywords: dict[str, Any],
 ) -> None:
-    """Serve a model over HTTP, in the style of OpenAI's speech API."""
-    from omni_entrypoints.audio.sources import Access
+    """Serve a model over HTTP, in the style of OpenAI's API."""
+    from omni_entrypoints.media.sources import Access
     from omni_entrypoints.server import run
     from omni_entrypoints.server.settings import Settings
 
@@ -143,6 +152,8 @@ def serve(
     # An unset shell variable must not leave the server open.
     if "" in (*(api_key or ()), *domains):
         raise ConfigError("--api-key and --allowed-media-domains must not be empty.")
+    if tool_call_parser not in (None, "hermes"):
+        raise ConfigError(f"Unknown --tool-call-parser {tool_call_parser!r:.80}. The only one is hermes.")
     if disable_log_stats:
         keywords["log_stats"] = False
     settings = Settings(
@@ -151,6 +162,7 @@ def serve(
         api_keys=tuple(api_key or ()),
         access=Access(allowed_local_media_path and allowed_local_media_path.resolve(), domains),
         stream_default=speech_stream_default,
+        needs_tools=enable_auto_tool_choice or tool_call_parser is not None,
     )
     _log_to_stderr(logging.INFO, "%(asctime)s %(levelname)s %(message)s")
     run.serve(settings, keywords, host, port, uvicorn_log_level)

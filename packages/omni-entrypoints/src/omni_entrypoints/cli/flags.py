@@ -18,6 +18,10 @@ HELP = {
     "process": "Give every stage a worker of its own.",
     "dtype": "auto, float32, bfloat16 or float16.",
     "load_format": "auto, safetensors, or dummy for random weights.",
+    "engine": "What runs the thinker: auto, native or vllm.",
+    "tensor_parallel_size": "GPUs that the thinker is split over. Above 1 it needs vLLM.",
+    "quantization": "The thinker's, such as fp8. It needs vLLM.",
+    "kv_cache_dtype": "The thinker's, such as fp8. It needs vLLM.",
     "enforce_eager": "Capture no CUDA graphs.",
     "max_num_seqs": "Requests that a stage runs at once.",
     "max_model_len": "A stage's context, in tokens.",
@@ -32,6 +36,10 @@ HELP = {
     "tokenizer": "A hub name or folder to take the tokenizer from.",
     "gpu_memory_utilization": "The share of a GPU for all stages on it.",
     "cpu_memory_bytes": "The memory for all stages on the CPU.",
+    "output_modalities": "text, audio or text,audio. With text, no speech stage is loaded.",
+    "limit_mm_per_prompt": "The most media of each kind in a request, such as '{\"image\": 4}'.",
+    "mm_processor_kwargs": "Defaults for each request, such as '{\"use_audio_in_video\": true}'.",
+    "mm_processor_cache_gb": "The bound on each cache of media.",
     "connector": "What carries chunks between workers.",
     "shm_threshold_bytes": "The size from which a chunk goes through shared memory.",
     "tts_max_instructions_length": "The longest instructions, in characters.",
@@ -43,7 +51,7 @@ HELP = {
     "trust_remote_code": "Changes nothing: Omni runs no code from a checkpoint.",
     "log_stats": "Log one line of JSON for each request.",
 }
-NOT_FLAGS = ("model", "output_modalities")
+NOT_FLAGS = ("model",)
 
 
 def _kinds() -> Iterator[tuple[str, type]]:

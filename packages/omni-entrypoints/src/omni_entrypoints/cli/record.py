@@ -10,13 +10,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from omni_core import ConfigError, SamplingParams
+from msgspec.structs import replace
+
+from omni_core import ConfigError, Deployment, SamplingParams
 from omni_core.outputs import Audio, Text
 from omni_core.request import Request
 from omni_entrypoints import progress
 from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.audio.encode import ENCODERS
 from omni_entrypoints.call import join
+from omni_entrypoints.media.loader import Loader
+from omni_entrypoints.options import FrontOptions, translate
 from omni_entrypoints.prompts import Prompt, stage_sampling, to_request
 
 log = logging.getLogger("omni")
@@ -38,8 +42,13 @@ def record(
         )
     with _draft(path):
         pass
-    request = asyncio.run(to_request(prompt, stage_sampling(sampling, [SamplingParams()])))
-    with AsyncOmni(model, **keywords) as engine:
+    deployment, options = translate(keywords)
+    request = asyncio.run(
+        to_request(prompt, stage_sampling(sampling, [SamplingParams()]), Loader(deployment))
+    )
+    with _Engine(model, _narrowed(deployment, request), options) as engine:
+        if not any(stage.output == "audio" for stage in engine._pipeline.stages):
+            raise ConfigError(f"{model!r} makes no audio as it was started. Choose a model that speaks.")
         request.sampling = stage_sampling(sampling, engine.default_sampling_params_list)
         text, audio, cut_off = asyncio.run(_run(engine, request))
     data = encoder(engine._pipeline.sample_rate).whole(audio.samples)
@@ -52,6 +61,19 @@ def record(
         print(text.strip(), flush=True)
     if cut_off:
         log.warning("The output was cut off at its length limit. Raise %s.", limit_flag)
+
+
+class _Engine(AsyncOmni):
+    def __init__(self, model: str, deployment: Deployment, options: FrontOptions) -> None:
+        self._start(model, deployment, options)
+
+
+def _narrowed(deployment: Deployment, request: Request) -> Deployment:
+    """Tells the family that this is the only request, so that it loads no more than that needs."""
+    limits = dict(deployment.limit_mm_per_prompt)
+    if not request.audio and not request.videos:
+        limits.setdefault("audio", 0)
+    return replace(deployment, speech_only=request.speech is not None, limit_mm_per_prompt=limits)
 
 
 async def _run(engine: AsyncOmni, request: Request) -> tuple[str, Audio, bool]:

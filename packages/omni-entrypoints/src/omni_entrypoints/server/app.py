@@ -2,6 +2,7 @@
 
 import hmac
 import time
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -10,19 +11,31 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from omni_entrypoints.async_omni import AsyncOmni
+from omni_entrypoints.server.chat import chat
+from omni_entrypoints.server.completions import completions
 from omni_entrypoints.server.errors import HttpError, error_response
 from omni_entrypoints.server.exchange import Exchange
 from omni_entrypoints.server.settings import Settings
 from omni_entrypoints.server.speech import SpeechRoute
-
-ROUTES = "POST /v1/audio/speech, GET /v1/models and GET /health"
+from omni_entrypoints.server.tokens import detokenize, tokenize
+from omni_entrypoints.server.transcriptions import transcriptions
 
 
 def build_app(engine: AsyncOmni, settings: Settings) -> ASGIApp:
     app = FastAPI(openapi_url=None)
     created = int(time.time())
-    speech: Any = Exchange(SpeechRoute(engine, settings), engine._orchestrator.deployment.stall_timeout)
-    app.add_route("/v1/audio/speech", speech, methods=["POST"])
+    handlers: dict[str, Any] = {
+        "/v1/audio/speech": SpeechRoute(engine, settings),
+        "/v1/audio/transcriptions": partial(transcriptions, engine, settings),
+        "/v1/chat/completions": partial(chat, engine, settings),
+        "/v1/completions": partial(completions, engine, settings),
+        "/tokenize": partial(tokenize, engine, settings),
+        "/detokenize": partial(detokenize, engine, settings),
+    }
+    for path, handler in handlers.items():
+        exchange: Any = Exchange(handler, engine._orchestrator.deployment.stall_timeout)
+        app.add_route(path, exchange, methods=["POST"])
+    routes = f"POST {', '.join(handlers)}; GET /v1/models, /health"
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -44,7 +57,7 @@ def build_app(engine: AsyncOmni, settings: Settings) -> ASGIApp:
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         message = (
-            f"{request.method} {request.scope['path']!r:.200} is not supported. The routes are {ROUTES}."
+            f"{request.method} {request.scope['path']!r:.200} is not supported. The routes are {routes}."
         )
         return error_response(HttpError(error.status_code, message), error.headers)
 

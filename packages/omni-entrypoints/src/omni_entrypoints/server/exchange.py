@@ -8,7 +8,7 @@ from typing import Any
 from starlette.types import Message, Receive, Scope, Send
 
 from omni_core import ListenerStalledError, OmniError
-from omni_entrypoints.audio.sources import REFERENCE_SECONDS
+from omni_entrypoints.media.sources import REFERENCE_SECONDS
 from omni_entrypoints.server.errors import HttpError, error_response
 
 MAX_BODY_BYTES = 32 << 20
@@ -17,8 +17,10 @@ log = logging.getLogger("omni")
 
 
 class Reply:
-    def __init__(self, send: Send, stall_timeout: float) -> None:
+    def __init__(self, send: Send, stall_timeout: float, request_type: bytes = b"") -> None:
         self.started = False
+        self.request_type = request_type
+        """The Content-Type of the request that this answers."""
         self._send = send
         self._stall_timeout = stall_timeout
 
@@ -30,6 +32,10 @@ class Reply:
 
     async def write(self, data: bytes, last: bool = False) -> None:
         await self._deliver({"type": "http.response.body", "body": data, "more_body": not last})
+
+    async def whole(self, media_type: str, data: bytes, headers: Mapping[str, object] | None = None) -> None:
+        await self.start(media_type, {"content-length": len(data), **(headers or {})})
+        await self.write(data, last=True)
 
     async def _deliver(self, message: Message) -> None:
         try:
@@ -50,7 +56,7 @@ class Exchange:
         self._stall_timeout = stall_timeout
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reply = Reply(send, self._stall_timeout)
+        reply = Reply(send, self._stall_timeout, dict(scope["headers"]).get(b"content-type", b""))
         task = asyncio.current_task()
         assert task is not None
         watcher = None
@@ -103,5 +109,5 @@ async def _read_body(scope: Scope, receive: Receive) -> bytes | None:
     raise HttpError(
         400,
         f"The request body is over the limit of {MAX_BODY_BYTES >> 20} MiB. "
-        f"If it holds ref_audio, that may last {REFERENCE_SECONDS} s.",
+        f"Send less media, or shorter: ref_audio may last {REFERENCE_SECONDS} s.",
     )

@@ -20,6 +20,11 @@ log = logging.getLogger("omni")
 
 def serve(settings: Settings, keywords: Mapping[str, Any], host: str, port: int, log_level: str) -> None:
     with _reserve(host, port) as listener, AsyncOmni(settings.model, **keywords) as engine:
+        if settings.needs_tools and engine._tool_format is None:
+            raise ConfigError(
+                "This model's chat template has no tool format, so it cannot call tools. "
+                "Leave out --tool-call-parser and --enable-auto-tool-choice."
+            )
         config = uvicorn.Config(
             build_app(engine, settings),
             loop="uvloop",

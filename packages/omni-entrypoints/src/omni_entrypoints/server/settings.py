@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from omni_entrypoints.audio.sources import Access
+from omni_entrypoints.media.sources import Access
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,3 +14,5 @@ class Settings:
     access: Access
     stream_default: str = "sse"
     """The `stream_format` of a request that has only `stream: true`."""
+    needs_tools: bool = False
+    """Whether the start fails if the model has no tool format."""

@@ -12,12 +12,10 @@ from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.audio.encode import ENCODERS, Encoder
 from omni_entrypoints.call import Call, join
 from omni_entrypoints.server.errors import describe
+from omni_entrypoints.server.events import STREAM_HEADERS
 from omni_entrypoints.server.exchange import Reply
 from omni_entrypoints.server.settings import Settings
 from omni_entrypoints.server.speech_body import parse, to_request
-
-# The second keeps nginx from holding chunks back.
-STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
 class SpeechRoute:
@@ -47,7 +45,6 @@ async def _send_whole(call: Call, encoder: Encoder, reply: Reply) -> None:
     data = await asyncio.to_thread(lambda: encoder.whole(join(chunks).samples))
     usage = _usage(call)
     headers = {
-        "content-length": len(data),
         "x-omni-finish-reason": _finish_reason(call),
         "x-vllm-omni-input-tokens": usage["input_tokens"],
         "x-vllm-omni-output-tokens": usage["output_tokens"],
@@ -55,8 +52,7 @@ async def _send_whole(call: Call, encoder: Encoder, reply: Reply) -> None:
         "x-vllm-omni-input-text-tokens": usage["input_token_details"]["text_tokens"],
         "x-vllm-omni-input-audio-tokens": usage["input_token_details"]["audio_tokens"],
     }
-    await reply.start(encoder.media_type, headers)
-    await reply.write(data, last=True)
+    await reply.whole(encoder.media_type, data, headers)
 
 
 async def _send_raw(call: Call, encoder: Encoder, reply: Reply) -> None:

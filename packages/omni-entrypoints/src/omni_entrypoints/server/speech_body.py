@@ -1,7 +1,5 @@
 """The body of `POST /v1/audio/speech`, and its translation into a `Request`."""
 
-import codecs
-import re
 from typing import Literal
 
 import msgspec
@@ -9,9 +7,9 @@ import msgspec
 from omni_core import InvalidRequestError, SamplingParams
 from omni_core.request import Request, Speech
 from omni_entrypoints.audio.encode import ENCODERS
-from omni_entrypoints.audio.sources import REFERENCE_SECONDS, load_clip
+from omni_entrypoints.media.sources import REFERENCE_SECONDS, load_clip
 from omni_entrypoints.prompts import overlay
-from omni_entrypoints.server.errors import HttpError
+from omni_entrypoints.server.body import decode, require, served_name
 from omni_entrypoints.server.settings import Settings
 
 OPENAI_MODELS = ("tts-1", "tts-1-hd", "gpt-4o-mini-tts")
@@ -73,21 +71,19 @@ class SpeechBody(msgspec.Struct, forbid_unknown_fields=True):
         return "wav" if self.response_format is None else self.response_format.lower()
 
 
-_decoder = msgspec.json.Decoder(SpeechBody)
+HINTS = {
+    "extra_params": f" Its fields are {', '.join(ExtraParams.__struct_fields__)}.",
+    "stream_format": " It must be audio or sse.",
+}
 
 
 def parse(data: bytes, settings: Settings, rate: int) -> SpeechBody:
     """Check all that does not depend on the model."""
     try:
-        body = _decoder.decode(data.removeprefix(codecs.BOM_UTF8))
-    except msgspec.ValidationError as error:
-        raise _invalid(f"{error!s:.300}") from None
-    except (ValueError, RecursionError) as error:
-        raise InvalidRequestError(f"The body must be JSON in UTF-8: {error!s:.300}.") from None
-    if body.model is not None and body.model not in (*settings.names, *OPENAI_MODELS):
-        raise HttpError(
-            404, f"Unknown model {body.model!r:.80}. This server has {settings.names[0]!r}.", "model"
-        )
+        body = decode(data, SpeechBody, FOREIGN_FIELDS)
+    except InvalidRequestError as error:
+        raise InvalidRequestError(f"{error}{HINTS.get(error.param or '', '')}", error.param) from None
+    served_name(body.model, settings, OPENAI_MODELS)
     # By identity: a duration of 0 equals False, and is still a value.
     foreign = [
         name for name in FOREIGN_FIELDS if not any(getattr(body, name) is off for off in (None, False))
@@ -106,25 +102,8 @@ def parse(data: bytes, settings: Settings, rate: int) -> SpeechBody:
         ("speaker_embedding", len(body.speaker_embedding) <= MAX_EMBEDDING_BYTES, "is over 1 MiB"),
         *((name, False, "belongs to other models: leave it out") for name in foreign),
     ]
-    for name, holds, rule in rules:
-        if not holds:
-            raise InvalidRequestError(f"{name} {rule}.", name)
+    require(rules)
     return body
-
-
-def _invalid(cause: str) -> InvalidRequestError:
-    """msgspec gives the field only inside its message."""
-    match = re.search(r"at `\$\.(\w+)", cause) or re.search(r"field `(\w+)`", cause)
-    param = match[1] if match else None
-    message = f"Bad request body: {cause.replace('`$.', '`')}."
-    if "unknown field" in cause and " - at " not in cause:
-        supported = [name for name in SpeechBody.__struct_fields__ if name not in FOREIGN_FIELDS]
-        message += f" The fields are {', '.join(supported)}."
-    elif param == "extra_params":
-        message += f" Its fields are {', '.join(ExtraParams.__struct_fields__)}."
-    elif param == "stream_format":
-        message += " It must be audio or sse."
-    return InvalidRequestError(message, param)
 
 
 async def to_request(body: SpeechBody, settings: Settings, defaults: list[SamplingParams]) -> Request:

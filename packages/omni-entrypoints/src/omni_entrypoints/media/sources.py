@@ -1,19 +1,23 @@
-"""Where input sound may come from: arrays, paths, and data, file and http(s) URLs."""
+"""Where media may come from: arrays, paths, and data, file and http(s) URLs."""
 
 import asyncio
 import base64
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from io import BytesIO
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, TypeVar
 from urllib.parse import unquote, urlsplit
 
 from omni_core import InvalidRequestError
 from omni_core.request import Clip
 from omni_entrypoints.audio.decode import decode, from_array
+
+T = TypeVar("T")
 
 REFERENCE_SECONDS = 30
 QUESTION_SECONDS = 600
@@ -21,7 +25,7 @@ QUESTION_SECONDS = 600
 MAX_BYTES = 24 << 20
 DOWNLOAD_SECONDS = 15
 
-# Apart from the loop's own threads, so that a queue of clips delays no request without one.
+# Apart from the loop's own threads, so that a queue of media delays no request without any.
 _decoders = ThreadPoolExecutor(4, "omni-decode")
 
 
@@ -35,39 +39,59 @@ class Access:
     """In lower case. Empty allows every host."""
 
 
-async def load_clip(source: Any, field: str, max_seconds: float, access: Access | None = None) -> Clip:
+async def load(
+    source: Any,
+    field: str,
+    access: Access | None,
+    from_file: Callable[[BinaryIO], T],
+    from_object: Callable[[Any], T],
+) -> T:
     """`access` is None for a caller in this process, who may name any file."""
     try:
         if isinstance(source, str) and source[:8].lower().startswith(("http://", "https://")):
-            source = await _download(source, access.domains if access else (), max_seconds)
+            source = await _download(source, access.domains if access else ())
         loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(_decoders, _read, source, max_seconds, access)
+        return await loop.run_in_executor(_decoders, _read, source, access, from_file, from_object)
     except (ValueError, TypeError, RuntimeError, OSError) as error:
         raise InvalidRequestError(f"Cannot use {field}: {error!s:.400}.", field) from None
 
 
-def _read(source: Any, max_seconds: float, access: Access | None) -> Clip:
-    if isinstance(source, list | tuple) and len(source) == 2:
-        return from_array(source[0], source[1], max_seconds)
+async def load_clip(source: Any, field: str, max_seconds: float, access: Access | None = None) -> Clip:
+    from_file, from_object = (partial(read, max_seconds=max_seconds) for read in (decode, sound_from_object))
+    return await load(source, field, access, from_file, from_object)
+
+
+def sound_from_object(source: Any, max_seconds: float) -> Clip:
+    if not (isinstance(source, list | tuple) and len(source) == 2):
+        raise ValueError(f"it is a {type(source).__name__}, not (array, sample_rate), a path or a URL")
+    return from_array(source[0], source[1], max_seconds)
+
+
+def _read(
+    source: Any, access: Access | None, from_file: Callable[[BinaryIO], T], from_object: Callable[[Any], T]
+) -> T:
     if isinstance(source, str) and source[:5].lower() == "data:":
         source = _data(source)
     elif isinstance(source, str) and source[:5].lower() == "file:":
         source = _file(source, access)
     elif isinstance(source, str) and access is not None:
-        raise ValueError("it must be an http(s) URL, a file:// URL, or data:audio/wav;base64,...")
-    if isinstance(source, bytes):
-        return decode(BytesIO(source), max_seconds)
-    if not isinstance(source, str | os.PathLike):
-        raise ValueError(f"it is a {type(source).__name__}, not (array, sample_rate), a path or a URL")
-    with open(os.path.expanduser(source), "rb") as file:
-        return decode(file, max_seconds)
+        raise ValueError("it must be an http(s) URL, a file:// URL, or data:TYPE;base64,...")
+    if not isinstance(source, bytes | str | os.PathLike):
+        return from_object(source)
+    with BytesIO(source) if isinstance(source, bytes) else open(os.path.expanduser(source), "rb") as file:
+        if file.seekable():
+            if not file.read(1):
+                raise ValueError("it is empty")
+            file.seek(0)
+            return from_file(file)
+        return _read(file.read(), access, from_file, from_object)  # A pipe.
 
 
 def _data(url: str) -> bytes:
     # The media type is not read: clients mislabel it, and the bytes tell.
     label, _, payload = url.partition(",")
     if not label.lower().endswith(";base64"):
-        raise ValueError("a data URL must look like data:audio/wav;base64,...")
+        raise ValueError("a data URL must look like data:TYPE;base64,...")
     try:
         return base64.b64decode(payload.encode().translate(None, b" \t\r\n"), validate=True)
     except ValueError as error:
@@ -86,7 +110,7 @@ def _file(url: str, access: Access | None) -> Path:
     return path
 
 
-async def _download(url: str, domains: tuple[str, ...], max_seconds: float) -> bytes:
+async def _download(url: str, domains: tuple[str, ...]) -> bytes:
     await asyncio.to_thread(import_module, "aiohttp")  # The first import would hold up the loop.
     import aiohttp
 
@@ -110,7 +134,7 @@ async def _download(url: str, domains: tuple[str, ...], max_seconds: float) -> b
             async for piece in response.content.iter_any():
                 data += piece
                 if len(data) > MAX_BYTES:
-                    raise ValueError(f"it is over {MAX_BYTES >> 20} MiB; a clip may last {max_seconds:g} s")
+                    raise ValueError(f"it is over the limit of {MAX_BYTES >> 20} MiB")
     except TimeoutError:
         raise ValueError(f"downloading it took over {DOWNLOAD_SECONDS} s") from None
     except aiohttp.ClientError as error:

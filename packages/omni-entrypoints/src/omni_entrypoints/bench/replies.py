@@ -1,0 +1,150 @@
+"""Reads and checks a streamed reply, noting when each piece came."""
+
+import asyncio
+import base64
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+
+import aiohttp
+import msgspec
+
+from omni_entrypoints.bench.stats import Chunk
+from omni_entrypoints.bench.workload import Chat, Workload
+
+_PCM_TYPES = {"audio/pcm", "audio/x-pcm", "audio/raw", "audio/x-raw", "audio/l16", "application/octet-stream"}
+
+
+class BadReplyError(Exception):
+    pass
+
+
+@dataclass
+class Heard:
+    chunks: list[Chunk] = field(default_factory=list)
+    texts: list[float] = field(default_factory=list)
+    tokens: int = 0
+
+
+async def read(response: aiohttp.ClientResponse, workload: Workload) -> Heard:
+    if response.status != 200:
+        raise BadReplyError(f"HTTP {response.status}: {await _cause(response) or response.reason}")
+    if workload.chat:
+        return await _read_chat(response, workload.chat, workload.sample_rate)
+    if response.content_type not in _PCM_TYPES:
+        raise BadReplyError(f"the reply is {response.content_type}, not raw pcm")
+    return Heard(await _read_audio(response, workload.sample_rate, workload.expected_samples))
+
+
+async def _cause(response: aiohttp.ClientResponse) -> str:
+    try:
+        body = await response.content.readexactly(4096)
+    except asyncio.IncompleteReadError as short:
+        body = short.partial
+    try:
+        return str(msgspec.json.decode(body)["error"]["message"])[:300]
+    except (msgspec.DecodeError, ValueError, KeyError, TypeError, RecursionError):
+        return body.decode(errors="replace")[:300]
+
+
+async def _read_audio(
+    response: aiohttp.ClientResponse, sample_rate: int, expected: int | None
+) -> list[Chunk]:
+    chunks, size, head = [], 0, b""
+    # Unlike `iter_any`, this never joins two of the server's chunks, so the first keeps its size.
+    async for data, _ in response.content.iter_chunks():
+        if samples := (size + len(data)) // 2 - size // 2:
+            chunks.append(Chunk(time.monotonic(), samples / sample_rate))
+        if size < 4:
+            head += data[:4]
+        size += len(data)
+    if head.startswith(b"RIFF"):
+        raise BadReplyError("the reply is a WAV file, not raw pcm")
+    if size % 2:
+        raise BadReplyError("the reply ends in the middle of a sample")
+    if not size:
+        raise BadReplyError("the reply holds no audio")
+    if expected is not None and size // 2 != expected:
+        raise BadReplyError(f"expected {expected} samples, got {size // 2}")
+    return chunks
+
+
+class _Sound(msgspec.Struct):
+    data: bytes | None = None
+    transcript: str | None = None
+
+
+class _Delta(msgspec.Struct):
+    content: str | None = None
+    audio: _Sound | None = None
+
+
+class _Choice(msgspec.Struct):
+    delta: _Delta
+    token_ids: list[int] | None = None
+
+
+class _Usage(msgspec.Struct):
+    completion_tokens: int
+
+
+class _Error(msgspec.Struct):
+    message: str
+
+
+class _Event(msgspec.Struct):
+    choices: list[_Choice] = []
+    modality: str | None = None
+    usage: _Usage | None = None
+    error: _Error | None = None
+
+
+async def _read_chat(response: aiohttp.ClientResponse, chat: Chat, sample_rate: int) -> Heard:
+    """In OpenAI's shape or vLLM-Omni's."""
+    if response.content_type != "text/event-stream":
+        raise BadReplyError(f"the reply is {response.content_type}, not a stream of events")
+    heard, done = Heard(), False
+    async for data in _events(response):
+        if done := data == b"[DONE]":
+            continue
+        try:
+            _note(msgspec.json.decode(data, type=_Event), heard, sample_rate)
+        except (ValueError, RecursionError) as error:
+            raise BadReplyError(f"an event is not a chat chunk: {error!s:.200}") from None
+    if not done:
+        raise BadReplyError("the stream ended without [DONE]")
+    if not heard.texts:
+        raise BadReplyError("the reply holds no text")
+    if chat.speaks and not heard.chunks:
+        raise BadReplyError("the reply holds no audio")
+    if chat.tokens not in (None, heard.tokens):
+        raise BadReplyError(f"expected {chat.tokens} tokens, got {heard.tokens}")
+    return heard
+
+
+def _note(event: _Event, heard: Heard, sample_rate: int) -> None:
+    if event.error:
+        raise BadReplyError(f"in mid-stream: {event.error.message:.300}")
+    if event.usage:
+        heard.tokens = event.usage.completion_tokens
+    for choice in event.choices:
+        content, audio = choice.delta.content, choice.delta.audio or _Sound()
+        if event.modality == "audio":
+            content, audio = None, _Sound(base64.b64decode(content or ""))
+        # A token may have no text: part of a character, or an id of random weights that no word has.
+        if content or audio.transcript or choice.token_ids:
+            heard.texts.append(time.monotonic())
+        if audio.data:
+            heard.chunks.append(Chunk(time.monotonic(), len(audio.data) // 2 / sample_rate))
+
+
+async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+    """aiohttp's own `readline` refuses a line as long as a chunk of audio."""
+    pending: list[bytes] = []
+    async for data in response.content.iter_any():
+        *ends, rest = data.split(b"\n")
+        for end in ends:
+            line, pending = b"".join([*pending, end]), []
+            if line.startswith(b"data:"):
+                yield line[5:].strip()
+        pending.append(rest)

@@ -1,0 +1,160 @@
+"""Chat messages in OpenAI's form, and their translation into the core's messages and a list of media."""
+
+import re
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from omni_core import InvalidRequestError
+from omni_core.request import Message, Part, ToolCall
+from omni_entrypoints.media.loader import Item
+
+MAX_MESSAGES = 4096
+MAX_PARTS = 1024
+MAX_DEPTH = 64
+"""Of JSON that goes into a chat template."""
+
+
+class _Strict(msgspec.Struct, forbid_unknown_fields=True):
+    pass
+
+
+class _Url(_Strict):
+    url: str
+    detail: Literal["auto", "high"] | None = None
+
+
+class _Sound(_Strict):
+    data: str
+    format: str | None = None
+    """Not read: the bytes tell."""
+
+
+class _Text(_Strict, tag="text"):
+    text: str
+
+
+class _ImageUrl(_Strict, tag="image_url"):
+    image_url: _Url | str
+
+
+class _VideoUrl(_Strict, tag="video_url"):
+    video_url: _Url | str
+
+
+class _AudioUrl(_Strict, tag="audio_url"):
+    audio_url: _Url | str
+
+
+class _InputAudio(_Strict, tag="input_audio"):
+    input_audio: _Sound
+
+
+_Part = _Text | _ImageUrl | _VideoUrl | _AudioUrl | _InputAudio
+
+
+class _Function(msgspec.Struct):
+    """Not strict, like the next two: clients send back the reply's objects with fields of their own."""
+
+    name: str
+    arguments: str
+
+
+class _Call(msgspec.Struct):
+    function: _Function
+
+
+class _Spoken(msgspec.Struct):
+    transcript: str | None = None
+
+
+class Turn(_Strict):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | Annotated[list[_Part], msgspec.Meta(max_length=MAX_PARTS)] | None = None
+    tool_calls: Annotated[list[_Call], msgspec.Meta(max_length=MAX_PARTS)] | None = None
+    audio: _Spoken | None = None
+    # Labels that no template reads, and what a client's copy of a reply holds empty.
+    name: str | None = None
+    tool_call_id: str | None = None
+    refusal: None = None
+    parsed: None = None
+    function_call: None = None
+    annotations: tuple[()] | None = None
+
+
+Turns = Annotated[list[Turn], msgspec.Meta(max_length=MAX_MESSAGES)]
+
+
+def to_messages(turns: Sequence[Turn], loose: Sequence[Item] = ()) -> tuple[list[Message], list[Item]]:
+    """The media come in the order of their parts. `loose` ones open the last message, a user's."""
+    if loose and not (turns and turns[-1].role == "user"):
+        turns = [*turns, Turn("user", [])]
+    messages, items = [], []
+    for number, turn in enumerate(turns):
+        where = f"messages[{number}]"
+        if turn.role != "assistant" and (turn.tool_calls is not None or turn.audio):
+            raise InvalidRequestError(f"{where}: only an assistant has tool_calls or audio.", where)
+        content = turn.content or (turn.audio and turn.audio.transcript) or ""
+        if turn.content is None and not (content or turn.tool_calls):
+            raise InvalidRequestError(f"{where} has no content. Send its text: none is stored here.", where)
+        given = [_Text(content)] if isinstance(content, str) else content
+        pieces = [_piece(part, f"{where}.content[{index}]") for index, part in enumerate(given)]
+        if number == len(turns) - 1:
+            pieces[:0] = loose
+        items += [piece for piece in pieces if isinstance(piece, Item)]
+        parts = [Part(p.kind) if isinstance(p, Item) else Part("text", p) for p in pieces if p]
+        # Templates differ in what they make of parts, but all take a string.
+        plain = all(part.type == "text" for part in parts)
+        messages.append(
+            Message(
+                "system" if turn.role == "developer" else turn.role,
+                "\n".join(part.text for part in parts) if plain else parts,
+                [_call(c.function, f"{where}.tool_calls[{i}]") for i, c in enumerate(turn.tool_calls or ())],
+            )
+        )
+    return messages, items
+
+
+def check_depth(value: object, field: str) -> None:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        nests = [
+            item.values() if isinstance(item, dict) else item
+            for item in level
+            if isinstance(item, dict | list)
+        ]
+        level = [item for nest in nests for item in nest]
+    if level:
+        raise InvalidRequestError(f"{field} is nested over {MAX_DEPTH} levels deep.", field)
+
+
+def _piece(part: _Part, field: str) -> str | Item:
+    def url(value: _Url | str) -> str:
+        return value if isinstance(value, str) else value.url
+
+    match part:
+        case _Text():
+            return part.text
+        case _ImageUrl():
+            return Item("image", url(part.image_url), field)
+        case _VideoUrl():
+            return Item("video", url(part.video_url), field)
+        case _AudioUrl():
+            return Item("audio", url(part.audio_url), field)
+        case _InputAudio():
+            data = part.input_audio.data
+            # Some clients put a URL here. Base64 has no colon.
+            return Item("audio", data if re.match(r"\w{4,5}:", data) else f"data:;base64,{data}", field)
+
+
+def _call(function: _Function, field: str) -> ToolCall:
+    arguments = function.arguments.strip() or "{}"
+    try:
+        parsed = msgspec.json.decode(arguments, type=dict[str, Any])
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(
+            f"The arguments of {field} must be a JSON object: {error}.", field
+        ) from None
+    check_depth(parsed, field)
+    return ToolCall(function.name, arguments)

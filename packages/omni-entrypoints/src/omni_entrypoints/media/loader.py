@@ -1,0 +1,109 @@
+"""Decodes a request's media off the event loop, within limits, and keeps the results by content."""
+
+import hashlib
+import threading
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, BinaryIO, Literal, NamedTuple
+
+from omni_core import Deployment, InvalidRequestError
+from omni_core.request import Clip, Picture, Request, Video
+from omni_entrypoints.audio import decode as audio
+from omni_entrypoints.media import image, video
+from omni_entrypoints.media.sources import QUESTION_SECONDS, Access, load, sound_from_object
+
+Kind = Literal["audio", "image", "video"]
+Media = Clip | Picture | Video
+
+MAX_ITEMS = 64
+"""Of one kind, unless `limit_mm_per_prompt` says otherwise. A model may set a lower limit."""
+MAX_DECODED_BYTES = 1 << 30
+ENTRY_BYTES = 1024
+"""What an entry costs beside its arrays, so that tiny ones are bounded too."""
+
+_FROM_FILE: dict[Kind, Callable[..., Media]] = {
+    "audio": partial(audio.decode, max_seconds=QUESTION_SECONDS),
+    "image": image.decode,
+    "video": video.decode,
+}
+_FROM_OBJECT: dict[Kind, Callable[[Any], Media]] = {
+    "audio": partial(sound_from_object, max_seconds=QUESTION_SECONDS),
+    "image": image.from_object,
+    "video": video.from_object,
+}
+
+
+class Item(NamedTuple):
+    kind: Kind
+    source: Any
+    field: str
+    """Where the caller put it."""
+
+
+class Loader:
+    def __init__(self, deployment: Deployment) -> None:
+        self._limits = deployment.limit_mm_per_prompt
+        self._fps = deployment.mm_processor_kwargs.get("fps")
+        self._capacity = deployment.mm_processor_cache_gb * 2**30
+        self._kept: OrderedDict[tuple[Kind, str, bytes], Media] = OrderedDict()
+        self._size = 0
+        self._lock = threading.Lock()
+
+    async def fill(self, request: Request, items: Sequence[Item], access: Access | None = None) -> None:
+        """Add the items to the request's media, in order."""
+        counts: Counter[Kind] = Counter()
+        for kind, _, field in items:
+            counts[kind] += 1
+            if counts[kind] > (limit := self._limits.get(kind, MAX_ITEMS)):
+                raise InvalidRequestError(
+                    f"{field} is {kind} number {counts[kind]}, and the limit is {limit}. "
+                    "Send fewer, or raise limit_mm_per_prompt.",
+                    field,
+                )
+        lists: dict[Kind, list[Any]] = {
+            "audio": request.audio,
+            "image": request.images,
+            "video": request.videos,
+        }
+        total, fps = 0, request.mm_processor_kwargs.get("fps", self._fps)
+        for kind, source, field in items:
+            options = {"fps": fps} if kind == "video" and fps is not None else {}
+            media = await load(
+                source, field, access, partial(self._decode, kind, options), _FROM_OBJECT[kind]
+            )
+            if (total := total + _bytes(media)) > MAX_DECODED_BYTES:
+                raise InvalidRequestError(
+                    f"With {field}, the decoded media take over {MAX_DECODED_BYTES >> 20} MiB. "
+                    "Send fewer, shorter or smaller ones.",
+                    field,
+                )
+            lists[kind].append(media)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._kept.clear()
+            self._size = 0
+
+    def _decode(self, kind: Kind, options: dict[str, Any], file: BinaryIO) -> Media:
+        digest = hashlib.file_digest(file, "sha256").digest()  # type: ignore[call-overload]
+        key = kind, repr(options), digest
+        with self._lock:
+            if key in self._kept:
+                self._kept.move_to_end(key)
+                return self._kept[key]
+        file.seek(0)
+        media = _FROM_FILE[kind](file, **options)
+        with self._lock:
+            if key not in self._kept and _bytes(media) <= self._capacity:
+                self._kept[key] = media
+                self._size += _bytes(media)
+                while self._size > self._capacity:
+                    self._size -= _bytes(self._kept.popitem(last=False)[1])
+        return media
+
+
+def _bytes(media: Media) -> int:
+    if isinstance(media, Video):
+        return ENTRY_BYTES + media.frames.nbytes + (media.sound.samples.nbytes if media.sound else 0)
+    return ENTRY_BYTES + (media.samples if isinstance(media, Clip) else media.pixels).nbytes

@@ -1,0 +1,89 @@
+"""A chat request's output as text, tool calls and sound, before it is given any shape."""
+
+import uuid
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+
+from omni_core.outputs import Audio, Text
+from omni_core.request import ToolCall
+from omni_entrypoints import logprobs
+from omni_entrypoints.call import Call
+from omni_entrypoints.server.events import Json
+from omni_entrypoints.server.text_body import usage
+from omni_entrypoints.server.tool_calls import ToolParser
+
+
+@dataclass
+class Written:
+    content: str = ""
+    calls: list[Json] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[Json] = field(default_factory=list)
+
+
+class Answer:
+    """`max_calls` is 0 for a request without tools, and `spell` None for one without logprobs."""
+
+    def __init__(self, call: Call, thinker: str, max_calls: float, spell: logprobs.Spell | None) -> None:
+        self.call = call
+        self.thinker = thinker
+        self._max_calls = max_calls
+        self._spell = spell
+        self._parser = ToolParser() if max_calls else None
+        self._calls = self._tokens = 0
+        self._has_content = False
+
+    async def __aiter__(self) -> AsyncIterator[Written | Audio]:
+        """With tools, sound waits for the first content: a reply of calls alone is not read aloud."""
+        held: list[Audio] = []
+        async for stage, chunk in self.call:
+            if isinstance(chunk, Audio):
+                held.append(chunk)
+            elif isinstance(chunk, Text):
+                self._tokens += len(chunk.token_ids)
+                written = self._written(self._parser.add(chunk.text) if self._parser else [chunk.text])
+                written.token_ids = chunk.token_ids
+                written.logprobs = logprobs.for_chat(chunk, self._spell) if self._spell else []
+                yield written
+            elif stage == self.thinker and self._parser:
+                yield self._written(self._parser.finish())
+                if self._calls and not self._has_content:
+                    return
+                self._parser = None
+            if self._has_content or not self._parser:
+                while held:
+                    yield held.pop(0)
+
+    @property
+    def text_reason(self) -> str:
+        reason = self.call.finished[self.thinker].reason
+        return "tool_calls" if self._calls and reason == "stop" else reason
+
+    @property
+    def reason(self) -> str:
+        """Speech that was cut off makes the whole reply's reason "length"."""
+        cut = any(end.reason == "length" for end in self.call.finished.values())
+        return "length" if cut and not self._calls else self.text_reason
+
+    @property
+    def stop_reason(self) -> int | str | None:
+        return self.call.finished[self.thinker].stop_reason
+
+    @property
+    def usage(self) -> dict[str, int]:
+        if end := self.call.finished.get(self.thinker):
+            return usage(end.tokens_in, end.tokens_out)
+        return usage(len(self.call.plan.prompt_token_ids), self._tokens)
+
+    def _written(self, pieces: list[str | ToolCall]) -> Written:
+        written = Written()
+        for piece in pieces:
+            if isinstance(piece, str):
+                written.content += piece
+                self._has_content |= bool(piece)
+            elif self._calls < self._max_calls:
+                function = {"name": piece.name, "arguments": piece.arguments}
+                label = {"index": self._calls, "id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
+                written.calls.append(label | {"function": function})
+                self._calls += 1
+        return written

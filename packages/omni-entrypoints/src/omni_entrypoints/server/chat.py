@@ -1,0 +1,149 @@
+"""`POST /v1/chat/completions`: whole or streamed, in OpenAI's shape or in vLLM-Omni's."""
+
+import asyncio
+import math
+import time
+from collections.abc import AsyncGenerator, Callable
+from typing import TypeVar
+
+import numpy as np
+
+from omni_core.outputs import Audio
+from omni_entrypoints.async_omni import AsyncOmni
+from omni_entrypoints.call import join
+from omni_entrypoints.server.answer import Answer, Written
+from omni_entrypoints.server.body import read, served_name
+from omni_entrypoints.server.chat_body import FORMATS, ChatBody, to_request
+from omni_entrypoints.server.events import Json, send_events, send_json
+from omni_entrypoints.server.exchange import Reply
+from omni_entrypoints.server.settings import Settings
+from omni_entrypoints.server.text_body import require_thinker
+
+T = TypeVar("T")
+
+
+async def chat(engine: AsyncOmni, settings: Settings, data: bytes, reply: Reply) -> None:
+    body = await read(data, ChatBody)
+    model, thinker = served_name(body.model, settings), require_thinker(engine)
+    with engine._call() as call:
+        request = await to_request(body, engine, settings.access)
+        spell = None if request.sampling[0].logprobs is None else await engine._speller()
+        await call.start(request)
+        max_calls = 0 if not request.tools else 1 if body.parallel_tool_calls is False else math.inf
+        answer = Answer(call, thinker, max_calls, spell)
+        writer = _Writer(body, answer, model, engine._pipeline.sample_rate, spell is not None)
+        if body.stream:
+            await send_events(reply, writer.chunks())
+        else:
+            await send_json(reply, await writer.whole())
+
+
+class _Writer:
+    def __init__(self, body: ChatBody, answer: Answer, model: str, rate: int, logprobs: bool) -> None:
+        self._body, self._answer, self._rate, self._logprobs = body, answer, rate, logprobs
+        self._head: Json = {"id": f"chatcmpl-{answer.call.id}", "created": int(time.time()), "model": model}
+        self._encoder = FORMATS[body.format]
+        self._audio_id = f"audio-{answer.call.id}"
+        self._speaks = answer.call.plan.legs[-1].stage != answer.thinker
+        self._opening: Json = {"role": "assistant"}
+
+    async def whole(self) -> Json:
+        body, answer = self._body, self._answer
+        pieces = [piece async for piece in answer]
+        texts = [piece for piece in pieces if isinstance(piece, Written)]
+        content = "".join(text.content for text in texts)
+        calls = [{k: v for k, v in call.items() if k != "index"} for text in texts for call in text.calls]
+        message: Json = {"role": "assistant", "content": content or (None if calls else "")}
+        if calls:
+            message["tool_calls"] = calls
+        choice = {"index": 0, "message": message, "stop_reason": answer.stop_reason} | self._tokens(texts)
+        choices = [choice | {"finish_reason": answer.reason if body.openai_shape else answer.text_reason}]
+        if not (body.gives_text or calls):
+            choices = []
+        if self._speaks and (content or not calls):
+            samples = join([piece for piece in pieces if isinstance(piece, Audio)]).samples
+            file = await asyncio.to_thread(self._file, samples)
+            audio = {"id": self._audio_id, "data": file, "expires_at": self._head["created"]}
+            if body.openai_shape:
+                message["audio"] = audio | {"transcript": content}
+            else:
+                choices.append(self._audio_choice(audio | {"transcript": ""}, len(samples)))
+        reply = self._head | {"object": "chat.completion", "choices": choices, "usage": answer.usage}
+        if body.return_stage_metrics or not body.openai_shape:
+            reply["metrics"] = answer.call.record()
+        return reply | self._prompt()
+
+    async def chunks(self) -> AsyncGenerator[Json, None]:
+        body, answer = self._body, self._answer
+        encoder = await self._encoding(lambda: self._encoder(self._rate)) if body.openai_shape else None
+        modality, spoken = "text", False
+        async for piece in answer:
+            if isinstance(piece, Written):
+                if delta := self._text_delta(piece):
+                    yield self._chunk(delta, "text", **self._tokens([piece]))
+            elif len(samples := piece.samples):
+                modality, spoken = "audio", True
+                if encoder is None:
+                    yield self._chunk({"content": await self._encoding(self._file, samples)}, modality)
+                elif data := await self._encoding(encoder.encode, samples):
+                    yield self._chunk({"audio": {"id": self._audio_id, "data": data}}, modality)
+        if encoder and self._speaks and (spoken or answer.reason != "tool_calls"):
+            yield self._chunk({"audio": {"id": self._audio_id, "data": encoder.finish()}}, modality)
+            yield self._chunk({"audio": {"expires_at": self._head["created"]}}, modality)
+        last = self._chunk({}, modality, finish_reason=answer.reason, stop_reason=answer.stop_reason)
+        yield last | ({"metrics": answer.call.record()} if body.return_stage_metrics else {})
+        if body.usage_at_end:
+            yield self._head | {"object": "chat.completion.chunk", "choices": [], "usage": answer.usage}
+
+    def _text_delta(self, written: Written) -> Json:
+        delta: Json = {"tool_calls": written.calls} if written.calls else {}
+        has_tokens = written.token_ids and (self._logprobs or self._body.return_token_ids)
+        if self._body.gives_text and (written.content or has_tokens):
+            delta["content"] = written.content
+        if written.content and self._body.openai_shape and self._speaks:
+            delta["audio"] = {"id": self._audio_id, "transcript": written.content}
+        return delta
+
+    def _chunk(self, delta: Json, modality: str, **fields: object) -> Json:
+        choice = {"index": 0, "delta": self._opening | delta, "logprobs": None, "finish_reason": None}
+        chunk = self._head | {"object": "chat.completion.chunk", "choices": [choice | fields]}
+        if self._opening:
+            chunk |= self._prompt()
+            self._opening = {}
+        if not self._body.openai_shape:
+            chunk["modality"] = modality
+        if self._body.usage_throughout:
+            chunk["usage"] = self._answer.usage
+        return chunk
+
+    def _audio_choice(self, audio: Json, count: int) -> Json:
+        about = {
+            "format": self._body.format,
+            "sample_rate_hz": self._rate,
+            "frame_count": count,
+            "channels": 1,
+        }
+        return {
+            "index": 0,
+            "message": {"role": "assistant", "content": None, "audio": audio},
+            "audio_metadata": about,
+            "logprobs": None,
+            "finish_reason": self._answer.reason,
+        }
+
+    def _tokens(self, texts: list[Written]) -> Json:
+        entries = [entry for text in texts for entry in text.logprobs]
+        fields: Json = {"logprobs": {"content": entries} if self._logprobs else None}
+        if self._body.return_token_ids:
+            fields["token_ids"] = [token for text in texts for token in text.token_ids]
+        return fields
+
+    def _prompt(self) -> Json:
+        ids = self._answer.call.plan.prompt_token_ids
+        return {"prompt_token_ids": ids} if self._body.return_token_ids else {}
+
+    def _file(self, samples: np.ndarray) -> bytes:
+        return self._encoder(self._rate).whole(samples)
+
+    async def _encoding(self, work: Callable[..., T], *arguments: object) -> T:
+        return await asyncio.to_thread(work, *arguments) if self._encoder.slow else work(*arguments)

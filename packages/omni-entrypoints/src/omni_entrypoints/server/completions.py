@@ -1,0 +1,153 @@
+"""`POST /v1/completions`: the thinker goes on from a text as it stands."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import AsyncGenerator
+from contextlib import ExitStack, aclosing
+
+from omni_core import OmniError
+from omni_core.outputs import Finished, Text
+from omni_core.request import Request
+from omni_entrypoints import logprobs
+from omni_entrypoints.async_omni import AsyncOmni
+from omni_entrypoints.call import Call
+from omni_entrypoints.server.body import read, require, served_name
+from omni_entrypoints.server.events import Json, send_events, send_json
+from omni_entrypoints.server.exchange import Reply
+from omni_entrypoints.server.settings import Settings
+from omni_entrypoints.server.text_body import TextBody, require_thinker, usage
+from omni_entrypoints.server.tokens import encode
+
+MAX_PROMPTS = 64
+DEFAULT_TOKENS = 16
+
+
+class CompletionBody(TextBody, kw_only=True):
+    prompt: str | list[int | str | list[int]]
+    logprobs: int | None = None
+    add_special_tokens: bool | None = None
+    echo: bool | None = None
+    suffix: str | None = None
+    best_of: int | None = None
+
+
+async def completions(engine: AsyncOmni, settings: Settings, data: bytes, reply: Reply) -> None:
+    body = await read(data, CompletionBody)
+    model = served_name(body.model, settings)
+    require_thinker(engine)
+    limit = DEFAULT_TOKENS if body.max_tokens is None else body.max_tokens
+    sampling = body.sampling(engine, max_tokens=limit, logprobs=body.logprobs)
+    spell = None if body.logprobs is None else await engine._speller()
+    prompts = await _prompts(body, engine)
+    head = {"id": f"cmpl-{uuid.uuid4().hex}", "object": "text_completion", "created": int(time.time())}
+    with ExitStack() as stack:
+        calls = [stack.enter_context(engine._call()) for _ in prompts]
+        for call, ids in zip(calls, prompts, strict=True):
+            await call.start(Request(sampling=sampling, prompt_token_ids=ids, modalities=["text"]))
+        writer = _Writer(body, calls, head | {"model": model}, spell)
+        if body.stream:
+            await send_events(reply, writer.chunks())
+        else:
+            await send_json(reply, await writer.whole())
+
+
+async def _prompts(body: CompletionBody, engine: AsyncOmni) -> list[list[int]]:
+    """Ids, so that no model takes a text for a question to put in its chat template."""
+    given = [body.prompt] if isinstance(body.prompt, str) else body.prompt
+    ids = [item for item in given if isinstance(item, int)]
+    prompts = [item for item in given if not isinstance(item, int)]
+    require(
+        [
+            ("prompt", not (ids and prompts), "must be a text, a list of ids, or a list of those"),
+            ("prompt", len(prompts) <= MAX_PROMPTS, f"may list at most {MAX_PROMPTS} prompts"),
+            ("prompt", bool(given) and all(prompts), "is empty: give the model something to go on from"),
+            ("echo", not body.echo, "is not supported: leave it out"),
+            ("suffix", not body.suffix, "is not supported: leave it out"),
+            ("best_of", body.best_of in (None, 1), "must be 1"),
+        ]
+    )
+    special = body.add_special_tokens is not False
+    return [await encode(engine, p, special) if isinstance(p, str) else p for p in prompts or [ids]]
+
+
+class _Writer:
+    def __init__(
+        self, body: CompletionBody, calls: list[Call], head: Json, spell: logprobs.Spell | None
+    ) -> None:
+        self._body, self._calls, self._head, self._spell = body, calls, head, spell
+        self._offsets = [0] * len(calls)
+        self._prompt_tokens = sum(len(call.plan.prompt_token_ids) for call in calls)
+        self._made = 0
+
+    async def whole(self) -> Json:
+        texts: list[list[Text]] = [[] for _ in self._calls]
+        choices = {}
+        async with aclosing(_merged(self._calls)) as outputs:
+            async for index, chunk in outputs:
+                if isinstance(chunk, Text):
+                    texts[index].append(chunk)
+                else:
+                    choices[index] = self._choice(index, texts[index], chunk)
+        return self._reply([choices[index] for index in sorted(choices)], True)
+
+    async def chunks(self) -> AsyncGenerator[Json, None]:
+        async with aclosing(_merged(self._calls)) as outputs:
+            async for index, chunk in outputs:
+                choice = (
+                    self._choice(index, [chunk])
+                    if isinstance(chunk, Text)
+                    else self._choice(index, [], chunk)
+                )
+                yield self._reply([choice], self._body.usage_throughout)
+        if self._body.usage_at_end:
+            yield self._reply([], True)
+
+    def _choice(self, index: int, texts: list[Text], end: Finished | None = None) -> Json:
+        ids = [token for text in texts for token in text.token_ids]
+        self._made += len(ids)
+        choice: Json = {
+            "index": index,
+            "text": "".join(text.text for text in texts),
+            "logprobs": None,
+            "finish_reason": end and end.reason,
+            "stop_reason": end and end.stop_reason,
+        }
+        if self._spell:
+            choice["logprobs"] = logprobs.for_completion(texts, self._spell, self._offsets[index])
+            self._offsets[index] += sum(len(self._spell(token)) for token in ids)
+        if self._body.return_token_ids:
+            choice["token_ids"] = ids
+            if end:
+                choice["prompt_token_ids"] = self._calls[index].plan.prompt_token_ids
+        return choice
+
+    def _reply(self, choices: list[Json], with_usage: bool) -> Json:
+        counts = usage(self._prompt_tokens, self._made) if with_usage else None
+        return self._head | {"choices": choices, "usage": counts}
+
+
+async def _merged(calls: list[Call]) -> AsyncGenerator[tuple[int, Text | Finished], None]:
+    """Every call's output as it comes. One that was left unread would stall."""
+    queue: asyncio.Queue[tuple[int, Text | Finished | OmniError | None]] = asyncio.Queue(len(calls))
+
+    async def pump(index: int) -> None:
+        try:
+            async for _, chunk in calls[index]:
+                if isinstance(chunk, Text | Finished):
+                    await queue.put((index, chunk))
+        except OmniError as error:
+            await queue.put((index, error))
+        await queue.put((index, None))
+
+    pumps = [asyncio.create_task(pump(index)) for index in range(len(calls))]
+    try:
+        for _ in pumps:
+            # No deadline of its own: the engine ends every call.
+            while (item := await queue.get())[1] is not None:
+                if isinstance(item[1], OmniError):
+                    raise item[1]
+                yield item[0], item[1]
+    finally:
+        for task in pumps:
+            task.cancel()

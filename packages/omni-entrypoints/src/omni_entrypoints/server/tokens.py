@@ -1,0 +1,116 @@
+"""`POST /tokenize` and `POST /detokenize`."""
+
+import asyncio
+from typing import Annotated, Any
+
+import msgspec
+
+from omni_core import InvalidRequestError
+from omni_core.request import Request
+from omni_entrypoints.async_omni import AsyncOmni
+from omni_entrypoints.conversation import Turns, to_messages
+from omni_entrypoints.server.body import read, require, served_name
+from omni_entrypoints.server.chat_body import Tools, check_tools
+from omni_entrypoints.server.events import send_json
+from omni_entrypoints.server.exchange import Reply
+from omni_entrypoints.server.settings import Settings
+from omni_entrypoints.server.text_body import require_thinker
+
+MAX_TOKENS = 1 << 18
+"""Beyond the context too, since a client counts tokens to learn whether a prompt fits."""
+MAX_CHARACTERS = 1 << 20
+
+
+class TokenizeBody(msgspec.Struct, forbid_unknown_fields=True):
+    model: str | None = None
+    prompt: str | None = None
+    messages: Turns | None = None
+    tools: Tools | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+    add_special_tokens: bool | None = None
+    add_generation_prompt: bool | None = None
+    return_token_strs: bool | None = None
+
+
+class DetokenizeBody(msgspec.Struct, forbid_unknown_fields=True):
+    tokens: Annotated[list[int], msgspec.Meta(max_length=MAX_TOKENS)]
+    model: str | None = None
+
+
+async def tokenize(engine: AsyncOmni, settings: Settings, data: bytes, reply: Reply) -> None:
+    body = await read(data, TokenizeBody)
+    served_name(body.model, settings)
+    chat_only = ("tools", "mm_processor_kwargs", "add_generation_prompt")
+    require([("prompt", (body.prompt is None) != (body.messages is None), "or messages is needed, not both")])
+    if body.prompt is not None:
+        require((name, not getattr(body, name), "goes with messages") for name in chat_only)
+        ids = await encode(engine, body.prompt, body.add_special_tokens is not False)
+    else:
+        ids = await _encode_chat(engine, body, settings)
+    names = None
+    if body.return_token_strs:
+        names = await asyncio.to_thread((await _tokenizer(engine)).convert_ids_to_tokens, ids)
+    context = engine._orchestrator.max_model_len[engine._pipeline.numbered[0].name]
+    await send_json(reply, {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": names})
+
+
+async def detokenize(engine: AsyncOmni, settings: Settings, data: bytes, reply: Reply) -> None:
+    body = await read(data, DetokenizeBody)
+    served_name(body.model, settings)
+    tokenizer = await _tokenizer(engine)
+
+    def decode() -> str:
+        # A model's vocabulary may be padded with ids that have no text, and it may write them.
+        if wrong := [token for token in body.tokens if not 0 <= token < 2**31]:
+            raise InvalidRequestError(f"tokens holds {wrong[0]}, which is no token's id.", "tokens")
+        return tokenizer.decode(body.tokens)
+
+    await send_json(reply, {"prompt": await asyncio.to_thread(decode)})
+
+
+async def encode(engine: AsyncOmni, text: str, add_special_tokens: bool) -> list[int]:
+    rule = f"has {len(text)} characters, and the limit is {MAX_CHARACTERS}"
+    require([("prompt", len(text) <= MAX_CHARACTERS, rule)])
+    tokenizer = await _tokenizer(engine)
+    return await asyncio.to_thread(
+        tokenizer.encode, text, add_special_tokens=add_special_tokens, verbose=False
+    )
+
+
+async def _encode_chat(engine: AsyncOmni, body: TokenizeBody, settings: Settings) -> list[int]:
+    """The ids that the chat route would give the thinker, media included."""
+    require_thinker(engine)
+    require([("add_special_tokens", not body.add_special_tokens, "is for prompt: the template adds its own")])
+    check_tools(body.tools or [], engine)
+    messages, items = await asyncio.to_thread(to_messages, body.messages or [])
+    request = Request(
+        sampling=engine.default_sampling_params_list,
+        messages=messages,
+        tools=body.tools or [],
+        mm_processor_kwargs=body.mm_processor_kwargs or {},
+        modalities=["text"],
+    )
+    await engine._media.fill(request, items, settings.access)
+    orchestrator = engine._orchestrator
+    contexts = dict.fromkeys(orchestrator.max_model_len, MAX_TOKENS)
+    ids = (await asyncio.to_thread(orchestrator.processor.plan, request, contexts)).prompt_token_ids
+    require([("messages", bool(ids), "hold audio, whose tokens this model knows only once it has listened")])
+    if body.add_generation_prompt is False:
+        ids = ids[: len(ids) - await asyncio.to_thread(_opening_length, await _tokenizer(engine))]
+    return ids
+
+
+def _opening_length(tokenizer: Any) -> int:
+    """The tokens with which the template opens an answer."""
+    turns = [{"role": "user", "content": "Hello."}]
+    closed, opened = (
+        tokenizer.apply_chat_template(turns, add_generation_prompt=opens, return_dict=False)
+        for opens in (False, True)
+    )
+    return len(opened) - len(closed)
+
+
+async def _tokenizer(engine: AsyncOmni) -> Any:
+    if (tokenizer := await engine.get_tokenizer()) is None:
+        raise InvalidRequestError("This model has no tokenizer.", "model")
+    return tokenizer
