@@ -1,0 +1,86 @@
+"""Qwen3-Omni: media encoder, thinker, talker with code predictor, vocoder."""
+
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from omni_core.deployment import Deployment
+from omni_core.pipeline import Files, Pipeline, Processor, StageSpec
+from omni_core.runners.frames import Frames, StreamInput
+from omni_core.sampling import SamplingParams
+from omni_models.multimodal import config as thinker_configs
+from omni_models.multimodal.config import Config
+from omni_models.multimodal.stages import fetch_model, thinker_specs, wants_speech
+from omni_models.qwen3_omni import config as configs
+from omni_models.qwen3_omni.config import MAX_FRAMES, SAMPLE_RATE, SpeechConfig
+from omni_models.qwen3_omni.messages import TalkerInput
+
+if TYPE_CHECKING:
+    from omni_core.stage import Stage, StageContext
+
+__all__ = ["family"]
+
+
+class Qwen3Omni:
+    def fetch(self, model: str, deployment: Deployment) -> Files:
+        return fetch_model(model, deployment)
+
+    def pipeline(self, files: Files, deployment: Deployment) -> Pipeline:
+        folder = files["model"]
+        config = thinker_configs.read(folder, files["tokenizer"])
+        speech = configs.read(folder) if wants_speech(deployment) else None
+        state_layer = speech.talker_config.accept_hidden_layer if speech else None
+        *encoder, thinker = thinker_specs(config, deployment, state_layer)
+        thinker = replace(thinker, sampling=SamplingParams(temperature=0.0, max_tokens=2048))
+        processor = partial(_processor, config, speech, deployment)
+        if speech is None:
+            return Pipeline(stages=(*encoder, thinker), processor=processor)
+        talker = StageSpec(
+            name="talker",
+            build=partial(_talker, folder, speech),
+            input=TalkerInput,
+            sends=Frames,
+            sampling=SamplingParams(
+                temperature=0.9, top_k=50, repetition_penalty=1.05, max_tokens=MAX_FRAMES, seed=42
+            ),
+        )
+        vocoder = StageSpec(
+            name="code2wav", build=partial(_vocoder, folder, speech), input=StreamInput, output="audio"
+        )
+        return Pipeline(
+            stages=(*encoder, thinker, talker, vocoder),
+            processor=processor,
+            sample_rate=SAMPLE_RATE,
+            voices=tuple(sorted(speech.talker_config.speaker_id)),
+        )
+
+
+# Imported late: the front needs no model code, and a worker no chat template.
+
+
+def _processor(config: Config, speech: SpeechConfig | None, deployment: Deployment) -> Processor:
+    from omni_models.multimodal.processor import MultimodalProcessor
+    from omni_models.qwen3_omni.processor import SpeakingProcessor
+
+    return (
+        SpeakingProcessor(config, speech, deployment) if speech else MultimodalProcessor(config, deployment)
+    )
+
+
+def _talker(folder: str, config: SpeechConfig, context: "StageContext") -> "Stage":
+    from omni_core.runners.autoregressive.runner import AutoregressiveRunner
+    from omni_models.qwen3_omni.script import TalkerScript
+    from omni_models.qwen3_omni.talker import load_talker
+
+    load = partial(load_talker, folder, config, context)
+    return AutoregressiveRunner(context, load, partial(TalkerScript, config))
+
+
+def _vocoder(folder: str, config: SpeechConfig, context: "StageContext") -> "Stage":
+    from omni_core.runners.generation import GenerationRunner
+    from omni_models.qwen3_omni.vocoder import load_vocoder
+
+    return GenerationRunner(context, partial(load_vocoder, folder, config.code2wav_config, context))
+
+
+family = Qwen3Omni()

@@ -1,0 +1,72 @@
+"""The parts of a Qwen3-Omni checkpoint's config.json that describe its speech."""
+
+from pathlib import Path
+
+import msgspec
+
+from omni_core.hub import read_config
+from omni_models.layers.codec import FrameVocoderConfig, PredictorConfig
+from omni_models.layers.config import MoeConfig
+
+SAMPLE_RATE = 24000
+MAX_FRAMES = 4096
+"""Unless the request sets the talker's `max_tokens`."""
+
+
+class TalkerDecoderConfig(MoeConfig, kw_only=True):
+    vocab_size: int
+
+
+class TalkerConfig(msgspec.Struct):
+    text_config: TalkerDecoderConfig
+    code_predictor_config: PredictorConfig
+    num_code_groups: int
+    thinker_hidden_size: int
+    accept_hidden_layer: int
+    speaker_id: dict[str, int]
+    audio_token_id: int
+    image_token_id: int
+    video_token_id: int
+    vision_start_token_id: int
+    codec_pad_id: int
+    codec_bos_id: int
+    codec_eos_token_id: int
+    codec_nothink_id: int
+    codec_think_bos_id: int
+    codec_think_eos_id: int
+
+
+class _Vocabulary(msgspec.Struct):
+    vocab_size: int
+
+
+class _Thinker(msgspec.Struct):
+    text_config: _Vocabulary
+
+
+class SpeechConfig(msgspec.Struct):
+    thinker_config: _Thinker
+    talker_config: TalkerConfig
+    code2wav_config: FrameVocoderConfig
+    im_start_token_id: int
+    user_token_id: int
+    assistant_token_id: int
+    tts_pad_token_id: int
+    tts_bos_token_id: int
+    tts_eos_token_id: int
+
+    @property
+    def text_vocab_size(self) -> int:
+        return self.thinker_config.text_config.vocab_size
+
+
+class _Outputs(msgspec.Struct):
+    enable_audio_output: bool = True
+    talker_config: dict[str, object] | None = None
+
+
+def read(folder: str | Path) -> SpeechConfig | None:
+    """None for a checkpoint that is a thinker alone."""
+    path = Path(folder, "config.json")
+    outputs = read_config(path, _Outputs)
+    return read_config(path, SpeechConfig) if outputs.enable_audio_output and outputs.talker_config else None

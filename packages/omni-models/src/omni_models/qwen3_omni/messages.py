@@ -1,0 +1,21 @@
+"""What the processor tells Qwen3-Omni's talker."""
+
+import msgspec
+import numpy as np
+
+TAIL_ROWS = 9
+"""The rows of the prompt that follow the user's turns."""
+
+
+class TalkerInput(msgspec.Struct, kw_only=True):
+    heard: list[int]
+    """The ids of the user's turns. -1 is a media row, whose state the thinker sends."""
+    positions: np.ndarray | None = None
+    """Float32 `[len(heard) + TAIL_ROWS, 3]`. None is each row's number on every axis."""
+    role: list[int]
+    """The three ids of `<|im_start|>assistant\\n`."""
+    opening: list[int] = []
+    """The beginning of the reply, if the thinker's prompt holds one."""
+    speaker_id: int
+    residual_filter: tuple[float, int, float]
+    """The code predictor's temperature, top-k and top-p."""
