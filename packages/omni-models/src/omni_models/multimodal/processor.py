@@ -93,7 +93,7 @@ class MultimodalProcessor:
                 "model",
             )
         made = {"text", "audio"} if self._speaks else {"text"}
-        asked = made if request.modalities is None else set(request.modalities)
+        asked: set[str] = made if request.modalities is None else set(request.modalities)
         if not asked or not asked <= made:
             cause = "" if self._speaks else " This model has no talker, or was started without it."
             raise InvalidRequestError(
