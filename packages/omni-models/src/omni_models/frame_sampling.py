@@ -1,4 +1,4 @@
-"""Checks the sampling of a talker with a code predictor, and puts it in the runner's terms."""
+"""Checks the sampling of a talker and its code predictor, and puts it in the runner's terms."""
 
 from typing import Any
 

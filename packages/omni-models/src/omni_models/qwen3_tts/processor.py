@@ -3,15 +3,13 @@
 import math
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
-
-import msgspec
 
 from omni_core.deployment import Deployment
 from omni_core.errors import InvalidRequestError
 from omni_core.request import Leg, Plan, Request, Speech
 from omni_core.runners.frames import StreamInput
 from omni_core.sampling import SamplingParams
+from omni_models.frame_sampling import Residual, residual_filter, talker_sampling
 from omni_models.qwen3_tts import cloning
 from omni_models.qwen3_tts.config import Config
 from omni_models.qwen3_tts.messages import EncoderInput, TalkerInput, Voice
@@ -149,50 +147,15 @@ class SpeechProcessor:
             )
         return self._tokenizer.instruction(_text(instructions, "instructions", self._max_instructions))
 
-    def _residual_filter(self, sampling: SamplingParams) -> tuple[float, int, float]:
-        generation = self._config.generation
-        settings: dict[str, Any] = {
-            "subtalker_temperature": generation.subtalker_temperature
-            if generation.subtalker_dosample
-            else 0.0,
-            "subtalker_top_k": generation.subtalker_top_k,
-            "subtalker_top_p": generation.subtalker_top_p,
-        }
-        for name, value in (sampling.extra_args or {}).items():
-            if name not in settings:
-                raise InvalidRequestError(
-                    f"extra_args holds {name!r:.60}. This model takes only {', '.join(settings)}.",
-                    "extra_args",
-                )
-            settings[name] = value
-        temperature, top_k, top_p = settings.values()
-        try:
-            p = SamplingParams(temperature=temperature, top_k=top_k, top_p=top_p).checked()
-        except InvalidRequestError as error:
-            raise InvalidRequestError(
-                f"In the subtalker_ settings of extra_args: {error}", "extra_args"
-            ) from None
-        return p.temperature if sampling.temperature else 0.0, max(p.top_k, 0), p.top_p
+    def _residual_filter(self, sampling: SamplingParams) -> Residual:
+        published = self._config.generation
+        temperature = published.subtalker_temperature if published.subtalker_dosample else 0.0
+        return residual_filter(sampling, (temperature, published.subtalker_top_k, published.subtalker_top_p))
 
     def _sampling(self, sampling: SamplingParams, frames: int) -> SamplingParams:
         if sampling.stop_strings:
             raise InvalidRequestError("This model makes no text for stop to match. Leave it out.", "stop")
-        if not all(0 <= id < self._talker.vocab_size for id in sampling.stop_token_ids or ()):
-            raise InvalidRequestError(
-                f"stop_token_ids must be codec ids, from 0 to {self._talker.vocab_size - 1}.",
-                "stop_token_ids",
-            )
-        if sampling.min_tokens > max(frames, MIN_FRAMES):
-            raise InvalidRequestError(
-                f"min_tokens is {sampling.min_tokens}, but this request may make only {frames} frames. "
-                "Lower it, or raise max_new_tokens or the talker's max_model_len.",
-                "min_tokens",
-            )
-        # The end token has no sound, so ignoring it means never drawing it.
-        least = frames if sampling.ignore_eos else min(frames, max(sampling.min_tokens, MIN_FRAMES))
-        return msgspec.structs.replace(
-            sampling, max_tokens=frames, min_tokens=least, ignore_eos=False, extra_args=None
-        )
+        return talker_sampling(sampling, self._talker.vocab_size, frames, MIN_FRAMES)
 
 
 def _speech(request: Request) -> Speech:
