@@ -7,60 +7,12 @@ FOLDER holds a Qwen3-TTS checkpoint's configs and tokenizer. Each result is one 
 
 import argparse
 import json
-import socket
-import subprocess
-import sys
-import time
 import urllib.request
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import Any
 
 import numpy as np
+from harness import bench, report, script, server
 
 FRAMES = 125
-OMNI = [sys.executable, "-m", "omni_entrypoints"]
-
-
-def report(name: str, **figures: Any) -> None:
-    print(json.dumps({"name": name, **figures}), flush=True)
-
-
-@contextmanager
-def server(folder: str, *flags: str) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    url, started = f"http://127.0.0.1:{port}", time.monotonic()
-    command = [*OMNI, "serve", folder, "--load-format", "dummy", "--port", str(port)]
-    process = subprocess.Popen([*command, "--uvicorn-log-level", "warning", *flags], stdout=sys.stderr)
-    try:
-        while not healthy(url):
-            if process.poll() is not None or time.monotonic() > started + 600:
-                sys.exit("The server did not start.")
-            time.sleep(0.1)
-        report("start", flags=flags, seconds=time.monotonic() - started)
-        yield url
-    finally:
-        process.terminate()
-        process.wait(30)
-
-
-def healthy(url: str) -> bool:
-    with suppress(OSError), urllib.request.urlopen(f"{url}/health", timeout=1):
-        return True
-    return False
-
-
-def last_line_of(command: list[str]) -> Any:
-    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=600).stdout
-    return json.loads(output[output.rfind("\n{") + 1 :])
-
-
-def load(url: str, *flags: str) -> Any:
-    return last_line_of(
-        [*OMNI, "bench", "speech", "--base-url", url, "--frames", str(FRAMES), "--json", *flags]
-    )
 
 
 def samples(url: str) -> np.ndarray:
@@ -90,10 +42,10 @@ def main() -> None:
     with server(arguments.folder) as url:
         graphs = samples(url)
         for clients in arguments.clients:
-            requests = str(max(16, 6 * clients))
-            report(f"{clients} clients", **load(url, "--concurrency", str(clients), "--requests", requests))
+            load = "--concurrency", clients, "--requests", max(16, 6 * clients)
+            report(f"{clients} clients", **bench("speech", url, "--frames", FRAMES, *load))
         for rate in arguments.rates:
-            report(f"{rate:g} a second", **load(url, "--rate", str(rate)))
+            report(f"{rate:g} a second", **bench("speech", url, "--frames", FRAMES, "--rate", rate))
     if arguments.agreement:
         with server(arguments.folder, "--enforce-eager") as url:
             eager = samples(url)
@@ -102,8 +54,7 @@ def main() -> None:
             "agreement", samples=len(eager), peak=np.abs(eager).max(), std=eager.std(), worst=difference.max()
         )
     if arguments.peer:
-        script = Path(__file__).with_name("peer_faster_qwen3_tts.py")
-        report("peer", **last_line_of([sys.executable, str(script), arguments.folder]))
+        report("peer", **script("peer_faster_qwen3_tts.py", arguments.folder))
 
 
 if __name__ == "__main__":
