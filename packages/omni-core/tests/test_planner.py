@@ -2,7 +2,9 @@ import random
 
 import pytest
 
-from omni_core import ConfigError
+from omni_core import ConfigError, Deployment
+from omni_core.messages import Loaded, Placed
+from omni_core.orchestrator.placement import grant_memory
 from omni_core.planner import BLOCK_SIZE, Need, plan_memory
 
 
@@ -51,3 +53,20 @@ def test_what_does_not_fit_is_told_stage_by_stage():
         plan_memory({"a": talker(weights=2 << 30), "b": Need(weights=1 << 30)}, 1 << 30, 0, "the_setting")
     with pytest.raises(ConfigError, match=r"1024 tokens in stage 'a'\. Raise it to 640"):
         plan_memory({"a": talker(cache_bytes=639, may_shrink=False)}, 10**9, 0, "x")
+
+
+def test_only_the_default_share_of_a_gpu_grows_for_a_large_model():
+    def blocks(weights, free, **settings):
+        need = talker(weights=weights << 30, block_bytes=1 << 24, max_num_seqs=999)
+        loaded = Loaded(
+            {"a": Placed(need, "cuda:0", "bfloat16")}, {"cuda:0": (free << 30, need.weights, 80 << 30)}
+        )
+        return grant_memory([loaded], Deployment(**settings))["a"].blocks / 64  # In GiB.
+
+    assert blocks(10, free=70) == 72 - 10 - 0.75
+    assert blocks(10, free=20) == 20 - 0.75
+    assert blocks(74, free=6) == 2
+    with pytest.raises(ConfigError, match="Raise gpu_memory_utilization"):
+        blocks(74, free=6, gpu_memory_utilization=0.9)
+    with pytest.raises(ConfigError, match="memory free on cuda:0"):
+        blocks(79, free=0)

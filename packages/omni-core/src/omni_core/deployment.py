@@ -58,8 +58,8 @@ class Deployment(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_field
     revision: str | None = None
     tokenizer: str | None = None
     """A hub name or folder to take the tokenizer from."""
-    gpu_memory_utilization: Annotated[float, msgspec.Meta(gt=0, le=1)] = 0.9
-    """The share of each GPU that all stages on it may use together."""
+    gpu_memory_utilization: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
+    """The share of each GPU that all stages on it may use together. None is 0.9, or more if they need it."""
     cpu_memory_bytes: Count | None = None
     """The same for stages on the CPU. None is three quarters of the machine's memory."""
     output_modalities: tuple[Literal["text", "audio"], ...] | None = None

@@ -34,6 +34,10 @@ class Need(msgspec.Struct, kw_only=True):
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // BLOCK_SIZE)
 
+    def holding(self, blocks: int) -> int:
+        """The whole claim, with a KV cache of this size."""
+        return self.weights + self.working + self.slots + blocks * self.block_bytes
+
     @property
     def least_blocks(self) -> int:
         """Enough for one longest request."""
@@ -57,8 +61,7 @@ def plan_memory(needs: Mapping[str, Need], budget: int, contexts: int, setting: 
     raises `budget`.
     """
     blocks = {name: _first_blocks(name, need) for name, need in needs.items()}
-    held = {n: d.weights + d.working + d.slots + blocks[n] * d.block_bytes for n, d in needs.items()}
-    spare = budget - contexts - sum(held.values())
+    spare = budget - contexts - sum(need.holding(blocks[name]) for name, need in needs.items())
     if spare < 0:
         parts = "; ".join(
             f"{name}: weights {gib(need.weights)}, activations {gib(need.working)}, slots "

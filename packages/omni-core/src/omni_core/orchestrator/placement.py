@@ -12,6 +12,9 @@ from omni_core.planner import Grant, plan_memory
 
 CONTEXT_BYTES = 768 << 20
 """Allowed for a worker's CUDA context, kernels and captured graphs."""
+DEFAULT_SHARE = 0.9
+ROOM_FOR = 2
+"""The default share grows until each KV cache holds this many longest requests."""
 
 
 def assign_workers(pipeline: Pipeline, deployment: Deployment) -> dict[str, int]:
@@ -56,8 +59,12 @@ def grant_memory(reports: Iterable[Loaded], deployment: Deployment) -> dict[str,
         free, held, total = zip(
             *(r.gpu_memory[device] for r in reports if device in r.gpu_memory), strict=True
         )
-        asked = int(deployment.gpu_memory_utilization * total[0])
+        contexts = CONTEXT_BYTES * len(free)
+        asked = int((deployment.gpu_memory_utilization or DEFAULT_SHARE) * total[0])
+        if deployment.gpu_memory_utilization is None:
+            claims = (need.holding(ROOM_FOR * need.blocks_for(need.max_model_len)) for need in needs.values())
+            asked = max(asked, contexts + sum(claims))
         within_reach = min(free) + sum(held)
         setting = "gpu_memory_utilization" if asked < within_reach else f"the memory free on {device}"
-        grants |= plan_memory(needs, min(asked, within_reach), CONTEXT_BYTES * len(free), setting)
+        grants |= plan_memory(needs, min(asked, within_reach), contexts, setting)
     return grants
