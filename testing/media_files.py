@@ -19,12 +19,14 @@ def image_bytes(image, format="PNG", **options):
     return file.getvalue()
 
 
-def video_bytes(count, fps, *, height=32, width=32, sound=False, format="mp4", codec="libx264"):
+def video_bytes(count, fps, *, height=32, width=32, sound=False, format="mp4", codec="libx264", turn=0):
     """Frame n is a flat grey of level 4n."""
     file = io.BytesIO()
     with av.open(file, "w", format=format) as container:
         video = container.add_stream(codec, rate=fps)
         video.height, video.width = height, width
+        if turn:
+            video.set_display_rotation(turn)
         if sound:
             audio = container.add_stream("aac", rate=16000, layout="mono")
             frame = av.AudioFrame.from_ndarray(

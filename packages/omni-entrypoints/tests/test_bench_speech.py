@@ -1,5 +1,6 @@
 """`omni bench speech` against a mock server. Times are checked from below: a busy machine adds to them."""
 
+import base64
 import contextlib
 import json
 import os
@@ -245,3 +246,46 @@ def test_no_process_outlives_the_run(server, ending):
     assert errors.strip() == (
         "Error: A client process died, so there are no figures" if "client" in ending else ""
     )
+
+
+def chat(url, options):
+    arguments = ["chat", "--base-url", url, "--warmup", "0", "--json", *options.split()]
+    return json.loads(CliRunner().invoke(app, arguments, catch_exceptions=False).stdout)
+
+
+def event(delta=None, **fields):
+    return b"data: %s\n\n" % json.dumps({"choices": [{"delta": delta}] if delta else [], **fields}).encode()
+
+
+WORD, DONE = event({"content": "Hi"}, modality="text"), b"data: [DONE]\n\n"
+SOUND = base64.b64encode(FRAME * 50).decode()
+
+
+def test_chat_sends_different_mixed_media_and_reads_both_shapes(server):
+    long = event({"content": SOUND}, modality="audio")
+    steps = [WORD, 0.05, long[:99], long[99:], event({"audio": {"data": SOUND}})]
+    steps += [event(usage={"completion_tokens": 2}), DONE]
+    server.reply = lambda handler: handler.stream(*steps, kind="text/event-stream")
+    report = chat(server.url, "--requests 3 --items 6 --size 32 --seconds 1 --tokens 2 --frames 9 --seed 1")
+    assert (report["succeeded"], report["tokens"], report["chunks"], report["audio_seconds"]) == (3, 6, 6, 24)
+    assert report["first_text_ms"]["median"] <= report["first_audio_ms"]["median"] >= 50
+    parts = [part for _, _, body, _ in server.seen for part in body["messages"][0]["content"]]
+    assert {part["type"] for part in parts} == {"text", "image_url", "audio_url", "video_url"}
+    assert len(set(map(str, parts))) == 3 * 7
+    path, _, body, _ = server.seen[0]
+    assert (path, body["max_tokens"], body["ignore_eos"]) == ("/v1/chat/completions", 2, True)
+    assert body["sampling_params_list"] == [{}, {"max_tokens": 9, "ignore_eos": True}, {}]
+
+
+def test_chat_counts_each_kind_of_bad_reply_as_a_failure(server):
+    sound = event({"audio": {"data": SOUND}})
+    replies = {
+        "the stream ended without [DONE]": [WORD, sound],
+        "the reply holds no audio": [WORD, DONE],
+        "the reply holds no text": [sound, DONE],
+        "expected 2 tokens, got 1": [WORD, sound, event(usage={"completion_tokens": 1}), DONE],
+        "in mid-stream: a stage died": [WORD, event(error={"message": "a stage died"})],
+    }
+    queue = list(replies.values())
+    server.reply = lambda handler: handler.stream(*queue.pop(), kind="text/event-stream")
+    assert chat(server.url, "--requests 5 --media none --tokens 2")["failures"] == dict.fromkeys(replies, 1)

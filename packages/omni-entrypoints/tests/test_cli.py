@@ -5,9 +5,12 @@ import sys
 from contextlib import suppress
 
 import pytest
+from typer.testing import CliRunner
 
 import tiny_tts
 from omni_entrypoints.audio.decode import decode
+from omni_entrypoints.cli import app
+from omni_models import cascade
 from serving import FRAME, OMNI, SMALL_FLAGS, read_wav, run, tones, wav_bytes
 
 
@@ -70,6 +73,34 @@ def test_a_failure_leaves_an_existing_file_untouched(model, tmp_path):
     result = run("speak", "Hello.", "--model", model, "--voice", "nobody", "-o", output, *SMALL_FLAGS)
     assert result.returncode == 1 and result.stderr.startswith("Error: Unknown voice 'nobody'")
     assert (output.read_text(), os.listdir(tmp_path)) == ("old", ["out.wav"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [("-tp 2", "tensor_parallel_size applies to a thinker"), ("--tool-call-parser hermes", "no tool format")],
+)
+def test_a_flag_that_the_model_cannot_serve_fails_the_start(model, flags, cause):
+    result = run("serve", model, "--port", 0, *flags.split(), *SMALL_FLAGS)
+    assert result.returncode == 1 and cause in result.stderr and "Serving" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "parts"),
+    [
+        ("speak Hi", {"speaker"}),
+        ("chat Hi", {"thinker", "speaker"}),
+        ("chat --audio me.wav", {"listener", "thinker", "speaker"}),
+    ],
+)
+def test_a_command_fetches_only_the_parts_that_it_needs(arguments, parts, tmp_path, monkeypatch):
+    def stop(self, files, deployment):
+        raise LookupError(files.keys() - {"tokenizer"})
+
+    monkeypatch.setattr(type(cascade.family), "pipeline", stop)
+    monkeypatch.setattr("omni_entrypoints.cli._log_to_stderr", lambda level: None)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "me.wav").write_bytes(wav_bytes(tones(1, 8000), 8000))
+    assert CliRunner().invoke(app, [*arguments.split(), "-o", "out.wav"]).exception.args == (parts,)
 
 
 @pytest.mark.parametrize(

@@ -100,6 +100,10 @@ def test_a_video_keeps_its_sound_and_large_frames_shrink():
     assert video.sound.seconds == pytest.approx(1, abs=0.15) and video.sound.samples.std() > 0.1
 
 
+def test_a_phones_video_is_turned_upright():
+    assert load("video", video_bytes(2, 2, height=32, width=64, turn=-90)).frames.shape == (2, 64, 32, 3)
+
+
 def test_frames_in_memory_are_all_kept():
     frames = np.stack([noise(seed=seed) for seed in range(3)])
     tensor = torch.from_numpy(frames).permute(0, 3, 1, 2).float()

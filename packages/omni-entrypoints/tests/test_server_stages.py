@@ -118,3 +118,12 @@ def test_h1_fifty_disconnects_stop_all_work(omni, http):
     until(lambda: not any(stage.requests or stage.slots or stage.blocks for stage in usage(omni)), 10)
     assert not omni._engine._calls
     np.testing.assert_allclose(heard(speak(http, **voice)), before, atol=2)
+
+
+def test_a_model_that_writes_no_text_refuses_the_text_routes(http):
+    chat = {"messages": [{"role": "user", "content": "Hi."}]}
+    for path, body in (("/v1/chat/completions", chat), ("/v1/completions", {"prompt": "Hi."})):
+        assert "writes no text" in http.post(path, json=body).json()["error"]["message"]
+    assert http.post("/v1/audio/transcriptions", files={"file": b"a"}).json()["error"]["param"] == "model"
+    ids = http.post("/tokenize", json={"prompt": "Hi."}).json()["tokens"]
+    assert http.post("/detokenize", json={"tokens": ids}).json() == {"prompt": "Hi."}

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from omni_core import ConfigError, Deployment, InvalidRequestError, SamplingParams, StageOptions
-from omni_core.request import Clip, Message, Request, Speech
+from omni_core.request import Clip, Message, Part, Picture, Request, Speech, Video
 from omni_models.cascade import family, parts
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -71,6 +71,7 @@ def test_prompts(processor, fields, text):
         ({}, USER),
         ({"prompt": "Translate:"}, f"{USER}Translate:\n"),
         ({"messages": [Message("user", "Translate:")]}, f"{USER}Translate:\n"),
+        ({"messages": [Message("user", [Part("audio"), Part("text", "Translate:")])]}, f"{USER}Translate:\n"),
         (
             {"messages": [Message("user", "Hi"), Message("assistant", "Yes?")]},
             f"{USER}Hi{ANSWER}Yes?<|im_end|>\n{USER}",
@@ -89,6 +90,17 @@ def speech(**fields):
     ("fields", "param", "words"),
     [
         ({}, "prompt", "empty"),
+        ({"prompt": "Hi", "images": [Picture(np.zeros((4, 4, 3), np.uint8))]}, "image", "takes no image"),
+        ({"prompt": "Hi", "videos": [Video(np.zeros((2, 4, 4, 3), np.uint8))]}, "video", "takes no video"),
+        ({"prompt": "Hi", "mm_processor_kwargs": {"fps": 1}}, "mm_processor_kwargs", "reads no"),
+        ({"messages": [Message("user", "Hi")], "tools": [{"type": "function"}]}, "tools", "no tool format"),
+        ({"messages": [Message("tool", "Sun")]}, "messages", "no tool format"),
+        ({"prompt": "Hi", "voice": "ryan"}, "voice", "voice"),
+        (
+            {"messages": [Message("user", [Part("audio")]), Message("user", "And?")], "audio": [TONE]},
+            "messages",
+            "only in the last message",
+        ),
         ({"prompt": " \n"}, "prompt", "empty"),
         ({"messages": []}, "messages", "empty"),
         ({"prompt": " a" * 200}, "prompt", "context of 128"),

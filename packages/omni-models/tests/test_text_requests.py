@@ -11,7 +11,7 @@ import pytest
 import transformers
 
 from omni_core import ConfigError, Deployment, InvalidRequestError, SamplingParams, StageOptions
-from omni_core.request import Clip, Message, Request, Speech
+from omni_core.request import Clip, Message, Part, Picture, Request, Speech, Video
 from omni_models.text import family
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -50,6 +50,7 @@ def test_each_form_of_prompt_gives_the_ids_transformers_gives(processor):
     )
     assert plan(processor, prompt=text).prompt_token_ids == reference.encode(text)
     assert plan(processor, messages=[Message("user", text)]).prompt_token_ids == chat
+    assert plan(processor, messages=[Message("user", [Part("text", text)])]).prompt_token_ids == chat
     assert plan(processor, prompt_token_ids=[5] * 63).legs[0].input.ids == [5] * 63
     assert processor.tokenizer.decode(chat) == reference.decode(chat)
 
@@ -58,6 +59,12 @@ def test_each_form_of_prompt_gives_the_ids_transformers_gives(processor):
     ("fields", "param", "words"),
     [
         ({}, "prompt", "Give one of"),
+        ({"prompt": "Hi", "images": [Picture(np.zeros((4, 4, 3), np.uint8))]}, "image", "takes no image"),
+        ({"prompt": "Hi", "videos": [Video(np.zeros((2, 4, 4, 3), np.uint8))]}, "video", "takes no video"),
+        ({"prompt": "Hi", "mm_processor_kwargs": {"fps": 1}}, "mm_processor_kwargs", "reads no"),
+        ({"messages": [Message("user", "Hi")], "tools": [{"type": "function"}]}, "tools", "no tool format"),
+        ({"messages": [Message("tool", "Sun")]}, "messages", "no tool format"),
+        ({"prompt": "Hi", "voice": "ryan"}, "voice", "voice"),
         ({"prompt": ""}, "prompt", "empty"),
         ({"messages": []}, "messages", "empty"),
         ({"prompt_token_ids": []}, "prompt_token_ids", "empty"),

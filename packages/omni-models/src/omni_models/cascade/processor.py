@@ -110,6 +110,10 @@ class CascadeProcessor:
             raise InvalidRequestError(
                 "The cascade's listener is greedy: temperature must be 0.", "temperature"
             )
+        if request.sampling[0].max_tokens != SAMPLING.max_tokens:
+            raise InvalidRequestError(
+                "The cascade's listener has no token limit. Leave it out.", "max_completion_tokens"
+            )
         heard = ListenerInput(windows(request.audio), transcription.language)
         return Plan(legs=[Leg("listener", heard, output=True)])
 
