@@ -1,0 +1,164 @@
+"""The parts of a Qwen2.5-Omni checkpoint that describe its speech."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from omni_core.hub import read_config
+from omni_models.layers.config import DecoderConfig, Rope
+from omni_models.qwen2_5_omni import voices
+from omni_models.qwen2_5_omni.voices import Voice
+
+SAMPLE_RATE = 24000
+MAX_CODES = 2048
+"""Unless the request sets the talker's `max_tokens`."""
+STEPS, CALLS = 9, 4
+"""The steps of the DiT's ODE, and the network's calls in each."""
+
+
+class TalkerConfig(DecoderConfig, kw_only=True):
+    rope_theta: float = 1000000.0
+    vocab_size: int
+    embedding_size: int
+    """The thinker's width, at which rows are summed."""
+    tts_codec_pad_token_id: int
+    tts_codec_start_token_id: int
+    tts_codec_end_token_id: int
+    tts_codec_mask_token_id: int
+    tts_text_end_token_id: int
+    tts_text_pad_token_id: int
+
+    @property
+    def stop_ids(self) -> tuple[int, int]:
+        return self.tts_codec_pad_token_id, self.tts_codec_end_token_id
+
+
+class DitConfig(msgspec.Struct):
+    """The published file names its size `dim`, `depth` and `heads`. Like the reference, this reads none of
+    them, and its defaults are the same numbers."""
+
+    hidden_size: int = 1024
+    num_hidden_layers: int = 22
+    num_attention_heads: int = 16
+    head_dim: int = 64
+    ff_mult: int = 2
+    rope_parameters: Rope | None = None
+    block_size: int = 24
+    look_ahead_layers: frozenset[int] = frozenset({10})
+    look_backward_layers: frozenset[int] = frozenset({0, 20})
+    repeats: int = 2
+    """Mel frames for each code."""
+    num_embeds: int = 8193
+    emb_dim: int = 512
+    mel_dim: int = 80
+    enc_emb_dim: int = 192
+    enc_dim: int = 128
+    enc_channels: tuple[int, ...] = (256, 256, 256, 256, 768)
+    enc_kernel_sizes: tuple[int, ...] = (5, 3, 3, 3, 1)
+    enc_dilations: tuple[int, ...] = (1, 2, 3, 4, 1)
+    enc_attention_channels: int = 64
+    enc_res2net_scale: int = 2
+    enc_se_channels: int = 64
+
+    def __post_init__(self) -> None:
+        if self.block_size % self.repeats:
+            raise ValueError("the DiT's block_size must be a multiple of its repeats")
+
+    @property
+    def theta(self) -> float:
+        return (self.rope_parameters and self.rope_parameters.rope_theta) or 10000.0
+
+    @property
+    def codebook_size(self) -> int:
+        return self.num_embeds + 1
+
+    @property
+    def codes_per_block(self) -> int:
+        return self.block_size // self.repeats
+
+    @property
+    def behind(self) -> int:
+        """How many blocks back one call of the network sees."""
+        return len(self.look_backward_layers)
+
+    @property
+    def ahead(self) -> int:
+        return len(self.look_ahead_layers)
+
+
+class BigVganConfig(msgspec.Struct):
+    mel_dim: int = 80
+    upsample_initial_channel: int = 1536
+    upsample_rates: tuple[int, ...] = (5, 3, 2, 2, 2, 2)
+    upsample_kernel_sizes: tuple[int, ...] = (11, 7, 4, 4, 4, 4)
+    resblock_kernel_sizes: tuple[int, ...] = (3, 7, 11)
+    resblock_dilation_sizes: tuple[tuple[int, int, int], ...] = ((1, 3, 5),) * 3
+
+    @property
+    def blocks(self) -> list[tuple[int, tuple[int, int, int]]]:
+        """The kernel size and the dilations of each of a level's residual blocks."""
+        return list(zip(self.resblock_kernel_sizes, self.resblock_dilation_sizes, strict=True))
+
+    @property
+    def samples_per_frame(self) -> int:
+        return math.prod(self.upsample_rates)
+
+    @property
+    def reach(self) -> int:
+        """How many frames to either side can change a frame's sound."""
+        edge, activation = 3, 5  # In steps: the first or last convolution's, and an activation's filters'.
+        level = max(sum(taps // 2 * (d + 1) + 2 * activation for d in spread) for taps, spread in self.blocks)
+        steps = edge + activation
+        for kernel, rate in zip(self.upsample_kernel_sizes[::-1], self.upsample_rates[::-1], strict=True):
+            steps = math.ceil((steps + level + (kernel - rate) // 2) / rate)
+        return steps + edge
+
+    @property
+    def gap(self) -> int:
+        """Frames between two windows of a batch, so that no single convolution or filter spans both."""
+        widest = max(taps // 2 * max(spread) for taps, spread in self.blocks)
+        return max(4, math.ceil(widest / self.upsample_rates[0]))
+
+
+class Token2WavConfig(msgspec.Struct):
+    dit_config: DitConfig
+    bigvgan_config: BigVganConfig
+
+    @property
+    def samples_per_code(self) -> int:
+        return self.dit_config.repeats * self.bigvgan_config.samples_per_frame
+
+
+class _Speech(msgspec.Struct):
+    talker_config: TalkerConfig
+    token2wav_config: Token2WavConfig
+
+
+class _Outputs(msgspec.Struct):
+    enable_audio_output: bool = True
+    talker_config: dict[str, Any] | None = None
+
+
+class SpeechConfig(msgspec.Struct):
+    folder: Path
+    talker: TalkerConfig
+    token2wav: Token2WavConfig
+    text_vocab_size: int
+    voices: list[Voice]
+
+
+def read(folder: str | Path, text_vocab_size: int, dummy: bool = False) -> SpeechConfig | None:
+    """None for a checkpoint that is a thinker alone. With `dummy`, the voices' file may be missing."""
+    path, speakers = Path(folder, "config.json"), Path(folder, voices.FILE)
+    outputs = read_config(path, _Outputs)
+    if not outputs.enable_audio_output or not outputs.talker_config:
+        return None
+    speech = read_config(path, _Speech)
+    widths = speech.token2wav_config.dit_config.enc_emb_dim, speech.token2wav_config.dit_config.mel_dim
+    if dummy and not speakers.exists():
+        known = voices.invent(*widths)
+    else:
+        known = voices.read(speakers, text_vocab_size, *widths)
+    return SpeechConfig(Path(folder), speech.talker_config, speech.token2wav_config, text_vocab_size, known)

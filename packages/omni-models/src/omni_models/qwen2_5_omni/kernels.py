@@ -1,0 +1,78 @@
+"""The fused operations of the DiT and of BigVGAN, as plain functions."""
+
+from typing import NamedTuple
+
+import torch
+from torch.nn import functional as F
+
+from omni_core.kernels.dispatch import Kernel
+
+TAPS = 12
+"""Of the low-pass filter around BigVGAN's activations."""
+
+
+class Blocks(NamedTuple):
+    """How a packed batch of blocks hangs together."""
+
+    neighbours: torch.Tensor
+    """int64 `[blocks, 3]`: the block before, the block itself and the block after; -1 for none."""
+    lengths: torch.Tensor
+    """int64 `[blocks]`: frames that are not padding."""
+    rotation: torch.Tensor
+    """float32 `[2, blocks, frames, head_dim]`: the factors of a channel, and of the other of its pair."""
+
+
+@Kernel
+def modulate(
+    x: torch.Tensor, branch: torch.Tensor, table: torch.Tensor, calls: torch.Tensor, dtype: torch.dtype
+) -> torch.Tensor:
+    """Add the gated `branch` to `x` in place, and give its layer norm, scaled and shifted.
+
+    `x` is float32 `[blocks, frames, width]`. `table` is `[calls, 3, width]` (gate, scale, shift), and
+    `calls` `[blocks]` picks each block's row.
+    """
+    gate, scale, shift = table[calls, :, None].unbind(1)
+    x += gate * branch
+    return (F.layer_norm(x, x.shape[-1:], eps=1e-6) * (1 + scale) + shift).to(dtype)
+
+
+@Kernel
+def attend(qkv: torch.Tensor, blocks: Blocks, behind: bool, ahead: bool) -> torch.Tensor:
+    """`[blocks, frames, 3, heads, head_dim]` to `[blocks, frames, heads * head_dim]`. A block sees itself
+    and the neighbours asked for. Only the first head is rotated."""
+    count, frames, _, _, size = qkv.shape
+    wide = qkv.to(torch.float32, copy=True)
+    first, (cos, sin) = wide[:, :, :2, 0], blocks.rotation[:, :, :, None]
+    first.copy_(first * cos + first.unflatten(-1, (-1, 2)).flip(-1).flatten(-2) * sin)
+    seen = blocks.neighbours[:, 1 - behind : 2 + ahead]
+    visible = torch.arange(frames, device=qkv.device) < (blocks.lengths[seen] * (seen >= 0))[..., None]
+    # A missing neighbour is the block itself: masking would not hide another request's NaN.
+    keys, values = wide[:, :, 1:][seen.where(seen >= 0, blocks.neighbours[:, 1:2])].flatten(1, 2).unbind(2)
+    scores = torch.einsum("bqhd,bkhd->bhqk", wide[:, :, 0], keys) * size**-0.5
+    weights = scores.masked_fill(~visible.view(count, 1, 1, -1), -1e30).softmax(-1)
+    return torch.einsum("bhqk,bkhd->bqhd", weights, values).flatten(2).to(qkv.dtype)
+
+
+@Kernel
+def activate(
+    x: torch.Tensor, snake: torch.Tensor, taps: torch.Tensor, sources: torch.Tensor, padding: int
+) -> torch.Tensor:
+    """`x + a * sin(f * x) ** 2` at twice the rate: `[time, channels]` to `[time + 2 * padding, channels]`.
+
+    `snake` is float32 `[2, channels]` (f, a). `sources` `[2 * time]` gives each step at the doubled rate
+    the nearest one inside a window. So filters repeat a window's edges, and the result is zero outside.
+    """
+    time, half = len(x), TAPS // 2
+    edged = F.pad(x[sources[::2] // 2].float(), (0, 0, half // 2, half // 2))
+    fine = edged.new_zeros(2, time, x.shape[1])
+    weights = taps.tolist()
+    for tap, weight in enumerate(weights):
+        fine[1 - tap % 2].add_(edged[(TAPS - tap) // 2 :][:time], alpha=2 * weight)
+    fine = fine.transpose(0, 1).flatten(0, 1)
+    fine.addcmul_((fine * snake[0]).sin_().square_(), snake[1])
+    edged = F.pad(fine[sources], (0, 0, half - 1, half))
+    out = edged.new_zeros(time, x.shape[1])
+    for tap, weight in enumerate(weights):
+        out.add_(edged[tap::2][:time], alpha=weight)
+    outside = sources[::2] // 2 != torch.arange(time, device=x.device)
+    return F.pad(out.masked_fill_(outside[:, None], 0).to(x.dtype), (0, 0, padding, padding))

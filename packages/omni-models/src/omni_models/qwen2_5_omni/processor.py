@@ -1,0 +1,82 @@
+"""Plans the talker's and the vocoder's part in a request."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from omni_core.deployment import Deployment
+from omni_core.errors import InvalidRequestError
+from omni_core.request import Leg, Request
+from omni_core.sampling import SamplingParams
+from omni_models.frame_sampling import refuse_text_options, talker_sampling
+from omni_models.multimodal.config import Config
+from omni_models.multimodal.positions import positions
+from omni_models.multimodal.processor import MultimodalProcessor, Spoken
+from omni_models.multimodal.prompt import Prompt
+from omni_models.qwen2_5_omni.config import MAX_CODES, SpeechConfig
+from omni_models.qwen2_5_omni.messages import TAIL_ROWS, TalkerInput, VocoderInput
+from omni_models.qwen2_5_omni.voices import DEFAULT
+
+
+class SpeakingProcessor(MultimodalProcessor):
+    def __init__(self, config: Config, speech: SpeechConfig, deployment: Deployment) -> None:
+        super().__init__(config, deployment, speaks=True)
+        self._speech = speech
+
+    def speak(self, request: Request, prompt: Prompt, max_model_len: Mapping[str, int]) -> Spoken:
+        _, sampling, vocoding = request.sampling
+        refuse_text_options("talker", sampling)
+        refuse_text_options("code2wav", vocoding)
+        if sampling.extra_args:
+            raise InvalidRequestError("Stage 'talker' takes no extra_args. Leave them out.", "extra_args")
+        voice, talker = self._voice(request.voice), self._speech.talker
+        rows, context = len(prompt.ids) + TAIL_ROWS, max_model_len["talker"]
+        if rows >= context:
+            raise InvalidRequestError(
+                f"The prompt takes {rows} positions in the talker, which leaves no room for speech in its "
+                f"max_model_len of {context}. Shorten it, ask for text alone, or raise the talker's "
+                "max_model_len.",
+                "prompt",
+            )
+        heard, places = np.array(prompt.ids), None
+        if any(span.kind != "audio" for span in prompt.spans):
+            padded = np.pad(heard, (0, TAIL_ROWS), constant_values=talker.tts_text_pad_token_id)
+            places = positions(self.config, padded, prompt.spans)
+        heard[prompt.media_rows] = -1
+        input = TalkerInput(
+            heard=heard.tolist(), positions=places, voice_token=self._speech.voices[voice].token
+        )
+        codes = min(sampling.max_tokens or MAX_CODES, context - rows)
+        seed = sampling.seed if vocoding.seed is None else vocoding.seed
+        return Spoken(
+            legs=[
+                Leg("talker", input, talker_sampling(sampling, talker.vocab_size, codes)),
+                Leg("code2wav", VocoderInput(voice=voice, seed=seed, whole=_whole(vocoding)), output=True),
+            ],
+            state_rows=range(len(heard)),
+            reply_states=True,
+            max_samples=codes * self._speech.token2wav.samples_per_code,
+        )
+
+    def _voice(self, voice: str | None) -> int:
+        names = [known.name for known in self._speech.voices]
+        wanted = "default" if voice is None else voice.lower()
+        if wanted in names:
+            return names.index(wanted)
+        if wanted == "default":
+            return names.index(DEFAULT) if DEFAULT in names else 0
+        raise InvalidRequestError(
+            f"Unknown voice {voice!r:.60}. Choose one of: default, {', '.join(names)}.", "voice"
+        )
+
+
+def _whole(sampling: SamplingParams) -> bool:
+    others = dict(sampling.extra_args or {})
+    whole = others.pop("whole", False)
+    if others or not isinstance(whole, bool):
+        raise InvalidRequestError(
+            f"In extra_args, stage 'code2wav' takes only whole, true or false; "
+            f"got {sampling.extra_args!r:.80}.",
+            "extra_args",
+        )
+    return whole

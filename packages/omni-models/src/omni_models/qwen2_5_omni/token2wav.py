@@ -1,0 +1,225 @@
+"""The code2wav stage. A step is one step of the DiT's ODE, or one run of BigVGAN, over packed windows.
+
+Requests keep their state on the host, so the device's memory depends on neither their count nor length.
+"""
+
+import random
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from omni_core.device import Download, buckets
+from omni_core.errors import StageError
+from omni_core.outputs import Audio, FinishReason
+from omni_core.planner import Grant, Need
+from omni_core.runners.frames import Frames
+from omni_core.stage import Job, StageContext, Usage
+from omni_core.weights import Checkpoint, load_model
+from omni_models.qwen2_5_omni import voices
+from omni_models.qwen2_5_omni.bigvgan import BigVgan
+from omni_models.qwen2_5_omni.config import CALLS, SAMPLE_RATE, SpeechConfig, Token2WavConfig
+from omni_models.qwen2_5_omni.dit import Batch, Dit
+from omni_models.qwen2_5_omni.utterance import Flow, Sound, Utterance
+
+STEPS_IN_FLIGHT = 2
+COLUMNS = len(Batch._fields) - 1
+
+Placed = list[tuple[Utterance, Any, int]]
+"""A step's windows, all of one kind, each with its request and where in the batch it starts."""
+
+
+class Token2Wav(nn.Module):
+    def __init__(self, config: Token2WavConfig, known: list[voices.Voice], dtype: torch.dtype) -> None:
+        super().__init__()
+        self.code2wav_dit_model = Dit(config.dit_config, known, dtype)
+        self.code2wav_bigvgan_model = BigVgan(config.bigvgan_config, dtype)
+
+
+class Token2WavStage:
+    def __init__(self, config: SpeechConfig, context: StageContext) -> None:
+        self._config, self._context, self._device = config, context, context.device
+        options, parts = context.options, config.token2wav
+        self._dit, self._vocoder = parts.dit_config, parts.bigvgan_config
+        if options.dtype == "auto" and self._device.is_cuda:
+            self._device.dtype = torch.float16  # As fast as bfloat16, with the precision of TF32.
+        overlap = max(
+            CALLS * (self._dit.behind + self._dit.ahead),
+            -(-2 * (self._vocoder.reach + self._vocoder.gap) // self._dit.block_size),
+        )
+        self._capacity = max(64 if self._device.is_cuda else 24, 2 * overlap)
+        self._max_batch = options.max_num_seqs or self._capacity
+        self._sizes = buckets(self._capacity)
+        self._seeds = random.Random(options.seed)
+        self._graphs: dict[tuple[type, int], Callable[[], None]] = {}
+        self._requests: dict[int, Utterance] = {}
+        self._in_flight: deque[tuple[Placed, Download]] = deque()
+        self._steps = 0
+
+    def load(self) -> Need:
+        dit, device, zeros = self._dit, self._device, self._device.memory.zeros
+        build = partial(Token2Wav, self._config.token2wav, self._config.voices, device.dtype)
+        checkpoint = Checkpoint(self._config.folder, "token2wav.", ("code2wav_dit_model.rotary_embed.",))
+        frames = self._capacity * dit.block_size
+        with device.stream():
+            self.model = load_model(build, checkpoint, self._context, torch.float32)
+            self._mel = zeros("state", (frames, dit.mel_dim), torch.float32)
+            self._samples = zeros("state", (frames, self._vocoder.samples_per_frame), torch.float32)
+            self._columns = zeros("state", (self._capacity, COLUMNS + dit.codes_per_block), torch.int64)
+            self._nearest = zeros("state", (frames,), torch.int64)
+            working = max(device.peak_bytes(self._step(kind, self._capacity)) for kind in (Flow, Sound))
+        allocated = device.memory.allocated
+        return Need(
+            weights=allocated["weights"],
+            working=working,
+            slots=allocated["state"],
+            max_num_seqs=self._max_batch,
+        )
+
+    def start(self, grant: Grant) -> None:
+        if self._device.is_cuda:
+            self.capture()
+
+    def capture(self) -> None:
+        """Fix the shapes that steps are padded to. Largest first, so the others fit in its memory."""
+        with self._device.stream():
+            for blocks in reversed(self._sizes):
+                for kind in (Sound, Flow):
+                    self._graphs[kind, blocks] = self._device.capture(self._step(kind, blocks))
+
+    def add(self, job: Job) -> None:
+        if not 0 <= job.input.voice < len(self._config.voices):
+            raise StageError(f"there is no voice number {job.input.voice}")
+        options, parts = self._context.options, self._config.token2wav
+        seed = self._seeds.getrandbits(63) if job.input.seed is None else job.input.seed
+        largest = options.codec_chunk_frames
+        first = options.initial_codec_chunk_frames or largest
+        self._requests[job.id] = Utterance(job, parts, seed, first, largest, self._capacity)
+
+    def feed(self, request: int, payload: Frames) -> None:
+        codes, size = payload.codes, self._dit.codebook_size
+        if codes.shape[1:] != (1,) or (len(codes) and not 0 <= codes.min() <= codes.max() < size):
+            raise StageError(f"it was sent a frame that is not one id below {size}")
+        self._requests[request].extend(codes[:, 0].tolist())
+        self._settle(self._requests[request])
+
+    def end(self, request: int, reason: FinishReason) -> None:
+        self._requests[request].ended = reason
+        self._settle(self._requests[request])
+
+    def abort(self, request: int) -> None:
+        self._requests.pop(request, None)
+
+    def deadline(self) -> float | None:
+        if len(self._in_flight) == STEPS_IN_FLIGHT:
+            return None
+        return min((request.job.deadline for request in self._ready()), default=None)
+
+    def launch(self) -> None:
+        ready = sorted(self._ready(), key=lambda request: (request.job.priority, request.job.deadline))
+        if not ready:
+            return
+        # The most urgent request chooses between the DiT and BigVGAN; others join while there is room.
+        kind, block = type(ready[0].due[0]), self._dit.block_size
+        placed: Placed = []
+        used = gap = self._vocoder.gap if kind is Sound else 0
+        for request in ready:
+            window = request.due[0]
+            frames = len(window.y) * block if isinstance(window, Flow) else len(window.mel)
+            if type(window) is kind and used + frames + gap <= self._capacity * block:
+                placed.append((request, request.due.popleft(), used))
+                request.in_flight += 1
+                used += frames + gap
+                if len(placed) == self._max_batch:
+                    break
+        needed = blocks = -(-used // block)
+        if self._graphs:
+            blocks = self._sizes[bisect_left(self._sizes, needed)]
+        with self._device.stream():
+            (self._upload_flows if kind is Flow else self._upload_sounds)(placed, blocks)
+            self._graphs.get((kind, blocks), self._step(kind, blocks))()
+            download = self._device.download((self._mel if kind is Flow else self._samples)[:used])
+        self._in_flight.append((placed, download))
+        self._steps += 1
+
+    def collect(self) -> bool:
+        while self._in_flight and self._in_flight[0][1].ready():
+            placed, download = self._in_flight.popleft()
+            result = download.array()
+            for request, window, start in placed:
+                if request.job.id not in self._requests:
+                    continue
+                request.in_flight -= 1
+                if np.isfinite(self._take(request.job, window, result[start:])).all():
+                    self._settle(request)
+                else:
+                    self.abort(request.job.id)
+                    request.job.fail(StageError("the model's output is not finite; try dtype float32"))
+        return bool(self._in_flight)
+
+    def reset_cache(self) -> None:
+        pass
+
+    def usage(self) -> Usage:
+        return Usage(len(self._requests), steps=self._steps)
+
+    def _ready(self) -> list[Utterance]:
+        return [request for request in self._requests.values() if request.due and request.job.credit > 0]
+
+    def _settle(self, request: Utterance) -> None:
+        request.advance()
+        if request.is_done and request.ended:
+            self.abort(request.job.id)
+            request.job.finish(request.ended, tokens_in=len(request.codes))
+
+    def _take(self, job: Job, window: Flow | Sound, frames: np.ndarray) -> np.ndarray:
+        """Hand on a window's own part of a step's result, and give it."""
+        if isinstance(window, Flow):
+            blocks = frames[: len(window.y) * self._dit.block_size].reshape(window.y.shape)
+            window.into[:] = blocks[window.skip :][: len(window.into)]
+            return window.into
+        samples = frames[window.skip :][: len(window.codes) * self._dit.repeats].flatten()
+        if np.isfinite(samples).all():
+            job.output(Audio(samples, window.codes))
+            job.made(len(samples) / SAMPLE_RATE)
+        return samples
+
+    def _upload_flows(self, placed: Placed, blocks: int) -> None:
+        dit = self._dit
+        y = np.zeros((blocks, dit.block_size, dit.mel_dim), np.float32)
+        columns = np.zeros((blocks, COLUMNS + dit.codes_per_block), np.int64)
+        for request, flow, start in placed:
+            span = slice(start // dit.block_size, start // dit.block_size + len(flow.y))
+            own, y[span] = columns[span], flow.y
+            own[:, 0], own[:, 1], own[1:, 2], own[:, 3] = flow.numbers, flow.lengths, 1, flow.step
+            own[:, 4], own[:, COLUMNS:] = request.job.input.voice, flow.codes
+        self._device.upload(y.reshape(-1, dit.mel_dim), self._mel[: blocks * dit.block_size])
+        self._device.upload(columns, self._columns[:blocks])
+
+    def _upload_sounds(self, placed: Placed, blocks: int) -> None:
+        frames = np.arange(blocks * self._dit.block_size)
+        mel, nearest = np.zeros((len(frames), self._dit.mel_dim), np.float32), np.zeros_like(frames)
+        for number, (_, sound, start) in enumerate(placed):
+            mel[start : start + len(sound.mel)] = sound.mel
+            border = start - self._vocoder.gap // 2 if number else 0
+            nearest[border:] = frames[border:].clip(start, start + len(sound.mel) - 1)
+        self._device.upload(mel, self._mel[: len(frames)])
+        self._device.upload(nearest, self._nearest[: len(frames)])
+
+    def _step(self, kind: type, blocks: int) -> Callable[[], None]:
+        return partial(self._flow if kind is Flow else self._sound, blocks)
+
+    def _flow(self, blocks: int) -> None:
+        y, columns = self._mel.unflatten(0, (self._capacity, -1))[:blocks], self._columns[:blocks]
+        numbers, lengths, follows, steps, speakers = columns[:, :COLUMNS].T.contiguous()
+        batch = Batch(numbers, lengths, follows, steps, speakers, columns[:, COLUMNS:])
+        y.copy_(self.model.code2wav_dit_model(y, batch))
+
+    def _sound(self, blocks: int) -> None:
+        frames = blocks * self._dit.block_size
+        self._samples[:frames] = self.model.code2wav_bigvgan_model(self._mel[:frames], self._nearest[:frames])

@@ -1,0 +1,189 @@
+"""Qwen2.5-Omni's published size, its kernels, and the padded steps that graphs capture.
+
+On a CPU the padded steps run on a tiny model, and the kernels in Triton's interpreter. On a GPU the steps are
+real graphs, at the published 3B size with random weights.
+"""
+
+import os
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+import torch
+
+import published
+import stages
+import tiny_qwen2_5_omni
+from omni_core import Deployment, StageOptions
+from omni_core.kernels.dispatch import plain_functions
+from omni_core.outputs import Audio
+from omni_core.runners.frames import Frames
+from omni_core.sampling import SamplingParams
+from omni_core.stage import Job, Sent
+from omni_core.weights import stored_tensors
+from omni_models.multimodal.messages import Thought
+from omni_models.qwen2_5_omni import config as configs
+from omni_models.qwen2_5_omni import family, kernels
+from omni_models.qwen2_5_omni.messages import TalkerInput, VocoderInput
+from omni_models.qwen2_5_omni.talker import Talker
+from omni_models.qwen2_5_omni.token2wav import Token2Wav
+
+GPU = torch.cuda.is_available()
+DEVICE = "cuda" if GPU else "cpu"
+DTYPES = [torch.float32, torch.float16] if GPU else [torch.float32]
+if not GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    return published.assemble("Qwen2.5-Omni-3B", folder) if GPU else tiny_qwen2_5_omni.describe(folder)
+
+
+def test_the_published_3b_has_the_references_names_and_shapes(tmp_path):
+    from transformers import Qwen2_5OmniConfig, Qwen2_5OmniForConditionalGeneration
+
+    folder = published.assemble("Qwen2.5-Omni-3B", tmp_path)
+    config = configs.read(folder, 151936, dummy=True)
+    with torch.device("meta"):
+        theirs = Qwen2_5OmniForConditionalGeneration(Qwen2_5OmniConfig.from_pretrained(folder))
+        ours = Talker(config), Token2Wav(config.token2wav, config.voices, torch.float16)
+    for own, other in zip(ours, (theirs.talker, theirs.token2wav), strict=True):
+        shapes = {name: tensor.shape for name, tensor in stored_tensors(own).items()}
+        assert shapes == {name: tensor.shape for name, tensor in other.state_dict().items()}
+    dit = theirs.token2wav.code2wav_dit_model.transformer_blocks
+    assert [layer.attn.sees for layer in ours[1].code2wav_dit_model.transformer_blocks] == [
+        (layer.look_backward_block, layer.look_ahead_block) for layer in dit
+    ]
+
+
+def run(folder, name, work, *, fast, dtype="float32", **options):
+    deployment = Deployment(defaults=StageOptions(load_format="dummy"))
+    pipeline = family.pipeline(family.fetch(str(folder), deployment), deployment)
+    spec = pipeline.numbered[pipeline.number(name)]
+    with nullcontext() if fast else plain_functions(), torch.inference_mode():
+        stage = stages.start(
+            spec, device=DEVICE, dtype=dtype, load_format="dummy", enforce_eager=not fast, **options
+        )
+        if fast and not GPU:
+            getattr(stage, "step", stage).capture()
+        return work(stage)
+
+
+def test_padded_talker_steps_give_the_eager_codes(folder):
+    def work(stage):
+        rng, jobs = np.random.default_rng(0), []
+        for n in range(7):
+            heard, reply = rng.integers(-1, 200, 5 + 9 * n).tolist(), rng.integers(200, size=1 + n).tolist()
+            places = rng.integers(50, size=(len(heard) + 2, 3)).astype(np.float32) if n % 2 else None
+            sampling = SamplingParams(
+                temperature=0.9 * (n > 4), top_k=40, seed=n, max_tokens=12, min_tokens=12
+            )
+            input = TalkerInput(heard=heard, positions=places, voice_token=1)
+            jobs.append(Job(n, input, sampling, has_upstream=True, has_downstream=True))
+            states = rng.standard_normal((len(heard + reply), stage.model.shape.embedding_width), np.float32)
+            stage.add(jobs[-1])
+            stage.feed(n, Thought(reply, states))
+            stage.end(n, "stop")
+        stages.drive(stage)
+        return [[sent.payload.codes.item() for sent in stages.notices(job, Sent)] for job in jobs]
+
+    limits = dict(max_num_seqs=6, max_num_batched_tokens=48, max_model_len=96)
+    eager, fast = (run(folder, "talker", work, fast=fast, **limits) for fast in (False, True))
+    assert [len(codes) for codes in eager] == [12] * 7
+    assert fast == eager
+
+
+def speak(stage):
+    """Streamed and whole requests in one batch."""
+    rng, jobs = np.random.default_rng(0), []
+    for n, count in enumerate([100, 31, 5] if GPU else [50, 17, 5]):
+        jobs.append(Job(n, VocoderInput(voice=n % 2, seed=n, whole=n == 1), has_upstream=True))
+        stage.add(jobs[-1])
+        stage.feed(n, Frames(rng.integers(8194, size=(count, 1))))
+        stage.end(n, "stop")
+    stages.drive(stage)
+    assert not any(job.failed for job in jobs)
+    return torch.from_numpy(np.concatenate([a.samples for job in jobs for a in stages.notices(job, Audio)]))
+
+
+@pytest.fixture(scope="module")
+def eager_sound(folder):
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        sound = run(folder, "code2wav", speak, fast=False)
+    assert sound.std() > 0.02 and (sound.abs() == 1).float().mean() < 0.05
+    return sound
+
+
+def test_padded_vocoder_steps_give_the_eager_waveform(folder, eager_sound):
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        fast = run(folder, "code2wav", speak, fast=True)
+    assert (fast - eager_sound).abs().max() <= 1e-4 * eager_sound.abs().max()
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+def test_half_precision_waveforms_are_within_twice_the_eager_error(folder, eager_sound):
+    results = (run(folder, "code2wav", speak, fast=fast, dtype="auto") for fast in (False, True))
+    allowed, error = (float((result - eager_sound).norm() / eager_sound.norm()) for result in results)
+    print(f"waveform in float16: relative error {error:.4f} fast, {allowed:.4f} eager")
+    assert error <= 2 * allowed < 0.2
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+def test_streamed_sound_is_near_the_whole_decode_at_the_published_size(folder):
+    def work(stage):
+        jobs = [Job(n, VocoderInput(voice=0, seed=0, whole=n == 1), has_upstream=True) for n in range(2)]
+        for job in jobs:
+            stage.add(job)
+            stage.feed(job.id, Frames(np.random.default_rng(0).integers(8194, size=(500, 1))))
+            stage.end(job.id, "stop")
+        stages.drive(stage)
+        return [np.concatenate([audio.samples for audio in stages.notices(job, Audio)]) for job in jobs]
+
+    streamed, whole = run(folder, "code2wav", work, fast=True)
+    peak, rms = (np.linalg.norm(streamed - whole, p) / np.linalg.norm(whole, p) for p in (np.inf, 2))
+    print(f"streamed against whole: {peak:.1e} of the peak, {rms:.1e} of the RMS")
+    assert rms < 0.1
+
+
+@pytest.fixture(params=DTYPES, ids=str)
+def dtype(request):
+    pytest.importorskip("triton")
+    torch.manual_seed(0)
+    with torch.device(DEVICE):
+        yield request.param
+
+
+def assert_near(got, expected):
+    tolerance = 2e-5 if expected.dtype == torch.float32 else 4e-3
+    assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
+    assert (got.float() - expected.float()).abs().max() <= tolerance * expected.float().abs().max()
+
+
+def test_the_kernel_modulates_as_the_plain_function_does(dtype):
+    x, branch, table = torch.randn(3, 4, 48) + 2, torch.randn(3, 4, 48, dtype=dtype), torch.randn(5, 3, 48)
+    calls, copy = torch.tensor([4, 0, 2]), x.clone()
+    expected = kernels.modulate.plain(x, branch, table, calls, dtype)
+    assert_near(kernels.modulate.triton(copy, branch, table, calls, dtype), expected)
+    assert_near(copy, x)
+
+
+@pytest.mark.parametrize(("behind", "ahead"), [(False, False), (True, False), (False, True)])
+def test_the_kernel_attends_as_the_plain_function_does(dtype, behind, ahead):
+    neighbours = torch.tensor([[-1, 0, 1], [0, 1, 2], [1, 2, -1], [-1, 3, -1], [-1, 4, -1]])
+    blocks = kernels.Blocks(neighbours, torch.tensor([24, 24, 6, 2, 0]), torch.rand(2, 5, 24, 64))
+    qkv = torch.randn(5, 24, 3, 2, 64, dtype=dtype)
+    got = kernels.attend.triton(qkv, blocks, behind, ahead)
+    assert_near(got[:4], kernels.attend.plain(qkv, blocks, behind, ahead)[:4])
+    assert got[4].isfinite().all()
+
+
+@pytest.mark.parametrize(("channels", "padding"), [(24, 25), (48, 1)])
+def test_the_kernel_activates_as_the_plain_function_does(dtype, channels, padding):
+    steps = torch.arange(140)
+    sources = torch.where(steps < 70, steps.clamp(10, 59), steps.clamp(80, 119))
+    given = torch.randn(70, channels, dtype=dtype), torch.rand(2, channels) + 0.5, torch.randn(12) / 3
+    assert_near(
+        kernels.activate.triton(*given, sources, padding), kernels.activate.plain(*given, sources, padding)
+    )
