@@ -103,7 +103,7 @@ def test_a_long_clip_is_not_read_to_its_end():
     ("source", "cause"),
     [
         (data_url(b"not sound at all" * 100), "not readable audio"),
-        (data_url(b""), "not readable audio"),
+        (data_url(b""), "it is empty"),
         (data_url(WAV[:44]), "no samples"),
         ("data:audio/wav;base64,@@@", "base64"),
         ("data:audio/wav,plain", "base64"),
