@@ -1,5 +1,6 @@
 """Text models on a real vLLM, against the native runner in fp32."""
 
+import dataclasses
 import json
 import os
 import signal
@@ -168,6 +169,19 @@ def test_a_cascades_prompt_arrives_late(shim, native):
         stages.drive(stage)
         results.append(result(late))
     assert results[0] == results[1]
+
+
+def test_a_hang_in_vllm_is_noticed(shim, prompts, monkeypatch):
+    (core,) = (child for child in psutil.Process().children() if "EngineCor" in child.name())
+    monkeypatch.setattr(shim, "_context", dataclasses.replace(shim._context, step_timeout=1))
+    core.suspend()
+    try:
+        with pytest.raises(TimeoutError, match="step_timeout=1 s"):
+            stages.drive(shim, [job(0, prompts[0])])
+    finally:
+        core.resume()
+    monkeypatch.undo()
+    stages.drive(shim)
 
 
 FRONT = """

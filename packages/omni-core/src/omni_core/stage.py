@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import msgspec
 
-from omni_core.deployment import StageOptions
+from omni_core.deployment import Deployment, StageOptions
 from omni_core.outputs import Audio, Finished, FinishReason, Text
 from omni_core.planner import Grant, Need
 from omni_core.sampling import SamplingParams
@@ -117,6 +117,8 @@ class StageContext:
     device: "Device"
     scratch: str = field(default_factory=tempfile.gettempdir)
     """For temporary files. In a worker, a private folder that goes with the engine, however that ends."""
+    step_timeout: float = Deployment().step_timeout
+    """For a stage that steps in another process, whose hang the worker's heartbeat would hide."""
 
 
 class Stage(Protocol):

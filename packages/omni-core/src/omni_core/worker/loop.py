@@ -61,7 +61,8 @@ class Worker:
             if device.is_cuda:
                 torch.cuda.set_device(device.torch)
                 self._gpus.add(device.torch)
-            context = StageContext(spec.name, options, device, self._launch.folder)
+            timeout = self._launch.deployment.step_timeout
+            context = StageContext(spec.name, options, device, self._launch.folder, timeout)
             stage = self._stages[spec.name] = spec.build(context)
             with device.stream():
                 need = stage.load()

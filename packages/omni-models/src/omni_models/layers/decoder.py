@@ -109,6 +109,20 @@ class Layer(nn.Module):
             x.addcmul_(projection(branch), self.scales[which])
 
 
+def rotary_frequencies(theta: float, half: int, axes: str | None, sections: object) -> torch.Tensor:
+    """`[half]`; with `axes`, `[3, half]` and zero where a frequency belongs to another axis."""
+    number = torch.arange(half)
+    frequencies = 1.0 / theta ** (number.float() / half)
+    if not axes:
+        return frequencies
+    sizes = torch.tensor(sections)
+    if axes == "blocks":
+        axis = torch.arange(3).repeat_interleave(sizes)
+    else:
+        axis = torch.where(number // 3 < sizes[number % 3], number % 3, 0)
+    return frequencies * (axis == torch.arange(3)[:, None])
+
+
 class Decoder(nn.Module):
     """`axes` says how three rotary axes share the frequencies; `mlp` gives the layers that are sparse."""
 
@@ -137,16 +151,7 @@ class Decoder(nn.Module):
 
     def derive(self) -> None:
         half = self.frequencies.shape[-1]
-        number = torch.arange(half)
-        frequencies = 1.0 / self.theta ** (number / half)
-        if self.axes:
-            sections = torch.tensor(self.sections)
-            if self.axes == "blocks":
-                axis = torch.arange(3).repeat_interleave(sections)
-            else:
-                axis = torch.where(number // 3 < sections[number % 3], number % 3, 0)
-            frequencies = frequencies * (axis == torch.arange(3)[:, None])
-        self.frequencies.copy_(frequencies)
+        self.frequencies.copy_(rotary_frequencies(self.theta, half, self.axes, self.sections))
 
     def forward(
         self,

@@ -89,11 +89,10 @@ def _thinker(config: Config, state_layer: int | None, context: "StageContext") -
 
     script = partial(MultimodalScript, Vocabulary(config.tokenizer_folder), config)
     if context.options.uses_vllm:
-        levels = len(config.thinker.vision_config.deepstack_visual_indexes)
         thinker = vllm_shim.Thinker(
             folder=config.folder,
             seconds_per_token=SECONDS_PER_TOKEN,
-            media_width=(1 + levels) * config.thinker.text_config.hidden_size,
+            media_width=config.thinker.embedding_width,
             state_layer=state_layer,
         )
         return vllm_shim.build(context, thinker, script)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from vllm.config import VllmConfig
 from vllm.model_executor.models.interfaces import SupportsEagle3, SupportsMRoPE, SupportsMultiModal
-from vllm.model_executor.models.qwen2 import Qwen2ForCausalLM
+from vllm.model_executor.models.llama import LlamaForCausalLM
 from vllm.model_executor.models.qwen3_omni_moe_thinker import Qwen3MoeLLMForCausalLM
 from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper, maybe_prefix
 from vllm.multimodal import MULTIMODAL_REGISTRY
@@ -18,12 +18,8 @@ from vllm.multimodal.processing import BaseDummyInputsBuilder, BaseMultiModalPro
 from vllm.sequence import IntermediateTensors
 
 from omni_models.vllm_shim.prompt import MODALITY
-from omni_models.vllm_shim.versions import WithoutTokenizer
-
-DECODERS = {
-    "qwen2_5_omni": (Qwen2ForCausalLM, "Qwen2ForCausalLM"),
-    "qwen3_omni_moe": (Qwen3MoeLLMForCausalLM, "Qwen3MoeForCausalLM"),
-}
+from omni_models.vllm_shim.rotary import Rotary
+from omni_models.vllm_shim.versions import WithoutTokenizer, thinker_config
 
 
 class Limits(BaseProcessingInfo):
@@ -69,17 +65,26 @@ class EmbeddedThinker(nn.Module, SupportsMultiModal, SupportsMRoPE, SupportsEagl
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
-        whole = vllm_config.model_config.hf_config
-        self.config = whole.thinker_config
-        decoder, architecture = DECODERS[whole.model_type]
+        self.config = thinker_config(vllm_config.model_config.hf_config)
+        text = self.config.text_config
+        self._is_sparse = self.config.model_type.startswith("qwen3")
+        if self._is_sparse:
+            decoder, architecture = Qwen3MoeLLMForCausalLM, "Qwen3MoeForCausalLM"
+        else:
+            # Qwen2 is Llama with these biases, and has no class of its own in every version.
+            decoder, architecture, text.qkv_bias = LlamaForCausalLM, "LlamaForCausalLM", True
         self.language_model = decoder(
-            vllm_config=vllm_config.with_hf_config(self.config.text_config, architectures=[architecture]),
+            vllm_config=vllm_config.with_hf_config(text, architectures=[architecture]),
             prefix=maybe_prefix(prefix, "language_model"),
         )
+        head = vllm_config.model_config.get_head_size()
+        rotary = Rotary(text.rope_parameters, head, self._is_sparse, token_axis=int(self._is_sparse))
+        for layer in self.language_model.model.layers:
+            layer.self_attn.rotary_emb = rotary
         levels = len(getattr(self.config.vision_config, "deepstack_visual_indexes", ()))
         tokens = vllm_config.scheduler_config.max_num_batched_tokens
         # What DeepStack adds after the first layers. CUDA graphs hold its address.
-        self._deep = torch.zeros(levels, tokens, self.config.text_config.hidden_size)
+        self._deep = torch.zeros(levels, tokens, text.hidden_size)
         self._state_layer: int | None = None
 
     def get_language_model(self) -> nn.Module:
@@ -94,12 +99,10 @@ class EmbeddedThinker(nn.Module, SupportsMultiModal, SupportsMRoPE, SupportsEagl
         self, input_tokens: list[int], mm_features: Any
     ) -> tuple[torch.Tensor, int]:
         """`[3, tokens]`, and how far later positions lie from their rows' numbers."""
-        shifts, last = torch.zeros(len(input_tokens) + 1, 3, dtype=torch.int64), 0
-        for feature in sorted(mm_features, key=lambda feature: feature.mm_position.offset):
-            own, start = feature.data["shifts"].data, feature.mm_position.offset
-            shifts[start : start + len(own)], last = own, int(own[-1, 0])
-            shifts[start + len(own) :] = last  # After a preemption, `input_tokens` may hold generated ones.
-        return shifts[:-1].T + torch.arange(len(input_tokens)), last
+        carried = [feature.data["shifts"].data for feature in mm_features]
+        shifts = torch.cat(carried) if carried else torch.zeros(1, 3, dtype=torch.int64)
+        rows = torch.arange(len(input_tokens))  # After a preemption, they may include generated tokens.
+        return shifts[rows.clamp(max=len(shifts) - 1)].T + rows, int(shifts[-1, 0])
 
     def embed_multimodal(self, rows: Iterable[torch.Tensor], **others: Any) -> list[torch.Tensor]:
         return [item.to(self._deep.dtype) for item in rows]
@@ -131,6 +134,8 @@ class EmbeddedThinker(nn.Module, SupportsMultiModal, SupportsMRoPE, SupportsEagl
     ) -> Any:
         deep = {f"deepstack_input_embeds_{n}": x[: positions.shape[-1]] for n, x in enumerate(self._deep)}
         extra = {"deepstack_input_embeds": IntermediateTensors(deep)} if deep else {}
+        if not self._is_sparse:
+            positions = positions.T  # Llama is compiled for tokens along the first axis.
         hidden = self.language_model.model(
             input_ids, positions, intermediate_tensors, inputs_embeds=inputs_embeds, **extra
         )

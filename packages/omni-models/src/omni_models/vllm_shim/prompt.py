@@ -16,6 +16,7 @@ from vllm.multimodal.inputs import (
 )
 
 from omni_core.runners.autoregressive.sequence import Sequence
+from omni_models.vllm_shim.rotary import pack
 
 MODALITY = "image"
 """Every medium goes under this name: once encoded, they are all rows."""
@@ -28,12 +29,13 @@ def engine_input(sequence: Sequence) -> Any:
     # Rows of media keep their placeholders' ids, which the repetition penalty counts.
     ids = list(sequence.script.penalized_ids)
     runs = [[row for _, row in run] for _, run in groupby(enumerate(sorted(sequence.embeddings)), _distance)]
-    # With one row more, for the first generated token. vLLM's rotary tables have whole positions only.
+    # With one row more, for the first generated token.
     rows = np.arange(len(ids) + 1)
-    shifts = np.array([sequence.rotary(row) for row in rows.tolist()]).astype(np.int64) - rows[:, None]
+    shifts = pack(np.array([sequence.rotary(row) for row in rows.tolist()]), sequence.limit) - rows[:, None]
     items, hashes = [], []
-    for run, end in zip(runs, [*(run[0] for run in runs[1:]), len(rows)], strict=True):
-        embeddings, own = np.stack([sequence.embeddings[row] for row in run]), shifts[run[0] : end]
+    # Between them, the items carry the shifts of all rows.
+    for run, own in zip(runs, np.split(shifts, [run[0] for run in runs[1:]]), strict=True):
+        embeddings = np.stack([sequence.embeddings[row] for row in run])
         items.append(
             MultiModalKwargsItem(
                 {
@@ -46,7 +48,12 @@ def engine_input(sequence: Sequence) -> Any:
         )
         hashes.append(_hash(embeddings, own))
     places = [PlaceholderRange(offset=run[0], length=len(run)) for run in runs]
-    return mm_input(ids, MultiModalKwargsItems({MODALITY: items}), {MODALITY: hashes}, {MODALITY: places})
+    # No item's hash covers the blocks before the first, where a medium's markers may share a position.
+    head = shifts[: runs[0][0]]
+    salt = hashlib.sha256(head.data).hexdigest() if head.any() else None
+    return mm_input(
+        ids, MultiModalKwargsItems({MODALITY: items}), {MODALITY: hashes}, {MODALITY: places}, cache_salt=salt
+    )
 
 
 def _distance(numbered: tuple[int, int]) -> int:

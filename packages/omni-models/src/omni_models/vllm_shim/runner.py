@@ -6,6 +6,7 @@ vLLM steps in processes of its own and cannot hold one request back. So its toke
 
 import asyncio
 import os
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -31,7 +32,6 @@ from omni_models.vllm_shim.states import StateFile
 
 HOPS = 4
 """Turns of the event loop that take an output from vLLM's socket to its request."""
-RESET_SECONDS = 60
 
 
 @dataclass
@@ -54,6 +54,7 @@ class VllmRunner:
         self._requests: dict[int, _Request] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._steps = self._cache_hits = 0
+        self._silence = self._looked = 0.0
         # It runs only inside this stage's methods, so nothing here needs a lock.
         self._loop = asyncio.new_event_loop()
 
@@ -133,10 +134,16 @@ class VllmRunner:
         self._turn()
         if self._engine.errored:
             raise RuntimeError("vLLM's engine has died. Its log is on standard error.")
+        # A longer gap means that this process was stopped or busy, which is not vLLM's fault.
+        before, self._looked = self._looked, time.monotonic()
+        self._silence = self._silence + min(self._looked - before, 1) if self._tasks else 0
+        if self._silence > (limit := self._context.step_timeout):
+            raise TimeoutError(f"vLLM made no progress for step_timeout={limit:g} s.")
         return bool(self._tasks)
 
     def reset_cache(self) -> None:
-        self._loop.run_until_complete(asyncio.wait_for(self._engine.reset_prefix_cache(), RESET_SECONDS))
+        reset = self._engine.reset_prefix_cache()
+        self._loop.run_until_complete(asyncio.wait_for(reset, self._context.step_timeout))
 
     def usage(self) -> Usage:
         return Usage(len(self._requests), len(self._tasks), steps=self._steps, cache_hits=self._cache_hits)
@@ -162,6 +169,7 @@ class VllmRunner:
             async for output in self._engine.generate(
                 engine_input(sequence), sampling, str(job.id), priority=job.priority
             ):
+                self._silence = 0
                 self._cache_hits += (output.num_cached_tokens or 0) * first
                 first, (new,) = False, output.outputs
                 for index, token in enumerate(new.token_ids):

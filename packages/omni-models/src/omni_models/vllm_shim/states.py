@@ -22,6 +22,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 from omni_core.errors import StageError
 from omni_core.runners.autoregressive.sequence import Sequence
+from omni_models.vllm_shim.versions import cache_group, resumed
 
 ORDER = "omni_states"
 """The key of a request's `extra_args` that asks for states."""
@@ -76,12 +77,11 @@ class StateConnector(KVConnectorBase_V1, SupportsHMA):
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config=vllm_config, role=role, kv_cache_config=kv_cache_config)
-        ((self._group, group),) = (
-            (number, group)
-            for number, group in enumerate(kv_cache_config.kv_cache_groups)
-            if any(LAYER in name for name in group.layer_names)
+        ((self._group, self._block_size),) = (
+            (number, block_size)
+            for number, (layers, block_size) in enumerate(map(cache_group, kv_cache_config.kv_cache_groups))
+            if any(LAYER in name for name in layers)
         )
-        self._block_size = group.kv_cache_spec.block_size
         self._orders: dict[str, _Order] = {}
 
     def build_connector_meta(self, scheduler_output: Any) -> _Copies:
@@ -94,7 +94,7 @@ class StateConnector(KVConnectorBase_V1, SupportsHMA):
         old = scheduler_output.scheduled_cached_reqs
         for name, blocks, count in zip(old.req_ids, old.new_block_ids, old.num_computed_tokens, strict=True):
             if name in self._orders:
-                if name in old.resumed_req_ids:
+                if name in resumed(old):
                     self._orders[name].blocks.clear()
                 self._orders[name].blocks += blocks[self._group] if blocks else []
                 computed[name] = count

@@ -1,6 +1,8 @@
 """The versions of vLLM that the shim is tested on, and all that differs between them."""
 
+from collections.abc import Container, Iterable
 from importlib import metadata
+from typing import Any
 
 from omni_core.errors import ConfigError
 
@@ -30,3 +32,20 @@ class WithoutTokenizer:
     """For a media processor. Later versions refuse `skip_tokenizer_init` unless it says this."""
 
     requires_tokenizer = False
+
+
+def thinker_config(hf_config: Any) -> Any:
+    """Later versions keep only the thinker's part of an Omni config."""
+    return getattr(hf_config, "thinker_config", hf_config)
+
+
+def cache_group(group: Any) -> tuple[Iterable[str], int]:
+    """The layers of a KV cache group, and the tokens in one of its blocks."""
+    if hasattr(group, "kv_cache_specs"):
+        return group.kv_cache_specs, group.block_size
+    return group.layer_names, group.kv_cache_spec.block_size
+
+
+def resumed(cached_requests: Any) -> Container[str]:
+    """Those back from preemption, with new blocks. Later versions list them among the new requests."""
+    return getattr(cached_requests, "resumed_req_ids", ())
