@@ -1,25 +1,29 @@
 """The project's checks. `nox` alone runs the tests; `nox -l` lists the rest."""
 
 import re
+import runpy
 import sys
 from pathlib import Path
 
 import nox
 
 ROOT = Path(__file__).parent
-sys.path.append(str(ROOT / "testing"))
+runpy.run_path(str(ROOT / "testing" / "nox_vllm.py"))
 
 nox.options.default_venv_backend = "uv"
 nox.options.sessions = ["tests", "reference"]
 
 HELD = ["torch==2.13.0", "transformers==5.17.0"]
 """What `pins` does not upgrade. Transformers is also the reference for the Omni models."""
+PYTEST = ["-m", "pytest", "-q", "--numprocesses=logical", "--maxprocesses=4", "--dist=loadfile"]
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+"""The test models are small, so files side by side use the cores better than threads do."""
 
 
 @nox.session(venv_backend="none")
 def tests(session: nox.Session) -> None:
     """Every test that runs in the workspace's own environment."""
-    session.run(sys.executable, "-m", "pytest", "-q", *session.posargs)
+    session.run(sys.executable, *PYTEST, *session.posargs, env=ONE_THREAD)
 
 
 @nox.session(reuse_venv=True)
@@ -29,7 +33,7 @@ def reference(session: nox.Session) -> None:
     session.install("--no-config", "--compile-bytecode", "-r", "testing/reference-requirements.txt")
     session.install("--no-config", "--no-deps", "qwen-tts==0.1.1")
     session.run("python", "testing/write_reference.py", ".cache/reference")
-    session.run(sys.executable, "-m", "pytest", "-q", "-m", "reference", *session.posargs, external=True)
+    session.run(sys.executable, *PYTEST, "-m", "reference", *session.posargs, env=ONE_THREAD, external=True)
 
 
 @nox.session(venv_backend="none")
@@ -48,7 +52,9 @@ def pins(session: nox.Session) -> None:
     def write(requirements: list[str]) -> None:
         path = ROOT / "pyproject.toml"
         block = "".join(f'    "{line}",\n' for line in requirements)
-        path.write_text(re.sub(r"(?ms)(^constraint-dependencies = \[\n).*?^\]", rf"\1{block}]", path.read_text()))
+        path.write_text(
+            re.sub(r"(?ms)(^constraint-dependencies = \[\n).*?^\]", rf"\1{block}]", path.read_text())
+        )
 
     write(HELD)
     # A folder of local wheels would hide the dependencies of the published ones.

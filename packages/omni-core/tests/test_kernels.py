@@ -1,24 +1,21 @@
 """Each Triton kernel against its plain function: on a GPU if there is one, else in the interpreter."""
 
-import os
 import random
 
 import pytest
 import torch
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-if DEVICE == "cpu":
-    os.environ["TRITON_INTERPRET"] = "1"
+from omni_core.kernels import diffusion
+from omni_core.kernels.attention import attend, rotate_and_store
+from omni_core.kernels.conv import carry, convolve
+from omni_core.kernels.draw import draw
+from omni_core.kernels.experts import mix_experts
+from omni_core.kernels.gate import silu_gate
+from omni_core.kernels.layout import Layout, Streams
+
 pytest.importorskip("triton")
-
-from omni_core.kernels.attention import attend, rotate_and_store  # noqa: E402
-from omni_core.kernels.conv import carry, convolve  # noqa: E402
-from omni_core.kernels.draw import draw  # noqa: E402
-from omni_core.kernels.experts import mix_experts  # noqa: E402
-from omni_core.kernels.gate import silu_gate  # noqa: E402
-from omni_core.kernels.layout import Layout, Streams  # noqa: E402
-
-DTYPES = [torch.float32, torch.bfloat16] if DEVICE == "cuda" else [torch.float32]
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DTYPES = [torch.float32, torch.bfloat16, torch.float16] if DEVICE == "cuda" else [torch.float32]
 
 
 @pytest.fixture(autouse=True)
@@ -34,8 +31,8 @@ def dtype(request):
 
 
 def assert_near(got, expected):
-    tolerance = 2e-5 if expected.dtype == torch.float32 else 3e-2
-    assert got.shape == expected.shape
+    tolerance = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}[expected.dtype]
+    assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
     assert (got.float() - expected.float()).abs().max() <= tolerance * expected.float().abs().max()
 
 
@@ -168,3 +165,32 @@ def test_draw(dtype, vocab):
     expected = draw.plain(logits, filters, seeds, steps, 3, faults[0])
     assert draw.triton(logits, filters, seeds, steps, 3, faults[1]).tolist() == expected.tolist()
     assert faults.nonzero()[:, 1].tolist() == [1, 2, 6] * 2
+
+
+def test_modulate(dtype):
+    x, branch, table = torch.randn(3, 4, 48) + 2, torch.randn(3, 4, 48, dtype=dtype), torch.randn(5, 3, 48)
+    calls, copy = torch.tensor([4, 0, 2]), x.clone()
+    expected = diffusion.modulate.plain(x, branch, table, calls, dtype)
+    assert_near(diffusion.modulate.triton(copy, branch, table, calls, dtype), expected)
+    assert_near(copy, x)
+
+
+@pytest.mark.parametrize(("behind", "ahead"), [(False, False), (True, False), (False, True)])
+def test_attention_in_blocks(dtype, behind, ahead):
+    neighbours = torch.tensor([[-1, 0, 1], [0, 1, 2], [1, 2, -1], [-1, 3, -1], [-1, 4, -1]])
+    blocks = diffusion.Blocks(neighbours, torch.tensor([24, 24, 6, 2, 0]), torch.rand(2, 5, 24, 64))
+    qkv = torch.randn(5, 24, 3, 2, 64, dtype=dtype)
+    got = diffusion.attend.triton(qkv, blocks, behind, ahead)
+    assert_near(got[:4], diffusion.attend.plain(qkv, blocks, behind, ahead)[:4])
+    assert got[4].isfinite().all()
+
+
+@pytest.mark.parametrize(("channels", "padding"), [(24, 25), (48, 1)])
+def test_activate(dtype, channels, padding):
+    steps = torch.arange(140)
+    sources = torch.where(steps < 70, steps.clamp(10, 59), steps.clamp(80, 119))
+    given = torch.randn(70, channels, dtype=dtype), torch.rand(2, channels) + 0.5, torch.randn(12) / 3
+    assert_near(
+        diffusion.activate.triton(*given, sources, padding),
+        diffusion.activate.plain(*given, sources, padding),
+    )

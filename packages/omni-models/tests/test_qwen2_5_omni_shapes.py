@@ -1,10 +1,9 @@
-"""Qwen2.5-Omni's published size, its kernels, and the padded steps that graphs capture.
+"""Qwen2.5-Omni's published size, and the padded steps that graphs capture.
 
-On a CPU the padded steps run on a tiny model, and the kernels in Triton's interpreter. On a GPU the steps are
-real graphs, at the published 3B size with random weights.
+On a CPU the padded steps run on a tiny model. On a GPU the steps are real graphs,
+at the published 3B size with random weights.
 """
 
-import os
 from contextlib import nullcontext
 
 import numpy as np
@@ -23,16 +22,13 @@ from omni_core.stage import Job, Sent
 from omni_core.weights import stored_tensors
 from omni_models.multimodal.messages import Thought
 from omni_models.qwen2_5_omni import config as configs
-from omni_models.qwen2_5_omni import family, kernels
+from omni_models.qwen2_5_omni import family
 from omni_models.qwen2_5_omni.messages import TalkerInput, VocoderInput
 from omni_models.qwen2_5_omni.talker import Talker
 from omni_models.qwen2_5_omni.token2wav import Token2Wav
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
-DTYPES = [torch.float32, torch.float16] if GPU else [torch.float32]
-if not GPU:
-    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(scope="module")
@@ -145,45 +141,3 @@ def test_streamed_sound_is_near_the_whole_decode_at_the_published_size(folder):
     peak, rms = (np.linalg.norm(streamed - whole, p) / np.linalg.norm(whole, p) for p in (np.inf, 2))
     print(f"streamed against whole: {peak:.1e} of the peak, {rms:.1e} of the RMS")
     assert rms < 0.1
-
-
-@pytest.fixture(params=DTYPES, ids=str)
-def dtype(request):
-    pytest.importorskip("triton")
-    torch.manual_seed(0)
-    with torch.device(DEVICE):
-        yield request.param
-
-
-def assert_near(got, expected):
-    tolerance = 2e-5 if expected.dtype == torch.float32 else 4e-3
-    assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
-    assert (got.float() - expected.float()).abs().max() <= tolerance * expected.float().abs().max()
-
-
-def test_the_kernel_modulates_as_the_plain_function_does(dtype):
-    x, branch, table = torch.randn(3, 4, 48) + 2, torch.randn(3, 4, 48, dtype=dtype), torch.randn(5, 3, 48)
-    calls, copy = torch.tensor([4, 0, 2]), x.clone()
-    expected = kernels.modulate.plain(x, branch, table, calls, dtype)
-    assert_near(kernels.modulate.triton(copy, branch, table, calls, dtype), expected)
-    assert_near(copy, x)
-
-
-@pytest.mark.parametrize(("behind", "ahead"), [(False, False), (True, False), (False, True)])
-def test_the_kernel_attends_as_the_plain_function_does(dtype, behind, ahead):
-    neighbours = torch.tensor([[-1, 0, 1], [0, 1, 2], [1, 2, -1], [-1, 3, -1], [-1, 4, -1]])
-    blocks = kernels.Blocks(neighbours, torch.tensor([24, 24, 6, 2, 0]), torch.rand(2, 5, 24, 64))
-    qkv = torch.randn(5, 24, 3, 2, 64, dtype=dtype)
-    got = kernels.attend.triton(qkv, blocks, behind, ahead)
-    assert_near(got[:4], kernels.attend.plain(qkv, blocks, behind, ahead)[:4])
-    assert got[4].isfinite().all()
-
-
-@pytest.mark.parametrize(("channels", "padding"), [(24, 25), (48, 1)])
-def test_the_kernel_activates_as_the_plain_function_does(dtype, channels, padding):
-    steps = torch.arange(140)
-    sources = torch.where(steps < 70, steps.clamp(10, 59), steps.clamp(80, 119))
-    given = torch.randn(70, channels, dtype=dtype), torch.rand(2, channels) + 0.5, torch.randn(12) / 3
-    assert_near(
-        kernels.activate.triton(*given, sources, padding), kernels.activate.plain(*given, sources, padding)
-    )

@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from omni_core.kernels.conv import convolve
+from omni_core.kernels.diffusion import TAPS, activate
 from omni_models.qwen2_5_omni.config import BigVganConfig
-from omni_models.qwen2_5_omni.kernels import TAPS, activate
 
 FLOOR_DB, REFERENCE_DB = -115, 20
 

@@ -12,9 +12,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from omni_core.kernels.diffusion import Blocks, attend, modulate
 from omni_models.layers.ecapa import Ecapa
 from omni_models.qwen2_5_omni.config import CALLS, STEPS, DitConfig
-from omni_models.qwen2_5_omni.kernels import Blocks, attend, modulate
 from omni_models.qwen2_5_omni.voices import Voice
 
 GUIDANCE = 0.5

@@ -1,4 +1,4 @@
-"""The fused operations of the DiT and of BigVGAN, as plain functions."""
+"""The fused operations of a diffusion transformer over blocks, and of an anti-aliased vocoder."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from omni_core.kernels.dispatch import Kernel
 
 TAPS = 12
-"""Of the low-pass filter around BigVGAN's activations."""
+"""Of the low-pass filter around the vocoder's activations."""
 
 
 class Blocks(NamedTuple):

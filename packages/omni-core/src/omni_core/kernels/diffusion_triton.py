@@ -3,7 +3,7 @@ import triton
 import triton.language as tl
 
 from omni_core.kernels.conv_triton import _snake
-from omni_models.qwen2_5_omni.kernels import TAPS, Blocks
+from omni_core.kernels.diffusion import TAPS, Blocks
 
 
 @triton.jit
