@@ -16,24 +16,24 @@ nox.options.sessions = ["tests", "reference"]
 HELD = ["torch==2.13.0", "transformers==5.17.0"]
 """What `pins` does not upgrade. Transformers is also the reference for the Omni models."""
 PYTEST = ["-m", "pytest", "-q", "--numprocesses=logical", "--maxprocesses=4", "--dist=loadfile"]
-ONE_THREAD = {"OMP_NUM_THREADS": "1"}
-"""The test models are small, so files side by side use the cores better than threads do."""
+ENVIRONMENT = {"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": None}
+"""Small models use the cores better side by side than by threads; and many workers each import torch."""
 
 
 @nox.session(venv_backend="none")
 def tests(session: nox.Session) -> None:
     """Every test that runs in the workspace's own environment."""
-    session.run(sys.executable, *PYTEST, *session.posargs, env=ONE_THREAD)
+    session.run(sys.executable, *PYTEST, *session.posargs, env=ENVIRONMENT)
 
 
 @nox.session(reuse_venv=True)
 def reference(session: nox.Session) -> None:
     """Have qwen-tts write small random checkpoints and their results, then compare Omni with them."""
     # It needs an older Transformers, so the workspace's pins must not apply.
-    session.install("--no-config", "--compile-bytecode", "-r", "testing/reference-requirements.txt")
+    session.install("--no-config", "-r", "testing/reference-requirements.txt")
     session.install("--no-config", "--no-deps", "qwen-tts==0.1.1")
-    session.run("python", "testing/write_reference.py", ".cache/reference")
-    session.run(sys.executable, *PYTEST, "-m", "reference", *session.posargs, env=ONE_THREAD, external=True)
+    session.run("python", "testing/write_reference.py", ".cache/reference", env=ENVIRONMENT)
+    session.run(sys.executable, *PYTEST, "-m", "reference", *session.posargs, env=ENVIRONMENT, external=True)
 
 
 @nox.session(venv_backend="none")
