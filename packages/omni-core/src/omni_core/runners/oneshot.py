@@ -44,7 +44,7 @@ class OneShotModel(ABC):
         return Items(job)
 
     def key(self, item: Any) -> Hashable | None:
-        """What the result depends on, if it may be cached. A cached result is an array or a struct of them."""
+        """What the result depends on, if it may be cached. Such a result is an array or a struct of them."""
         return None
 
     def largest_item(self) -> Any | None:
