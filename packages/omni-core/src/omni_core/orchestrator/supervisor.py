@@ -39,6 +39,7 @@ from omni_core.orchestrator.placement import grant_memory
 from omni_core.orchestrator.streams import Streams
 from omni_core.pipeline import Files
 from omni_core.planner import Grant
+from omni_core.process_group import kill_group
 
 logger = logging.getLogger("omni")
 T = TypeVar("T")
@@ -236,8 +237,7 @@ class Supervisor:
 
     def _watch(self, worker: _Worker) -> None:
         code = worker.process.wait()
-        with contextlib.suppress(ProcessLookupError):  # Whatever its stages started goes with it.
-            os.killpg(worker.process.pid, signal.SIGKILL)
+        kill_group(worker.process.pid)
         how = (
             f"was killed by signal {-code} ({signal.strsignal(-code)})"
             if code < 0
@@ -263,5 +263,4 @@ class Supervisor:
     def _kill(self) -> None:
         for worker in self.workers:
             if worker.process.returncode is None:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(worker.process.pid, signal.SIGKILL)
+                kill_group(worker.process.pid)

@@ -2,13 +2,13 @@
 
 import os
 import shutil
-import signal
 import sys
 import threading
 import time
 import traceback
 
 from omni_core.messages import FRONT, Fatal, Launch, Mailbox, decode
+from omni_core.process_group import kill_group
 
 
 def _leave_with_parent(launch: Launch) -> None:
@@ -16,7 +16,7 @@ def _leave_with_parent(launch: Launch) -> None:
     while os.getppid() == launch.parent:
         time.sleep(0.1)
     shutil.rmtree(launch.folder, ignore_errors=True)
-    os.killpg(os.getpid(), signal.SIGKILL)  # It leads its own group, which holds what its stages started.
+    kill_group(os.getpid())
 
 
 def main() -> None:

@@ -1,0 +1,21 @@
+"""Ends a worker together with whatever its stages started. Each worker leads its own process group."""
+
+import contextlib
+import os
+import signal
+
+import psutil
+
+TRACKER = "multiprocessing.resource_tracker"
+
+
+def kill_group(leader: int) -> None:
+    """Spares Python's resource tracker, which unlinks the others' shared memory and then exits by itself."""
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError, psutil.Error):
+            is_follower = pid != leader and os.getpgid(pid) == leader
+            if is_follower and not any(TRACKER in word for word in psutil.Process(pid).cmdline()):
+                os.kill(pid, signal.SIGKILL)
+    with contextlib.suppress(ProcessLookupError):
+        if os.getpgid(leader) == leader:
+            os.kill(leader, signal.SIGKILL)  # Last, because it may be the caller.
