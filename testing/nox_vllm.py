@@ -68,6 +68,8 @@ def vllm(session: nox.Session, build: str, version: str) -> None:
         install(f"vllm=={version}", *PACKAGES, "pytest-timeout")
         # It cannot run a model on a CPU, but it can then make a configuration without a GPU.
         files, environment = ["interface"], ENVIRONMENT | {"VLLM_TARGET_DEVICE": "cpu"}
+        if version >= "0.35":  # It insists on Triton, which it keeps without a driver only if told of no GPU.
+            environment["CUDA_VISIBLE_DEVICES"] = ""
     # vLLM caches what it learns of our model class, and would reuse another version's findings.
     environment = environment | {"VLLM_CACHE_ROOT": str(Path(session.create_tmp(), "cache").resolve())}
     paths = [f"{TESTS}{name}.py" for name in files]

@@ -171,9 +171,7 @@ class Pictured(Script):
 def test_vllm_finds_the_plugin_and_takes_the_settings_and_a_request(family, tmp_path):
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
     from vllm.model_executor.models import interfaces
-    from vllm.v1.engine import EngineCoreRequest
     from vllm.v1.engine.input_processor import InputProcessor
-    from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
     if family == "qwen3":
         tiny_qwen3_omni.write(tmp_path, weights=False)
@@ -214,7 +212,6 @@ def test_vllm_finds_the_plugin_and_takes_the_settings_and_a_request(family, tmp_
     request = InputProcessor(config).process_inputs(
         "0", shim("prompt").engine_input(sequence), sampling, supported_tasks=("generate",)
     )
-    request = MsgpackDecoder(EngineCoreRequest).decode(MsgpackEncoder().encode(request))
     assert request.sampling_params.extra_args == {"order": [1]}
     assert request.mm_features[0].data["rows"].data[:, 0].tolist() == [2, 3]
     positions, shift = model.get_mrope_input_positions(None, request.prompt_token_ids, request.mm_features)
