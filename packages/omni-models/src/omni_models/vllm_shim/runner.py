@@ -100,11 +100,8 @@ class VllmRunner:
         sequence.pull()
 
     def end(self, request: int, reason: FinishReason) -> None:
-        sequence = self._requests[request].sequence
-        sequence.script.close()
-        sequence.pull()
-        if not sequence.prompt:
-            raise StageError("the stage before it ended without giving it a prompt")
+        if self._requests[request].sequence.close(reason):
+            self.abort(request)
 
     def abort(self, request: int) -> None:
         if held := self._requests.pop(request, None):
@@ -187,22 +184,12 @@ class VllmRunner:
 
     def _emit(self, held: _Request, token: int, logprobs: Logprobs | None) -> bool:
         """Whether the request goes on."""
-        sequence, script, job = held.sequence, held.sequence.script, held.sequence.job
+        sequence = held.sequence
         if held.states and len(states := held.states.take(sequence.length)):
-            script.states(states)
-        sequence.samples.append((token,))
-        job.made(self._shape.seconds_per_step)
-        script.logprobs = logprobs
-        is_stop = token in sequence.stop_ids
-        matched = script.emit(np.array([token]), is_stop)
-        stopped = is_stop or matched is not None
-        if not stopped and len(sequence.samples) < sequence.limit:
-            return True
-        script.flush()
-        self.abort(job.id)
-        stop = token if is_stop and token not in script.eos_ids else matched
-        job.finish("stop" if stopped else "length", stop, len(sequence.prompt), len(sequence.samples))
-        return False
+            sequence.script.states(states)
+        if finished := sequence.accept(np.array([token]), logprobs):
+            self.abort(sequence.job.id)
+        return not finished
 
     def _fail(self, held: _Request, error: Exception) -> None:
         self.abort(held.sequence.job.id)

@@ -72,15 +72,8 @@ class AutoregressiveRunner:
         self._sequences[request].pull()
 
     def end(self, request: int, reason: FinishReason) -> None:
-        sequence = self._sequences[request]
-        sequence.script.close()
-        sequence.pull()
-        if sequence.prompt:
-            return
-        if not sequence.script.may_stay_silent:
-            raise StageError("the stage before it ended without giving it a prompt")
-        self.abort(request)
-        sequence.job.finish(reason)
+        if self._sequences[request].close(reason):
+            self.abort(request)
 
     def abort(self, request: int) -> None:
         if sequence := self._sequences.pop(request, None):
@@ -147,24 +140,15 @@ class AutoregressiveRunner:
         return max_model_len
 
     def _report(self, sequence: Sequence, row: np.ndarray, logprobs: list[float]) -> None:
-        *sample, fault = row.tolist()
-        if fault:
+        if row[-1]:
             raise StageError("the model's logits are not finite")
-        script, job = sequence.script, sequence.job
         sequence.in_flight -= 1
-        sequence.samples.append(tuple(sample))
-        job.made(self.model.shape.seconds_per_step)
-        if job.sampling.logprobs is not None:
+        count, asked = sequence.job.sampling.logprobs, None
+        if count is not None:
             top = zip(map(int, logprobs[1 + len(logprobs) // 2 :]), logprobs[1:], strict=False)
-            script.logprobs = Logprobs(logprobs[0], list(top)[: job.sampling.logprobs])
-        is_stop = sample[0] in sequence.stop_ids
-        matched = script.emit(row[:-1], is_stop)
-        stopped = is_stop or matched is not None
-        if stopped or len(sequence.samples) == sequence.limit:
-            script.flush()
-            self.abort(job.id)
-            stop = sample[0] if is_stop and sample[0] not in script.eos_ids else matched
-            job.finish("stop" if stopped else "length", stop, len(sequence.prompt), len(sequence.samples))
+            asked = Logprobs(logprobs[0], list(top)[:count])
+        if sequence.accept(row[:-1], asked):
+            self.abort(sequence.job.id)
 
     def _guarded(self, call: Callable[..., None], sequence: Sequence, *arguments: Any) -> None:
         """Call into one request's script, whose exception is that request's alone."""

@@ -7,6 +7,7 @@ from itertools import chain
 import numpy as np
 
 from omni_core.errors import InvalidRequestError, StageError
+from omni_core.outputs import FinishReason, Logprobs
 from omni_core.planner import BLOCK_SIZE
 from omni_core.runners.autoregressive.model import Rows, Script, Shape
 
@@ -80,6 +81,33 @@ class Sequence:
             if feed.embedding is not None:
                 self._embed(len(self.prompt) + len(self.feeds), feed.embedding)
             self.feeds.append(feed.ids)
+
+    def close(self, reason: FinishReason) -> bool:
+        """The stage before has ended. Whether that finished the request, for want of anything to say."""
+        self.script.close()
+        self.pull()
+        if self.prompt:
+            return False
+        if not self.script.may_stay_silent:
+            raise StageError("the stage before it ended without giving it a prompt")
+        self.job.finish(reason)
+        return True
+
+    def accept(self, codes: np.ndarray, logprobs: Logprobs | None) -> bool:
+        """Record a sample and pass it on. Whether it finished the request."""
+        script, sample = self.script, tuple(codes.tolist())
+        self.samples.append(sample)
+        self.job.made(self._shape.seconds_per_step)
+        script.logprobs = logprobs
+        is_stop = sample[0] in self.stop_ids
+        matched = script.emit(codes, is_stop)
+        stopped = is_stop or matched is not None
+        if not stopped and len(self.samples) < self.limit:
+            return False
+        script.flush()
+        stop = sample[0] if is_stop and sample[0] not in script.eos_ids else matched
+        self.job.finish("stop" if stopped else "length", stop, len(self.prompt), len(self.samples))
+        return True
 
     def row(self, position: int) -> tuple[int, ...] | None:
         """None if the row's sample has not reached the host."""
