@@ -7,8 +7,11 @@ from omni_core.errors import (
     InvalidRequestError,
     ListenerStalledError,
     OmniError,
+    RequestTimeoutError,
     StageError,
     StartupError,
+    UnavailableError,
+    WorkerDiedError,
 )
 from omni_core.sampling import SamplingParams
 
@@ -19,8 +22,11 @@ __all__ = [
     "InvalidRequestError",
     "ListenerStalledError",
     "OmniError",
+    "RequestTimeoutError",
     "SamplingParams",
     "StageError",
     "StageOptions",
     "StartupError",
+    "UnavailableError",
+    "WorkerDiedError",
 ]

@@ -8,6 +8,7 @@ __all__ = ["Deployment", "StageOptions"]
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
 Seconds = Annotated[float, msgspec.Meta(gt=0)]
+DeviceName = Annotated[str, msgspec.Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
 THINKER_KEYS = ("engine", "tensor_parallel_size", "quantization", "kv_cache_dtype")
 """The `StageOptions` that only a thinker honours."""
 
@@ -17,9 +18,17 @@ class StageOptions(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fie
 
     model: str | None = None
     """Another checkpoint for this stage, in a family whose parts can be swapped."""
-    device: Annotated[str, msgspec.Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    device: DeviceName = "auto"
     process: bool = False
     """Whether the stage gets a worker of its own. Otherwise a device's stages share one."""
+    num_replicas: Annotated[int, msgspec.Meta(ge=1, le=64)] = 1
+    """Above 1, each gets a worker of its own."""
+    replica_devices: tuple[DeviceName, ...] = ()
+    """One for each replica, in place of `device`."""
+    node: str | None = None
+    """On Ray: the address of the node to run on, or a custom resource that it has."""
+    input_connector: str | None = None
+    """What brings this stage its chunks from another worker, in place of `Deployment.connector`."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     engine: Literal["auto", "native", "vllm"] = "auto"
@@ -71,15 +80,29 @@ class Deployment(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_field
     """Defaults for each request's."""
     mm_processor_cache_gb: Annotated[float, msgspec.Meta(ge=0)] = 1.0
     """The bound on each cache of processed or encoded media."""
-    connector: str = "shm"
+    distributed_executor_backend: Literal["mp", "ray"] = "mp"
+    ray_address: str | None = None
+    """The cluster to join. None is the one that this machine belongs to."""
+    connector: str = "auto"
+    """What carries chunks between workers. "auto" is shm on one machine and zmq between two."""
+    connector_options: dict[str, dict[str, Any]] = {}
+    """By connector's name."""
     shm_threshold_bytes: Annotated[int, msgspec.Meta(ge=0)] = 65536
     tts_max_instructions_length: Count = 500
+    enable_sleep_mode: bool = False
+    """Whether memory is allocated so that it can be given back. It also opens a server's lifecycle routes."""
+    max_num_requests: Count = 1024
+    """Requests that the workers hold at once. More wait their turn, or get 429 from a server."""
+    max_restarts: Annotated[int, msgspec.Meta(ge=0)] = 5
+    """How often a worker is restarted with no request finished in between, before it is given up."""
     init_timeout: Seconds = 600
     stage_init_timeout: Seconds = 300
     step_timeout: Seconds = 120
     """A worker that shows no sign of life for this long is killed."""
     stall_timeout: Seconds = 60
     """A request whose caller holds it up by reading nothing for this long is aborted."""
+    request_timeout: Seconds = 3600
+    """A request that the workers have held for this long is aborted."""
 
     def options(self, name: str, number: int | None = None) -> StageOptions:
         return self.stages.get(name) or self.stages.get(str(number)) or self.defaults

@@ -6,8 +6,11 @@ __all__ = [
     "InvalidRequestError",
     "ListenerStalledError",
     "OmniError",
+    "RequestTimeoutError",
     "StageError",
     "StartupError",
+    "UnavailableError",
+    "WorkerDiedError",
 ]
 
 
@@ -42,10 +45,28 @@ class StageError(OmniError, RuntimeError):
 
 
 class EngineDeadError(OmniError, RuntimeError):
-    """A worker has died, or the engine was closed."""
+    """The engine was closed, or has a stage that could not be restarted."""
 
     status_code = 503
     error_type = "service_unavailable"
+
+
+class WorkerDiedError(EngineDeadError):
+    """A worker died with this request on it. The engine restarts the worker and serves on."""
+
+
+class UnavailableError(OmniError, RuntimeError):
+    """The engine is asleep, or its weights are not whole."""
+
+    status_code = 503
+    error_type = "service_unavailable"
+
+
+class RequestTimeoutError(OmniError, TimeoutError):
+    """The request ran for longer than `request_timeout`."""
+
+    status_code = 504
+    error_type = "timeout_error"
 
 
 class ListenerStalledError(OmniError, TimeoutError):

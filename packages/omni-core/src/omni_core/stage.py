@@ -119,11 +119,13 @@ class StageContext:
     """For temporary files. In a worker, a private folder that goes with the engine, however that ends."""
     step_timeout: float = Deployment().step_timeout
     """For a stage that steps in another process, whose hang the worker's heartbeat would hide."""
+    sleep_mode: bool = False
+    """`Deployment.enable_sleep_mode`."""
 
 
 class Stage(Protocol):
     """An exception from `add`, `feed` or `end` fails that request. One from any other method
-    ends the worker."""
+    ends the worker. A stage whose memory is not all in `Device.memory` also has a `keeper: Keeper`."""
 
     def load(self) -> Need:
         """Load the weights, and say how much more memory the stage needs."""
@@ -151,6 +153,8 @@ class Stage(Protocol):
     def collect(self) -> bool:
         """Report the steps that have ended, and say whether any still runs. Never waits."""
 
-    def reset_cache(self) -> None: ...
+    def reset_cache(self) -> None:
+        """Called with no step in flight. Forget all that was computed from the weights: a request that
+        is under way must go on without its KV cache, after a sleep or with new weights."""
 
     def usage(self) -> Usage: ...

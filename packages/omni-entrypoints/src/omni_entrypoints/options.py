@@ -25,7 +25,7 @@ class FrontOptions(msgspec.Struct, kw_only=True, frozen=True):
     """A permission that Omni never needs: it runs no code from a checkpoint."""
 
 
-STAGE_KEYS = (*StageOptions.__struct_fields__, "devices")
+STAGE_KEYS = (*(key for key in StageOptions.__struct_fields__ if key != "replica_devices"), "devices")
 DEPLOYMENT_KEYS = tuple(
     key for key in Deployment.__struct_fields__ if key not in ("defaults", "stages", "speech_only")
 )
@@ -51,27 +51,21 @@ IGNORED = (
     "scheduler_cls",
     "skip_mm_profiling",
     "window_size",
+    "worker_backend",
     "worker_cls",
     "worker_type",
 )
 """Names of vLLM-Omni's internals, which have no counterpart here."""
-LOCAL_BACKENDS = {"worker_backend": "multi_process", "distributed_executor_backend": "mp"}
 
 _FILES = "Stage files and inline stages are not supported: use keywords and stage_overrides."
-_RAY = "Ray is not supported: every worker runs on this machine."
-_PARALLEL = "Leave it out: place stages with `devices`, and split a thinker with tensor_parallel_size."
+_PARALLEL = "Leave it out: copy a stage with num_replicas, and split a thinker with tensor_parallel_size."
 REFUSED = {
     "stage_configs_path": _FILES,
     "deploy_config": _FILES,
     "stages": _FILES,
     "model_stage": _FILES,
-    "worker_backend": _RAY,
-    "distributed_executor_backend": _RAY,
-    "ray_address": _RAY,
     "pipeline_parallel_size": _PARALLEL,
     "data_parallel_size": _PARALLEL,
-    "num_replicas": _PARALLEL,
-    "enable_sleep_mode": "Sleep is not supported: close the engine to free its memory.",
     "tts_batch_max_items": "There is no batch route: send requests at once, and they are batched.",
     "custom_voice_dir": "Saved voices are not supported: send ref_audio with each request.",
     "default_sampling_params": "Pass sampling settings with each request.",
@@ -79,19 +73,14 @@ REFUSED = {
     "chat_template": "The model's own template is used: apply yours, and send the text as a prompt.",
     "hf_overrides": "It is not supported: leave it out.",
 }
-HARMLESS = {
-    "pipeline_parallel_size": 1,
-    "data_parallel_size": 1,
-    "num_replicas": 1,
-    "enable_sleep_mode": False,
-}
+HARMLESS = {"pipeline_parallel_size": 1, "data_parallel_size": 1}
 """The value of a refused key that asks for what Omni does anyway."""
 
 
 def translate(keywords: Mapping[str, Any]) -> tuple[Deployment, FrontOptions]:
     """Raises `ConfigError`. A keyword set to None counts as left out."""
     ignored: set[str] = set()
-    given = _screen(keywords, KEYWORDS, "keyword", ignored)
+    given = _screen(_one_backend(keywords), KEYWORDS, "keyword", ignored)
     shared = _stage_fields({key: given[key] for key in STAGE_KEYS if key in given})
     thinker = {key: shared.pop(key) for key in THINKER_KEYS if key in shared}
     thinker = {key: value for key, value in thinker.items() if value != getattr(StageOptions(), key)}
@@ -106,11 +95,29 @@ def translate(keywords: Mapping[str, Any]) -> tuple[Deployment, FrontOptions]:
         for key in sorted(override.keys() & set(KEYWORDS) - set(STAGE_KEYS)):
             raise ConfigError(f"{key} holds for all stages together: pass it outside stage_overrides.", key)
         own = _stage_fields(_screen(override, STAGE_KEYS, f"key of stage {stage}", ignored))
+        if "device" in own:
+            own.setdefault("replica_devices", ())
         fields["stages"][stage] = _convert(shared | own, StageOptions, f" of stage {stage}")
     front = {key: given[key] for key in FrontOptions.__struct_fields__ if key in given}
     for key in sorted(ignored):
         log.warning("%s is ignored: it names a part of vLLM-Omni that Omni does not have.", key)
     return _convert(fields, Deployment), _convert(front, FrontOptions)
+
+
+def _one_backend(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """`worker_backend="ray"` is an older spelling of `distributed_executor_backend="ray"`."""
+    given = dict(keywords)
+    if given.get("worker_backend") == "multi_process":
+        return given
+    if (backend := given.pop("worker_backend", None)) is not None:
+        if backend != "ray" or given.get("distributed_executor_backend") not in (None, "ray"):
+            raise ConfigError(
+                "worker_backend must be 'multi_process' or 'ray', and agree with "
+                "distributed_executor_backend.",
+                "worker_backend",
+            )
+        given["distributed_executor_backend"] = "ray"
+    return given
 
 
 def _screen(given: Mapping[str, Any], valid: tuple[str, ...], kind: str, ignored: set[str]) -> dict[str, Any]:
@@ -120,7 +127,7 @@ def _screen(given: Mapping[str, Any], valid: tuple[str, ...], kind: str, ignored
         if key in valid:
             if value is not None:
                 kept[key] = value
-        elif key in IGNORED or (key in LOCAL_BACKENDS and value == LOCAL_BACKENDS[key]):
+        elif key in IGNORED:
             ignored.add(key)
         elif key in REFUSED:
             if value is not None and value != HARMLESS.get(key):
@@ -138,7 +145,7 @@ def _from_text(key: str, value: object) -> object:
         return value
     if key == "output_modalities":
         return [name.strip() for name in value.split(",")]
-    if key not in ("limit_mm_per_prompt", "mm_processor_kwargs"):
+    if key not in ("limit_mm_per_prompt", "mm_processor_kwargs", "connector_options"):
         return value
     try:
         return msgspec.json.decode(value)
@@ -160,10 +167,11 @@ def _overrides(value: object) -> dict[str, dict[str, Any]]:
 def _stage_fields(given: dict[str, Any]) -> dict[str, Any]:
     """Turn vLLM's spellings into `StageOptions`' own."""
     if "devices" in given:
-        devices = str(given.pop("devices")).strip()
-        if "device" in given or "," in devices:
-            raise ConfigError('A stage runs on one device: give it once, as in devices="0".', "devices")
-        given["device"] = f"cuda:{devices}" if devices.isdigit() else devices
+        if "device" in given:
+            raise ConfigError("Give device or devices, not both.", "devices")
+        names = [name.strip() for name in str(given.pop("devices")).split(",")]
+        names = [f"cuda:{name}" if name.isdigit() else name for name in names]
+        given |= {"device": names[0], "replica_devices": names if len(names) > 1 else ()}
     if "dtype" in given:
         dtype = str(given["dtype"]).removeprefix("torch.")
         given["dtype"] = {"half": "float16", "float": "float32"}.get(dtype, dtype)
