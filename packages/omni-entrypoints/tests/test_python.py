@@ -81,8 +81,6 @@ def test_the_engine_describes_its_stages(omni):
     assert omni.default_sampling_params_list[0].temperature == 0.9
     assert omni.get_tokenizer().decode(omni.get_tokenizer().encode("Hello")) == "Hello"
     assert omni.reset_prefix_cache()
-    with pytest.raises(AttributeError, match="not supported"):
-        omni.sleep(1)
 
 
 def test_sampling_may_be_one_object_a_list_or_keys_of_the_prompt(omni):

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import Any, Self
 
 from omni_core import (
     ConfigError,
@@ -21,30 +21,13 @@ from omni_core import (
 from omni_core.orchestrator import Orchestrator
 from omni_entrypoints import logprobs, progress, stats
 from omni_entrypoints.call import Call
+from omni_entrypoints.lifecycle import Lifecycle
 from omni_entrypoints.media.loader import Loader
 from omni_entrypoints.options import DEFAULT_MODEL, FrontOptions, translate
 from omni_entrypoints.outputs import Collector, CompletionOutput, OmniRequestOutput, output_kind
 from omni_entrypoints.prompts import Prompt, Sampling, stage_sampling, to_request, typed
 
 __all__ = ["AsyncOmni"]
-
-LIFECYCLE_CALLS = (
-    "sleep",
-    "wake_up",
-    "is_sleeping",
-    "is_paused",
-    "pause_generation",
-    "resume_generation",
-    "start_weight_update",
-    "update_weights",
-    "finish_weight_update",
-    "collective_rpc",
-)
-
-
-def no_attribute(engine: object, name: str) -> NoReturn:
-    why = ": sleep, pause and weight updates are not supported" if name in LIFECYCLE_CALLS else ""
-    raise AttributeError(f"{type(engine).__name__!r} object has no attribute {name!r}{why}")
 
 
 @dataclass(frozen=True)
@@ -57,7 +40,7 @@ class StageConfig:
     """The values in force."""
 
 
-class AsyncOmni:
+class AsyncOmni(Lifecycle):
     """A running model. The constructor blocks until every stage is ready."""
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **keywords: Any) -> None:
@@ -170,11 +153,11 @@ class AsyncOmni:
 
     @property
     def errored(self) -> bool:
-        """Whether a worker has died."""
+        """Whether a stage has died and could not be restarted."""
         return self._orchestrator.error is not None
 
     async def check_health(self) -> None:
-        """Raises `EngineDeadError` unless requests can be served."""
+        """Raises `EngineDeadError` if the engine is closed or has died."""
         self._require_running()
 
     async def get_tokenizer(self) -> Any:
@@ -198,9 +181,6 @@ class AsyncOmni:
         """The paths of the traces."""
         self._require_all(stages)
         return await asyncio.to_thread(self._orchestrator.stop_profile)
-
-    if not TYPE_CHECKING:  # A type checker would take every misspelt name for valid.
-        __getattr__ = no_attribute
 
     # The rest is for this package's other fronts too, and is no part of the API.
 

@@ -10,11 +10,12 @@ import weakref
 from collections.abc import Coroutine, Generator, Iterable, Mapping
 from concurrent.futures import CancelledError, Future
 from contextlib import closing
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
+from typing import Any, Literal, Self, TypeVar, overload
 
 from omni_core import EngineDeadError, OmniError, SamplingParams
 from omni_entrypoints import progress, stats
-from omni_entrypoints.async_omni import AsyncOmni, StageConfig, no_attribute
+from omni_entrypoints.async_omni import AsyncOmni, StageConfig
+from omni_entrypoints.lifecycle import BlockingLifecycle
 from omni_entrypoints.options import DEFAULT_MODEL
 from omni_entrypoints.outputs import CompletionOutput, OmniRequestOutput
 from omni_entrypoints.prompts import Prompt, Sampling, stage_sampling
@@ -26,7 +27,7 @@ Outputs = Generator[OmniRequestOutput, None, None]
 log = logging.getLogger("omni")
 
 
-class Omni:
+class Omni(BlockingLifecycle):
     """A running model. It takes the arguments of `AsyncOmni`, which it drives on a thread of its
     own: so it works inside a running loop, and reads outputs while the caller does not."""
 
@@ -128,9 +129,6 @@ class Omni:
 
     def stop_profile(self, stages: list[int] | None = None) -> list[str]:
         return _result(self._start(self._engine.stop_profile(stages)))
-
-    if not TYPE_CHECKING:
-        __getattr__ = no_attribute
 
     def _start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         if not self._stop_loop.alive:
