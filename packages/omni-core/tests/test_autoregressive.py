@@ -143,8 +143,10 @@ def test_every_request_gets_its_own_answer_whatever_else_happens(seed):
             elif action < 0.06 and live:
                 aborted.add(job.id)
                 stage.abort(job.id)
-            elif action < 0.07:
+            elif action < 0.08:
+                assert not stage.collect()
                 stage.reset_cache()
+                stage.step._cache.fill_(torch.nan), stage.step._states.fill_(torch.nan)  # As after a sleep.
             elif action < 0.25 and live:
                 job.output_credit += rng.randint(1, 4)
             elif action < 0.45 and live and unsent[job.id]:

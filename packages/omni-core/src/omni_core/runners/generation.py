@@ -195,7 +195,7 @@ class GenerationRunner:
         return bool(self._in_flight)
 
     def reset_cache(self) -> None:
-        pass
+        """A stream's state outlasts a sleep, and is kept under new weights: dropping it would click."""
 
     def usage(self) -> Usage:
         return Usage(len(self._requests), len(self._holders), steps=self._steps, preemptions=self._swaps)

@@ -163,7 +163,7 @@ class Token2WavStage:
         return bool(self._in_flight)
 
     def reset_cache(self) -> None:
-        pass
+        """Only requests under way hold anything, on the host, and their sound must join up."""
 
     def usage(self) -> Usage:
         return Usage(len(self._requests), steps=self._steps)

@@ -108,7 +108,7 @@ class AutoregressiveRunner:
         return bool(self._in_flight)
 
     def reset_cache(self) -> None:
-        self._scheduler.pool.forget()
+        self._scheduler.reset()
 
     def usage(self) -> Usage:
         scheduler = self._scheduler

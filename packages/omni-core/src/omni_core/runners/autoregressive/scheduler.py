@@ -90,6 +90,12 @@ class Scheduler:
             elif sequence.computed // BLOCK_SIZE > sequence.published:
                 self._publish(sequence)
 
+    def reset(self) -> None:
+        """Trust no block: whoever was running replays its rows."""
+        for sequence in list(self.running):
+            self._preempt(sequence)
+        self.pool.forget()  # Last, because leaving publishes.
+
     def _admit(self) -> list[Sequence]:
         admitted: list[Sequence] = []
         rows = 0
