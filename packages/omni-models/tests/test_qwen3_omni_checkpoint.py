@@ -37,17 +37,18 @@ def reference_tensors(folder):
 def test_every_published_tensor_is_loaded(tmp_path, monkeypatch):
     folder = published.assemble("Qwen3-Omni-30B-A3B-Instruct", tmp_path)
     index = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
-    tensors, loaded = reference_tensors(folder), Counter()
+    tensors = reference_tensors(folder)
 
-    def read(checkpoint):
+    class Shards:
         """Stands in for the files alone: the loader still refuses a stray, missing or misshapen tensor."""
-        for key in index:
-            if key.startswith(checkpoint.prefix):
-                name = key.removeprefix(checkpoint.prefix)
-                loaded[key] += not name.startswith(checkpoint.unused)
-                yield name, tensors[key]
 
-    monkeypatch.setattr(weights, "_read", read)
+        def __init__(self, folder):
+            self.folder, self.files = folder, index
+
+        def read(self, names):
+            return ((name, tensors[name]) for name in names)
+
+    monkeypatch.setattr(weights, "Shards", Shards)
     options = StageOptions(dtype="bfloat16")
     context = StageContext("all", options, Device("all", "meta", options))
     config, speech = thinker_configs.read(folder, folder), configs.read(folder)
@@ -57,6 +58,7 @@ def test_every_published_tensor_is_loaded(tmp_path, monkeypatch):
     assert load_vocoder(folder, speech.code2wav_config, context).lead == 555
 
     assert len(index) == 28010
+    loaded = Counter(name for _, part in context.device.memory.models for name in part.views)
     assert loaded == Counter([*index, "thinker.model.embed_tokens.weight"])
     stored = sum(2 * tensors[key].numel() * count for key, count in loaded.items())
     assert stored <= context.device.memory.allocated["weights"] < 1.001 * stored

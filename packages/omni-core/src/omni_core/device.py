@@ -43,6 +43,19 @@ class Device:
         """Each stage has its own stream, so a vocoder's step does not queue behind a talker's."""
         return torch.cuda.stream(self._stream) if self.is_cuda else nullcontext()
 
+    def synchronize(self) -> None:
+        if self.is_cuda:
+            torch.cuda.synchronize(self.torch)
+
+    def release_spare(self) -> int:
+        """Wait for the device, give the driver what PyTorch's allocator holds unused, and say how much."""
+        if not self.is_cuda:
+            return 0
+        self.synchronize()
+        before = torch.cuda.memory_reserved(self.torch)
+        torch.cuda.empty_cache()
+        return before - torch.cuda.memory_reserved(self.torch)
+
     def upload(self, array: np.ndarray, into: torch.Tensor | None = None) -> torch.Tensor:
         host = torch.from_numpy(array)
         if self.is_cuda:

@@ -5,14 +5,22 @@ Graphs hold raw addresses, so whatever they read is allocated here once and only
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import nn
 
+from omni_core.errors import InvalidRequestError
+from omni_core.keeper import Tag
+from omni_core.pages import HostPages, Pages
+
+if TYPE_CHECKING:
+    from omni_core.weights import Part
+
 __all__ = ["Memory"]
 
 Kind = Literal["weights", "kv_cache", "state"]
+"""A sleep drops the "kv_cache", and keeps "state": constants, and what a paused request has come to."""
 
 
 class Memory:
@@ -20,10 +28,17 @@ class Memory:
         self.stage = stage
         self.device = device
         self.allocated: Counter[Kind] = Counter()
+        self.sleep_mode = False
+        """Whether a GPU's memory is allocated so that it can be given back. A CPU's always is."""
+        self.models: list[tuple[nn.Module, Part]] = []
+        self._pages: dict[str, Pages] = {}
         self._graph_pool: Any = None
 
     def empty(self, kind: Kind, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        tensor = torch.empty(tuple(shape), dtype=dtype, device=self.device)
+        if self.device.type == "cpu" or self.sleep_mode:
+            tensor = self._pages_of(kind).empty(tuple(shape), dtype)
+        else:
+            tensor = torch.empty(tuple(shape), dtype=dtype, device=self.device)
         self.allocated[kind] += tensor.nbytes
         return tensor
 
@@ -41,5 +56,35 @@ class Memory:
     def graph_pool(self) -> Any:
         """The pool that all of this stage's CUDA graphs share. They never run at the same time."""
         if self._graph_pool is None:
-            self._graph_pool = torch.cuda.graph_pool_handle()
+            pages: Any = self._pages_of("graphs") if self.sleep_mode else None
+            self._graph_pool = pages.pool.id if pages else torch.cuda.graph_pool_handle()
         return self._graph_pool
+
+    def release(self, tag: Tag, keep: bool = False) -> int:
+        """Give a tag's memory back, and say how many bytes. `keep` has the host hold on to the contents."""
+        if self.device.type != "cpu" and self.allocated and not self.sleep_mode:
+            raise InvalidRequestError(
+                f"Stage '{self.stage}' cannot give back its GPU memory. Start with enable_sleep_mode=True, "
+                "or --enable-sleep-mode.",
+                "enable_sleep_mode",
+            )
+        return sum(pages.release(keep or kind == "state") for kind, pages in self._tagged(tag))
+
+    def restore(self, tag: Tag) -> None:
+        for _, pages in self._tagged(tag):
+            pages.restore()
+
+    def _tagged(self, tag: Tag) -> list[tuple[str, Pages]]:
+        return [item for item in self._pages.items() if (item[0] == "weights") == (tag == "weights")]
+
+    def _pages_of(self, kind: str) -> Pages:
+        if kind not in self._pages:
+            if self.device.type == "cpu":
+                self._pages[kind] = HostPages()
+            else:
+                from omni_core.pages_cuda import (
+                    CudaPages,
+                )  # Its bindings come with PyTorch's CUDA builds only.
+
+                self._pages[kind] = CudaPages(self.device)
+        return self._pages[kind]

@@ -9,31 +9,70 @@ A module may define two methods:
 """
 
 import hashlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import nn
 
+from omni_core.checkpoint import Checkpoint, Shards
 from omni_core.errors import ConfigError
 from omni_core.stage import StageContext
 
-__all__ = ["Checkpoint", "load_model", "stored_tensors"]
+__all__ = ["Checkpoint", "Part", "load_model", "stored_tensors"]
 
 M = TypeVar("M", bound=nn.Module)
 
 
-@dataclass(frozen=True)
-class Checkpoint:
-    """The tensors under `prefix` in a folder's safetensors files."""
+class Part:
+    """One model of a stage: its tensors by their whole names in a checkpoint, and where they come from."""
 
-    folder: str | Path
-    prefix: str = ""
-    unused: tuple[str, ...] = ()
-    """Beginnings of names (after `prefix`) that the model has no use for. Any other stray is an error."""
+    def __init__(self, checkpoint: Checkpoint, views: Mapping[str, torch.Tensor], is_dummy: bool) -> None:
+        self.checkpoint, self.views = checkpoint, views
+        self.key = str(Path(checkpoint.subfolder, checkpoint.prefix))
+        folder = Path(checkpoint.folder, checkpoint.subfolder)
+        try:
+            self.shards = Shards(folder)
+        except ConfigError:
+            if not is_dummy:
+                raise
+            self.shards = Shards(folder, stamp="damaged")  # Random weights need no files.
+        self.settings = checkpoint.settings(checkpoint.folder)
+        self.is_dummy = is_dummy
+        """Whether `shards` only say which names there are, and the values are random."""
+
+    def put(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+        for name, tensor in tensors:
+            self.views[name].copy_(tensor)
+
+    def read(self, names: Collection[str]) -> None:
+        if self.is_dummy:
+            for name in names:
+                _randomize(name, self.views[name])
+        else:
+            self.put(self.shards.read(names))
+
+    def is_unused(self, name: str) -> bool:
+        return name.startswith(tuple(self.checkpoint.prefix + start for start in self.checkpoint.unused))
+
+    def check_shards(self, shards: Shards) -> None:
+        """Refuse files that do not hold exactly this model's tensors."""
+        where = f"{shards.folder} does not match the model's config.json"
+        for name in shards.files:
+            if (
+                name.startswith(self.checkpoint.prefix)
+                and name not in self.views
+                and not self.is_unused(name)
+            ):
+                raise ConfigError(f"{where}: the model has no tensor {name}.")
+        for name, tensor in shards.read(self.views.keys() & shards.files.keys()):
+            if tensor.shape != self.views[name].shape:
+                raise ConfigError(
+                    f"{where}: {name} is {list(tensor.shape)}, not {list(self.views[name].shape)}."
+                )
+        if missing := self.views.keys() - shards.files.keys():
+            raise ConfigError(f"{where}: {len(missing)} tensors are missing, first {min(missing)}.")
 
 
 def stored_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -56,54 +95,28 @@ def load_model(
     """Build a model without storage, allocate it on the stage's device and fill it."""
     with torch.device("meta"):
         model = build().eval()
-    context.device.memory.materialize(model, dtype or context.device.dtype)
+    memory = context.device.memory
+    memory.sleep_mode = context.sleep_mode  # Weights are the first thing that a stage allocates.
+    memory.materialize(model, dtype or context.device.dtype)
     with torch.no_grad():
-        views = stored_tensors(model)
-        if context.options.load_format == "dummy":
-            for name, view in views.items():
-                _randomize(checkpoint.prefix + name, view)
-        else:
-            _copy(checkpoint, views)
-        for module in model.modules():
-            getattr(module, "derive", lambda: None)()
+        views = {checkpoint.prefix + name: view for name, view in stored_tensors(model).items()}
+        part = Part(checkpoint, views, context.options.load_format == "dummy")
+        if not part.is_dummy:
+            if not part.shards.files:
+                raise ConfigError(
+                    f"{part.shards.folder} holds no model*.safetensors. Download the weights, or use "
+                    "load_format='dummy' for random ones."
+                )
+            part.check_shards(part.shards)
+        part.read(views)
+        derive(model)
+    memory.models.append((model, part))
     return model
 
 
-def _read(checkpoint: Checkpoint) -> Iterator[tuple[str, torch.Tensor]]:
-    files = sorted(Path(checkpoint.folder).glob("model*.safetensors"))
-    if not files:
-        raise ConfigError(
-            f"{checkpoint.folder} holds no model*.safetensors. Download the weights, or use "
-            "load_format='dummy' for random ones."
-        )
-    for path in files:
-        try:
-            with safe_open(path, framework="pt") as file:
-                for key in file.keys():  # noqa: SIM118 (not a mapping)
-                    if key.startswith(checkpoint.prefix):
-                        yield key.removeprefix(checkpoint.prefix), file.get_tensor(key)
-        except SafetensorError as error:
-            raise ConfigError(f"{path} is damaged ({error}). Download it again.") from error
-
-
-def _copy(checkpoint: Checkpoint, views: dict[str, torch.Tensor]) -> None:
-    missing = set(views)
-    where = f"{checkpoint.folder} does not match its config.json"
-    for name, tensor in _read(checkpoint):
-        if name not in views:
-            if name.startswith(checkpoint.unused):
-                continue
-            raise ConfigError(f"{where}: the model has no tensor {checkpoint.prefix}{name}.")
-        if tensor.shape != views[name].shape:
-            raise ConfigError(
-                f"{where}: {checkpoint.prefix}{name} is {list(tensor.shape)}, not {list(views[name].shape)}."
-            )
-        views[name].copy_(tensor)
-        missing.discard(name)
-    if missing:
-        raise ConfigError(
-            f"{where}: {len(missing)} tensors are missing, first {checkpoint.prefix}{min(missing)}."
-        )
+def derive(model: nn.Module) -> None:
+    for module in model.modules():
+        getattr(module, "derive", lambda: None)()
 
 
 def _randomize(name: str, view: torch.Tensor) -> None:

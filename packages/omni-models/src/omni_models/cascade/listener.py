@@ -51,7 +51,10 @@ class Listener(OneShotModel):
 
     def __init__(self, folder: str, context: StageContext) -> None:
         config = WhisperConfig.from_pretrained(folder)
-        self._model = load_model(lambda: WhisperModel(config), Checkpoint(folder, "model."), context)
+        checkpoint = Checkpoint(
+            folder, "model.", tied={"proj_out.weight": "model.decoder.embed_tokens.weight"}
+        )
+        self._model = load_model(lambda: WhisperModel(config), checkpoint, context)
         self._features = WhisperFeatureExtractor.from_pretrained(folder)
         self._tokens = read_config(Path(folder, "generation_config.json"), Tokens)
         self._vocabulary = Vocabulary(Path(folder))

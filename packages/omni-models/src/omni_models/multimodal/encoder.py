@@ -39,7 +39,8 @@ class MediaEncoder(OneShotModel):
             towers = ("audio_tower", audio_tower, limits["audio"]), ("visual", vision_tower, limits["image"])
             for name, build, limit in towers:
                 if limit or limits["video"]:
-                    checkpoint = Checkpoint(config.folder, f"thinker.{name}.")
+                    section = "thinker_config", "vision_config" if name == "visual" else "audio_config"
+                    checkpoint = Checkpoint(config.folder, f"thinker.{name}.", section=section)
                     self._towers[name] = load_model(partial(build, config), checkpoint, context)
             if context.device.is_cuda:
                 # cuDNN's attention compiles a kernel for each new length, and media come in all lengths.

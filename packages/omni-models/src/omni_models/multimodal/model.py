@@ -74,5 +74,11 @@ class Thinker(AutoregressiveModel):
 
 
 def load_thinker(config: Config, state_layer: int | None, context: StageContext) -> Thinker:
-    checkpoint = Checkpoint(config.folder, "thinker.", unused=("audio_tower.", "visual."))
+    checkpoint = Checkpoint(
+        config.folder,
+        "thinker.",
+        ("audio_tower.", "visual."),
+        section=("thinker_config", "text_config"),
+        schema=MoeConfig,
+    )
     return load_model(lambda: Thinker(config, state_layer), checkpoint, context)

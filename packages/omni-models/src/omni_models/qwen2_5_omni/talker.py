@@ -8,6 +8,7 @@ from omni_core.runners.autoregressive.model import AutoregressiveModel, Draw
 from omni_core.stage import StageContext
 from omni_core.weights import Checkpoint, load_model
 from omni_models.layers import decoder
+from omni_models.qwen2_5_omni import voices
 from omni_models.qwen2_5_omni.config import SAMPLE_RATE, SpeechConfig, TalkerConfig
 
 
@@ -57,10 +58,13 @@ class Talker(AutoregressiveModel):
 
 
 def load_talker(config: SpeechConfig, context: StageContext) -> Talker:
-    talker = load_model(lambda: Talker(config), Checkpoint(config.folder, "talker."), context)
+    checkpoint = Checkpoint(
+        config.folder, "talker.", section=("talker_config",), schema=TalkerConfig, fixed=(voices.FILE,)
+    )
+    talker = load_model(lambda: Talker(config), checkpoint, context)
     talker.text_table = load_model(
         lambda: nn.Embedding(config.text_vocab_size, config.talker.embedding_size),
-        Checkpoint(config.folder, "thinker.model.embed_tokens."),
+        Checkpoint(config.folder, "thinker.model.embed_tokens.", owner="thinker", schema=None),
         context,
     )
     return talker

@@ -9,7 +9,7 @@ from omni_core.weights import Checkpoint, load_model
 from omni_models.layers import decoder
 from omni_models.layers.moe import sparse
 from omni_models.layers.talker import CodecDecoder, FrameTalker, Projection
-from omni_models.qwen3_omni.config import SAMPLE_RATE, SpeechConfig
+from omni_models.qwen3_omni.config import SAMPLE_RATE, SpeechConfig, TalkerConfig
 
 
 class Talker(FrameTalker):
@@ -52,10 +52,11 @@ class Talker(FrameTalker):
 
 
 def load_talker(folder: str, config: SpeechConfig, context: StageContext) -> Talker:
-    talker = load_model(lambda: Talker(config), Checkpoint(folder, "talker."), context)
+    checkpoint = Checkpoint(folder, "talker.", section=("talker_config",), schema=TalkerConfig)
+    talker = load_model(lambda: Talker(config), checkpoint, context)
     talker.text_table = load_model(
         lambda: nn.Embedding(config.text_vocab_size, config.talker_config.thinker_hidden_size),
-        Checkpoint(folder, "thinker.model.embed_tokens."),
+        Checkpoint(folder, "thinker.model.embed_tokens.", owner="thinker", schema=None),
         context,
     )
     return talker

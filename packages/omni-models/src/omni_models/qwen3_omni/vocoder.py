@@ -25,4 +25,5 @@ class Vocoder(FrameVocoder):
 
 
 def load_vocoder(folder: str, config: FrameVocoderConfig, context: StageContext) -> Vocoder:
-    return load_model(lambda: Vocoder(config), Checkpoint(folder, "code2wav."), context)
+    checkpoint = Checkpoint(folder, "code2wav.", section=("code2wav_config",), schema=FrameVocoderConfig)
+    return load_model(lambda: Vocoder(config), checkpoint, context)

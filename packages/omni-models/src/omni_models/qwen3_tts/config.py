@@ -9,6 +9,8 @@ from omni_core.hub import read_config
 from omni_models.layers.codec import FrameVocoderConfig, PredictorConfig
 from omni_models.layers.config import DecoderConfig
 
+CODEC_FOLDER = "speech_tokenizer"
+
 
 class TalkerConfig(DecoderConfig, kw_only=True):
     code_predictor_config: PredictorConfig
@@ -82,10 +84,6 @@ class Config(msgspec.Struct):
     generation: GenerationConfig
 
     @property
-    def codec_folder(self) -> Path:
-        return self.folder / "speech_tokenizer"
-
-    @property
     def seconds_per_frame(self) -> float:
         return self.codec.decoder_config.samples_per_frame / self.codec.output_sample_rate
 
@@ -96,6 +94,6 @@ def read(folder: str | Path) -> Config:
     return Config(
         folder,
         read_config(folder / "config.json", ModelConfig),
-        read_config(folder / "speech_tokenizer" / "config.json", CodecConfig),
+        read_config(folder / CODEC_FOLDER / "config.json", CodecConfig),
         read_config(generation, GenerationConfig) if generation.exists() else GenerationConfig(),
     )

@@ -9,9 +9,9 @@ from omni_core.runners.oneshot import OneShotModel
 from omni_core.stage import Job, StageContext
 from omni_core.weights import Checkpoint, load_model
 from omni_models.qwen3_tts.cloning import MAX_SECONDS, SAMPLE_RATE
-from omni_models.qwen3_tts.config import Config
+from omni_models.qwen3_tts.config import CODEC_FOLDER, Config, SpeakerEncoderConfig
 from omni_models.qwen3_tts.messages import EncoderInput, Voice
-from omni_models.qwen3_tts.mimi import Mimi, unused_tensors
+from omni_models.qwen3_tts.mimi import Mimi, MimiConfig, unused_tensors
 from omni_models.qwen3_tts.speaker import SpeakerEncoder
 
 
@@ -38,13 +38,25 @@ def load_encoder(config: Config, context: StageContext) -> VoiceEncoder:
     """Always in float32: a code is the nearest of 2048 entries to a residual, which rounding changes."""
     speaker = load_model(
         lambda: SpeakerEncoder(config.model.speaker_encoder_config),
-        Checkpoint(config.folder, "speaker_encoder."),
+        Checkpoint(
+            config.folder,
+            "speaker_encoder.",
+            section=("speaker_encoder_config",),
+            schema=SpeakerEncoderConfig,
+        ),
         context,
         torch.float32,
     )
     codec = load_model(
         lambda: Mimi(config.codec),
-        Checkpoint(config.codec_folder, "encoder.", unused_tensors(config.codec)),
+        Checkpoint(
+            config.folder,
+            "encoder.",
+            unused_tensors(config.codec),
+            CODEC_FOLDER,
+            section=("encoder_config",),
+            schema=MimiConfig,
+        ),
         context,
         torch.float32,
     )

@@ -47,4 +47,5 @@ class Talker(FrameTalker):
 
 
 def load_talker(config: Config, context: StageContext) -> Talker:
-    return load_model(lambda: Talker(config), Checkpoint(config.folder, "talker."), context)
+    checkpoint = Checkpoint(config.folder, "talker.", section=("talker_config",), schema=TalkerConfig)
+    return load_model(lambda: Talker(config), checkpoint, context)

@@ -10,7 +10,7 @@ from omni_core.weights import Checkpoint, load_model
 from omni_models.layers.decoder import parameter
 from omni_models.layers.streaming import Conv, WindowedDecoder
 from omni_models.layers.vocoder import FrameVocoder
-from omni_models.qwen3_tts.config import Config, VocoderConfig
+from omni_models.qwen3_tts.config import CODEC_FOLDER, Config, VocoderConfig
 
 GROUPS = ("rvq_first", "rvq_rest")
 
@@ -68,8 +68,9 @@ class Vocoder(FrameVocoder):
 
 def load_vocoder(config: Config, context: StageContext) -> Vocoder:
     # The quantizer's input projections serve training only.
+    unused = tuple(f"quantizer.{group}.input_proj." for group in GROUPS)
     checkpoint = Checkpoint(
-        config.codec_folder, "decoder.", tuple(f"quantizer.{g}.input_proj." for g in GROUPS)
+        config.folder, "decoder.", unused, CODEC_FOLDER, section=("decoder_config",), schema=VocoderConfig
     )
     codec = config.codec
     return load_model(lambda: Vocoder(codec.decoder_config, codec.output_sample_rate), checkpoint, context)

@@ -45,8 +45,9 @@ class LanguageModel(AutoregressiveModel):
 
 
 def load_language_model(config: Config, context: StageContext) -> LanguageModel:
-    # Some checkpoints store a tied head a second time.
-    checkpoint = Checkpoint(config.folder, unused=("lm_head.",))
     model = config.model
     assert isinstance(model, ModelConfig)
+    tied = {"lm_head.weight": "model.embed_tokens.weight"} if model.tie_word_embeddings else {}
+    # Some checkpoints store a tied head a second time.
+    checkpoint = Checkpoint(config.folder, unused=tuple(tied), tied=tied, schema=ModelConfig)
     return load_model(lambda: LanguageModel(model), checkpoint, context)

@@ -1,0 +1,141 @@
+"""Where a model's tensors lie in a checkpoint folder, and whether another folder describes the same model."""
+
+import hashlib
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+from safetensors import SafetensorError, safe_open
+
+from omni_core.errors import ConfigError
+from omni_core.hub import read_config
+
+__all__ = ["Checkpoint", "Shards"]
+
+_NO_EFFECT = re.compile(
+    r"_.*|architectures|transformers_version|(torch_)?dtype|use_cache|(bos|eos|pad)_token_id|interleaved"
+    r"|max_position_embeddings|output_\w+|.*(dropout|layerdrop|loss_coef|initializer_range|init_std)"
+)
+"""Settings that training or saving may change, and that no forward pass reads."""
+_ABSENT_IS_OFF = re.compile(r"(.*\.)?(rope_type|quantization_config\..*)")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """The tensors under `prefix` in the safetensors files of `folder / subfolder`."""
+
+    folder: str | Path
+    prefix: str = ""
+    unused: tuple[str, ...] = ()
+    """Beginnings of names (after `prefix`) that the model has no use for. Any other stray is an error."""
+    subfolder: str = ""
+    owner: str | None = None
+    """The stage whose tensors these are, if the one that loads them only holds a copy."""
+    tied: Mapping[str, str] = field(default_factory=dict)
+    """Whole names under which a trainer has a tensor a second time, each with the stored name."""
+    section: tuple[str, ...] = ()
+    """The keys that lead to the model's settings in config.json."""
+    schema: type | None = dict
+    """What the model reads of those settings. None if shapes say it all."""
+    fixed: tuple[str, ...] = ()
+    """Other files that the stage was built from, and that an update cannot change."""
+
+    def settings(self, root: str | Path) -> dict[str, Any]:
+        """What, beside its tensors, decides what the model in `root` computes."""
+        folder = Path(root, self.subfolder)
+        paths = (folder / name for name in self.fixed)
+        found: dict[str, Any] = {
+            p.name: hashlib.sha256(p.read_bytes()).hexdigest() for p in paths if p.is_file()
+        }
+        path = folder / "config.json"
+        if self.schema is None or not path.exists():
+            return found
+        config = read_config(path, dict)
+        try:
+            for key in self.section:
+                config = msgspec.convert(config.get(key) or {}, dict)
+            return found | _flatten(msgspec.to_builtins(msgspec.convert(config, self.schema)), "")
+        except msgspec.ValidationError as error:
+            raise ConfigError(f"{path} describes a model that this stage cannot run: {error}.") from None
+
+
+def first_change(old: dict[str, Any], new: dict[str, Any]) -> str | None:
+    """Of two results of `settings`. Transformers adds and drops defaults, so absence is seldom a change."""
+    for key in sorted(old.keys() | new.keys()):
+        if old.get(key) != new.get(key) and ((key in old and key in new) or _ABSENT_IS_OFF.fullmatch(key)):
+            return f"{key} is {new.get(key)!r:.80}, not {old.get(key)!r:.80}"
+    return None
+
+
+def _flatten(config: dict[str, Any], path: str) -> dict[str, Any]:
+    """By dotted name, and the same whichever version of Transformers wrote it."""
+    config = dict(config)
+    for group in ("rope_scaling", "rope_parameters"):
+        rope = {"rope_type" if k == "type" else k: v for k, v in (config.pop(group, None) or {}).items()}
+        config |= {key: value for key, value in rope.items() if value not in (None, "default", "mrope")}
+    if experts := config.pop("num_local_experts", None):
+        config["num_experts"] = experts
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        if isinstance(value, dict):
+            flat |= _flatten(value, f"{path}{key}.")
+        elif value is not None and not _NO_EFFECT.fullmatch(key):
+            flat[path + key] = value
+    return flat
+
+
+class Shards:
+    """The names in a folder's safetensors files, as the files were when this was made."""
+
+    def __init__(self, folder: Path, stamp: str | None = None) -> None:
+        """With the `stamp` of an earlier time, files that have changed since count as gone."""
+        self.folder = folder
+        self.stamp = stamp or _stamp(folder)
+        self.files: dict[str, Path] = {}
+        for path in sorted(folder.glob("model*.safetensors")) if self.is_intact else ():
+            with _opened(path) as file:
+                self.files |= dict.fromkeys(file.keys(), path)
+
+    @property
+    def is_intact(self) -> bool:
+        """A trainer may delete its checkpoint, or save the next one over it."""
+        return _stamp(self.folder) == self.stamp
+
+    def read(self, names: Collection[str]) -> Iterator[tuple[str, torch.Tensor]]:
+        """The tensors are mapped from their files, so they cost no reading until they are used."""
+        for path in sorted({self.files[name] for name in names}):
+            with _opened(path) as file:
+                for name in file.offset_keys():
+                    if name in names and self.files[name] == path:
+                        yield name, file.get_tensor(name)
+
+    def check_whole(self) -> None:
+        """Without one of its shards, a checkpoint could seem to hold nothing for a stage."""
+        index = self.folder / "model.safetensors.index.json"
+        if index.exists() and not (self.folder / "model.safetensors").exists():
+            for name, file in read_config(index, _Index).weight_map.items():
+                if name not in self.files:
+                    raise ConfigError(f"{self.folder} lacks {name}, which its index puts in {file}.")
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+def _stamp(folder: Path) -> str:
+    files = [(path.name, path.stat()) for path in sorted(folder.glob("model*.safetensors")) if path.exists()]
+    return hashlib.sha256(repr([(n, s.st_size, s.st_mtime_ns) for n, s in files]).encode()).hexdigest()
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, framework="pt") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise ConfigError(f"{path} is damaged ({error}). Download or save it again.") from error
