@@ -9,9 +9,9 @@ def test_the_alias_takes_the_same_options():
         assert connector.health()["pool_bytes"] == 4096
 
 
-@pytest.mark.parametrize("name", ["zmq", "nccl", "nixl", "NixlConnector", "MooncakeStoreConnector", ""])
+@pytest.mark.parametrize("name", ["YuanrongConnector", "MooncakeStoreConnector", ""])
 def test_a_name_without_an_implementation_is_refused(name):
-    with pytest.raises(ConnectorConfigError, match=f"{name!r}. Available: shm, SharedMemoryConnector"):
+    with pytest.raises(ConnectorConfigError, match=f"{name!r}. Available: shm, zmq, "):
         create_connector(name)
 
 

@@ -91,7 +91,7 @@ def test_a_killed_sender_leaves_nothing_and_is_named(shm):
 def test_a_receiver_killed_in_mid_read_blocks_nobody(shm):
     script = """
         from omni_connectors import codec
-        codec.decode = lambda *_: (say("reading"), input())
+        codec.decode = lambda *_, **__: (say("reading"), input())
         get(json.loads(input()))
     """
     metadata = shm.put("a", "b", "key", "data")[2]

@@ -16,8 +16,8 @@ from omni_connectors import (
     PeerError,
     codec,
     create_connector,
-    pool,
 )
+from omni_connectors import outbox as pool
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the pool needs memfd")
 
@@ -157,10 +157,10 @@ def test_cleanup_frees_one_requests_payloads(shm):
 def test_a_payload_overwritten_during_the_read_is_absent(shm, monkeypatch, successor):
     decode, later = codec.decode, []
 
-    def overtaken(fill, size):
+    def overtaken(*content, copy):
         shm.cleanup("key")
         later.append(put(shm, successor))
-        return decode(fill, size)
+        return decode(*content, copy=copy)
 
     metadata = put(shm, np.zeros(9))
     with monkeypatch.context() as patch:

@@ -1,8 +1,12 @@
 """Which ranges of a fixed buffer are free."""
 
 import bisect
+from typing import Annotated
+
+import msgspec
 
 ALIGNMENT = 64  # a cache line
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
 
 class Allocator:

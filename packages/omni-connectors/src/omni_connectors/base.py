@@ -1,9 +1,14 @@
 """The interface every transport has."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar, Self
 
+import numpy as np
+
 from omni_connectors import codec
+from omni_connectors.errors import ConnectorConfigError
 
 
 class OmniConnectorBase(ABC):
@@ -26,6 +31,32 @@ class OmniConnectorBase(ABC):
         self, from_stage: str, to_stage: str, get_key: str, metadata: dict[str, Any] | None = None
     ) -> tuple[Any, int] | None:
         """Take a payload and free its space: (a copy the caller owns, its bytes), or None if absent."""
+
+    @contextmanager
+    def borrow(
+        self,
+        from_stage: str,
+        to_stage: str,
+        key: str,
+        metadata: dict[str, Any] | None = None,
+        keep: bool = False,
+    ) -> Iterator[tuple[Any, int] | None]:
+        """As `get`, but the arrays may alias the transport's memory, and are valid until the block ends.
+
+        Leaving the block frees the payload, unless `keep` leaves it for other readers. It raises
+        `PayloadError` if the payload was withdrawn or expired meanwhile.
+        """
+        if keep:
+            raise ConnectorConfigError(
+                f"{type(self).__name__} cannot keep a payload for other readers: put it once for each"
+            )
+        yield self.get(from_stage, to_stage, key, metadata)
+
+    def discard(
+        self, from_stage: str, to_stage: str, key: str, metadata: dict[str, Any] | None = None
+    ) -> None:
+        """Free a payload that is not wanted. An absent one is left at that."""
+        self.get(from_stage, to_stage, key, metadata)
 
     @abstractmethod
     def cleanup(self, request_id: str) -> None:
@@ -50,9 +81,9 @@ class OmniConnectorBase(ABC):
     @staticmethod
     def serialize_obj(obj: Any) -> bytes:
         """A payload as one string of bytes."""
-        return b"".join(codec.encode(obj))
+        return b"".join(codec.encode(obj).parts)
 
     @staticmethod
     def deserialize_obj(data: bytes) -> Any:
         """The inverse of `serialize_obj`."""
-        return codec.decode_bytes(data)
+        return codec.decode(np.frombuffer(data, np.uint8), copy=True)

@@ -1,109 +1,154 @@
 """Payloads to bytes and back, without pickle.
 
 The layout is a header, a msgpack skeleton in which each array stands as its dtype and shape, then the
-arrays' bytes in the skeleton's order. Keeping those bytes out of the skeleton lets a transport copy each
-array once on either side.
+arrays' bytes in the skeleton's order, each aligned so that it can be used in place. A transport that reaches
+GPU memory has the CUDA tensors' bytes laid out apart, in the same way.
 """
 
 import functools
-import io
 import math
 import struct
 import sys
-from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
 from msgspec.msgpack import Ext
+from numpy.typing import NDArray
 
 from omni_connectors.errors import PayloadError
 
-_MAGIC = b"OMN1"
+Bytes = NDArray[np.uint8]
+
+_MAGIC, _ALIGNMENT = b"OMN2", 16
+_ALIGNMENTS = {_MAGIC: _ALIGNMENT, b"OMN1": 1}  # what `serialize_obj` once wrote may have been stored
 _HEADER = struct.Struct("<4sQ")  # magic, the skeleton's length
-_ARRAY, _SCALAR, _TENSOR = 77, 78, 79  # msgpack extension codes
+_ARRAY, _SCALAR, _TENSOR, _CUDA_TENSOR = 77, 78, 79, 80  # msgpack extension codes
 _PLAIN_KINDS = "biufcmMSU"  # the NumPy dtypes that hold no pointers and that `dtype.str` describes in full
 _ARRAY_TYPES = (np.ndarray, np.memmap)  # other subclasses, such as masked arrays, would lose what they add
 _BYTE = np.dtype(np.uint8)
+_PADDING = np.zeros(_ALIGNMENT, _BYTE)
 _pack = msgspec.msgpack.Encoder().encode
-_unpack_layout = msgspec.msgpack.Decoder(tuple[str, tuple[int, ...]]).decode
+_unpack_layout = msgspec.msgpack.Decoder(tuple[str, tuple[Annotated[int, msgspec.Meta(ge=0)], ...]]).decode
 
 
-def encode(data: Any) -> list[memoryview]:
-    """Flat byte views that join into the payload. They may alias `data`, so copy them before it changes."""
-    arrays: list[memoryview] = []
+class Encoded(NamedTuple):
+    """Flat runs of bytes that join into a payload. They may alias it, so copy them before it changes."""
+
+    parts: list[Any]
+    size: int
+    cuda_parts: list[Any]
+    cuda_size: int
+
+
+def encode(data: Any, *, cuda_apart: bool = False) -> Encoded:
+    arrays: list[Bytes] = []
+    tensors: list[Any] = []
 
     def set_aside(value: Any) -> Ext:
         if type(value) in _ARRAY_TYPES or isinstance(value, np.generic):
             array = np.asarray(value)
-            layout = _describe_array(
-                _ARRAY if type(value) in _ARRAY_TYPES else _SCALAR, array.dtype, array.shape
-            )
-            arrays.append(_array_bytes(array))
+            code = _ARRAY if type(value) in _ARRAY_TYPES else _SCALAR
+            layout = _describe_array(code, array.dtype, array.shape)
+            arrays.append(np.frombuffer(array.ravel(), _BYTE))
             return layout
         # A process that has not imported torch holds no tensors.
         if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-            arrays.append(_tensor_bytes(_dense_on_host(value)))
-            return Ext(_TENSOR, _pack((str(value.dtype).removeprefix("torch."), tuple(value.shape))))
+            content = _tensor_bytes(_dense(value))
+            if (
+                apart := cuda_apart and value.is_cuda and torch.version.cuda
+            ):  # ROCm's tensors are `is_cuda` too
+                tensors.append(content)
+            else:
+                arrays.append(content.cpu().numpy())
+            name = str(value.dtype).removeprefix("torch.")
+            return Ext(_CUDA_TENSOR if apart else _TENSOR, _pack((name, tuple(value.shape))))
         raise TypeError(f"{type(value).__name__} is not plain data, a struct, an array or a tensor")
 
     try:
         skeleton = msgspec.msgpack.encode(data, enc_hook=set_aside)
     except (TypeError, ValueError, OverflowError, RecursionError, msgspec.EncodeError) as error:
         raise PayloadError(f"Cannot send this payload: {error}") from error
-    return [memoryview(_HEADER.pack(_MAGIC, len(skeleton))), memoryview(skeleton), *arrays]
+    head = [memoryview(_HEADER.pack(_MAGIC, len(skeleton))), memoryview(skeleton)]
+    parts, size = _align(arrays, _HEADER.size + len(skeleton), _PADDING)
+    if not tensors:
+        return Encoded(head + parts, size, [], 0)
+    return Encoded(head + parts, size, *_align(tensors, 0, tensors[0].new_zeros(_ALIGNMENT)))
 
 
-def decode(fill: Callable[[memoryview], object], size: int) -> Any:
-    """Rebuild a payload of `size` bytes. `fill` writes the next bytes into the whole of the view it gets."""
-    left = size
-
-    def claim(count: int) -> int:
-        # Called before each allocation, so that a damaged length cannot exhaust memory.
-        nonlocal left
-        if not 0 <= count <= left:
-            raise ValueError(f"it declares {count} more bytes where {left} are left")
-        left -= count
-        return count
-
-    def read(count: int) -> bytearray:
-        content = bytearray(claim(count))
-        fill(memoryview(content))
-        return content
+def decode(content: Bytes, cuda: Any = None, *, copy: bool) -> Any:
+    """Rebuild a payload from its bytes and those laid apart. Without `copy`, its arrays are views of them."""
 
     def restore(code: int, layout: memoryview) -> Any:
-        if code == _TENSOR:
-            name, shape = _unpack_layout(layout)
-            torch = _import_torch()
-            tensor_dtype = vars(torch).get(name)
-            if not isinstance(tensor_dtype, torch.dtype):
-                raise ValueError(f"torch {torch.__version__} has no dtype {name!r}")
-            claim(math.prod(shape) * tensor_dtype.itemsize)
-            tensor = torch.empty(shape, dtype=tensor_dtype, device="cpu")
-            fill(_tensor_bytes(tensor))
-            return tensor
-        dtype, shape, count = _parse_array(code, bytes(layout))
-        claim(count)
-        array = np.empty(shape, dtype)
-        fill(_array_bytes(array))
-        return array[()] if code == _SCALAR else array
+        if code not in (_TENSOR, _CUDA_TENSOR):
+            dtype, shape, count = _parse_array(code, bytes(layout))
+            array = np.ndarray(shape, dtype, host.take(count, alignment))
+            return array.copy()[()] if code == _SCALAR else array.copy() if copy else array
+        name, shape = _unpack_layout(layout)
+        torch = import_torch()
+        kind = vars(torch).get(name)
+        if not isinstance(kind, torch.dtype) or name.startswith(("qint", "quint")):
+            raise ValueError(f"torch {torch.__version__} has no dense dtype {name!r}")
+        raw = (host if code == _TENSOR else device).take(math.prod(shape) * kind.itemsize, alignment)
+        if len(raw) and not copy:
+            return (torch.from_numpy(raw) if code == _TENSOR else raw).view(kind).view(shape)
+        tensor = torch.empty(shape, dtype=kind, device=raw.device)
+        (_tensor_bytes(tensor).numpy() if code == _TENSOR else _tensor_bytes(tensor))[:] = raw
+        return tensor
 
+    host, device = _Cursor(content), _Cursor(() if cuda is None else cuda)
     try:
-        magic, length = _HEADER.unpack(read(_HEADER.size))
-        if magic != _MAGIC:
+        magic, length = _HEADER.unpack(host.take(_HEADER.size, 1))
+        if not (alignment := _ALIGNMENTS.get(magic, 0)):
             raise ValueError("it does not start with a connector's header")
-        data = msgspec.msgpack.decode(read(length), ext_hook=restore)
-        if left:
+        # A copy, since a sender that withdraws the payload may write here while msgspec reads.
+        data = msgspec.msgpack.decode(host.take(length, 1).tobytes(), ext_hook=restore)
+        if left := host.left + device.left:
             raise ValueError(f"{left} bytes follow its end")
     except PayloadError:
         raise
-    except (ValueError, TypeError, OverflowError, SyntaxError, RuntimeError, msgspec.DecodeError) as error:
+    except (
+        *(ValueError, TypeError, AttributeError, OverflowError, SyntaxError, RuntimeError),
+        msgspec.DecodeError,
+    ) as error:
         raise PayloadError(f"The payload is truncated or was not written by a connector: {error}") from error
     return data
 
 
-def decode_bytes(content: bytes) -> Any:
-    return decode(io.BytesIO(content).readinto, len(content))
+def import_torch() -> Any:
+    try:
+        import torch
+    except ImportError as error:
+        raise PayloadError("The payload holds a torch tensor: install torch, or send NumPy arrays") from error
+    return torch
+
+
+class _Cursor:
+    def __init__(self, content: Any) -> None:
+        self._content, self._position = content, 0
+
+    @property
+    def left(self) -> int:
+        return len(self._content) - self._position
+
+    def take(self, count: int, alignment: int) -> Any:
+        # Called before each allocation, so that a damaged length cannot exhaust memory.
+        start = self._position + -self._position % alignment
+        if start + count > len(self._content):
+            raise ValueError(f"it declares {count} more bytes where {self.left} are left")
+        self._position = start + count
+        return self._content[start : self._position]
+
+
+def _align(runs: list[Any], size: int, padding: Any) -> tuple[list[Any], int]:
+    """`runs` with padding before each, and the size once they follow `size` bytes."""
+    parts = []
+    for run in runs:
+        if gap := -size % _ALIGNMENT:
+            parts.append(padding[:gap])
+        parts.append(run)
+        size += gap + len(run)
+    return parts, size
 
 
 # A stream repeats a few layouts, and working one out costs more than copying a small array.
@@ -124,12 +169,7 @@ def _parse_array(code: int, layout: bytes) -> tuple[np.dtype[Any], tuple[int, ..
     return dtype, shape, math.prod(shape) * dtype.itemsize
 
 
-def _array_bytes(array: np.ndarray[Any, Any]) -> memoryview:
-    """The array's own memory if it is C-contiguous, else a copy in that order."""
-    return np.frombuffer(array.ravel(), _BYTE).data
-
-
-def _dense_on_host(tensor: Any) -> Any:
+def _dense(tensor: Any) -> Any:
     torch = sys.modules["torch"]
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested or tensor.is_meta:
         raise TypeError("sparse, nested, quantized and meta tensors are not supported; send a dense one")
@@ -137,18 +177,10 @@ def _dense_on_host(tensor: Any) -> Any:
     # torch has no copy kernel for some of its one- and two-byte dtypes.
     if tensor.itemsize <= 2:
         tensor = tensor.view(torch.uint8 if tensor.itemsize == 1 else torch.int16)
-    return tensor.contiguous().cpu()
+    return tensor.contiguous()
 
 
-def _tensor_bytes(tensor: Any) -> memoryview:
-    """The memory of a contiguous CPU tensor."""
+def _tensor_bytes(tensor: Any) -> Any:
+    """The memory of a contiguous tensor."""
     # Not `reshape`: a tensor of one element counts as contiguous at any stride, which `view` then refuses.
-    return tensor.as_strided((tensor.numel(),), (1,)).view(sys.modules["torch"].uint8).numpy().data
-
-
-def _import_torch() -> Any:
-    try:
-        import torch
-    except ImportError as error:
-        raise PayloadError("The payload holds a torch tensor: install torch, or send NumPy arrays") from error
-    return torch
+    return tensor.as_strided((tensor.numel(),), (1,)).view(sys.modules["torch"].uint8)

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from importlib.metadata import entry_points
 from typing import Any, ClassVar
 
 from omni_connectors.base import OmniConnectorBase
 from omni_connectors.errors import ConnectorConfigError
 from omni_connectors.shm import SharedMemoryConnector
+from omni_connectors.zeromq import ZmqConnector
 
 _Constructor = Callable[[dict[str, Any]], OmniConnectorBase]
+_GROUP = "omni.connectors"
 
 
 @dataclass
@@ -24,6 +27,7 @@ class OmniConnectorFactory:
 
     _constructors: ClassVar[dict[str, _Constructor]] = {
         "shm": SharedMemoryConnector,
+        "zmq": ZmqConnector,
         "SharedMemoryConnector": SharedMemoryConnector,
     }
 
@@ -36,14 +40,23 @@ class OmniConnectorFactory:
 
     @classmethod
     def create_connector(cls, spec: ConnectorSpec) -> OmniConnectorBase:
-        if spec.name not in cls._constructors:
-            available = ", ".join(cls.list_registered_connectors())
-            raise ConnectorConfigError(f"There is no connector named {spec.name!r}. Available: {available}.")
-        return cls._constructors[spec.name](dict(spec.extra))
+        if spec.name in cls._constructors:
+            return cls._constructors[spec.name](dict(spec.extra))
+        for entry in entry_points(group=_GROUP, name=spec.name):
+            try:
+                constructor: _Constructor = entry.load()
+            except (ImportError, AttributeError) as error:
+                raise ConnectorConfigError(
+                    f"The connector {spec.name!r} ({entry.value}) cannot be loaded: {error}"
+                ) from error
+            return constructor(dict(spec.extra))
+        available = ", ".join(cls.list_registered_connectors())
+        raise ConnectorConfigError(f"There is no connector named {spec.name!r}. Available: {available}.")
 
     @classmethod
     def list_registered_connectors(cls) -> list[str]:
-        return list(cls._constructors)
+        """Ours, those registered, and those that installed packages offer."""
+        return [*cls._constructors, *sorted(entry_points(group=_GROUP).names - set(cls._constructors))]
 
 
 def create_connector(name: str, **options: Any) -> OmniConnectorBase:
