@@ -1,11 +1,11 @@
 """`omni` as a real process, and sound to send it."""
 
-import asyncio
 import base64
 import io
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -109,26 +109,49 @@ def launched(folder, *arguments, port=0):
 
 
 @contextmanager
-def attached(omni, name, folder=None):
-    """An HTTP client of a server on a thread, for an engine that the test can also call directly."""
-    import uvicorn
+def hosted(drain, drain_timeout=25, stall_timeout=60):
+    """The server of a `Drain` on a thread, with its `port` and `thread`."""
+    import uvloop
 
+    from omni_entrypoints.server.drain import Server
+
+    server = Server(drain, drain_timeout, stall_timeout)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        server.port = listener.getsockname()[1]
+        server.thread = threading.Thread(target=uvloop.run, args=[server.serve([listener])], daemon=True)
+        server.thread.start()
+        try:
+            yield server
+        finally:
+            server.handle_exit(signal.SIGINT, None)
+            server.thread.join(10)
+
+
+@contextmanager
+def attached(omni, name, folder=None, **settings):
+    """An HTTP client of a server on a thread, for an engine that the test can also call directly."""
     from omni_entrypoints.media.sources import Access
     from omni_entrypoints.server.app import build_app
     from omni_entrypoints.server.settings import Settings
 
-    app = build_app(omni._engine, Settings(model=name, names=(name,), access=Access(folder)))
-    server = uvicorn.Server(uvicorn.Config(app, ws="none", lifespan="off", log_config=None))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        thread = threading.Thread(target=asyncio.run, args=[server.serve([listener])], daemon=True)
-        thread.start()
-        try:
-            with httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
-                yield client
-        finally:
-            server.should_exit = True
-            thread.join(10)
+    app = build_app(omni._engine, Settings(model=name, names=(name,), access=Access(folder), **settings))
+    with (
+        hosted(app) as server,
+        httpx.Client(base_url=f"http://127.0.0.1:{server.port}", timeout=120, trust_env=False) as client,
+    ):
+        yield client
+
+
+def posted(port, path, body=b"", length=None):
+    """A socket that has sent a request, and takes in little of a reply that is not read."""
+    body = body if isinstance(body, bytes) else json.dumps(body).encode()
+    client = socket.socket()
+    client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    client.settimeout(60)
+    client.connect(("127.0.0.1", port))
+    head = f"POST {path} HTTP/1.1\r\nhost: test\r\ncontent-length: {length or len(body)}\r\n\r\n"
+    client.sendall(head.encode() + body)
+    return client
 
 
 def events(response):

@@ -3,6 +3,7 @@ import io
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from ipaddress import IPv4Address
 from itertools import pairwise
 
 import av
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 from omni_core import InvalidRequestError
 from omni_entrypoints.audio.encode import ENCODERS
 from omni_entrypoints.media import sources
+from omni_entrypoints.media.addresses import is_public
 from omni_entrypoints.media.sources import Access, load_clip
 from serving import data_url, read_wav, tones, wav_bytes
 
@@ -92,11 +94,27 @@ def test_thirty_seconds_pass_and_one_sample_more_does_not():
     assert "30 s" in refusal((longer, 8000))
 
 
-def test_a_long_clip_is_not_read_to_its_end():
-    file = io.BytesIO(wav_bytes(tones(600, 8000), 8000))
-    with pytest.raises(ValueError, match="30 s"):
+def test_a_long_clip_is_refused_by_its_header():
+    assert "it lasts 600 s, longer than the limit of 30 s" in refusal(wav_bytes(tones(600, 8000), 8000))
+
+
+def test_a_long_clip_whose_header_lies_is_not_read_to_its_end():
+    flac = written(tones(600, 8000, 2), 8000, "flac", "flac")
+    file = io.BytesIO(flac[:22] + (8000).to_bytes(4) + flac[26:])
+    with av.open(file) as container:
+        assert container.duration == av.time_base
+    file.seek(0)
+    with pytest.raises(ValueError, match="it is longer than the limit of 30 s"):
         sources.decode(file, 30)
-    assert file.tell() < len(file.getvalue()) / 10
+    assert file.tell() < len(flac) / 5
+
+
+def test_a_guessed_length_refuses_nothing():
+    loud = np.random.default_rng(0).integers(-9000, 9000, (10 * 16000, 2), np.int16)
+    aac = written(np.concatenate([np.zeros((15 * 16000, 2), np.int16), loud]), 16000, "adts", "aac")
+    with av.open(io.BytesIO(aac)) as container:
+        assert container.duration > 60 * av.time_base
+    assert load(aac).seconds == pytest.approx(25, abs=0.2)
 
 
 @pytest.mark.parametrize(
@@ -175,7 +193,7 @@ def site():
 
 def test_downloads_have_limits(site, monkeypatch):
     url, _ = site
-    assert load(f"{url}/moved", Access()).seconds == 1
+    assert load(f"{url}/moved", Access(private=True)).seconds == 1
     assert "404" in refusal(f"{url}/missing")
     assert "24 MiB" in refusal(f"{url}/huge")
     monkeypatch.setattr(sources, "DOWNLOAD_SECONDS", 0.1)
@@ -188,6 +206,41 @@ def test_allowed_domains_hold_for_redirects_too(site):
     assert "--allowed-media-domains" in refusal(f"{url}/moved", Access(domains=("127.0.0.1",)))
     assert paths == ["/moved"]
     assert load(f"{url}/clip", Access(domains=("127.0.0.1",))).seconds == 1
+
+
+def test_a_remote_caller_cannot_reach_loopback_however_it_is_spelt(site):
+    url, paths = site
+    for host in ("127.0.0.1", "localhost", "[::ffff:127.0.0.1]", "0x7f000001", "someone@127.0.0.1"):
+        assert "--allow-private-media" in refusal(url.replace("127.0.0.1", host), Access())
+    for host in ("2130706433", "127.1", "0177.0.0.1"):
+        refusal(url.replace("127.0.0.1", host), Access())
+    assert not paths
+    assert load(url).seconds == load(url, Access(private=True)).seconds == 1
+
+
+def test_the_address_is_checked_again_for_a_redirect(site, monkeypatch):
+    """The site passes for public once, as would a name whose second lookup gives a private address."""
+    url, paths = site
+    answers = iter([True])
+    monkeypatch.setattr(sources, "is_public", lambda address: next(answers, False))
+    assert "not public" in refusal(f"{url}/moved", Access())
+    assert paths == ["/moved"]
+
+
+def test_which_addresses_are_public():
+    """A pure function: nothing is sent to any of these."""
+    inside = "0.0.0.0 10.0.0.1 100.64.0.1 127.9.9.9 169.254.0.1 172.16.0.1 192.0.0.9 192.168.0.1 198.18.0.1"
+    inside += " 203.0.113.1 224.0.0.1 240.0.0.1 255.255.255.255"
+
+    def wrapped(address):
+        digits = IPv4Address(address).packed.hex(":", 2)
+        return [address, f"::ffff:{address}", f"64:ff9b::{address}", f"2002:{digits}::1"]
+
+    six = ":: ::1 ::127.0.0.1 fe80::1%lo fec0::1 fd00::1 ff0e::1 2001::1 2001:db8::1 64:ff9b:1::1"
+    odd = ["", "localhost", "2130706433", "127.1", "0177.0.0.1", "0x7f.0.0.1", "010.8.8.8"]
+    private = [*(form for address in inside.split() for form in wrapped(address)), *six.split(), *odd]
+    assert not list(filter(is_public, private))
+    assert all(map(is_public, [*wrapped("172.32.0.1"), *wrapped("11.0.0.1"), "2600::1"]))
 
 
 @quick

@@ -1,9 +1,11 @@
 import asyncio
+import io
 import struct
 import threading
 import zlib
 from fractions import Fraction
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -136,6 +138,20 @@ def test_frames_in_memory_are_all_kept():
 def test_bad_media_are_refused_by_name(kind, make, cause):
     with pytest.raises(InvalidRequestError, match=rf"Cannot use multi_modal_data\.{kind}\[0\]: .*{cause}"):
         load(kind, [make()])
+
+
+def test_a_video_whose_header_lies_is_refused_while_it_is_decoded():
+    small, large = (
+        video_bytes(n, 1, height=h, width=w, format="h264") for n, h, w in [(60, 32, 32), (1, 2400, 4096)]
+    )
+    with pytest.raises(InvalidRequestError, match="4096x2400"):
+        load("video", small + large)
+    long = video_bytes(130, 1, format="matroska")
+    short = long.replace(struct.pack(">d", 130_000), struct.pack(">d", 1000))
+    with av.open(io.BytesIO(short)) as container:
+        assert container.duration == av.time_base
+    with pytest.raises(InvalidRequestError, match="limit of 120 s"):
+        load("video", short, mm_processor_kwargs={"fps": 1})
 
 
 def test_too_many_items_are_refused_before_any_is_read():

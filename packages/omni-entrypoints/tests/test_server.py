@@ -138,6 +138,7 @@ BAD_FIELDS = [
     ("instructions", "a" * 501, "500"),
     ("ref_audio", "data:audio/wav;base64,AAAA", "not readable audio"),
     ("ref_audio", "file:///clip.wav", "--allowed-local-media-path"),
+    ("ref_audio", "{url}/health", "--allow-private-media"),
     ("response_format", "flac", "wav, pcm, mp3"),
     ("speed", 2, "must be 1"),
     ("sample_rate", 8000, "24000"),
@@ -159,6 +160,7 @@ def test_h5_bad_input_gets_a_400_that_names_it_while_other_requests_go_on(server
         heard = pool.submit(neighbour.read)
         for transport in (None, "audio", "sse"):
             for field, value, cause in BAD_FIELDS:
+                value = value.format(url=server.url) if field == "ref_audio" else value
                 details = error(server.speak({"input": "Hi.", "stream_format": transport, field: value}), 400)
                 assert (details["param"], details["type"]) == (field, "invalid_request_error")
                 assert cause in details["message"] and len(details["message"]) < 1000
@@ -179,6 +181,12 @@ def test_h5_bad_input_gets_a_400_that_names_it_while_other_requests_go_on(server
 )
 def test_a_malformed_body_gets_a_400(server, body):
     assert "body" in error(server.http.post("/v1/audio/speech", content=body), 400)["message"]
+
+
+def test_json_has_limits_of_depth_and_of_number(server):
+    for value, limit in ((b"[" * 100_000, "64 levels"), (b"[" + b"[]," * 300_000, "262,144")):
+        response = server.http.post("/tokenize", content=b'{"mm_processor_kwargs": {"a": ' + value)
+        assert limit in error(response, 400)["message"]
 
 
 def test_a_body_may_begin_with_a_bom(server):

@@ -13,7 +13,7 @@ from omni_entrypoints.media.loader import Item
 MAX_MESSAGES = 4096
 MAX_PARTS = 1024
 MAX_DEPTH = 64
-"""Of JSON that goes into a chat template."""
+"""Of the JSON in any field. Templates and encoders walk it by recursion."""
 
 
 class _Strict(msgspec.Struct, forbid_unknown_fields=True):
@@ -124,9 +124,9 @@ def check_depth(value: object, field: str) -> None:
             for item in level
             if isinstance(item, dict | list)
         ]
-        level = [item for nest in nests for item in nest]
-    if level:
-        raise InvalidRequestError(f"{field} is nested over {MAX_DEPTH} levels deep.", field)
+        if not (level := [item for nest in nests for item in nest]):
+            return
+    raise InvalidRequestError(f"{field} is nested over {MAX_DEPTH} levels deep.", field)
 
 
 def _piece(part: _Part, field: str) -> str | Item:

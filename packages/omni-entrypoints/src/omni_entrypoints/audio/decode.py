@@ -10,22 +10,38 @@ from omni_core.request import Clip
 RATES = range(4_000, 384_001)
 MAX_CHANNELS = 16
 DECODE_SECONDS = 20
+SLACK = 0.5
+"""Seconds. Containers round a length up, and encoders pad the sound."""
+GUESSED = ("mp3", "aac")
+"""Formats whose length FFmpeg may guess from the first frames' bit rate, several times too high."""
 SEALED = {"protocol_whitelist": "none"}
 """A playlist is a container too, and would have FFmpeg open the files and URLs it names."""
+BOUNDED = {"max_pixels": str(20_000_000)}
+"""For a video track: opening a file may decode a frame, and its header may understate the size."""
 
 
 def decode(file: BinaryIO, max_seconds: float) -> Clip:
-    """Read the first audio track of any container, and stop as soon as it proves too long."""
+    """Read the first audio track of any container, unless its header or its samples prove it too long."""
     import av
 
     deadline = time.monotonic() + DECODE_SECONDS
     pieces, count, rate = [], 0, 0
     try:
-        with av.open(file, "r", container_options=SEALED, metadata_errors="ignore") as container:
+        with av.open(
+            file, "r", options=BOUNDED, container_options=SEALED, metadata_errors="ignore"
+        ) as container:
             if not container.streams.audio:
                 raise ValueError("it has no audio track")
+            stream = container.streams.audio[0]
+            stated = (stream.duration or 0) * (stream.time_base or 0) or (
+                container.duration or 0
+            ) / av.time_base
+            if stated > max_seconds + SLACK and container.format.name not in GUESSED:
+                raise ValueError(
+                    f"it lasts {float(stated):.0f} s, longer than the limit of {max_seconds:g} s"
+                )
             to_float = av.AudioResampler(format="flt")
-            for packet in container.demux(container.streams.audio[0]):
+            for packet in container.demux(stream):
                 if time.monotonic() > deadline:
                     raise ValueError(f"decoding it took over {DECODE_SECONDS} s")
                 for frame in packet.decode():

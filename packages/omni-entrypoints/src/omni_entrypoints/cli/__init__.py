@@ -1,6 +1,7 @@
 """The `omni` command. What is slow to import is imported by the command that needs it."""
 
 import logging
+import math
 import signal
 import sys
 from pathlib import Path
@@ -121,8 +122,15 @@ def serve(
         Path | None, Option(exists=True, file_okay=False, help="The folder that file:// URLs may name.")
     ] = None,
     allowed_media_domains: Annotated[
-        list[str] | None, Option(help="The only hosts that media URLs may name. Repeat it, or use commas.")
+        list[str] | None,
+        Option(help="The only hosts that media URLs may name, private or not. Repeat it, or use commas."),
     ] = None,
+    allow_private_media: Annotated[
+        bool, Option("--allow-private-media", help="Let media URLs reach private and loopback addresses.")
+    ] = False,
+    drain_timeout: Annotated[
+        float, Option(min=0, help="Seconds that SIGTERM leaves requests in flight to finish.")
+    ] = 25,
     speech_stream_default: Annotated[
         Literal["sse", "audio"], Option(help="What `stream: true` means without a stream_format.")
     ] = "sse",
@@ -152,15 +160,19 @@ def serve(
     # An unset shell variable must not leave the server open.
     if "" in (*(api_key or ()), *domains):
         raise ConfigError("--api-key and --allowed-media-domains must not be empty.")
+    if not math.isfinite(drain_timeout):
+        raise ConfigError("--drain-timeout must be a finite number of seconds.")
     if tool_call_parser not in (None, "hermes"):
         raise ConfigError(f"Unknown --tool-call-parser {tool_call_parser!r:.80}. The only one is hermes.")
     if disable_log_stats:
         keywords["log_stats"] = False
+    folder = allowed_local_media_path and allowed_local_media_path.resolve()
     settings = Settings(
         model=model,
         names=tuple(served_model_name or [model]),
         api_keys=tuple(api_key or ()),
-        access=Access(allowed_local_media_path and allowed_local_media_path.resolve(), domains),
+        access=Access(folder, domains, allow_private_media),
+        drain_timeout=drain_timeout,
         stream_default=speech_stream_default,
         needs_tools=enable_auto_tool_choice or tool_call_parser is not None,
     )

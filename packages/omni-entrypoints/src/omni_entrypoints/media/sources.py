@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import os
+import socket
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from urllib.parse import unquote, urlsplit
 from omni_core import InvalidRequestError
 from omni_core.request import Clip
 from omni_entrypoints.audio.decode import decode, from_array
+from omni_entrypoints.media.addresses import is_public
 
 T = TypeVar("T")
 
@@ -36,7 +38,9 @@ class Access:
     folder: Path | None = None
     """Resolved. `file://` URLs must lie under it."""
     domains: tuple[str, ...] = ()
-    """In lower case. Empty allows every host."""
+    """In lower case: the only hosts, wherever they are. Empty allows every host with a public address."""
+    private: bool = False
+    """Whether other addresses are allowed too."""
 
 
 async def load(
@@ -49,7 +53,7 @@ async def load(
     """`access` is None for a caller in this process, who may name any file."""
     try:
         if isinstance(source, str) and source[:8].lower().startswith(("http://", "https://")):
-            source = await _download(source, access.domains if access else ())
+            source = await _download(source, access or Access(private=True))
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(_decoders, _read, source, access, from_file, from_object)
     except (ValueError, TypeError, RuntimeError, OSError) as error:
@@ -110,7 +114,7 @@ def _file(url: str, access: Access | None) -> Path:
     return path
 
 
-async def _download(url: str, domains: tuple[str, ...]) -> bytes:
+async def _download(url: str, access: Access) -> bytes:
     await asyncio.to_thread(import_module, "aiohttp")  # The first import would hold up the loop.
     import aiohttp
 
@@ -118,25 +122,40 @@ async def _download(url: str, domains: tuple[str, ...]) -> bytes:
         request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
     ) -> aiohttp.ClientResponse:
         """Runs for each redirect too."""
-        if domains and request.url.host not in domains:
+        if access.domains and request.url.host not in access.domains:
             raise ValueError(f"{request.url.host!r} is not among the server's --allowed-media-domains")
         return await send(request)
 
+    def open_socket(target: aiohttp.AddrInfoType) -> socket.socket:
+        """Sees the very address that is connected to, after every lookup and redirect."""
+        family, kind, protocol, _, address = target
+        if not (access.private or access.domains or is_public(str(address[0]))):
+            refused.append(address)
+            raise PermissionError  # The host's other addresses are still tried.
+        return socket.socket(family, kind, protocol)
+
     data = bytearray()
+    refused: list[object] = []
+    connector = aiohttp.TCPConnector(socket_factory=open_socket)
     try:
         async with (
             asyncio.timeout(DOWNLOAD_SECONDS),
-            aiohttp.ClientSession(middlewares=[guard]) as session,
+            aiohttp.ClientSession(connector=connector, middlewares=[guard]) as session,
             session.get(url, max_redirects=5) as response,
         ):
             if response.status != 200:
                 raise ValueError(f"its URL answered with status {response.status}")
             async for piece in response.content.iter_any():
                 data += piece
-                if len(data) > MAX_BYTES:
+                if max(len(data), response.content_length or 0) > MAX_BYTES:
                     raise ValueError(f"it is over the limit of {MAX_BYTES >> 20} MiB")
     except TimeoutError:
         raise ValueError(f"downloading it took over {DOWNLOAD_SECONDS} s") from None
     except aiohttp.ClientError as error:
+        if refused:
+            raise ValueError(
+                "its URL leads to an address that is not public. Send a data URL, or start the server with "
+                "the host in --allowed-media-domains, or with --allow-private-media"
+            ) from None
         raise ValueError(f"it could not be downloaded ({type(error).__name__})") from None
     return bytes(data)

@@ -9,6 +9,7 @@ import numpy as np
 
 from omni_core.request import Video
 from omni_entrypoints.audio import decode as audio
+from omni_entrypoints.audio.decode import BOUNDED, SEALED, SLACK
 from omni_entrypoints.media import image
 
 if TYPE_CHECKING:
@@ -22,8 +23,6 @@ MAX_PIXELS = 4096 * 2304
 KEPT_PIXELS = 1280 * 720
 """A file's larger frames are scaled down to this area, which bounds the memory that a video takes."""
 DECODE_SECONDS = 60
-SLACK = 0.5
-"""Seconds. Containers round a length up, and encoders pad the sound."""
 _TOO_LONG = f"it is longer than the limit of {MAX_SECONDS} s"
 
 
@@ -33,7 +32,9 @@ def decode(file: BinaryIO, fps: Any = FPS) -> Video:
 
     _check_rate(fps)
     try:
-        with av.open(file, "r", container_options=audio.SEALED, metadata_errors="ignore") as container:
+        with av.open(
+            file, "r", options=BOUNDED, container_options=SEALED, metadata_errors="ignore"
+        ) as container:
             if not container.streams.video:
                 raise ValueError("it has no video track")
             if (container.duration or 0) > (MAX_SECONDS + SLACK) * av.time_base:
@@ -49,7 +50,10 @@ def decode(file: BinaryIO, fps: Any = FPS) -> Video:
                     turns = round(frame.rotation / 90)
                 frames.append(np.rot90(frame.reformat(width, height, "rgb24").to_ndarray(), turns))
     except av.FFmpegError as error:
-        raise ValueError(f"it is not a readable video ({error.strerror}); try MP4 or WebM") from None
+        raise ValueError(
+            f"it is not a readable video ({error.strerror}); try MP4 or WebM, with frames of up to "
+            f"{MAX_PIXELS:,} pixels"
+        ) from None
     file.seek(0)
     sound = audio.decode(file, MAX_SECONDS + SLACK) if has_sound else None
     return Video(np.ascontiguousarray(np.stack(frames)), float(fps), sound)
@@ -61,7 +65,7 @@ def _sampled(container: "InputContainer", fps: float) -> Iterator["VideoFrame"]:
     if stream.codec_context is None:
         raise ValueError("its codec is unknown; try H.264 or VP9")
     _check_size(stream.codec_context.width, stream.codec_context.height)
-    stream.codec_context.options = {"max_pixels": str(2 * MAX_PIXELS)}  # The header may understate it.
+    stream.codec_context.options = dict(BOUNDED)
     deadline = time.monotonic() + DECODE_SECONDS
     period = 1 / float(stream.guessed_rate or 25)
     shown, ticks, start, moment = None, 0, 0.0, 0.0
@@ -69,6 +73,7 @@ def _sampled(container: "InputContainer", fps: float) -> Iterator["VideoFrame"]:
         if time.monotonic() > deadline:
             raise ValueError(f"decoding it took over {DECODE_SECONDS} s")
         for frame in packet.decode():
+            _check_size(frame.width, frame.height)
             if shown is None:
                 start = frame.time or 0.0
             else:

@@ -13,16 +13,18 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.server.chat import chat
 from omni_entrypoints.server.completions import completions
+from omni_entrypoints.server.drain import Drain
 from omni_entrypoints.server.errors import HttpError, error_response
-from omni_entrypoints.server.exchange import Exchange
+from omni_entrypoints.server.exchange import Exchange, Room
 from omni_entrypoints.server.settings import Settings
 from omni_entrypoints.server.speech import SpeechRoute
 from omni_entrypoints.server.tokens import detokenize, tokenize
 from omni_entrypoints.server.transcriptions import transcriptions
 
 
-def build_app(engine: AsyncOmni, settings: Settings) -> ASGIApp:
+def build_app(engine: AsyncOmni, settings: Settings) -> Drain:
     app = FastAPI(openapi_url=None)
+    drain = Drain(_require_key(app, settings.api_keys) if settings.api_keys else app, ["/health"])
     created = int(time.time())
     handlers: dict[str, Any] = {
         "/v1/audio/speech": SpeechRoute(engine, settings),
@@ -32,8 +34,9 @@ def build_app(engine: AsyncOmni, settings: Settings) -> ASGIApp:
         "/tokenize": partial(tokenize, engine, settings),
         "/detokenize": partial(detokenize, engine, settings),
     }
+    room = Room(engine._orchestrator.deployment.max_num_requests)
     for path, handler in handlers.items():
-        exchange: Any = Exchange(handler, engine._orchestrator.deployment.stall_timeout)
+        exchange: Any = Exchange(handler, room)
         app.add_route(path, exchange, methods=["POST"])
     routes = f"POST {', '.join(handlers)}; GET /v1/models, /health"
 
@@ -50,7 +53,7 @@ def build_app(engine: AsyncOmni, settings: Settings) -> ASGIApp:
 
     @app.get("/health")
     async def health() -> Response:
-        if engine.is_running:
+        if engine.is_running and not drain.begun:
             return JSONResponse({"status": "healthy"})
         return JSONResponse({"status": "unhealthy"}, 503)
 
@@ -65,7 +68,7 @@ def build_app(engine: AsyncOmni, settings: Settings) -> ASGIApp:
     async def unexpected(request: Request, error: Exception) -> Response:
         return error_response(HttpError(500, "Internal error. The server's log has the cause."))
 
-    return _require_key(app, settings.api_keys) if settings.api_keys else app
+    return drain
 
 
 def _require_key(app: ASGIApp, keys: tuple[str, ...]) -> ASGIApp:

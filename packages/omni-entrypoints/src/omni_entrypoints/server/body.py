@@ -9,27 +9,40 @@ from typing import TypeVar
 import msgspec
 
 from omni_core import InvalidRequestError
+from omni_entrypoints.conversation import MAX_DEPTH, check_depth
 from omni_entrypoints.server.errors import HttpError
 from omni_entrypoints.server.settings import Settings
 
 T = TypeVar("T", bound=msgspec.Struct)
 SMALL_BYTES = 1 << 16
+MAX_BRACKETS = 1 << 18
+"""Millions of empty lists fit in a body, and building them would hold up every stream for seconds."""
 
 
 def decode(data: bytes, kind: type[T], unlisted: Sequence[str] = ()) -> T:
     """The error for an unknown field lists the others, but for `unlisted`."""
+    if data.count(b"[") + data.count(b"{") > MAX_BRACKETS:
+        raise InvalidRequestError(f"The body has over {MAX_BRACKETS:,} opening brackets. Send less at once.")
     try:
-        return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=kind)
+        body = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=kind)
     except msgspec.ValidationError as error:
-        cause = f"{error!s:.300}"
-    except (ValueError, RecursionError) as error:
+        raise _misfit(f"{error!s:.300}", [f for f in kind.__struct_fields__ if f not in unlisted]) from None
+    except RecursionError:
+        raise InvalidRequestError(f"The body is nested over {MAX_DEPTH} levels deep.") from None
+    except ValueError as error:
         raise InvalidRequestError(f"The body must be JSON in UTF-8: {error!s:.300}.") from None
+    for name in kind.__struct_fields__:
+        check_depth(getattr(body, name), name)
+    return body
+
+
+def _misfit(cause: str, fields: Sequence[str]) -> InvalidRequestError:
     # msgspec gives the field only inside its message.
     match = re.search(r"at `\$\.(\w+)", cause) or re.search(r"field `(\w+)`", cause)
     message = f"Bad request body: {cause.replace('`$.', '`')}."
     if "unknown field" in cause and " - at " not in cause:
-        message += f" The fields are {', '.join(f for f in kind.__struct_fields__ if f not in unlisted)}."
-    raise InvalidRequestError(message, match[1] if match else None)
+        message += f" The fields are {', '.join(fields)}."
+    return InvalidRequestError(message, match[1] if match else None)
 
 
 async def read(data: bytes, kind: type[T]) -> T:

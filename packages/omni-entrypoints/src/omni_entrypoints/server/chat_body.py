@@ -9,7 +9,7 @@ from omni_core import InvalidRequestError
 from omni_core.request import Modality, Request
 from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.audio.encode import ENCODERS, Encoder
-from omni_entrypoints.conversation import Turns, check_depth, to_messages
+from omni_entrypoints.conversation import Turns, to_messages
 from omni_entrypoints.media.sources import Access
 from omni_entrypoints.prompts import speaker
 from omni_entrypoints.server.body import require
@@ -118,4 +118,3 @@ def check_tools(tools: list[dict[str, Any]], engine: AsyncOmni) -> None:
             raise InvalidRequestError(
                 f'{field} must look like {{"type": "function", "function": {{"name": ...}}}}.', field
             )
-        check_depth(tool, field)

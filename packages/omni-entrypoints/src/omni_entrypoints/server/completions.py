@@ -39,7 +39,7 @@ async def completions(engine: AsyncOmni, settings: Settings, data: bytes, reply:
     limit = DEFAULT_TOKENS if body.max_tokens is None else body.max_tokens
     sampling = body.sampling(engine, max_tokens=limit, logprobs=body.logprobs)
     spell = None if body.logprobs is None else await engine._speller()
-    prompts = await _prompts(body, engine)
+    prompts = await _prompts(body, engine, reply)
     head = {"id": f"cmpl-{uuid.uuid4().hex}", "object": "text_completion", "created": int(time.time())}
     with ExitStack() as stack:
         calls = [stack.enter_context(engine._call()) for _ in prompts]
@@ -52,7 +52,7 @@ async def completions(engine: AsyncOmni, settings: Settings, data: bytes, reply:
             await send_json(reply, await writer.whole())
 
 
-async def _prompts(body: CompletionBody, engine: AsyncOmni) -> list[list[int]]:
+async def _prompts(body: CompletionBody, engine: AsyncOmni, reply: Reply) -> list[list[int]]:
     """Ids, so that no model takes a text for a question to put in its chat template."""
     given = [body.prompt] if isinstance(body.prompt, str) else body.prompt
     ids = [item for item in given if isinstance(item, int)]
@@ -67,6 +67,7 @@ async def _prompts(body: CompletionBody, engine: AsyncOmni) -> list[list[int]]:
             ("best_of", body.best_of in (None, 1), "must be 1"),
         ]
     )
+    reply.claim(len(prompts) or 1)
     special = body.add_special_tokens is not False
     return [await encode(engine, p, special) if isinstance(p, str) else p for p in prompts or [ids]]
 

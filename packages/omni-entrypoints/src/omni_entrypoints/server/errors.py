@@ -8,6 +8,9 @@ from fastapi import Response
 
 from omni_core import OmniError
 
+SHUTTING_DOWN = "The server is shutting down."
+RETRY_SECONDS = 1
+
 
 class HttpError(OmniError):
     """A refusal that only the server can make."""
@@ -15,7 +18,8 @@ class HttpError(OmniError):
     def __init__(self, status_code: int, message: str, param: str | None = None) -> None:
         super().__init__(message, param)
         self.status_code = status_code
-        self.error_type = "invalid_request_error" if status_code < 500 else "server_error"
+        general = "invalid_request_error" if status_code < 500 else "server_error"
+        self.error_type = "rate_limit_error" if status_code == 429 else general
 
 
 def describe(error: OmniError) -> dict[str, Any]:
@@ -24,4 +28,6 @@ def describe(error: OmniError) -> dict[str, Any]:
 
 def error_response(error: OmniError, headers: Mapping[str, str] | None = None) -> Response:
     body = msgspec.json.encode({"error": describe(error)})
+    if error.status_code == 429:
+        headers = {"retry-after": str(RETRY_SECONDS), **(headers or {})}
     return Response(body, error.status_code, headers, "application/json")

@@ -6,7 +6,6 @@ from typing import Any
 
 import msgspec
 
-from omni_core import OmniError
 from omni_entrypoints.server.errors import describe
 from omni_entrypoints.server.exchange import Reply
 
@@ -25,13 +24,10 @@ async def send_events(reply: Reply, events: AsyncGenerator[Json, None]) -> None:
         # The headers wait for the first event, so that an early failure still gets its status code.
         event = await anext(events, None)
         await reply.start("text/event-stream", STREAM_HEADERS)
+        reply.error_event = lambda error: _line({"error": describe(error)})
         while event is not None:
             await reply.write(_line(event))
-            try:
-                event = await anext(events, None)
-            except OmniError as error:
-                await reply.write(_line({"error": describe(error)}))
-                raise
+            event = await anext(events, None)
     await reply.write(b"data: [DONE]\n\n", last=True)
 
 

@@ -5,11 +5,11 @@ import logging
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any
 
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
-from omni_core import ListenerStalledError, OmniError
+from omni_core import OmniError
 from omni_entrypoints.media.sources import REFERENCE_SECONDS
-from omni_entrypoints.server.errors import HttpError, error_response
+from omni_entrypoints.server.errors import SHUTTING_DOWN, HttpError, error_response
 
 MAX_BODY_BYTES = 32 << 20
 BODY_SECONDS = 60
@@ -17,69 +17,99 @@ log = logging.getLogger("omni")
 
 
 class Reply:
-    def __init__(self, send: Send, stall_timeout: float, request_type: bytes = b"") -> None:
+    """A send waits for the client, whose `Connection` ends it if nothing is read."""
+
+    def __init__(self, scope: Scope, send: Send, room: "Room | None") -> None:
+        self.scope = scope
+        """The request that this answers."""
         self.started = False
-        self.request_type = request_type
-        """The Content-Type of the request that this answers."""
-        self._send = send
-        self._stall_timeout = stall_timeout
+        self.error_event: Callable[[OmniError], bytes] | None = None
+        """How a stream that has begun tells of a failure, if it can."""
+        self._send, self._room = send, room
+
+    def claim(self, places: int) -> None:
+        """Hold this many places in the queue until the request ends."""
+        if self._room:
+            self._room.claim(self, places)
 
     async def start(self, media_type: str, headers: Mapping[str, object]) -> None:
         self.started = True
         pairs = [(name.encode(), str(value).encode()) for name, value in headers.items()]
         pairs.append((b"content-type", media_type.encode()))
-        await self._deliver({"type": "http.response.start", "status": 200, "headers": pairs})
+        await self._send({"type": "http.response.start", "status": 200, "headers": pairs})
 
     async def write(self, data: bytes, last: bool = False) -> None:
-        await self._deliver({"type": "http.response.body", "body": data, "more_body": not last})
+        await self._send({"type": "http.response.body", "body": data, "more_body": not last})
 
     async def whole(self, media_type: str, data: bytes, headers: Mapping[str, object] | None = None) -> None:
         await self.start(media_type, {"content-length": len(data), **(headers or {})})
         await self.write(data, last=True)
 
-    async def _deliver(self, message: Message) -> None:
-        try:
-            async with asyncio.timeout(self._stall_timeout):
-                await self._send(message)
-        except TimeoutError:
-            raise ListenerStalledError(f"The client read nothing for {self._stall_timeout:g} s.") from None
+
+class Room:
+    """The places in the engine's queue. A request takes one before its body is read."""
+
+    def __init__(self, size: int) -> None:
+        self._size = self._free = size
+        self._held: dict[Reply, int] = {}
+
+    def claim(self, holder: Reply, places: int) -> None:
+        limit = f"the server takes {self._size} requests at once (--max-num-requests)"
+        if places > self._size:
+            raise HttpError(400, f"These are {places} requests, and {limit}. Send fewer.")
+        self.release(holder)
+        if places > self._free:
+            raise HttpError(429, f"The queue is full: {limit}. Try again shortly.")
+        self._held[holder] = places
+        self._free -= places
+
+    def release(self, holder: Reply) -> None:
+        self._free += self._held.pop(holder, 0)
 
 
 class Exchange:
-    """An ASGI app that gives a handler the body, and cancels it when the client leaves. An error
-    becomes an error reply or, once a reply has begun, a broken transfer."""
+    """An ASGI app that gives a handler the body. An error becomes an error reply or, once a reply has
+    begun, a broken transfer.
+
+    With a `room`, the request needs a place in it, and is cancelled when the client leaves. Without one it
+    is a command, which runs to its end.
+    """
 
     def __init__(
-        self, handler: Callable[[bytes, Reply], Coroutine[Any, Any, None]], stall_timeout: float
+        self, handler: Callable[[bytes, Reply], Coroutine[Any, Any, None]], room: Room | None
     ) -> None:
-        self._handler = handler
-        self._stall_timeout = stall_timeout
+        self._handler, self._room = handler, room
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reply = Reply(send, self._stall_timeout, dict(scope["headers"]).get(b"content-type", b""))
+        reply = Reply(scope, send, self._room)
         task = asyncio.current_task()
         assert task is not None
         watcher = None
         try:
+            reply.claim(1)
             body = await _read_body(scope, receive)
             if body is not None:
-                watcher = asyncio.create_task(_cancel_on_disconnect(receive, task))
+                if self._room:
+                    watcher = asyncio.create_task(_cancel_on_disconnect(receive, task))
                 await self._handler(body, reply)
             return
         except asyncio.CancelledError:
             if watcher is not None and watcher.done():
                 return
-            # Only uvicorn cancels otherwise, and it would log a traceback if this were raised again.
-            failure: OmniError = HttpError(503, "The server is shutting down.")
+            failure: OmniError = HttpError(503, SHUTTING_DOWN)  # Only the end of a drain cancels otherwise.
         except OmniError as error:
             failure = error
         finally:
             if watcher is not None:
                 watcher.cancel()
+            if self._room:
+                self._room.release(reply)
         if reply.started or failure.status_code >= 500:
             log.error("A request failed: %r", str(failure))
         if not reply.started:
             await error_response(failure)(scope, receive, send)
+        elif reply.error_event:
+            await reply.write(reply.error_event(failure))
 
 
 async def _cancel_on_disconnect(receive: Receive, task: asyncio.Task[Any]) -> None:

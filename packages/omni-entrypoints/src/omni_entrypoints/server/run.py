@@ -7,14 +7,15 @@ import socket
 from collections.abc import Mapping
 from typing import Any
 
-import uvicorn
+import uvloop
 
 from omni_core import ConfigError
 from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.server.app import build_app
+from omni_entrypoints.server.drain import Server
 from omni_entrypoints.server.settings import Settings
 
-GRACE_SECONDS = 2
+EXIT_SECONDS = 3
 log = logging.getLogger("omni")
 
 
@@ -25,27 +26,26 @@ def serve(settings: Settings, keywords: Mapping[str, Any], host: str, port: int,
                 "This model's chat template has no tool format, so it cannot call tools. "
                 "Leave out --tool-call-parser and --enable-auto-tool-choice."
             )
-        config = uvicorn.Config(
-            build_app(engine, settings),
-            loop="uvloop",
-            http="httptools",
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            log_level=log_level,
-            timeout_graceful_shutdown=GRACE_SECONDS,
-        )
-        server = uvicorn.Server(config)
-        # uvicorn raises the signal again once it has stopped, which must not cut the clean-up short.
+        stall_timeout = engine._orchestrator.deployment.stall_timeout
+        server = Server(build_app(engine, settings), settings.drain_timeout, stall_timeout, log_level)
+        # uvicorn puts these back once it has stopped, so a late signal does not cut the clean-up short.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.handle_exit)
         # Accepted sockets inherit this, and so let the next server bind while they linger.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.listen(config.backlog)
+        listener.listen(server.config.backlog)
         gc.freeze()  # A full collection over all that was imported would delay every stream.
         address = f"[{host}]" if ":" in host else host
         log.info("Serving %s at http://%s:%d", settings.names[0], address, listener.getsockname()[1])
-        server.run([listener])
+        uvloop.run(_run(server, listener, engine))
+
+
+async def _run(server: Server, listener: socket.socket, engine: AsyncOmni) -> None:
+    try:
+        await server.serve([listener])
+    finally:
+        # Before the loop closes: it waits for its threads, and one may be waiting for the engine.
+        engine.shutdown(EXIT_SECONDS)
 
 
 def _reserve(host: str, port: int) -> socket.socket:

@@ -12,6 +12,7 @@ class Settings:
     """What clients call the model."""
     api_keys: tuple[str, ...] = ()
     access: Access
+    drain_timeout: float = 25
     stream_default: str = "sse"
     """The `stream_format` of a request that has only `stream: true`."""
     needs_tools: bool = False

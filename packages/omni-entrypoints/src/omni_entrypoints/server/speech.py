@@ -71,14 +71,10 @@ async def _send_events(call: Call, encoder: Encoder, reply: Reply, response_form
     pieces = _encoded(call, encoder)
     piece = await anext(pieces, None)
     await reply.start("text/event-stream", STREAM_HEADERS)
+    reply.error_event = _error_event
     while piece is not None:
         await reply.write(_event("speech.audio.delta", audio=piece, response_format=response_format))
-        try:
-            piece = await anext(pieces, None)
-        except OmniError as error:
-            details = describe(error) | {"partial_audio": True, "action": "discard"}
-            await reply.write(_event("speech.audio.error", error=details))
-            raise
+        piece = await anext(pieces, None)
     done = _event("speech.audio.done", usage=_usage(call), finish_reason=_finish_reason(call))
     await reply.write(done, last=True)
 
@@ -99,6 +95,10 @@ async def _encoded(call: Call, encoder: Encoder) -> AsyncIterator[bytes]:
 def _event(kind: str, **fields: object) -> bytes:
     # msgspec writes bytes as base64.
     return b"event: %s\ndata: %s\n\n" % (kind.encode(), msgspec.json.encode({"type": kind, **fields}))
+
+
+def _error_event(error: OmniError) -> bytes:
+    return _event("speech.audio.error", error=describe(error) | {"partial_audio": True, "action": "discard"})
 
 
 def _finish_reason(call: Call) -> str:

@@ -35,7 +35,8 @@ class Form(msgspec.Struct):
 
 
 async def transcriptions(engine: AsyncOmni, settings: Settings, data: bytes, reply: Reply) -> None:
-    file, form = await asyncio.to_thread(_parse, data, reply.request_type)
+    content_type = dict(reply.scope["headers"]).get(b"content-type", b"")
+    file, form = await asyncio.to_thread(_parse, data, content_type)
     served_name(form.model, settings, OPENAI_MODELS)
     if not any(stage.output == "text" for stage in engine._pipeline.stages):
         require_thinker(engine)
