@@ -1,13 +1,19 @@
 """Drives a stage by direct calls, with no worker around it."""
 
+import pkgutil
 import time
 
+import numpy as np
 import torch
 
 from omni_core.deployment import StageOptions
 from omni_core.device import Device
+from omni_core.hub import find_family
+from omni_core.native_keeper import NativeKeeper
+from omni_core.outputs import Audio, Finished, Text
 from omni_core.planner import plan_memory
-from omni_core.stage import StageContext
+from omni_core.sampling import SamplingParams
+from omni_core.stage import Job, Sent, StageContext
 
 
 def start(spec_or_build, **options):
@@ -15,12 +21,18 @@ def start(spec_or_build, **options):
     build = getattr(spec_or_build, "build", spec_or_build)
     name = getattr(spec_or_build, "name", "stage")
     options = StageOptions(**{"device": "cpu", **options})
-    with torch.inference_mode():
-        stage = build(StageContext(name, options, Device(name, options.device, options)))
+    return _started(build, StageContext(name, options, Device(name, options.device, options)))[0]
+
+
+@torch.inference_mode()
+def _started(build, context):
+    stage = build(context)
+    with context.device.stream():
         need = stage.load()
-        budget = need.weights + need.working + need.slots + (4 << 30)
-        stage.start(plan_memory({name: need}, budget, 0, "the budget")[name])
-    return stage
+    budget = need.weights + need.working + need.slots + (4 << 30)
+    grant = plan_memory({context.name: need}, budget, 0, "the budget")[context.name]
+    stage.start(grant)
+    return stage, grant
 
 
 @torch.inference_mode()
@@ -41,3 +53,71 @@ def drive(stage, jobs=(), seconds=300):
 
 def notices(job, kind):
     return [notice for owner, notice in job.outbox if owner is job and isinstance(notice, kind)]
+
+
+class Chain:
+    """A whole pipeline in this process. An attribute it lacks is that call on each stage's keeper."""
+
+    def __init__(self, model, deployment):
+        family = pkgutil.resolve_name(find_family(str(model), None))
+        self.pipeline = family.pipeline(family.fetch(str(model), deployment), deployment)
+        self.processor = self.pipeline.processor()
+        self.stages, self.keepers, self.devices, self._lengths = {}, {}, {}, {}
+        for spec in self.pipeline.stages:
+            options = deployment.options(spec.name, self.pipeline.number(spec.name))
+            device = Device(spec.name, "cpu" if spec.cpu_only else options.device, options)
+            context = StageContext(spec.name, options, device, sleep_mode=deployment.enable_sleep_mode)
+            stage, grant = _started(spec.build, context)
+            self.stages[spec.name], self.devices[spec.name] = stage, device
+            self.keepers[spec.name] = getattr(stage, "keeper", None) or NativeKeeper(context)
+            self._lengths[spec.name] = grant.max_model_len
+
+    def __getattr__(self, method):
+        @torch.inference_mode()
+        def call(*arguments):
+            results = {}
+            for name, keeper in self.keepers.items():
+                self.stages[name].reset_cache()
+                with self.devices[name].stream():
+                    results[name] = getattr(keeper, method)(*arguments)
+            return results
+
+        return call
+
+    def update(self, weights, owners=None):
+        """A whole update from a folder or from named tensors. Gives what is lost."""
+        owners = owners or list(self.stages)
+        if isinstance(weights, dict):
+            unknown = set(weights).difference(*self.check(weights, owners).values())
+            assert not unknown, sorted(unknown)
+            self.begin()
+            self.write(weights, owners)
+        else:
+            assert any(self.check_folder(str(weights), owners).values())
+            self.begin()
+            self.write_folder(str(weights), owners)
+        return [name for lost in self.settle().values() for name in lost]
+
+    @torch.inference_mode()
+    def answer(self, request):
+        """Token ids, codes and samples. Each stage ends before the next begins."""
+        legs, before, said = self.processor.plan(request, self._lengths).legs, None, []
+        for leg in legs:
+            stage = self.stages[leg.stage]
+            job = Job(0, leg.input, leg.sampling or SamplingParams(), 0, bool(before), leg is not legs[-1])
+            job.has_listener = leg.output
+            stage.add(job)
+            if before:
+                for sent in notices(before, Sent):
+                    stage.feed(0, sent.payload)
+                stage.end(0, notices(before, Finished)[0].reason)
+            drive(stage)
+            for error in notices(job, Exception):
+                raise error
+            before, said = job, said + notices(job, Text | Audio)
+        sounds = [item for item in said if isinstance(item, Audio)]
+        return (
+            [id_ for item in said if isinstance(item, Text) for id_ in item.token_ids],
+            [row for item in sounds if item.codes is not None for row in item.codes.tolist()],
+            np.concatenate([np.zeros(0), *(item.samples for item in sounds)]),
+        )

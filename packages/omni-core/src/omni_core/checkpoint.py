@@ -22,6 +22,7 @@ _NO_EFFECT = re.compile(
     r"|max_position_embeddings|output_\w+|.*(dropout|layerdrop|loss_coef|initializer_range|init_std)"
 )
 """Settings that training or saving may change, and that no forward pass reads."""
+_PLAIN_ROPE = (None, "default", "mrope", "axial")
 _ABSENT_IS_OFF = re.compile(r"(.*\.)?(rope_type|quantization_config\..*)")
 
 
@@ -77,7 +78,7 @@ def _flatten(config: dict[str, Any], path: str) -> dict[str, Any]:
     config = dict(config)
     for group in ("rope_scaling", "rope_parameters"):
         rope = {"rope_type" if k == "type" else k: v for k, v in (config.pop(group, None) or {}).items()}
-        config |= {key: value for key, value in rope.items() if value not in (None, "default", "mrope")}
+        config |= {key: value for key, value in rope.items() if value not in _PLAIN_ROPE}
     if experts := config.pop("num_local_experts", None):
         config["num_experts"] = experts
     flat: dict[str, Any] = {}
