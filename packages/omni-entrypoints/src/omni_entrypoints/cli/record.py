@@ -12,7 +12,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from omni_core import ConfigError, Deployment, SamplingParams
+from omni_core import ConfigError, Deployment, SamplingParams, UnavailableError
 from omni_core.outputs import Audio, Text
 from omni_core.request import Request
 from omni_entrypoints import progress
@@ -88,6 +88,8 @@ async def _run(engine: AsyncOmni, request: Request) -> tuple[str, Audio, bool]:
                 chunks.append(chunk)
                 seconds += len(chunk.samples) / engine._pipeline.sample_rate
                 show(f"Generating: {seconds:.1f} s of audio")
+        if not call.complete:
+            raise UnavailableError("The request was aborted before its end, so nothing was written.")
     return text, join(chunks), any(end.reason == "length" for end in call.numbered.values())
 
 

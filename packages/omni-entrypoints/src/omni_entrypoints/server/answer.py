@@ -31,7 +31,7 @@ class Answer:
         self._spell = spell
         self._parser = ToolParser() if max_calls else None
         self._calls = self._tokens = 0
-        self._has_content = False
+        self._has_content = self._aborted = False
 
     async def __aiter__(self) -> AsyncIterator[Written | Audio]:
         """With tools, sound waits for the first content: a reply of calls alone is not read aloud."""
@@ -53,9 +53,14 @@ class Answer:
             if self._has_content or not self._parser:
                 while held:
                     yield held.pop(0)
+        self._aborted = not self.call.complete
+        if self._parser:
+            yield self._written(self._parser.finish())
 
     @property
     def text_reason(self) -> str:
+        if self._aborted:
+            return "abort"
         reason = self.call.finished[self.thinker].reason
         return "tool_calls" if self._calls and reason == "stop" else reason
 
@@ -63,11 +68,11 @@ class Answer:
     def reason(self) -> str:
         """Speech that was cut off makes the whole reply's reason "length"."""
         cut = any(end.reason == "length" for end in self.call.finished.values())
-        return "length" if cut and not self._calls else self.text_reason
+        return "length" if cut and not (self._calls or self._aborted) else self.text_reason
 
     @property
     def stop_reason(self) -> int | str | None:
-        return self.call.finished[self.thinker].stop_reason
+        return None if self._aborted else self.call.finished[self.thinker].stop_reason
 
     @property
     def usage(self) -> dict[str, int]:

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator
 from contextlib import ExitStack, aclosing
 
 from omni_core import OmniError
-from omni_core.outputs import Finished, Text
+from omni_core.outputs import Text
 from omni_core.request import Request
 from omni_entrypoints import logprobs
 from omni_entrypoints.async_omni import AsyncOmni
@@ -86,32 +86,30 @@ class _Writer:
         choices = {}
         async with aclosing(_merged(self._calls)) as outputs:
             async for index, chunk in outputs:
-                if isinstance(chunk, Text):
+                if chunk:
                     texts[index].append(chunk)
                 else:
-                    choices[index] = self._choice(index, texts[index], chunk)
+                    choices[index] = self._choice(index, texts[index], ended=True)
         return self._reply([choices[index] for index in sorted(choices)], True)
 
     async def chunks(self) -> AsyncGenerator[Json, None]:
         async with aclosing(_merged(self._calls)) as outputs:
             async for index, chunk in outputs:
-                choice = (
-                    self._choice(index, [chunk])
-                    if isinstance(chunk, Text)
-                    else self._choice(index, [], chunk)
-                )
+                choice = self._choice(index, [chunk] if chunk else [], ended=not chunk)
                 yield self._reply([choice], self._body.usage_throughout)
         if self._body.usage_at_end:
             yield self._reply([], True)
 
-    def _choice(self, index: int, texts: list[Text], end: Finished | None = None) -> Json:
+    def _choice(self, index: int, texts: list[Text], ended: bool) -> Json:
+        call = self._calls[index]
+        end = call.finished[call.plan.legs[-1].stage] if ended and call.complete else None
         ids = [token for text in texts for token in text.token_ids]
         self._made += len(ids)
         choice: Json = {
             "index": index,
             "text": "".join(text.text for text in texts),
             "logprobs": None,
-            "finish_reason": end and end.reason,
+            "finish_reason": end.reason if end else "abort" if ended else None,
             "stop_reason": end and end.stop_reason,
         }
         if self._spell:
@@ -119,8 +117,8 @@ class _Writer:
             self._offsets[index] += sum(len(self._spell(token)) for token in ids)
         if self._body.return_token_ids:
             choice["token_ids"] = ids
-            if end:
-                choice["prompt_token_ids"] = self._calls[index].plan.prompt_token_ids
+            if ended:
+                choice["prompt_token_ids"] = call.plan.prompt_token_ids
         return choice
 
     def _reply(self, choices: list[Json], with_usage: bool) -> Json:
@@ -128,14 +126,14 @@ class _Writer:
         return self._head | {"choices": choices, "usage": counts}
 
 
-async def _merged(calls: list[Call]) -> AsyncGenerator[tuple[int, Text | Finished], None]:
-    """Every call's output as it comes. One that was left unread would stall."""
-    queue: asyncio.Queue[tuple[int, Text | Finished | OmniError | None]] = asyncio.Queue(len(calls))
+async def _merged(calls: list[Call]) -> AsyncGenerator[tuple[int, Text | None], None]:
+    """Every call's text as it comes, and then None. One that was left unread would stall."""
+    queue: asyncio.Queue[tuple[int, Text | OmniError | None]] = asyncio.Queue(len(calls))
 
     async def pump(index: int) -> None:
         try:
             async for _, chunk in calls[index]:
-                if isinstance(chunk, Text | Finished):
+                if isinstance(chunk, Text):
                     await queue.put((index, chunk))
         except OmniError as error:
             await queue.put((index, error))
@@ -149,6 +147,7 @@ async def _merged(calls: list[Call]) -> AsyncGenerator[tuple[int, Text | Finishe
                 if isinstance(item[1], OmniError):
                     raise item[1]
                 yield item[0], item[1]
+            yield item[0], None
     finally:
         for task in pumps:
             task.cancel()

@@ -11,7 +11,7 @@ from omni_core.outputs import Audio
 from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.audio.encode import ENCODERS, Encoder
 from omni_entrypoints.call import Call, join
-from omni_entrypoints.server.errors import describe
+from omni_entrypoints.server.errors import describe, require_complete
 from omni_entrypoints.server.events import STREAM_HEADERS
 from omni_entrypoints.server.exchange import Reply
 from omni_entrypoints.server.settings import Settings
@@ -42,6 +42,7 @@ class SpeechRoute:
 
 async def _send_whole(call: Call, encoder: Encoder, reply: Reply) -> None:
     chunks = [chunk async for _, chunk in call if isinstance(chunk, Audio)]
+    require_complete(call)
     data = await asyncio.to_thread(lambda: encoder.whole(join(chunks).samples))
     usage = _usage(call)
     headers = {
@@ -88,6 +89,7 @@ async def _encoded(call: Call, encoder: Encoder) -> AsyncIterator[bytes]:
             )
             if piece:
                 yield piece
+    require_complete(call)
     if piece := encoder.finish():
         yield piece
 

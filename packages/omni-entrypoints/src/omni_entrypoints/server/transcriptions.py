@@ -14,6 +14,7 @@ from omni_entrypoints.media.loader import Item
 from omni_entrypoints.names import unknown
 from omni_entrypoints.prompts import stage_sampling
 from omni_entrypoints.server.body import require, served_name
+from omni_entrypoints.server.errors import require_complete
 from omni_entrypoints.server.events import send_json
 from omni_entrypoints.server.exchange import Reply
 from omni_entrypoints.server.settings import Settings
@@ -66,6 +67,7 @@ async def transcriptions(engine: AsyncOmni, settings: Settings, data: bytes, rep
         await engine._media.fill(request, [Item("audio", file, "file")], settings.access)
         await call.start(request)
         text = "".join([chunk.text async for _, chunk in call if isinstance(chunk, Text)]).strip()
+        require_complete(call)
     headers = {"x-omni-finish-reason": call.finished[call.plan.legs[-1].stage].reason}
     if form.response_format == "text":
         await reply.whole("text/plain; charset=utf-8", f"{text}\n".encode(), headers)
