@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 
 from omni_connectors.base import OmniConnectorBase
 from omni_connectors.errors import ConnectorConfigError
+from omni_connectors.nccl import NcclConnector
+from omni_connectors.nixl import NixlConnector
 from omni_connectors.shm import SharedMemoryConnector
 from omni_connectors.zeromq import ZmqConnector
 
@@ -28,7 +30,10 @@ class OmniConnectorFactory:
     _constructors: ClassVar[dict[str, _Constructor]] = {
         "shm": SharedMemoryConnector,
         "zmq": ZmqConnector,
+        "nccl": NcclConnector,
+        "nixl": NixlConnector,
         "SharedMemoryConnector": SharedMemoryConnector,
+        "NixlConnector": NixlConnector,
     }
 
     @classmethod

@@ -13,7 +13,7 @@ import zmq
 from omni_connectors import cuda, curve
 from omni_connectors.codec import Bytes
 from omni_connectors.cuda import CudaAddress
-from omni_connectors.errors import BufferFullError, PayloadError, PeerError
+from omni_connectors.errors import BufferFullError, ConnectorConfigError, PayloadError, PeerError
 from omni_connectors.options import NetworkOptions
 from omni_connectors.outbox import Address
 from omni_connectors.peers import Content
@@ -92,11 +92,11 @@ class Link:
                 self._lock.release()
         return bool(self._failure)
 
-    def close(self) -> None:
+    def close(self, wait: bool = False) -> None:
         self._failure = self._failure or "this connector was closed"
         with self._lock:  # an exchange under way sees the failure within a poll
             self._context.destroy(0)
-            self.release()
+            self.release(wait)
 
     def pull(self, address: Address) -> Bytes | None:
         return self._stream(address, address.size, of_cuda=False)
@@ -108,7 +108,7 @@ class Link:
     def pull_cuda(self, address: Address, place: CudaAddress) -> Any:
         raise NotImplementedError
 
-    def release(self) -> None:
+    def release(self, wait: bool) -> None:
         """Free what a transport holds."""
 
     def ask(self, verb: str, address: Address, argument: Any = None) -> Any:
@@ -137,7 +137,7 @@ class Link:
                 raise ConnectionError(self._failure)
             self._deadline = deadline
             yield
-        except PayloadError:
+        except (PayloadError, ConnectorConfigError):
             raise
         except BaseException as error:
             self._failure = self._failure or str(error) or repr(error)

@@ -29,7 +29,8 @@ class Peer(Protocol):
     def gone(self) -> bool:
         """Never waits."""
 
-    def close(self) -> None: ...
+    def close(self, wait: bool = False) -> None:
+        """`wait` is for its threads to end."""
 
 
 class Peers:
@@ -63,7 +64,7 @@ class Peers:
             self._closed.set()
             peers, self._peers, sweeper = self._peers, {}, self._sweeper
         for peer in peers.values():
-            peer.close()
+            peer.close(wait=True)
         if sweeper and sweeper is not threading.current_thread():
             sweeper.join(5)
 

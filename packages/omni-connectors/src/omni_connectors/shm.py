@@ -85,7 +85,7 @@ class _Mapping:
             return False
         return True
 
-    def close(self) -> None:
+    def close(self, wait: bool = False) -> None:
         self._cuda_buffer = None
         if self._link:
             self._link.close()
