@@ -58,10 +58,9 @@ def test_what_does_not_fit_is_told_stage_by_stage():
 def test_only_the_default_share_of_a_gpu_grows_for_a_large_model():
     def blocks(weights, free, **settings):
         need = talker(weights=weights << 30, block_bytes=1 << 24, max_num_seqs=999)
-        loaded = Loaded(
-            {"a": Placed(need, "cuda:0", "bfloat16")}, {"cuda:0": (free << 30, need.weights, 80 << 30)}
-        )
-        return grant_memory([loaded], Deployment(**settings))["a"].blocks / 64  # In GiB.
+        placed, reading = Placed(need, "cuda:0", "bfloat16", "gpu"), (free << 30, need.weights, 80 << 30)
+        loaded = Loaded({"a": placed}, {"gpu": reading}, 0, None)
+        return grant_memory([loaded], Deployment(**settings))[0]["a"].blocks / 64  # In GiB.
 
     assert blocks(10, free=70) == 72 - 10 - 0.75
     assert blocks(10, free=20) == 20 - 0.75

@@ -7,7 +7,8 @@ import pytest
 import stages
 import toy_family
 from omni_core import Deployment, SamplingParams
-from omni_core.messages import FRONT, Abort, Add, Failure, Launch, WireLeg, encode
+from omni_core.links import Links, Site
+from omni_core.messages import FRONT, Abort, Add, Failure, Peer, WireLeg, encode
 from omni_core.outputs import Audio, Finished
 from omni_core.worker.router import Router
 
@@ -16,7 +17,7 @@ class Post:
     def __init__(self):
         self.boxes = defaultdict(list)
 
-    def connect(self, address):
+    def connect(self, address, endpoint):
         pass
 
     def send(self, address, body):
@@ -31,29 +32,28 @@ def workers(tmp_path):
         Post(),
     )
     pipeline = toy_family.family.pipeline(files, deployment)
-    hosts, made = {"counter": 0, "singer": 1}, []
+    made = []
     for index, spec in enumerate(pipeline.stages):
         stage = stages.start(spec)
-        router = Router(
-            Launch(index, 0, 0, "", "", files, deployment, hosts), pipeline, {spec.name: stage}, post
-        )
+        router = Router(index, pipeline, {spec.name: stage}, post, Links(deployment, Site()))
+        router.receive(Peer(1 - index, 0, "", Site().machine), (FRONT, 0))
         made.append((router, stage))
 
     def turn(index, *messages):
         router, stage = made[index]
         for message in messages:
-            router.receive(message)
+            router.receive(message, (1 - index, 0))
         stages.drive(stage)
         router.flush()
         return stage.usage().requests
 
-    return turn, post.boxes, made[0][0]._connector
+    return turn, post.boxes, made[0][0]._links["shm"]
 
 
 def add(request, count):
-    legs = toy_family.plan(count).legs
+    legs = enumerate(toy_family.plan(count).legs)
     return Add(
-        request, 0, [WireLeg(leg.stage, encode(leg.input), SamplingParams(), leg.output) for leg in legs]
+        request, 0, [WireLeg(g.stage, encode(g.input), SamplingParams(), g.output, n) for n, g in legs]
     )
 
 

@@ -72,7 +72,7 @@ def test_a_stage_that_never_gets_ready_ends_the_start_at_the_timeout(tmp_path, s
         (Deployment(stages={"talker": SPLIT}), "no stage 'talker'.*0 or counter, 1 or singer"),
         (Deployment(stages={"0": SPLIT, "counter": SPLIT}), "the same stage"),
         (Deployment(stages={"1": StageOptions(model="other")}), "'singer' cannot take another model"),
-        (Deployment(connector="MooncakeConnector"), "no connector 'MooncakeConnector'.*shm"),
+        (Deployment(connector="MooncakeConnector"), "no connector named 'MooncakeConnector'.*shm"),
     ],
 )
 def test_a_wrong_deployment_is_refused_before_any_stage_loads(tmp_path, sockets, deployment, message):
@@ -100,7 +100,9 @@ def test_a_dead_or_stuck_worker_fails_its_requests(tmp_path, sockets, how, messa
         with pytest.raises(EngineDeadError, match=message):
             engine.submit(toy_family.plan(1))
 
-    with Orchestrator(toy_family.install(tmp_path), Deployment(defaults=SPLIT, step_timeout=4)) as engine:
+    with Orchestrator(
+        toy_family.install(tmp_path), Deployment(defaults=SPLIT, step_timeout=4, max_restarts=0)
+    ) as engine:
         asyncio.run(main(engine))
         assert not engine.is_running and isinstance(engine.error, EngineDeadError)
     assert not any(map(alive, engine.pids.values()))

@@ -13,6 +13,7 @@ from omni_core.errors import (
     UnavailableError,
     WorkerDiedError,
 )
+from omni_core.links import WeightBucket
 from omni_core.sampling import SamplingParams
 
 __all__ = [
@@ -28,5 +29,6 @@ __all__ = [
     "StageOptions",
     "StartupError",
     "UnavailableError",
+    "WeightBucket",
     "WorkerDiedError",
 ]

@@ -1,14 +1,14 @@
 """Everything that crosses a socket: tagged msgspec structs, never pickle."""
 
-import threading
 from typing import Any, Literal, TypeVar
 
 import msgspec
 import numpy as np
-import zmq
 
 from omni_core import errors
 from omni_core.deployment import Deployment
+from omni_core.keeper import Provenance, Tag
+from omni_core.links import Site, WeightBucket
 from omni_core.outputs import Audio, Finished, FinishReason, Text
 from omni_core.planner import Grant, Need
 from omni_core.sampling import SamplingParams
@@ -19,18 +19,22 @@ FRONT = -1
 """The orchestrator's address. Workers count from 0."""
 
 
-class Launch(msgspec.Struct):
+class Launch(msgspec.Struct, kw_only=True):
     """What a worker is told on its standard input."""
 
-    index: int
-    incarnation: int
-    parent: int
-    folder: str
     family: str
     files: dict[str, str]
     deployment: Deployment
-    hosts: dict[str, int]
-    """The worker of every stage."""
+    index: int = 0
+    incarnation: int = 0
+    stages: dict[str, int] = {}
+    """Those it hosts, each with the number of its replica."""
+    front: str = ""
+    """The endpoint of the orchestrator's mailbox."""
+    site: Site = Site()
+    parent: int = 0
+    neighbours: int = 1
+    """Workers that share this machine's cores, itself included."""
 
 
 class _Tagged(msgspec.Struct, tag=True, array_like=True):
@@ -40,8 +44,19 @@ class _Tagged(msgspec.Struct, tag=True, array_like=True):
 # To a worker, from the orchestrator.
 
 
+class Peer(_Tagged):
+    """Where a worker's present incarnation is."""
+
+    index: int
+    incarnation: int
+    endpoint: str
+    machine: str
+
+
 class Start(_Tagged):
     grants: dict[str, Grant]
+    provenance: dict[str, Provenance]
+    """By stage, if its weights have been updated."""
 
 
 class WireLeg(msgspec.Struct, array_like=True):
@@ -50,6 +65,7 @@ class WireLeg(msgspec.Struct, array_like=True):
     """Empty for the stages of other workers."""
     sampling: SamplingParams
     output: bool
+    worker: int
 
 
 class Add(_Tagged):
@@ -71,10 +87,37 @@ class Read(_Tagged):
     count: int
 
 
+Order = Literal[
+    "usage",
+    "reset_caches",
+    "halt",
+    "start_profile",
+    "stop_profile",
+    "sleep",
+    "wake",
+    "begin",
+    "check_shapes",
+    "check_bucket",
+    "write_bucket",
+    "drop_bucket",
+    "check_folder",
+    "write_folder",
+    "settle",
+    "exit",
+]
+
+
 class Command(_Tagged):
-    id: int
-    name: Literal["usage", "reset_caches", "pause", "resume", "start_profile", "stop_profile", "exit"]
-    argument: str = ""
+    name: Order
+    stages: list[str] = []
+    """Those to halt, put to sleep, wake or settle; or whose weights are meant."""
+    path: str = ""
+    level: Literal[1, 2] = 1
+    tags: list[Tag] = []
+    bucket: WeightBucket | None = None
+    shapes: dict[str, tuple[str, list[int]]] = {}
+    """By tensor: its dtype and shape."""
+    id: int = -1
 
 
 # To a worker, from another.
@@ -85,10 +128,15 @@ class Chunks(_Tagged):
 
     source: str
     target: str
+    connector: str
     requests: list[int]
     key: str
     metadata: dict[str, Any] | None
     ends: list[tuple[int, FinishReason]]
+
+
+class Fetched(_Tagged):
+    """To a worker from itself: a payload has come in on another thread."""
 
 
 class Credits(_Tagged):
@@ -107,16 +155,21 @@ class Placed(msgspec.Struct):
     need: Need
     device: str
     dtype: str
+    memory: str
+    """Names the GPU or the machine whose memory it takes, alike for all who share it."""
 
 
 class Loaded(_Tagged):
     stages: dict[str, Placed]
     gpu_memory: dict[str, tuple[int, int, int]]
-    """By device: bytes free, bytes this worker's tensors hold, and the total."""
+    """By `Placed.memory`: bytes free, bytes this worker's tensors hold, and the total."""
+    host_memory: int
+    peer: Peer
 
 
 class Ready(_Tagged):
-    pass
+    lost: list[str]
+    """Tensors that a restart could not bring back."""
 
 
 class Fatal(_Tagged):
@@ -140,14 +193,29 @@ class Report(_Tagged):
     items: list[tuple[int, str, Text | Audio | Finished | Failure]]
 
 
+class Outcome(msgspec.Struct):
+    """What a command did in one replica of a stage."""
+
+    stage: str
+    replica: int = 0
+    error: str = ""
+    refused: bool = False
+    """Whether the error lies with the caller, and changed nothing."""
+    freed_bytes: int = 0
+    usage: Usage | None = None
+    path: str = ""
+    unknown: list[str] = []
+    """Of what was checked, the tensors or folder that the stage has no knowledge of."""
+    lost: list[str] = []
+    provenance: Provenance | None = None
+
+
 class Ack(_Tagged):
     id: int
-    usage: dict[str, Usage] = {}
-    path: str = ""
-    error: str = ""
+    outcomes: list[Outcome]
 
 
-ToWorker = Start | Add | Abort | Read | Command | Chunks | Credits
+ToWorker = Peer | Start | Add | Abort | Read | Command | Chunks | Fetched | Credits
 ToFront = Loading | Loaded | Ready | Fatal | Report | Ack
 
 
@@ -181,37 +249,3 @@ def decode(data: bytes, kind: type[T]) -> T:
 def convert(value: Any, kind: Any) -> Any:
     """Give a payload from a connector its edge's type."""
     return msgspec.convert(value, kind, dec_hook=_to_array)
-
-
-class Mailbox:
-    """A process's sockets, in a folder only its user can enter. Sending never blocks: credits, not
-    the sockets, bound what can be queued. Any thread may send; one receives."""
-
-    def __init__(self, folder: str, address: int, incarnation: int = 0) -> None:
-        self._folder, self._address, self._incarnation = folder, address, incarnation
-        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        self._context.sndhwm = self._context.rcvhwm = 0
-        self._inbox = self._context.socket(zmq.PULL)
-        self._inbox.bind(self._endpoint(address))
-        self._peers: dict[int, zmq.Socket[bytes]] = {}
-        self._lock = threading.Lock()
-
-    def connect(self, address: int) -> None:
-        self._peers[address] = self._context.socket(zmq.PUSH)
-        self._peers[address].connect(self._endpoint(address))
-
-    def send(self, address: int, body: ToWorker | ToFront) -> None:
-        data = encode(Envelope(self._address, self._incarnation, body))
-        with self._lock:
-            if not self._context.closed:
-                self._peers[address].send(data, zmq.NOBLOCK)
-
-    def receive(self, timeout_ms: int) -> Envelope | None:
-        return decode(self._inbox.recv(), Envelope) if self._inbox.poll(timeout_ms) else None
-
-    def close(self) -> None:
-        with self._lock:
-            self._context.destroy(linger=0)
-
-    def _endpoint(self, address: int) -> str:
-        return f"ipc://{self._folder}/{'front' if address == FRONT else address}"

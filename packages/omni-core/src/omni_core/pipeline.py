@@ -65,6 +65,11 @@ class Pipeline:
         names = [stage.name for stage in self.numbered]
         return names.index(name) if name in names else None
 
+    def members(self, number: int) -> list[str]:
+        """A numbered stage, with the encoders that stand before it."""
+        ends = [-1, *(at for at, stage in enumerate(self.stages) if stage.numbered)]
+        return [stage.name for stage in self.stages[ends[number] + 1 : ends[number + 1] + 1]]
+
 
 class Family(Protocol):
     """What an `omni.pipelines` entry point names. The entry point's own name is the `model_type`

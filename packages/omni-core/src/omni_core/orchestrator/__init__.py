@@ -1,6 +1,6 @@
 """The orchestrator admits, routes and supervises. It is a library in the front's process."""
 
 from omni_core.orchestrator.orchestrator import Orchestrator
-from omni_core.orchestrator.streams import Stream
+from omni_core.orchestrator.stream import Stream
 
 __all__ = ["Orchestrator", "Stream"]

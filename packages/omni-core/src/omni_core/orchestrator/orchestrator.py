@@ -4,21 +4,24 @@ import logging
 import os
 import pkgutil
 import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Self
 
 import msgspec
 
-from omni_connectors import OmniConnectorFactory
 from omni_core.deployment import Deployment, StageOptions
-from omni_core.errors import ConfigError, InvalidRequestError, OmniError
+from omni_core.errors import ConfigError, InvalidRequestError, OmniError, WorkerDiedError
 from omni_core.hub import find_family
-from omni_core.messages import Placed
+from omni_core.links import Links, check_connectors
+from omni_core.messages import Command, Launch, Outcome
+from omni_core.orchestrator.launcher import LocalLauncher
+from omni_core.orchestrator.lifecycle import Health, Lifecycle
 from omni_core.orchestrator.placement import assign_workers
-from omni_core.orchestrator.streams import Stream
-from omni_core.orchestrator.supervisor import State, Supervisor
+from omni_core.orchestrator.stream import Stream
+from omni_core.orchestrator.supervisor import Supervisor, Worker
 from omni_core.pipeline import Family
-from omni_core.planner import BLOCK_SIZE, Grant, gib
+from omni_core.planner import BLOCK_SIZE, gib
 from omni_core.request import Plan, Request
 from omni_core.stage import OUTPUT_WINDOW, Usage
 
@@ -33,32 +36,47 @@ class Orchestrator:
     ) -> None:
         self.model = model
         self.deployment = deployment = deployment or Deployment()
-        connectors = OmniConnectorFactory.list_registered_connectors()
-        if deployment.connector not in connectors:
-            raise ConfigError(f"There is no connector {deployment.connector!r}. Choose from {connectors}.")
         path = find_family(model, deployment.revision, deployment.options("thinker", 0).uses_vllm)
         family: Family = pkgutil.resolve_name(path)
-        files = family.fetch(model, deployment)
+        self.files = files = family.fetch(model, deployment)
         self.pipeline = family.pipeline(files, deployment)
-        hosts = assign_workers(self.pipeline, deployment)
+        seats = assign_workers(self.pipeline, deployment)
+        check_connectors(deployment)
         windows = {stage.name: OUTPUT_WINDOW[stage.output] for stage in self.pipeline.stages if stage.output}
-        self._supervisor = Supervisor(deployment, hosts, windows)
-        self._finalizer = weakref.finalize(self, self._supervisor.close, 1.0)
+        launcher = LocalLauncher()
+        template = Launch(family=path, files=files, deployment=deployment, neighbours=len(seats))
+        self._supervisor = supervisor = Supervisor(launcher, template, seats, windows)
+        self._finalizer = weakref.finalize(self, supervisor.close, 1.0)
         try:
-            self._supervisor.start(path, files)
+            supervisor.start()
             self.processor = self.pipeline.processor()  # While the workers load.
-            loaded, grants = self._supervisor.wait_until_ready(progress or (lambda line: None))
+            supervisor.wait_until_ready(progress or (lambda line: None))
         except BaseException:
             self.close()
             raise
-        placed = {name: stage for report in loaded for name, stage in report.stages.items()}
-        self.pids = {name: self._supervisor.workers[index].process.pid for name, index in hosts.items()}
-        self.max_model_len = {name: grants[name].max_model_len for name in hosts}
-        self.options = {name: self._in_force(name, placed[name], grants[name]) for name in hosts}
+        names = [stage.name for stage in self.pipeline.stages]
+        self.lifecycle = Lifecycle(supervisor, Links(deployment, launcher.site), frozenset(names))
+        # A request must fit whichever replica it goes to.
+        tightest = {
+            name: min(self._replicas(name), key=lambda worker: worker.grants[name].max_model_len)
+            for name in names
+        }
+        self.max_model_len = {name: worker.grants[name].max_model_len for name, worker in tightest.items()}
+        self.options = {name: self._in_force(name, worker) for name, worker in tightest.items()}
+
+    @property
+    def replica_pids(self) -> dict[str, list[int]]:
+        """By stage: its workers' latest processes, each on its own machine."""
+        return {spec.name: [one.pid for one in self._replicas(spec.name)] for spec in self.pipeline.stages}
+
+    @property
+    def pids(self) -> dict[str, int]:
+        """Of each stage's first replica."""
+        return {name: pids[0] for name, pids in self.replica_pids.items()}
 
     @property
     def is_running(self) -> bool:
-        return self._supervisor.state is not State.DEAD
+        return not self._supervisor.is_over
 
     @property
     def error(self) -> OmniError | None:
@@ -70,32 +88,44 @@ class Orchestrator:
         return self.processor.plan(request, self.max_model_len)
 
     def submit(self, plan: Plan, priority: int = 0) -> Stream:
-        """Start a request, from within a running event loop. A lower `priority` goes first."""
+        """Start a request, from within a running event loop. A lower `priority` goes first.
+
+        It waits its turn while the engine is paused, full or restarting a worker that it needs.
+        """
         if not isinstance(priority, int) or not -(2**63) <= priority < 2**63:
             raise InvalidRequestError("priority must be a signed 64-bit integer.", "priority")
         return self._supervisor.streams.submit(plan, int(priority), self)
 
+    def require_awake(self) -> None:
+        """Raises what `submit` would, for a caller that has not planned its request yet."""
+        self._supervisor.streams.require_open()
+
     def pause(self) -> None:
         """Launch no more steps. Requests keep their place, and their deadlines stand still."""
-        self._supervisor.become(State.PAUSED)
-        self._supervisor.command("pause")
+        self.lifecycle.pause("keep", clear_cache=False)
 
     def resume(self) -> None:
-        self._supervisor.command("resume")
-        self._supervisor.become(State.READY)
+        self.lifecycle.resume()
+
+    def health(self) -> Health:
+        return self.lifecycle.health()
 
     def usage(self) -> dict[str, Usage]:
-        return {name: usage for ack in self._supervisor.command("usage") for name, usage in ack.usage.items()}
+        """By stage, summed over its replicas."""
+        counts: defaultdict[str, list[tuple[int, ...]]] = defaultdict(list)
+        for outcome in self._command(Command("usage")):
+            counts[outcome.stage].append(msgspec.structs.astuple(outcome.usage or Usage()))
+        return {name: Usage(*map(sum, zip(*rows, strict=True))) for name, rows in counts.items()}
 
     def reset_caches(self) -> None:
-        self._supervisor.command("reset_caches")
+        self._command(Command("reset_caches"))
 
     def start_profile(self, prefix: str) -> None:
-        self._supervisor.command("start_profile", os.path.abspath(prefix))
+        self._command(Command("start_profile", path=os.path.abspath(prefix)))
 
     def stop_profile(self) -> list[str]:
         """The paths of the traces, one for each worker."""
-        return sorted(ack.path for ack in self._supervisor.command("stop_profile"))
+        return sorted(outcome.path for outcome in self._command(Command("stop_profile")) if outcome.path)
 
     def close(self, timeout: float = 5.0) -> None:
         """Fail the requests in flight and end the workers, by force after `timeout` seconds."""
@@ -108,7 +138,19 @@ class Orchestrator:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _in_force(self, name: str, placed: Placed, grant: Grant) -> StageOptions:
+    def _replicas(self, stage: str) -> list[Worker]:
+        return [worker for worker in self._supervisor.workers if stage in worker.seat.stages]
+
+    def _command(self, command: Command) -> list[Outcome]:
+        outcomes = self._supervisor.command(command)
+        for outcome in outcomes:
+            if outcome.error:
+                raise (ConfigError if outcome.refused else WorkerDiedError)(outcome.error)
+        return outcomes
+
+    def _in_force(self, name: str, worker: Worker) -> StageOptions:
+        assert worker.loaded
+        placed, grant = worker.loaded.stages[name], worker.grants[name]
         need = placed.need
         if grant.max_model_len < need.max_model_len:
             shrunk = "Stage '%s': max_model_len lowered from %d to %d, to fit in memory."

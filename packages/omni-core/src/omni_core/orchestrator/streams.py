@@ -1,180 +1,310 @@
-"""The callers' ends of requests. Output arrives on the supervisor's thread and is read on an event loop."""
+"""Every open request: those that wait, those the workers hold, and those retried after a worker's death."""
 
-import asyncio
 import contextlib
 import itertools
 import threading
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping
-from typing import Self
+from bisect import bisect_left, insort
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from operator import attrgetter
 
 import msgspec
 
-from omni_core.errors import ListenerStalledError, OmniError
-from omni_core.messages import Abort, Add, Failure, Mailbox, Read, Report, WireLeg, encode
-from omni_core.outputs import Finished, Output
+from omni_core.deployment import Deployment
+from omni_core.errors import (
+    ListenerStalledError,
+    OmniError,
+    RequestTimeoutError,
+    StageError,
+    UnavailableError,
+    WorkerDiedError,
+)
+from omni_core.mailbox import Mailbox
+from omni_core.messages import Abort, Add, Failure, Read, Report
+from omni_core.orchestrator.routes import Routes
+from omni_core.orchestrator.stream import Stream, Version, wake
+from omni_core.outputs import Finished
 from omni_core.request import Plan
-from omni_core.sampling import SamplingParams
+from omni_core.stage import UNBOUNDED
+
+RANK = attrgetter("rank")
 
 
-class Stream:
-    """One request's output, as (stage, item). Every stage on its way ends with one `Finished`.
+@dataclass(frozen=True)
+class Gate:
+    """What the lifecycle allows."""
 
-    Reading an item gives its stage credit for another, so a caller that stops reading stops the work.
-    """
-
-    def __init__(self, id: int, table: "Streams", stages: list[str], owner: object) -> None:
-        self.id = id
-        self.aborted = False
-        self.unfinished = set(stages)
-        self.unread: Counter[str] = Counter()
-        self.stalled_since: float | None = None
-        self.items: deque[tuple[str, Output]] = deque()
-        self.error: OmniError | None = None
-        self.ended = False
-        self.loop = asyncio.get_running_loop()
-        self.arrived = asyncio.Event()
-        self._table = table
-        self._owner = owner  # The engine must outlive its requests.
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> tuple[str, Output]:
-        while not self.aborted:
-            ended = self.ended  # Read first: the last item is queued before this is set.
-            if self.items:
-                stage, item = self.items.popleft()
-                if not isinstance(item, Finished):
-                    self._table.read(self, stage)
-                return stage, item
-            if ended:
-                if self.error:
-                    raise self.error
-                break
-            # No deadline of its own: the supervisor ends every stream if a worker dies or sticks.
-            await self.arrived.wait()
-            self.arrived.clear()
-        raise StopAsyncIteration
-
-    def abort(self) -> None:
-        """Stop the request in every stage. Any thread may call this, at any time."""
-        self._table.abort(self)
+    held: frozenset[str] = frozenset()
+    """Requests for these stages wait."""
+    frozen: frozenset[str] = frozenset()
+    """Running requests for these stages stand still, and so do their deadlines."""
+    closed: str = ""
+    """Why a new request is refused."""
+    unfit: str = ""
+    """Why a request that is neither held nor frozen fails."""
 
 
 class Streams:
     def __init__(
-        self,
-        mailbox: Mailbox,
-        hosts: Mapping[str, int],
-        windows: Mapping[str, int],
-        clock: Callable[[], float],
+        self, mailbox: Mailbox, routes: Routes, windows: Mapping[str, int], deployment: Deployment
     ) -> None:
-        self._mailbox, self._hosts, self._windows, self._clock = mailbox, hosts, windows, clock
-        self._open: dict[int, Stream] = {}
-        self._ids = itertools.count()
+        self.version: Version = 0
+        self._mailbox, self._routes, self._windows, self._deployment = mailbox, routes, windows, deployment
+        self._gate = Gate()
+        self._running: dict[int, Stream] = {}
+        self._waiting: defaultdict[tuple[str, ...], list[Stream]] = defaultdict(list)
+        """In order of rank, by their stages: those with the same stages are held up by the same things."""
+        self._suspects: dict[Stream, None] = {}
+        self._probe: Stream | None = None
+        """The suspect that is running. It has the worker that died with it to itself."""
+        self._proven: set[int] = set()
+        self._ids, self._arrivals = itertools.count(), itertools.count()
         self._error: OmniError | None = None
+        self._news: set[Stream] = set()
         # Reentrant, since a finalizer may abort a stream in the middle of anything.
         self._lock = threading.RLock()
 
     def submit(self, plan: Plan, priority: int, owner: object) -> Stream:
-        inputs = [encode(leg.input) for leg in plan.legs]
-        samplings = [
-            msgspec.structs.replace(leg.sampling or SamplingParams(), output_kind=None, extra_args=None)
-            for leg in plan.legs
-        ]
-        with self._lock:  # Workers must hear of requests in the order of their ids.
-            if self._error:
-                raise type(self._error)(str(self._error))
-            stream = Stream(next(self._ids), self, [leg.stage for leg in plan.legs], owner)
-            self._open[stream.id] = stream
-            for worker in {self._hosts[leg.stage] for leg in plan.legs}:
-                legs = [
-                    WireLeg(
-                        leg.stage, data if self._hosts[leg.stage] == worker else b"", sampling, leg.output
-                    )
-                    for leg, data, sampling in zip(plan.legs, inputs, samplings, strict=True)
-                ]
-                self._mailbox.send(worker, Add(stream.id, priority, legs))
+        stream = Stream(plan, (priority, next(self._arrivals)), self, owner)
+        with self._changing():
+            self.require_open()
+            insort(self._waiting[stream.stages], stream, key=RANK)
         return stream
 
+    def require_open(self) -> None:
+        if self._error:
+            raise type(self._error)(str(self._error))
+        if self._gate.closed:
+            raise UnavailableError(self._gate.closed)
+
     def deliver(self, report: Report) -> None:
-        touched = set()
-        with self._lock:
+        with self._changing():
             for request, stage, item in report.items:
-                if (stream := self._open.get(request)) is None:
+                if (stream := self._running.get(request)) is None:
                     continue
-                touched.add(stream)
                 if isinstance(item, Failure):
                     self._end(stream, item.error())
                     continue
-                stream.items.append((stage, item))
-                if isinstance(item, Finished):
-                    stream.unfinished.discard(stage)
-                    if not stream.unfinished:
-                        self._end(stream)
-                else:
+                # Until a request has begun to answer it may be retried, which must repeat nothing.
+                stream.withheld.append((stage, item, self.version))
+                if not isinstance(item, Finished):
                     stream.unread[stage] += 1
-                    if stream.unread[stage] >= self._windows[stage] and stream.stalled_since is None:
-                        stream.stalled_since = self._clock()
-        _wake(touched)
+                    stream.legs = []
+                else:
+                    stream.unfinished.remove(stage)
+                    self._routes.load[stream.route[stage]] -= 1
+                    if any(leg.stage == stage and leg.output for leg in stream.legs):
+                        stream.legs = []
+                if not stream.unfinished:
+                    self._proven.update(stream.route.values())
+                    self._end(stream)
+                elif not stream.legs:
+                    self._release(stream)
 
     def read(self, stream: Stream, stage: str) -> None:
         with self._lock:
             stream.unread[stage] -= 1
-            full = any(count >= self._windows[name] for name, count in stream.unread.items())
-            stream.stalled_since = self._clock() if full else None
-            if not stream.ended and stage in stream.unfinished:
-                self._mailbox.send(self._hosts[stage], Read(stream.id, stage, 1))
+            stream.stalled = 0.0
+            if stage in stream.unfinished:
+                self._mailbox.send(stream.route[stage], Read(stream.id, stage, 1))
 
     def abort(self, stream: Stream) -> None:
+        """The room that it leaves is given out at the next tick."""
         with self._lock:
             if stream.ended and not stream.items:
                 return
             stream.aborted = True
             self._end(stream)
-        _wake([stream])
+            stream.error = None
+            stream.items.clear()
+        wake([stream])
 
-    def drop_stalled(self, timeout: float) -> None:
+    def abort_all(self, stages: Collection[str]) -> None:
+        with self._changing():
+            for stream in self._open():
+                if self._needs(stream, stages):
+                    stream.aborted = True
+                    self._end(stream)
+
+    def busy(self, stages: Collection[str]) -> bool:
+        """Whether a request that needs these stages is on its way to ending."""
         with self._lock:
-            limit = self._clock() - timeout
-            stalled = [
-                s
-                for s in list(self._open.values())
-                if s.stalled_since is not None and s.stalled_since < limit
-            ]
-            for stream in stalled:
-                message = f"The request was aborted: its output lay unread for {timeout:g} s (stall_timeout)."
-                self._end(stream, ListenerStalledError(message))
-        _wake(stalled)
+            return any(
+                self._needs(stream, stages)
+                and not self._needs(stream, self._gate.frozen if stream.unfinished else self._gate.held)
+                for stream in self._open()
+            )
+
+    def tick(self, seconds: float) -> None:
+        stall, limit = self._deployment.stall_timeout, self._deployment.request_timeout
+        with self._changing():
+            for stream in list(self._running.values()):
+                if self._needs(stream, self._gate.frozen):
+                    continue
+                stream.age += seconds
+                if any(count >= self._windows[stage] for stage, count in stream.unread.items()):
+                    stream.stalled += seconds
+                if stream.stalled > stall:
+                    message = (
+                        f"The request was aborted: its output lay unread for {stall:g} s (stall_timeout)."
+                    )
+                    self._end(stream, ListenerStalledError(message))
+                elif stream.age > limit:
+                    message = f"The request was aborted after {limit:g} s (request_timeout)."
+                    self._end(stream, RequestTimeoutError(message))
+
+    def set_gate(self, gate: Gate) -> None:
+        with self._changing():
+            self._gate = gate
+            self._fail_unfit()
+
+    def open_worker(self, worker: int) -> None:
+        with self._changing():
+            self._routes.up.add(worker)
+            self._routes.barred.pop(worker, None)
+
+    def bar_worker(self, worker: int, why: str) -> None:
+        with self._changing():
+            self._routes.up.discard(worker)
+            self._routes.barred[worker] = why
+            self._fail_unfit()
+
+    def trial(self, worker: int) -> tuple[bool, bool]:
+        """Whether a worker has finished a request since its start, and whether a suspect has it."""
+        with self._lock:
+            return worker in self._proven, self._probe is not None and self._probe.suspect_of == worker
+
+    def lose_worker(self, worker: int, cause: str) -> None:
+        with self._changing():
+            self._routes.up.discard(worker)
+            self._proven.discard(worker)
+            for stream in list(self._running.values()):
+                if worker not in _depends_on(stream):
+                    continue
+                if not stream.legs:
+                    self._end(stream, WorkerDiedError(cause))
+                elif stream.suspect_of is not None:
+                    self._end(stream, StageError(f"{cause} It is the second death with this request."))
+                else:
+                    self._withdraw(stream)
+                    stream.suspect_of, stream.withheld = worker, []
+                    self._suspects[stream] = None
 
     def fail_all(self, error: OmniError) -> None:
         """End every request, now and from now on."""
-        with self._lock:
+        with self._changing():
             self._error = self._error or error
-            streams = list(self._open.values())
-            for stream in streams:
+            for stream in self._open():
                 self._end(stream, type(error)(str(error)))
-        _wake(streams)
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self._lock:
+            yield
+            if self._suspects and not self._probe:
+                self._retry()
+            if self._waiting:
+                self._admit()
+            news, self._news = self._news, set()
+        wake(news)
+
+    def _retry(self) -> None:
+        for stream in list(self._suspects):
+            assert stream.suspect_of is not None
+            if self._needs(stream, self._gate.held):
+                continue
+            if why := self._routes.barred.get(stream.suspect_of) or self._why_not(stream):
+                self._end(stream, UnavailableError(why))
+            elif route := self._routes.choose(stream.stages, (), stream.suspect_of):
+                del self._suspects[stream]
+                self._probe = stream
+                self._dispatch(stream, route)
+                for stage, worker in route.items():  # Others wait for it, so it must not wait for its reader.
+                    self._mailbox.send(worker, Read(stream.id, stage, UNBOUNDED))
+                return
+
+    def _admit(self) -> None:
+        trials = {stream.suspect_of for stream in (*self._suspects, self._probe) if stream}
+        avoid = {worker for worker in trials if worker is not None}
+        queues = [queue for stages, queue in self._waiting.items() if self._gate.held.isdisjoint(stages)]
+        while queues := [queue for queue in queues if queue]:
+            queue = min(queues, key=lambda queue: queue[0].rank)
+            stream = queue[0]
+            has_room = len(self._running) < self._deployment.max_num_requests
+            if why := self._why_not(stream):
+                self._end(stream, UnavailableError(why))
+            elif has_room and (route := self._routes.choose(stream.stages, avoid)):
+                self._dequeue(stream)
+                self._dispatch(stream, route)
+            else:
+                queues.remove(queue)
+
+    def _why_not(self, stream: Stream) -> str:
+        return self._gate.unfit or self._routes.hopeless(stream.stages)
+
+    def _fail_unfit(self) -> None:
+        for stream in list(self._running.values()):
+            reasons = [self._gate.unfit, *(self._routes.barred.get(at) for at in _depends_on(stream))]
+            if (why := next(filter(None, reasons), "")) and not self._needs(stream, self._gate.frozen):
+                self._end(stream, UnavailableError(why))
+
+    def _dispatch(self, stream: Stream, route: dict[str, int]) -> None:
+        # Ids are given here, because workers must hear of requests in the order of their ids.
+        stream.id, stream.route, stream.unfinished = next(self._ids), route, set(route)
+        stream.weight_version = stream.first_weight_version = self.version
+        self._running[stream.id] = stream
+        self._routes.take(route)
+        for worker in set(route.values()):
+            legs = [
+                msgspec.structs.replace(leg, worker=at, input=leg.input if at == worker else b"")
+                for leg, at in zip(stream.legs, route.values(), strict=True)
+            ]
+            self._mailbox.send(worker, Add(stream.id, stream.rank[0], legs))
+
+    def _open(self) -> list[Stream]:
+        return [*self._running.values(), *self._suspects, *itertools.chain(*self._waiting.values())]
+
+    def _needs(self, stream: Stream, stages: Collection[str]) -> bool:
+        return any(stage in stages for stage in stream.unfinished or stream.stages)
+
+    def _release(self, stream: Stream) -> None:
+        stream.items.extend(stream.withheld)
+        stream.withheld.clear()
+        self._news.add(stream)
+
+    def _dequeue(self, stream: Stream) -> None:
+        queue = self._waiting.get(stream.stages, [])
+        at = bisect_left(queue, stream.rank, key=RANK)
+        if queue[at : at + 1] == [stream]:
+            del queue[at]
+            if not queue:
+                del self._waiting[stream.stages]
+
+    def _withdraw(self, stream: Stream) -> None:
+        """Take a request back from the workers."""
+        del self._running[stream.id]
+        workers = [stream.route[stage] for stage in stream.unfinished]
+        self._routes.load.subtract(workers)
+        for worker in set(workers):
+            self._mailbox.send(worker, Abort(stream.id))
+        stream.unfinished = set()
 
     def _end(self, stream: Stream, error: OmniError | None = None) -> None:
-        if self._open.pop(stream.id, None):
-            stream.error = error
-            stream.ended = True
-            for worker in {self._hosts[stage] for stage in stream.unfinished}:
-                self._mailbox.send(worker, Abort(stream.id))
+        if stream.ended:
+            return
+        if stream.id in self._running:
+            self._withdraw(stream)
+        self._dequeue(stream)
+        self._suspects.pop(stream, None)
+        if self._probe is stream:
+            self._probe = None
+        self._release(stream)
+        stream.legs, stream.error = [], error
+        stream.ended = True
 
 
-def _wake(streams: Iterable[Stream]) -> None:
-    """One call into each event loop, however many of its streams have news."""
-    by_loop: defaultdict[asyncio.AbstractEventLoop, list[asyncio.Event]] = defaultdict(list)
-    for stream in streams:
-        by_loop[stream.loop].append(stream.arrived)
-    for loop, events in by_loop.items():
-        with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody waits.
-            loop.call_soon_threadsafe(_set_all, events)
-
-
-def _set_all(events: list[asyncio.Event]) -> None:
-    for event in events:
-        event.set()
+def _depends_on(stream: Stream) -> set[int]:
+    """The workers of its unfinished stages, and of those before them, whose chunks may be on their way."""
+    pairs = zip(stream.stages, (*stream.stages[1:], ""), strict=True)
+    return {stream.route[stage] for stage, after in pairs if {stage, after} & stream.unfinished}

@@ -1,25 +1,22 @@
-"""The workers' processes, and the engine's one state machine."""
+"""The workers' lives: started, watched, commanded and restarted."""
 
 import contextlib
+import copy
 import enum
 import itertools
 import logging
 import os
-import queue
-import shutil
-import signal
-import subprocess
-import sys
-import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
 
-from omni_core.deployment import Deployment
-from omni_core.errors import ConfigError, EngineDeadError, OmniError, StartupError
+import msgspec
+
+from omni_core.errors import EngineDeadError, OmniError, StartupError
+from omni_core.keeper import Provenance
+from omni_core.mailbox import Mailbox
 from omni_core.messages import (
     FRONT,
     Ack,
@@ -29,238 +26,351 @@ from omni_core.messages import (
     Launch,
     Loaded,
     Loading,
-    Mailbox,
+    Outcome,
     Ready,
     Report,
     Start,
-    encode,
 )
-from omni_core.orchestrator.placement import grant_memory
+from omni_core.orchestrator.launcher import Launcher, Process
+from omni_core.orchestrator.placement import Seat, grant_memory
+from omni_core.orchestrator.routes import Routes
 from omni_core.orchestrator.streams import Streams
-from omni_core.pipeline import Files
 from omni_core.planner import Grant
-from omni_core.process_group import kill_group
 
 logger = logging.getLogger("omni")
-T = TypeVar("T")
 TICK_SECONDS = 0.1
+BACKOFF_SECONDS = (0, 0.5, 1, 2, 4, 8, 16, 30)
+FORGIVEN_AFTER_SECONDS = 600
+"""A worker that has lived this long starts its count of restarts afresh, even if it was idle."""
 
 
-class State(enum.Enum):
+class Phase(enum.Enum):
+    DOWN = enum.auto()
     STARTING = enum.auto()
-    READY = enum.auto()
-    PAUSED = enum.auto()
-    DEAD = enum.auto()
+    UP = enum.auto()
+    GIVEN_UP = enum.auto()
 
 
-@dataclass
-class _Worker:
-    process: subprocess.Popen[bytes]
-    stages: str
-    incarnation: int = 0
+@dataclass(eq=False)
+class Worker:
+    index: int
+    seat: Seat
+    phase: Phase = Phase.DOWN
+    incarnation: int = -1
+    process: Process | None = None
+    """None once it is gone."""
+    pid: int = 0
+    age: float = 0.0
+    """Seconds in this phase. No clock here counts time in which the front itself was stopped."""
     silence: float = 0.0
-    loading: tuple[str, float] | None = None
-    """The stage that is starting, and since when."""
-    exited: threading.Event = field(default_factory=threading.Event)
+    loading: str = ""
+    loaded: Loaded | None = None
+    grants: dict[str, Grant] = field(default_factory=dict)
+    failures: int = 0
+    cause: str = ""
+    """Of its last death."""
+    lost: list[str] = field(default_factory=list)
+    awaited: tuple[Command, float] | None = None
+    """The command it has not acknowledged, and the seconds it has for that."""
+    outcomes: list[Outcome] = field(default_factory=list)
 
 
 class Supervisor:
-    def __init__(self, deployment: Deployment, hosts: dict[str, int], windows: Mapping[str, int]) -> None:
-        self.state = State.STARTING
+    def __init__(
+        self, launcher: Launcher, template: Launch, seats: Sequence[Seat], windows: Mapping[str, int]
+    ) -> None:
         self.error: OmniError | None = None
-        self.workers: list[_Worker] = []
-        self._deployment, self._hosts, self._pid = deployment, hosts, os.getpid()
-        self._folder = tempfile.mkdtemp(prefix="omni-")
-        self._mailbox = Mailbox(self._folder, FRONT)
-        self._clock = 0.0
-        self.streams = Streams(self._mailbox, hosts, windows, lambda: self._clock)
-        self._replies: queue.SimpleQueue[Envelope] = queue.SimpleQueue()
+        self.is_ready = self.is_over = False
+        self.workers = [Worker(index, seat) for index, seat in enumerate(seats)]
+        self.provenance: dict[str, Provenance] = {}
+        self.dormant: frozenset[str] = frozenset()
+        """Stages whose workers stay down: a restart would take memory that was given away."""
+        self._launcher, self._deployment, self._pid = launcher, template.deployment, os.getpid()
+        self._mailbox = Mailbox(launcher.site, FRONT)
+        self._template = msgspec.structs.replace(template, front=self._mailbox.endpoint)
+        self.streams = Streams(self._mailbox, Routes(seats), windows, self._deployment)
+        self._halted: list[str] = []
+        self._may_restart = True
         self._command_ids = itertools.count()
-        self._commanding, self._dying = threading.Lock(), threading.RLock()
+        self._commanding = threading.Lock()
+        self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._listen, name="omni-supervisor", daemon=True)
 
-    def start(self, family: str, files: Files) -> None:
+    def start(self) -> None:
         """Start the workers, and return without waiting for them."""
-        self._deadline = time.monotonic() + self._deployment.init_timeout
-        for index in sorted(set(self._hosts.values())):
-            # In its own session, so Ctrl-C reaches only the front; and with no say on standard output.
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "omni_core.worker"],
-                stdin=subprocess.PIPE,
-                stdout=2,
-                start_new_session=True,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-            )
-            worker = _Worker(
-                process, ", ".join(f"'{name}'" for name, at in self._hosts.items() if at == index)
-            )
-            self.workers.append(worker)
-            self._mailbox.connect(index)
-            threading.Thread(target=self._watch, args=(worker,), daemon=True).start()
-            launch = Launch(
-                index,
-                worker.incarnation,
-                self._pid,
-                self._folder,
-                family,
-                files,
-                self._deployment,
-                self._hosts,
-            )
-            assert process.stdin
-            with contextlib.suppress(BrokenPipeError), process.stdin:  # Its watcher reports the death.
-                process.stdin.write(encode(launch))
+        with self._changed:
+            for worker in self.workers:
+                self._launch(worker)
         self._thread.start()
 
-    def wait_until_ready(self, progress: Callable[[str], None]) -> tuple[list[Loaded], dict[str, Grant]]:
-        late = f"was not ready within init_timeout={self._deployment.init_timeout:g} s"
-        loaded = self._gather(Loaded, self._deadline, late, lambda stage: progress(f"Loading {stage}"))
-        grants = grant_memory(loaded, self._deployment)
-        self._broadcast(Start(grants))
-        self._gather(Ready, self._deadline, late, lambda stage: progress(f"Starting {stage}"))
-        self.become(State.READY)
-        return loaded, grants
+    def wait_until_ready(self, progress: Callable[[str], None]) -> None:
+        def show(verb: str, done: bool) -> bool:
+            progress(
+                f"{verb} {', '.join(worker.loading for worker in self.workers if worker.loading)}".strip()
+            )
+            return done
 
-    def become(self, state: State) -> None:
-        with self._dying:
-            if self.state is not State.DEAD:
-                self.state = state
+        with self._changed:
+            self._wait(lambda: show("Loading", all(worker.loaded for worker in self.workers)))
+            reports = [worker.loaded for worker in self.workers if worker.loaded]
+            for worker, grants in zip(self.workers, grant_memory(reports, self._deployment), strict=True):
+                worker.grants = grants
+                self._mailbox.send(worker.index, Start(grants, {}))
+            self._wait(lambda: show("Starting", all(worker.phase is Phase.UP for worker in self.workers)))
+            self.is_ready = True
 
-    def command(self, name: Any, argument: str = "") -> list[Ack]:
-        """Have every worker do something, and wait for all to acknowledge."""
-        timeout = self._deployment.step_timeout
-        with self._commanding:  # Its holder leaves by the deadline below.
-            command = Command(next(self._command_ids), name, argument)
-            self._broadcast(command)
-            late = f"did not acknowledge '{name}' within step_timeout={timeout:g} s"
-            acks = self._gather(Ack, time.monotonic() + timeout, late, command=command.id)
-        for ack in acks:
-            if ack.error:
-                raise ConfigError(ack.error)
-        return acks
+    def command(self, command: Command, timeout: float | None = None) -> list[Outcome]:
+        """Have the workers that are up do something. One that is late is killed, and its outcome says so."""
+        with self._commanding, self._changed:  # Its holder leaves by the deadline.
+            command.id = next(self._command_ids)
+            asked = [worker for worker in self.workers if worker.phase is Phase.UP]
+            for worker in asked:
+                worker.awaited, worker.silence = (command, timeout or self._deployment.step_timeout), 0.0
+                self._mailbox.send(worker.index, command)
+            self._wait(lambda: not any(worker.awaited for worker in asked))
+            return [outcome for worker in asked for outcome in worker.outcomes]
+
+    def halt(self, stages: frozenset[str]) -> None:
+        """Have these stages, and no others, launch no step."""
+        with self._changed:
+            before, self._halted = self._halted, sorted(stages)
+        if before != self._halted:
+            self.command(Command("halt", self._halted))
+
+    def lives(self) -> list[tuple[int, Phase]]:
+        """Changes whenever a worker dies."""
+        return [(worker.incarnation, worker.phase) for worker in self.workers]
+
+    def require_running(self) -> None:
+        if self.is_over:
+            raise copy.copy(self.error) or EngineDeadError("The engine has been closed.")
+
+    @contextlib.contextmanager
+    def steady(self, revive: frozenset[str] = frozenset()) -> Iterator[None]:
+        """A block in which no worker is starting, so none misses a command. Those of `revive` are up."""
+
+        def is_busy(worker: Worker) -> bool:
+            wanted = worker.phase is Phase.DOWN and not revive.isdisjoint(worker.seat.stages)
+            return wanted or worker.phase is Phase.STARTING
+
+        try:
+            with self._changed:
+                self._may_restart = False
+                while busy := list(filter(is_busy, self.workers)):
+                    for worker in busy:
+                        self._restart_if_due(worker)
+                    self._changed.wait(TICK_SECONDS)
+                    self.require_running()
+            yield
+        finally:
+            self._may_restart = True
+
+    def note_lost(self, worker: Worker, lost: list[str]) -> None:
+        """Route requests to a worker that is up, unless it lacks some of its weights."""
+        with self._changed:
+            if worker.phase is not Phase.UP:
+                return
+            worker.lost = lost
+            if not lost:
+                return self.streams.open_worker(worker.index)
+            self.streams.bar_worker(
+                worker.index,
+                f"Stage {worker.seat} lacks {len(lost)} tensors, first {lost[0]}. They came from "
+                "update_weights, and a level 2 sleep or a restart dropped them: send them again.",
+            )
 
     def close(self, timeout: float) -> None:
         if os.getpid() != self._pid:
             return  # A fork of the front is exiting. The workers are not its own.
-        with self._dying:
-            serving = self.state in (State.READY, State.PAUSED)
-            self.state = State.DEAD
-        self.streams.fail_all(EngineDeadError("The engine has been closed."))
-        try:
-            if serving:
-                self._broadcast(Command(-1, "exit"))
-                deadline = time.monotonic() + timeout
+        with self._changed:
+            serving, self.is_over = self.is_ready and not self.is_over, True
+            self.streams.fail_all(EngineDeadError("The engine has been closed."))
+            try:
                 for worker in self.workers:
-                    worker.exited.wait(max(0, deadline - time.monotonic()))
-        finally:
-            self._kill()
-            for worker in self.workers:
-                worker.exited.wait(30)
-            if not self._thread.ident:
-                self._mailbox.close()
-            elif self._thread is not threading.current_thread():
-                self._thread.join(5)
-            shutil.rmtree(self._folder, ignore_errors=True)
+                    if serving and worker.phase is Phase.UP:
+                        self._mailbox.send(worker.index, Command("exit"))
+                    elif worker.process:
+                        worker.process.kill()
+                self._changed.notify_all()
+                self._changed.wait_for(self._all_gone, timeout)
+            finally:
+                self._kill_all()
+                self._changed.wait_for(self._all_gone, 30)
+        if not self._thread.ident:
+            self._mailbox.close()
+        elif self._thread is not threading.current_thread():
+            self._thread.join(5)
+        self._launcher.close()
 
-    def _broadcast(self, message: Start | Command) -> None:
-        for index in range(len(self.workers)):
-            self._mailbox.send(index, message)
+    def _wait(self, done: Callable[[], bool]) -> None:
+        """The deadlines are in `_tick`."""
+        self._changed.wait_for(lambda: self.is_over or done())
+        self.require_running()
 
-    def _gather(
-        self,
-        kind: type[T],
-        deadline: float,
-        late: str,
-        on_loading: Callable[[str], None] = lambda stage: None,
-        command: int | None = None,
-    ) -> list[T]:
-        """One reply of this kind from every worker."""
-        replies: dict[int, T] = {}
-        while missing := [worker for index, worker in enumerate(self.workers) if index not in replies]:
-            if time.monotonic() > deadline:
-                loading = missing[0].loading
-                self._die(f"Stage {repr(loading[0]) if loading else missing[0].stages} {late}.")
-            if self.state is State.DEAD:
-                raise self.error or EngineDeadError("The engine has been closed.")
-            with contextlib.suppress(queue.Empty):
-                envelope = self._replies.get(timeout=TICK_SECONDS)
-                if isinstance(envelope.body, Loading):
-                    on_loading(envelope.body.stage)
-                elif isinstance(envelope.body, kind) and getattr(envelope.body, "id", None) == command:
-                    replies[envelope.sender] = envelope.body
-        return list(replies.values())
+    def _all_gone(self) -> bool:
+        return not any(worker.process for worker in self.workers)
+
+    def _launch(self, worker: Worker) -> None:
+        worker.incarnation += 1
+        self._enter(worker, Phase.STARTING)
+        launch = msgspec.structs.replace(
+            self._template, index=worker.index, incarnation=worker.incarnation, stages=worker.seat.stages
+        )
+        try:
+            worker.process = process = self._launcher.start(launch, worker.seat)
+        except OSError as error:
+            return self._lose(worker, f"The worker of stage {worker.seat} could not be started: {error}.")
+        worker.pid = process.pid
+        threading.Thread(target=self._watch, args=(worker, process), daemon=True).start()
+
+    def _enter(self, worker: Worker, phase: Phase) -> None:
+        worker.phase, worker.age, worker.silence, worker.loading = phase, 0.0, 0.0, ""
+        self._changed.notify_all()
 
     def _listen(self) -> None:
         try:
             ticked = time.monotonic()
-            while not all(worker.exited.is_set() for worker in self.workers):
+            while not (self.is_over and self._all_gone()):
                 if envelope := self._mailbox.receive(int(1000 * TICK_SECONDS)):
-                    self._receive(envelope)
+                    with self._changed:
+                        self._receive(envelope)
                 if (now := time.monotonic()) - ticked >= TICK_SECONDS:
-                    # A longer gap means this process was stopped, which is nobody else's fault.
-                    self._tick(min(now - ticked, 10 * TICK_SECONDS))
+                    with self._changed:
+                        # A longer gap means this process was stopped, which is nobody else's fault.
+                        self._tick(min(now - ticked, 10 * TICK_SECONDS))
                     ticked = now
         except Exception:
-            self._die("The orchestrator failed.", traceback.format_exc())
+            with self._changed:
+                self._die("The orchestrator failed.", traceback.format_exc())
         finally:
             self._mailbox.close()
 
     def _receive(self, envelope: Envelope) -> None:
-        worker, body = self.workers[envelope.sender], envelope.body
-        if envelope.incarnation != worker.incarnation:
+        worker = self.workers[envelope.sender]
+        if envelope.incarnation != worker.incarnation or worker.phase not in (Phase.STARTING, Phase.UP):
             return
-        worker.silence = 0.0
-        if isinstance(body, Report):
-            self.streams.deliver(body)
-        elif isinstance(body, Fatal):
-            stage = repr(body.stage) if body.stage else worker.stages
-            verb = "failed to start" if self.state is State.STARTING else "failed"
-            self._die(f"Stage {stage} {verb}: {body.cause}", body.traceback)
-        else:
-            worker.loading = (body.stage, time.monotonic()) if isinstance(body, Loading) else None
-            self._replies.put(envelope)
+        if not worker.awaited:
+            worker.silence = 0.0
+        match envelope.body:
+            case Report() as report:
+                if report.items:
+                    self.streams.deliver(report)
+                return
+            case Fatal(stage, cause, trace):
+                verb = "failed" if worker.phase is Phase.UP else "failed to start"
+                self._lose(worker, f"Stage {repr(stage) if stage else worker.seat} {verb}: {cause}", trace)
+            case Loading(stage):
+                worker.loading = stage
+            case Loaded() as loaded:
+                worker.loading, worker.loaded = "", loaded
+                self._mailbox.connect(worker.index, loaded.peer.endpoint)
+                if worker.grants:
+                    self._mailbox.send(worker.index, Start(worker.grants, self.provenance))
+            case Ready(lost):
+                self._welcome(worker, lost)
+            case Ack(id, outcomes) if worker.awaited and worker.awaited[0].id == id:
+                worker.awaited, worker.outcomes, worker.silence = None, outcomes, 0.0
+        self._changed.notify_all()
+
+    def _welcome(self, worker: Worker, lost: list[str]) -> None:
+        for other in self.workers:
+            if other.phase is Phase.UP and other.loaded and worker.loaded:
+                self._mailbox.send(other.index, worker.loaded.peer)
+                self._mailbox.send(worker.index, other.loaded.peer)
+        self._mailbox.send(worker.index, Command("halt", self._halted))
+        self._enter(worker, Phase.UP)
+        self.note_lost(worker, lost)
+        if worker.incarnation:
+            logger.warning("Stage %s has been restarted.", worker.seat)
 
     def _tick(self, seconds: float) -> None:
-        deployment = self._deployment
         for worker in self.workers:
+            worker.age += seconds
             worker.silence += seconds
-            if self.state is not State.STARTING and worker.silence > deployment.step_timeout:
-                self._die(
-                    f"Stage {worker.stages} made no progress for step_timeout={deployment.step_timeout:g} s."
-                )
-            if worker.loading and time.monotonic() - worker.loading[1] > deployment.stage_init_timeout:
-                limit = f"stage_init_timeout={deployment.stage_init_timeout:g} s"
-                self._die(f"Stage '{worker.loading[0]}' was not ready within {limit}.")
-        if self.state is State.READY:  # Requests' deadlines stand still while the engine is paused.
-            self._clock += seconds
-            self.streams.drop_stalled(deployment.stall_timeout)
+            if late := self._lateness(worker):
+                self._lose(worker, f"Stage {repr(worker.loading) if worker.loading else worker.seat} {late}.")
+            elif worker.phase is Phase.DOWN and worker.process and worker.age > self._deployment.init_timeout:
+                self._give_up(worker, "Its process cannot be killed.")
+            elif self._may_restart and self.dormant.isdisjoint(worker.seat.stages):
+                self._restart_if_due(worker)
+        self.streams.tick(seconds)
 
-    def _watch(self, worker: _Worker) -> None:
-        code = worker.process.wait()
-        kill_group(worker.process.pid)
-        how = (
-            f"was killed by signal {-code} ({signal.strsignal(-code)})"
-            if code < 0
-            else f"exited with code {code}"
-        )
-        stage = repr(worker.loading[0]) if worker.loading else worker.stages
-        self._die(f"The worker of stage {stage} {how}.")
-        worker.exited.set()
+    def _lateness(self, worker: Worker) -> str:
+        limits = self._deployment
+        if worker.phase is Phase.STARTING:
+            if worker.loading and worker.silence > limits.stage_init_timeout:
+                return f"was not ready within stage_init_timeout={limits.stage_init_timeout:g} s"
+            # One that only waits for the others to load is not to blame.
+            if worker.age > limits.init_timeout and (worker.grants or not worker.loaded):
+                return f"was not ready within init_timeout={limits.init_timeout:g} s"
+        elif worker.awaited:
+            if worker.silence > worker.awaited[1]:
+                return f"did not acknowledge '{worker.awaited[0].name}' within {worker.awaited[1]:g} s"
+        elif worker.phase is Phase.UP and worker.silence > limits.step_timeout:
+            return f"made no progress for step_timeout={limits.step_timeout:g} s"
+        return ""
+
+    def _restart_if_due(self, worker: Worker) -> None:
+        backoff = BACKOFF_SECONDS[min(max(worker.failures, 1), len(BACKOFF_SECONDS)) - 1]
+        # Until the old process is gone, it holds the memory that the new one needs.
+        if worker.phase is Phase.DOWN and not worker.process and worker.age >= backoff and not self.is_over:
+            self._launch(worker)
+
+    def _watch(self, worker: Worker, process: Process) -> None:
+        how = process.wait()
+        with self._changed:
+            worker.process = None
+            stage = repr(worker.loading) if worker.loading else worker.seat
+            self._lose(worker, f"The worker of stage {stage} {how}.")
+            self._changed.notify_all()
+
+    def _lose(self, worker: Worker, cause: str, trace: str = "") -> None:
+        if self.is_over or worker.phase not in (Phase.STARTING, Phase.UP):
+            return
+        if not self.is_ready:
+            return self._die(cause, trace)
+        logger.error("%s", f"{cause}\n{trace}".strip())
+        has_served, has_suspect = self.streams.trial(worker.index)
+        if has_served or (worker.phase is Phase.UP and worker.age > FORGIVEN_AFTER_SECONDS):
+            worker.failures = 0
+        worker.failures += not has_suspect  # Then the request is to blame.
+        if worker.awaited:
+            worker.outcomes = [Outcome(name, n, cause) for name, n in worker.seat.stages.items()]
+        worker.cause, worker.awaited = cause, None
+        self._enter(worker, Phase.DOWN)
+        self._mailbox.disconnect(worker.index)
+        if worker.process:
+            worker.process.kill()
+        if worker.failures > (limit := self._deployment.max_restarts):
+            self._give_up(worker, f"It has used up max_restarts={limit}.")
+        else:
+            self.streams.lose_worker(worker.index, cause)
+
+    def _give_up(self, worker: Worker, why: str) -> None:
+        self._enter(worker, Phase.GIVEN_UP)
+        worker.cause = f"{worker.cause} {why}"
+        left = {name for one in self.workers if one.phase is not Phase.GIVEN_UP for name in one.seat.stages}
+        if left.issuperset(worker.seat.stages):
+            logger.error("A replica is given up. %s", worker.cause)
+            self.streams.bar_worker(worker.index, worker.cause)
+            self.streams.lose_worker(worker.index, worker.cause)
+        else:
+            self._die(worker.cause)
 
     def _die(self, message: str, trace: str = "") -> None:
-        with self._dying:
-            if self.state is State.DEAD:
-                return
-            if self.state is State.STARTING:
-                self.error = StartupError(f"{message}\n\n{trace}".strip())
-            else:
-                self.error = EngineDeadError(message)
-                logger.error("%s", f"{message}\n{trace}".strip())
-            self.state = State.DEAD
+        if self.is_over:
+            return
+        if self.is_ready:
+            self.error = EngineDeadError(message)
+            logger.error("%s", f"The engine is dead. {message}\n{trace}".strip())
+        else:
+            self.error = StartupError(f"{message}\n\n{trace}".strip())
+        self.is_over = True
         self.streams.fail_all(self.error)
-        self._kill()
+        self._kill_all()
+        self._changed.notify_all()
 
-    def _kill(self) -> None:
+    def _kill_all(self) -> None:
         for worker in self.workers:
-            if worker.process.returncode is None:
-                kill_group(worker.process.pid)
+            if worker.process:
+                worker.process.kill()

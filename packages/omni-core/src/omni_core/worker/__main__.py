@@ -7,7 +7,8 @@ import threading
 import time
 import traceback
 
-from omni_core.messages import FRONT, Fatal, Launch, Mailbox, decode
+from omni_core.mailbox import Mailbox
+from omni_core.messages import FRONT, Fatal, Launch, decode
 from omni_core.process_group import kill_group
 
 
@@ -15,15 +16,16 @@ def _leave_with_parent(launch: Launch) -> None:
     # Not a pipe's end of file: the parent's forks would hold the pipe open.
     while os.getppid() == launch.parent:
         time.sleep(0.1)
-    shutil.rmtree(launch.folder, ignore_errors=True)
+    shutil.rmtree(launch.site.folder, ignore_errors=True)
     kill_group(os.getpid())
 
 
 def main() -> None:
     launch = decode(sys.stdin.buffer.read(), Launch)
     threading.Thread(target=_leave_with_parent, args=(launch,), daemon=True).start()
-    mailbox = Mailbox(launch.folder, launch.index, launch.incarnation)
-    mailbox.connect(FRONT)
+    mailbox = Mailbox(launch.site, launch.index, launch.incarnation)
+    mailbox.connect(FRONT, launch.front)
+    mailbox.connect(launch.index, mailbox.endpoint)
     worker = None
     try:
         from omni_core.worker.loop import Worker

@@ -2,12 +2,18 @@
 
 import gc
 import pkgutil
+import random
 import time
 
+import msgspec
+import psutil
 import torch
 
+from omni_core.deployment import StageOptions
 from omni_core.device import Device
 from omni_core.errors import ConfigError
+from omni_core.links import Links
+from omni_core.mailbox import Mailbox
 from omni_core.messages import (
     FRONT,
     Ack,
@@ -15,7 +21,7 @@ from omni_core.messages import (
     Launch,
     Loaded,
     Loading,
-    Mailbox,
+    Peer,
     Placed,
     Ready,
     Report,
@@ -23,6 +29,7 @@ from omni_core.messages import (
 )
 from omni_core.pipeline import Pipeline
 from omni_core.stage import Stage, StageContext
+from omni_core.worker.commands import Commands
 from omni_core.worker.router import Router
 
 HEARTBEAT_SECONDS = 0.25
@@ -34,8 +41,8 @@ class Worker:
         self._launch, self._mailbox = launch, mailbox
         self._stages: dict[str, Stage] = {}
         self._gpus: set[torch.device] = set()
-        self._paused = self._exiting = False
-        self._profile: tuple[torch.profiler.profile, str] | None = None
+        self._links = Links(launch.deployment, launch.site)
+        self._commands = Commands(launch, self._links)
         self.current = ""
         """The stage being called, which an exception is blamed on."""
 
@@ -43,47 +50,56 @@ class Worker:
     def run(self) -> None:
         launch = self._launch
         torch.backends.cudnn.allow_tf32 = False  # Float32 means float32. For matmuls it already does.
-        torch.set_num_threads(max(1, torch.get_num_threads() // len(set(launch.hosts.values()))))
+        torch.set_num_threads(max(1, torch.get_num_threads() // launch.neighbours))
         pipeline = pkgutil.resolve_name(launch.family).pipeline(launch.files, launch.deployment)
-        self._router = Router(launch, pipeline, self._stages, self._mailbox)
+        self._router = Router(launch.index, pipeline, self._stages, self._mailbox, self._links)
         self._load(pipeline)
         self._serve(started=False)
         self._serve(started=True)
 
     def _load(self, pipeline: Pipeline) -> None:
-        placed = {}
+        launch, placed = self._launch, {}
         for spec in pipeline.stages:
-            if self._launch.hosts[spec.name] != self._launch.index:
+            if spec.name not in launch.stages:
                 continue
             self._begin(spec.name)
-            options = self._launch.deployment.options(spec.name, pipeline.number(spec.name))
+            options = _own(launch, spec.name, pipeline.number(spec.name))
             device = Device(spec.name, "cpu" if spec.cpu_only else _resolve(options.device), options)
             if device.is_cuda:
                 torch.cuda.set_device(device.torch)
                 self._gpus.add(device.torch)
-            timeout = self._launch.deployment.step_timeout
-            context = StageContext(spec.name, options, device, self._launch.folder, timeout)
+            timeout, sleep_mode = launch.deployment.step_timeout, launch.deployment.enable_sleep_mode
+            context = StageContext(spec.name, options, device, launch.site.folder, timeout, sleep_mode)
             stage = self._stages[spec.name] = spec.build(context)
             with device.stream():
                 need = stage.load()
-            placed[spec.name] = Placed(need, str(device.torch), str(device.dtype).removeprefix("torch."))
+            self._commands.adopt(stage, context)
+            dtype = str(device.dtype).removeprefix("torch.")
+            placed[spec.name] = Placed(need, str(device.torch), dtype, self._memory_name(device.torch))
         memory = {}
         for gpu in self._gpus:
             torch.cuda.synchronize(gpu)
             torch.cuda.empty_cache()
             free, total = torch.cuda.mem_get_info(gpu)
-            memory[str(gpu)] = free, torch.cuda.memory_allocated(gpu), total
-        self._mailbox.send(FRONT, Loaded(placed, memory))
+            memory[self._memory_name(gpu)] = free, torch.cuda.memory_allocated(gpu), total
+        peer = Peer(launch.index, launch.incarnation, self._mailbox.endpoint, launch.site.machine)
+        self._mailbox.send(FRONT, Loaded(placed, memory, psutil.virtual_memory().total, peer))
+
+    def _memory_name(self, device: torch.device) -> str:
+        # A GPU's number holds for one process only: Ray gives each its own numbering.
+        is_gpu = device.type == "cuda"
+        return str(torch.cuda.get_device_properties(device).uuid) if is_gpu else self._launch.site.machine
 
     def _start(self, message: Start) -> None:
         for name, stage in self._stages.items():
             self._begin(name)
             stage.start(message.grants[name])
+        lost = self._commands.recall(message.provenance)
         for gpu in self._gpus:
             torch.cuda.synchronize(gpu)
             torch.cuda.empty_cache()
         gc.freeze()  # A full collection over torch's modules would pause every stream.
-        self._mailbox.send(FRONT, Ready())
+        self._mailbox.send(FRONT, Ready(lost))
 
     def _begin(self, stage: str) -> None:
         self.current = stage
@@ -91,18 +107,23 @@ class Worker:
 
     def _serve(self, started: bool) -> None:
         idle, beat = True, 0.0
-        while not self._exiting:
+        while True:
             self.current = ""
             for count in range(MESSAGES_PER_TURN):
                 envelope = self._mailbox.receive(int(1000 * HEARTBEAT_SECONDS) if idle and not count else 0)
                 if envelope is None:
                     break
-                if isinstance(envelope.body, Start):
-                    return self._start(envelope.body)
-                if isinstance(envelope.body, Command):
-                    self._obey(envelope.body)
-                else:
-                    self._router.receive(envelope.body)
+                match envelope.body:
+                    case Start() as start:
+                        return self._start(start)
+                    case Command("exit"):
+                        return self._links.close()
+                    case Command() as command:
+                        outcomes = self._commands.obey(command)
+                        self._router.flush()  # What the last steps made comes before the acknowledgement.
+                        self._mailbox.send(FRONT, Ack(command.id, outcomes))
+                    case message:
+                        self._router.receive(message, (envelope.sender, envelope.incarnation))
             idle = not (started and self._turn())
             if time.monotonic() > beat:
                 beat = time.monotonic() + HEARTBEAT_SECONDS
@@ -117,7 +138,7 @@ class Worker:
         self._router.flush()
         for name, stage in self._stages.items():
             self.current = name
-            if not self._paused and (deadline := stage.deadline()) is not None:
+            if name not in self._commands.halted and (deadline := stage.deadline()) is not None:
                 due.append((deadline, name))
         if due:
             self.current = min(due)[1]
@@ -127,37 +148,15 @@ class Worker:
             time.sleep(0.00005 if self._gpus else 0.001)
         return running or bool(due)
 
-    def _obey(self, command: Command) -> None:
-        ack = Ack(command.id)
-        match command.name:
-            case "usage":
-                self._router.flush()
-                ack.usage = {name: stage.usage() for name, stage in self._stages.items()}
-            case "reset_caches":
-                for stage in self._stages.values():
-                    stage.reset_cache()
-            case "pause" | "resume":
-                self._paused = command.name == "pause"
-            case "start_profile" if self._profile is None:
-                self._profile = (
-                    torch.profiler.profile(),
-                    f"{command.argument}-worker{self._launch.index}.json",
-                )
-                self._profile[0].start()
-            case "stop_profile" if self._profile is not None:
-                (profiler, ack.path), self._profile = self._profile, None
-                profiler.stop()
-                try:
-                    profiler.export_chrome_trace(ack.path)
-                except (OSError, RuntimeError) as error:
-                    ack.error = f"Cannot write the profile to {ack.path}: {error}"
-            case "start_profile":
-                ack.error = "A profile is already being taken. Stop it first."
-            case "stop_profile":
-                ack.error = "No profile is being taken. Start one first."
-            case "exit":
-                self._exiting = True
-        self._mailbox.send(FRONT, ack)
+
+def _own(launch: Launch, stage: str, number: int | None) -> StageOptions:
+    """A replica's settings. With one seed, replicas and restarts would repeat each other's samples."""
+    options, replica = launch.deployment.options(stage, number), launch.stages[stage]
+    device = options.replica_devices[replica] if options.replica_devices else options.device
+    seed = options.seed
+    if seed is not None and (replica or launch.incarnation):
+        seed = random.Random(f"{seed} {replica} {launch.incarnation}").getrandbits(63)
+    return msgspec.structs.replace(options, device=device, seed=seed)
 
 
 def _resolve(device: str) -> str:

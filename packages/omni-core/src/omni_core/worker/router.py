@@ -2,13 +2,16 @@
 
 import itertools
 import traceback
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from omni_connectors import ConnectorError, create_connector
+from omni_connectors import ConnectorError
 from omni_core.errors import InvalidRequestError, StageError
+from omni_core.links import LOCAL, Links
+from omni_core.mailbox import Mailbox
 from omni_core.messages import (
     FRONT,
     Abort,
@@ -16,8 +19,8 @@ from omni_core.messages import (
     Chunks,
     Credits,
     Failure,
-    Launch,
-    Mailbox,
+    Fetched,
+    Peer,
     Read,
     Report,
     convert,
@@ -26,6 +29,13 @@ from omni_core.messages import (
 from omni_core.outputs import Audio, Finished, FinishReason, Text
 from omni_core.pipeline import Pipeline
 from omni_core.stage import EDGE_WINDOW, OUTPUT_WINDOW, UNBOUNDED, Consumed, Job, Notice, Sent, Stage
+
+
+class Hop(NamedTuple):
+    """A stage on a request's way, and the worker whose replica of it has the request."""
+
+    stage: str
+    worker: int
 
 
 @dataclass
@@ -37,29 +47,38 @@ class _Parcel:
     ends: list[tuple[int, FinishReason]] = field(default_factory=list)
 
 
+@dataclass
+class _Lane:
+    """The payloads being fetched from one sender, in the order it sent them."""
+
+    thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
+    fetches: deque[tuple[Chunks, Future[list[Any]]]] = field(default_factory=deque)
+
+
 class Router:
     def __init__(
-        self, launch: Launch, pipeline: Pipeline, stages: Mapping[str, Stage], mailbox: Mailbox
+        self, index: int, pipeline: Pipeline, stages: Mapping[str, Stage], mailbox: Mailbox, links: Links
     ) -> None:
-        self._hosts, self._stages, self._mailbox = launch.hosts, stages, mailbox
+        self._index, self._stages, self._mailbox, self._links = index, stages, mailbox, links
         self._specs = {spec.name: spec for spec in pipeline.stages}
+        self._told = {
+            name: links.deployment.options(name, pipeline.number(name)).input_connector
+            for name in self._specs
+        }
+        self._machines: dict[int, str] = {}
         self._jobs: dict[tuple[int, str], Job] = {}
-        self._neighbours: dict[Job, tuple[str, str]] = {}
+        self._neighbours: dict[Job, tuple[Hop | None, Hop | None]] = {}
         self._newest = -1
         self._early: defaultdict[int, list[tuple[str, str, Any]]] = defaultdict(list)
         self._outbox: list[tuple[Job, Notice]] = []
         self._report: list[tuple[int, str, Text | Audio | Finished | Failure]] = []
-        self._parcels: defaultdict[tuple[str, str], _Parcel] = defaultdict(_Parcel)
-        self._credits: defaultdict[str, list[tuple[int, int]]] = defaultdict(list)
+        self._parcels: defaultdict[tuple[str, Hop], _Parcel] = defaultdict(_Parcel)
+        self._credits: defaultdict[Hop, list[tuple[int, int]]] = defaultdict(list)
         self._keys = itertools.count()
-        deployment = launch.deployment
-        self._connector = create_connector(
-            deployment.connector, shm_threshold_bytes=deployment.shm_threshold_bytes
-        )
-        for peer in set(launch.hosts.values()) - {launch.index}:
-            mailbox.connect(peer)
+        self._lanes: defaultdict[tuple[int, int], _Lane] = defaultdict(_Lane)
 
-    def receive(self, message: object) -> None:
+    def receive(self, message: object, sender: tuple[int, int]) -> None:
+        """`sender` is an address and its incarnation."""
         match message:
             case Add():
                 self._add(message)
@@ -70,9 +89,16 @@ class Router:
                     job.output_credit += count
             case Credits(stage, counts):
                 for request, count in counts:
-                    self._credit(request, stage, count)
+                    self._credit(request, Hop(stage, self._index), count)
             case Chunks():
-                self._unpack(message)
+                self._take(sender, message)
+            case Fetched():
+                for fetches in [lane.fetches for lane in self._lanes.values()]:
+                    while fetches and fetches[0][1].done():
+                        chunks, fetch = fetches.popleft()
+                        self._unpack(chunks, fetch.result)
+            case Peer():
+                self._meet(message)
 
     def flush(self) -> None:
         """Pass on all that the stages have said. One message goes to each destination."""
@@ -85,18 +111,27 @@ class Router:
         while self._parcels:
             self._ship(*self._parcels.popitem())
         while self._credits:
-            stage, counts = self._credits.popitem()
-            self._mailbox.send(self._hosts[stage], Credits(stage, counts))
+            (stage, worker), counts = self._credits.popitem()
+            self._mailbox.send(worker, Credits(stage, counts))
         if self._report:
             self._mailbox.send(FRONT, Report(self._report))
             self._report = []
 
+    def _meet(self, peer: Peer) -> None:
+        """Whatever was on its way to or from an earlier incarnation belongs to requests that have ended."""
+        self._machines[peer.index] = peer.machine
+        self._mailbox.connect(peer.index, peer.endpoint)
+        self._links.cleanup(self._prefix(peer.index))
+        for index, incarnation in list(self._lanes):
+            if index == peer.index and incarnation < peer.incarnation:
+                self._lanes.pop((index, incarnation)).thread.shutdown(wait=False, cancel_futures=True)
+
     def _add(self, message: Add) -> None:
         request = self._newest = message.request
-        names = ["", *(leg.stage for leg in message.legs), ""]
+        hops = [None, *(Hop(leg.stage, leg.worker) for leg in message.legs), None]
         early = self._early.pop(request, ())
-        for before, leg, after in zip(names, message.legs, names[2:], strict=False):
-            if leg.stage not in self._stages:
+        for before, leg, after in zip(hops, message.legs, hops[2:], strict=False):
+            if leg.worker != self._index:
                 continue
             spec = self._specs[leg.stage]
             job = Job(request, None, leg.sampling, message.priority, bool(before), bool(after), leg.output)
@@ -132,8 +167,9 @@ class Router:
     def _route(self, job: Job, notice: Notice) -> None:
         before, after = self._neighbours[job]
         if isinstance(notice, Sent):
-            if after in self._stages:
-                self._deliver(job.id, after, "feed", notice.payload)
+            assert after
+            if after.worker == self._index:
+                self._deliver(job.id, after.stage, "feed", notice.payload)
             else:
                 parcel = self._parcels[job.stage, after]
                 parcel.requests.append(job.id)
@@ -146,17 +182,17 @@ class Router:
             self._report.append((job.id, job.stage, notice))
         if isinstance(notice, Finished):
             del self._jobs[job.id, job.stage], self._neighbours[job]
-            if before:  # It may still be running, and nothing it sends from now on is held.
-                self._credit(job.id, before, UNBOUNDED)
-            if after in self._stages:
-                self._deliver(job.id, after, "end", notice.reason)
+            # The stage before may still be running, and nothing it sends from now on is held.
+            self._credit(job.id, before, UNBOUNDED)
+            if after and after.worker == self._index:
+                self._deliver(job.id, after.stage, "end", notice.reason)
             elif after:
                 self._parcels[job.stage, after].ends.append((job.id, notice.reason))
 
-    def _credit(self, request: int, stage: str, count: int) -> None:
-        if stage not in self._stages:
-            self._credits[stage].append((request, count))
-        elif job := self._jobs.get((request, stage)):
+    def _credit(self, request: int, hop: Hop | None, count: int) -> None:
+        if hop and hop.worker != self._index:
+            self._credits[hop].append((request, count))
+        elif hop and (job := self._jobs.get((request, hop.stage))):
             job.send_credit += count
 
     def _deliver(self, request: int, stage: str, action: str, value: Any) -> None:
@@ -169,29 +205,52 @@ class Router:
             except Exception as error:
                 self._fail(request, stage, error)
 
-    def _ship(self, edge: tuple[str, str], parcel: _Parcel) -> None:
-        key, metadata = str(next(self._keys)), None
+    def _ship(self, edge: tuple[str, Hop], parcel: _Parcel) -> None:
+        source, (target, worker) = edge
+        key, metadata = f"{self._prefix(worker)}_{next(self._keys)}", None
+        apart = self._machines[worker] != self._links.site.machine
+        name = self._links.choose(self._told[target], apart)
         if parcel.payloads:
             try:
-                _, _, metadata = self._connector.put(*edge, key, parcel.payloads)
+                _, _, metadata = self._links[name].put(source, target, key, parcel.payloads)
             except ConnectorError as error:
-                parcel.ends = self._lose(parcel.requests, parcel.ends, edge[0], error)
+                parcel.ends = self._lose(parcel.requests, parcel.ends, source, error)
                 parcel.requests = []
-        self._mailbox.send(self._hosts[edge[1]], Chunks(*edge, parcel.requests, key, metadata, parcel.ends))
+        self._mailbox.send(worker, Chunks(source, target, name, parcel.requests, key, metadata, parcel.ends))
 
-    def _unpack(self, chunks: Chunks) -> None:
+    def _prefix(self, worker: int) -> str:
+        return f"{self._index}to{worker}"
+
+    def _take(self, sender: tuple[int, int], chunks: Chunks) -> None:
+        if chunks.connector in LOCAL:
+            return self._unpack(chunks, lambda: self._get(chunks))
+        # Other transports wait for the sender, which may be stopped. That must hold up no one else.
+        fetch = self._lanes[sender].thread.submit(self._get, chunks)
+        self._lanes[sender].fetches.append((chunks, fetch))
+        fetch.add_done_callback(lambda _: self._mailbox.send(self._index, Fetched()))
+
+    def _get(self, chunks: Chunks) -> list[Any]:
+        if not chunks.requests:
+            return []
+        lost = f"a chunk from stage '{chunks.source}' was lost"
+        try:
+            got = self._links[chunks.connector].get(chunks.source, chunks.target, chunks.key, chunks.metadata)
+        except ConnectorError as error:
+            raise StageError(f"{lost} ({error})") from error
+        if got is None:
+            raise StageError(lost)
+        return got[0]
+
+    def _unpack(self, chunks: Chunks, get: Callable[[], list[Any]]) -> None:
         ends = chunks.ends
-        if chunks.requests:
-            try:
-                got = self._connector.get(chunks.source, chunks.target, chunks.key, chunks.metadata)
-                if got is None:
-                    raise StageError(f"a chunk from stage '{chunks.source}' was lost")
-            except (ConnectorError, StageError) as error:
-                ends = self._lose(chunks.requests, ends, chunks.target, error)
-            else:
-                kind = self._specs[chunks.source].sends
-                for request, payload in zip(chunks.requests, got[0], strict=True):
-                    self._deliver(request, chunks.target, "feed", convert(payload, kind))
+        try:
+            payloads = get()
+        except StageError as error:
+            ends = self._lose(chunks.requests, ends, chunks.target, error)
+        else:
+            kind = self._specs[chunks.source].sends
+            for request, payload in zip(chunks.requests, payloads, strict=True):
+                self._deliver(request, chunks.target, "feed", convert(payload, kind))
         for request, reason in ends:
             self._deliver(request, chunks.target, "end", reason)
 

@@ -1,0 +1,83 @@
+"""How a process reaches others: where it stands, and its connectors."""
+
+import threading
+from typing import Any
+
+import msgspec
+
+from omni_connectors import ConnectorError, OmniConnectorBase, create_connector
+from omni_core.deployment import Deployment
+from omni_core.errors import ConfigError
+
+__all__ = ["WeightBucket"]
+
+LOCAL = ("shm", "SharedMemoryConnector")
+NETWORKED = ("zmq", "nccl", "nixl", "NixlConnector")
+
+
+class Site(msgspec.Struct, frozen=True):
+    folder: str = ""
+    """Private to the engine's user. It holds the sockets on this machine, and goes with the engine."""
+    machine: str = "local"
+    """Equal for processes that can share memory."""
+    host: str = ""
+    """In a cluster: the address to listen on."""
+    secret: str = ""
+
+
+class WeightBucket(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
+    """A dict of named tensors that another process has `put` in a connector."""
+
+    key: str
+    metadata: dict[str, Any]
+    connector: str = "shm"
+    from_stage: str = "trainer"
+    to_stage: str = "engine"
+
+
+class Links:
+    """One process's connectors, each made when first needed. Safe to share among threads."""
+
+    def __init__(self, deployment: Deployment, site: Site) -> None:
+        self.deployment, self.site = deployment, site
+        self._made: dict[str, OmniConnectorBase] = {}
+        self._lock = threading.Lock()
+
+    def choose(self, told: str | None, apart: bool) -> str:
+        """The connector for an edge. Chunks are in host memory, so only the machines matter."""
+        name = told or self.deployment.connector
+        return name if name != "auto" else "zmq" if apart else "shm"
+
+    def create(self, name: str, **own: Any) -> OmniConnectorBase:
+        """A connector that is the caller's to close."""
+        options: dict[str, Any] = {}
+        if name in LOCAL:
+            options = {"shm_threshold_bytes": self.deployment.shm_threshold_bytes}
+        elif name in NETWORKED and self.site.host:
+            options = {"host": self.site.host, "secret": self.site.secret}
+        return create_connector(name, **options | self.deployment.connector_options.get(name, {}) | own)
+
+    def __getitem__(self, name: str) -> OmniConnectorBase:
+        with self._lock:
+            if name not in self._made:
+                self._made[name] = self.create(name)
+            return self._made[name]
+
+    def cleanup(self, prefix: str) -> None:
+        for connector in list(self._made.values()):
+            connector.cleanup(prefix)
+
+    def close(self) -> None:
+        for connector in list(self._made.values()):
+            connector.close()
+
+
+def check_connectors(deployment: Deployment) -> None:
+    """Refuse a wrong name or option before any stage loads."""
+    stages = (deployment.defaults, *deployment.stages.values())
+    names = {deployment.connector, *deployment.connector_options, *(one.input_connector for one in stages)}
+    for name in filter(None, names - {"auto"}):
+        try:
+            Links(deployment, Site()).create(name).close()
+        except ConnectorError as error:
+            raise ConfigError(str(error), "connector") from None

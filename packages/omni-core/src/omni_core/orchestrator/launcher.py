@@ -1,0 +1,99 @@
+"""Starts workers' processes on this machine, in a folder that does not outlast the engine."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Protocol
+
+import msgspec
+
+from omni_core.links import Site
+from omni_core.mailbox import socket_path
+from omni_core.messages import Launch, encode
+from omni_core.orchestrator.placement import Seat
+from omni_core.process_group import kill_group
+
+PREFIX = "omni-engine-"
+
+
+class Process(Protocol):
+    pid: int
+
+    def wait(self) -> str:
+        """Block until the worker and all it started are gone, and say how it ended: "exited with…"."""
+
+    def kill(self) -> None:
+        """Does not wait, and may be called at any time."""
+
+
+class Launcher(Protocol):
+    site: Site
+    """The front's."""
+
+    def start(self, launch: Launch, seat: Seat) -> Process:
+        """Fill in the launch's `site` and `parent`, and start its worker. Does not wait."""
+
+    def close(self) -> None: ...
+
+
+class LocalLauncher:
+    def __init__(self) -> None:
+        _sweep()
+        # The kernel drops the lock however this process ends. The folder gets its name only once locked.
+        unnamed = Path(tempfile.mkdtemp(prefix="omni-"))
+        self._lock = os.open(unnamed, os.O_RDONLY)
+        fcntl.flock(self._lock, fcntl.LOCK_EX)
+        self.site = Site(str(unnamed.rename(unnamed.with_name(unnamed.name.replace("omni-", PREFIX, 1)))))
+
+    def start(self, launch: Launch, seat: Seat) -> Process:
+        return LocalProcess(msgspec.structs.replace(launch, site=self.site, parent=os.getpid()))
+
+    def close(self) -> None:
+        shutil.rmtree(self.site.folder, ignore_errors=True)
+        os.close(self._lock)
+
+
+class LocalProcess:
+    def __init__(self, launch: Launch) -> None:
+        self._socket = Path(socket_path(launch.site, launch.index, launch.incarnation))
+        # In its own session, so Ctrl-C reaches only the front; and with no say on standard output.
+        with tempfile.TemporaryFile(dir=launch.site.folder) as message:
+            message.write(encode(launch))
+            message.seek(0)
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "omni_core.worker"],
+                stdin=message,
+                stdout=2,
+                start_new_session=True,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            )
+        self.pid = self._process.pid
+
+    def wait(self) -> str:
+        code = self._process.wait()
+        kill_group(self.pid)
+        self._socket.unlink(missing_ok=True)
+        if code < 0:
+            return f"was killed by signal {-code} ({signal.strsignal(-code)})"
+        return f"exited with code {code}"
+
+    def kill(self) -> None:
+        if self._process.returncode is None:
+            kill_group(self.pid)
+
+
+def _sweep() -> None:
+    """Remove the folders of engines whose every process was killed at once."""
+    for folder in Path(tempfile.gettempdir()).glob(f"{PREFIX}*"):
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            stack.callback(os.close, lock)
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if os.fstat(lock).st_uid == os.getuid():
+                shutil.rmtree(folder)

@@ -1,0 +1,288 @@
+"""The engine's one state machine: what is paused, what is asleep, and whether the weights are whole."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator
+from typing import Literal
+
+import msgspec
+
+from omni_core.errors import InvalidRequestError, UnavailableError
+from omni_core.keeper import Tag
+from omni_core.links import Links
+from omni_core.messages import Command, Outcome
+from omni_core.orchestrator.stream import Version
+from omni_core.orchestrator.streams import Gate
+from omni_core.orchestrator.supervisor import Phase, Supervisor, Worker
+from omni_core.orchestrator.updates import Source, failed, send_weights
+
+Mode = Literal["abort", "wait", "keep"]
+WakeTag = Literal["weights", "kv_cache", "scheduling"]
+State = Literal["ready", "paused", "asleep", "updating", "needs_weights", "restarting", "dead"]
+Stages = frozenset[str] | None
+"""None is all."""
+MEMORY: tuple[Tag, ...] = ("weights", "kv_cache")
+UNFIT = {
+    "open": "A weight update is unfinished. Call finish_weight_update, or redo it from start_weight_update.",
+    "broken": "A weight update was interrupted. Redo it from start_weight_update.",
+    "failed": "A weight update failed part-way. Call update_weights again.",
+}
+
+
+class StageHealth(msgspec.Struct):
+    stage: str
+    replica: int
+    state: State
+    restarts: int
+    cause: str
+    """Of its worker's last death."""
+
+
+class Health(msgspec.Struct):
+    serving: bool
+    """Whether every stage has a replica that is alive and has its weights."""
+    stages: list[StageHealth]
+
+
+class Lifecycle:
+    """Calls block, and take turns. One that raises has changed nothing; one that gives an outcome with
+    an error has left the engine refusing requests, and can be repeated."""
+
+    def __init__(self, supervisor: Supervisor, links: Links, stages: frozenset[str]) -> None:
+        self._supervisor, self._streams, self._links, self._all = (
+            supervisor,
+            supervisor.streams,
+            links,
+            stages,
+        )
+        self._timeout = links.deployment.stage_init_timeout
+        self._paused: frozenset[str] = frozenset()
+        self._asleep: dict[str, frozenset[WakeTag]] = dict.fromkeys(stages, frozenset())
+        self._update: Literal["", "open", "broken", "failed"] = ""
+        self._lives: list[tuple[int, Phase]] = []
+        """The workers' when the update began."""
+        self._has_written = self._is_torn = False
+        """Torn: some workers may have kept an update that others have not."""
+        self._updates = 0
+        self.folder = ""
+        """The last checkpoint that an update came from."""
+        self._lock = threading.Lock()  # Whoever holds it waits only for what has a deadline.
+
+    @property
+    def version(self) -> Version:
+        return self._streams.version
+
+    @property
+    def is_paused(self) -> bool:
+        return bool(self._paused)
+
+    @property
+    def is_sleeping(self) -> bool:
+        return any(self._asleep.values())
+
+    def pause(self, mode: Mode, clear_cache: bool, stages: Stages = None) -> None:
+        with self._turn():
+            self._apply(hold=stages or self._all)
+            self._end_requests(mode, stages or self._all)
+            self._paused |= stages or self._all
+            if clear_cache:
+                self._apply()
+                self._supervisor.command(Command("reset_caches"))
+
+    def resume(self, stages: Stages = None) -> None:
+        with self._turn():
+            self._paused -= stages or self._all
+
+    def sleep(self, level: Literal[0, 1, 2], mode: Mode, stages: Stages = None) -> list[Outcome]:
+        stages = stages or self._all
+        with self._turn():
+            if level:
+                self._apply(closed="The engine is falling asleep. Call wake_up first.")
+            else:
+                self._apply(hold=stages)
+            self._end_requests(mode, stages)
+            awake = frozenset(stage for stage in stages if not self._asleep[stage])
+            if level == 0:
+                self._asleep |= dict.fromkeys(awake, frozenset(["scheduling"]))
+                return []
+            with self._supervisor.steady():
+                self._asleep |= dict.fromkeys(stages, frozenset(MEMORY))
+                self._apply()
+                outcomes = self._command(Command("sleep", [*stages], level=level))
+                if self._update == "open" and level == 2:
+                    self._update = "broken"
+                if refusal := next((outcome.error for outcome in outcomes if outcome.refused), ""):
+                    self._wake(awake, MEMORY)
+                    raise InvalidRequestError(refusal)
+                return outcomes
+
+    def wake(self, tags: Collection[WakeTag] | None = None, stages: Stages = None) -> list[Outcome] | None:
+        """None if all that was named is awake."""
+        tags = tags or (*MEMORY, "scheduling")
+        with self._turn():
+            due = frozenset(stage for stage in stages or self._all if self._asleep[stage].intersection(tags))
+            if not due:
+                return None
+            with self._supervisor.steady(revive=due):
+                return self._wake(due, tags)
+
+    def start_update(self) -> None:
+        with self._turn(), self._updating():
+            self._begin()
+
+    def update(self, source: Source, owners: Stages = None) -> list[Outcome]:
+        """Outside `start_update` and `finish_update`, it is a whole update."""
+        with self._turn():
+            if self._update in ("open", "broken"):
+                self._require_open()
+                return self._send(source, owners, lambda: None)
+            with self._updating():
+                outcomes = self._send(source, owners, self._begin)
+                if not failed(outcomes):
+                    outcomes = self._finish(None)
+                self._update = "failed" if self._update else ""
+                return outcomes
+
+    def finish_update(self, version: Version | None) -> list[Outcome]:
+        with self._turn():
+            self._require_open()
+            if self._is_torn and not self._has_written:
+                raise InvalidRequestError("The last update failed part-way, so this one must send weights.")
+            return self._finish(version)
+
+    def health(self) -> Health:
+        stages = [
+            StageHealth(name, replica, self._state(name, worker), worker.incarnation, worker.cause)
+            for worker in self._supervisor.workers
+            for name, replica in worker.seat.stages.items()
+        ]
+        fit = {one.stage for one in stages if one.state not in ("needs_weights", "restarting", "dead")}
+        return Health(fit == self._all, stages)
+
+    def _state(self, stage: str, worker: Worker) -> State:
+        if self._supervisor.is_over or worker.phase is Phase.GIVEN_UP:
+            return "dead"
+        if worker.phase is not Phase.UP:
+            return "restarting"
+        if self._update == "open":
+            return "updating"
+        if self._asleep[stage]:
+            return "asleep"
+        if self._update or worker.lost:
+            return "needs_weights"
+        return "paused" if stage in self._paused else "ready"
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self._lock:
+            self._supervisor.require_running()
+            try:
+                yield
+            finally:
+                if not self._supervisor.is_over:
+                    self._apply()
+
+    def _apply(self, hold: frozenset[str] = frozenset(), closed: str = "") -> None:
+        """Make the requests and the workers follow the state. The arguments are for a change under way."""
+        sleepers = frozenset(stage for stage, tags in self._asleep.items() if tags)
+        freed = frozenset(stage for stage in sleepers if self._asleep[stage].intersection(MEMORY))
+        frozen, unfit = self._paused | sleepers, UNFIT.get(self._update, "")
+        if frozen and (unfit or any(worker.lost for worker in self._supervisor.workers)):
+            frozen = self._all  # No part of a request that is kept may run on weights that are not whole.
+        closed = closed or ("" if frozen else unfit)
+        if freed:
+            tags = sorted({tag for stage in freed for tag in self._asleep[stage]})
+            hold, closed = self._all, f"The engine is asleep ({', '.join(tags)}). Call wake_up first."
+        self._supervisor.dormant = self._all if self._update == "open" else freed
+        self._streams.set_gate(Gate(frozen | hold, frozen, closed, unfit))
+        self._supervisor.halt(frozen)
+
+    def _end_requests(self, mode: Mode, stages: frozenset[str]) -> None:
+        if mode == "abort":
+            self._streams.abort_all(stages)
+        while mode == "wait" and self._streams.busy(stages):  # Each request has its own deadline.
+            time.sleep(0.01)
+
+    def _command(self, command: Command) -> list[Outcome]:
+        return self._supervisor.command(command, self._timeout)
+
+    def _wake(self, stages: frozenset[str], tags: Collection[WakeTag]) -> list[Outcome]:
+        outcomes = self._command(Command("wake", [*stages], tags=[tag for tag in MEMORY if tag in tags]))
+        after = self._asleep | {
+            stage: self._asleep[stage].difference(tags) for stage in stages - failed(outcomes)
+        }
+        # Weights are read only when nothing else is asleep, so that an update before then saves the reading.
+        if not self._update:
+            settled = self._settle([stage for stage, left in after.items() if not left.intersection(MEMORY)])
+            after |= {stage: self._asleep[stage] for stage in failed(settled)}
+            outcomes += [outcome for outcome in settled if outcome.stage in stages]
+        self._asleep = after
+        return outcomes
+
+    def _settle(self, stages: list[str]) -> list[Outcome]:
+        outcomes = self._command(Command("settle", stages))
+        for worker in self._supervisor.workers:
+            own = [one for one in outcomes if worker.seat.stages.get(one.stage) == one.replica]
+            if own:
+                self._supervisor.note_lost(worker, [name for one in own for name in one.lost])
+        if self._update:
+            self._supervisor.provenance |= {one.stage: one.provenance for one in outcomes if one.provenance}
+        return outcomes
+
+    @contextlib.contextmanager
+    def _updating(self) -> Iterator[None]:
+        """A block in which every worker is up, and no request moves."""
+        self._require_weights()
+        self._apply(hold=self._all)
+        self._end_requests("wait", self._all)
+        with self._supervisor.steady(revive=self._all):
+            yield
+
+    def _begin(self) -> None:
+        self._update, self._has_written = "open", False
+        self._lives = self._supervisor.lives()
+        self._supervisor.halt(self._all)
+        if failed(self._command(Command("begin"))):
+            self._update = "broken"
+
+    def _send(self, source: Source, owners: Stages, before_writing: Callable[[], None]) -> list[Outcome]:
+        outcomes = send_weights(self._command, self._links, source, owners or self._all, before_writing)
+        self._has_written = True
+        if isinstance(source, str):
+            self.folder, self._is_torn = source, True
+        if failed(outcomes):
+            self._update = "broken"
+        return outcomes
+
+    def _finish(self, version: Version | None) -> list[Outcome]:
+        self._is_torn |= self._has_written
+        outcomes = self._settle([*self._all])
+        for one in outcomes:
+            if one.lost:
+                one.error = (
+                    f"It lacks {len(one.lost)} tensors that no folder holds, first {one.lost[0]}. Send them."
+                )
+        if self._lives != self._supervisor.lives():
+            self._update = "broken"
+            outcomes += [Outcome(stage, error=UNFIT["broken"]) for stage in self._all]
+        elif not failed(outcomes):
+            self._updates += self._has_written
+            if version is None and self._has_written:
+                version = self.version + 1 if isinstance(self.version, int) else self._updates
+            self._streams.version = self.version if version is None else version
+            self._update, self._is_torn = "", False
+        return outcomes
+
+    def _require_weights(self) -> None:
+        if any("weights" in tags for tags in self._asleep.values()):
+            raise InvalidRequestError("The weights are asleep. Call wake_up(['weights']) first.")
+
+    def _require_open(self) -> None:
+        if self._update == "open" and self._lives != self._supervisor.lives():
+            self._update = "broken"
+        if self._update == "broken":
+            raise UnavailableError(UNFIT["broken"])
+        if self._update != "open":
+            raise InvalidRequestError("No weight update is open. Call start_weight_update first.")
+        self._require_weights()

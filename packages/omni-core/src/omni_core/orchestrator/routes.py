@@ -1,0 +1,42 @@
+"""Which replica of each stage a request goes to."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+
+from omni_core.orchestrator.placement import Seat
+
+
+class Routes:
+    def __init__(self, seats: Sequence[Seat]) -> None:
+        self.replicas: dict[str, list[int]] = {}
+        for worker, seat in enumerate(seats):
+            for stage in seat.stages:
+                self.replicas.setdefault(stage, []).append(worker)
+        self.up: set[int] = set()
+        self.barred: dict[int, str] = {}
+        """Workers that no request should wait for, and why. The others are up, or on their way."""
+        self.load: Counter[int] = Counter()
+        """By worker: the legs it has not finished."""
+        self._turns: Counter[int] = Counter()
+
+    def hopeless(self, stages: Iterable[str]) -> str:
+        """Why no request for these stages can be served, if none can."""
+        for stage in stages:
+            if all(worker in self.barred for worker in self.replicas[stage]):
+                return self.barred[self.replicas[stage][0]]
+        return ""
+
+    def choose(self, stages: Iterable[str], avoid: Collection[int], pin: int | None = None) -> dict[str, int]:
+        """The least loaded replica of each stage, or `pin` where it is one. Empty if a stage has none up."""
+        route = {}
+        for stage in stages:
+            replicas = [pin] if pin is not None and pin in self.replicas[stage] else self.replicas[stage]
+            free = [worker for worker in replicas if worker in self.up and worker not in avoid]
+            if not free:
+                return {}
+            route[stage] = min(free, key=lambda worker: (self.load[worker], self._turns[worker]))
+        return route
+
+    def take(self, route: dict[str, int]) -> None:
+        self.load.update(route.values())
+        self._turns.update(route.values())

@@ -1,0 +1,101 @@
+"""A caller's end of a request. Output arrives on the supervisor's thread and is read on an event loop."""
+
+import asyncio
+import contextlib
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Self
+
+import msgspec
+
+from omni_core.errors import OmniError
+from omni_core.messages import WireLeg, encode
+from omni_core.outputs import Finished, Output
+from omni_core.request import Plan
+from omni_core.sampling import SamplingParams
+
+if TYPE_CHECKING:
+    from omni_core.orchestrator.streams import Streams
+
+Version = int | str
+
+
+class Stream:
+    """One request's output, as (stage, item). Every stage on its way ends with one `Finished`.
+
+    Reading an item gives its stage credit for another, so a caller that stops reading stops the work.
+    A request that a pause or a sleep aborts gives what had arrived, and ends with `aborted` set.
+    """
+
+    def __init__(self, plan: Plan, rank: tuple[int, int], table: "Streams", owner: object) -> None:
+        self.aborted = False
+        self.weight_version = self.first_weight_version = table.version
+        """Of the item read last, and of the request's start."""
+        # The rest is the table's.
+        self.rank = rank
+        self.stages = tuple(leg.stage for leg in plan.legs)
+        self.legs = [
+            WireLeg(leg.stage, encode(leg.input), _for_worker(leg.sampling), leg.output, worker=-1)
+            for leg in plan.legs
+        ]
+        """Kept for a retry, until the request has begun to answer."""
+        self.id = -1
+        self.route: dict[str, int] = {}
+        self.suspect_of: int | None = None
+        """The worker that died with it."""
+        self.unfinished: set[str] = set()
+        self.withheld: list[tuple[str, Output, Version]] = []
+        self.items: deque[tuple[str, Output, Version]] = deque()
+        self.unread: Counter[str] = Counter()
+        self.age = self.stalled = 0.0
+        self.error: OmniError | None = None
+        self.ended = False
+        self.loop = asyncio.get_running_loop()
+        self.arrived = asyncio.Event()
+        self._table = table
+        self._owner = owner  # The engine must outlive its requests.
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> tuple[str, Output]:
+        while True:
+            ended = self.ended  # Read first: the last item is queued before this is set.
+            try:
+                stage, item, self.weight_version = self.items.popleft()
+            except IndexError:
+                if ended:
+                    break
+                # No deadline of its own: the table ends a stream that is late, or whose worker is.
+                await self.arrived.wait()
+                self.arrived.clear()
+            else:
+                if not isinstance(item, Finished):
+                    self._table.read(self, stage)
+                return stage, item
+        if self.error:
+            raise self.error
+        raise StopAsyncIteration
+
+    def abort(self) -> None:
+        """Stop the request in every stage, and drop what is unread. Any thread may call it, at any time."""
+        self._table.abort(self)
+
+
+def _for_worker(sampling: SamplingParams | None) -> SamplingParams:
+    return msgspec.structs.replace(sampling or SamplingParams(), output_kind=None, extra_args=None)
+
+
+def wake(streams: Iterable[Stream]) -> None:
+    """One call into each event loop, however many of its streams have news."""
+    by_loop: defaultdict[asyncio.AbstractEventLoop, list[asyncio.Event]] = defaultdict(list)
+    for stream in streams:
+        by_loop[stream.loop].append(stream.arrived)
+    for loop, events in by_loop.items():
+        with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody waits.
+            loop.call_soon_threadsafe(_set_all, events)
+
+
+def _set_all(events: list[asyncio.Event]) -> None:
+    for event in events:
+        event.set()

@@ -1,0 +1,121 @@
+"""Gets new weights to the workers: all of a call is checked before any of it is written."""
+
+import contextlib
+from collections.abc import Callable, Generator, Mapping
+from typing import TYPE_CHECKING
+
+from omni_connectors import ConnectorError
+from omni_core.errors import InvalidRequestError, UnavailableError
+from omni_core.links import Links, WeightBucket
+from omni_core.messages import Command, Outcome
+
+if TYPE_CHECKING:
+    import torch
+
+Tensors = Mapping[str, "torch.Tensor"]
+Source = str | WeightBucket | Tensors
+"""A checkpoint's folder, another process's tensors, or this one's."""
+Run = Callable[[Command], list[Outcome]]
+
+BUCKET_BYTES = 256 << 20
+"""This process's tensors go in buckets of this size, or of one tensor's if that is more."""
+
+
+def failed(outcomes: list[Outcome]) -> set[str]:
+    return {outcome.stage for outcome in outcomes if outcome.error}
+
+
+def send_weights(
+    run: Run, links: Links, source: Source, owners: frozenset[str], before_writing: Callable[[], None]
+) -> list[Outcome]:
+    """Raises only while nothing has been written. `before_writing` is called once."""
+    stages = [*owners]
+    if isinstance(source, str):
+        if _unknown(run(Command("check_folder", stages, path=source))):
+            raise InvalidRequestError(f"{source} holds no model*.safetensors with these stages' weights.")
+        before_writing()
+        return run(Command("write_folder", stages, path=source))
+    outcomes: list[Outcome] = []
+    if isinstance(source, WeightBucket):
+        buckets = _borrowed(links, source)
+    else:
+        buckets = _own(links, _split(source, lambda command: _require_known(run(command)), stages))
+    try:
+        for bucket in buckets:
+            _require_known(run(Command("check_bucket", stages, bucket=bucket)))
+            if not outcomes:
+                before_writing()
+            if failed(outcomes := run(Command("write_bucket", stages))):
+                break
+    except Exception as error:
+        run(Command("drop_bucket"))
+        if not outcomes:
+            raise
+        outcomes = [Outcome(stage, error=str(error)) for stage in stages]
+    finally:
+        buckets.close()
+    return outcomes
+
+
+def _unknown(outcomes: list[Outcome]) -> set[str]:
+    """What no stage knows."""
+    for outcome in outcomes:
+        if outcome.error:
+            kind = InvalidRequestError if outcome.refused else UnavailableError
+            raise kind(f"Stage '{outcome.stage}' did not take the weights. {outcome.error}")
+    return set.intersection(*(set(outcome.unknown) for outcome in outcomes)) if outcomes else set()
+
+
+def _require_known(outcomes: list[Outcome]) -> None:
+    if unknown := _unknown(outcomes):
+        raise InvalidRequestError(
+            f"The model has no tensor {min(unknown)!r:.200} ({len(unknown)} such names in all). Use the "
+            "names of the whole model's checkpoint or state_dict, with their prefix, such as 'thinker.'."
+        )
+
+
+def _split(tensors: Tensors, check: Callable[[Command], None], stages: list[str]) -> list[Tensors]:
+    """Workers check a bucket as it arrives, which is too late for any but the first."""
+    import torch
+
+    from omni_core.incoming import check_values
+
+    for device in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
+        torch.cuda.synchronize(device)  # The caller's streams are not this thread's.
+    buckets: list[dict[str, torch.Tensor]] = []
+    room = -1
+    for name, tensor in tensors.items():
+        if tensor.nbytes > room:
+            buckets.append({})
+            room = BUCKET_BYTES
+        buckets[-1][name] = tensor
+        room -= tensor.nbytes
+    if len(buckets) > 1:
+        shapes = {name: (str(t.dtype).removeprefix("torch."), list(t.shape)) for name, t in tensors.items()}
+        check(Command("check_shapes", stages, shapes=shapes))
+        for name, tensor in tensors.items():
+            check_values(name, tensor, tensor.dtype)
+    return list(buckets)
+
+
+def _own(links: Links, buckets: list[Tensors]) -> Generator[WeightBucket, None, None]:
+    name = "zmq" if links.site.host else "shm"
+    # A kilobyte covers a tensor's name, its layout and its alignment.
+    size = max(sum(tensor.nbytes + 1024 for tensor in bucket.values()) for bucket in buckets) + (1 << 20)
+    with links.create(name, pool_bytes=size) as connector:
+        for key, tensors in enumerate(buckets):
+            try:
+                _, _, metadata = connector.put("trainer", "engine", str(key), tensors)
+            except ConnectorError as error:
+                raise InvalidRequestError(f"The tensors cannot be sent: {error}") from error
+            yield WeightBucket(connector=name, key=str(key), metadata=metadata or {})
+            connector.cleanup(str(key))
+
+
+def _borrowed(links: Links, bucket: WeightBucket) -> Generator[WeightBucket, None, None]:
+    """Taken or refused, the bucket is freed: the sender has only so much room."""
+    try:
+        yield bucket
+    finally:
+        with contextlib.suppress(ConnectorError), links.create(bucket.connector) as connector:
+            connector.discard(bucket.from_stage, bucket.to_stage, bucket.key, bucket.metadata)

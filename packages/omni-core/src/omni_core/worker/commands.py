@@ -1,0 +1,159 @@
+"""What a worker does on the orchestrator's commands: halt, sleep, wake, take weights, profile."""
+
+import contextlib
+import time
+import traceback
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from omni_connectors import ConnectorError
+from omni_core.errors import InvalidRequestError
+from omni_core.keeper import Keeper, Provenance
+from omni_core.links import Links, WeightBucket
+from omni_core.messages import Command, Launch, Outcome
+from omni_core.native_keeper import NativeKeeper
+from omni_core.stage import Stage, StageContext
+
+
+class Commands:
+    def __init__(self, launch: Launch, links: Links) -> None:
+        self.halted: set[str] = set()
+        """Stages that must launch no step."""
+        self._launch, self._links = launch, links
+        self._stages: dict[str, tuple[Stage, Keeper, StageContext]] = {}
+        self._profile: tuple[torch.profiler.profile, str] | None = None
+        self._borrowed = contextlib.ExitStack()
+        self._tensors: Mapping[str, torch.Tensor] = {}
+
+    def adopt(self, stage: Stage, context: StageContext) -> None:
+        self._stages[context.name] = stage, getattr(stage, "keeper", None) or NativeKeeper(context), context
+
+    def recall(self, provenance: Mapping[str, Provenance]) -> list[str]:
+        """After a restart: return to the weights of the last update, and give the tensors that are lost."""
+        lost = []
+        for name, (_, keeper, context) in self._stages.items():
+            if name in provenance:
+                with context.device.stream():
+                    keeper.recall(provenance[name])
+                    lost += keeper.settle()
+        return lost
+
+    def obey(self, command: Command) -> list[Outcome]:
+        chosen = command.stages if command.name in ("sleep", "wake", "settle") else self._stages
+        outcomes = [Outcome(name, n) for name, n in self._launch.stages.items() if name in chosen]
+        if command.name == "halt":
+            self._halt(set(command.stages))
+        elif command.name in ("reset_caches", "sleep", "begin"):
+            halted = self.halted
+            self._halt(halted | set(chosen))
+            for outcome in outcomes:
+                self._stages[outcome.stage][0].reset_cache()
+            self._halt(halted)
+        with _reported(outcomes):
+            self._in_worker(command, outcomes)
+            for outcome in outcomes:
+                stage, keeper, context = self._stages[outcome.stage]
+                with _reported([outcome]), context.device.stream():
+                    self._in_stage(command, stage, keeper, outcome)
+            if command.name in ("write_bucket", "drop_bucket", "check_shapes"):
+                self._give_back()
+        return outcomes
+
+    def _halt(self, stages: set[str]) -> None:
+        """Returns once the stages have no step in flight."""
+        for name, (stage, _, _) in self._stages.items():
+            # These two are for a stage that steps without being launched.
+            if name in stages - self.halted:
+                getattr(stage, "pause", lambda: None)()
+                while stage.collect():  # The orchestrator kills a worker that takes too long to answer.
+                    time.sleep(0.0005)
+            elif name in self.halted - stages:
+                getattr(stage, "resume", lambda: None)()
+        self.halted = stages
+
+    def _in_worker(self, command: Command, outcomes: list[Outcome]) -> None:
+        match command.name:
+            case "check_bucket":
+                assert command.bucket
+                self._borrow(command.bucket)
+            case "check_shapes":
+                self._tensors = {
+                    name: torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
+                    for name, (dtype, shape) in command.shapes.items()
+                }
+            case "start_profile":
+                if self._profile:
+                    raise InvalidRequestError("A profile is already being taken. Stop it first.")
+                self._profile = torch.profiler.profile(), f"{command.path}-worker{self._launch.index}.json"
+                self._profile[0].start()
+            case "stop_profile":
+                if not self._profile:
+                    raise InvalidRequestError("No profile is being taken. Start one first.")
+                (profiler, path), self._profile = self._profile, None
+                profiler.stop()
+                try:
+                    profiler.export_chrome_trace(path)
+                except (OSError, RuntimeError) as error:
+                    raise InvalidRequestError(f"Cannot write the profile to {path}: {error}") from error
+                outcomes[0].path = path
+
+    def _in_stage(self, command: Command, stage: Stage, keeper: Keeper, outcome: Outcome) -> None:
+        match command.name:
+            case "usage":
+                outcome.usage = stage.usage()
+            case "sleep":
+                outcome.freed_bytes = keeper.sleep(command.level)
+            case "wake":
+                keeper.wake(command.tags)
+            case "begin":
+                keeper.begin()
+            case "check_shapes" | "check_bucket":
+                outcome.unknown = sorted(self._tensors.keys() - keeper.check(self._tensors, command.stages))
+            case "write_bucket":
+                keeper.write(self._tensors, command.stages)
+            case "check_folder":
+                outcome.unknown = [] if keeper.check_folder(command.path, command.stages) else [command.path]
+            case "write_folder":
+                keeper.write_folder(command.path, command.stages)
+            case "settle":
+                outcome.lost, outcome.provenance = keeper.settle(), keeper.provenance()
+
+    def _borrow(self, bucket: WeightBucket) -> None:
+        """Hold a bucket from its check to its write. Other workers read it too, so the front frees it."""
+        self._give_back()
+        try:
+            connector = self._links[bucket.connector]
+            lease = connector.borrow(
+                bucket.from_stage, bucket.to_stage, bucket.key, bucket.metadata, keep=True
+            )
+            got: Any = self._borrowed.enter_context(lease)
+        except ConnectorError as error:
+            raise InvalidRequestError(f"The bucket cannot be read: {error}") from error
+        if got is None:
+            raise InvalidRequestError("The bucket has expired, or was read before. Put it again.")
+        if not isinstance(got[0], dict) or not all(
+            isinstance(name, str) and isinstance(tensor, torch.Tensor) for name, tensor in got[0].items()
+        ):
+            raise InvalidRequestError("A bucket must be a dict of torch tensors by name.")
+        self._tensors = got[0]
+
+    def _give_back(self) -> None:
+        self._tensors = {}
+        self._borrowed.close()
+
+
+@contextlib.contextmanager
+def _reported(outcomes: list[Outcome]) -> Iterator[None]:
+    try:
+        yield
+    except torch.AcceleratorError:
+        raise  # The device context is lost, so the worker must end.
+    except Exception as error:
+        refused = isinstance(error, InvalidRequestError)
+        if not refused:
+            traceback.print_exception(error)
+        for outcome in outcomes:
+            outcome.error = str(error) if refused else f"{type(error).__name__}: {error}"
+            outcome.refused = refused
