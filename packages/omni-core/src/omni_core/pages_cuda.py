@@ -18,7 +18,9 @@ _Allocate = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, cty
 
 class CudaPages:
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self._device = torch.device(
+            "cuda", torch.cuda.current_device() if device.index is None else device.index
+        )
         self._segments: dict[int, int] = {}
         """Sizes by address. PyTorch asks only for multiples of 2 MiB, which is the driver's unit too."""
         self._mapped: set[int] = set()
@@ -29,10 +31,10 @@ class CudaPages:
         self._properties, self._access = driver.CUmemAllocationProp(), driver.CUmemAccessDesc()
         self._properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         self._access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-        with torch.cuda.device(device):
+        with torch.cuda.device(self._device):
             for location in (self._properties.location, self._access.location):
                 location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-                location.id = torch.cuda.current_device()
+                location.id = self._device.index
             address = ctypes.cast(self._callback, ctypes.c_void_p).value
             self._allocator = torch._C._cuda_customAllocator(address, 0)  # type: ignore[arg-type]
             self.pool = torch.cuda.MemPool(self._allocator)
