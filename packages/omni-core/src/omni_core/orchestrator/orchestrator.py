@@ -1,5 +1,7 @@
 """The engine as its fronts see it."""
 
+import atexit
+import itertools
 import logging
 import os
 import pkgutil
@@ -13,11 +15,11 @@ import msgspec
 from omni_core.deployment import Deployment, StageOptions
 from omni_core.errors import ConfigError, InvalidRequestError, OmniError, WorkerDiedError
 from omni_core.hub import find_family
-from omni_core.links import Links, check_connectors
+from omni_core.links import LOCAL, Links, check_connectors
 from omni_core.messages import Command, Launch, Outcome
-from omni_core.orchestrator.launcher import LocalLauncher
+from omni_core.orchestrator.launcher import Launcher, LocalLauncher
 from omni_core.orchestrator.lifecycle import Health, Lifecycle
-from omni_core.orchestrator.placement import assign_workers
+from omni_core.orchestrator.placement import Seat, assign_workers
 from omni_core.orchestrator.stream import Stream
 from omni_core.orchestrator.supervisor import Supervisor, Worker
 from omni_core.pipeline import Family
@@ -43,14 +45,16 @@ class Orchestrator:
         seats = assign_workers(self.pipeline, deployment)
         check_connectors(deployment)
         windows = {stage.name: OUTPUT_WINDOW[stage.output] for stage in self.pipeline.stages if stage.output}
-        launcher = LocalLauncher()
+        launcher = _launcher(model, deployment, seats)
         template = Launch(family=path, files=files, deployment=deployment, neighbours=len(seats))
         self._supervisor = supervisor = Supervisor(launcher, template, seats, windows)
         self._finalizer = weakref.finalize(self, supervisor.close, 1.0)
+        atexit.register(self._finalizer)  # Again, so that it runs before Ray's own exit.
         try:
             supervisor.start()
             self.processor = self.pipeline.processor()  # While the workers load.
             supervisor.wait_until_ready(progress or (lambda line: None))
+            self._check_edges()
         except BaseException:
             self.close()
             raise
@@ -67,7 +71,10 @@ class Orchestrator:
     @property
     def replica_pids(self) -> dict[str, list[int]]:
         """By stage: its workers' latest processes, each on its own machine."""
-        return {spec.name: [one.pid for one in self._replicas(spec.name)] for spec in self.pipeline.stages}
+        return {
+            spec.name: [(worker.process or worker).pid for worker in self._replicas(spec.name)]
+            for spec in self.pipeline.stages
+        }
 
     @property
     def pids(self) -> dict[str, int]:
@@ -130,6 +137,7 @@ class Orchestrator:
     def close(self, timeout: float = 5.0) -> None:
         """Fail the requests in flight and end the workers, by force after `timeout` seconds."""
         if self._finalizer.detach():
+            atexit.unregister(self._finalizer)
             self._supervisor.close(timeout)
 
     def __enter__(self) -> Self:
@@ -140,6 +148,18 @@ class Orchestrator:
 
     def _replicas(self, stage: str) -> list[Worker]:
         return [worker for worker in self._supervisor.workers if stage in worker.seat.stages]
+
+    def _check_edges(self) -> None:
+        for source, target in itertools.pairwise(stage.name for stage in self.pipeline.stages):
+            told = self.deployment.options(target, self.pipeline.number(target)).input_connector
+            ends = [*self._replicas(source), *self._replicas(target)]
+            machines = {worker.loaded.peer.machine for worker in ends if worker.loaded}
+            if (told or self.deployment.connector) in LOCAL and len(machines) > 1:
+                raise ConfigError(
+                    f"Stages '{source}' and '{target}' run on different machines, which shared memory "
+                    "cannot join. Choose another connector, or 'auto'.",
+                    "connector",
+                )
 
     def _command(self, command: Command) -> list[Outcome]:
         outcomes = self._supervisor.command(command)
@@ -169,3 +189,13 @@ class Orchestrator:
             max_model_len=grant.max_model_len or None,
             max_num_seqs=need.max_num_seqs or None,
         )
+
+
+def _launcher(model: str, deployment: Deployment, seats: list[Seat]) -> Launcher:
+    if deployment.distributed_executor_backend == "ray":
+        from omni_core.orchestrator.ray_launcher import RayLauncher
+
+        return RayLauncher(model, deployment, seats)
+    if deployment.ray_address is not None:
+        raise ConfigError("ray_address needs distributed_executor_backend='ray'. Add that.", "ray_address")
+    return LocalLauncher()

@@ -25,6 +25,8 @@ class Seat:
     """Each with the number of its replica."""
     device: str
     node: str | None
+    width: int = 1
+    """How many GPUs it takes, counting from `device`."""
 
     def __str__(self) -> str:
         return ", ".join(f"'{name}'" + (f" (replica {n})" if n else "") for name, n in self.stages.items())
@@ -58,7 +60,9 @@ def assign_workers(pipeline: Pipeline, deployment: Deployment) -> list[Seat]:
                 "node needs distributed_executor_backend='ray'. Remove it, or add that.", "node"
             )
         for place, seat in _seats(stage.name, options):
-            seats.setdefault(place, seat).stages |= seat.stages
+            shared = seats.setdefault(place, seat)
+            shared.stages |= seat.stages
+            shared.width = max(shared.width, options.tensor_parallel_size)
     return list(seats.values())
 
 
