@@ -3,6 +3,7 @@
 It reads into a small buffer of its own, registered once, and copies one half out while the other fills.
 """
 
+import importlib
 import os
 import secrets
 import struct
@@ -41,9 +42,7 @@ class _Agent:
         # UCX would listen on every interface.
         settings = [] if "UCX_NET_DEVICES" in os.environ else [f"NET_DEVICES={options.interface}"]
         try:
-            from nixl import _bindings  # type: ignore[attr-defined]
-
-            self.api: Any = _bindings
+            self.api = importlib.import_module("nixl")._bindings
             config = self.api.nixlAgentConfig()
             config.useProgThread, config.pthrDelay = serves, 100_000  # µs; traffic wakes it sooner
             config.syncMode = self.api.NIXL_THREAD_SYNC_STRICT

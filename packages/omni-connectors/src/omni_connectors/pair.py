@@ -8,20 +8,28 @@ import os
 import queue
 import threading
 import time
+import weakref
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from omni_connectors.options import LOOPBACK, NetworkOptions
 
+dist: Any = torch.distributed  # its stubs leave out most of what is used here
 GLOO = "gloo"
 _STRIPES = 4  # one socket's two threads copy at a fraction of the memory's speed
 _STRIPE_BYTES = 2**20  # at least
 _NO_WATCHDOG = "TORCH_NCCL_BLOCKING_WAIT"
-_environment = threading.Lock()
+_setup = threading.Lock()
+
+
+class _Devices(list[Any]):
+    """gloo's listeners. Each has a thread that wakes 100 times a second, so a process's pairs share them."""
+
+
+_devices: weakref.WeakValueDictionary[tuple[int, str], _Devices] = weakref.WeakValueDictionary()
 
 
 class Pair:
@@ -35,6 +43,7 @@ class Pair:
         self._store.set_timeout(self._timeout)
         self._groups: dict[str, Any] = {}
         self._jobs: queue.SimpleQueue[tuple[str, torch.Tensor, Future[None]] | None] = queue.SimpleQueue()
+        self._devices: _Devices | None = None
         self._closed = False
         self._thread = threading.Thread(target=self._work, name="omni-connector-pair", daemon=True)
         self._thread.start()
@@ -49,7 +58,7 @@ class Pair:
         """Learn the other end's keys, and give ours."""
         ours = {key: self._store.get(key) for key in self._store.list_keys()}
         for key in theirs.keys() - ours.keys():
-            self._store.set(key, theirs[key])  # type: ignore[arg-type]
+            self._store.set(key, theirs[key])
         return ours
 
     def close(self, wait: bool = False) -> None:
@@ -71,14 +80,11 @@ class Pair:
             name, group = self._groups.popitem()
             if name != GLOO:
                 group.abort()
+        self._devices = None
 
     def _by_gloo(self, name: str, content: torch.Tensor) -> None:
         if name not in self._groups:
-            gloo: Any = dist.ProcessGroupGloo
-            options, host = gloo._Options(), self._options.host or LOOPBACK
-            options._devices = [gloo.create_device(hostname=host, lazy_init=False) for _ in range(_STRIPES)]
-            options._timeout, options._threads = self._timeout, 1
-            self._groups[name] = gloo(dist.PrefixStore(name, self._store), self._rank, 2, options)
+            self._groups[name] = self._new_gloo(dist.PrefixStore(name, self._store))
         stripes = content.split(max(_STRIPE_BYTES, -(-len(content) // _STRIPES)))
         # gloo picks a device by the tag.
         for work in [self._post(name, stripe, tag) for tag, stripe in enumerate(stripes)]:
@@ -97,8 +103,18 @@ class Pair:
                 time.sleep(1e-4)
             work.wait()  # raises if it completed by failing
 
-    def _new_nccl(self, store: dist.Store) -> Any:
-        with _environment:
+    def _new_gloo(self, store: Any) -> Any:
+        gloo, host = dist.ProcessGroupGloo, self._options.host or LOOPBACK
+        with _setup:
+            self._devices = _devices[os.getpid(), host] = _devices.get((os.getpid(), host)) or _Devices(
+                gloo.create_device(hostname=host, lazy_init=False) for _ in range(_STRIPES)
+            )
+        options = gloo._Options()
+        options._devices, options._timeout, options._threads = self._devices, self._timeout, 1
+        return gloo(store, self._rank, 2, options)
+
+    def _new_nccl(self, store: Any) -> Any:
+        with _setup:
             # NCCL has one interface for the whole process, so a program with groups of its own chooses it.
             if not dist.is_initialized():
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={self._options.interface}")
