@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import msgspec
 import numpy as np
+import torch
 
 from omni_core.request import Clip, Request, Speech
 from reference_cases import ROOT
@@ -48,3 +49,10 @@ def error(ours, theirs):
 def assert_same(ours, theirs):
     np.testing.assert_array_equal(ours.codes, theirs.codes)
     np.testing.assert_array_less(error(ours.waveform, theirs.waveform), TOLERANCE)
+
+
+def assert_logprobs(ours, codes, first, rest=None):
+    """`ours` are those of `codes` under the logits of the first codebook and the rest."""
+    books = [torch.as_tensor(first), *(() if rest is None else torch.as_tensor(rest).unbind(1))]
+    theirs = [logits.log_softmax(1)[range(len(codes)), codes[:, n]] for n, logits in enumerate(books)]
+    np.testing.assert_allclose(ours, torch.stack(theirs, 1), atol=TOLERANCE, rtol=0, strict=True)

@@ -13,10 +13,13 @@ import torch
 import stages
 from omni_core import ConfigError, InvalidRequestError, SamplingParams, StageError
 from omni_core.outputs import Finished, Text
+from omni_core.runners.allowance import CALM_STEPS
 from omni_core.runners.autoregressive.model import AutoregressiveModel, Shape
 from omni_core.runners.autoregressive.runner import AutoregressiveRunner
 from omni_core.runners.autoregressive.script import Feed, Rows, Script
+from omni_core.runners.autoregressive.sequence import Sequence
 from omni_core.stage import UNBOUNDED, Job
+from scarcity import starve
 
 VOCAB, END, POISON, BLOCK_BYTES = 61, 0, 1e6, 16 * 3 * 4
 
@@ -121,6 +124,8 @@ def test_every_request_gets_its_own_answer_whatever_else_happens(seed):
     if seed % 4 == 0:
         with torch.inference_mode():
             stage.step.capture()
+    if seed % 3 == 0:
+        starve(stage, seed, 0.05)
     stems = [rng.choices(range(VOCAB), k=80) for _ in range(2)]
     jobs, digits, unsent, aborted = [], {}, {}, set()
     with torch.inference_mode():
@@ -206,6 +211,95 @@ def test_logprobs_are_the_models_own():
     best = pytest.approx(np.log(1 - 1 / np.e), abs=1e-5)
     assert [id_ for id_, _ in masked.top] == [0, 1] and masked.top[0][1] == best and masked.chosen + 1 == best
     assert unasked is None and (plain.chosen, plain.top) == (best, [])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_processed_logprobs_are_of_the_distribution_sampled_from_however_the_steps_fall(seed):
+    from transformers.generation import logits_process as processors
+
+    def sampled():
+        settings = [
+            {"temperature": 3.0, "top_k": 7, "repetition_penalty": 1.5, "min_tokens": 9},
+            {"temperature": 6.0, "top_p": 0.7, "presence_penalty": 0.7, "frequency_penalty": 0.4},
+            {"temperature": 4.0, "min_p": 0.3},
+            {"temperature": 0},
+            {"temperature": 5.0, "top_k": 3, "logprobs_mode": "raw_logprobs"},
+        ]
+        shared = {"max_tokens": 40, "seed": seed, "logprobs": 20, "logprobs_mode": "processed_logprobs"}
+        return [greedy(n, [n + 1] * 20, **shared | one) for n, one in enumerate(settings)]
+
+    jobs, stage = sampled(), runner(kv_cache_memory_bytes=8 * BLOCK_BYTES, enable_prefix_caching=False)
+    failures = starve(stage, seed, 0.1)
+    stages.drive(stage, [greedy(9, [9], max_tokens=30), *jobs])
+    assert stage.usage().preemptions > len(failures) > 0
+    for job, alone in zip(jobs, sampled(), strict=True):
+        stages.drive(runner(), [alone])
+        assert tokens(job) == tokens(alone)
+        p, said = job.sampling, []
+        for text in stages.notices(job, Text):
+            logits = (
+                -(torch.arange(VOCAB) - checksums(job, job.input[0] + said)[-1] % VOCAB).abs().float()[None]
+            )
+            if p.logprobs_mode == "processed_logprobs":
+                if said:
+                    logits = processors.RepetitionPenaltyLogitsProcessor(p.repetition_penalty)(
+                        torch.tensor([said]), logits
+                    )
+                    counts = torch.bincount(torch.tensor(said), minlength=VOCAB)
+                    logits -= p.frequency_penalty * counts + p.presence_penalty * (counts > 0)
+                logits[0, END] -= torch.inf if len(said) < p.min_tokens else 0
+                logits = processors.TopKLogitsWarper(p.top_k or VOCAB)(None, logits / (p.temperature or 1e-9))
+                logits = processors.MinPLogitsWarper(p.min_p)(None, logits)
+                # Its top-p would split a tie, and the sampler keeps both.
+                kept = processors.TopPLogitsWarper(p.top_p)(None, logits).isfinite()
+                logits[logits < logits[kept].min()] = -torch.inf
+            theirs, [ours] = logits[0].log_softmax(0), text.logprobs
+            said += text.token_ids
+            assert ours.chosen == pytest.approx(theirs[said[-1]].item(), abs=1e-5)
+            assert [value for _, value in ours.top] == pytest.approx(
+                [theirs[id_].item() for id_, _ in ours.top], abs=1e-5
+            )
+            assert len(ours.top) == min(20, (theirs > -1e6).sum())
+        [end] = stages.notices(job, Finished)
+        assert end.stop_token == ((END, ours.chosen) if said[-1] == END else None)
+
+
+def test_another_engine_refuses_processed_logprobs():
+    job = greedy(0, [1], logprobs=0, logprobs_mode="processed_logprobs")
+    with pytest.raises(InvalidRequestError, match="only raw logprobs"):
+        Sequence(Fed(job), Checksum.shape, 128, 0)
+
+
+@pytest.mark.parametrize("chunked", [True, False])
+def test_out_of_memory_shrinks_the_step_fails_only_what_cannot_fit_and_grows_back(chunked):
+    stage, sizes, room = runner(enable_chunked_prefill=chunked, enable_prefix_caching=False), [], 5
+
+    def allocate(_, inputs):
+        if len(inputs[0]) > room or inputs[0].max() >= POISON:
+            raise torch.OutOfMemoryError
+        sizes.append(len(inputs[0]))
+
+    stage.model.register_forward_pre_hook(allocate)
+    jobs = [greedy(n, [n + 1] * 30, POISON * (n == 2), max_tokens=20) for n in range(8)]
+    stages.drive(stage, jobs)
+    [error] = stages.notices(jobs.pop(2), StageError)
+    assert "out of memory, even with no other request" in str(error)
+    assert [tokens(job) for job in jobs] == [expected(job) for job in jobs]
+    room = 256
+    for n in range(8):
+        stages.drive(stage, [greedy(n + 8, [1], max_tokens=CALM_STEPS, ignore_eos=True)])
+    stages.drive(stage, [greedy(16, [1] * 120, max_tokens=1)])
+    assert sizes[-1] == 120 and stage.usage().blocks == 0
+
+
+def test_another_cuda_error_is_not_caught():
+    def fail(*_):
+        raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
+
+    stage = runner()
+    stage.model.register_forward_pre_hook(fail)
+    with pytest.raises(torch.AcceleratorError):
+        stages.drive(stage, [greedy(0, [1])])
 
 
 def test_logits_that_are_not_finite_fail_one_request():

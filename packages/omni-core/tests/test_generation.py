@@ -12,6 +12,7 @@ from omni_core.outputs import Audio, Finished
 from omni_core.runners.frames import Frames, StreamInput
 from omni_core.runners.generation import GenerationRunner, StreamingModel
 from omni_core.stage import UNBOUNDED, Consumed, Job
+from scarcity import starve
 
 
 class RunningSum(StreamingModel):
@@ -32,7 +33,8 @@ def runner(**options):
 
 
 def frames(*codes, silent=False):
-    return Frames(np.array(codes, np.int64).reshape(-1, 1), silent)
+    column = np.array(codes, np.int64).reshape(-1, 1)
+    return Frames(column, silent, None if silent else -column.astype(np.float32))
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -42,6 +44,7 @@ def test_state_follows_its_request_through_batches_and_swaps(seed):
     if seed % 2:
         with torch.inference_mode():
             stage.capture()
+    failures = starve(stage, seed, 0.2 if seed % 3 == 0 else 0)
     jobs = [
         Job(n, StreamInput(rng.choice([None, 0, 3])), has_upstream=True, output_credit=1) for n in range(8)
     ]
@@ -72,10 +75,30 @@ def test_state_follows_its_request_through_batches_and_swaps(seed):
             sum(primers[job]) + np.cumsum(spoken[job])
         )
         assert [x for chunk in chunks for x in chunk.codes[:, 0]] == spoken[job]
+        assert all((chunk.logprobs == -chunk.codes).all() for chunk in chunks)
         assert sum(notice.count for notice in stages.notices(job, Consumed)) == 1 + len(spoken[job])
         assert [notice.reason for notice in stages.notices(job, Finished)] == ["length"]
     usage = stage.usage()
     assert (usage.requests, usage.slots) == (0, 0) and usage.preemptions
+    assert bool(failures) == (seed % 3 == 0)
+
+
+def test_out_of_memory_shortens_chunks_and_fails_only_what_cannot_fit():
+    def allocate(_, inputs, output):
+        if inputs[0].numel() > 4 or inputs[0].max() == 99:
+            raise torch.OutOfMemoryError
+
+    stage, jobs = runner(), [Job(n, StreamInput(0), has_upstream=True) for n in range(3)]
+    stage.model.register_forward_hook(allocate)
+    for job, code in zip(jobs, (1, 99, 2), strict=True):
+        stage.add(job)
+        stage.feed(job.id, frames(*[code] * 40))
+        stage.end(job.id, "stop")
+    stages.drive(stage)
+    heard = [[x for chunk in stages.notices(job, Audio) for x in chunk.samples] for job in jobs]
+    assert heard == [list(range(1, 41)), [], list(range(2, 81, 2))]
+    assert ["out of memory" in str(stages.notices(job, StageError)) for job in jobs] == [False, True, False]
+    assert stage.usage().slots == 0
 
 
 @pytest.mark.parametrize(

@@ -22,8 +22,8 @@ from omni_core.outputs import Audio, Finished, Text
 from omni_core.request import Speech
 from omni_core.stage import Job, Sent
 from omni_models.qwen2_5_omni import family
-from parity import TOLERANCE, error
-from qwen2_5_omni_reference import CODEBOOK, Answer, Reference
+from parity import TOLERANCE, assert_logprobs, error
+from qwen2_5_omni_reference import CODEBOOK, PAST_THE_TABLE, Answer, Reference
 
 TOKENS, CODES = 8, 14
 """The talker outlasts the text, its end mark and some padding, and fills more than a block."""
@@ -121,6 +121,15 @@ def test_alone_it_gives_the_references_text_codes_and_waveform(engine, expected,
     assert len(set(theirs.codes)) > CODES // 2
     assert theirs.waveform.std() > 0.05 and np.abs(theirs.waveform).max() < 1
     assert_same(answer(engine, CASES[name]), theirs)
+
+
+def test_the_talkers_logprobs_are_the_references(engine, expected):
+    theirs = expected("text")
+    chunks = asyncio.run(chunks_of(engine, request(engine.pipeline, CASES["text"], talker={"logprobs": 0})))
+    logprobs = np.concatenate([chunk.logprobs for _, chunk in chunks if isinstance(chunk, Audio)])
+    logits = theirs.logits[: len(theirs.codes)].copy()
+    logits[:, PAST_THE_TABLE] = -np.inf
+    assert_logprobs(logprobs, theirs.codes[:, None], logits)
 
 
 def test_a_batch_in_one_worker_gives_the_same(engine, expected):
@@ -259,7 +268,7 @@ def test_the_talker_sends_no_id_past_the_table_even_if_it_prefers_them(engine, i
     [
         ({"voice": "Nobody"}, "voice", "default, chelsie, ethan"),
         ({"voice": ""}, "voice", "Unknown voice"),
-        ({"talker": {"logprobs": 0}}, "logprobs", "talker"),
+        ({"talker": {"logprobs": 1}}, "logprobs", "talker"),
         ({"talker": {"stop": "x"}}, "stop", "talker"),
         ({"talker": {"stop_token_ids": [8448]}}, "stop_token_ids", "8447"),
         ({"talker": WHOLE}, "extra_args", "talker"),

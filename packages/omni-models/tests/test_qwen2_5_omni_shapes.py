@@ -95,7 +95,9 @@ def speak(stage):
     """Streamed and whole requests in one batch."""
     rng, jobs = np.random.default_rng(0), []
     for n, count in enumerate([100, 31, 5] if GPU else [50, 17, 5]):
-        jobs.append(Job(n, VocoderInput(voice=n % 2, seed=n, whole=n == 1), has_upstream=True))
+        jobs.append(
+            Job(n, VocoderInput(voice=n % 2, whole=n == 1), SamplingParams(seed=n), has_upstream=True)
+        )
         stage.add(jobs[-1])
         stage.feed(n, Frames(rng.integers(8194, size=(count, 1))))
         stage.end(n, "stop")
@@ -129,7 +131,10 @@ def test_half_precision_waveforms_are_within_twice_the_eager_error(folder, eager
 @pytest.mark.skipif(not GPU, reason="needs a GPU")
 def test_streamed_sound_is_near_the_whole_decode_at_the_published_size(folder):
     def work(stage):
-        jobs = [Job(n, VocoderInput(voice=0, seed=0, whole=n == 1), has_upstream=True) for n in range(2)]
+        jobs = [
+            Job(n, VocoderInput(voice=0, whole=n == 1), SamplingParams(seed=0), has_upstream=True)
+            for n in range(2)
+        ]
         for job in jobs:
             stage.add(job)
             stage.feed(job.id, Frames(np.random.default_rng(0).integers(8194, size=(500, 1))))

@@ -9,6 +9,7 @@ import torch
 
 import stages
 import tiny_qwen2_5_omni
+from omni_core import SamplingParams
 from omni_core.errors import StageError
 from omni_core.outputs import Audio, Finished
 from omni_core.runners.frames import Frames
@@ -20,6 +21,7 @@ from omni_models.qwen2_5_omni.token2wav import Token2WavStage
 from omni_models.qwen2_5_omni.utterance import Flow, Utterance
 from parity import TOLERANCE, error
 from qwen2_5_omni_reference import CODEBOOK, SEED, Reference
+from scarcity import starve
 
 LONG = 295
 """More codes than a step holds on a CPU, and not a whole number of blocks."""
@@ -50,7 +52,9 @@ def draw(count):
 
 
 def begin(stage, id, codes, whole=False, voice=0, **fields):
-    job = Job(id, VocoderInput(voice=voice, seed=SEED, whole=whole), has_upstream=True, **fields)
+    job = Job(
+        id, VocoderInput(voice=voice, whole=whole), SamplingParams(seed=SEED), has_upstream=True, **fields
+    )
     stage.add(job)
     stage.feed(id, Frames(codes[:, None]))
     return job
@@ -88,6 +92,14 @@ def test_requests_of_any_length_and_voice_share_steps(stage, reference):
     ):
         assert error(ours, reference.decode(codes, voice)) < TOLERANCE
     assert stage.usage().steps == configs.STEPS + 1
+
+
+def test_running_out_of_memory_changes_no_sound(stage):
+    utterances = [draw(count) for count in (3, 14, 5)]
+    calm, failures = decode(stage, *utterances), starve(stage, 0, 0.3)
+    for ours, theirs in zip(decode(stage, *utterances), calm, strict=True):
+        assert error(ours, theirs) < TOLERANCE
+    assert len(failures) > 2
 
 
 def test_another_code_or_a_zeroed_layer_breaks_parity(stage, reference):

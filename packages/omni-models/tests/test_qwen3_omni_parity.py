@@ -24,7 +24,7 @@ from omni_core.runners.frames import Frames, StreamInput
 from omni_core.stage import Job, Sent
 from omni_models.qwen3_omni import family
 from omni_models.qwen3_omni.talker import Talker
-from parity import TOLERANCE, Spoken, assert_same, error
+from parity import TOLERANCE, Spoken, assert_logprobs, assert_same, error
 
 pytestmark = pytest.mark.filterwarnings("ignore:Passing `repetition_penalty`", "ignore:__array__")
 
@@ -52,6 +52,7 @@ class Answer(NamedTuple):
     spoken: Spoken
     talker_logits: np.ndarray | None = None
     predictor_logits: np.ndarray | None = None
+    logprobs: np.ndarray | None = None
 
 
 class Reference:
@@ -96,7 +97,7 @@ class Reference:
 def request(pipeline, case, thinking=None, talking=None, **fields):
     thinker, talker, vocoder = (stage.sampling for stage in pipeline.numbered)
     thinker = replace(thinker, **{"max_tokens": TOKENS} | (thinking or {}))
-    talker = replace(talker, **{"max_tokens": FRAMES, "temperature": 0.0} | (talking or {}))
+    talker = replace(talker, **{"max_tokens": FRAMES, "temperature": 0.0, "logprobs": 0} | (talking or {}))
     return omni_cases.request(case, [thinker, talker, vocoder], **fields)
 
 
@@ -153,6 +154,7 @@ class Direct:
             spoken,
             first[:, DRAWABLE],
             np.array([step[1:] for step in logits[: len(spoken.codes)]]),
+            np.concatenate([audio.logprobs for audio in stages.notices(jobs["code2wav"], Audio)]),
         )
 
 
@@ -185,6 +187,8 @@ def assert_agree(ours, theirs):
     if ours.talker_logits is not None:
         assert error(ours.talker_logits, theirs.talker_logits) < TOLERANCE
         assert error(ours.predictor_logits, theirs.predictor_logits) < TOLERANCE
+        codes = ours.spoken.codes
+        assert_logprobs(ours.logprobs, codes, theirs.talker_logits[: len(codes)], theirs.predictor_logits)
 
 
 @pytest.mark.parametrize("name", CASES | UNUSUAL)

@@ -106,7 +106,7 @@ def test_voices(plan, voice, name):
     ("settings", "param", "words"),
     [
         ({"voice": "alloy"}, "voice", "default, aiden, chelsie, ethan"),
-        ({"talker": {"logprobs": 0}}, "logprobs", "'talker'"),
+        ({"talker": {"logprobs": 1}}, "logprobs", "'talker'"),
         ({"talker": {"stop": "."}}, "stop", "'talker'"),
         ({"code2wav": {"logprobs": 1}}, "logprobs", "'code2wav'"),
         ({"code2wav": {"stop": ["."]}}, "stop", "'code2wav'"),

@@ -21,7 +21,17 @@ from omni_models.qwen3_tts.speaker import SpeakerEncoder
 from omni_models.qwen3_tts.talker import Talker
 from omni_models.qwen3_tts.tokenizer import SpeechTokenizer
 from omni_models.qwen3_tts.vocoder import Vocoder
-from parity import TOLERANCE, WRITTEN, Spoken, assert_same, error, expected, recorded, request
+from parity import (
+    TOLERANCE,
+    WRITTEN,
+    Spoken,
+    assert_logprobs,
+    assert_same,
+    error,
+    expected,
+    recorded,
+    request,
+)
 from reference_cases import CASES, PUBLISHED, RECORDINGS, TEXTS
 
 pytestmark = pytest.mark.reference
@@ -41,7 +51,7 @@ class Model:
         options = {"max_num_seqs": 2, "max_model_len": 512, "enable_prefix_caching": False}
         self.stages = {spec.name: stages.start(spec, **options) for spec in self.pipeline.stages}
 
-    def run(self, case):
+    def run(self, case, **sampling):
         """Gives each stage's job by name, and the logits `[steps][codebooks]` that the talker drew from."""
         talker, logits = self.stages["talker"].model, []
 
@@ -55,7 +65,7 @@ class Model:
 
         talker.sample = sample
         jobs, chunks = {}, None
-        for leg in self.processor.plan(request(case, self.pipeline), {"talker": 512}).legs:
+        for leg in self.processor.plan(request(case, self.pipeline, **sampling), {"talker": 512}).legs:
             job = jobs[leg.stage] = Job(0, leg.input, leg.sampling, has_downstream=not leg.output)
             chunks = [
                 sent.payload for sent in stages.notices(work(self.stages[leg.stage], job, chunks), Sent)
@@ -89,7 +99,7 @@ def vocode(stage, codes, primer, first_chunk=None):
 
 
 def check(checkpoint, name):
-    jobs, logits = checkpoint.run(CASES[name])
+    jobs, logits = checkpoint.run(CASES[name], logprobs=0)
     theirs, ours = recorded(name), heard(jobs["code2wav"])
     assert_same(ours, expected(name))
     frames = len(ours.codes)
@@ -102,6 +112,11 @@ def check(checkpoint, name):
     assert error(first[:, DRAWABLE], theirs["talker_logits"][:steps, DRAWABLE]) < TOLERANCE
     assert np.isneginf(np.delete(first, DRAWABLE, axis=1)).all()
     assert error(np.array([step[1:] for step in logits[:frames]]), theirs["predictor_logits"]) < TOLERANCE
+    first = torch.from_numpy(theirs["talker_logits"][:steps, DRAWABLE])
+    logprobs = np.concatenate([chunk.logprobs for chunk in stages.notices(jobs["code2wav"], Audio)])
+    assert_logprobs(logprobs, ours.codes, first[:frames], theirs["predictor_logits"])
+    stop_token = None if cut_off else (END, pytest.approx(first[-1].log_softmax(0)[-1].item(), abs=TOLERANCE))
+    assert stages.notices(jobs["talker"], Finished)[0].stop_token == stop_token
 
 
 @pytest.mark.parametrize("name", CASES)

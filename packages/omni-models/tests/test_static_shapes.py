@@ -28,6 +28,8 @@ from omni_models.qwen3_tts.messages import TalkerInput
 from omni_models.qwen3_tts.prompt import TalkerScript
 from omni_models.qwen3_tts.talker import Talker
 from omni_models.qwen3_tts.vocoder import load_vocoder
+from parity import assert_logprobs
+from scarcity import starve
 
 GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
@@ -148,6 +150,84 @@ def test_padded_talker_steps_give_the_eager_codes(config):
     eager, fast = (run(partial(talker, config, Talker), work, fast=fast, **limits) for fast in (False, True))
     assert [len(frames) for frames in eager] == [18] * 7
     assert fast == eager
+
+
+def scored(stage):
+    """Codes and logprobs of greedy and sampled requests in both modes, beside some that ask for none."""
+    jobs = talker_jobs(2, 6) + talker_jobs(3, 6, temperature=0.9)
+    for job, mode in zip(jobs, ("processed", None, "processed", "raw", "processed"), strict=True):
+        if mode:
+            job.sampling.logprobs, job.sampling.logprobs_mode = 0, f"{mode}_logprobs"
+    stages.drive(stage, jobs)
+    frames = [[sent.payload for sent in stages.notices(job, Sent)] for job in jobs]
+    assert all(frame.logprobs is None for frame in frames.pop(1))
+    return [
+        np.array([[getattr(f, name)[0] for f in own] for own in frames]) for name in ("codes", "logprobs")
+    ]
+
+
+def assert_logprobs_are_the_eager_ones(config):
+    def disturbed(stage):
+        failures = starve(stage, 1, 0.2)
+        launch, count = stage.launch, iter(range(1 << 20))
+
+        def after_a_sleep():
+            if next(count) in (2, 6):
+                while stage.collect():
+                    pass
+                stage.reset_cache()
+                with stage.step._device.stream():
+                    stage.step._cache.fill_(torch.nan)
+            launch()
+
+        stage.launch = after_a_sleep
+        results = scored(stage)
+        assert failures
+        return results
+
+    limits = dict(max_num_seqs=6, max_num_batched_tokens=256, max_model_len=96)
+    codes, logprobs = run(partial(talker, config, Talker), scored, fast=False, **limits)
+    for work in (scored, disturbed) if GPU else (disturbed,):
+        fast = run(partial(talker, config, Talker), work, fast=True, **limits)
+        np.testing.assert_array_equal(fast[0], codes)
+        np.testing.assert_allclose(fast[1], logprobs, atol=1e-4, rtol=0)
+    assert not logprobs[0].any() and (logprobs[1:] < 0).any(2).all()
+
+
+@pytest.mark.skipif(GPU, reason="the next test runs it")
+def test_padded_logprobs_survive_a_reset_and_a_lack_of_memory(config):
+    assert_logprobs_are_the_eager_ones(config)
+
+
+@needs_gpu
+def test_gpu_logprobs_survive_graphs_a_reset_and_a_lack_of_memory(config):
+    assert_logprobs_are_the_eager_ones(config)
+
+
+def test_processed_logprobs_of_every_codebook_are_of_the_filtered_logits(config):
+    from transformers.generation import logits_process as processors
+
+    def work(stage):
+        seen, [job] = [], talker_jobs(1, 6, temperature=0.9)
+        job.sampling.logprobs, job.sampling.logprobs_mode = 0, "processed_logprobs"
+        job.input.residual_filter = (1.3, 30, 0.7)
+        for head in (stage.model.codec_head, *stage.model.code_predictor.lm_head):
+            head.register_forward_hook(lambda _, __, logits: seen.append(logits.cpu()))
+        stages.drive(stage, [job])
+        return [sent.payload for sent in stages.notices(job, Sent)], iter(seen)
+
+    frames, seen = run(partial(talker, config, Talker), work, fast=False, max_model_len=96)
+    said = torch.zeros(1, 0, dtype=torch.long)
+    for frame in frames:
+        first = processors.RepetitionPenaltyLogitsProcessor(1.05)(said, next(seen)[:, :2048])
+        rest = processors.TopKLogitsWarper(30)(None, torch.cat([next(seen) for _ in range(15)]) / 1.3)
+        first, rest = (
+            processors.TopKLogitsWarper(50)(None, first / 0.9),
+            processors.TopPLogitsWarper(0.7)(None, rest),
+        )
+        assert_logprobs(frame.logprobs, frame.codes, first, rest[None])
+        said = torch.cat([said, torch.from_numpy(frame.codes[:, :1])], 1)
+    assert len(frames) == 6
 
 
 def test_padded_vocoder_steps_give_the_eager_waveform(config):

@@ -11,11 +11,13 @@ FinishReason = Literal["stop", "length"]
 
 
 class Logprobs(msgspec.Struct, array_like=True):
-    """The model's own log-probabilities at one step, before penalties, temperature and filters."""
+    """The log-probabilities at one step, as `SamplingParams.logprobs_mode` defines them."""
 
     chosen: float
     top: list[tuple[int, float]]
-    """The likeliest ids, best first: as many as `SamplingParams.logprobs`."""
+    """The likeliest ids, best first: as many as `SamplingParams.logprobs`, if that many are possible."""
+    residual: list[float] = []
+    """Of the ids chosen in the codebooks after the first."""
 
 
 class Text(msgspec.Struct, tag=True, array_like=True):
@@ -32,6 +34,8 @@ class Audio(msgspec.Struct, tag=True, array_like=True):
 
     samples: np.ndarray
     codes: np.ndarray | None = None
+    logprobs: np.ndarray | None = None
+    """Float32, one for each of `codes`, if the talker was asked for them."""
 
 
 class Finished(msgspec.Struct, tag=True, array_like=True):
@@ -42,6 +46,8 @@ class Finished(msgspec.Struct, tag=True, array_like=True):
     tokens_in: int = 0
     tokens_out: int = 0
     seconds: float = 0.0
+    stop_token: tuple[int, float] | None = None
+    """The id that ended it and its logprob, if those were asked for. A talker's is in no frame."""
 
 
 Output = Text | Audio | Finished

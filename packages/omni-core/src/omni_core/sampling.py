@@ -2,7 +2,8 @@
 
 import copy
 import math
-from typing import Any, Self
+import random
+from typing import Any, Literal, Self
 
 import msgspec
 
@@ -12,6 +13,7 @@ __all__ = ["SamplingParams"]
 
 MAX_STOPS = 16
 MAX_LOGPROBS = 20
+MAX_SAMPLES = 128
 
 
 class SamplingParams(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -33,6 +35,8 @@ class SamplingParams(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     detokenize: bool = True
     skip_special_tokens: bool = True
     logprobs: int | None = None
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
+    """The model's own, or those of the distribution sampled from: after penalties, temperature, filters."""
     n: int = 1
     output_kind: Any = None
     extra_args: dict[str, Any] | None = None
@@ -43,6 +47,13 @@ class SamplingParams(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 
     def clone(self) -> Self:
         return copy.deepcopy(self)
+
+    def for_sample(self, index: int) -> Self:
+        """The settings of one of `n` samples. Not seed + index, which near seeds would share."""
+        seed = self.seed
+        if index and seed is not None:
+            seed = random.Random(f"{seed}/{index}").getrandbits(63)
+        return msgspec.structs.replace(self, n=1, seed=seed)
 
     def checked(self) -> Self:
         """A copy whose types and ranges are known to be right. Fields can be set at any time, so
@@ -70,7 +81,7 @@ class SamplingParams(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
             ),
             ("stop_token_ids", len(p.stop_token_ids or ()) <= MAX_STOPS, f"at most {MAX_STOPS} ids"),
             ("logprobs", 0 <= (p.logprobs or 0) <= MAX_LOGPROBS, f"None, or from 0 to {MAX_LOGPROBS}"),
-            ("n", p.n == 1, "1: send the prompt once for each sample"),
+            ("n", 1 <= p.n <= MAX_SAMPLES, f"from 1 to {MAX_SAMPLES}"),
         ]
         for name, holds, rule in rules:
             if not holds:

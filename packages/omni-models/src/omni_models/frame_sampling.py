@@ -50,9 +50,17 @@ def talker_sampling(sampling: SamplingParams, vocab: int, frames: int, fewest: i
     )
 
 
-def refuse_text_options(stage: str, sampling: SamplingParams) -> None:
-    for name, given in (("stop", sampling.stop_strings), ("logprobs", sampling.logprobs is not None)):
-        if given:
+def refuse_text_options(talking: SamplingParams, vocoding: SamplingParams) -> None:
+    for stage, sampling in (("talker", talking), ("code2wav", vocoding)):
+        if sampling.stop_strings:
             raise InvalidRequestError(
-                f"Stage '{stage}' writes no text, so it takes no {name}. Set that on the thinker alone.", name
+                f"Stage '{stage}' writes no text for stop to match. Leave it out of that stage.", "stop"
             )
+    if talking.logprobs:
+        raise InvalidRequestError(
+            "Stage 'talker' gives logprobs of the sampled codes alone. Set logprobs to 0.", "logprobs"
+        )
+    if vocoding.logprobs is not None:
+        raise InvalidRequestError(
+            "Stage 'code2wav' draws no tokens, so it has no logprobs. Ask the talker for them.", "logprobs"
+        )

@@ -23,6 +23,30 @@ def uniform(seeds: torch.Tensor, steps: torch.Tensor, codebook: int) -> torch.Te
     return (_mix(_mix(seeds) + steps * MAX_CODEBOOKS + codebook) & (2**24 - 1)) / 2**24
 
 
+def _floor(weights: torch.Tensor, filters: torch.Tensor) -> torch.Tensor:
+    """The least weight `[batch, 1]` that the filters let through. A row's heaviest weighs 1."""
+    _, top_k, top_p, min_p = filters.T.unsqueeze(-1)
+    if not (weights.is_cuda or top_k.any() or (top_p < 1).any()):
+        return min_p
+    vocab = weights.shape[1]
+    ranked = weights.sort(descending=True).values
+    floor = ranked.gather(1, torch.where(top_k > 0, top_k, vocab).long().clamp(max=vocab) - 1)
+    mass = (ranked * (ranked >= floor)).cumsum(-1)
+    last = (mass < top_p * mass[:, -1:]).sum(-1, keepdim=True).clamp(max=vocab - 1)
+    return min_p.maximum(torch.where(top_p < 1, floor.maximum(ranked.gather(1, last)), floor))
+
+
+def drawn_from(logits: torch.Tensor, filters: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    """Logits of the distribution from which `draw` took `ids` `[batch, 1]`. A greedy one is certain."""
+    temperature = filters[:, :1]
+    scaled = (logits - logits.amax(-1, keepdim=True)) / temperature.clamp(min=1e-6)
+    weights = scaled.exp()
+    # The kernel adds up in another order, and may have let through an id that lies on the border.
+    kept = weights >= _floor(weights, filters).minimum(weights.gather(1, ids))
+    kept = torch.where(temperature > 0, kept, torch.arange(logits.shape[1], device=ids.device) == ids)
+    return scaled.masked_fill(~kept, float("-inf"))
+
+
 @Kernel
 def draw(
     logits: torch.Tensor,
@@ -38,20 +62,12 @@ def draw(
     A row without a usable distribution gets id 0 and a 1 in `faults`.
     """
     logits = logits.float()
-    temperature, top_k, top_p, min_p = filters.T.unsqueeze(-1)
+    temperature = filters[:, :1]
     best, ids = logits.max(-1, keepdim=True)
     # A CPU can look at the settings, and skip the sort. A graph cannot.
     if logits.is_cuda or temperature.any():
         weights = ((logits - best) / temperature.clamp(min=1e-6)).exp()
-        if logits.is_cuda or top_k.any() or (top_p < 1).any():
-            vocab = logits.shape[1]
-            ranked = weights.sort(descending=True).values
-            floor = ranked.gather(1, torch.where(top_k > 0, top_k, vocab).long().clamp(max=vocab) - 1)
-            mass = (ranked * (ranked >= floor)).cumsum(-1)
-            last = (mass < top_p * mass[:, -1:]).sum(-1, keepdim=True).clamp(max=vocab - 1)
-            floor = torch.where(top_p < 1, floor.maximum(ranked.gather(1, last)), floor)
-            min_p = min_p.maximum(floor)
-        weights = weights * (weights >= min_p)
+        weights = weights * (weights >= _floor(weights, filters))
         mass = weights.cumsum(-1)
         past = (mass > uniform(seeds, steps, codebook)[:, None] * mass[:, -1:]) & (weights > 0)
         found, first = past.max(-1, keepdim=True)

@@ -16,3 +16,5 @@ class Frames(msgspec.Struct):
     """Integers `[frames, codebooks]`."""
     silent: bool = False
     """The frames only prime the vocoder's state: their sound is dropped."""
+    logprobs: np.ndarray | None = None
+    """Float32, one for each of `codes`. The vocoder passes them on with their sound."""

@@ -12,11 +12,14 @@ import torch
 from omni_core.cache import ByteCache
 from omni_core.outputs import FinishReason
 from omni_core.planner import Grant, Need
+from omni_core.runners.allowance import Allowance
 from omni_core.stage import Job, StageContext, Usage
 
 __all__ = ["Items", "OneShotModel", "OneShotRunner"]
 
 CACHE_BYTES = 64 << 20
+CUDA_ERRORS = ("CUDA error", "cuDNN error", "Triton Error")
+"""How the libraries' plain `RuntimeError`s begin."""
 
 
 class Items:
@@ -65,6 +68,7 @@ class _Request:
     job: Job
     items: Items
     queue: deque[Any] = field(default_factory=deque)
+    """An item stays in it until it is delivered."""
     ended: FinishReason | None = None
     held: int = 0
     """Chunks whose credit is kept back until the queue has drained."""
@@ -83,6 +87,7 @@ class OneShotRunner:
         self._running: tuple[_Request, Hashable | None, Future[Any]] | None = None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=context.name)
         self._cache = ByteCache(cache_bytes)
+        self._allowance = Allowance(1)
         self._steps = self._hits = 0
 
     def load(self) -> Need:
@@ -127,10 +132,11 @@ class OneShotRunner:
     def launch(self) -> None:
         if (request := self._next()) is None:
             return
-        item = request.queue.popleft()
+        item = request.queue[0]
         key = self._model.key(item)
         if (cached := self._cache.get(key)) is not None:
             self._hits += 1
+            request.queue.popleft()
             self._model.deliver(request.job, cached)
             self._settle(request)
         else:
@@ -145,7 +151,14 @@ class OneShotRunner:
             return True
         self._running = None
         error = future.exception()
-        if isinstance(error, torch.AcceleratorError):
+        if isinstance(error, torch.OutOfMemoryError):
+            if (error := self._allowance.missed(1)) is None:
+                return False  # The item is still first in its queue, and other stages may give memory back.
+        else:
+            self._allowance.fitted()
+        if isinstance(error, torch.AcceleratorError) or (
+            type(error) is RuntimeError and str(error).startswith(CUDA_ERRORS)
+        ):
             raise error  # The device context is lost for every stage in this worker.
         if error is None and key is not None:
             self._cache.put(key, future.result())
@@ -155,6 +168,7 @@ class OneShotRunner:
             self.abort(request.job.id)
             request.job.fail(error)
         else:
+            request.queue.popleft()
             self._model.deliver(request.job, future.result())
             self._settle(request)
         return False
@@ -183,6 +197,6 @@ class OneShotRunner:
         if request.held:
             request.job.consumed(request.held)
             request.held = 0
-        if request.ended and not (self._running and self._running[0] is request):
+        if request.ended:
             del self._requests[request.job.id]
             request.job.finish(request.ended)

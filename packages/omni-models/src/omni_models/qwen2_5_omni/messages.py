@@ -18,6 +18,5 @@ class TalkerInput(msgspec.Struct, kw_only=True):
 class VocoderInput(msgspec.Struct, kw_only=True):
     voice: int
     """Its place among the checkpoint's voices."""
-    seed: int | None = None
     whole: bool = False
     """Whether to wait for the last code, and decode exactly."""

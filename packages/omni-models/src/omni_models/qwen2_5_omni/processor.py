@@ -25,8 +25,7 @@ class SpeakingProcessor(MultimodalProcessor):
 
     def speak(self, request: Request, prompt: Prompt, max_model_len: Mapping[str, int]) -> Spoken:
         _, sampling, vocoding = request.sampling
-        refuse_text_options("talker", sampling)
-        refuse_text_options("code2wav", vocoding)
+        refuse_text_options(sampling, vocoding)
         if sampling.extra_args:
             raise InvalidRequestError("Stage 'talker' takes no extra_args. Leave them out.", "extra_args")
         voice, talker = self._voice(request.voice), self._speech.talker
@@ -48,10 +47,11 @@ class SpeakingProcessor(MultimodalProcessor):
         )
         codes = min(sampling.max_tokens or MAX_CODES, context - rows)
         seed = sampling.seed if vocoding.seed is None else vocoding.seed
+        sound = VocoderInput(voice=voice, whole=_whole(vocoding))
         return Spoken(
             legs=[
                 Leg("talker", input, talker_sampling(sampling, talker.vocab_size, codes)),
-                Leg("code2wav", VocoderInput(voice=voice, seed=seed, whole=_whole(vocoding)), output=True),
+                Leg("code2wav", sound, SamplingParams(seed=seed), output=True),
             ],
             state_rows=range(len(heard)),
             reply_states=True,

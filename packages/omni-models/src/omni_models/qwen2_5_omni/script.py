@@ -3,15 +3,14 @@
 import numpy as np
 
 from omni_core.errors import StageError
-from omni_core.runners.autoregressive.script import Feed, Rows, Script
-from omni_core.runners.frames import Frames
+from omni_core.runners.autoregressive.script import Feed, FrameScript, Rows
 from omni_core.stage import Job
 from omni_models.multimodal.messages import Thought
 from omni_models.qwen2_5_omni.config import TalkerConfig
 from omni_models.qwen2_5_omni.messages import TalkerInput
 
 
-class TalkerScript(Script):
+class TalkerScript(FrameScript):
     may_stay_silent = True
 
     def __init__(self, config: TalkerConfig, job: Job) -> None:
@@ -54,10 +53,6 @@ class TalkerScript(Script):
         return Feed(
             (config.tts_text_end_token_id if token == len(self._reply) else config.tts_text_pad_token_id,)
         )
-
-    def emit(self, codes: np.ndarray, is_stop: bool) -> None:
-        if not is_stop:
-            self.job.send(Frames(codes[None]))
 
     @property
     def _arrived(self) -> int:

@@ -5,10 +5,9 @@ Requests keep their state on the host, so the device's memory depends on neither
 
 import random
 from bisect import bisect_left
-from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,9 +15,9 @@ from torch import nn
 
 from omni_core.device import Download, buckets
 from omni_core.errors import StageError
-from omni_core.outputs import Audio, FinishReason
-from omni_core.planner import Grant, Need
+from omni_core.planner import Need
 from omni_core.runners.frames import Frames
+from omni_core.runners.vocoding import VocoderStage
 from omni_core.stage import Job, StageContext, Usage
 from omni_core.weights import Checkpoint, load_model
 from omni_models.qwen2_5_omni import voices
@@ -27,11 +26,17 @@ from omni_models.qwen2_5_omni.config import CALLS, SAMPLE_RATE, SpeechConfig, To
 from omni_models.qwen2_5_omni.dit import Batch, Dit
 from omni_models.qwen2_5_omni.utterance import Flow, Sound, Utterance
 
-STEPS_IN_FLIGHT = 2
 COLUMNS = len(Batch._fields) - 1
 
-Placed = list[tuple[Utterance, Any, int]]
-"""A step's windows, all of one kind, each with its request and where in the batch it starts."""
+
+class Placed(NamedTuple):
+    """A window in a step, whose windows are all of one kind, and the frames of the batch that it takes."""
+
+    request: Utterance
+    window: Any
+    start: int
+    stop: int
+    size: int = 1
 
 
 class Token2Wav(nn.Module):
@@ -41,7 +46,7 @@ class Token2Wav(nn.Module):
         self.code2wav_bigvgan_model = BigVgan(config.bigvgan_config, dtype)
 
 
-class Token2WavStage:
+class Token2WavStage(VocoderStage[Utterance, Placed]):
     def __init__(self, config: SpeechConfig, context: StageContext) -> None:
         self._config, self._context, self._device = config, context, context.device
         options, parts = context.options, config.token2wav
@@ -54,12 +59,11 @@ class Token2WavStage:
         )
         self._capacity = max(64 if self._device.is_cuda else 24, 2 * overlap)
         self._max_batch = options.max_num_seqs or self._capacity
+        super().__init__(context.device, self._max_batch)
+        self._codebooks, self._codebook_size = 1, self._dit.codebook_size
         self._sizes = buckets(self._capacity)
         self._seeds = random.Random(options.seed)
         self._graphs: dict[tuple[type, int], Callable[[], None]] = {}
-        self._requests: dict[int, Utterance] = {}
-        self._in_flight: deque[tuple[Placed, Download]] = deque()
-        self._steps = 0
 
     def load(self) -> Need:
         dit, device, zeros = self._dit, self._device, self._device.memory.zeros
@@ -73,20 +77,9 @@ class Token2WavStage:
             self._columns = zeros("state", (self._capacity, COLUMNS + dit.codes_per_block), torch.int64)
             self._nearest = zeros("state", (frames,), torch.int64)
             working = max(device.peak_bytes(self._step(kind, self._capacity)) for kind in (Flow, Sound))
-        allocated = device.memory.allocated
-        return Need(
-            weights=allocated["weights"],
-            working=working,
-            slots=allocated["state"],
-            max_num_seqs=self._max_batch,
-        )
-
-    def start(self, grant: Grant) -> None:
-        if self._device.is_cuda:
-            self.capture()
+        return self._need(working, self._max_batch)
 
     def capture(self) -> None:
-        """Fix the shapes that steps are padded to. Largest first, so the others fit in its memory."""
         with self._device.stream():
             for blocks in reversed(self._sizes):
                 for kind in (Sound, Flow):
@@ -96,104 +89,67 @@ class Token2WavStage:
         if not 0 <= job.input.voice < len(self._config.voices):
             raise StageError(f"there is no voice number {job.input.voice}")
         options, parts = self._context.options, self._config.token2wav
-        seed = self._seeds.getrandbits(63) if job.input.seed is None else job.input.seed
+        seed = self._seeds.getrandbits(63) if job.sampling.seed is None else job.sampling.seed
         largest = options.codec_chunk_frames
         first = options.initial_codec_chunk_frames or largest
         self._requests[job.id] = Utterance(job, parts, seed, first, largest, self._capacity)
 
-    def feed(self, request: int, payload: Frames) -> None:
-        codes, size = payload.codes, self._dit.codebook_size
-        if codes.shape[1:] != (1,) or (len(codes) and not 0 <= codes.min() <= codes.max() < size):
-            raise StageError(f"it was sent a frame that is not one id below {size}")
-        self._requests[request].extend(codes[:, 0].tolist())
-        self._settle(self._requests[request])
-
-    def end(self, request: int, reason: FinishReason) -> None:
-        self._requests[request].ended = reason
-        self._settle(self._requests[request])
-
-    def abort(self, request: int) -> None:
-        self._requests.pop(request, None)
-
-    def deadline(self) -> float | None:
-        if len(self._in_flight) == STEPS_IN_FLIGHT:
-            return None
-        return min((request.job.deadline for request in self._ready()), default=None)
-
-    def launch(self) -> None:
-        ready = sorted(self._ready(), key=lambda request: (request.job.priority, request.job.deadline))
-        if not ready:
-            return
-        # The most urgent request chooses between the DiT and BigVGAN; others join while there is room.
-        kind, block = type(ready[0].due[0]), self._dit.block_size
-        placed: Placed = []
-        used = gap = self._vocoder.gap if kind is Sound else 0
-        for request in ready:
-            window = request.due[0]
-            frames = len(window.y) * block if isinstance(window, Flow) else len(window.mel)
-            if type(window) is kind and used + frames + gap <= self._capacity * block:
-                placed.append((request, request.due.popleft(), used))
-                request.in_flight += 1
-                used += frames + gap
-                if len(placed) == self._max_batch:
-                    break
-        needed = blocks = -(-used // block)
-        if self._graphs:
-            blocks = self._sizes[bisect_left(self._sizes, needed)]
-        with self._device.stream():
-            (self._upload_flows if kind is Flow else self._upload_sounds)(placed, blocks)
-            self._graphs.get((kind, blocks), self._step(kind, blocks))()
-            download = self._device.download((self._mel if kind is Flow else self._samples)[:used])
-        self._in_flight.append((placed, download))
-        self._steps += 1
-
-    def collect(self) -> bool:
-        while self._in_flight and self._in_flight[0][1].ready():
-            placed, download = self._in_flight.popleft()
-            result = download.array()
-            for request, window, start in placed:
-                if request.job.id not in self._requests:
-                    continue
-                request.in_flight -= 1
-                if np.isfinite(self._take(request.job, window, result[start:])).all():
-                    self._settle(request)
-                else:
-                    self.abort(request.job.id)
-                    request.job.fail(StageError("the model's output is not finite; try dtype float32"))
-        return bool(self._in_flight)
-
-    def reset_cache(self) -> None:
-        """Only requests under way hold anything, on the host, and their sound must join up."""
-
     def usage(self) -> Usage:
-        return Usage(len(self._requests), steps=self._steps)
+        return Usage(len(self._requests), steps=self._steps, preemptions=self._preemptions)
 
-    def _ready(self) -> list[Utterance]:
-        return [request for request in self._requests.values() if request.due and request.job.credit > 0]
+    def _extend(self, request: Utterance, frames: Frames) -> None:
+        request.extend(frames.codes[:, 0].tolist())
 
     def _settle(self, request: Utterance) -> None:
         request.advance()
+        (self._due.add if request.due else self._due.discard)(request)
         if request.is_done and request.ended:
             self.abort(request.job.id)
             request.job.finish(request.ended, tokens_in=len(request.codes))
 
-    def _take(self, job: Job, window: Flow | Sound, frames: np.ndarray) -> np.ndarray:
-        """Hand on a window's own part of a step's result, and give it."""
-        if isinstance(window, Flow):
-            blocks = frames[: len(window.y) * self._dit.block_size].reshape(window.y.shape)
-            window.into[:] = blocks[window.skip :][: len(window.into)]
-            return window.into
-        samples = frames[window.skip :][: len(window.codes) * self._dit.repeats].flatten()
-        if np.isfinite(samples).all():
-            job.output(Audio(samples, window.codes))
-            job.made(len(samples) / SAMPLE_RATE)
-        return samples
+    def _choose(self, ready: list[Utterance]) -> list[Placed]:
+        # The most urgent request chooses between the DiT and BigVGAN; others join while there is room.
+        kind, block = type(ready[0].due[0]), self._dit.block_size
+        placed = []
+        used = gap = self._vocoder.gap if kind is Sound else 0
+        for request in ready:
+            window = request.due[0]
+            stop = used + gap + (len(window.y) * block if isinstance(window, Flow) else len(window.mel))
+            if type(window) is kind and stop <= self._capacity * block:
+                placed.append(Placed(request, window, used, stop))
+                used = stop
+                if len(placed) == self._allowance.size:
+                    break
+        return placed
 
-    def _upload_flows(self, placed: Placed, blocks: int) -> None:
+    def _enqueue(self, pieces: list[Placed]) -> Download:
+        kind, used = type(pieces[0].window), pieces[-1].stop
+        blocks = -(-used // self._dit.block_size)
+        if self._graphs:
+            blocks = self._sizes[bisect_left(self._sizes, blocks)]
+        (self._upload_flows if kind is Flow else self._upload_sounds)(pieces, blocks)
+        self._graphs.get((kind, blocks), self._step(kind, blocks))()
+        return self._device.download((self._mel if kind is Flow else self._samples)[:used])
+
+    def _advance(self, piece: Placed) -> None:
+        piece.request.due.popleft()
+
+    def _deliver(self, piece: Placed, result: np.ndarray) -> None:
+        window, frames = piece.window, result[piece.start : piece.stop]
+        if isinstance(window, Flow):
+            own = window.into[:] = frames.reshape(window.y.shape)[window.skip :][: len(window.into)]
+        else:
+            own = frames[window.skip :][: len(window.codes) * self._dit.repeats].flatten()
+        if not np.isfinite(own).all():
+            raise StageError("the model's output is not finite; try dtype float32")
+        if isinstance(window, Sound):
+            piece.request.speak(own, window.codes, len(own) / SAMPLE_RATE)
+
+    def _upload_flows(self, placed: list[Placed], blocks: int) -> None:
         dit = self._dit
         y = np.zeros((blocks, dit.block_size, dit.mel_dim), np.float32)
         columns = np.zeros((blocks, COLUMNS + dit.codes_per_block), np.int64)
-        for request, flow, start in placed:
+        for request, flow, start, *_ in placed:
             span = slice(start // dit.block_size, start // dit.block_size + len(flow.y))
             own, y[span] = columns[span], flow.y
             own[:, 0], own[:, 1], own[1:, 2], own[:, 3] = flow.numbers, flow.lengths, 1, flow.step
@@ -201,10 +157,10 @@ class Token2WavStage:
         self._device.upload(y.reshape(-1, dit.mel_dim), self._mel[: blocks * dit.block_size])
         self._device.upload(columns, self._columns[:blocks])
 
-    def _upload_sounds(self, placed: Placed, blocks: int) -> None:
+    def _upload_sounds(self, placed: list[Placed], blocks: int) -> None:
         frames = np.arange(blocks * self._dit.block_size)
         mel, nearest = np.zeros((len(frames), self._dit.mel_dim), np.float32), np.zeros_like(frames)
-        for number, (_, sound, start) in enumerate(placed):
+        for number, (_, sound, start, *_) in enumerate(placed):
             mel[start : start + len(sound.mel)] = sound.mel
             border = start - self._vocoder.gap // 2 if number else 0
             nearest[border:] = frames[border:].clip(start, start + len(sound.mel) - 1)

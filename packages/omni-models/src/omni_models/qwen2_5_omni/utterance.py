@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from omni_core.outputs import FinishReason
+from omni_core.runners.vocoding import Voicing
 from omni_core.stage import Job
 from omni_models.qwen2_5_omni.config import CALLS, STEPS, Token2WavConfig
 
@@ -51,18 +51,17 @@ def noise(seed: int, block: int, shape: tuple[int, int]) -> np.ndarray:
     return np.random.Generator(np.random.Philox(key=key)).standard_normal(shape, np.float32)
 
 
-class Utterance:
+class Utterance(Voicing):
     def __init__(
         self, job: Job, config: Token2WavConfig, seed: int, first: int, largest: int, capacity: int
     ) -> None:
         """`first` and `largest` are chunks' sizes and `capacity` that of a step, all in blocks."""
-        self.job, self._config, self._dit, self._seed = job, config, config.dit_config, seed
+        super().__init__(job)
+        self._config, self._dit, self._seed = config, config.dit_config, seed
         self._first, self._largest, self._capacity = first, largest, capacity
         self.codes: list[int] = []
-        self.ended: FinishReason | None = None
         self.due: deque[Flow | Sound] = deque()
         """Windows that may be launched, in any order."""
-        self.in_flight = 0
         self.is_done = False
         self._borders: deque[int] = deque()
         """Where each unconsumed chunk from the talker ends."""

@@ -29,8 +29,7 @@ class SpeakingProcessor(MultimodalProcessor):
 
     def speak(self, request: Request, prompt: Prompt, max_model_len: Mapping[str, int]) -> Spoken:
         _, sampling, vocoding = request.sampling
-        refuse_text_options("talker", sampling)
-        refuse_text_options("code2wav", vocoding)
+        refuse_text_options(sampling, vocoding)
         ids = np.array(prompt.ids)
         is_user, opening = self._turns(ids)
         heard = ids[is_user]

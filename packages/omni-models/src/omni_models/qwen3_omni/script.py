@@ -3,8 +3,7 @@
 import numpy as np
 
 from omni_core.errors import StageError
-from omni_core.runners.autoregressive.script import Feed, Filter, Rows, Script
-from omni_core.runners.frames import Frames
+from omni_core.runners.autoregressive.script import Feed, Filter, FrameScript, Rows
 from omni_core.stage import Job
 from omni_models.multimodal.messages import Thought
 from omni_models.qwen3_omni.config import SpeechConfig
@@ -25,7 +24,7 @@ def lay_out(config: SpeechConfig, input: TalkerInput, states: list[np.ndarray], 
     return Rows(ids, dict(zip(media, states, strict=True)), positions=input.positions)
 
 
-class TalkerScript(Script):
+class TalkerScript(FrameScript):
     may_stay_silent = True
 
     def __init__(self, config: SpeechConfig, job: Job) -> None:
@@ -56,10 +55,6 @@ class TalkerScript(Script):
             return Feed((self._reply[step + 1],))
         # Padding tells the model that the text is over, so a token that is only late is waited for.
         return Feed((self._config.tts_pad_token_id,)) if self._closed else None
-
-    def emit(self, codes: np.ndarray, is_stop: bool) -> None:
-        if not is_stop:
-            self.job.send(Frames(codes[None]))
 
     def _begin(self) -> None:
         if self.prompt is None and self._reply:

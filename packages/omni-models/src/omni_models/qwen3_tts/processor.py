@@ -9,7 +9,7 @@ from omni_core.errors import InvalidRequestError
 from omni_core.request import Leg, Plan, Request, Speech
 from omni_core.runners.frames import StreamInput
 from omni_core.sampling import SamplingParams
-from omni_models.frame_sampling import Residual, residual_filter, talker_sampling
+from omni_models.frame_sampling import Residual, refuse_text_options, residual_filter, talker_sampling
 from omni_models.qwen3_tts import cloning
 from omni_models.qwen3_tts.config import Config
 from omni_models.qwen3_tts.messages import EncoderInput, TalkerInput, Voice
@@ -74,7 +74,9 @@ class SpeechProcessor:
             )
         frames = min(_frame_limit(speech, sampling, len(text)), context - rows)
         legs = [Leg("encoder", clip)] if clip else []
-        legs.append(Leg("talker", talker, self._sampling(sampling, frames)))
+        legs.append(
+            Leg("talker", talker, talker_sampling(sampling, self._talker.vocab_size, frames, MIN_FRAMES))
+        )
         legs.append(Leg("code2wav", _stream(speech), output=True))
         return Plan(
             legs=legs,
@@ -152,11 +154,6 @@ class SpeechProcessor:
         temperature = published.subtalker_temperature if published.subtalker_dosample else 0.0
         return residual_filter(sampling, (temperature, published.subtalker_top_k, published.subtalker_top_p))
 
-    def _sampling(self, sampling: SamplingParams, frames: int) -> SamplingParams:
-        if sampling.stop_strings:
-            raise InvalidRequestError("This model makes no text for stop to match. Leave it out.", "stop")
-        return talker_sampling(sampling, self._talker.vocab_size, frames, MIN_FRAMES)
-
 
 def _speech(request: Request) -> Speech:
     if request.modalities is not None and set(request.modalities) != {"audio"}:
@@ -168,8 +165,7 @@ def _speech(request: Request) -> Speech:
     refuse_media(request)
     if request.tools:
         raise InvalidRequestError("This model calls no tools. Leave them out.", "tools")
-    if any(sampling.logprobs is not None for sampling in request.sampling):
-        raise InvalidRequestError("This model writes no text to give logprobs of. Leave it out.", "logprobs")
+    refuse_text_options(*request.sampling)
     if request.speech is not None:
         if request.voice is not None:
             raise InvalidRequestError("Name the voice beside the text to read aloud.", "voice")

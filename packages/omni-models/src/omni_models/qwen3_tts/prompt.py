@@ -5,7 +5,7 @@ from itertools import zip_longest
 
 import numpy as np
 
-from omni_core.runners.autoregressive.script import Feed, Filter, Rows, Script
+from omni_core.runners.autoregressive.script import Feed, Filter, FrameScript, Rows
 from omni_core.runners.frames import Frames
 from omni_core.stage import Job
 from omni_models.qwen3_tts.config import Config
@@ -62,7 +62,7 @@ def lay_out(config: Config, input: TalkerInput, voice: Voice | None) -> tuple[Ro
     return Rows(np.array(ids), embeddings), queue
 
 
-class TalkerScript(Script):
+class TalkerScript(FrameScript):
     def __init__(self, config: Config, job: Job) -> None:
         super().__init__(job)
         self._config = config
@@ -78,10 +78,6 @@ class TalkerScript(Script):
 
     def feed(self, step: int) -> Feed:
         return Feed((self._queue[step] if step < len(self._queue) else self._config.model.tts_pad_token_id,))
-
-    def emit(self, codes: np.ndarray, is_stop: bool) -> None:
-        if not is_stop:
-            self.job.send(Frames(codes[None]))
 
     def _begin(self, voice: Voice | None) -> None:
         self.prompt, self._queue = lay_out(self._config, self.job.input, voice)

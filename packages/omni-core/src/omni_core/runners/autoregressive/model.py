@@ -9,9 +9,8 @@ from torch import nn
 
 from omni_core.kernels.layout import Layout
 from omni_core.memory import Memory
-from omni_core.runners.autoregressive.script import Feed, Filter, Rows, Script
 
-__all__ = ["AutoregressiveModel", "Draw", "Feed", "Filter", "Rows", "Script", "Shape"]
+__all__ = ["AutoregressiveModel", "Draw", "Shape"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +23,7 @@ class Shape:
     vocab: int
     """Logits of the first codebook."""
     id_limits: tuple[int, ...]
-    """For each id of a row, the size of the table it indexes."""
+    """For each id of a row, the size of the table it indexes. Codebooks after the first are of one size."""
     codebooks: int = 1
     embedding_width: int = 0
     """Of a row's ready-made embedding, if that is not `hidden`."""
@@ -33,6 +32,7 @@ class Shape:
     rotary_axes: int = 1
     """1, or 3 for time, height and width."""
     gives_logprobs: bool = False
+    """Whether those of the likeliest ids may be asked for, beside those of the sampled ones."""
     max_positions: int
     default_max_model_len: int = 8192
     seconds_per_step: float

@@ -1,18 +1,21 @@
 """Makes a stage of an autoregressive model. Step n+1 is launched before step n is collected."""
 
+import math
 import random
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 
 from omni_core.device import Download
 from omni_core.errors import ConfigError, StageError
 from omni_core.outputs import FinishReason, Logprobs
 from omni_core.planner import BLOCK_SIZE, Grant, Need
-from omni_core.runners.autoregressive.model import AutoregressiveModel, Script
+from omni_core.runners.autoregressive.model import AutoregressiveModel
 from omni_core.runners.autoregressive.scheduler import Scheduler
+from omni_core.runners.autoregressive.script import Script
 from omni_core.runners.autoregressive.sequence import Sequence
 from omni_core.runners.autoregressive.step import Launched, Step
 from omni_core.stage import Job, StageContext, Usage
@@ -62,7 +65,9 @@ class AutoregressiveRunner:
 
     def add(self, job: Job) -> None:
         seed = self._seeds.getrandbits(63) if job.sampling.seed is None else job.sampling.seed
-        sequence = Sequence(self._script(job), self.model.shape, self._max_model_len, seed)
+        sequence = Sequence(
+            self._script(job), self.model.shape, self._max_model_len, seed, gives_processed=True
+        )
         sequence.pull()
         self._sequences[job.id] = sequence
         self._scheduler.add(sequence)
@@ -84,8 +89,14 @@ class AutoregressiveRunner:
 
     def launch(self) -> None:
         batch = self._scheduler.schedule()
-        with self._device.stream():
-            launched = self.step.launch(batch)
+        try:
+            with self._device.stream():
+                launched = self.step.launch(batch)
+        except torch.OutOfMemoryError:
+            if error := self._scheduler.retreat(batch):
+                self.abort(batch[0].sequence.job.id)
+                batch[0].sequence.job.fail(error)
+            return
         self._scheduler.advance(batch)
         self._steps += 1
         if launched.last:
@@ -101,10 +112,11 @@ class AutoregressiveRunner:
                 for sequence, span in launched.readers:
                     self._guarded(lambda one, rows: one.script.states(rows), sequence, states[span])
             if launched.samples:
-                samples = launched.samples.array()
-                logprobs = launched.logprobs.array().tolist() if launched.logprobs else [[]] * len(samples)
-                for sequence, *results in zip(launched.sequences, samples, logprobs, strict=True):
-                    self._guarded(self._report, sequence, *results)
+                logprobs: dict[Sequence, list[float]] = {}
+                for asking, download in launched.logprobs:
+                    logprobs.update(zip(asking, download.array().tolist(), strict=True))
+                for sequence, row in zip(launched.sequences, launched.samples.array(), strict=True):
+                    self._guarded(self._report, sequence, row, logprobs.get(sequence))
         return bool(self._in_flight)
 
     def reset_cache(self) -> None:
@@ -139,14 +151,17 @@ class AutoregressiveRunner:
             )
         return max_model_len
 
-    def _report(self, sequence: Sequence, row: np.ndarray, logprobs: list[float]) -> None:
+    def _report(self, sequence: Sequence, row: np.ndarray, logprobs: list[float] | None) -> None:
         if row[-1]:
             raise StageError("the model's logits are not finite")
         sequence.in_flight -= 1
-        count, asked = sequence.job.sampling.logprobs, None
-        if count is not None:
-            top = zip(map(int, logprobs[1 + len(logprobs) // 2 :]), logprobs[1:], strict=False)
-            asked = Logprobs(logprobs[0], list(top)[:count])
+        asked = None
+        if logprobs:
+            books = self.model.shape.codebooks
+            middle = (books + len(logprobs)) // 2
+            best = zip(logprobs[middle:], logprobs[books:middle], strict=True)
+            top = [(int(id_), value) for id_, value in best if value > -math.inf]
+            asked = Logprobs(logprobs[0], top[: sequence.job.sampling.logprobs], logprobs[1:books])
         if sequence.accept(row[:-1], asked):
             self.abort(sequence.job.id)
 

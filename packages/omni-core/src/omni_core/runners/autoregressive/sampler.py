@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from omni_core.device import Device
-from omni_core.kernels.draw import draw
-from omni_core.runners.autoregressive.model import Draw
+from omni_core.kernels.draw import draw, drawn_from
+from omni_core.runners.autoregressive.model import Draw, Shape
 from omni_core.runners.autoregressive.sequence import Sequence
 
 # What `history` holds for each id: two flags, and above them how often it was sampled.
@@ -15,15 +15,16 @@ IN_PROMPT, ENDS, SAMPLED = 1, 2, 4
 
 
 class Sampler:
-    def __init__(self, device: Device, slots: int, vocab: int, keeps_logits: bool) -> None:
-        self._device = device
+    def __init__(self, device: Device, slots: int, shape: Shape) -> None:
+        self._device, self._vocab = device, shape.vocab
         zeros = device.memory.zeros
         self._filters = zeros("state", (2, slots, 4), torch.float32)  # First codebook, then the others.
         self._penalties = zeros("state", (slots, 3), torch.float32).fill_(1)
         self._seeds_and_minimums = zeros("state", (2, slots), torch.int64)
-        self._history = zeros("state", (slots, vocab), torch.int32)
-        self.logits = zeros("state", (slots, vocab), device.dtype) if keeps_logits else None
-        """The last step's, by row of the batch, as the model gave them."""
+        self._history = zeros("state", (slots, shape.vocab), torch.int32)
+        width = shape.vocab + sum(shape.id_limits[1 : shape.codebooks])
+        self._logits = zeros("state", (slots, width), device.dtype)
+        """The last step's, by row of the batch, as the model gave them: one codebook's after another."""
 
     def admit(self, slots: torch.Tensor, sequences: list[Sequence]) -> None:
         floats, integers, marks = [], [], []
@@ -60,20 +61,52 @@ class Sampler:
         filters = self._filters.index_select(1, slots)
         seeds, minimums = self._seeds_and_minimums.index_select(1, slots)
         faults = torch.zeros_like(slots)
+        given: list[torch.Tensor] = []
 
         def one(logits: torch.Tensor, codebook: int) -> torch.Tensor:
+            given.append(logits)
             if codebook == 0:
-                if self.logits is not None:
-                    self.logits[: len(logits)] = logits
-                logits = self._penalize(logits.float(), slots, steps < minimums)
+                logits = self._penalize(logits.float(), slots, self._history[slots], steps < minimums)
             return draw(logits, filters[min(codebook, 1)], seeds, steps, codebook, faults)
 
         ids = model(one)
+        if given:  # One kernel for all codebooks, and all that a step pays if nobody asks for logprobs.
+            torch.cat(given, dim=1, out=self._logits[: len(slots)])
         self._history[slots, ids[:, 0]] += SAMPLED
         return ids, faults
 
-    def _penalize(self, logits: torch.Tensor, slots: torch.Tensor, too_soon: torch.Tensor) -> torch.Tensor:
-        history = self._history[slots]
+    def logprobs(
+        self,
+        rows: torch.Tensor,
+        slots: torch.Tensor,
+        steps: torch.Tensor,
+        ids: torch.Tensor,
+        processed: bool,
+        top: int,
+    ) -> torch.Tensor:
+        """For some `rows` of the last `sample`, which gave them `ids` `[rows, codebooks]`: those ids'
+        logprobs, then the first codebook's `top` best, then the ids of these."""
+        logits = self._logits[rows].float()
+        first, rest = logits[:, : self._vocab], logits[:, self._vocab :]
+        if processed:
+            # As it was before the sample.
+            history = self._history[slots]
+            history.scatter_(1, ids[:, :1], history.gather(1, ids[:, :1]) - SAMPLED)
+            first = self._penalize(first, slots, history, steps < self._seeds_and_minimums[1, slots])
+            first = drawn_from(first, self._filters[0, slots], ids[:, :1])
+        first = first.log_softmax(-1)
+        chosen = [first.gather(1, ids[:, :1])]
+        if books := ids.shape[1] - 1:
+            rest, codes = rest.reshape(len(rows) * books, -1), ids[:, 1:].reshape(-1, 1)
+            if processed:
+                rest = drawn_from(rest, self._filters[1, slots].repeat_interleave(books, 0), codes)
+            chosen.append(rest.log_softmax(-1).gather(1, codes).view(-1, books))
+        values, best = first.topk(min(top, self._vocab))
+        return torch.cat([*chosen, values, best.float()], dim=1)
+
+    def _penalize(
+        self, logits: torch.Tensor, slots: torch.Tensor, history: torch.Tensor, too_soon: torch.Tensor
+    ) -> torch.Tensor:
         repetition, presence, frequency = self._penalties[slots].T.unsqueeze(-1)
         counts = history // SAMPLED
         penalized = torch.where(logits < 0, logits * repetition, logits / repetition)

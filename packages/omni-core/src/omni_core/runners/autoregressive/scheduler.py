@@ -8,7 +8,9 @@ from bisect import bisect_left, insort
 from operator import attrgetter
 from typing import NamedTuple
 
+from omni_core.errors import StageError
 from omni_core.planner import BLOCK_SIZE
+from omni_core.runners.allowance import Allowance
 from omni_core.runners.autoregressive.blocks import BlockPool
 from omni_core.runners.autoregressive.sequence import Sequence
 
@@ -23,12 +25,6 @@ class Work(NamedTuple):
     """Whether the rows reach the end of the input, so that the step draws a sample."""
 
 
-class Batch(NamedTuple):
-    work: list[Work]
-    admitted: list[Sequence]
-    """Those whose slot must be set up first."""
-
-
 class Scheduler:
     def __init__(self, blocks: int, slots: int, max_tokens: int, chunked: bool, caching: bool) -> None:
         self.pool = BlockPool(blocks)
@@ -36,7 +32,7 @@ class Scheduler:
         self.waiting: list[Sequence] = []
         self.preemptions = self.cache_hits = 0
         self._slots = list(range(slots))
-        self._max_tokens, self._chunked, self._caching = max_tokens, chunked, caching
+        self._rows, self._chunked, self._caching = Allowance(max_tokens), chunked, caching
 
     def add(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=RANK)
@@ -53,6 +49,7 @@ class Scheduler:
         self._slots.append(sequence.slot)
         self.pool.release(sequence.blocks)
         sequence.slot, sequence.blocks, sequence.computed, sequence.published = None, [], 0, 0
+        sequence.seated = False
 
     def deadline(self) -> float | None:
         deadlines = [sequence.job.deadline for sequence in self.running if sequence.runnable]
@@ -61,28 +58,32 @@ class Scheduler:
             deadlines += [first.job.deadline] if first else []
         return min(deadlines, default=None)
 
-    def schedule(self) -> Batch:
-        admitted = self._admit()
-        ready = [sequence for sequence in self.running if sequence.runnable]
-        spare = self._max_tokens - len(ready)  # One row each, so that no prefill holds up a decode.
+    def schedule(self) -> list[Work]:
+        self._admit()
+        rows = self._rows.size
+        ready = [sequence for sequence in self.running if sequence.runnable][:rows]
+        spare = rows - len(ready)  # One row each, so that no prefill holds up a decode.
+        whole = not self._chunked and rows == self._rows.most
         work = []
         for sequence in ready:
             if sequence.slot is None:
                 continue
             pending = sequence.length - sequence.computed
             count = min(pending, 1 + spare)
-            if count < pending and not self._chunked:
+            if count < pending and whole:
                 continue
             if not self._grow(sequence):
                 self._preempt(sequence)
                 continue
             spare -= count - 1
             work.append(Work(sequence, sequence.computed, count, count == pending))
-        return Batch(work, [sequence for sequence in admitted if sequence.slot is not None])
+        return work
 
-    def advance(self, batch: Batch) -> None:
+    def advance(self, batch: list[Work]) -> None:
         """Record that the batch has been launched."""
-        for sequence, _, count, samples in batch.work:
+        self._rows.fitted()
+        for sequence, _, count, samples in batch:
+            sequence.seated = True
             sequence.computed += count
             sequence.in_flight += samples
             if sequence.launched == sequence.limit:
@@ -90,22 +91,27 @@ class Scheduler:
             elif sequence.computed // BLOCK_SIZE > sequence.published:
                 self._publish(sequence)
 
+    def retreat(self, batch: list[Work]) -> StageError | None:
+        """The batch ran out of memory part-way, so its slots must be set up again. Its blocks stay: giving
+        them up would free no memory. Gives the error for a request that does not fit even alone."""
+        self.preemptions += len(batch)
+        for work in batch:
+            work.sequence.seated = False
+        return self._rows.missed(sum(work.rows for work in batch))
+
     def reset(self) -> None:
         """Trust no block: whoever was running replays its rows."""
         for sequence in list(self.running):
             self._preempt(sequence)
         self.pool.forget()  # Last, because leaving publishes.
 
-    def _admit(self) -> list[Sequence]:
-        admitted: list[Sequence] = []
+    def _admit(self) -> None:
         rows = 0
-        while rows < self._max_tokens:
+        while rows < self._rows.size:
             sequence = next((sequence for sequence in self.waiting if sequence.runnable), None)
             if sequence is None or not self._place(sequence):
                 break
-            admitted.append(sequence)
             rows += sequence.length - sequence.computed
-        return admitted
 
     def _place(self, sequence: Sequence) -> bool:
         victims = self._victims(sequence)

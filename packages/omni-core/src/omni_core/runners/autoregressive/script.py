@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from omni_core.outputs import Logprobs
+from omni_core.runners.frames import Frames
 from omni_core.stage import Job
 
-__all__ = ["Feed", "Filter", "Rows", "Script"]
+__all__ = ["Feed", "Filter", "FrameScript", "Rows", "Script"]
 
 
 @dataclass
@@ -90,3 +91,13 @@ class Script(ABC):
 
     def flush(self) -> None:  # noqa: B027 (optional)
         """Pass on whatever was held back. Called once, before the request finishes."""
+
+
+class FrameScript(Script):
+    """A talker's: every step but the end token's is a frame for the vocoder."""
+
+    def emit(self, codes: np.ndarray, is_stop: bool) -> None:
+        if not is_stop:
+            own = self.logprobs
+            logprobs = None if own is None else np.array([[own.chosen, *own.residual]], np.float32)
+            self.job.send(Frames(codes[None], logprobs=logprobs))

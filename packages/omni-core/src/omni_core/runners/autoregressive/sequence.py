@@ -7,13 +7,16 @@ from itertools import chain
 import numpy as np
 
 from omni_core.errors import InvalidRequestError, StageError
-from omni_core.outputs import FinishReason, Logprobs
+from omni_core.outputs import Finished, FinishReason, Logprobs
 from omni_core.planner import BLOCK_SIZE
-from omni_core.runners.autoregressive.model import Rows, Script, Shape
+from omni_core.runners.autoregressive.model import Shape
+from omni_core.runners.autoregressive.script import Rows, Script
 
 
 class Sequence:
-    def __init__(self, script: Script, shape: Shape, max_model_len: int, seed: int) -> None:
+    def __init__(
+        self, script: Script, shape: Shape, max_model_len: int, seed: int, gives_processed: bool = False
+    ) -> None:
         self.script, self.job, self.seed = script, script.job, seed
         self.rank = (self.job.priority, self.job.id)
         self._shape, self._max_model_len = shape, max_model_len
@@ -22,9 +25,16 @@ class Sequence:
         self.end_ids = {*script.eos_ids, *asked}
         self.stop_ids = set(asked) if sampling.ignore_eos else self.end_ids
         self._check_vocabulary(self.end_ids, "stop_token_ids")
-        if sampling.logprobs is not None and not shape.gives_logprobs:
+        if sampling.logprobs and not shape.gives_logprobs:
             raise InvalidRequestError(
-                f"Stage '{self.job.stage}' gives no logprobs. Leave them out.", "logprobs"
+                f"Stage '{self.job.stage}' gives logprobs of the sampled ids alone. Set logprobs to 0.",
+                "logprobs",
+            )
+        if sampling.logprobs_mode != "raw_logprobs" and not gives_processed:
+            raise InvalidRequestError(
+                f"Stage '{self.job.stage}' gives only raw logprobs on this engine. Leave logprobs_mode out, "
+                "or start with engine='native'.",
+                "logprobs_mode",
             )
         self.prompt: list[tuple[int, ...]] = []
         self.limit = 0
@@ -41,6 +51,8 @@ class Sequence:
         self.computed = 0
         """Rows whose keys and values are in the cache, or on their way."""
         self.slot: int | None = None
+        self.seated = False
+        """Whether the slot on the device holds its settings, its history and its newest sample."""
         self.blocks: list[int] = []
         self.published = 0
         self._hashes: list[bytes] = []
@@ -62,7 +74,7 @@ class Sequence:
             and launched <= len(self.feeds)
             and self.job.credit > self.in_flight
             # The newest sample lives in the slot until it is collected.
-            and (self.slot is not None or not self.in_flight)
+            and (self.seated or not self.in_flight)
         )
 
     def pull(self) -> None:
@@ -107,6 +119,8 @@ class Sequence:
         script.flush()
         stop = sample[0] if is_stop and sample[0] not in script.eos_ids else matched
         self.job.finish("stop" if stopped else "length", stop, len(self.prompt), len(self.samples))
+        if is_stop and logprobs and isinstance(end := self.job.outbox[-1][1], Finished):
+            end.stop_token = sample[0], logprobs.chosen
         return True
 
     def row(self, position: int) -> tuple[int, ...] | None:

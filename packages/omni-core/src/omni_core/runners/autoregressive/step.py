@@ -18,9 +18,8 @@ from omni_core.planner import BLOCK_SIZE
 from omni_core.runners.autoregressive.blocks import SCRATCH
 from omni_core.runners.autoregressive.model import AutoregressiveModel
 from omni_core.runners.autoregressive.sampler import Sampler
-from omni_core.runners.autoregressive.scheduler import Batch, Work
+from omni_core.runners.autoregressive.scheduler import Work
 from omni_core.runners.autoregressive.sequence import Sequence
-from omni_core.sampling import MAX_LOGPROBS
 
 FIELDS = 5
 """What precedes a row's ids: position, cache row, slot, "codes are in the slot", embedding number."""
@@ -33,8 +32,8 @@ class Launched:
     sequences: list[Sequence]
     samples: Download | None = None
     """A row for each of `sequences`: its ids, then a fault flag."""
-    logprobs: Download | None = None
-    """Likewise: the chosen id's, then the best values, then their ids."""
+    logprobs: list[tuple[list[Sequence], Download]] = field(default_factory=list)
+    """For each mode, those who asked, and a row of `Sampler.logprobs` for each."""
     readers: list[tuple[Sequence, slice]] = field(default_factory=list)
     states: Download | None = None
 
@@ -63,7 +62,7 @@ class Step:
         self._sampled = zeros("state", (slots, codebooks + 1), torch.int64)
         self._latest = zeros("state", (slots + 1, codebooks), torch.int64)
         self._table = zeros("state", (slots + 1, -(-max_model_len // BLOCK_SIZE)), torch.int64)
-        self._sampler = Sampler(device, slots + 1, model.shape.vocab, model.shape.gives_logprobs)
+        self._sampler = Sampler(device, slots + 1, model.shape)
         model.allocate(device.memory, slots)
         self._decoders: dict[int, Callable[[], None]] = {}
         self._samplers: dict[int, Callable[[], None]] = {}
@@ -95,21 +94,24 @@ class Step:
         for size in reversed(self._batch_sizes):
             self._samplers[size] = self._device.capture(partial(self._sample, self._upload_picks([], size)))
 
-    def launch(self, batch: Batch) -> Launched:
-        launched = Launched([work.sequence for work in batch.work if work.samples])
-        if batch.admitted:
-            self._admit(batch.admitted)
-        if not batch.work:
+    def launch(self, batch: list[Work]) -> Launched:
+        """Changes no sequence unless it succeeds."""
+        launched = Launched([work.sequence for work in batch if work.samples])
+        if not batch:
             return launched
-        picks = self._run_decoder(batch.work)
+        if new := [work.sequence for work in batch if not work.sequence.seated]:
+            self._admit(new)
+        picks = self._run_decoder(batch)
         if self._shape.state_width:
-            self._fetch_states(batch.work, launched)
+            self._fetch_states(batch, launched)
         if picks:
             size = self._upload_picks(picks, _padded(len(picks), self._batch_sizes))
             self._samplers.get(size, partial(self._sample, size))()
-            if any(sequence.job.sampling.logprobs is not None for sequence in launched.sequences):
-                launched.logprobs = self._device.download(self._logprobs(len(picks)))
+            self._fetch_logprobs(size, launched)
             launched.samples = self._device.download(self._sampled[: len(picks)])
+        if self._shape.state_width:
+            for sequence, start, count, _ in batch:
+                sequence.states_sent = max(sequence.states_sent, start + count)
         return launched
 
     def _run_decoder(self, work: list[Work]) -> list[tuple[int, int | None, int]]:
@@ -148,19 +150,28 @@ class Step:
         rows: list[int] = []
         for sequence, start, count, _ in work:
             new = [p for p in range(sequence.states_sent, start + count) if p in sequence.script.state_rows]
-            sequence.states_sent = max(sequence.states_sent, start + count)
             if new:
                 launched.readers.append((sequence, slice(len(rows), len(rows) + len(new))))
                 rows += map(sequence.cache_row, new)
         if rows:
             launched.states = self._device.download(self._states[self._device.upload(np.array(rows))].float())
 
-    def _logprobs(self, count: int) -> torch.Tensor:
-        """Outside the graph, so that only the steps that ask pay for it."""
-        assert self._sampler.logits is not None
-        logprobs = self._sampler.logits[:count].float().log_softmax(-1)
-        values, ids = logprobs.topk(min(MAX_LOGPROBS, self._shape.vocab))
-        return torch.cat([logprobs.gather(1, self._sampled[:count, :1]), values, ids.float()], dim=1)
+    def _fetch_logprobs(self, size: int, launched: Launched) -> None:
+        """Outside the graph, so that only the rows that ask pay for it."""
+        by_mode: dict[str, list[int]] = {}
+        for row, sequence in enumerate(launched.sequences):
+            if sequence.job.sampling.logprobs is not None:
+                by_mode.setdefault(sequence.job.sampling.logprobs_mode, []).append(row)
+        for mode, numbers in by_mode.items():
+            asking, rows = (
+                [launched.sequences[row] for row in numbers],
+                self._device.upload(np.array(numbers)),
+            )
+            _, slots, steps = self._picks[: 3 * size].view(3, size)[:, rows]
+            top = max(sequence.job.sampling.logprobs or 0 for sequence in asking)
+            ids, processed = self._sampled[rows, :-1], mode == "processed_logprobs"
+            logprobs = self._sampler.logprobs(rows, slots, steps, ids, processed, top)
+            launched.logprobs.append((asking, self._device.download(logprobs)))
 
     def _allocate_cache(self, blocks: int) -> None:
         shape, rows, empty = self._shape, (blocks + 1) * BLOCK_SIZE, self._device.memory.empty
