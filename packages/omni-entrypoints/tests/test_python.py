@@ -111,7 +111,7 @@ def test_bad_prompts_fail_alone_and_the_list_keeps_its_order(omni):
         ({"prompt": "Hi.", "multi_modal_data": {"image": torch.zeros(4, 4, 3)}}, "takes no image"),
         ({"prompt": "Hi.", "multi_modal_data": {"video": torch.zeros(2, 4, 4, 3)}}, "takes no video"),
         ({"prompt": "Hi.", "mm_processor_kwargs": {"fps": 1}}, "mm_processor_kwargs"),
-        ({"prompt": "Hi.", "logprobs": 0}, "logprobs"),
+        ({"prompt": "Hi.", "logprobs": 1}, "logprobs"),
         ({"prompt": "Hi.", "additional_information": {"speaker": "nobody"}}, "nobody"),
         (prompt(2, ref_audio=(torch.zeros(9, dtype=torch.bfloat16), torch.tensor(8000))), "Base"),
         (None, "string or a dict"),

@@ -5,8 +5,9 @@ import os
 import time
 import uuid
 from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from typing import Any, Self
 
@@ -17,15 +18,18 @@ from omni_core import (
     InvalidRequestError,
     SamplingParams,
     StageOptions,
+    UnavailableError,
 )
 from omni_core.orchestrator import Orchestrator
+from omni_core.request import Request
 from omni_entrypoints import logprobs, progress, stats
 from omni_entrypoints.call import Call
+from omni_entrypoints.intake import Intake
 from omni_entrypoints.lifecycle import Lifecycle
 from omni_entrypoints.media.loader import Loader
 from omni_entrypoints.options import DEFAULT_MODEL, FrontOptions, translate
-from omni_entrypoints.outputs import Collector, CompletionOutput, OmniRequestOutput, output_kind
-from omni_entrypoints.prompts import Prompt, Sampling, stage_sampling, to_request, typed
+from omni_entrypoints.outputs import Collector, OmniRequestOutput, output_kind
+from omni_entrypoints.prompts import Prompt, Sampling, fill, outline, stage_sampling, typed
 
 __all__ = ["AsyncOmni"]
 
@@ -51,6 +55,7 @@ class AsyncOmni(Lifecycle):
         self._media = Loader(deployment)
         self._spell: logprobs.Spell | None = None
         self._calls: dict[str, Call] = {}
+        self._intake = Intake(deployment.max_num_requests)
         if self._options.log_stats:
             stats.enable()
         with progress.downloads(), progress.activity() as show:
@@ -187,7 +192,7 @@ class AsyncOmni(Lifecycle):
     @contextmanager
     def _call(self, request_id: str = "") -> Iterator[Call]:
         """A request that can be aborted by its id, and that ends with the block."""
-        self._require_running()
+        self._orchestrator.require_awake()
         call = Call(self._orchestrator, request_id or uuid.uuid4().hex, not self._options.async_chunk)
         if self._calls.setdefault(call.id, call) is not call:
             raise InvalidRequestError(f"A request with the id {call.id!r} is running already.", "request_id")
@@ -224,50 +229,78 @@ class AsyncOmni(Lifecycle):
         whole: bool = False,
     ) -> AsyncGenerator[OmniRequestOutput, None]:
         with self._call(request_id) as call:
-            if modalities is None:
-                modalities = self._default_modalities
-            request = await to_request(prompt, sampling, self._media, modalities)
-            spell = None if request.sampling[0].logprobs is None else await self._speller()
-            collectors = self._collectors(request.sampling, whole, spell)
-            await asyncio.to_thread(import_module, "torch")  # The first import would hold up the loop.
-            await call.start(request, priority)
-            collectors = {leg.stage: collectors[leg.stage] for leg in call.plan.legs if leg.output}
+            wanted = self._default_modalities if modalities is None else modalities
+            given, request = outline(prompt, sampling, wanted)
+            # The place is held until the first chunk, so a caller that stops reading keeps nobody waiting.
+            ticket = self._intake.ask(priority)
+            call.on_abort = leave = partial(self._intake.leave, ticket)
+            if not call.aborted:
+                await asyncio.wrap_future(ticket)
+            collectors = await self._collectors(request, whole)
+            await self._begin(call, request, given, priority)
+            if call.stream:
+                collectors = {leg.stage: collectors[leg.stage] for leg in call.plan.legs if leg.output}
+                for collector in collectors.values():
+                    collector.talker = call.scored_talker
+            else:  # Aborted before it had a plan.
+                asked = {
+                    name: one
+                    for name, one in collectors.items()
+                    if one.modality in (request.modalities or ())
+                }
+                collectors = asked or collectors
 
-            def wrap(collector: Collector, completion: CompletionOutput) -> OmniRequestOutput:
-                finished = completion.finish_reason is not None
+            def wrap(collector: Collector) -> OmniRequestOutput:
+                first = call.stream.first_weight_version if call.stream else None
                 return OmniRequestOutput(
                     request_id=call.id,
                     stage_id=collector.stage_id,
                     final_output_type=collector.modality,
-                    outputs=[completion],
-                    finished=finished,
+                    outputs=collector.take(),
+                    finished=collector.finished,
                     prompt=prompt_text or (request.speech.text if request.speech else request.prompt),
-                    prompt_token_ids=call.plan.prompt_token_ids,
-                    metrics=call.record() if finished else {},
-                    stage_durations={name: end.seconds for name, end in call.finished.items()},
+                    prompt_token_ids=call.plan.prompt_token_ids if call.stream else [],
+                    metrics=call.record() if collector.finished else {},
+                    stage_durations={name: end.seconds for name, end in call.totals.items()},
+                    weight_version=first if collector.weight_version is None else collector.weight_version,
+                    first_weight_version=first,
                 )
 
-            async for stage, chunk in call:
-                collector = collectors[stage]
-                if completion := collector.add(chunk):
-                    if completion.finish_reason:
-                        del collectors[stage]
-                    yield wrap(collector, completion)
+            samples = call.samples
+            async with aclosing(call.news()) as rounds:
+                async for news in rounds:
+                    leave()
+                    for one in news:
+                        collectors[one.stage].add(one, samples[one.sample])
+                    for collector in collectors.values():
+                        if collector.due:
+                            yield wrap(collector)
+            leave()
             for collector in collectors.values():
-                yield wrap(collector, collector.take("abort"))
+                if not collector.finished:
+                    collector.abort()
+                    yield wrap(collector)
 
-    def _collectors(
-        self, sampling: list[SamplingParams], whole: bool, spell: logprobs.Spell | None
-    ) -> dict[str, Collector]:
-        collectors = {}
+    async def _begin(self, call: Call, request: Request, given: dict[str, Any], priority: int) -> None:
+        await asyncio.to_thread(import_module, "torch")  # The first import would hold up the loop.
+        try:
+            if not call.aborted:
+                self._orchestrator.require_awake()
+                await fill(request, given, self._media)
+                await call.start_samples(request, priority)
+        except UnavailableError:
+            call.abort()  # The engine fell asleep after it had taken the request.
+
+    async def _collectors(self, request: Request, whole: bool) -> dict[str, Collector]:
+        collectors, rate, n = {}, self._pipeline.sample_rate, request.sampling[0].n
         for number, spec in enumerate(self._pipeline.numbered):
-            kind = output_kind(sampling[number])
+            kind = output_kind(request.sampling[number])
             if whole or (spec.output == "audio" and not self._options.async_chunk):
                 kind = "FINAL_ONLY"
             if spec.output:
-                collectors[spec.name] = Collector(
-                    number, spec.output, kind, self._pipeline.sample_rate, spell
-                )
+                scored = spec.output == "text" and request.sampling[number].logprobs is not None
+                spell = await self._speller() if scored else None
+                collectors[spec.name] = Collector(number, spec.output, kind, rate, spell, n)
         return collectors
 
     def _require_running(self) -> None:

@@ -2,56 +2,100 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
+from omni_core import InvalidRequestError
 from omni_core.orchestrator import Orchestrator, Stream
 from omni_core.outputs import Audio, Finished, Output
 from omni_core.request import Plan, Request
 from omni_entrypoints import stats
 
 
+class News(NamedTuple):
+    sample: int
+    stage: str
+    chunk: Output
+    weight_version: int | str
+
+
 def join(chunks: Sequence[Audio]) -> Audio:
     """One chunk, in memory of its own, that holds all of `chunks`."""
     samples = np.concatenate([np.zeros(0, np.float32), *(chunk.samples for chunk in chunks)])
     codes = [chunk.codes for chunk in chunks if chunk.codes is not None]
-    return Audio(samples, np.concatenate(codes) if codes else None)
+    logprobs = [chunk.logprobs for chunk in chunks if chunk.logprobs is not None]
+    return Audio(samples, *(np.concatenate(parts) if parts else None for parts in (codes, logprobs)))
 
 
 class Call:
-    """`start` it, then iterate over the stage names and chunks of the stages that give output."""
+    """`start` it, then iterate over the stage names and chunks of the stages that give output.
+
+    For `n` samples, `start_samples` and read `news`. The call itself is then the first of them.
+    """
 
     plan: Plan
 
     def __init__(self, orchestrator: Orchestrator, request_id: str, whole_audio: bool) -> None:
         self.id = request_id
-        self.aborted = False
         self.finished: dict[str, Finished] = {}
+        self.stream: Stream | None = None
+        self.on_abort: Callable[[], None] | None = None
         self._orchestrator = orchestrator
         self._whole_audio = whole_audio
-        self._stream: Stream | None = None
+        self._aborted = False
+        self._others: list[Call] = []
         self._arrival = time.monotonic()
 
     async def start(self, request: Request, priority: int = 0) -> None:
+        """For a front whose answers have room for neither several samples nor the logprobs of codes."""
+        if any(sampling.n > 1 for sampling in request.sampling):
+            raise InvalidRequestError("n must be 1: send the prompt once for each sample.", "n")
         self.plan = await asyncio.to_thread(self._orchestrator.plan, request)
-        if not self.aborted:
-            self._stream = self._orchestrator.submit(self.plan, priority)
-            if self.aborted:  # By another thread, which saw no stream yet.
-                self._stream.abort()
+        if self.scored_talker:
+            raise InvalidRequestError(
+                f"Only the Python API gives logprobs of stage '{self.scored_talker}'. Leave them out.",
+                "logprobs",
+            )
+        self._submit(priority)
+
+    async def start_samples(self, request: Request, priority: int) -> None:
+        """Plan once, and start as many samples as stage 0's `n` says."""
+        first, *later = request.sampling
+        if any(sampling.n not in (1, first.n) for sampling in later):
+            raise InvalidRequestError(
+                f"n counts whole answers, and is set on stage 0. On later stages leave it out, or repeat "
+                f"stage 0's, which is {first.n}.",
+                "n",
+            )
+        request = replace(request, sampling=[first, *(replace(sampling, n=1) for sampling in later)])
+        plan = await asyncio.to_thread(self._orchestrator.plan, request)
+        self._others = [Call(self._orchestrator, self.id, self._whole_audio) for _ in range(first.n - 1)]
+        for index, sample in enumerate(self.samples):
+            legs = [
+                replace(leg, sampling=leg.sampling and leg.sampling.for_sample(index)) for leg in plan.legs
+            ]
+            sample.plan = replace(plan, legs=legs)
+            if not self._aborted:
+                sample._submit(priority)
 
     def abort(self) -> None:
-        self.aborted = True
-        if self._stream is not None:
-            self._stream.abort()
+        for sample in self.samples:
+            sample._aborted = True
+            if sample.stream is not None:
+                sample.stream.abort()
+        if self.on_abort:
+            self.on_abort()
 
     async def __aiter__(self) -> AsyncIterator[tuple[str, Output]]:
-        if self._stream is None:
+        if self.stream is None:
             return
         heard = {leg.stage for leg in self.plan.legs if leg.output}
         last = self.plan.legs[-1].stage
         held: list[Audio] = []
-        async for stage, chunk in self._stream:
+        async for stage, chunk in self.stream:
             if isinstance(chunk, Finished):
                 self.finished[stage] = chunk
                 if stage in heard and stage != last:
@@ -60,21 +104,90 @@ class Call:
                 held.append(chunk)
             else:
                 yield stage, chunk
+        if held:
+            yield last, join(held)
         # Workers report in any order. The last stage's end is given last, when all counts are in.
         if self.complete:
-            if held:
-                yield last, join(held)
             yield last, self.finished[last]
+
+    async def news(self) -> AsyncGenerator[list[News], None]:
+        """The chunks of all samples, as many at a time as have come. One left unread would stall."""
+        if not self._others:
+            async for one in self._news(0):
+                yield [one]
+            return
+        queue: asyncio.Queue[News | Exception | None] = asyncio.Queue(len(self.samples))
+
+        async def read(index: int, sample: Call) -> None:
+            try:
+                async for one in sample._news(index):
+                    await queue.put(one)
+                await queue.put(None)
+            except Exception as error:
+                await queue.put(error)
+
+        readers = [asyncio.create_task(read(*numbered)) for numbered in enumerate(self.samples)]
+        running = len(readers)
+        try:
+            while running:
+                # No deadline of its own: the engine ends every stream.
+                items = [await queue.get(), *(queue.get_nowait() for _ in range(queue.qsize()))]
+                running -= sum(item is None for item in items)
+                yield [item for item in items if isinstance(item, News)]
+                if error := next((item for item in items if isinstance(item, Exception)), None):
+                    raise error
+        finally:
+            for reader in readers:
+                reader.cancel()
+
+    @property
+    def samples(self) -> list["Call"]:
+        return [self, *self._others]
+
+    @property
+    def aborted(self) -> bool:
+        """By `abort`, or by a pause or a sleep."""
+        return self._aborted or any(sample.stream and sample.stream.aborted for sample in self.samples)
+
+    @property
+    def scored_talker(self) -> str | None:
+        """The stage without output of its own that was asked for logprobs: they go with the audio."""
+        silent = {spec.name for spec in self._orchestrator.pipeline.numbered if not spec.output}
+        asked = (leg.stage for leg in self.plan.legs if leg.sampling and leg.sampling.logprobs is not None)
+        return next((stage for stage in asked if stage in silent), None)
 
     @property
     def complete(self) -> bool:
         return bool(self.finished) and len(self.finished) == len(self.plan.legs)
 
     @property
+    def totals(self) -> dict[str, Finished]:
+        """The ends so far, with the tokens of all samples and the time of the slowest."""
+        totals = dict(self.finished)
+        for sample in self._others:
+            for stage, end in sample.finished.items():
+                if other := totals.get(stage):
+                    seconds = max(end.seconds, other.seconds)
+                    end = replace(end, tokens_out=end.tokens_out + other.tokens_out, seconds=seconds)
+                totals[stage] = end
+        return totals
+
+    @property
     def numbered(self) -> dict[int, Finished]:
-        """The ends so far, by stage number."""
-        stages = enumerate(self._orchestrator.pipeline.numbered)
-        return {number: self.finished[spec.name] for number, spec in stages if spec.name in self.finished}
+        """`totals` by stage number."""
+        stages, totals = enumerate(self._orchestrator.pipeline.numbered), self.totals
+        return {number: totals[spec.name] for number, spec in stages if spec.name in totals}
 
     def record(self) -> stats.Record:
         return stats.request_record(self.id, time.monotonic() - self._arrival, self.numbered)
+
+    async def _news(self, index: int) -> AsyncIterator[News]:
+        if self.stream is not None:
+            async for stage, chunk in self:
+                yield News(index, stage, chunk, self.stream.weight_version)
+
+    def _submit(self, priority: int) -> None:
+        if not self._aborted:
+            self.stream = self._orchestrator.submit(self.plan, priority)
+            if self._aborted:  # By another thread, which saw no stream yet.
+                self.stream.abort()

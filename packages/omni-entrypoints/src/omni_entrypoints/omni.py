@@ -67,7 +67,7 @@ class Omni(BlockingLifecycle):
     ) -> list[OmniRequestOutput] | Outputs:
         """Run the prompts as one batch, and give whole outputs ordered by prompt, then stage.
         A request that fails gives one output with `error` set."""
-        self.check_health()
+        self._engine._orchestrator.require_awake()
         sampling = stage_sampling(sampling_params_list, self.default_sampling_params_list)
         batch = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
         outputs = self._run_batch(batch, sampling, use_tqdm)

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from omni_core import InvalidRequestError, SamplingParams
-from omni_core.outputs import Audio, Finished, Output, Text
-from omni_entrypoints.call import join
+from omni_core.outputs import Audio, Finished, Text
+from omni_entrypoints.call import Call, News, join
 from omni_entrypoints.logprobs import Logprob, Spell, for_python
 
 __all__ = ["CompletionOutput", "OmniRequestOutput"]
@@ -41,6 +41,7 @@ class CompletionOutput:
     stop_reason: int | str | None = None
     multimodal_output: dict[str, Any] = field(default_factory=dict)
     cumulative_logprob: float | None = None
+    """Of all that was sampled so far: for audio, every codebook and the end token."""
 
 
 @dataclass(kw_only=True)
@@ -51,19 +52,25 @@ class OmniRequestOutput:
     stage_id: int
     final_output_type: str
     outputs: list[CompletionOutput]
+    """One for each of the `n` samples, in the order of `index`."""
     finished: bool = False
     prompt: str | None = None
     prompt_token_ids: list[int] = field(default_factory=list)
     metrics: dict[str, Any] = field(default_factory=dict)
     stage_durations: dict[str, float] = field(default_factory=dict)
     """Seconds, by stage name."""
+    weight_version: int | str | None = None
+    """Of the weights that made the newest piece. None if the request never started."""
+    first_weight_version: int | str | None = None
+    """Of those that the request started under."""
     error: str | None = None
     error_status_code: int | None = None
     error_type: str | None = None
 
     @property
     def multimodal_output(self) -> dict[str, Any]:
-        """For audio: `audio` (float32 `[samples]`), `sr`, and `codes` (`[frames, codebooks]` or None)."""
+        """For audio: `audio` (float32 `[samples]`), `sr`, and `codes` (`[frames, codebooks]` or None).
+        If the talker was asked for logprobs, also `logprobs`, `stop_token_id` and `stop_logprob`."""
         return self.outputs[0].multimodal_output
 
     @property
@@ -83,50 +90,104 @@ def output_kind(sampling: SamplingParams) -> str:
     return kind
 
 
-class Collector:
-    """Turns one stage's chunks into completions."""
+class _Sample:
+    """What one sample has made in one stage."""
 
-    def __init__(self, stage_id: int, modality: str, kind: str, rate: int, spell: Spell | None) -> None:
+    def __init__(self) -> None:
+        self.text = ""
+        self.token_ids: list[int] = []
+        self.logprobs: list[dict[int, Logprob]] = []
+        self.audio: list[Audio] = []
+        self.total = 0.0
+        self.finish_reason: str | None = None
+        self.stop_reason: int | str | None = None
+        self.stop_token: tuple[int, float] | None = None
+
+
+class Collector:
+    """Turns one stage's chunks, of all samples, into completions."""
+
+    def __init__(
+        self, stage_id: int, modality: str, kind: str, rate: int, spell: Spell | None, n: int
+    ) -> None:
         self.stage_id = stage_id
         self.modality = modality
+        self.talker: str | None = None
+        """The stage whose logprobs go with the audio."""
+        self.due = False
+        """Whether there is something to `take`."""
+        self.weight_version: int | str | None = None
         self._kind = kind
         self._rate = SampleRate(rate)
-        self._text = ""
-        self._token_ids: list[int] = []
-        self._audio: list[Audio] = []
-        self._spell = spell if modality == "text" else None
-        self._logprobs: list[dict[int, Logprob]] = []
-        self._total = 0.0
+        self._spell = spell
+        self._samples = [_Sample() for _ in range(n)]
+        self._running = n
 
-    def add(self, chunk: Output) -> CompletionOutput | None:
-        """The completion that is due after this chunk, if one is."""
+    @property
+    def finished(self) -> bool:
+        return not self._running
+
+    def add(self, news: News, call: Call) -> None:
+        """`call` is that of the chunk's own sample."""
+        sample, chunk = self._samples[news.sample], news.chunk
+        if not isinstance(chunk, Finished):
+            self.weight_version = news.weight_version
         if isinstance(chunk, Finished):
-            return self.take(chunk.reason, chunk.stop_reason)
-        if isinstance(chunk, Text):
-            self._text += chunk.text
-            self._token_ids += chunk.token_ids
+            sample.finish_reason, sample.stop_reason = chunk.reason, chunk.stop_reason
+            self._running -= 1
+            if self.modality == "audio" and self.talker and (stop := call.finished[self.talker].stop_token):
+                sample.stop_token = stop
+                sample.total += stop[1]
+        elif isinstance(chunk, Text):
+            sample.text += chunk.text
+            sample.token_ids += chunk.token_ids
             if self._spell:
-                self._logprobs += for_python(chunk, self._spell)
-                self._total += sum(step.chosen for step in chunk.logprobs)
+                sample.logprobs += for_python(chunk, self._spell)
+                sample.total += sum(step.chosen for step in chunk.logprobs)
         else:
-            self._audio.append(chunk)
-        return None if self._kind == "FINAL_ONLY" else self.take()
+            sample.audio.append(chunk)
+            sample.total += 0 if chunk.logprobs is None else float(chunk.logprobs.sum(dtype=float))
+        self.due = self.finished or self._kind != "FINAL_ONLY"
 
-    def take(self, finish_reason: str | None = None, stop: int | str | None = None) -> CompletionOutput:
-        completion = CompletionOutput(0, self._text, list(self._token_ids), None, finish_reason, stop)
+    def abort(self) -> None:
+        self._running = 0
+        for sample in self._samples:
+            sample.finish_reason = sample.finish_reason or "abort"
+
+    def take(self) -> list[CompletionOutput]:
+        self.due = False
+        return [self._complete(*numbered) for numbered in enumerate(self._samples)]
+
+    def _complete(self, index: int, sample: _Sample) -> CompletionOutput:
+        completion = CompletionOutput(
+            index, sample.text, list(sample.token_ids), None, sample.finish_reason, sample.stop_reason
+        )
         if self._spell:
-            completion.logprobs, completion.cumulative_logprob = list(self._logprobs), self._total
+            completion.logprobs, completion.cumulative_logprob = list(sample.logprobs), sample.total
         if self._kind == "DELTA":
-            self._text, self._token_ids, self._logprobs = "", [], []
+            sample.text, sample.token_ids, sample.logprobs = "", [], []
         if self.modality == "audio":
-            import torch
-
-            new = join(self._audio)
-            # An empty chunk stays behind, so that a last piece without sound has codes of the right width.
-            self._audio = [Audio(new.samples[:0].copy(), None if new.codes is None else new.codes[:0].copy())]
-            completion.multimodal_output = {
-                "audio": torch.from_numpy(new.samples),
-                "sr": self._rate,
-                "codes": None if new.codes is None else torch.from_numpy(new.codes).long(),
-            }
+            self._add_sound(completion, sample)
         return completion
+
+    def _add_sound(self, completion: CompletionOutput, sample: _Sample) -> None:
+        import torch
+
+        new = join(sample.audio)
+        # An empty chunk stays behind, so that a piece without sound has codes of the right width.
+        rest = (None if array is None else array[:0].copy() for array in (new.codes, new.logprobs))
+        sample.audio = [Audio(new.samples[:0].copy(), *rest)]
+        completion.token_ids = [] if new.codes is None else new.codes[:, 0].tolist()
+        completion.multimodal_output = {
+            "audio": torch.from_numpy(new.samples),
+            "sr": self._rate,
+            "codes": None if new.codes is None else torch.from_numpy(new.codes).long(),
+        }
+        if self.talker:
+            stop_id, stop_logprob = sample.stop_token or (None, None)
+            completion.cumulative_logprob = sample.total
+            completion.multimodal_output |= {
+                "logprobs": None if new.logprobs is None else torch.from_numpy(new.logprobs),
+                "stop_token_id": stop_id,
+                "stop_logprob": stop_logprob,
+            }

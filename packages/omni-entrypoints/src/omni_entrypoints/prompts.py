@@ -67,7 +67,16 @@ def overlay(base: SamplingParams, changes: object) -> SamplingParams:
 async def to_request(
     prompt: Prompt, sampling: list[SamplingParams], media: Loader, modalities: object = None
 ) -> Request:
-    """The prompt's own `modalities` and sampling keys win over the arguments."""
+    given, request = outline(prompt, sampling, modalities)
+    await fill(request, given, media)
+    return request
+
+
+def outline(
+    prompt: Prompt, sampling: list[SamplingParams], modalities: object
+) -> tuple[dict[str, Any], Request]:
+    """The prompt as a dict, and a request with only its settings, which cost little to read. The prompt's
+    own `modalities` and sampling keys win over the arguments."""
     if not isinstance(prompt, str | Mapping):
         raise InvalidRequestError(f"A prompt is a string or a dict; got {type(prompt).__name__}.", "prompt")
     given = _mapping({"prompt": prompt} if isinstance(prompt, str) else prompt, "the prompt", PROMPT_KEYS)
@@ -77,6 +86,10 @@ async def to_request(
         modalities=typed(given.get("modalities", modalities), list[Modality], "modalities"),
         mm_processor_kwargs=typed(given.get("mm_processor_kwargs"), dict, "mm_processor_kwargs") or {},
     )
+    return given, request
+
+
+async def fill(request: Request, given: dict[str, Any], media: Loader) -> None:
     information = given.get("additional_information")
     if isinstance(information, Mapping) and information.keys() == {"speaker"}:
         request.voice = speaker(information)
@@ -89,7 +102,6 @@ async def to_request(
     if (turns := typed(given.get("messages"), Turns, "messages")) is not None:
         request.messages, items = to_messages(turns, items)
     await media.fill(request, items)
-    return request
 
 
 def speaker(information: object) -> str | None:
