@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -20,6 +21,8 @@ from omni_core.orchestrator.placement import Seat
 from omni_core.process_group import kill_group
 
 PREFIX = "omni-engine-"
+TORCHRUN = re.compile(r"((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*")
+"""A trainer's variables. A worker's own process groups would take them for theirs, and wait for its ranks."""
 
 
 class Process(Protocol):
@@ -71,7 +74,7 @@ class LocalProcess:
                 stdin=message,
                 stdout=2,
                 start_new_session=True,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                env=_environment(),
             )
         self.pid = self._process.pid
 
@@ -86,6 +89,11 @@ class LocalProcess:
     def kill(self) -> None:
         if self._process.returncode is None:
             kill_group(self.pid)
+
+
+def _environment() -> dict[str, str]:
+    kept = {name: value for name, value in os.environ.items() if not TORCHRUN.fullmatch(name)}
+    return kept | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
 
 
 def _sweep() -> None:
