@@ -182,6 +182,8 @@ class Failure(_Tagged):
     kind: str
     message: str
     param: str | None
+    in_transit: bool = False
+    """Whether a chunk could not be fetched, which may be the first sign of its sender's death."""
 
     def error(self) -> errors.OmniError:
         return getattr(errors, self.kind)(self.message, self.param)

@@ -5,10 +5,11 @@ import functools
 import os
 import uuid
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, TypeVar
 
-from omni_core import InvalidRequestError, WeightBucket
+from omni_core import EngineDeadError, InvalidRequestError, WeightBucket
 from omni_core.messages import Outcome
 from omni_core.orchestrator import Orchestrator
 from omni_core.orchestrator.lifecycle import Mode, Stages, WakeTag
@@ -213,7 +214,10 @@ class BlockingLifecycle:
         return self._run(self._engine.update_weights(_source(source), stage_ids))
 
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
-        return self._start(work).result()  # type: ignore[attr-defined]
+        try:
+            return self._start(work).result()  # type: ignore[attr-defined]
+        except CancelledError:
+            raise EngineDeadError("The engine was closed.") from None
 
 
 def _bind(values: Sequence[Any], order: list[str], **named: Any) -> dict[str, Any]:

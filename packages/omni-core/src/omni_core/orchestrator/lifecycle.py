@@ -62,8 +62,10 @@ class Lifecycle:
         self._update: Literal["", "open", "broken", "failed"] = ""
         self._lives: list[tuple[int, Phase]] = []
         """The workers' when the update began."""
-        self._has_written = self._is_torn = False
-        """Torn: some workers may have kept an update that others have not."""
+        self._written: set[tuple[str, str]] = set()
+        """What the open update has sent to each stage: "weights", and perhaps a "folder"."""
+        self._owed: set[tuple[str, str]] = set()
+        """The same, of updates that some workers may have kept and others not."""
         self._updates = 0
         self.folder = ""
         """The last checkpoint that an update came from."""
@@ -98,11 +100,12 @@ class Lifecycle:
         stages = stages or self._all
         with self._turn():
             if level:
+                self._require_sleep_mode(stages)
                 self._apply(closed="The engine is falling asleep. Call wake_up first.")
             else:
                 self._apply(hold=stages)
             self._end_requests(mode, stages)
-            awake = frozenset(stage for stage in stages if not self._asleep[stage])
+            awake = {stage: self._asleep[stage] for stage in stages if self._asleep[stage].isdisjoint(MEMORY)}
             if level == 0:
                 self._asleep |= dict.fromkeys(awake, frozenset(["scheduling"]))
                 return []
@@ -113,7 +116,8 @@ class Lifecycle:
                 if self._update == "open" and level == 2:
                     self._update = "broken"
                 if refusal := next((outcome.error for outcome in outcomes if outcome.refused), ""):
-                    self._wake(awake, MEMORY)
+                    self._wake(frozenset(awake), MEMORY)
+                    self._asleep |= {stage: tags for stage, tags in awake.items() if not self._asleep[stage]}
                     raise InvalidRequestError(refusal)
                 return outcomes
 
@@ -133,10 +137,12 @@ class Lifecycle:
 
     def update(self, source: Source, owners: Stages = None) -> list[Outcome]:
         """Outside `start_update` and `finish_update`, it is a whole update."""
+        owners = owners or self._all
         with self._turn():
             if self._update in ("open", "broken"):
                 self._require_open()
                 return self._send(source, owners, lambda: None)
+            self._require_redo(_marks(source, owners))
             with self._updating():
                 outcomes = self._send(source, owners, self._begin)
                 if not failed(outcomes):
@@ -147,8 +153,7 @@ class Lifecycle:
     def finish_update(self, version: Version | None) -> list[Outcome]:
         with self._turn():
             self._require_open()
-            if self._is_torn and not self._has_written:
-                raise InvalidRequestError("The last update failed part-way, so this one must send weights.")
+            self._require_redo(self._written)
             return self._finish(version)
 
     def health(self) -> Health:
@@ -240,39 +245,58 @@ class Lifecycle:
             yield
 
     def _begin(self) -> None:
-        self._update, self._has_written = "open", False
+        self._update, self._written = "open", set()
         self._lives = self._supervisor.lives()
         self._supervisor.halt(self._all)
-        if failed(self._command(Command("begin"))):
+        # A worker that has only just died would come back with the old weights.
+        if failed(self._command(Command("begin"))) or any(phase is Phase.DOWN for _, phase in self._lives):
             self._update = "broken"
 
-    def _send(self, source: Source, owners: Stages, before_writing: Callable[[], None]) -> list[Outcome]:
-        outcomes = send_weights(self._command, self._links, source, owners or self._all, before_writing)
-        self._has_written = True
-        if isinstance(source, str):
-            self.folder, self._is_torn = source, True
+    def _send(
+        self, source: Source, owners: frozenset[str], before_writing: Callable[[], None]
+    ) -> list[Outcome]:
+        outcomes = send_weights(self._command, self._links, source, owners, before_writing)
+        self._written |= _marks(source, owners)
+        if isinstance(source, str):  # Unlike tensors, a folder is not undone by the next `begin`.
+            self.folder = source
+            self._owed |= _marks(source, owners)
         if failed(outcomes):
             self._update = "broken"
         return outcomes
 
     def _finish(self, version: Version | None) -> list[Outcome]:
-        self._is_torn |= self._has_written
+        self._owed |= self._written
         outcomes = self._settle([*self._all])
         for one in outcomes:
             if one.lost:
                 one.error = (
                     f"It lacks {len(one.lost)} tensors that no folder holds, first {one.lost[0]}. Send them."
                 )
-        if self._lives != self._supervisor.lives():
+        if self._update == "broken" or self._lives != self._supervisor.lives():
             self._update = "broken"
             outcomes += [Outcome(stage, error=UNFIT["broken"]) for stage in self._all]
         elif not failed(outcomes):
-            self._updates += self._has_written
-            if version is None and self._has_written:
+            self._updates += bool(self._written)
+            if version is None and self._written:
                 version = self.version + 1 if isinstance(self.version, int) else self._updates
             self._streams.version = self.version if version is None else version
-            self._update, self._is_torn = "", False
+            self._update, self._owed = "", set()
         return outcomes
+
+    def _require_sleep_mode(self, stages: frozenset[str]) -> None:
+        """The workers would refuse too, but only after the requests in flight had been ended."""
+        reports = [worker.loaded.stages for worker in self._supervisor.workers if worker.loaded]
+        on_gpu = any(one[name].device != "cpu" for one in reports for name in stages.intersection(one))
+        if on_gpu and not self._links.deployment.enable_sleep_mode:
+            message = "To give back GPU memory, start with enable_sleep_mode=True, or --enable-sleep-mode."
+            raise InvalidRequestError(message, "enable_sleep_mode")
+
+    def _require_redo(self, written: set[tuple[str, str]]) -> None:
+        if owed := self._owed - written:
+            stage, what = min(owed, key=lambda mark: mark[::-1])
+            raise InvalidRequestError(
+                f"The last update failed part-way, so this one must send its {what} to stage '{stage}' again."
+            )
 
     def _require_weights(self) -> None:
         if any("weights" in tags for tags in self._asleep.values()):
@@ -286,3 +310,8 @@ class Lifecycle:
         if self._update != "open":
             raise InvalidRequestError("No weight update is open. Call start_weight_update first.")
         self._require_weights()
+
+
+def _marks(source: Source, owners: frozenset[str]) -> set[tuple[str, str]]:
+    kinds = ["weights", "folder"] if isinstance(source, str) else ["weights"]
+    return {(stage, kind) for stage in owners for kind in kinds}

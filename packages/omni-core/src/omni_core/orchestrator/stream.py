@@ -47,7 +47,9 @@ class Stream:
         self.withheld: list[tuple[str, Output, Version]] = []
         self.items: deque[tuple[str, Output, Version]] = deque()
         self.unread: Counter[str] = Counter()
-        self.age = self.stalled = 0.0
+        self.age = self.stalled = self.in_doubt = 0.0
+        self.loss: OmniError | None = None
+        """How it fails for a lost chunk, unless the sender turns out to have died."""
         self.error: OmniError | None = None
         self.ended = False
         self.loop = asyncio.get_running_loop()

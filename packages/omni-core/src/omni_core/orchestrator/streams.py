@@ -29,6 +29,8 @@ from omni_core.request import Plan
 from omni_core.stage import UNBOUNDED
 
 RANK = attrgetter("rank")
+DOUBT_SECONDS = 2
+"""How long after a chunk was lost the news of its sender's death may come."""
 
 
 @dataclass(frozen=True)
@@ -81,10 +83,13 @@ class Streams:
     def deliver(self, report: Report) -> None:
         with self._changing():
             for request, stage, item in report.items:
-                if (stream := self._running.get(request)) is None:
+                if (stream := self._running.get(request)) is None or stream.loss:
                     continue
                 if isinstance(item, Failure):
-                    self._end(stream, item.error())
+                    if item.in_transit:
+                        stream.loss, stream.in_doubt = item.error(), 0.0
+                    else:
+                        self._end(stream, item.error())
                     continue
                 # Until a request has begun to answer it may be retried, which must repeat nothing.
                 stream.withheld.append((stage, item, self.version))
@@ -130,16 +135,19 @@ class Streams:
     def busy(self, stages: Collection[str]) -> bool:
         """Whether a request that needs these stages is on its way to ending."""
         with self._lock:
+            # One that waits may be waiting for one that is held: for its room, or for its retry.
+            streams = self._running.values() if self._gate.held else self._open()
             return any(
-                self._needs(stream, stages)
-                and not self._needs(stream, self._gate.frozen if stream.unfinished else self._gate.held)
-                for stream in self._open()
+                self._needs(one, stages) and not self._needs(one, self._gate.frozen) for one in streams
             )
 
     def tick(self, seconds: float) -> None:
         stall, limit = self._deployment.stall_timeout, self._deployment.request_timeout
         with self._changing():
             for stream in list(self._running.values()):
+                stream.in_doubt += seconds
+                if stream.loss and stream.in_doubt > DOUBT_SECONDS:
+                    self._end(stream, stream.loss)
                 if self._needs(stream, self._gate.frozen):
                     continue
                 stream.age += seconds
@@ -188,7 +196,7 @@ class Streams:
                     self._end(stream, StageError(f"{cause} It is the second death with this request."))
                 else:
                     self._withdraw(stream)
-                    stream.suspect_of, stream.withheld = worker, []
+                    stream.suspect_of, stream.withheld, stream.loss = worker, [], None
                     self._suspects[stream] = None
 
     def fail_all(self, error: OmniError) -> None:

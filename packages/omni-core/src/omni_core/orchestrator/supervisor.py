@@ -336,7 +336,7 @@ class Supervisor:
         worker.failures += not has_suspect  # Then the request is to blame.
         if worker.awaited:
             worker.outcomes = [Outcome(name, n, cause) for name, n in worker.seat.stages.items()]
-        worker.cause, worker.awaited = cause, None
+        worker.cause, worker.awaited, worker.lost = cause, None, []
         self._enter(worker, Phase.DOWN)
         self._mailbox.disconnect(worker.index)
         if worker.process:
@@ -352,8 +352,8 @@ class Supervisor:
         left = {name for one in self.workers if one.phase is not Phase.GIVEN_UP for name in one.seat.stages}
         if left.issuperset(worker.seat.stages):
             logger.error("A replica is given up. %s", worker.cause)
-            self.streams.bar_worker(worker.index, worker.cause)
             self.streams.lose_worker(worker.index, worker.cause)
+            self.streams.bar_worker(worker.index, worker.cause)
         else:
             self._die(worker.cause)
 

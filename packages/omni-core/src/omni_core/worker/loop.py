@@ -43,6 +43,8 @@ class Worker:
         self._gpus: set[torch.device] = set()
         self._links = Links(launch.deployment, launch.site)
         self._commands = Commands(launch, self._links)
+        self._overdue: dict[str, float] = {}
+        """By stage with a step in flight: the seconds since it last launched one."""
         self.current = ""
         """The stage being called, which an exception is blamed on."""
 
@@ -127,14 +129,28 @@ class Worker:
             idle = not (started and self._turn())
             if time.monotonic() > beat:
                 beat = time.monotonic() + HEARTBEAT_SECONDS
-                self._mailbox.send(FRONT, Report([]))
+                self._beat()
+
+    def _beat(self) -> None:
+        """A step may stick on a device or a thread while this loop goes on turning."""
+        limit = self._launch.deployment.step_timeout
+        for name in self._overdue:
+            self._overdue[name] += HEARTBEAT_SECONDS
+            # A stage that steps without being launched keeps this watch itself.
+            if self._overdue[name] > limit and not hasattr(self._stages[name], "pause"):
+                self.current = name
+                raise TimeoutError(f"a step has not ended within step_timeout={limit:g} s")
+        self._mailbox.send(FRONT, Report([]))
 
     def _turn(self) -> bool:
         """Whether there may be more to do without a new message."""
-        running, due = False, []
+        due = []
         for name, stage in self._stages.items():
             self.current = name
-            running |= stage.collect()
+            if stage.collect():
+                self._overdue.setdefault(name, 0.0)
+            else:
+                self._overdue.pop(name, None)
         self._router.flush()
         for name, stage in self._stages.items():
             self.current = name
@@ -143,10 +159,11 @@ class Worker:
         if due:
             self.current = min(due)[1]
             self._stages[self.current].launch()
-        elif running:
+            self._overdue[self.current] = 0.0
+        elif self._overdue:
             # A device event and a socket cannot be waited for together.
             time.sleep(0.00005 if self._gpus else 0.001)
-        return running or bool(due)
+        return bool(self._overdue)
 
 
 def _own(launch: Launch, stage: str, number: int | None) -> StageOptions:

@@ -38,6 +38,10 @@ class Hop(NamedTuple):
     worker: int
 
 
+class _LostChunkError(StageError):
+    pass
+
+
 @dataclass
 class _Parcel:
     """What one flush sends along an edge that leaves the worker."""
@@ -161,7 +165,8 @@ class Router:
             if not isinstance(error, StageError | ConnectorError):
                 traceback.print_exception(error)
             cause = str(error) if isinstance(error, StageError) else f"{type(error).__name__}: {error}"
-            failure = Failure("StageError", f"Stage '{stage}' failed on this request: {cause}", None)
+            message = f"Stage '{stage}' failed on this request: {cause}"
+            failure = Failure("StageError", message, None, isinstance(error, _LostChunkError))
         self._report.append((request, stage, failure))
 
     def _route(self, job: Job, notice: Notice) -> None:
@@ -236,16 +241,16 @@ class Router:
         try:
             got = self._links[chunks.connector].get(chunks.source, chunks.target, chunks.key, chunks.metadata)
         except ConnectorError as error:
-            raise StageError(f"{lost} ({error})") from error
+            raise _LostChunkError(f"{lost} ({error})") from error
         if got is None:
-            raise StageError(lost)
+            raise _LostChunkError(lost)
         return got[0]
 
     def _unpack(self, chunks: Chunks, get: Callable[[], list[Any]]) -> None:
         ends = chunks.ends
         try:
             payloads = get()
-        except StageError as error:
+        except _LostChunkError as error:
             ends = self._lose(chunks.requests, ends, chunks.target, error)
         else:
             kind = self._specs[chunks.source].sends
