@@ -13,6 +13,7 @@ import threading
 import time
 import wave
 from contextlib import contextmanager, suppress
+from http.client import HTTPResponse
 
 import httpx
 import numpy as np
@@ -89,12 +90,12 @@ class Server:
 
 
 @contextmanager
-def launched(folder, *arguments, port=0):
+def launched(folder, *arguments, port=0, env=None):
     """`omni serve` in a process group of its own, logging to a file in `folder`."""
     log = folder / "server.log"
     with log.open("wb") as file:
         command = [*OMNI, "serve", "--port", str(port), *map(str, arguments)]
-        process = subprocess.Popen(command, stdout=file, stderr=file, start_new_session=True)
+        process = subprocess.Popen(command, stdout=file, stderr=file, start_new_session=True, env=env)
     server = Server(process, log)
     try:
         yield server
@@ -152,6 +153,14 @@ def posted(port, path, body=b"", length=None):
     head = f"POST {path} HTTP/1.1\r\nhost: test\r\ncontent-length: {length or len(body)}\r\n\r\n"
     client.sendall(head.encode() + body)
     return client
+
+
+def answer(client):
+    """The reply to `posted`, once its headers are in."""
+    with client:
+        response = HTTPResponse(client)
+        response.begin()
+        return response
 
 
 def events(response):

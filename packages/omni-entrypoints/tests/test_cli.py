@@ -118,6 +118,7 @@ def test_a_command_fetches_only_the_parts_that_it_needs(arguments, parts, tmp_pa
         ("chat Hi --model . -o out.wav --image none.png", "No such file"),
         ("serve . --port 0 --deploy_config a.yaml", "deploy_config is refused"),
         ("serve . --port 0 --api-key=", "must not be empty"),
+        ("serve . --port 0 --drain-timeout inf", "finite"),
     ],
 )
 def test_an_error_is_one_line_and_comes_before_any_model_loads(arguments, cause, tmp_path):

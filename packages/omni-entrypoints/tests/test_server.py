@@ -3,6 +3,7 @@ import io
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
 
 import httpx
 import numpy as np
@@ -204,11 +205,20 @@ def test_unknown_models_routes_and_methods(server):
     assert "tiny" in error(server.speak(frames(2, model="other")), 404)["message"]
     assert "/v1/models" in error(server.http.post("/v1/audio/speech/batch"), 404)["message"]
     assert "POST /v1/audio/speech" in error(server.http.get("/v1/audio/speech"), 405)["message"]
+    assert "--enable-sleep-mode" in error(server.http.post("/sleep"), 404)["message"]
 
 
-def test_all_but_health_needs_the_key(server):
+def test_all_but_the_probes_need_the_key(server):
     with httpx.Client(base_url=server.url, trust_env=False) as stranger:
-        assert stranger.get("/health").json() == {"status": "healthy"}
+        stages = [
+            {"stage": name, "replica": 0, "state": "ready", "restarts": 0} for name in ("talker", "code2wav")
+        ]
+        for probe in (stranger.get("/health"), stranger.get("/ping"), stranger.post("/ping")):
+            assert probe.raise_for_status().json() == {"status": "healthy", "stages": stages}
+        assert server.http.get("/health").json()["stages"] == [stage | {"cause": ""} for stage in stages]
+        assert stranger.get("/health/live").status_code == 200
+        assert stranger.get("/version").json() == {"version": metadata.version("omni-entrypoints")}
+        error(stranger.post("/sleep"), 401)
         error(stranger.get("/v1/models"), 401)
         error(stranger.post("/v1/audio/speech", json=frames(2), headers={"authorization": "Bearer no"}), 401)
 

@@ -6,7 +6,7 @@ import signal
 import socket
 import threading
 from contextlib import contextmanager, suppress
-from http.client import HTTPResponse, IncompleteRead
+from http.client import IncompleteRead
 
 import pytest
 from hypothesis import given, settings
@@ -17,7 +17,7 @@ from omni_entrypoints.server.drain import Drain, Server
 from omni_entrypoints.server.errors import HttpError
 from omni_entrypoints.server.events import send_events
 from omni_entrypoints.server.exchange import Exchange, Room
-from serving import hosted, posted, until
+from serving import answer, hosted, posted, until
 
 LARGE = 32 << 20
 
@@ -50,17 +50,10 @@ def served(places=8, **timeouts):
             await released()
         await reply.whole("text/plain", bytes(LARGE) if path == "/large" else b"done")
 
-    drain = Drain(Exchange(handler, Room(places)), ["/probe"])
+    drain = Drain(Exchange(handler, Room(places), lambda: 0), ["/probe"])
     with hosted(drain, **timeouts) as server:
         server.go, server.seen, server.drain = go, seen, drain
         yield server
-
-
-def answer(client):
-    with client:
-        response = HTTPResponse(client)
-        response.begin()
-        return response
 
 
 def has_stopped(server):

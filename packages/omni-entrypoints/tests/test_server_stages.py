@@ -2,13 +2,14 @@
 
 import json
 import socket
+from http.client import IncompleteRead
 
 import numpy as np
 import pytest
 
 import tiny_tts
 from omni_entrypoints import Omni
-from serving import FRAME, SMALL, attached, data_url, frames, tones, until, wav_bytes
+from serving import FRAME, SMALL, answer, attached, data_url, frames, posted, tones, until, wav_bytes
 
 CLIP = data_url(wav_bytes(tones(1.2, 16000), 16000))
 
@@ -118,6 +119,22 @@ def test_h1_fifty_disconnects_stop_all_work(omni, http):
     until(lambda: not any(stage.requests or stage.slots or stage.blocks for stage in usage(omni)), 10)
     assert not omni._engine._calls
     np.testing.assert_allclose(heard(speak(http, **voice)), before, atol=2)
+
+
+@pytest.mark.parametrize("mode", [None, "audio", "sse"])
+def test_speech_that_a_pause_aborts_never_passes_as_whole(omni, http, mode):
+    body = frames(4096, stream_format=mode, ref_audio=CLIP, x_vector_only_mode=True)
+    until(lambda: not any(stage.requests for stage in usage(omni)))
+    client = posted(http.base_url.port, "/v1/audio/speech", body)
+    stream = answer(client) if mode else until(lambda: any(stage.requests for stage in usage(omni)))
+    omni.pause_generation()
+    omni.resume_generation()
+    if not mode:
+        assert answer(client).status == 503
+        return
+    with pytest.raises(IncompleteRead) as cut:
+        stream.read()
+    assert mode == "audio" or b"aborted" in cut.value.partial.rpartition(b"event: speech.audio.")[2]
 
 
 def test_a_model_that_writes_no_text_refuses_the_text_routes(http):

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import signal
 import sys
 from pathlib import Path
@@ -172,6 +173,7 @@ def serve(
         names=tuple(served_model_name or [model]),
         api_keys=tuple(api_key or ()),
         access=Access(folder, domains, allow_private_media),
+        dev_mode=os.environ.get("VLLM_SERVER_DEV_MODE") == "1",
         drain_timeout=drain_timeout,
         stream_default=speech_stream_default,
         needs_tools=enable_auto_tool_choice or tool_call_parser is not None,

@@ -3,8 +3,10 @@
 import hmac
 import time
 from functools import partial
+from importlib import metadata
 from typing import Any
 
+import msgspec
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
@@ -12,6 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.server.chat import chat
+from omni_entrypoints.server.commands import ROUTES, command
 from omni_entrypoints.server.completions import completions
 from omni_entrypoints.server.drain import Drain
 from omni_entrypoints.server.errors import HttpError, error_response
@@ -21,11 +24,14 @@ from omni_entrypoints.server.speech import SpeechRoute
 from omni_entrypoints.server.tokens import detokenize, tokenize
 from omni_entrypoints.server.transcriptions import transcriptions
 
+PROBES = ("/health", "/health/live", "/ping", "/version")
+"""They need no key, and answer during a drain."""
+
 
 def build_app(engine: AsyncOmni, settings: Settings) -> Drain:
     app = FastAPI(openapi_url=None)
-    drain = Drain(_require_key(app, settings.api_keys) if settings.api_keys else app, ["/health"])
-    created = int(time.time())
+    drain = Drain(_require_key(app, settings.api_keys), PROBES)
+    created, release = int(time.time()), metadata.version("omni-entrypoints")
     handlers: dict[str, Any] = {
         "/v1/audio/speech": SpeechRoute(engine, settings),
         "/v1/audio/transcriptions": partial(transcriptions, engine, settings),
@@ -36,9 +42,12 @@ def build_app(engine: AsyncOmni, settings: Settings) -> Drain:
     }
     room = Room(engine._orchestrator.deployment.max_num_requests)
     for path, handler in handlers.items():
-        exchange: Any = Exchange(handler, room)
+        exchange: Any = Exchange(handler, room, lambda: engine.weight_version)
         app.add_route(path, exchange, methods=["POST"])
-    routes = f"POST {', '.join(handlers)}; GET /v1/models, /health"
+    for path, (method, _) in ROUTES.items():
+        exchange = Exchange(partial(command, engine, settings, path), None, lambda: engine.weight_version)
+        app.add_route(path, exchange, methods=[method])
+    routes = f"POST {', '.join(handlers)}; GET /v1/models, {', '.join(PROBES)}"
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -52,10 +61,26 @@ def build_app(engine: AsyncOmni, settings: Settings) -> Drain:
         return JSONResponse({"object": "list", "data": [{"id": name, **card} for name in settings.names]})
 
     @app.get("/health")
-    async def health() -> Response:
-        if engine.is_running and not drain.begun:
-            return JSONResponse({"status": "healthy"})
-        return JSONResponse({"status": "unhealthy"}, 503)
+    @app.api_route("/ping", methods=["GET", "POST"])
+    async def health(request: Request) -> Response:
+        report = engine._orchestrator.health()
+        stages = msgspec.to_builtins(report.stages)
+        if not _is_allowed(request.scope, settings.api_keys):
+            for stage in stages:
+                del stage["cause"]  # It may hold paths, or a piece of someone's request.
+        if report.serving and not drain.begun:
+            return JSONResponse({"status": "healthy", "stages": stages})
+        return JSONResponse({"status": "unhealthy", "stages": stages, "draining": drain.begun}, 503)
+
+    @app.get("/health/live")
+    async def live() -> Response:
+        return (
+            JSONResponse({"status": "alive"}) if engine.is_running else JSONResponse({"status": "dead"}, 503)
+        )
+
+    @app.get("/version")
+    async def version() -> Response:
+        return JSONResponse({"version": release})
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
@@ -71,11 +96,15 @@ def build_app(engine: AsyncOmni, settings: Settings) -> Drain:
     return drain
 
 
+def _is_allowed(scope: Scope, keys: tuple[str, ...]) -> bool:
+    scheme, _, token = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+    known = scheme.lower() == b"bearer" and any(hmac.compare_digest(token, key.encode()) for key in keys)
+    return known or not keys
+
+
 def _require_key(app: ASGIApp, keys: tuple[str, ...]) -> ASGIApp:
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        scheme, _, token = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        known = scheme.lower() == b"bearer" and any(hmac.compare_digest(token, key.encode()) for key in keys)
-        if known or scope["path"] == "/health":
+        if scope["path"] in PROBES or _is_allowed(scope, keys):
             await app(scope, receive, send)
         else:
             error = HttpError(401, "Missing or wrong API key. Send it as `Authorization: Bearer KEY`.")

@@ -19,12 +19,12 @@ MAX_BRACKETS = 1 << 18
 """Millions of empty lists fit in a body, and building them would hold up every stream for seconds."""
 
 
-def decode(data: bytes, kind: type[T], unlisted: Sequence[str] = ()) -> T:
+def decode(data: bytes, kind: type[T], unlisted: Sequence[str] = (), strict: bool = True) -> T:
     """The error for an unknown field lists the others, but for `unlisted`."""
     if data.count(b"[") + data.count(b"{") > MAX_BRACKETS:
         raise InvalidRequestError(f"The body has over {MAX_BRACKETS:,} opening brackets. Send less at once.")
     try:
-        body = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=kind)
+        body = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=kind, strict=strict)
     except msgspec.ValidationError as error:
         raise _misfit(f"{error!s:.300}", [f for f in kind.__struct_fields__ if f not in unlisted]) from None
     except RecursionError:

@@ -29,6 +29,7 @@ async def chat(engine: AsyncOmni, settings: Settings, data: bytes, reply: Reply)
         request = await to_request(body, engine, settings.access)
         spell = None if request.sampling[0].logprobs is None else await engine._speller()
         await call.start(request)
+        reply.stream = call.stream
         max_calls = 0 if not request.tools else 1 if body.parallel_tool_calls is False else math.inf
         answer = Answer(call, thinker, max_calls, spell)
         writer = _Writer(body, answer, model, engine._pipeline.sample_rate, spell is not None)

@@ -45,6 +45,7 @@ async def completions(engine: AsyncOmni, settings: Settings, data: bytes, reply:
         calls = [stack.enter_context(engine._call()) for _ in prompts]
         for call, ids in zip(calls, prompts, strict=True):
             await call.start(Request(sampling=sampling, prompt_token_ids=ids, modalities=["text"]))
+        reply.stream = calls[0].stream
         writer = _Writer(body, calls, head | {"model": model}, spell)
         if body.stream:
             await send_events(reply, writer.chunks())

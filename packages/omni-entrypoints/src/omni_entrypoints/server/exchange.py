@@ -4,45 +4,55 @@ import asyncio
 import logging
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any
+from urllib.parse import quote
 
 from starlette.types import Receive, Scope, Send
 
 from omni_core import OmniError
+from omni_core.orchestrator import Stream
 from omni_entrypoints.media.sources import REFERENCE_SECONDS
 from omni_entrypoints.server.errors import SHUTTING_DOWN, HttpError, error_response
 
 MAX_BODY_BYTES = 32 << 20
 BODY_SECONDS = 60
+Version = Callable[[], object]
+"""Gives the version of the engine's weights."""
 log = logging.getLogger("omni")
 
 
 class Reply:
     """A send waits for the client, whose `Connection` ends it if nothing is read."""
 
-    def __init__(self, scope: Scope, send: Send, room: "Room | None") -> None:
+    def __init__(self, scope: Scope, send: Send, room: "Room | None", version: Version) -> None:
         self.scope = scope
         """The request that this answers."""
         self.started = False
         self.error_event: Callable[[OmniError], bytes] | None = None
         """How a stream that has begun tells of a failure, if it can."""
-        self._send, self._room = send, room
+        self.stream: Stream | None = None
+        """Where its content comes from. The engine's weights may have changed since it was made."""
+        self._send, self._room, self._version = send, room, version
 
     def claim(self, places: int) -> None:
         """Hold this many places in the queue until the request ends."""
         if self._room:
             self._room.claim(self, places)
 
-    async def start(self, media_type: str, headers: Mapping[str, object]) -> None:
+    async def start(self, media_type: str, headers: Mapping[str, object], status: int = 200) -> None:
         self.started = True
         pairs = [(name.encode(), str(value).encode()) for name, value in headers.items()]
         pairs.append((b"content-type", media_type.encode()))
-        await self._send({"type": "http.response.start", "status": 200, "headers": pairs})
+        version = self.stream.weight_version if self.stream else self._version()
+        pairs.append((b"x-omni-weight-version", quote(str(version)).encode()))
+        await self._send({"type": "http.response.start", "status": status, "headers": pairs})
 
     async def write(self, data: bytes, last: bool = False) -> None:
         await self._send({"type": "http.response.body", "body": data, "more_body": not last})
 
-    async def whole(self, media_type: str, data: bytes, headers: Mapping[str, object] | None = None) -> None:
-        await self.start(media_type, {"content-length": len(data), **(headers or {})})
+    async def whole(
+        self, media_type: str, data: bytes, headers: Mapping[str, object] | None = None, status: int = 200
+    ) -> None:
+        await self.start(media_type, {"content-length": len(data), **(headers or {})}, status)
         await self.write(data, last=True)
 
 
@@ -76,12 +86,15 @@ class Exchange:
     """
 
     def __init__(
-        self, handler: Callable[[bytes, Reply], Coroutine[Any, Any, None]], room: Room | None
+        self,
+        handler: Callable[[bytes, Reply], Coroutine[Any, Any, None]],
+        room: Room | None,
+        version: Version,
     ) -> None:
-        self._handler, self._room = handler, room
+        self._handler, self._room, self._version = handler, room, version
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reply = Reply(scope, send, self._room)
+        reply = Reply(scope, send, self._room, self._version)
         task = asyncio.current_task()
         assert task is not None
         watcher = None

@@ -5,6 +5,8 @@ import logging
 import signal
 import socket
 from collections.abc import Mapping
+from contextlib import ExitStack
+from ipaddress import ip_address
 from typing import Any
 
 import uvloop
@@ -20,7 +22,15 @@ log = logging.getLogger("omni")
 
 
 def serve(settings: Settings, keywords: Mapping[str, Any], host: str, port: int, log_level: str) -> None:
-    with _reserve(host, port) as listener, AsyncOmni(settings.model, **keywords) as engine:
+    with ExitStack() as stack:
+        listener = stack.enter_context(_reserve(host, port))
+        is_open = not (settings.api_keys or ip_address(listener.getsockname()[0]).is_loopback)
+        if is_open and (settings.dev_mode or keywords.get("enable_sleep_mode")):
+            raise ConfigError(
+                f"On {host}, anyone could stop the engine or replace its weights. Set --api-key, listen on "
+                "loopback, or leave out --enable-sleep-mode and VLLM_SERVER_DEV_MODE."
+            )
+        engine = stack.enter_context(AsyncOmni(settings.model, **keywords))
         if settings.needs_tools and engine._tool_format is None:
             raise ConfigError(
                 "This model's chat template has no tool format, so it cannot call tools. "

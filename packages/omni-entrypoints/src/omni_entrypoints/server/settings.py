@@ -12,6 +12,8 @@ class Settings:
     """What clients call the model."""
     api_keys: tuple[str, ...] = ()
     access: Access
+    dev_mode: bool = False
+    """Opens the lifecycle routes, as `enable_sleep_mode` does."""
     drain_timeout: float = 25
     stream_default: str = "sse"
     """The `stream_format` of a request that has only `stream: true`."""

@@ -31,6 +31,7 @@ class SpeechRoute:
         kind = ENCODERS[body.format]
         with self._engine._call() as call:
             await call.start(await to_request(body, self._settings, self._sampling))
+            reply.stream = call.stream
             encoder = await asyncio.to_thread(kind, self._rate) if kind.slow else kind(self._rate)
             if mode == "audio":
                 await _send_raw(call, encoder, reply)

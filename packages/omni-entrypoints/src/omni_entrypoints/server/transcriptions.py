@@ -66,6 +66,7 @@ async def transcriptions(engine: AsyncOmni, settings: Settings, data: bytes, rep
     with engine._call() as call:
         await engine._media.fill(request, [Item("audio", file, "file")], settings.access)
         await call.start(request)
+        reply.stream = call.stream
         text = "".join([chunk.text async for _, chunk in call if isinstance(chunk, Text)]).strip()
         require_complete(call)
     headers = {"x-omni-finish-reason": call.finished[call.plan.legs[-1].stage].reason}
