@@ -1,5 +1,6 @@
 """Omni's engine: stages, workers, the orchestrator and the runners. It knows no model by name."""
 
+from omni_core.bucket import WeightBucket
 from omni_core.deployment import Deployment, StageOptions
 from omni_core.errors import (
     ConfigError,
@@ -13,7 +14,6 @@ from omni_core.errors import (
     UnavailableError,
     WorkerDiedError,
 )
-from omni_core.links import WeightBucket
 from omni_core.sampling import SamplingParams
 
 __all__ = [

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from omni_connectors import ConnectorError, OmniConnectorBase, create_connector
+from omni_core.bucket import WeightBucket
 from omni_core.deployment import Deployment
 from omni_core.errors import ConfigError
 
@@ -23,16 +24,6 @@ class Site(msgspec.Struct, frozen=True):
     host: str = ""
     """In a cluster: the address to listen on."""
     secret: str = ""
-
-
-class WeightBucket(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
-    """A dict of named tensors that another process has `put` in a connector."""
-
-    key: str
-    metadata: dict[str, Any]
-    connector: str = "shm"
-    from_stage: str = "trainer"
-    to_stage: str = "engine"
 
 
 class Links:

@@ -13,41 +13,43 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from omni_entrypoints.async_omni import AsyncOmni
+from omni_entrypoints.server import metrics, playground, realtime, speech, voices
 from omni_entrypoints.server.chat import chat
 from omni_entrypoints.server.commands import ROUTES, command
 from omni_entrypoints.server.completions import completions
 from omni_entrypoints.server.drain import Drain
 from omni_entrypoints.server.errors import HttpError, error_response
 from omni_entrypoints.server.exchange import Exchange, Room
+from omni_entrypoints.server.served import Served
 from omni_entrypoints.server.settings import Settings
-from omni_entrypoints.server.speech import SpeechRoute
 from omni_entrypoints.server.tokens import detokenize, tokenize
 from omni_entrypoints.server.transcriptions import transcriptions
 
-PROBES = ("/health", "/health/live", "/ping", "/version")
+PROBES = ("/health", "/health/live", "/ping", "/version", "/metrics")
 """They need no key, and answer during a drain."""
 
 
 def build_app(engine: AsyncOmni, settings: Settings) -> Drain:
     app = FastAPI(openapi_url=None)
-    drain = Drain(_require_key(app, settings.api_keys), PROBES)
+    drain = Drain(_also_for_openai(_require_key(app, settings.api_keys)), PROBES)
     created, release = int(time.time()), metadata.version("omni-entrypoints")
     handlers: dict[str, Any] = {
-        "/v1/audio/speech": SpeechRoute(engine, settings),
         "/v1/audio/transcriptions": partial(transcriptions, engine, settings),
         "/v1/chat/completions": partial(chat, engine, settings),
         "/v1/completions": partial(completions, engine, settings),
         "/tokenize": partial(tokenize, engine, settings),
         "/detokenize": partial(detokenize, engine, settings),
     }
-    room = Room(engine._orchestrator.deployment.max_num_requests)
-    for path, handler in handlers.items():
-        exchange: Any = Exchange(handler, room, lambda: engine.weight_version)
-        app.add_route(path, exchange, methods=["POST"])
+    served = Served(engine, settings, Room(engine._orchestrator.deployment.max_num_requests))
+    for group in (speech, voices, realtime, metrics, playground):
+        app.routes.extend(group.routes(served))
+    app.routes.extend(served.post(path, handler) for path, handler in handlers.items())
+    routes = f"{', '.join(map(_label, app.routes))}; GET /v1/models, /health"
     for path, (method, _) in ROUTES.items():
-        exchange = Exchange(partial(command, engine, settings, path), None, lambda: engine.weight_version)
+        exchange: Any = Exchange(
+            partial(command, engine, settings, path), None, lambda: engine.weight_version
+        )
         app.add_route(path, exchange, methods=[method])
-    routes = f"POST {', '.join(handlers)}; GET /v1/models, {', '.join(PROBES)}"
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -96,6 +98,10 @@ def build_app(engine: AsyncOmni, settings: Settings) -> Drain:
     return drain
 
 
+def _label(route: Any) -> str:
+    return f"{min(getattr(route, 'methods', None) or ['WS'])} {route.path}"
+
+
 def _is_allowed(scope: Scope, keys: tuple[str, ...]) -> bool:
     scheme, _, token = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
     known = scheme.lower() == b"bearer" and any(hmac.compare_digest(token, key.encode()) for key in keys)
@@ -104,10 +110,23 @@ def _is_allowed(scope: Scope, keys: tuple[str, ...]) -> bool:
 
 def _require_key(app: ASGIApp, keys: tuple[str, ...]) -> ASGIApp:
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] in PROBES or _is_allowed(scope, keys):
+        is_page = scope["path"] == "/" or scope["path"].startswith("/playground/")
+        if scope["path"] in PROBES or is_page or _is_allowed(scope, keys):
             await app(scope, receive, send)
         else:
             error = HttpError(401, "Missing or wrong API key. Send it as `Authorization: Bearer KEY`.")
             await error_response(error, {"www-authenticate": "Bearer"})(scope, receive, send)
 
     return guarded
+
+
+def _also_for_openai(app: ASGIApp) -> ASGIApp:
+    """Serves every `/v1` route under `/openai/v1` too, where OpenAI's defaults hold."""
+
+    async def marked(scope: Scope, receive: Receive, send: Send) -> None:
+        scope["openai"] = scope["path"].startswith("/openai/v1/")
+        if scope["openai"]:
+            scope["path"] = scope["path"].removeprefix("/openai")
+        await app(scope, receive, send)
+
+    return marked

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from omni_entrypoints.server.connection import Connection
 from omni_entrypoints.server.errors import SHUTTING_DOWN, HttpError, error_response
+from omni_entrypoints.server.sockets import MAX_MESSAGE_BYTES
 
 GRACE_SECONDS = 1
 """For the errors that end the rest to reach their clients."""
@@ -58,7 +59,9 @@ class Server(uvicorn.Server):
         config = uvicorn.Config(
             drain,
             http=connection,
-            ws="none",
+            ws="websockets-sansio",
+            ws_max_size=MAX_MESSAGE_BYTES,
+            ws_per_message_deflate=False,
             lifespan="off",
             log_config=None,
             log_level=log_level,

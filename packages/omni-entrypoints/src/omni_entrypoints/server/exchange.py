@@ -61,9 +61,9 @@ class Room:
 
     def __init__(self, size: int) -> None:
         self._size = self._free = size
-        self._held: dict[Reply, int] = {}
+        self._held: dict[object, int] = {}
 
-    def claim(self, holder: Reply, places: int) -> None:
+    def claim(self, holder: object, places: int) -> None:
         limit = f"the server takes {self._size} requests at once (--max-num-requests)"
         if places > self._size:
             raise HttpError(400, f"These are {places} requests, and {limit}. Send fewer.")
@@ -73,7 +73,7 @@ class Room:
         self._held[holder] = places
         self._free -= places
 
-    def release(self, holder: Reply) -> None:
+    def release(self, holder: object) -> None:
         self._free += self._held.pop(holder, 0)
 
 

@@ -19,3 +19,5 @@ class Settings:
     """The `stream_format` of a request that has only `stream: true`."""
     needs_tools: bool = False
     """Whether the start fails if the model has no tool format."""
+    socket_idle_timeout: float = 30
+    voices_format: str = "names"

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 import msgspec
+from starlette.routing import BaseRoute
 
 from omni_core import OmniError
 from omni_core.outputs import Audio
@@ -14,8 +15,13 @@ from omni_entrypoints.call import Call, join
 from omni_entrypoints.server.errors import describe, require_complete
 from omni_entrypoints.server.events import STREAM_HEADERS
 from omni_entrypoints.server.exchange import Reply
+from omni_entrypoints.server.served import Served
 from omni_entrypoints.server.settings import Settings
 from omni_entrypoints.server.speech_body import parse, to_request
+
+
+def routes(served: Served) -> list[BaseRoute]:
+    return [served.post("/v1/audio/speech", SpeechRoute(served.engine, served.settings))]
 
 
 class SpeechRoute:

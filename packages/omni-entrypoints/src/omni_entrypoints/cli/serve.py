@@ -1,0 +1,97 @@
+"""`omni serve`."""
+
+import math
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Option
+
+from omni_core import ConfigError
+from omni_entrypoints.cli.flags import with_engine_flags
+from omni_entrypoints.cli.logs import log_for_server
+from omni_entrypoints.options import DEFAULT_MODEL
+
+
+@with_engine_flags
+def serve(
+    model: Annotated[str | None, Argument(help=f"A hub name or a folder. Default: {DEFAULT_MODEL}.")] = None,
+    *,
+    host: Annotated[str, Option(help="0.0.0.0 opens the server to other machines.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free port.")] = 8000,
+    api_key: Annotated[
+        list[str] | None, Option(metavar="KEY", help="A key that clients must send. Repeatable.")
+    ] = None,
+    served_model_name: Annotated[
+        list[str] | None, Option(help="The model's name for clients. Repeatable.")
+    ] = None,
+    allowed_local_media_path: Annotated[
+        Path | None, Option(exists=True, file_okay=False, help="The folder that file:// URLs may name.")
+    ] = None,
+    allowed_media_domains: Annotated[
+        list[str] | None,
+        Option(help="The only hosts that media URLs may name, private or not. Repeat it, or use commas."),
+    ] = None,
+    allow_private_media: Annotated[
+        bool, Option("--allow-private-media", help="Let media URLs reach private and loopback addresses.")
+    ] = False,
+    drain_timeout: Annotated[
+        float, Option(min=0, help="Seconds that SIGTERM leaves requests in flight to finish.")
+    ] = 25,
+    speech_stream_default: Annotated[
+        Literal["sse", "audio"], Option(help="What `stream: true` means without a stream_format.")
+    ] = "sse",
+    socket_idle_timeout: Annotated[
+        float, Option(min=0.1, max=86400, help="Seconds after which an idle WebSocket is closed.")
+    ] = 30,
+    voices_format: Annotated[
+        Literal["names", "objects"], Option(help="What /v1/audio/voices lists: objects for Open WebUI.")
+    ] = "names",
+    log_file: Annotated[Path | None, Option(dir_okay=False, help="Write the log here too.")] = None,
+    tool_call_parser: Annotated[
+        str | None, Option(help="hermes. Tools work without it; with it, a model that has none cannot start.")
+    ] = None,
+    enable_auto_tool_choice: Annotated[bool, Option("--enable-auto-tool-choice", hidden=True)] = False,
+    uvicorn_log_level: Annotated[
+        Literal["debug", "info", "warning", "error", "critical"], Option(help="warning drops the access log.")
+    ] = "info",
+    model_flag: Annotated[str | None, Option("--model", hidden=True)] = None,
+    omni: Annotated[bool, Option("--omni", hidden=True)] = False,
+    disable_log_stats: Annotated[bool, Option("--disable-log-stats", hidden=True)] = False,
+    keywords: dict[str, Any],
+) -> None:
+    """Serve a model over HTTP, in the style of OpenAI's API."""
+    from omni_entrypoints.media.sources import Access
+    from omni_entrypoints.server import run
+    from omni_entrypoints.server.settings import Settings
+
+    if model and model_flag and model != model_flag:
+        raise ConfigError("Name the model once: as MODEL or with --model.")
+    model = model or model_flag or DEFAULT_MODEL
+    domains = tuple(
+        name.strip().lower() for entry in allowed_media_domains or () for name in entry.split(",")
+    )
+    # An unset shell variable must not leave the server open.
+    if "" in (*(api_key or ()), *domains):
+        raise ConfigError("--api-key and --allowed-media-domains must not be empty.")
+    if not math.isfinite(drain_timeout):
+        raise ConfigError("--drain-timeout must be a finite number of seconds.")
+    if tool_call_parser not in (None, "hermes"):
+        raise ConfigError(f"Unknown --tool-call-parser {tool_call_parser!r:.80}. The only one is hermes.")
+    if disable_log_stats:
+        keywords["log_stats"] = False
+    folder = allowed_local_media_path and allowed_local_media_path.resolve()
+    settings = Settings(
+        model=model,
+        names=tuple(served_model_name or [model]),
+        api_keys=tuple(api_key or ()),
+        access=Access(folder, domains, allow_private_media),
+        dev_mode=os.environ.get("VLLM_SERVER_DEV_MODE") == "1",
+        drain_timeout=drain_timeout,
+        stream_default=speech_stream_default,
+        socket_idle_timeout=socket_idle_timeout,
+        voices_format=voices_format,
+        needs_tools=enable_auto_tool_choice or tool_call_parser is not None,
+    )
+    log_for_server(log_file)
+    run.serve(settings, keywords, host, port, uvicorn_log_level)

@@ -1,0 +1,9 @@
+"""The page at `/`."""
+
+from starlette.routing import BaseRoute
+
+from omni_entrypoints.server.served import Served
+
+
+def routes(served: Served) -> list[BaseRoute]:
+    return []

@@ -1,0 +1,9 @@
+"""The routes that list, save and delete voices."""
+
+from starlette.routing import BaseRoute
+
+from omni_entrypoints.server.served import Served
+
+
+def routes(served: Served) -> list[BaseRoute]:
+    return []
