@@ -122,7 +122,7 @@ def test_gpu_memory_is_borrowed_in_place_and_a_late_view_is_harmless():
     with start() as sender, create_connector("shm") as local:
         sender.hear()
         with local.borrow("a", "b", "key", equip(sender, "shm").run(ONES, size=10**8)) as (view, _):
-            assert view.sum() == pytest.approx(10**8)
+            assert view.is_cuda and (view == 1).all()
         sender.run("put(torch.zeros(size, device='cuda'))")
         assert not view.any()
         sender.kill()

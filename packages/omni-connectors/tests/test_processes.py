@@ -1,51 +1,29 @@
-import contextlib
-import json
+"""What depends on the process: its limits, its modules, a fork."""
+
 import os
 import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
-from textwrap import dedent
 
 import numpy as np
 import pytest
 
-from omni_connectors import PeerError, create_connector
+from omni_connectors import BufferFullError, PayloadError, PeerError, create_connector
+from omni_connectors.conformance.ends import eventually, get, held, put
+from omni_connectors.conformance.process import Process
 
-pytestmark = [
-    pytest.mark.skipif(sys.platform != "linux", reason="the pool needs memfd"),
-    pytest.mark.timeout(120),
-]
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the pool needs memfd")
 
-PRELUDE = """
-import json, os, sys
-sys.modules["torch"] = None  # importing it fails
-import numpy as np
-from omni_connectors import *
-shm = create_connector("shm", shm_threshold_bytes=0, pool_bytes=2**24)
-def say(value): print(json.dumps(value), flush=True)
-def put(data): return shm.put("a", "b", "key", data)[2]
-def get(metadata): return shm.get("a", "b", "key", metadata)[0]
-"""
+SHM = "connector = create_connector('shm', shm_threshold_bytes=0, pool_bytes=2**24)"
 
 
-@contextlib.contextmanager
-def peer(script, launcher=()):
-    command = [*launcher, sys.executable, "-c", PRELUDE + dedent(script)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
-def hear(process):
-    return json.loads(process.stdout.readline())
-
-
-def tell(process, value):
-    print(json.dumps(value), file=process.stdin, flush=True)
+@pytest.fixture
+def peer():
+    with Process() as process:
+        process.run(f"sys.modules['torch'] = None; {SHM}")  # importing it fails
+        yield process
 
 
 @pytest.fixture
@@ -54,9 +32,8 @@ def shm():
         yield connector
 
 
-def test_a_sender_streams_many_times_its_pool_while_the_receiver_reads(shm):
-    script = """
-        import time
+def test_a_sender_streams_many_times_its_pool_while_the_receiver_reads(shm, peer):
+    peer.start("""
         for number in range(200):
             while True:
                 try:
@@ -64,83 +41,70 @@ def test_a_sender_streams_many_times_its_pool_while_the_receiver_reads(shm):
                     break
                 except BufferFullError:
                     time.sleep(0.001)
-        input()
-        say(shm.health())
-    """
-    with peer(script) as sender:
-        for number in range(200):
-            array, _ = shm.get("a", "b", "key", hear(sender))
-            assert np.array_equal(array, np.full(1000 * number, number))
-        tell(sender, "done")
-        health = hear(sender)
+    """)
+    for number in range(200):
+        assert np.array_equal(get(shm, peer.hear()), np.full(1000 * number, number))
+    peer.hear()
+    health = peer.run("connector.health()")
     assert (health["pooled_puts"], health["pool_used_bytes"], health["waiting"]) == (200, 0, 0)
 
 
-def test_a_killed_sender_leaves_nothing_and_is_named(shm):
-    with peer("say([put(np.ones(10**5)), put(2)]); input()") as sender:
-        first, second = hear(sender)
-        assert shm.get("a", "b", "key", first)[0].sum() == 10**5
-        assert os.stat(f"/proc/{sender.pid}/fd/{first['shm']['fd']}").st_nlink == 0  # in no folder
-    with pytest.raises(PeerError, match=f"process {sender.pid}"):
-        shm.get("a", "b", "key", second)
-    # The kernel frees the pool unless the receiver still holds it.
-    links = [os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()]
-    assert first["shm"]["pool"] not in "".join(links) + Path("/proc/self/maps").read_text()
+def test_an_idle_receiver_lets_go_of_a_killed_senders_pool(shm, peer):
+    first, second = peer.run("[put(np.ones(10**5)), put(2)]")
+    assert get(shm, first).sum() == 10**5
+    assert os.stat(f"/proc/{peer.pid}/fd/{first['shm']['fd']}").st_nlink == 0  # in no folder
+    peer.kill()
+    eventually(lambda: first["shm"]["pool"] not in Path("/proc/self/maps").read_text())
+    with pytest.raises(PeerError, match=f"process {peer.pid}"):
+        get(shm, second)
 
 
-def test_a_receiver_killed_in_mid_read_blocks_nobody(shm):
-    script = """
-        from omni_connectors import codec
-        codec.decode = lambda *_, **__: (say("reading"), input())
-        get(json.loads(input()))
-    """
-    metadata = shm.put("a", "b", "key", "data")[2]
-    with peer(script) as receiver:
-        tell(receiver, metadata)
-        assert hear(receiver) == "reading"
-        assert shm.get("a", "b", "other", shm.put("a", "b", "other", "more")[2])[0] == "more"
-    assert shm.get("a", "b", "key", metadata)[0] == "data"
-    assert shm.health()["pool_used_bytes"] == 0
+def test_a_receiver_killed_while_it_borrows_leaves_the_payload(shm, peer):
+    metadata = put(shm, "data")
+    peer.start(
+        "with connector.borrow('a', 'b', 'key', metadata) as got: say(got[0]); input()", metadata=metadata
+    )
+    assert peer.hear() == "data"
+    peer.kill()
+    assert (get(shm, metadata), held(shm)) == ("data", (0, 0))
 
 
-def test_a_tensor_sent_to_a_process_without_torch_says_so(shm):
+def test_a_tensor_sent_to_a_process_without_torch_says_so(shm, peer):
     import torch
 
-    script = """
-        try:
-            get(json.loads(input()))
-        except PayloadError as error:
-            say(str(error))
-    """
-    with peer(script) as receiver:
-        tell(receiver, shm.put("a", "b", "key", torch.ones(2))[2])
-        assert "install torch" in hear(receiver)
+    with pytest.raises(PayloadError, match="install torch"):
+        peer.run("get(metadata)", metadata=put(shm, torch.ones(2)))
 
 
-def test_a_forked_child_does_not_write_into_its_parents_pool():
-    script = """
-        first = put("first")
+@pytest.mark.parametrize("create", [SHM, "connector = create_connector('zmq')"], ids=["shm", "zmq"])
+def test_a_forked_child_has_an_outbox_of_its_own(peer, create):
+    script = f"""
+        {create}
+        first, second = put("first"), put("second", "other")
+        assert get(put(0)) == 0
         if os.fork() == 0:
-            shm.cleanup("key")
-            put("child")
-            os._exit(0)
-        say([os.wait()[1], get(first)])
+            connector.cleanup("key")
+            right = [get(put("child")), get(second, "other")] == ["child", "second"]
+            connector.close()
+            os._exit(not right)
+        [os.wait()[1], get(first)]
     """
-    with peer(script) as process:
-        assert hear(process) == [0, "first"]
+    assert peer.run(script) == [0, "first"]
 
 
-def test_a_system_limit_is_an_error_and_not_a_signal():
-    script = """
-        import resource
-        resource.setrlimit(resource.RLIMIT_FSIZE, (2**16, 2**16))
-        try:
-            put(np.ones(10**5))
-        except BufferFullError as error:
-            say(str(error))
-    """
-    with peer(script) as process:
-        assert "refused shared memory for a payload of 800" in hear(process)
+@pytest.mark.parametrize(
+    ("create", "limit", "cause"),
+    [
+        (SHM, "FSIZE", "shared memory"),
+        ("connector = create_connector('zmq', pool_bytes=2**46)", "AS", "memory"),
+    ],
+    ids=["shm", "zmq"],
+)
+def test_a_system_limit_is_an_error_and_not_a_signal(peer, create, limit, cause):
+    size = 2**16 if limit == "FSIZE" else 2**40
+    peer.run(f"import resource; resource.setrlimit(resource.RLIMIT_{limit}, ({size}, {size})); {create}")
+    with pytest.raises(BufferFullError, match=f"refused {cause} for a payload of 800"):
+        peer.run("put(np.ones(10**5))")
 
 
 def test_a_small_and_full_dev_shm_does_not_matter():
@@ -148,14 +112,19 @@ def test_a_small_and_full_dev_shm_does_not_matter():
     launcher = ["unshare", "--map-root-user", "--mount", "sh", "-c", f'{fill} && exec "$@"', "sh"]
     if not shutil.which("unshare") or subprocess.run([*launcher, "true"], capture_output=True).returncode:
         pytest.skip("needs a private mount namespace")
-    with peer("say([os.statvfs('/dev/shm').f_bfree, get(put(np.ones(10**6))).sum()])", launcher) as process:
-        assert hear(process) == [0, 10**6]
+    with Process(launcher) as peer:
+        assert peer.run("os.statvfs('/dev/shm').f_bfree") == 0
+        for name in ("shm", "zmq", "nccl", "nixl"):
+            code = "connector = create_connector(name); get(put(np.ones(10**7))).sum()"
+            assert peer.run(code, name=name) == 10**7
 
 
 def test_the_readme_example(tmp_path):
     readme = (Path(__file__).parents[1] / "README.md").read_text()
-    (tmp_path / "example.py").write_text(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1])
+    example = re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1]
+    assert len([line for line in example.splitlines() if line]) <= 10
+    (tmp_path / "example.py").write_text(example)
     result = subprocess.run(
-        [sys.executable, tmp_path / "example.py"], capture_output=True, text=True, timeout=60
+        [sys.executable, tmp_path / "example.py"], capture_output=True, text=True, timeout=120
     )
-    assert (result.stdout, result.stderr) == ("1000000.0\n", "")
+    assert (result.stdout, result.stderr) == ("shm 1000000.0\nzmq 1000000.0\n", "")

@@ -1,23 +1,23 @@
 import errno
+import json
 import os
-import random
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from omni_connectors import (
     BufferFullError,
-    ConnectorClosedError,
     PayloadError,
     PeerError,
     codec,
     create_connector,
 )
 from omni_connectors import outbox as pool
+from omni_connectors.conformance.ends import get, held, put
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the pool needs memfd")
 
@@ -26,20 +26,6 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the pool needs 
 def shm():
     with create_connector("shm", shm_threshold_bytes=0, pool_bytes=2**20, ttl_seconds=100) as connector:
         yield connector
-
-
-def put(connector, data, key="key"):
-    return connector.put("a", "b", key, data)[2]
-
-
-def get(connector, metadata):
-    result = connector.get("a", "b", "key", metadata)
-    return result and result[0]
-
-
-def held(connector):
-    health = connector.health()
-    return health["waiting"], health["pool_used_bytes"]
 
 
 def test_the_threshold_picks_the_way():
@@ -61,41 +47,6 @@ def test_get_frees_the_space_and_the_same_memory_is_used_again(shm):
     assert len(places) == 1
     assert held(shm) == (0, 0)
     assert (shm.health()["puts"], shm.health()["gets"]) == (20, 20)
-
-
-def test_without_metadata_nothing_is_found(shm):
-    assert shm.get("a", "b", "key") is None
-
-
-def test_old_metadata_never_gives_a_newer_payload(shm):
-    old = put(shm, "old")
-    assert get(shm, old) == "old"
-    new = put(shm, "new")
-    assert get(shm, old) is None
-    assert get(shm, new) == "new"
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_any_order_of_put_get_and_cleanup_keeps_every_payload_whole(shm, seed):
-    draw, waiting, refusals = random.Random(seed), {}, 0
-    for number in range(600):
-        if not waiting or draw.random() < 0.6:
-            data = draw.randbytes(draw.choice([0, 100, draw.randrange(200_000)]))
-            try:
-                waiting[str(number)] = data, put(shm, data, str(number))
-            except BufferFullError:
-                refusals += 1
-        else:
-            key = draw.choice(list(waiting))
-            data, metadata = waiting.pop(key)
-            if draw.random() < 0.3:
-                shm.cleanup(key)
-                data = None
-            assert get(shm, metadata) == data
-        assert held(shm)[0] == len(waiting)
-    assert refusals
-    assert all(get(shm, metadata) == data for data, metadata in waiting.values())
-    assert held(shm) == (0, 0)
 
 
 def test_a_full_pool_names_the_size_and_harms_nothing(shm):
@@ -145,14 +96,6 @@ def test_what_is_never_fetched_expires(shm, monkeypatch):
     assert get(shm, young) == "young"
 
 
-def test_cleanup_frees_one_requests_payloads(shm):
-    keys = ["r1", "r1_0_3", "r1:0", "r1/x", "r10", "r10_0", "xr1"]
-    places = [put(shm, [key, np.empty(0)], key) for key in keys]
-    shm.cleanup("r1")
-    assert held(shm)[0] == 3
-    assert [data[0] for metadata in places if (data := get(shm, metadata))] == ["r10", "r10_0", "xr1"]
-
-
 @pytest.mark.parametrize("successor", [np.ones(9), "another layout"], ids=["same", "other"])
 def test_a_payload_overwritten_during_the_read_is_absent(shm, monkeypatch, successor):
     decode, later = codec.decode, []
@@ -167,15 +110,6 @@ def test_a_payload_overwritten_during_the_read_is_absent(shm, monkeypatch, succe
         patch.setattr(codec, "decode", overtaken)
         assert get(shm, metadata) is None
     assert np.array_equal(get(shm, later[0]), successor)
-
-
-def test_threads_share_a_connector(shm):
-    def exchange(number):
-        return (get(shm, put(shm, np.full(10_000, number))) == number).all()
-
-    with ThreadPoolExecutor(4) as threads:
-        assert all(threads.map(exchange, range(400)))
-    assert (held(shm), shm.health()["gets"]) == ((0, 0), 400)
 
 
 def test_damaged_metadata_is_an_error(shm):
@@ -201,18 +135,13 @@ def test_a_descriptor_that_is_now_another_file_is_left_alone(shm, tmp_path):
     assert path.read_bytes() == b"mine"
 
 
-def test_close_frees_everything_and_may_be_repeated(shm):
+def test_close_frees_everything(shm):
     descriptors = os.listdir("/proc/self/fd")
     with shm:
         metadata = put(shm, 1)
         assert metadata["shm"]["pool"] in Path("/proc/self/maps").read_text()
-    shm.close()
     assert metadata["shm"]["pool"] not in Path("/proc/self/maps").read_text()
     assert os.listdir("/proc/self/fd") == descriptors
-    assert shm.health()["status"] == "closed"
-    for call in (put, get):
-        with pytest.raises(ConnectorClosedError):
-            call(shm, metadata)
     with pytest.raises(PeerError, match="keep its connector open"):
         get(create_connector("shm"), metadata)
 
@@ -222,3 +151,30 @@ def test_without_memfd_everything_travels_inline(shm, monkeypatch):
     metadata = put(shm, bytes(2**21))
     assert list(metadata) == ["inline"]
     assert get(shm, metadata) == bytes(2**21)
+
+
+@pytest.mark.parametrize("make", [np.ones, torch.ones])
+def test_borrow_reads_the_senders_own_memory(shm, make):
+    with create_connector("shm") as receiver:
+        with receiver.borrow("a", "b", "key", put(shm, make(9))) as (view, _):
+            assert view.tolist() == [1] * 9
+        put(shm, make(9) * 2)
+        assert view.tolist() == [2] * 9
+
+
+def test_an_inline_payload_is_plain_and_can_be_read_again():
+    with create_connector("shm") as connector:
+        metadata = json.loads(json.dumps(put(connector, [b"\xff", np.arange(2)])))
+        connector.discard("a", "b", "key", metadata)
+        with connector.borrow("a", "b", "key", metadata, keep=True) as (data, _):
+            assert data[0] == get(connector, metadata)[0] == b"\xff"
+        with pytest.raises(PayloadError):
+            get(connector, {"inline": metadata["inline"][:-4]})
+
+
+def test_a_connector_that_is_dropped_frees_its_pool():
+    connector = create_connector("shm", shm_threshold_bytes=0, ttl_seconds=float("inf"))
+    metadata = json.loads(json.dumps(put(connector, 1), allow_nan=False))
+    assert get(connector, metadata) == 1
+    del connector
+    assert metadata["shm"]["pool"] not in Path("/proc/self/maps").read_text()

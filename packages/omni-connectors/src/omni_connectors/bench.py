@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import multiprocessing
+import os
 import statistics
 import sys
 import time
@@ -117,6 +118,7 @@ def _receiver(way: str) -> Iterator[Connection]:
 
 def _receive(way: str, pipe: Connection) -> None:
     name, options, borrows = WAYS[way]
+    os.environ["NCCL_HOSTID"] = "receiver"  # or NCCL would refuse two ranks on one GPU
     before: dict[str, int] = {}
     with create_connector(name, **options) as connector, contextlib.suppress(EOFError, KeyboardInterrupt):
         while True:

@@ -16,7 +16,7 @@ import numpy as np
 from msgspec.msgpack import Ext
 from numpy.typing import NDArray
 
-from omni_connectors.errors import PayloadError
+from omni_connectors.errors import BufferFullError, PayloadError
 
 Bytes = NDArray[np.uint8]
 
@@ -89,14 +89,21 @@ def decode(content: Bytes, cuda: Any = None, *, copy: bool) -> Any:
         kind = vars(torch).get(name)
         if not isinstance(kind, torch.dtype) or name.startswith(("qint", "quint")):
             raise ValueError(f"torch {torch.__version__} has no dense dtype {name!r}")
+        if code == _CUDA_TENSOR and cuda is None:
+            raise ValueError("the bytes of its CUDA tensors are missing")
         raw = (host if code == _TENSOR else device).take(math.prod(shape) * kind.itemsize, alignment)
         if len(raw) and not copy:
             return (torch.from_numpy(raw) if code == _TENSOR else raw).view(kind).view(shape)
-        tensor = torch.empty(shape, dtype=kind, device=raw.device)
+        try:
+            tensor = torch.empty(shape, dtype=kind, device=raw.device)
+        except torch.OutOfMemoryError as error:
+            raise BufferFullError(
+                f"{raw.device} has no room for {len(raw)} bytes: free some memory"
+            ) from error
         (_tensor_bytes(tensor).numpy() if code == _TENSOR else _tensor_bytes(tensor))[:] = raw
         return tensor
 
-    host, device = _Cursor(content), _Cursor(() if cuda is None else cuda)
+    host, device = _Cursor(content), _Cursor(cuda)
     try:
         magic, length = _HEADER.unpack(host.take(_HEADER.size, 1))
         if not (alignment := _ALIGNMENTS.get(magic, 0)):
@@ -107,10 +114,7 @@ def decode(content: Bytes, cuda: Any = None, *, copy: bool) -> Any:
             raise ValueError(f"{left} bytes follow its end")
     except PayloadError:
         raise
-    except (
-        *(ValueError, TypeError, AttributeError, OverflowError, SyntaxError, RuntimeError),
-        msgspec.DecodeError,
-    ) as error:
+    except (ValueError, TypeError, OverflowError, SyntaxError, RuntimeError, msgspec.DecodeError) as error:
         raise PayloadError(f"The payload is truncated or was not written by a connector: {error}") from error
     return data
 
@@ -125,7 +129,7 @@ def import_torch() -> Any:
 
 class _Cursor:
     def __init__(self, content: Any) -> None:
-        self._content, self._position = content, 0
+        self._content, self._position = () if content is None else content, 0
 
     @property
     def left(self) -> int:

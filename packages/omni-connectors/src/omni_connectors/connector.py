@@ -56,13 +56,20 @@ class _State:
             if part is not None:
                 part.close()
 
+    def abandon(self) -> None:
+        """Close a connector that was dropped, or left open at exit."""
+        if threading.current_thread() is threading.main_thread():
+            self.close()
+        else:  # the collector may have interrupted one of the threads that `close` waits for
+            threading.Thread(target=self.close, daemon=True).start()
+
 
 class OutboxConnector(OmniConnectorBase):
     """Thread-safe."""
 
     name: ClassVar[str]
     label: ClassVar[str] = "The outbox"
-    reads_in_place: ClassVar[bool] = False
+    shared: ClassVar[bool] = False  # whether receivers map the outbox
 
     def __init__(self, options: Options) -> None:
         self._options = options
@@ -81,7 +88,7 @@ class OutboxConnector(OmniConnectorBase):
         if (found := self._find(get_key, metadata)) is None:
             return None
         peer, address = found
-        if (read := self._read(peer, address, copy=self.reads_in_place)) is None:
+        if (read := self._read(peer, address, copy=self.shared)) is None:
             return None
         data, content = read
         cuda.finish(content.cuda)
@@ -147,7 +154,8 @@ class OutboxConnector(OmniConnectorBase):
 
     def close(self) -> None:
         self._closed = True
-        self._finalize()
+        self._finalize.detach()
+        self._state.close()
 
     def _offer(self, key: str, payload: codec.Encoded, *, served: bool) -> tuple[bool, int, dict[str, Any]]:
         """Copy a payload into the outbox. `served` starts the side channel."""
@@ -155,7 +163,7 @@ class OutboxConnector(OmniConnectorBase):
         try:
             with state.starting:
                 self._check_open()
-                outbox = state.outbox = state.outbox or Outbox(self.label, self._options)
+                outbox = state.outbox = state.outbox or Outbox(self.label, self._options, shared=self.shared)
                 if served and state.server is None:
                     state.server = self._listen(outbox)
                 server = state.server
@@ -163,9 +171,10 @@ class OutboxConnector(OmniConnectorBase):
                 address = outbox.write(key, payload, server.endpoint, server.new_cuda_buffer)
             else:
                 address = outbox.write(key, payload)
-        except OSError as error:
+        except (OSError, MemoryError) as error:
+            kind = "shared memory" if self.shared else "memory"
             raise BufferFullError(
-                f"The system refused shared memory for a payload of {size} bytes ({error}). "
+                f"The system refused {kind} for a payload of {size} bytes ({error}). "
                 "Free some memory, raise the process's limits or lower pool_bytes."
             ) from error
         self._count_put("pooled_puts", size)
@@ -212,12 +221,13 @@ class OutboxConnector(OmniConnectorBase):
 
     def _begin(self) -> None:
         self._state = _State()
-        self._finalize = weakref.finalize(self, self._state.close)
+        self._finalize = weakref.finalize(self, self._state.abandon)
 
     def _own(self) -> _State:
         # A forked child that allocated from its parent's outbox would overwrite the parent's payloads.
         if self._state.pid != os.getpid():
-            self._finalize()
+            self._finalize.detach()
+            self._state.close()
             self._begin()
         return self._state
 

@@ -26,6 +26,7 @@ _LOSSES = (
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
     | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 )
+_LOST = "it has closed or died, or the two ends' secrets differ"
 _decode_reply = msgspec.msgpack.Decoder(Reply).decode
 
 
@@ -87,12 +88,12 @@ class Link:
             try:
                 while not self._failure and (ready := dict(self._poller.poll(0))):
                     if self._monitor in ready or self._socket.recv():  # only pings come unasked
-                        self._failure = "it has closed or died"
+                        self._failure = _LOST
             finally:
                 self._lock.release()
         return bool(self._failure)
 
-    def close(self, wait: bool = False) -> None:
+    def close(self, wait: float = 0) -> None:
         self._failure = self._failure or "this connector was closed"
         with self._lock:  # an exchange under way sees the failure within a poll
             self._context.destroy(0)
@@ -108,11 +109,12 @@ class Link:
     def pull_cuda(self, address: Address, place: CudaAddress) -> Any:
         raise NotImplementedError
 
-    def release(self, wait: bool) -> None:
+    def release(self, wait: float) -> None:
         """Free what a transport holds."""
 
     def ask(self, verb: str, address: Address, argument: Any = None) -> Any:
-        self._socket.send(msgspec.msgpack.encode(Request(verb, address, argument)), zmq.NOBLOCK)
+        with contextlib.suppress(zmq.Again):  # the handshake has failed, which the wait will report
+            self._socket.send(msgspec.msgpack.encode(Request(verb, address, argument)), zmq.NOBLOCK)
         reply = _decode_reply(self._receive())
         if reply.error:
             raise (PayloadError if reply.damaged else RuntimeError)(reply.error)
@@ -123,7 +125,7 @@ class Link:
         if self._failure:
             raise ConnectionError(self._failure)
         if self._monitor.poll(0):
-            raise ConnectionError("it has closed or died, or the two ends' secrets differ")
+            raise ConnectionError(_LOST)
         if time.monotonic() > self._deadline:
             raise TimeoutError(f"no answer within timeout_seconds ({self.options.timeout_seconds:g})")
 

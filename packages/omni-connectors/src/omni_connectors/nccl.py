@@ -86,7 +86,7 @@ class _Link(Link):
         self._receive_by(group, address, content)
         return content
 
-    def release(self, wait: bool) -> None:
+    def release(self, wait: float) -> None:
         if self._pair:
             self._pair.close(wait)
 

@@ -118,7 +118,7 @@ class _Link(Link):
         self._read(agent, content, self._landings[device], base + place.offset, gpu)
         return content
 
-    def release(self, wait: bool) -> None:
+    def release(self, wait: float) -> None:
         if self._agent:
             self._agent.close()
         self._landings.clear()

@@ -1,8 +1,9 @@
 """The sender's bounded copies of the payloads that wait for a receiver.
 
-Host memory is a memfd. It has no name in any file system, so the kernel frees it however its owner ends, and
-the size of /dev/shm does not limit it. It starts with a table of slots, one for each waiting payload. A slot
-is two words: the sender's random ticket, and the receipt, a copy of the ticket once the payload was fetched.
+Shared memory is a memfd. It has no name in any file system, so the kernel frees it however its owner ends,
+and the size of /dev/shm does not limit it. It starts with a table of slots, one for each waiting payload. A
+slot is two words: the sender's random ticket, and the receipt, which a receiver that maps it sets to the
+ticket once it has the payload.
 
 A reader holds no lock, so one that is killed or stopped at any point blocks nobody. Instead the sender
 withdraws a ticket before it reuses the space, and what was read is sound if the ticket stands afterwards.
@@ -63,8 +64,8 @@ def table_of(memory: Bytes) -> np.ndarray[Any, Any]:
 class Outbox:
     """Thread-safe. Its memory is freed with its last view, so a transfer under way never faults."""
 
-    def __init__(self, label: str, options: Options) -> None:
-        """Raises OSError if the system has no memory."""
+    def __init__(self, label: str, options: Options, *, shared: bool) -> None:
+        """Raises OSError or MemoryError if the system has no memory."""
         self.name = f"omni-connectors-{secrets.token_hex(8)}"
         self._label, self._capacity = label, options.pool_bytes
         self._ttl = min(options.ttl_seconds, 1e9)  # JSON has no infinity
@@ -74,21 +75,24 @@ class Outbox:
         self._waiting: OrderedDict[int, Parcel] = OrderedDict()  # by slot, oldest first
         self._free_slots = list(range(SLOTS))
         self._expired = self._backed = 0
-        self._fd = -1  # plain memory where there is no memfd
+        self._fd = -1
         with contextlib.ExitStack() as files:
-            if hasattr(os, "memfd_create"):
+            if shared:
                 self._fd = files.enter_context(io.FileIO(os.memfd_create(self.name), "r+")).fileno()
                 os.fchmod(self._fd, 0o600)
                 os.ftruncate(self._fd, TABLE_BYTES + self._capacity)
-            self._back(TABLE_BYTES)
-            memory = np.frombuffer(mmap.mmap(self._fd, TABLE_BYTES + self._capacity), np.uint8)
+                self._back(TABLE_BYTES)
+                memory = np.frombuffer(mmap.mmap(self._fd, 0), np.uint8)
+            else:
+                memory = np.empty(TABLE_BYTES + self._capacity, np.uint8)  # NumPy asks for huge pages
+                memory[:TABLE_BYTES] = 0
             self._files = files.pop_all()
         self._table, self.memory = table_of(memory), memory[TABLE_BYTES:]
 
     def write(
         self, key: str, payload: Encoded, endpoint: str = "", new_buffer: cuda.NewBuffer = cuda.plain_buffer
     ) -> Address:
-        """Raises OSError if the system has no memory."""
+        """Raises OSError or MemoryError if the system has no memory."""
         with self._lock:
             self._reclaim()
             offset = self._allocator.allocate(payload.size) if self._free_slots else None

@@ -4,6 +4,7 @@ They are never torch's default group, which belongs to the host program. Each en
 memory, and the side channel copies keys between the two, so no store listens on a port.
 """
 
+import atexit
 import os
 import queue
 import threading
@@ -19,7 +20,7 @@ from omni_connectors.options import LOOPBACK, NetworkOptions
 
 dist: Any = torch.distributed  # its stubs leave out most of what is used here
 GLOO = "gloo"
-_STRIPES = 4  # one socket's two threads copy at a fraction of the memory's speed
+_STRIPES = 2  # one socket's two threads copy at a fraction of the memory's speed
 _STRIPE_BYTES = 2**20  # at least
 _NO_WATCHDOG = "TORCH_NCCL_BLOCKING_WAIT"
 _setup = threading.Lock()
@@ -30,6 +31,15 @@ class _Devices(list[Any]):
 
 
 _devices: weakref.WeakValueDictionary[tuple[int, str], _Devices] = weakref.WeakValueDictionary()
+_pairs: weakref.WeakSet["Pair"] = weakref.WeakSet()
+
+
+@atexit.register
+def _end_threads() -> None:
+    # A thread that returns from torch while Python is finalising aborts the process.
+    deadline = time.monotonic() + 10
+    for pair in list(_pairs):
+        pair.close(deadline - time.monotonic())
 
 
 class Pair:
@@ -47,6 +57,7 @@ class Pair:
         self._closed = False
         self._thread = threading.Thread(target=self._work, name="omni-connector-pair", daemon=True)
         self._thread.start()
+        _pairs.add(self)
 
     def move(self, group: str, content: torch.Tensor) -> Future[None]:
         """Send or receive flat bytes. `group` is `GLOO`, or names an NCCL communicator by its two GPUs."""
@@ -61,11 +72,10 @@ class Pair:
             self._store.set(key, theirs[key])
         return ours
 
-    def close(self, wait: bool = False) -> None:
+    def close(self, wait: float = 0) -> None:
         self._closed = True
         self._jobs.put(None)
-        if wait:  # a thread that is inside torch when Python ends may abort the process
-            self._thread.join(5)
+        self._thread.join(wait)
 
     def _work(self) -> None:
         while not self._closed and (job := self._jobs.get()):

@@ -29,8 +29,8 @@ class Peer(Protocol):
     def gone(self) -> bool:
         """Never waits."""
 
-    def close(self, wait: bool = False) -> None:
-        """`wait` is for its threads to end."""
+    def close(self, wait: float = 0) -> None:
+        """`wait` is how many seconds its threads get to end."""
 
 
 class Peers:
@@ -64,8 +64,8 @@ class Peers:
             self._closed.set()
             peers, self._peers, sweeper = self._peers, {}, self._sweeper
         for peer in peers.values():
-            peer.close(wait=True)
-        if sweeper and sweeper is not threading.current_thread():
+            peer.close(wait=1)
+        if sweeper:
             sweeper.join(5)
 
     def _drop_if_gone(self, key: tuple[str, int, int]) -> None:

@@ -67,11 +67,8 @@ class Server:
         return cuda.plain_buffer(size, device)
 
     def close(self) -> None:
-        if self._thread is not threading.current_thread():  # the collector may call this on any thread
-            self._context.term()
-            self._thread.join(10)
-        else:
-            threading.Thread(target=self._context.term, daemon=True).start()
+        self._context.term()
+        self._thread.join(10)
 
     def _serve(self) -> None:
         pinged = time.monotonic()
@@ -87,7 +84,7 @@ class Server:
                     for receiver in [name for name in self.sessions if not self._send(name, [b""])]:
                         self.sessions.pop(receiver).close()
         while self.sessions:
-            self.sessions.popitem()[1].close(wait=True)
+            self.sessions.popitem()[1].close(wait=1)
 
     def _handle(self, receiver: bytes, message: bytes) -> list[Any]:
         """The reply, and the frames of content that follow it."""

@@ -85,7 +85,7 @@ class _Mapping:
             return False
         return True
 
-    def close(self, wait: bool = False) -> None:
+    def close(self, wait: float = 0) -> None:
         self._cuda_buffer = None
         if self._link:
             self._link.close()
@@ -120,7 +120,7 @@ def _is_inline(metadata: object) -> bool:
 class SharedMemoryConnector(OutboxConnector):
     """Small payloads travel inside their metadata, the others through the sender's outbox."""
 
-    name, label, reads_in_place = "shm", "Shared memory", True
+    name, label, shared = "shm", "Shared memory", True
 
     def __init__(self, options: dict[str, Any]) -> None:
         parsed = parse(self.name, options, ShmOptions)

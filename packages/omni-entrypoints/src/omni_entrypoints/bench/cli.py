@@ -27,7 +27,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 @app.callback()
 def _bench() -> None:
-    """Measure a running server."""
+    """Measure a running server, or the connectors."""
 
 
 def _option(text: str, default: str | bool = True, **limits: Any) -> Any:
@@ -119,6 +119,30 @@ def chat(
         body = chat_body(model, voice, frames, asked, _parse_object(extra_body))
         load = _workload(url, body, api_key, concurrency, rate, requests, warmup, processes, seed, timeout)
         _measure(replace(load, frames=frames, chat=asked), as_json)
+
+
+@app.command()
+def connectors(
+    ways: Annotated[
+        list[str] | None,
+        typer.Option("--way", help="shm-borrow, shm, zmq-ipc, zmq-tcp, nccl or nixl.", show_default="all"),
+    ] = None,
+    sizes: Annotated[
+        list[int] | None, typer.Option("--bytes", help="A payload's size.", show_default="1 KB to 98 MB")
+    ] = None,
+    repeats: Annotated[int, _option("Timed transfers of each size.")] = 20,
+    cuda: Annotated[bool, typer.Option("--cuda", help="Move a CUDA tensor, not a NumPy array.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Time a payload from one process to another, beside memcpy. Repeat --way and --bytes for several."""
+    from omni_connectors import ConnectorError, bench  # NumPy would slow every other `omni` command
+
+    with _errors():
+        try:
+            report = bench.run(ways or (), sizes or (), repeats, cuda)
+        except ConnectorError as error:
+            raise BenchError(str(error)) from None
+    typer.echo(json.dumps(report) if as_json else bench.render(report))
 
 
 @contextmanager
