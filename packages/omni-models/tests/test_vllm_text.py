@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -14,9 +15,11 @@ import torch
 import transformers
 
 import stages
+import trained
 from omni_core import Deployment, InvalidRequestError, SamplingParams, StageOptions
+from omni_core.native_keeper import NativeKeeper
 from omni_core.outputs import Finished, Text
-from omni_core.stage import Job
+from omni_core.stage import Job, StageContext
 from omni_models.text import family
 from omni_models.text.messages import ThinkerInput, Words
 
@@ -171,6 +174,56 @@ def test_a_cascades_prompt_arrives_late(shim, native):
     assert results[0] == results[1]
 
 
+def test_a_pause_holds_vllm_back(shim, prompts):
+    paused = job(0, prompts[1], max_tokens=40, ignore_eos=True)
+    shim.add(paused)
+    while not paused.outbox:
+        shim.launch()
+        shim.collect()
+    shim.pause()
+    stages.drive(shim)
+    said = len(paused.outbox)
+    time.sleep(1)
+    stages.drive(shim)
+    assert len(paused.outbox) == said < 40
+    shim.resume()
+    stages.drive(shim)
+    assert result(paused) == result(run(shim, prompts[1:2], max_tokens=40, ignore_eos=True)[0])
+
+
+@torch.inference_mode()
+def test_parts_of_fused_layers_and_a_tied_head_are_updated(shim, native, prompts):
+    keepers = {
+        shim: shim.keeper,
+        native: NativeKeeper(StageContext("thinker", native._options, native._device)),
+    }
+    folder, before = shim._thinker.folder, result(run(shim, prompts[:1])[0])
+    old = trained.stored(folder)
+    q, k, v = (f"model.layers.3.self_attn.{name}_proj.weight" for name in "qkv")
+    new = {q: -old[q], "lm_head.weight": old["model.embed_tokens.weight"].flip(0)}
+
+    def update(stage, tensors):
+        stage.reset_cache()
+        assert keepers[stage].check(tensors, ["thinker"]) == set(tensors)
+        keepers[stage].write(tensors, ["thinker"])
+        return keepers[stage].settle()
+
+    assert update(shim, new) == update(native, new) == []
+    after = result(run(shim, prompts[:1])[0])
+    assert before != after == result(run(native, prompts[:1])[0])
+    # vLLM reloads q with k, and no folder holds the q that was sent.
+    assert update(shim, {k: old[k]}) == [q]
+    assert update(shim, {q: new[q]}) == []
+    assert result(run(shim, prompts[:1])[0]) == after
+    assert v not in shim.keeper.provenance().sent
+    for stage, keeper in keepers.items():
+        stage.reset_cache()
+        keeper.write_folder(str(folder), ["thinker"])
+        assert keeper.settle() == []
+    assert result(run(shim, prompts[:1])[0]) == before
+    assert not list(Path(shim._context.scratch).glob("weights-*.safetensors"))
+
+
 def test_a_hang_in_vllm_is_noticed(shim, prompts, monkeypatch):
     (core,) = (child for child in psutil.Process().children() if "EngineCor" in child.name())
     monkeypatch.setattr(shim, "_context", dataclasses.replace(shim._context, step_timeout=1))
@@ -188,13 +241,15 @@ FRONT = """
 import json, sys, time
 from omni_entrypoints import Omni, SamplingParams
 omni = Omni(sys.argv[1], tokenizer=sys.argv[2], engine="vllm", max_model_len=64, stage_init_timeout=600)
-(reply,) = omni.generate({"prompt_token_ids": [5, 6, 7]}, SamplingParams(temperature=0, max_tokens=8))
-print(json.dumps(reply.outputs[0].token_ids), flush=True)
+for change in (lambda: None, lambda: (omni.update_weights(sys.argv[3]), omni.sleep(2), omni.wake_up())):
+    change()
+    (reply,) = omni.generate({"prompt_token_ids": [5, 6, 7]}, SamplingParams(temperature=0, max_tokens=8))
+    print(json.dumps(reply.outputs[0].token_ids), flush=True)
 time.sleep(900)
 """
 
 
-def test_a_model_that_only_vllm_has_runs_and_dies_with_the_front(tmp_path):
+def test_a_model_that_only_vllm_has_runs_takes_weights_and_dies_with_the_front(tmp_path):
     torch.manual_seed(0)
     config = transformers.GPTNeoXConfig(
         vocab_size=512,
@@ -204,12 +259,16 @@ def test_a_model_that_only_vllm_has_runs_and_dies_with_the_front(tmp_path):
         intermediate_size=64,
         initializer_range=0.3,
     )
-    model = transformers.GPTNeoXForCausalLM(config).eval()
-    model.save_pretrained(tmp_path)
-    expected = model.generate(torch.tensor([[5, 6, 7]]), do_sample=False, max_new_tokens=8)[0, 3:].tolist()
-    with subprocess.Popen([sys.executable, "-c", FRONT, tmp_path, SMOL], stdout=subprocess.PIPE) as front:
+    old, new, expected = tmp_path / "old", tmp_path / "new", []
+    for folder in (old, new):
+        model = transformers.GPTNeoXForCausalLM(config).eval()
+        model.save_pretrained(folder)
+        expected += model.generate(torch.tensor([[5, 6, 7]]), do_sample=False, max_new_tokens=8)[
+            :, 3:
+        ].tolist()
+    with subprocess.Popen([sys.executable, "-c", FRONT, old, SMOL, new], stdout=subprocess.PIPE) as front:
         try:
-            assert json.loads(front.stdout.readline()) == expected
+            assert [json.loads(front.stdout.readline()) for _ in expected] == expected
             children = psutil.Process(front.pid).children(recursive=True)
             assert any("EngineCor" in child.name() for child in children)
         finally:

@@ -1,19 +1,23 @@
 """Both Omni thinkers on a real vLLM, and the talkers behind them, against the native runner in fp32."""
 
 import itertools
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pytest
+import torch
 from msgspec.structs import replace
 
 import stages
 import tiny_qwen2_5_omni
 import tiny_qwen3_omni
+import trained
 from omni_cases import CASES, OTHER_IMAGE, request
 from omni_core import Deployment, InvalidRequestError, StageOptions
+from omni_core.native_keeper import NativeKeeper
 from omni_core.outputs import Finished, Text
-from omni_core.stage import Job, Sent
+from omni_core.stage import Job, Sent, StageContext
 from omni_models import qwen2_5_omni, qwen3_omni
 from parity import TOLERANCE, error
 
@@ -58,7 +62,8 @@ class Rig:
         # Prompts take several chunks, and the cache holds only a few long replies.
         small = {"max_num_batched_tokens": 48, "kv_cache_memory_bytes": CONTEXT * token_bytes}
         self.shim = stages.start(thinker, engine="vllm", max_model_len=CONTEXT, **small)
-        self.numbers = itertools.count()
+        self.numbers, self.folder = itertools.count(), Path(folder)
+        self.keeper = NativeKeeper(StageContext("thinker", self.native._options, self.native._device))
 
     def think(self, stage, names, credit=1000, **sampling):
         """Adds the requests, and gives each one's job with the talker's leg."""
@@ -191,3 +196,42 @@ def test_min_p_is_refused_beside_a_talker(rig):
     stages.drive(rig.shim)
     (refusal,) = stages.notices(job, InvalidRequestError)
     assert refusal.param == "min_p"
+
+
+@torch.inference_mode()
+def test_new_weights_give_the_native_runners_result(rig, tmp_path):
+    family = "qwen3_omni" if "qwen3" in type(rig.processor).__module__ else "qwen2_5_omni"
+    new = trained.train(rig.folder, tmp_path / "new")
+    tensors, (before,) = trained.in_memory(family, new), rig.compare(["image"])
+    for stage, keeper in ((rig.shim, rig.shim.keeper), (rig.native, rig.keeper)):
+        stage.reset_cache()
+        keeper.begin()
+        names = sorted(tensors, key=lambda name: name[::-1])  # Scatters each fused layer over the buckets.
+        for start in range(0, len(names), 150):
+            bucket = {name: tensors[name] for name in names[start : start + 150]}
+            assert keeper.check(bucket, ["thinker"]) == set(bucket)
+            keeper.write(bucket, ["thinker"])
+        assert not keeper.settle()
+    assert rig.compare(["image"])[0].tokens != before.tokens
+    for stage, keeper in ((rig.shim, rig.shim.keeper), (rig.native, rig.keeper)):
+        stage.reset_cache()
+        assert keeper.check_folder(str(rig.folder), ["thinker"])
+        keeper.write_folder(str(rig.folder), ["thinker"])
+        assert not keeper.settle()
+    assert_same(*rig.compare(["image"]), before)
+
+
+def test_a_request_goes_on_after_a_sleep(rig):
+    ((job, spoken),) = rig.think(rig.shim, ["mixed"], max_tokens=100)
+    while not stages.notices(job, Sent):
+        rig.shim.launch()
+        rig.shim.collect()
+    rig.shim.pause()
+    assert rig.shim.usage().slots == 1
+    rig.shim.reset_cache()
+    rig.shim.keeper.sleep(2)
+    rig.shim.keeper.wake(["weights", "kv_cache"])
+    assert not rig.shim.keeper.settle()
+    rig.shim.resume()
+    stages.drive(rig.shim)
+    assert_same(rig.answer(job, spoken), *rig.answers(rig.native, ["mixed"], max_tokens=100))

@@ -63,12 +63,15 @@ class Memory:
     def release(self, tag: Tag, keep: bool = False) -> int:
         """Give a tag's memory back, and say how many bytes. `keep` has the host hold on to the contents."""
         if self.device.type != "cpu" and self.allocated and not self.sleep_mode:
-            raise InvalidRequestError(
-                f"Stage '{self.stage}' cannot give back its GPU memory. Start with enable_sleep_mode=True, "
-                "or --enable-sleep-mode.",
-                "enable_sleep_mode",
-            )
+            raise self.refusal()
         return sum(pages.release(keep or kind == "state") for kind, pages in self._tagged(tag))
+
+    def refusal(self) -> InvalidRequestError:
+        return InvalidRequestError(
+            f"Stage '{self.stage}' cannot give back its GPU memory. Start with enable_sleep_mode=True, "
+            "or --enable-sleep-mode.",
+            "enable_sleep_mode",
+        )
 
     def restore(self, tag: Tag) -> None:
         for _, pages in self._tagged(tag):

@@ -32,7 +32,7 @@ class _Ledger:
 
     @property
     def lost(self) -> set[str]:
-        if self.missing and not (self.part.is_dummy or self.part.shards.is_intact):
+        if self.missing and not self.part.can_read:
             return self.missing
         return self.missing & (self.sent | self.written)
 

@@ -42,6 +42,10 @@ class Part:
         self.is_dummy = is_dummy
         """Whether `shards` only say which names there are, and the values are random."""
 
+    @property
+    def can_read(self) -> bool:
+        return self.is_dummy or self.shards.is_intact
+
     def put(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
         for name, tensor in tensors:
             self.views[name].copy_(tensor)

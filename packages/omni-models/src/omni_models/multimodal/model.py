@@ -1,5 +1,7 @@
 """The thinker: Qwen2.5's dense decoder or Qwen3's sparse one, with three rotary axes and rows of media."""
 
+from pathlib import Path
+
 import msgspec
 import torch
 from torch import nn
@@ -73,12 +75,10 @@ class Thinker(AutoregressiveModel):
         return draw(self.lm_head(hidden), 0)[:, None]
 
 
+def thinker_checkpoint(folder: Path) -> Checkpoint:
+    section = "thinker_config", "text_config"
+    return Checkpoint(folder, "thinker.", ("audio_tower.", "visual."), section=section, schema=MoeConfig)
+
+
 def load_thinker(config: Config, state_layer: int | None, context: StageContext) -> Thinker:
-    checkpoint = Checkpoint(
-        config.folder,
-        "thinker.",
-        ("audio_tower.", "visual."),
-        section=("thinker_config", "text_config"),
-        schema=MoeConfig,
-    )
-    return load_model(lambda: Thinker(config, state_layer), checkpoint, context)
+    return load_model(lambda: Thinker(config, state_layer), thinker_checkpoint(config.folder), context)

@@ -12,6 +12,7 @@ from omni_models.text.config import Config, ModelConfig
 
 SECONDS_PER_TOKEN = 0.3
 """About how long a token takes to say."""
+TIED_HEAD = {"lm_head.weight": "model.embed_tokens.weight"}
 
 
 class Backbone(decoder.Decoder):
@@ -47,7 +48,7 @@ class LanguageModel(AutoregressiveModel):
 def load_language_model(config: Config, context: StageContext) -> LanguageModel:
     model = config.model
     assert isinstance(model, ModelConfig)
-    tied = {"lm_head.weight": "model.embed_tokens.weight"} if model.tie_word_embeddings else {}
+    tied = TIED_HEAD if model.tie_word_embeddings else {}
     # Some checkpoints store a tied head a second time.
     checkpoint = Checkpoint(config.folder, unused=tuple(tied), tied=tied, schema=ModelConfig)
     return load_model(lambda: LanguageModel(model), checkpoint, context)

@@ -25,15 +25,17 @@ def pack(positions: np.ndarray, to_come: int) -> np.ndarray:
 
 
 class Rotary(nn.Module):
+    _frequencies: torch.Tensor
+
     def __init__(self, rope: dict[str, Any], head: int, interleaved: bool, token_axis: int) -> None:
         super().__init__()
         self._head, self._token_axis = head, token_axis
         device = torch.get_default_device()
         with torch.device("cpu"):
             axes = "interleaved" if interleaved else "blocks"
-            self._frequencies = rotary_frequencies(
-                rope["rope_theta"], head // 2, axes, rope["mrope_section"]
-            ).to(device)
+            frequencies = rotary_frequencies(rope["rope_theta"], head // 2, axes, rope["mrope_section"])
+        # As a buffer, so that vLLM keeps it through a level 2 sleep.
+        self.register_buffer("_frequencies", frequencies.to(device), persistent=False)
 
     def forward(
         self, positions: torch.Tensor, query: torch.Tensor, key: torch.Tensor

@@ -8,7 +8,7 @@ import asyncio
 import os
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,11 @@ from omni_core.runners.autoregressive.model import Shape
 from omni_core.runners.autoregressive.script import Script
 from omni_core.runners.autoregressive.sequence import Sequence
 from omni_core.stage import Job, StageContext, Usage
+from omni_core.weights import Checkpoint
+from omni_models.multimodal.model import thinker_checkpoint
+from omni_models.text.model import TIED_HEAD
 from omni_models.vllm_shim import Thinker, memory
+from omni_models.vllm_shim.keeper import VllmKeeper
 from omni_models.vllm_shim.prompt import engine_input
 from omni_models.vllm_shim.settings import engine_arguments, sampling_parameters
 from omni_models.vllm_shim.states import StateFile
@@ -55,6 +59,7 @@ class VllmRunner:
         self._tasks: set[asyncio.Task[None]] = set()
         self._steps = self._cache_hits = 0
         self._silence = self._looked = 0.0
+        self._is_paused = False
         # It runs only inside this stage's methods, so nothing here needs a lock.
         self._loop = asyncio.new_event_loop()
 
@@ -76,6 +81,7 @@ class VllmRunner:
         )
         length = self._arguments.max_model_len or min(model.max_model_len, self._shape.default_max_model_len)
         self._need = memory.need(self._context, self._thinker, model, length, self._arguments.max_num_seqs)
+        self.keeper = VllmKeeper(self._context, _checkpoint(self._thinker, model), self._in_workers)
         return self._need
 
     def start(self, grant: Grant) -> None:
@@ -133,14 +139,25 @@ class VllmRunner:
             raise RuntimeError("vLLM's engine has died. Its log is on standard error.")
         # A longer gap means that this process was stopped or busy, which is not vLLM's fault.
         before, self._looked = self._looked, time.monotonic()
-        self._silence = self._silence + min(self._looked - before, 1) if self._tasks else 0
+        is_working = bool(self._tasks) and not self._is_paused
+        self._silence = self._silence + min(self._looked - before, 1) if is_working else 0
         if self._silence > (limit := self._context.step_timeout):
             raise TimeoutError(f"vLLM made no progress for step_timeout={limit:g} s.")
-        return bool(self._tasks)
+        return is_working
+
+    def pause(self) -> None:
+        self._wait(self._engine.pause_generation(mode="keep", clear_cache=False))
+        self._is_paused = True
+
+    def resume(self) -> None:
+        self._wait(self._engine.resume_generation())
+        self._is_paused = False
 
     def reset_cache(self) -> None:
-        reset = self._engine.reset_prefix_cache()
-        self._loop.run_until_complete(asyncio.wait_for(reset, self._context.step_timeout))
+        # This form of it also preempts the running requests.
+        self._wait(self._engine.pause_generation(mode="keep", clear_cache=True))
+        if not self._is_paused:
+            self.resume()
 
     def usage(self) -> Usage:
         return Usage(len(self._requests), len(self._tasks), steps=self._steps, cache_hits=self._cache_hits)
@@ -149,6 +166,12 @@ class VllmRunner:
         """For a stage that is driven directly. A worker's children end with it."""
         self._engine.shutdown()
         self._turn()
+
+    def _wait(self, call: Awaitable[Any]) -> Any:
+        return self._loop.run_until_complete(asyncio.wait_for(call, self._context.step_timeout))
+
+    def _in_workers(self, method: str, *arguments: Any) -> list[Any]:
+        return self._wait(self._engine.collective_rpc(method, args=arguments))
 
     def _turn(self) -> None:
         for _ in range(HOPS):
@@ -199,6 +222,13 @@ class VllmRunner:
 async def _start(arguments: Any) -> AsyncLLM:
     """Within the loop, so that the engine starts reading its socket, and its death is seen while idle."""
     return AsyncLLM.from_engine_args(arguments)
+
+
+def _checkpoint(thinker: Thinker, model: Any) -> Checkpoint:
+    if thinker.media_width:
+        return thinker_checkpoint(thinker.folder)
+    tied = TIED_HEAD if getattr(model.hf_config, "tie_word_embeddings", False) else {}
+    return Checkpoint(thinker.folder, unused=tuple(tied), tied=tied)
 
 
 def _logprobs(entries: dict[int, Any], token: int, count: int) -> Logprobs:

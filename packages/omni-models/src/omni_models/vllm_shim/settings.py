@@ -43,6 +43,8 @@ def engine_arguments(context: StageContext, thinker: Thinker) -> AsyncEngineArgs
         max_logprobs=MAX_LOGPROBS,
         disable_log_stats=True,
         use_tqdm_on_load=False,
+        enable_sleep_mode=context.sleep_mode and device.is_cuda,
+        worker_extension_cls="omni_models.vllm_shim.extension.Extension",
         **_devices(context),
         **_media(thinker),
         **_states(thinker),
