@@ -43,6 +43,7 @@ class CudaPages:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        assert not self._host, "the host's copy has room only for what was there at the first sleep"
         with torch.cuda.use_mem_pool(self.pool, self._device):
             return torch.empty(shape, dtype=dtype, device=self._device)
 

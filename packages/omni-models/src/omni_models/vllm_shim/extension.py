@@ -29,7 +29,7 @@ class Extension:
         return [name for name, _ in self.get_model().named_modules(remove_duplicate=False)]
 
     def omni_load(self: Any, places: list[tuple[str, str]]) -> None:
-        """Load tensors by name and safetensors file. Each of vLLM's layers must get all of its own or none."""
+        """Load tensors by name and safetensors file. A layer must get all of its own, or none."""
         logging.disable(logging.WARNING)  # It warns of every layer that gets none.
         try:
             with _repacking(self.get_model()) if self.device.type == "cpu" else contextlib.nullcontext():
