@@ -78,6 +78,8 @@ class Speech(msgspec.Struct, kw_only=True):
     language: str | None = None
     instructions: str | None = None
     ref_audio: Clip | None = None
+    ref_codes: np.ndarray | None = None
+    """`[frames, codebooks]`: speech that says `ref_text`, already encoded, in place of `ref_audio`."""
     ref_text: str | None = None
     x_vector_only_mode: bool | None = None
     speaker_embedding: list[float] | None = None

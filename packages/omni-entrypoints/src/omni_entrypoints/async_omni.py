@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 import time
 import uuid
 from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
@@ -27,9 +28,11 @@ from omni_entrypoints.call import Call
 from omni_entrypoints.intake import Intake
 from omni_entrypoints.lifecycle import Lifecycle
 from omni_entrypoints.media.loader import Loader
+from omni_entrypoints.observer import Observer
 from omni_entrypoints.options import DEFAULT_MODEL, FrontOptions, translate
 from omni_entrypoints.outputs import Collector, OmniRequestOutput, output_kind
 from omni_entrypoints.prompts import Prompt, Sampling, fill, outline, stage_sampling, typed
+from omni_entrypoints.voices import Voices
 
 __all__ = ["AsyncOmni"]
 
@@ -61,6 +64,8 @@ class AsyncOmni(Lifecycle):
         with progress.downloads(), progress.activity() as show:
             self._orchestrator = Orchestrator(os.fspath(model), deployment, show)
         self._pipeline = self._orchestrator.pipeline
+        self._voices = Voices(self._orchestrator, options.custom_voice_dir)
+        self._observer = Observer(self._orchestrator, options)
         made = [spec.output for spec in self._pipeline.numbered if spec.output]
         given = deployment.output_modalities
         self._default_modalities = wanted = None if given is None else list(given)
@@ -119,6 +124,7 @@ class AsyncOmni(Lifecycle):
     def shutdown(self, timeout: float | None = None) -> None:
         """End the workers, by force after `timeout` seconds. Requests in flight fail."""
         self._orchestrator.close(5.0 if timeout is None else timeout)
+        self._observer.close()
 
     def close(self) -> None:
         self.shutdown()
@@ -193,17 +199,17 @@ class AsyncOmni(Lifecycle):
     def _call(self, request_id: str = "") -> Iterator[Call]:
         """A request that can be aborted by its id, and that ends with the block."""
         self._orchestrator.require_awake()
-        call = Call(self._orchestrator, request_id or uuid.uuid4().hex, not self._options.async_chunk)
+        call = Call(self, request_id or uuid.uuid4().hex)
         if self._calls.setdefault(call.id, call) is not call:
             raise InvalidRequestError(f"A request with the id {call.id!r} is running already.", "request_id")
+        self._observer.began(call)
         try:
             yield call
         finally:
+            self._observer.ended(call, sys.exception())
             call.abort()
             if self._calls.get(call.id) is call:
                 del self._calls[call.id]
-            if call.complete and self._options.log_stats:
-                stats.write(call.record())
 
     @property
     def _tool_format(self) -> str | None:

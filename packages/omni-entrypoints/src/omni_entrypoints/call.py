@@ -3,16 +3,19 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
 from omni_core import InvalidRequestError
-from omni_core.orchestrator import Orchestrator, Stream
+from omni_core.orchestrator import Stream
 from omni_core.outputs import Audio, Finished, Output
 from omni_core.request import Plan, Request
 from omni_entrypoints import stats
+
+if TYPE_CHECKING:
+    from omni_entrypoints.async_omni import AsyncOmni
 
 
 class News(NamedTuple):
@@ -38,13 +41,13 @@ class Call:
 
     plan: Plan
 
-    def __init__(self, orchestrator: Orchestrator, request_id: str, whole_audio: bool) -> None:
+    def __init__(self, engine: "AsyncOmni", request_id: str) -> None:
         self.id = request_id
         self.finished: dict[str, Finished] = {}
         self.stream: Stream | None = None
         self.on_abort: Callable[[], None] | None = None
-        self._orchestrator = orchestrator
-        self._whole_audio = whole_audio
+        self._engine, self._orchestrator = engine, engine._orchestrator
+        self._whole_audio = not engine._options.async_chunk
         self._aborted = False
         self._others: list[Call] = []
         self._arrival = time.monotonic()
@@ -53,7 +56,7 @@ class Call:
         """For a front whose answers have room for neither several samples nor the logprobs of codes."""
         if any(sampling.n > 1 for sampling in request.sampling):
             raise InvalidRequestError("n must be 1: send the prompt once for each sample.", "n")
-        self.plan = await asyncio.to_thread(self._orchestrator.plan, request)
+        self.plan = await self._plan(request)
         if self.scored_talker:
             raise InvalidRequestError(
                 f"Only the Python API gives logprobs of stage '{self.scored_talker}'. Leave them out.",
@@ -71,8 +74,8 @@ class Call:
                 "n",
             )
         request = replace(request, sampling=[first, *(replace(sampling, n=1) for sampling in later)])
-        plan = await asyncio.to_thread(self._orchestrator.plan, request)
-        self._others = [Call(self._orchestrator, self.id, self._whole_audio) for _ in range(first.n - 1)]
+        plan = await self._plan(request)
+        self._others = [Call(self._engine, self.id) for _ in range(first.n - 1)]
         for index, sample in enumerate(self.samples):
             legs = [
                 replace(leg, sampling=leg.sampling and leg.sampling.for_sample(index)) for leg in plan.legs
@@ -96,6 +99,7 @@ class Call:
         last = self.plan.legs[-1].stage
         held: list[Audio] = []
         async for stage, chunk in self.stream:
+            self._engine._observer.saw(self, stage, chunk)
             if isinstance(chunk, Finished):
                 self.finished[stage] = chunk
                 if stage in heard and stage != last:
@@ -178,8 +182,15 @@ class Call:
         stages, totals = enumerate(self._orchestrator.pipeline.numbered), self.totals
         return {number: totals[spec.name] for number, spec in stages if spec.name in totals}
 
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self._arrival
+
     def record(self) -> stats.Record:
-        return stats.request_record(self.id, time.monotonic() - self._arrival, self.numbered)
+        return self._engine._observer.record(self)
+
+    async def _plan(self, request: Request) -> Plan:
+        return await asyncio.to_thread(self._orchestrator.plan, await self._engine._voices.resolve(request))
 
     async def _news(self, index: int) -> AsyncIterator[News]:
         if self.stream is not None:
@@ -189,5 +200,6 @@ class Call:
     def _submit(self, priority: int) -> None:
         if not self._aborted:
             self.stream = self._orchestrator.submit(self.plan, priority)
+            self._engine._observer.submitted(self, self.stream)
             if self._aborted:  # By another thread, which saw no stream yet.
                 self.stream.abort()

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from omni_core import ConfigError, Deployment, StageOptions
-from omni_core.deployment import THINKER_KEYS
+from omni_core.deployment import THINKER_KEYS, Count
 from omni_entrypoints.names import unknown
 
 T = TypeVar("T")
@@ -23,6 +23,9 @@ class FrontOptions(msgspec.Struct, kw_only=True, frozen=True):
     async_chunk: bool = True
     trust_remote_code: bool = False
     """A permission that Omni never needs: it runs no code from a checkpoint."""
+    custom_voice_dir: str | None = None
+    tts_batch_max_items: Count = 32
+    trace: str | None = None
 
 
 STAGE_KEYS = (*(key for key in StageOptions.__struct_fields__ if key != "replica_devices"), "devices")
@@ -66,8 +69,6 @@ REFUSED = {
     "model_stage": _FILES,
     "pipeline_parallel_size": _PARALLEL,
     "data_parallel_size": _PARALLEL,
-    "tts_batch_max_items": "There is no batch route: send requests at once, and they are batched.",
-    "custom_voice_dir": "Saved voices are not supported: send ref_audio with each request.",
     "default_sampling_params": "Pass sampling settings with each request.",
     "task_type": "The checkpoint decides the task: leave it out.",
     "chat_template": "The model's own template is used: apply yours, and send the text as a prompt.",

@@ -59,6 +59,9 @@ HELP = {
     "stall_timeout": "Seconds before a request that is not read is aborted.",
     "async_chunk": "Deliver audio as it is made, or only whole.",
     "trust_remote_code": "Changes nothing: Omni runs no code from a checkpoint.",
+    "custom_voice_dir": "The folder of saved voices.",
+    "tts_batch_max_items": "The most items in one request to the batch route.",
+    "trace": "A file to write a trace for Perfetto to.",
     "log_stats": "Log one line of JSON for each request.",
 }
 NOT_FLAGS = ("model",)
