@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -221,3 +222,29 @@ def test_a_process_that_leaves_its_connectors_open_ends_cleanly():
                 assert get(local, process.run(code, name=name, metadata=put(local, 7))) == 7
         process.popen.stdin.close()
         assert process.popen.wait(120) == 0
+
+
+@pytest.mark.parametrize("role", ["sender", "receiver"])
+def test_gloo_lets_go_of_a_transfer_whose_peer_dies_halfway(role):
+    def pairs():
+        return {thread for thread in threading.enumerate() if thread.name == "omni-connector-pair"}
+
+    size, before = 3 * 10**8, pairs()
+    with create_connector("nccl", timeout_seconds=3600) as local, ThreadPoolExecutor(1) as thread:
+        with Process() as victim:
+            victim.run("connector = create_connector('nccl')")
+            assert get(local, victim.run("put(get(metadata))", metadata=put(local, 1))) == 1
+            metadata = (
+                victim.run(f"put(np.ones({size}, 'u1'))")
+                if role == "sender"
+                else put(local, np.ones(size, "u1"))
+            )
+            receiver = psutil.Process(None if role == "sender" else victim.pid)
+            begun = receiver.memory_info().rss + size // 20
+            if role == "sender":
+                fetch = thread.submit(get, local, metadata)
+            else:
+                fetch = thread.submit(victim.start, "kept = get(metadata)", metadata=metadata)
+            eventually(lambda: receiver.memory_info().rss > begun)
+        assert isinstance(fetch.exception(120), PeerError | None)
+        eventually(lambda: pairs() <= before)

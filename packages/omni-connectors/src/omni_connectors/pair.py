@@ -42,6 +42,10 @@ def _end_threads() -> None:
         pair.close(deadline - time.monotonic())
 
 
+def _byte() -> torch.Tensor:
+    return torch.zeros(1, dtype=torch.uint8, device="cpu")
+
+
 class Pair:
     """torch's calls may wait for the other end, so they run on a thread that can be abandoned."""
 
@@ -96,9 +100,17 @@ class Pair:
         if name not in self._groups:
             self._groups[name] = self._new_gloo(dist.PrefixStore(name, self._store))
         stripes = content.split(max(_STRIPE_BYTES, -(-len(content) // _STRIPES)))
-        # gloo picks a device by the tag.
-        for work in [self._post(name, stripe, tag) for tag, stripe in enumerate(stripes)]:
+        # When a peer dies, gloo wakes the waits for messages that have not begun, but not for one that is
+        # half moved. So each end first waits for a byte that can only follow the content: the receiver for
+        # one behind each stripe, the sender for a receipt. The tag, modulo the stripes, picks the socket.
+        group, receipt = self._groups[name], 2 * _STRIPES
+        first = [] if self._rank else [group.recv([_byte()], 1, receipt)]
+        works = [self._post(name, stripe, tag) for tag, stripe in enumerate(stripes)]
+        trailers = [self._post(name, _byte(), _STRIPES + tag) for tag in range(len(stripes))]
+        for work in first + trailers + works:
             work.wait(self._timeout)
+        if self._rank:
+            group.send([_byte()], 0, receipt).wait(self._timeout)
 
     def _by_nccl(self, name: str, content: torch.Tensor) -> None:
         if name not in self._groups:
