@@ -1,7 +1,7 @@
 """A family from outside Omni, for testing the engine: one stage counts, the next turns counts into sound.
 
 Chunk n is all n, plus the mean of one of the three weights in each of its samples 1 to 3. They start at zero.
-The model is a folder whose config.json may name a stage to fail or hang while loading.
+The model is a folder whose config.json may name a stage to fail or hang while loading, or a chunk to lose.
 """
 
 import json
@@ -15,6 +15,7 @@ import msgspec
 import numpy as np
 from safetensors.numpy import save_file
 
+from omni_connectors.shm import SharedMemoryConnector
 from omni_core.errors import InvalidRequestError
 from omni_core.outputs import Audio
 from omni_core.pipeline import Pipeline, StageSpec
@@ -98,6 +99,18 @@ def _misbehave(fault):
     raise kinds[fault]("a sour note")
 
 
+def _lose_in_transit(number):
+    put = SharedMemoryConnector.put
+
+    def lossy(connector, source, target, key, chunks):
+        result = put(connector, source, target, key, chunks)
+        if any(chunk.values[0] == number for chunk in chunks):
+            connector.cleanup(key)
+        return result
+
+    SharedMemoryConnector.put = lossy
+
+
 class _Tripping:
     def __init__(self, keeper, path):
         self._keeper, self._path = keeper, path
@@ -164,6 +177,8 @@ def _build(folder, context):
             os._exit(3)
         if config.get("hangs") == context.name:
             time.sleep(600)
+        if "loses" in config:
+            _lose_in_transit(config["loses"])
         model = Counter() if context.name == "counter" else Singer()
         model.weights = load_model(
             lambda: torch.nn.ParameterDict({letter: torch.empty(WIDTH) for letter in own}),

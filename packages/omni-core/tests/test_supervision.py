@@ -161,3 +161,26 @@ def test_nothing_outlives_the_parent(tmp_path, sockets, how):
     while any(map(alive, workers)):
         assert time.monotonic() < deadline
         time.sleep(0.05)
+
+
+def test_the_next_start_sweeps_up_after_an_engine_that_was_killed_whole(tmp_path, sockets):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    left = []
+    for _ in range(3):
+        with subprocess.Popen(
+            [sys.executable, "-c", PARENT, tmp_path], stdout=subprocess.PIPE, env=environment
+        ) as parent:
+            try:
+                assert parent.stdout.readline() == b"streaming\n"
+                for pid in loaded_pids(tmp_path):  # First, or they would tidy up.
+                    os.kill(pid, signal.SIGSTOP)
+                parent.kill()
+                for pid in loaded_pids(tmp_path):
+                    os.kill(pid, signal.SIGKILL)
+            finally:
+                parent.kill()
+        (folder,) = sockets.glob("omni-*")
+        assert folder not in left and list(folder.iterdir())
+        left.append(folder)
+    with pytest.raises(StartupError):
+        Orchestrator(toy_family.install(tmp_path), Deployment(init_timeout=0.01))

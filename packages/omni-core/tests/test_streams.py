@@ -1,0 +1,199 @@
+"""The table of requests and its routes, against workers that are only dictionaries."""
+
+import asyncio
+import os
+import random
+from collections import Counter, defaultdict
+
+import numpy as np
+
+from omni_core import Deployment, EngineDeadError, StageError, UnavailableError, WorkerDiedError
+from omni_core.messages import Abort, Add, Failure, Report, decode
+from omni_core.orchestrator.placement import Seat
+from omni_core.orchestrator.routes import Routes
+from omni_core.orchestrator.streams import Gate, Streams
+from omni_core.outputs import Audio, Finished
+from omni_core.request import Leg, Plan
+
+SEEDS = int(os.environ.get("OMNI_TEST_SEEDS", 300))
+LAYOUTS = [["abc"], ["a", "b", "c"], ["ab", "c", "c"], ["a", "a", "b", "b", "c"]]
+"""The stages of each worker."""
+WAYS = ["a", "ab", "bc", "abc"]
+
+
+class World:
+    def __init__(self, rng):
+        self.rng, self.layout, self.room = rng, rng.choice(LAYOUTS), rng.choice([1, 3, 100])
+        self.routes = Routes([Seat(dict.fromkeys(stages, 0), "cpu", None) for stages in self.layout])
+        limits = Deployment(max_num_requests=self.room, stall_timeout=10, request_timeout=30)
+        self.table, self.gate = Streams(self, self.routes, dict.fromkeys("abc", 2), limits), Gate()
+        self.held = {}
+        """By worker that is up, and by id: the stages that have not finished."""
+        self.newest = defaultdict(lambda: -1)
+        self.streams, self.owners, self.endings = [], {}, {}
+        self.attempts, self.made, self.read = defaultdict(list), defaultdict(list), defaultdict(list)
+        self.begun = set()
+
+    def send(self, worker, message):
+        if isinstance(message, Add):
+            own = [leg for leg in message.legs if leg.worker == worker]
+            stream = self.owners[message.request] = self.streams[decode(own[0].input, int)]
+            assert message.request > self.newest[worker] and worker not in self.routes.barred
+            assert self.gate.held.isdisjoint(stream.stages) and not self.gate.unfit
+            assert all(leg.stage in self.layout[worker] for leg in own) and stream not in self.begun
+            self.newest[worker], self.held[worker][message.request] = message.request, {g.stage for g in own}
+            if message.request not in self.attempts[stream]:
+                self.attempts[stream].append(message.request)
+        elif isinstance(message, Abort):
+            self.held.get(worker, {}).pop(message.request, None)
+
+    def submit(self):
+        way, number = self.rng.choice(WAYS), len(self.streams)
+        plan = Plan(legs=[Leg(stage, number, output=stage == way[-1]) for stage in way])
+        # Held, since `send` must know the stream before it is dispatched.
+        self.table._gate = Gate(frozenset("abc"), closed=self.gate.closed)
+        try:
+            self.streams.append(self.table.submit(plan, self.rng.randrange(2), None))
+            assert not self.gate.closed
+        except UnavailableError:
+            assert self.gate.closed
+        self.table.set_gate(self.gate)
+
+    def work(self, may_fail=True):
+        legs = [(w, id, stage) for w, ids in self.held.items() for id in ids for stage in sorted(ids[id])]
+        if not legs:
+            return
+        worker, id, stage = self.rng.choice(legs)
+        stream, luck = self.owners[id], self.rng.random()
+        if may_fail and luck < 0.04:
+            item = Failure("StageError", "bad luck", None, in_transit=luck < 0.02)
+        elif stage == stream.stages[-1] and luck < 0.6:
+            item = Audio(np.array([id, len(self.made[id])]))
+        else:
+            item = Finished("stop", tokens_in=id)
+            if not stream.loss:  # Nothing that follows a loss counts.
+                self.held[worker][id].remove(stage)
+        if not stream.loss and not isinstance(item, Failure):
+            self.made[id].append(item)
+            if stage == stream.stages[-1]:
+                self.begun.add(stream)
+        self.table.deliver(Report([(id, stage, item)]))
+
+    def report_late(self):
+        ended = [id for id, stream in self.owners.items() if stream.ended or id != self.attempts[stream][-1]]
+        for id in self.rng.sample(ended, min(1, len(ended))):
+            self.table.deliver(Report([(id, "c", Audio(np.zeros(2))), (id, "a", Finished("stop"))]))
+
+    def abort(self):
+        for stream in self.rng.sample(self.streams, min(1, len(self.streams))):
+            stream.abort()
+
+    def kill(self):
+        worker = self.rng.randrange(len(self.layout))
+        victims = [self.owners[id] for id, stages in self.held.pop(worker, {}).items() if stages]
+        others = [s for s in self.streams if not s.ended and worker not in s.route.values()]
+        barred = bool(self.routes.barred or self.gate.unfit)
+        self.table.lose_worker(worker, "It died.")
+        for stream in victims:
+            if stream in self.begun:
+                assert type(stream.error) is WorkerDiedError
+            elif len(self.attempts[stream]) == 2:
+                assert "second death" in str(stream.error)
+            else:
+                assert barred or not stream.ended
+        assert barred or not any(stream.ended for stream in others)
+
+    def restart(self, worker=None):
+        worker = self.rng.randrange(len(self.layout)) if worker is None else worker
+        self.held.setdefault(worker, {})
+        self.table.open_worker(worker)
+
+    def bar(self):
+        self.table.bar_worker(self.rng.randrange(len(self.layout)), "It lacks weights.")
+
+    def change_gate(self):
+        stages = frozenset(self.rng.choice(["", "", "", "a", "c", "abc"]))
+        closed, unfit = (word * (self.rng.random() < 0.1) for word in ("Asleep.", "Unfit."))
+        self.gate = Gate(stages, self.rng.choice([stages, frozenset()]), closed, unfit)
+        self.table.set_gate(self.gate)
+
+    def abort_all(self):
+        self.table.abort_all("b")
+        assert all(s.ended or "b" not in (s.unfinished or s.stages) for s in self.streams)
+
+    def tick(self):
+        self.table.tick(1)
+
+    async def take(self, stream):
+        while stream.items:
+            self.read[stream].append((await anext(stream))[1])
+
+    def check(self):
+        self.table.tick(0)
+        load = Counter({worker: sum(map(len, ids.values())) for worker, ids in self.held.items()})
+        assert load == self.routes.load
+        ids = {worker: {id for id in held if held[id]} for worker, held in self.held.items()}
+        running = {self.owners[id] for id in set().union(*ids.values())}
+        retried = [stream for stream in running if len(self.attempts[stream]) == 2]
+        assert len(retried) <= 1 and len(running) <= self.room + len(retried)
+        for stream in retried:
+            assert ids.get(stream.suspect_of, set()) <= {stream.id}
+        waiting = [stream for stream in self.streams if not stream.ended and stream not in running]
+        if len(running) < self.room and not retried and not any(map(self.attempts.get, waiting)):
+            for stream in waiting:
+                up = "".join(self.layout[worker] for worker in self.held if worker not in self.routes.barred)
+                assert self.gate.held.intersection(stream.stages) or not set(stream.stages) <= set(up)
+        for stream in self.streams:
+            assert len(self.attempts[stream]) <= 2 and not (stream.ended and stream in running)
+            if stream.ended and not stream.aborted:
+                assert self.endings.setdefault(stream, stream.error) is stream.error
+
+
+async def play(seed):
+    world = World(rng := random.Random(seed))
+    moves = {world.submit: 12, world.work: 50, world.restart: 10, world.kill: 3, world.tick: 5}
+    moves |= {world.abort: 2, world.report_late: 3, world.change_gate: 2, world.bar: 1, world.abort_all: 0.3}
+    for move in rng.choices(list(moves), list(moves.values()), k=200):
+        move()
+        for stream in rng.sample(world.streams, min(1, len(world.streams))):
+            await world.take(stream)
+        world.check()
+
+    if seed % 10 == 0:
+        world.table.fail_all(EngineDeadError("It is closed."))
+    world.gate = Gate()
+    world.table.set_gate(world.gate)
+    for worker in range(len(world.layout)):
+        world.restart(worker)
+    while any(stages for ids in world.held.values() for stages in ids.values()):
+        world.work(may_fail=False)
+        if any(stream.loss and not stream.ended for stream in world.streams):
+            world.table.tick(3)
+    world.table.tick(3)
+    assert all(stream.ended for stream in world.streams) and not world.table._open()
+    assert not +world.routes.load and not world.table.busy("abc")
+
+    outcomes = Counter()
+    for stream in world.streams:
+        await world.take(stream)
+        # All that is read comes from the last attempt, in order, and a request that ends well gets it all.
+        made = world.made[world.attempts[stream][-1]] if world.attempts[stream] else []
+        read = world.read[stream]
+        assert list(map(id, read)) == list(map(id, made[: len(read)]))
+        if not stream.error and not stream.aborted:
+            assert len(read) == len(made)
+            assert sum(isinstance(item, Finished) for item in read) == len(stream.stages)
+        outcomes[type(stream.error), len(world.attempts[stream])] += 1
+    return outcomes
+
+
+def test_every_request_ends_once_whatever_happens():
+    outcomes = Counter()
+    for seed in range(SEEDS):
+        try:
+            outcomes += asyncio.run(play(seed))
+        except Exception as error:
+            error.add_note(f"Seed {seed}.")
+            raise
+    met = [(type(None), 1), (type(None), 2), (StageError, 2), (WorkerDiedError, 1), (UnavailableError, 0)]
+    assert all(outcomes[outcome] for outcome in met)
