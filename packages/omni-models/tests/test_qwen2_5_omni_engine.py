@@ -23,7 +23,7 @@ from omni_core.request import Speech
 from omni_core.stage import Job, Sent
 from omni_models.qwen2_5_omni import family
 from parity import TOLERANCE, assert_logprobs, error
-from qwen2_5_omni_reference import CODEBOOK, PAST_THE_TABLE, Answer, Reference
+from qwen2_5_omni_reference import CODEBOOK, Answer, Reference
 
 TOKENS, CODES = 8, 14
 """The talker outlasts the text, its end mark and some padding, and fills more than a block."""
@@ -127,9 +127,7 @@ def test_the_talkers_logprobs_are_the_references(engine, expected):
     theirs = expected("text")
     chunks = asyncio.run(chunks_of(engine, request(engine.pipeline, CASES["text"], talker={"logprobs": 0})))
     logprobs = np.concatenate([chunk.logprobs for _, chunk in chunks if isinstance(chunk, Audio)])
-    logits = theirs.logits[: len(theirs.codes)].copy()
-    logits[:, PAST_THE_TABLE] = -np.inf
-    assert_logprobs(logprobs, theirs.codes[:, None], logits)
+    assert_logprobs(logprobs, theirs.codes[:, None], theirs.logits[: len(theirs.codes)])
 
 
 def test_a_batch_in_one_worker_gives_the_same(engine, expected):

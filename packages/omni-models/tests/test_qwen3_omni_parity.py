@@ -44,7 +44,6 @@ UNUSUAL = {
 TOKENS, FRAMES = 7, 10
 """The speech outlasts the text, and the vocoder's window."""
 END = 2150
-DRAWABLE = [*range(2048), END]
 
 
 class Answer(NamedTuple):
@@ -89,7 +88,7 @@ class Reference:
         return Answer(
             ids[0, inputs["input_ids"].shape[1] :].tolist(),
             Spoken(frames, self.decode(frames)),
-            torch.stack(first).numpy()[:FRAMES, DRAWABLE],
+            torch.stack(first).numpy()[:FRAMES],
             torch.stack(rest).numpy().reshape(len(frames), 15, -1),
         )
 
@@ -148,11 +147,10 @@ class Direct:
         first = np.array(
             [step[0] for step in logits[: stages.notices(jobs["talker"], Finished)[0].tokens_out]]
         )
-        assert np.isneginf(np.delete(first, DRAWABLE, axis=1)).all()
         return Answer(
             [id for text in stages.notices(jobs["thinker"], Text) for id in text.token_ids],
             spoken,
-            first[:, DRAWABLE],
+            first,
             np.array([step[1:] for step in logits[: len(spoken.codes)]]),
             np.concatenate([audio.logprobs for audio in stages.notices(jobs["code2wav"], Audio)]),
         )

@@ -110,12 +110,13 @@ def check(checkpoint, name):
     steps = frames + (not cut_off)
     first = np.array([step[0] for step in logits[:steps]])
     assert error(first[:, DRAWABLE], theirs["talker_logits"][:steps, DRAWABLE]) < TOLERANCE
-    assert np.isneginf(np.delete(first, DRAWABLE, axis=1)).all()
     assert error(np.array([step[1:] for step in logits[:frames]]), theirs["predictor_logits"]) < TOLERANCE
-    first = torch.from_numpy(theirs["talker_logits"][:steps, DRAWABLE])
+    first = torch.from_numpy(theirs["talker_logits"][:steps])
     logprobs = np.concatenate([chunk.logprobs for chunk in stages.notices(jobs["code2wav"], Audio)])
     assert_logprobs(logprobs, ours.codes, first[:frames], theirs["predictor_logits"])
-    stop_token = None if cut_off else (END, pytest.approx(first[-1].log_softmax(0)[-1].item(), abs=TOLERANCE))
+    stop_token = (
+        None if cut_off else (END, pytest.approx(first[-1].log_softmax(0)[END].item(), abs=TOLERANCE))
+    )
     assert stages.notices(jobs["talker"], Finished)[0].stop_token == stop_token
 
 

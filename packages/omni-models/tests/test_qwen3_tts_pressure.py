@@ -15,7 +15,7 @@ from omni_core.messages import FRONT, Add, Failure, Launch, WireLeg, encode
 from omni_core.orchestrator import Orchestrator
 from omni_core.outputs import Audio
 from omni_core.request import Request, Speech
-from omni_core.stage import OUTPUT_WINDOW
+from omni_core.stage import OUTPUT_WINDOW, Job, Sent
 from omni_core.worker.router import Router
 from omni_models.qwen3_tts import config, family
 
@@ -116,13 +116,13 @@ def test_s10_a_special_id_from_the_talker_never_reaches_the_vocoder(tmp_path, bo
 
 def test_s10_the_talker_cannot_sample_a_special_id(tmp_path):
     files = family.fetch(str(tiny_tts.write(tmp_path)), Deployment())
-    model = stages.start(family.pipeline(files, Deployment()).stages[0], load_format="dummy").model
-    allowed = []
-
-    def draw(logits, book):
-        allowed.append(logits[0].isfinite().nonzero()[:, 0].tolist())
-        return logits.argmax(-1)
-
-    with torch.inference_mode():
-        model.sample(torch.randn(1, tiny_tts.WIDTH), draw)
-    assert allowed == [[*range(2048), 2150]] + [list(range(2048))] * 15
+    pipeline = family.pipeline(files, Deployment())
+    stage = stages.start(pipeline.stages[0], load_format="dummy")
+    special = torch.arange(3072) >= 2048
+    stage.model.codec_head.register_forward_hook(lambda _, __, logits: logits + 1000 * special)
+    leg = pipeline.processor().plan(request("Text", 8), {"talker": 100}).legs[0]
+    leg.sampling.min_tokens = 3
+    job = Job(0, leg.input, leg.sampling, has_downstream=True)
+    stages.drive(stage, [job])
+    # The end token alone gets through, as soon as it may.
+    assert [sent.payload.codes.max() < 2048 for sent in stages.notices(job, Sent)] == [True] * 3

@@ -61,6 +61,6 @@ class FrameTalker(AutoregressiveModel):
         return self.model(x, layout, cache)
 
     def sample(self, hidden: torch.Tensor, draw: Draw) -> torch.Tensor:
-        first = draw(self.codec_head(hidden).masked_fill(self.banned, float("-inf")), 0)
+        first = draw(self.codec_head(hidden), 0)
         rest = self.code_predictor(hidden, self.model.codec_embedding(first), draw)
         return torch.stack([first, *rest], dim=1)

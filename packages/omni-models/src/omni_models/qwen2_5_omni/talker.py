@@ -54,7 +54,7 @@ class Talker(AutoregressiveModel):
         return self.model(self.thinker_to_talker_proj(x), layout, cache)
 
     def sample(self, hidden: torch.Tensor, draw: Draw) -> torch.Tensor:
-        return draw(self.codec_head(hidden).masked_fill(self.banned, float("-inf")), 0)[:, None]
+        return draw(self.codec_head(hidden), 0)[:, None]
 
 
 def load_talker(config: SpeechConfig, context: StageContext) -> Talker:

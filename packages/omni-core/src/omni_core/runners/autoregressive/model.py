@@ -47,6 +47,8 @@ class AutoregressiveModel(nn.Module, ABC):
     """The tensor methods are captured in CUDA graphs: static shapes, no reads by the host."""
 
     shape: Shape
+    banned: torch.Tensor | None
+    """If the model has it: `[vocab]`, true for the ids of the first codebook that are never drawn."""
 
     @abstractmethod
     def embed(self, ids: torch.Tensor) -> torch.Tensor:

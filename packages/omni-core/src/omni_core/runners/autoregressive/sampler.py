@@ -15,8 +15,8 @@ IN_PROMPT, ENDS, SAMPLED = 1, 2, 4
 
 
 class Sampler:
-    def __init__(self, device: Device, slots: int, shape: Shape) -> None:
-        self._device, self._vocab = device, shape.vocab
+    def __init__(self, device: Device, slots: int, shape: Shape, banned: torch.Tensor | None) -> None:
+        self._device, self._vocab, self._banned = device, shape.vocab, banned
         zeros = device.memory.zeros
         self._filters = zeros("state", (2, slots, 4), torch.float32)  # First codebook, then the others.
         self._penalties = zeros("state", (slots, 3), torch.float32).fill_(1)
@@ -112,4 +112,6 @@ class Sampler:
         penalized = torch.where(logits < 0, logits * repetition, logits / repetition)
         logits = torch.where((history & ~ENDS) != 0, penalized, logits)
         logits = logits - counts * frequency - (counts > 0) * presence
+        if self._banned is not None:
+            logits = logits.masked_fill(self._banned, float("-inf"))
         return logits.masked_fill(((history & ENDS) != 0) & too_soon[:, None], float("-inf"))
