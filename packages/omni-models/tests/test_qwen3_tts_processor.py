@@ -34,6 +34,9 @@ def tone(seconds=1.0, rate=24000, peak=0.5):
 
 
 CLONE = {"ref_audio": tone(), "ref_text": "La."}
+CODES = np.arange(13 * 16).reshape(13, 16)
+ENCODED = {"ref_codes": CODES, "ref_text": "La.", "speaker_embedding": EMBEDDING}
+GOING_ON = {"ref_codes": CODES, "ref_text": "La.", "instructions": "Deep."}
 
 
 @pytest.fixture(scope="module")
@@ -155,6 +158,14 @@ def test_S7_a_clone_that_lacks_something(plan, fields, param, says):
         ("custom", {"instructions": "a" * 501}, "instructions", "limit is 500"),
         ("custom", {"instructions": "\ud800"}, "instructions", "Unicode"),
         ("custom", CLONE, "ref_audio", "Base"),
+        ("custom", GOING_ON, "ref_codes", "Base"),
+        ("design", GOING_ON | {"ref_text": None}, "ref_text", "empty"),
+        ("design", GOING_ON | {"ref_codes": None}, "ref_text", "Base"),
+        ("base", CLONE | {"ref_codes": CODES}, "ref_codes", "in place of ref_audio"),
+        *(
+            ("base", ENCODED | {"ref_codes": codes}, "ref_codes", "16 integers from 0 to 2047")
+            for codes in (CODES[:0], CODES[0], CODES.T, CODES / 2, CODES - 1, CODES + 1841)
+        ),
         ("custom", {"ref_text": "La."}, "ref_text", "Base"),
         ("custom", {"speaker_embedding": EMBEDDING}, "speaker_embedding", "Base"),
         ("custom", {"x_vector_only_mode": True}, "x_vector_only_mode", "Base"),
@@ -235,6 +246,9 @@ def test_the_frame_limit(plan, fields, least, most):
             ("custom", {"voice": "eric", "instructions": "Softly."}),
             ("design", {"instructions": "Deep.", "language": "Korean"}),
             ("base", {"speaker_embedding": EMBEDDING}),
+            ("base", ENCODED),
+            ("base", ENCODED | {"x_vector_only_mode": True}),
+            ("design", GOING_ON),
             ("base", {"ref_audio": tone(1.01), "x_vector_only_mode": True}),
             ("base", {"ref_audio": tone(1.01, 44100), "ref_text": "La."}),
         ]
@@ -287,6 +301,24 @@ def test_a_clip_keeps_its_length_and_pitch(plan, seconds, rate):
     assert samples.dtype == np.float32
     assert len(samples) == pytest.approx(clip.seconds * 24000, abs=1)
     np.testing.assert_allclose(samples[500:23000], tone().samples[500:23000], atol=1e-3)
+
+
+@pytest.mark.parametrize("fields", [{}, {"x_vector_only_mode": False}, {"non_streaming_mode": True}])
+def test_an_encoded_clip_gives_the_clips_plan_without_the_encoder(plan, fields):
+    made, by_clip = plan("base", **ENCODED, **fields), plan("base", **CLONE, **fields)
+    voice, talker(made).input.voice = talker(made).input.voice, None
+    assert made == msgspec.structs.replace(by_clip, legs=by_clip.legs[1:])
+    assert voice.speaker.tolist() == EMBEDDING and np.array_equal(voice.codes, CODES)
+
+
+def test_a_designed_voice_goes_on_from_its_speech_with_no_embedding(plan, folders):
+    input = talker(plan("design", **GOING_ON)).input
+    rows, _ = lay_out(configs.read(folders["design"]), input, input.voice)
+    assert not rows.embeddings and np.array_equal(rows.ids[-13:, :16], CODES)
+    assert rows.ids[-15 - len(input.text) - len(input.transcript) : -15, 16].tolist() == [
+        *input.transcript,
+        *input.text,
+    ]
 
 
 def test_a_clips_digest_follows_its_sound(plan):

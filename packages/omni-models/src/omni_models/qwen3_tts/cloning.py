@@ -1,4 +1,4 @@
-"""Checks the voice that a request asks a Base checkpoint to clone, and prepares its clip."""
+"""Checks the voice that a request asks the talker to clone or go on from, and prepares its clip."""
 
 import hashlib
 import math
@@ -8,6 +8,7 @@ import soxr
 
 from omni_core.errors import InvalidRequestError
 from omni_core.request import Clip, Speech
+from omni_models.qwen3_tts.config import Config
 from omni_models.qwen3_tts.messages import EncoderInput, Voice
 
 SAMPLE_RATE = 24000
@@ -17,17 +18,24 @@ MAX_SAMPLE = 100
 MAX_EMBEDDING_VALUE = 1000
 
 
-def source(speech: Speech, width: int) -> Voice | EncoderInput:
-    """The voice itself, or what the encoder stage makes it from."""
+def source(speech: Speech, config: Config) -> Voice | EncoderInput | None:
+    """The voice itself, or what the encoder stage makes it from. None if the request clones nothing."""
+    codes = None if speech.ref_codes is None or speech.x_vector_only_mode else _codes(speech, config)
+    if config.model.tts_model_type != "base":
+        return None if codes is None else Voice(None, codes)
     if speech.speaker_embedding is not None:
         if speech.ref_audio is not None:
             raise InvalidRequestError("Give speaker_embedding or ref_audio, not both.", "speaker_embedding")
-        if speech.x_vector_only_mode is False:
+        if speech.x_vector_only_mode is False and codes is None:
             raise InvalidRequestError(
                 "speaker_embedding implies x_vector_only_mode. Leave that out, or give ref_audio instead.",
                 "x_vector_only_mode",
             )
-        return _given(speech.speaker_embedding, width)
+        return Voice(_embedding(speech.speaker_embedding, config.model.talker_config.hidden_size), codes)
+    if speech.ref_codes is not None:
+        raise InvalidRequestError(
+            "ref_codes goes with speaker_embedding, in place of ref_audio.", "ref_codes"
+        )
     if speech.ref_audio is None:
         raise InvalidRequestError(
             "A Base checkpoint has no voice of its own. Give ref_audio with ref_text, or speaker_embedding.",
@@ -41,17 +49,29 @@ def source(speech: Speech, width: int) -> Voice | EncoderInput:
     return EncoderInput(samples, hashlib.sha256(samples.data).digest(), not speech.x_vector_only_mode)
 
 
-def _given(embedding: list[float], width: int) -> Voice:
+def _codes(speech: Speech, config: Config) -> np.ndarray:
+    codes = np.asarray(speech.ref_codes)
+    books, size = config.model.talker_config.num_code_groups, config.codec.decoder_config.codebook_size
+    fits = codes.dtype.kind in "iu" and codes.shape[1:] == (books,) and len(codes)
+    if not (fits and codes.min() >= 0 and codes.max() < size):
+        raise InvalidRequestError(
+            f"ref_codes must be one or more frames of {books} integers from 0 to {size - 1}.", "ref_codes"
+        )
+    return codes.astype(np.int64, copy=False)
+
+
+def _embedding(embedding: list[float], width: int) -> np.ndarray:
     if len(embedding) != width:
         raise InvalidRequestError(
             f"speaker_embedding has {len(embedding)} values, and this model takes {width}.",
             "speaker_embedding",
         )
-    if not all(abs(value) <= MAX_EMBEDDING_VALUE for value in embedding):
+    values = np.array(embedding, np.float64)
+    if not np.abs(values).max() <= MAX_EMBEDDING_VALUE:
         raise InvalidRequestError(
             f"speaker_embedding must hold finite numbers within ±{MAX_EMBEDDING_VALUE}.", "speaker_embedding"
         )
-    return Voice(np.array(embedding, np.float32))
+    return values.astype(np.float32)
 
 
 def _resampled(clip: Clip) -> np.ndarray:

@@ -13,8 +13,8 @@ class EncoderInput(msgspec.Struct):
 
 
 class Voice(msgspec.Struct):
-    speaker: np.ndarray
-    """The x-vector: float32 `[talker width]`."""
+    speaker: np.ndarray | None
+    """The x-vector: float32 `[talker width]`. A designed voice has none."""
     codes: np.ndarray | None = None
     """The clip's frames `[R, codebooks]`, for in-context cloning."""
 

@@ -43,13 +43,16 @@ class SpeechProcessor:
         speech, sampling = _speech(request), request.sampling[0]
         self._check_task(speech)
         speaker = self._speaker(speech.voice)
-        source = cloning.source(speech, self._talker.hidden_size) if self._task == "Base" else None
+        source = cloning.source(speech, self._config)
+        codes = source.codes if isinstance(source, Voice) else None
         clip = source if isinstance(source, EncoderInput) else None
         samples_per_frame = self._config.codec.decoder_config.samples_per_frame
 
         transcript: list[int] = []
         reference_frames = math.ceil(len(clip.samples) / samples_per_frame) if clip else 0
-        if clip and clip.wants_codes:
+        if codes is not None:
+            reference_frames = len(codes)
+        if codes is not None or (clip and clip.wants_codes):
             _, transcript = self._tokenizer.spoken(_text(speech.ref_text or "", "ref_text", MAX_CHARACTERS))
         role, text = self._tokenizer.spoken(_text(speech.text, "input", MAX_CHARACTERS))
         whole_text = self._task != "Base" if speech.non_streaming_mode is None else speech.non_streaming_mode
@@ -92,9 +95,11 @@ class SpeechProcessor:
                 f"Leave it out, or load the checkpoint for your task, one of {', '.join(TASKS.values())}.",
                 "task_type",
             )
+        goes_on = self._task == "VoiceDesign" and speech.ref_codes is not None
         cloning_fields = {
             "ref_audio": speech.ref_audio is not None,
-            "ref_text": speech.ref_text,
+            "ref_codes": speech.ref_codes is not None and not goes_on,
+            "ref_text": speech.ref_text and not goes_on,
             "speaker_embedding": speech.speaker_embedding is not None,
             "x_vector_only_mode": speech.x_vector_only_mode,
         }

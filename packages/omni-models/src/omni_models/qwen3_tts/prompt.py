@@ -16,9 +16,10 @@ Row = tuple[int, Sequence[int]]
 
 
 def prompt_length(input: TalkerInput, reference_frames: int) -> int:
-    """The rows `lay_out` will make. `reference_frames` is that of the clip, if one is to be encoded."""
+    """The rows `lay_out` will make. `reference_frames` is that of the clip, encoded or not."""
     tags = 3 + (input.language_id is not None)
-    speaker = input.speaker_id is not None or input.voice is not None or reference_frames > 0
+    embedded = input.voice.speaker is not None if input.voice else reference_frames > 0
+    speaker = input.speaker_id is not None or embedded
     sound = 1 + (reference_frames if input.transcript else 0)
     text = 0 if input.streaming_text else len(input.transcript) + len(input.text) + 1
     return len(input.instruction) + len(input.role) + tags + speaker + 1 + text + sound
@@ -40,7 +41,7 @@ def lay_out(config: Config, input: TalkerInput, voice: Voice | None) -> tuple[Ro
     rows: list[Row] = [(id_, ()) for id_ in input.instruction + input.role]
     rows += [(pad, [tag]) for tag in tags]
     embeddings = {}
-    if voice is not None:
+    if voice is not None and voice.speaker is not None:
         embeddings[len(rows)] = voice.speaker
         rows.append((pad, ()))
     elif input.speaker_id is not None:
