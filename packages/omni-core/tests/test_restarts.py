@@ -84,6 +84,19 @@ async def test_the_request_that_kills_a_worker_twice_fails_alone(start, process,
     assert await weights(engine) == FIRST and restarts(engine)[1] == 2
 
 
+@in_loop
+async def test_a_worker_that_every_request_kills_is_given_up_however_many_there_are(start):
+    engine = start(max_restarts=1)
+    engine.pause()
+    killers = [engine.submit(plan(1, fail_at=0, fault="exit")) for _ in range(50)]
+    engine.resume()
+    endings = await asyncio.gather(*map(heard, killers), return_exceptions=True)
+    assert [type(error) for error in endings] == [StageError] * 3 + [WorkerDiedError] * 47
+    with pytest.raises(EngineDeadError, match="max_restarts=1"):
+        await heard(engine.submit(plan(1, fail_at=0, fault="exit")))
+    assert restarts(engine) == [0, 4]
+
+
 @pytest.mark.parametrize("connector", ["shm", "zmq"])
 @in_loop
 async def test_a_chunk_that_is_lost_with_its_sender_is_no_fault_of_the_request(start, monkeypatch, connector):

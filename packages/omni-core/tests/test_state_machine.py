@@ -57,8 +57,10 @@ class Machine:
         assert len(ends) == len(set(ends))
         if isinstance(error, StageError):
             assert "second death" in str(error) or (fault and "sour note" in str(error)), error
+        elif isinstance(error, WorkerDiedError):
+            assert chunks or ends or "too often" in str(error)
         elif error:
-            assert type(error) is UnavailableError or (type(error) is WorkerDiedError and (chunks or ends))
+            assert type(error) is UnavailableError
         elif not stream.aborted:
             assert (len(chunks), sorted(ends)) == (count, ["counter", "singer"])
         ending = type(error).__name__ if error else "aborted" if stream.aborted else "whole"

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import threading
 from bisect import bisect_left, insort
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from operator import attrgetter
@@ -31,6 +31,8 @@ from omni_core.stage import UNBOUNDED
 RANK = attrgetter("rank")
 DOUBT_SECONDS = 2
 """How long after a chunk was lost the news of its sender's death may come."""
+MAX_STRIKES = 3
+"""After this many retries in a row have killed a worker, the fault may be its own, and no more are made."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class Streams:
         self._probe: Stream | None = None
         """The suspect that is running. It has the worker that died with it to itself."""
         self._proven: set[int] = set()
+        self._strikes: Counter[int] = Counter()
         self._ids, self._arrivals = itertools.count(), itertools.count()
         self._error: OmniError | None = None
         self._news: set[Stream] = set()
@@ -185,6 +188,8 @@ class Streams:
 
     def lose_worker(self, worker: int, cause: str) -> None:
         with self._changing():
+            has_served, has_suspect = self.trial(worker)
+            self._strikes[worker] = has_suspect * (1 if has_served else self._strikes[worker] + 1)
             self._routes.up.discard(worker)
             self._proven.discard(worker)
             for stream in list(self._running.values()):
@@ -198,6 +203,9 @@ class Streams:
                     self._withdraw(stream)
                     stream.suspect_of, stream.withheld, stream.loss = worker, [], None
                     self._suspects[stream] = None
+            if self._strikes[worker] >= MAX_STRIKES:
+                for stream in [stream for stream in self._suspects if stream.suspect_of == worker]:
+                    self._end(stream, WorkerDiedError(f"{cause} It has died too often to retry more."))
 
     def fail_all(self, error: OmniError) -> None:
         """End every request, now and from now on."""

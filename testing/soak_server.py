@@ -1,0 +1,70 @@
+"""`omni serve`, with a side door for the soak: no route tells what the stages hold.
+
+The first argument is a socket's descriptor. Each line on it is answered with the stages' usage, and the
+line "spoil" first damages the server in every way that the soak must notice.
+"""
+
+import asyncio
+import itertools
+import mmap
+import os
+import socket
+import subprocess
+import sys
+import threading
+
+import msgspec
+
+from omni_core import SamplingParams
+from omni_core.orchestrator import Orchestrator
+from omni_core.request import Request, Speech
+from omni_entrypoints import async_omni
+from omni_entrypoints.cli import main
+from omni_entrypoints.server import speech
+from tiny_tts import WIDTH
+
+KEPT = []
+
+
+def spoil(engine):
+    segment = os.memfd_create("spoiled")
+    os.ftruncate(segment, 4096)
+    child = subprocess.Popen([sys.executable, "-c", "import sys; sys.stdin.read()"], stdin=subprocess.PIPE)
+    KEPT.extend([mmap.mmap(segment, 0), child, b"x" * (64 << 20)])
+
+    async def abandon():
+        voice = Speech(text="Never read.", speaker_embedding=[0.0] * WIDTH, max_new_tokens=1000)
+        sampling = [SamplingParams(min_tokens=1000, max_tokens=1000), SamplingParams()]
+        KEPT.append(engine.submit(engine.plan(Request(sampling=sampling, speech=voice))))
+
+    asyncio.run(abandon())
+    numbers, to_request = itertools.count(), speech.to_request
+
+    async def spoiled(*arguments):
+        request, number = await to_request(*arguments), next(numbers)
+        if number < 3:
+            await asyncio.Event().wait()
+        if number < 10:
+            request.speech.text = "Other words."
+        return request
+
+    speech.to_request = spoiled
+
+
+class Watched(Orchestrator):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        threading.Thread(target=answer, args=[self], daemon=True).start()
+
+
+def answer(engine):
+    for line in door.makefile():
+        if line == "spoil\n":
+            spoil(engine)
+        door.sendall(msgspec.json.encode({"usage": engine.usage(), "pids": engine.pids}) + b"\n")
+
+
+if __name__ == "__main__":
+    door = socket.socket(fileno=int(sys.argv.pop(1)))
+    async_omni.Orchestrator = Watched
+    main()
