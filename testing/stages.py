@@ -99,8 +99,9 @@ class Chain:
         return [name for lost in self.settle().values() for name in lost]
 
     @torch.inference_mode()
-    def answer(self, request):
-        """Token ids, codes and samples. Each stage ends before the next begins."""
+    def answer(self, request, between=None):
+        """Token ids, codes and samples. Each stage ends before the next begins. `between` is called
+        after every second of its steps, with none in flight."""
         legs, before, said = self.processor.plan(request, self._lengths).legs, None, []
         for leg in legs:
             stage = self.stages[leg.stage]
@@ -111,6 +112,13 @@ class Chain:
                 for sent in notices(before, Sent):
                     stage.feed(0, sent.payload)
                 stage.end(0, notices(before, Finished)[0].reason)
+            while between and stage.deadline() is not None:
+                for _ in range(2):
+                    if stage.deadline() is not None:
+                        stage.launch()
+                    while stage.collect():
+                        time.sleep(0.0002)
+                between()
             drive(stage)
             for error in notices(job, Exception):
                 raise error

@@ -1,5 +1,7 @@
 """Sleep and new weights on a GPU, under graphs that are captured once."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -37,6 +39,7 @@ def test_gpu_graphs_outlast_sleeps_and_updates(tmp_path, monkeypatch, family):
     for level in (1, 2):
         cycle(chain, level)
         assert same(chain.answer(request), before)
+        assert same(chain.answer(request, partial(cycle, chain, level)), before)
         start = free()
         for _ in range(20):
             cycle(chain, level)

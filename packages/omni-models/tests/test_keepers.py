@@ -13,6 +13,7 @@ import published
 import trained
 from omni_core import Deployment, InvalidRequestError, OmniError, StageOptions
 from omni_core.checkpoint import Shards, first_change
+from parity import WRITTEN
 from stages import Chain
 from trained import same
 
@@ -63,6 +64,30 @@ def test_level_2_leaves_nan_until_it_is_settled(family):
         family.answer()
     assert not any(chain.settle().values())
     assert same(family.answer(), family.before)
+
+
+def test_a_request_that_is_kept_through_sleeps_is_unchanged(family):
+    chain, levels = family.chain, []
+
+    def nap():
+        levels.append(1 + len(levels) % 2)
+        chain.sleep(levels[-1])
+        chain.wake(BOTH)
+        chain.settle()
+
+    assert same(chain.answer(family.request, nap), family.before)
+    assert len(levels) >= len(chain.stages) + 2
+
+
+@pytest.mark.reference
+def test_all_that_qwen_tts_saves_is_taken_by_name(tmp_path):
+    new = trained.train(WRITTEN / "base", tmp_path / "new")
+    chain = trained.chain(WRITTEN / "base")
+    request = trained.request("qwen3_tts", chain.pipeline)
+    before = chain.answer(request)
+    assert not chain.update(trained.stored(new))
+    after = chain.answer(request)
+    assert same(after, trained.chain(new).answer(request)) and not same(after, before)
 
 
 def test_a_trainers_cycle_reads_only_what_was_not_sent(family, monkeypatch):
