@@ -248,3 +248,19 @@ def test_gloo_lets_go_of_a_transfer_whose_peer_dies_halfway(role):
             eventually(lambda: receiver.memory_info().rss > begun)
         assert isinstance(fetch.exception(120), PeerError | None)
         eventually(lambda: pairs() <= before)
+
+
+@every_transport
+@pytest.mark.parametrize("kind", ["array", "tensor"])
+def test_a_receiver_reuses_memory_only_once_nothing_refers_to_it(name, kind):
+    import torch
+
+    full = np.full if kind == "array" else torch.full
+    with create_connector(name) as local:
+        views = [
+            get(local, put(local, full((10**5,), 1)))[5:][:1],
+            memoryview(np.asarray(get(local, put(local, full((10**5,), 2))))),
+        ]
+        for number in range(3, 6):
+            assert (get(local, put(local, full((10**5,), number))) == number).all()
+        assert [int(view[0]) for view in views] == [1, 2]

@@ -3,8 +3,9 @@
 import contextlib
 import threading
 import time
+import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -27,7 +28,16 @@ _LOSSES = (
     | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 )
 _LOST = "it has closed or died, or the two ends' secrets differ"
+_SPARE_SECONDS = 2.0
 _decode_reply = msgspec.msgpack.Decoder(Reply).decode
+
+
+class _Spare(NamedTuple):
+    """The memory of the last payload."""
+
+    memory: Bytes
+    user: weakref.ref[Bytes]  # the base of every array and tensor in it
+    until: float
 
 
 class Link:
@@ -45,6 +55,7 @@ class Link:
         self._lock = threading.Lock()
         self._failure = ""
         self._deadline = 0.0
+        self._spare: _Spare | None = None
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.DEALER)
         self._socket.linger, self._socket.rcvhwm, self._socket.tcp_keepalive = 0, 4, 1
@@ -86,6 +97,8 @@ class Link:
     def gone(self) -> bool:
         if not self._failure and self._lock.acquire(blocking=False):
             try:
+                if self._spare and time.monotonic() > self._spare.until:
+                    self._spare = None
                 while not self._failure and (ready := dict(self._poller.poll(0))):
                     if self._monitor in ready or self._socket.recv():  # only pings come unasked
                         self._failure = _LOST
@@ -97,6 +110,7 @@ class Link:
         self._failure = self._failure or "this connector was closed"
         with self._lock:  # an exchange under way sees the failure within a poll
             self._context.destroy(0)
+            self._spare = None
             self.release(wait)
 
     def pull(self, address: Address) -> Bytes | None:
@@ -111,6 +125,15 @@ class Link:
 
     def release(self, wait: float) -> None:
         """Free what a transport holds."""
+
+    def allocate(self, size: int) -> Bytes:
+        """Fresh pages cost as much as the transfer, so a stream reuses those that its reader has dropped."""
+        spare = self._spare
+        fits = spare and spare.user() is None and size <= len(spare.memory) <= 2 * size
+        memory = spare.memory if spare and fits else np.empty(size, np.uint8)
+        content = np.frombuffer(memory.data, np.uint8, size)
+        self._spare = _Spare(memory, weakref.ref(content), time.monotonic() + _SPARE_SECONDS)
+        return content
 
     def ask(self, verb: str, address: Address, argument: Any = None) -> Any:
         with contextlib.suppress(zmq.Again):  # the handshake has failed, which the wait will report
@@ -164,7 +187,7 @@ class Link:
     def _stream(self, address: Address, size: int, *, of_cuda: bool) -> Bytes | None:
         if not self.ask("bytes", address, of_cuda):
             return None
-        content = np.empty(size, np.uint8)
+        content = self.allocate(size)
         for start in range(0, size, FRAME_BYTES):
             frame, wanted = self._receive(), min(FRAME_BYTES, size - start)
             if len(frame) != wanted:

@@ -9,8 +9,6 @@ import os
 import socket
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from omni_connectors import cuda
 from omni_connectors.codec import Bytes, import_torch
 from omni_connectors.connector import NetworkConnector
@@ -66,7 +64,7 @@ class _Link(Link):
     def pull(self, address: Address) -> Bytes | None:
         if not self.ask("send", address, "gloo"):
             return None
-        content = np.empty(address.size, np.uint8)
+        content = self.allocate(address.size)
         self._receive_by("gloo", address, import_torch().from_numpy(content))
         return content
 

@@ -98,11 +98,13 @@ class _Link(Link):
         self._landings: dict[Any, Any] = {}  # by device
 
     def pull(self, address: Address) -> Bytes | None:
+        if address.cuda and self.reaches(address.cuda):
+            cuda.empty(1, cuda.home())  # UCX finds the direct way to a GPU only from a thread with a context
         if (agent := self._meet(address, b"host")) is None:
             return None
         if "cpu" not in self._landings:
             self._landings["cpu"] = agent.register(np.empty(2 * _HOST_STEP, np.uint8))
-        content = np.empty(address.size, np.uint8)
+        content = self.allocate(address.size)
         self._read(agent, content, self._landings["cpu"], self._base + address.offset, 0)
         return content
 
