@@ -1,7 +1,8 @@
-"""Float samples to the bytes of one wav, pcm or mp3 file, all at once or chunk by chunk."""
+"""Float samples to the bytes of one audio file, all at once or chunk by chunk."""
 
 import struct
-from typing import ClassVar
+from types import SimpleNamespace
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -29,8 +30,14 @@ class Encoder:
     def finish(self) -> bytes:
         return b""
 
+    def head(self) -> bytes:
+        """After `finish`: what to write over the file's first bytes, so that they state its length."""
+        return b""
+
     def whole(self, samples: np.ndarray) -> bytes:
-        return self.encode(samples) + self.finish()
+        data = self.encode(samples) + self.finish()
+        head = self.head()
+        return head + data[len(head) :]
 
 
 class WavEncoder(Encoder):
@@ -39,17 +46,18 @@ class WavEncoder(Encoder):
     def __init__(self, rate: int) -> None:
         super().__init__(rate)
         self._unsent = self._header(UNKNOWN_SIZE)
+        self._count = 0
 
     def encode(self, samples: np.ndarray) -> bytes:
+        self._count += len(samples)
         return self.finish() + super().encode(samples)
 
     def finish(self) -> bytes:
         header, self._unsent = self._unsent, b""
         return header
 
-    def whole(self, samples: np.ndarray) -> bytes:
-        self._unsent = self._header(2 * len(samples))
-        return self.encode(samples)
+    def head(self) -> bytes:
+        return self._header(min(2 * self._count, UNKNOWN_SIZE))
 
     def _header(self, size: int) -> bytes:
         # Written here because the `wave` module cannot leave the size open.
@@ -58,32 +66,85 @@ class WavEncoder(Encoder):
         return riff + layout + struct.pack("<4sI", b"data", size)
 
 
-class Mp3Encoder(Encoder):
-    """Bare frames at a constant bit rate, which need no header to be played or measured."""
+class _Compressed(Encoder):
+    """FFmpeg's, writing as if to a pipe."""
 
-    media_type = "audio/mpeg"
     slow = True
+    codec: ClassVar[str]
+    container: ClassVar[str]
+    bits_per_sample: ClassVar[int] = 0
+    codec_options: ClassVar[dict[str, str]] = {}
+    container_options: ClassVar[dict[str, str]] = {}
 
     def __init__(self, rate: int) -> None:
         import av
 
         super().__init__(rate)
         self._frame = av.AudioFrame.from_ndarray
-        self._codec = av.CodecContext.create("libmp3lame", "w")
-        self._codec.sample_rate = rate
-        self._codec.layout = "mono"
-        self._codec.format = "s16p"
-        self._codec.bit_rate = 96_000
+        self._count = 0
+        self._opening = b""
+        self._unsent = bytearray()
+        pipe: Any = SimpleNamespace(write=self._unsent.extend)
+        # Without bitexact, Ogg draws a serial number, and the same sound would give other bytes.
+        options = {"flush_packets": "1", "fflags": "+bitexact", **self.container_options}
+        self._file = av.open(pipe, "w", self.container, container_options=options)
+        self._track: Any = self._file.add_stream(self.codec, rate, dict(self.codec_options), layout="mono")
+        self._track.bit_rate = self.bits_per_sample * rate
+        self._file.start_encoding()
 
     def encode(self, samples: np.ndarray) -> bytes:
         if not len(samples):
             return b""
-        frame = self._frame(_int16(samples)[None], format="s16p", layout="mono")
-        frame.sample_rate = self.rate
-        return b"".join(map(bytes, self._codec.encode(frame)))
+        frame = self._frame(_int16(samples)[None], format="s16", layout="mono")
+        frame.sample_rate, frame.pts = self.rate, self._count
+        self._count += len(samples)
+        self._file.mux(self._track.encode(frame))
+        return self._take()
 
     def finish(self) -> bytes:
-        return b"".join(map(bytes, self._codec.encode(None)))
+        self._file.mux(self._track.encode(None))
+        self._file.close()
+        return self._take()
+
+    def _take(self) -> bytes:
+        data = bytes(self._unsent)
+        self._unsent.clear()
+        self._opening = self._opening or data[:26]
+        return data
 
 
-ENCODERS: dict[str, type[Encoder]] = {"wav": WavEncoder, "pcm": Encoder, "mp3": Mp3Encoder}
+class Mp3Encoder(_Compressed):
+    """Bare frames at a constant bit rate, which need no header to be played or measured."""
+
+    media_type, codec, container, bits_per_sample = "audio/mpeg", "libmp3lame", "mp3", 4
+    container_options: ClassVar = {"id3v2_version": "0", "write_xing": "0"}
+
+
+class FlacEncoder(_Compressed):
+    media_type, codec, container = "audio/flac", "flac", "flac"
+    codec_options: ClassVar = {"frame_size": "576"}  # The default is longer than a first chunk.
+    container_options: ClassVar = {"metadata_header_padding": "0"}
+
+    def head(self) -> bytes:
+        # The count of samples is the 36 bits that end with the file's 26th byte.
+        return (int.from_bytes(self._opening) | self._count).to_bytes(26)
+
+
+class AacEncoder(_Compressed):
+    media_type, codec, container, bits_per_sample = "audio/aac", "aac", "adts", 3
+    codec_options: ClassVar = {"aac_coder": "fast"}
+
+
+class OpusEncoder(_Compressed):
+    media_type, codec, container, bits_per_sample = "audio/ogg", "libopus", "ogg", 2
+    container_options: ClassVar = {"page_duration": "20000"}  # The default would hold back a second.
+
+
+ENCODERS: dict[str, type[Encoder]] = {
+    "wav": WavEncoder,
+    "pcm": Encoder,
+    "mp3": Mp3Encoder,
+    "flac": FlacEncoder,
+    "aac": AacEncoder,
+    "opus": OpusEncoder,
+}
