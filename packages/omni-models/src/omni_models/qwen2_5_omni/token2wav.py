@@ -68,7 +68,14 @@ class Token2WavStage(VocoderStage[Utterance, Placed]):
     def load(self) -> Need:
         dit, device, zeros = self._dit, self._device, self._device.memory.zeros
         build = partial(Token2Wav, self._config.token2wav, self._config.voices, device.dtype)
-        checkpoint = Checkpoint(self._config.folder, "token2wav.", ("code2wav_dit_model.rotary_embed.",))
+        checkpoint = Checkpoint(
+            self._config.folder,
+            "token2wav.",
+            ("code2wav_dit_model.rotary_embed.",),
+            section=("token2wav_config",),
+            schema=Token2WavConfig,
+            fixed=(voices.FILE,),
+        )
         frames = self._capacity * dit.block_size
         with device.stream():
             self.model = load_model(build, checkpoint, self._context, torch.float32)
