@@ -8,7 +8,8 @@ from pathlib import Path
 import nox
 
 ROOT = Path(__file__).parent
-runpy.run_path(str(ROOT / "testing" / "nox_vllm.py"))
+for sessions in sorted(ROOT.glob("testing/nox_*.py")):
+    runpy.run_path(str(sessions))
 
 nox.options.default_venv_backend = "uv"
 nox.options.sessions = ["tests", "reference"]
