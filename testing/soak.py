@@ -60,6 +60,9 @@ def served(folder):
         try:
             yield server.wait_ready()
         finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for child in server.children if process.poll() is None else ():  # One may be stopped.
+                    child.kill()
             process.kill()
             process.wait(20)
 

@@ -33,8 +33,8 @@ def spoil(engine):
     KEPT.extend([mmap.mmap(segment, 0), child, b"x" * (64 << 20)])
 
     async def abandon():
-        voice = Speech(text="Never read.", speaker_embedding=[0.0] * WIDTH, max_new_tokens=1000)
-        sampling = [SamplingParams(min_tokens=1000, max_tokens=1000), SamplingParams()]
+        voice = Speech(text="Never read.", speaker_embedding=[0.0] * WIDTH, max_new_tokens=200)
+        sampling = [SamplingParams(min_tokens=200), SamplingParams()]
         KEPT.append(engine.submit(engine.plan(Request(sampling=sampling, speech=voice))))
 
     asyncio.run(abandon())

@@ -175,8 +175,8 @@ class Supervisor:
                 return self.streams.open_worker(worker.index)
             self.streams.bar_worker(
                 worker.index,
-                f"Stage {worker.seat} lacks {len(lost)} tensors, first {lost[0]}. They came from "
-                "update_weights, and a level 2 sleep or a restart dropped them: send them again.",
+                f"Stage {worker.seat} lacks {len(lost)} tensors, first {lost[0]}. A level 2 sleep or a "
+                "restart dropped them, and no unchanged folder holds them: send them again.",
             )
 
     def close(self, timeout: float) -> None:
