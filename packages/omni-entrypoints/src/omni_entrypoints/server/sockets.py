@@ -21,6 +21,8 @@ class Socket:
 
     def __init__(self, websocket: WebSocket, stall_timeout: float) -> None:
         self.query = websocket.query_params
+        self.openai: bool = websocket.scope.get("openai", False)
+        """Whether it came under `/openai/v1`."""
         self.close_code = 1000
         """What the socket is closed with when its handler returns."""
         self._websocket, self._stall_timeout = websocket, stall_timeout
@@ -61,7 +63,8 @@ class Session:
         except OmniError as error:
             return await error_response(error)(scope, receive, send)
         try:
-            await websocket.accept()
+            # A browser that offers subprotocols, as OpenAI's clients do, hangs up unless one is chosen.
+            await websocket.accept("realtime" if "realtime" in scope.get("subprotocols", ()) else None)
             await self._handler(socket)
             async with asyncio.timeout(self._stall_timeout):
                 await websocket.close(socket.close_code)

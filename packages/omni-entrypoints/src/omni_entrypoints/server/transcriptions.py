@@ -8,8 +8,9 @@ import msgspec
 
 from omni_core import InvalidRequestError
 from omni_core.outputs import Text
-from omni_core.request import Message, Part, Request, Transcription
+from omni_core.request import Clip, Message, Part, Request, Transcription
 from omni_entrypoints.async_omni import AsyncOmni
+from omni_entrypoints.call import Call
 from omni_entrypoints.media.loader import Item
 from omni_entrypoints.names import unknown
 from omni_entrypoints.prompts import stage_sampling
@@ -50,31 +51,41 @@ async def transcriptions(engine: AsyncOmni, settings: Settings, data: bytes, rep
             ("language", is_code, "must be an ISO 639 code, such as en"),
         ]
     )
-    asked = INSTRUCTION
-    asked += f' The language has the code "{language}".' if language else ""
-    asked += f" This context may help with spelling: {form.prompt}" if form.prompt else ""
     changes = {"temperature": form.temperature, "seed": form.seed, "max_tokens": form.max_completion_tokens}
-    request = Request(
-        sampling=stage_sampling(
-            {key: value for key, value in changes.items() if value is not None},
-            engine.default_sampling_params_list,
-        ),
-        messages=[Message("user", [Part("audio"), Part("text", asked)])],
-        transcription=Transcription(language=language, context=form.prompt),
-        modalities=["text"],
-    )
+    request = transcription(engine, [], language, form.prompt, **changes)
     with engine._call() as call:
         await engine._media.fill(request, [Item("audio", file, "file")], settings.access)
         await call.start(request)
         reply.stream = call.stream
-        text = "".join([chunk.text async for _, chunk in call if isinstance(chunk, Text)]).strip()
-        require_complete(call)
+        text = await transcribe(call)
     headers = {"x-omni-finish-reason": call.finished[call.plan.legs[-1].stage].reason}
     if form.response_format == "text":
         await reply.whole("text/plain; charset=utf-8", f"{text}\n".encode(), headers)
     else:
         usage = {"type": "duration", "seconds": math.ceil(request.audio[0].seconds)}
         await send_json(reply, {"text": text, "usage": usage}, headers)
+
+
+def transcription(
+    engine: AsyncOmni, clips: list[Clip], language: str | None, context: str | None, **sampling: float | None
+) -> Request:
+    asked = INSTRUCTION
+    asked += f' The language has the code "{language}".' if language else ""
+    asked += f" This context may help with spelling: {context}" if context else ""
+    changes = {"temperature": 0.0} | {key: value for key, value in sampling.items() if value is not None}
+    return Request(
+        sampling=stage_sampling(changes, engine.default_sampling_params_list),
+        messages=[Message("user", [Part("audio"), Part("text", asked)])],
+        audio=clips,
+        transcription=Transcription(language=language, context=context),
+        modalities=["text"],
+    )
+
+
+async def transcribe(call: Call) -> str:
+    text = "".join([chunk.text async for _, chunk in call if isinstance(chunk, Text)]).strip()
+    require_complete(call)
+    return text
 
 
 def _parse(data: bytes, content_type: bytes) -> tuple[bytes, Form]:

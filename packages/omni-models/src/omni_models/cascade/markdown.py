@@ -5,6 +5,7 @@ import re
 _RULES = [
     (re.compile(pattern, re.MULTILINE), replacement)
     for pattern, replacement in (
+        (r"(?s)<tool_call>.*?(?:</tool_call>|\Z)", ""),
         (r"^ *```\w*\s*$", ""),
         (r"^[ \t>]*(?:#{1,6}|[-*+•])[ \t]|^[ \t>]+", ""),
         (r"!?\[([^\[\]]*)\]\([^()\s]*\)", r"\1"),

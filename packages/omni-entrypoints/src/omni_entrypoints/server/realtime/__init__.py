@@ -1,9 +1,119 @@
-"""`WS /v1/realtime`."""
+"""`WS /v1/realtime`: one conversation, in the dialect that the client turns out to speak."""
 
+import asyncio
+import time
+from functools import partial
+from typing import Any
+
+import msgspec
 from starlette.routing import BaseRoute
 
+from omni_core import InvalidRequestError, OmniError
+from omni_entrypoints.server.body import read
+from omni_entrypoints.server.realtime.dialogue import Style
+from omni_entrypoints.server.realtime.line import Line, Refusal, reported
+from omni_entrypoints.server.realtime.openai_dialect import EVENTS, OpenAIDialect
+from omni_entrypoints.server.realtime.openai_response import emit
+from omni_entrypoints.server.realtime.vllm_dialect import APPEND, COMMIT, UPDATE, VllmDialect
 from omni_entrypoints.server.served import Served
+from omni_entrypoints.server.sockets import POLICY_VIOLATION, Socket
+
+IDLE_SECONDS = 900
+BACKLOG = 8
+"""Unsent events. Below this the client is still heard, so a slow link delays no interruption."""
+
+
+class Head(msgspec.Struct):
+    """What is read of an event before its dialect is known."""
+
+    type: str
+    event_id: str | None = None
+    session: Any = None
+    final: Any = None
 
 
 def routes(served: Served) -> list[BaseRoute]:
-    return []
+    return [served.socket("/v1/realtime", partial(_serve, served))]
+
+
+async def _serve(served: Served, socket: Socket) -> None:
+    async with asyncio.TaskGroup() as tasks:
+        await _Session(Line(served, socket, tasks), socket).run()
+
+
+class _Session:
+    def __init__(self, line: Line, socket: Socket) -> None:
+        self._line, self._socket = line, socket
+        self._openai, self._vllm = OpenAIDialect(line), VllmDialect(line)
+        # OpenAI's clients name the model in the address, and vLLM-Omni's in an event.
+        is_openai = socket.openai or "model" in socket.query
+        self._dialect: OpenAIDialect | VllmDialect = self._openai if is_openai else self._vllm
+        self._early = None if socket.openai else bytearray()
+        """The audio that has come while its rate is in doubt; None once the dialect is known."""
+
+    async def run(self) -> None:
+        line = self._line
+        try:
+            await self._check()
+        except OmniError as error:
+            return await self._end(error, POLICY_VIOLATION)
+        session = self._openai.session
+        emit(line, "session.created", id=session["id"], created=int(time.time()), session=session)
+        patience = max(IDLE_SECONDS, line.settings.socket_idle_timeout)
+        while True:
+            await line.flush(BACKLOG)
+            try:
+                data = await self._socket.receive(patience)
+            except TimeoutError:
+                message = f"Nothing was sent for {patience:g} s, so the session ends. Connect again."
+                return await self._end(Refusal("session_expired", message), 1000)
+            with reported(self._fail):
+                head = await read(data, Head)
+                with reported(partial(self._fail, event_id=head.event_id)):
+                    await self._handle(head, data)
+
+    async def _check(self) -> None:
+        query, dialogue = self._socket.query, self._openai.dialogue
+        for name in ("duplex", "intent", "call_id"):
+            if query.get(name, "").lower() not in ("", "0", "false"):
+                if name == "duplex" and not self._socket.openai:
+                    self._dialect = self._vllm
+                raise Refusal("unsupported", f"{name} is not supported. Leave it out of the address.", name)
+        self._openai.check_model(query.get("model"))
+        try:
+            await dialogue.check(Style(speaks=dialogue.speaks))
+        except InvalidRequestError as error:
+            message = f"This model cannot hold a conversation: serve an Omni model or the cascade. {error}"
+            raise Refusal("unsupported", message, "model") from None
+
+    async def _handle(self, head: Head, data: bytes) -> None:
+        if self._is_openais(head):
+            self._vllm.close()
+            early, self._dialect, self._early = self._early, self._openai, None
+            if early:
+                await self._openai.input_audio_buffer_append(bytes(early))
+        elif self._early is not None and head.type in (UPDATE, COMMIT):
+            self._dialect, self._early = self._vllm, None
+        if self._dialect is self._openai:
+            await self._openai.handle(head.type, data)
+        elif (audio := await self._vllm.handle(data)) and self._early is not None:
+            self._early += audio
+
+    def _is_openais(self, head: Head) -> bool:
+        if head.type == UPDATE:
+            return head.session is not None
+        if head.type == APPEND:
+            return self._dialect is self._openai
+        if head.type == COMMIT:
+            # A bare commit opens a turn in one dialect, and ends it in the other.
+            return head.final is None and (self._dialect is self._openai or bool(self._early))
+        return head.type in EVENTS
+
+    def _fail(self, error: OmniError, event_id: str | None = None) -> None:
+        self._dialect.fail(error, event_id)
+
+    async def _end(self, error: OmniError, code: int) -> None:
+        self._dialect.close()
+        self._fail(error)
+        self._socket.close_code = code
+        await self._line.close()

@@ -1,0 +1,185 @@
+"""A conversation with the model, free of any protocol."""
+
+import asyncio
+import math
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from omni_core import InvalidRequestError
+from omni_core.outputs import Audio
+from omni_core.request import Clip, Message, Plan, Request, ToolCall
+from omni_entrypoints.async_omni import AsyncOmni
+from omni_entrypoints.prompts import stage_sampling
+from omni_entrypoints.server.answer import Answer
+from omni_entrypoints.server.errors import require_complete
+from omni_entrypoints.server.realtime.history import History, Item, Sound, newer, to_messages
+from omni_entrypoints.server.realtime.microphone import RATE
+from omni_entrypoints.server.text_body import require_thinker, usage
+from omni_entrypoints.server.transcriptions import transcribe, transcription
+
+PROMPT_SHARE = 0.75
+"""Of the context. Earlier turns give way to keep the rest for the answer."""
+PIECES_A_SECOND = 2
+"""Clients limit a message's size, and the cascade speaks a whole sentence at once."""
+PROBE = Clip(np.sin(np.arange(RATE, dtype=np.float32)), RATE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Style:
+    """How to answer."""
+
+    speaks: bool
+    instructions: str = ""
+    voice: str | None = None
+    max_tokens: int | None = None
+    tools: Sequence[dict[str, Any]] = ()
+    max_calls: float = math.inf
+
+
+class Dialogue:
+    def __init__(self, engine: AsyncOmni, history: History) -> None:
+        self.engine, self.history = engine, history
+        stages = engine._pipeline.stages
+        self.speaks = any(stage.output == "audio" for stage in stages) and "audio" in (
+            engine._default_modalities or ["audio"]
+        )
+        self.reads_transcripts = any(stage.output == "text" and not stage.numbered for stage in stages)
+        """Whether a recogniser hears for the thinker. Each sound then goes to it once, and alone."""
+        self.language: str | None = None
+        self.spelling: str | None = None
+        self._listening = asyncio.Lock()
+
+    async def check(self, style: Style, language: str | None = None, spelling: str | None = None) -> None:
+        """Raises what a turn would, without running a stage."""
+        require_thinker(self.engine)
+        await self._plan(transcription(self.engine, [PROBE], language, spelling))
+        await self._plan(self._request(style, [Item("user", [Sound(PROBE, "Hello.")])]))
+
+    async def words(self, sound: Sound) -> str:
+        async with self._listening:
+            if sound.transcript is None:
+                request = transcription(self.engine, [sound.clip], self.language, self.spelling)
+                try:
+                    with self.engine._call() as call:
+                        await call.start(request)
+                        sound.transcript = await transcribe(call)
+                except InvalidRequestError:
+                    sound.transcript = ""  # It would fail again in every later turn.
+                    raise
+        return sound.transcript
+
+    async def fitted(self, style: Style, items: list[Item]) -> Request:
+        """The request for an answer to `items`. The turns that it has no room for leave the history."""
+        if self.reads_transcripts:
+            for sound in [sound for item in items for sound in item.sounds]:
+                await self.words(sound)
+        kept = items
+        while True:
+            request, fewer = self._request(style, kept), newer(kept)
+            try:
+                plan = await self._plan(request)
+            except InvalidRequestError:
+                if fewer is None:
+                    raise
+            else:
+                if fewer is None or len(plan.prompt_token_ids) <= PROMPT_SHARE * self._context(plan):
+                    self.history.drop([item for item in items if item not in kept])
+                    return request
+            kept = fewer
+
+    def _context(self, plan: Plan) -> int:
+        return min(filter(None, (self.engine._orchestrator.max_model_len[leg.stage] for leg in plan.legs)))
+
+    def _request(self, style: Style, items: Sequence[Item]) -> Request:
+        messages, clips = to_messages(items, self.reads_transcripts)
+        if items and items[-1].sounds and not (messages and messages[-1].role in ("user", "tool")):
+            raise InvalidRequestError("No speech was heard in the audio. Say it again.", "audio")
+        if style.instructions:
+            messages.insert(0, Message("system", style.instructions))
+        if not messages:
+            raise InvalidRequestError("There is nothing to answer. Commit audio, or add an item, first.")
+        changes = {} if style.max_tokens is None else {"max_tokens": style.max_tokens}
+        return Request(
+            sampling=stage_sampling(changes, self.engine.default_sampling_params_list),
+            messages=messages,
+            audio=clips,
+            tools=list(style.tools),
+            voice=style.voice if style.speaks else None,
+            modalities=["text", "audio"] if style.speaks else ["text"],
+        )
+
+    async def _plan(self, request: Request) -> Plan:
+        request = await self.engine._voices.resolve(request)
+        return await asyncio.to_thread(self.engine._orchestrator.plan, request)
+
+
+class Reply:
+    """An answer to the history as it stands now. With `kept`, its items join the history as they begin."""
+
+    def __init__(self, dialogue: Dialogue, style: Style, kept: bool = True) -> None:
+        self.items: list[Item] = []
+        self.message: Item | None = None
+        self.cut_short = False
+        """By a token limit."""
+        self.audio_tokens = 0
+        self._dialogue, self._style, self._kept = dialogue, style, kept
+        self._asked = dialogue.history.items.copy()
+        self._answer: Answer | None = None
+
+    async def pieces(self) -> AsyncGenerator[Item | str | np.ndarray, None]:
+        """Each item as it begins, and the text and samples of `message`. Closing it aborts every stage."""
+        engine, style = self._dialogue.engine, self._style
+        request, rate = await self._dialogue.fitted(style, self._asked), engine._pipeline.sample_rate
+        with engine._call() as call:
+            await call.start(request)
+            self.audio_tokens = call.plan.audio_tokens
+            answer = Answer(call, require_thinker(engine), style.max_calls if style.tools else 0, None)
+            self._answer = answer
+            async for piece in answer:
+                if not self.message and (isinstance(piece, Audio) or piece.content):
+                    seconds = 0.0 if style.speaks else None
+                    self.message = self._begin(Item("assistant", [""], status="in_progress", seconds=seconds))
+                    yield self.message
+                if message := self.message:
+                    if isinstance(piece, Audio):
+                        for start in range(0, len(piece.samples), step := rate // PIECES_A_SECOND):
+                            samples = piece.samples[start : start + step]
+                            message.seconds = (message.seconds or 0) + len(samples) / rate
+                            yield samples
+                    elif piece.content:
+                        message.parts = [message.text + piece.content]
+                        yield piece.content
+                for made in () if isinstance(piece, Audio) else piece.calls:
+                    called = ToolCall(**made["function"])
+                    yield self._begin(Item("assistant", [], call=called, call_id=made["id"]))
+            if answer.reason == "abort":
+                require_complete(call)
+        self.cut_short = answer.reason == "length"
+        if self.message:
+            self.message.status = "incomplete" if self.cut_short else "completed"
+            if not self.cut_short or answer.text_reason == "length":
+                self.message.spoken_whole()
+
+    def break_off(self) -> None:
+        """The text runs ahead of the speech, and what was never said does not count."""
+        if self.message and self.message.status == "in_progress":
+            self.message.status = "incomplete"
+            if self.message.seconds is not None:
+                self.message.cut(self.message.seconds)
+
+    @property
+    def usage(self) -> dict[str, int]:
+        return self._answer.usage if self._answer else usage(0, 0)
+
+    def _begin(self, item: Item) -> Item:
+        if self._kept:
+            # Not simply at the end: the user may have said more in the meantime.
+            history, earlier = self._dialogue.history, {*self._asked, *self.items}
+            history.add(
+                item, max((at for at, one in enumerate(history.items, 1) if one in earlier), default=0)
+            )
+        self.items.append(item)
+        return item

@@ -1,0 +1,150 @@
+"""What has been said in a session, within bounds, and the messages that the model reads of it."""
+
+import re
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from omni_core import InvalidRequestError
+from omni_core.request import Clip, Message, Part, ToolCall
+
+MAX_ITEMS = 1024
+MAX_BYTES = 32 << 20
+PACE = 15.0
+"""Letters a second, for speech whose whole length is not known."""
+_WIDE = "\u2e80-\ud7ff\uf900-\ufaff\uff00-\uffef"
+_WORD = re.compile(rf"\s*(?:([{_WIDE}])|[^\s{_WIDE}]+)")
+
+
+def new_id(kind: str) -> str:
+    return f"{kind}_{uuid.uuid4().hex[:24]}"
+
+
+@dataclass(eq=False)
+class Sound:
+    clip: Clip
+    transcript: str | None = None
+
+
+@dataclass(eq=False)
+class Item:
+    """A message; or a tool call, with `call`; or a tool's result."""
+
+    role: Literal["system", "user", "assistant", "tool"]
+    parts: list[str | Sound]
+    id: str = field(default_factory=lambda: new_id("item"))
+    status: str = "completed"
+    call: ToolCall | None = None
+    call_id: str | None = None
+    seconds: float | None = None
+    """Of the audio given out, if it is a spoken answer."""
+    pace: float = PACE
+
+    @property
+    def text(self) -> str:
+        return "\n".join(part for part in self.parts if isinstance(part, str))
+
+    @property
+    def sounds(self) -> list[Sound]:
+        return [part for part in self.parts if isinstance(part, Sound)]
+
+    @property
+    def size(self) -> int:
+        sound = sum(sound.clip.samples.nbytes for sound in self.sounds)
+        return sound + len(self.text) + (len(self.call.arguments) if self.call else 0)
+
+    def spoken_whole(self) -> None:
+        if self.seconds:
+            self.pace = sum(map(_letters, _WORD.finditer(self.text.rstrip()))) / self.seconds
+
+    def cut(self, seconds: float) -> None:
+        """Keep the words that were mostly said by then. No model tells when it says a word, so all letters
+        are taken to last equally long."""
+        text, left, end = self.text.rstrip(), seconds * self.pace, 0
+        for word in _WORD.finditer(text):
+            if left <= _letters(word) / 2:
+                break
+            left, end = left - _letters(word), word.end()
+        self.parts, self.seconds = [text[:end]], seconds
+
+
+def _letters(word: re.Match[str]) -> int:
+    """A Chinese, Japanese or Korean character is a syllable."""
+    return 3 if word[1] else len(word[0])
+
+
+class History:
+    def __init__(self, dropped: Callable[[Item], None] = lambda item: None) -> None:
+        self.items: list[Item] = []
+        self._dropped = dropped
+
+    def get(self, id: str) -> Item | None:
+        return next((item for item in self.items if item.id == id), None)
+
+    def before(self, item: Item) -> str | None:
+        place = self.items.index(item) if item in self.items else 0
+        return self.items[place - 1].id if place else None
+
+    def add(self, item: Item, place: int | None = None) -> None:
+        """The oldest turns make room."""
+        kept = self.items.copy()
+        kept.insert(len(kept) if place is None else place, item)
+        every = kept
+        while len(kept) > MAX_ITEMS or sum(one.size for one in kept) > MAX_BYTES:
+            if (fewer := newer(kept)) is None or item not in fewer:
+                raise InvalidRequestError(
+                    f"The conversation holds {MAX_ITEMS} items and {MAX_BYTES >> 20} MiB, and has no older "
+                    "turn to drop. Delete some items.",
+                    "item",
+                )
+            kept = fewer
+        self.items = every
+        self.drop([one for one in every if one not in kept])
+
+    def drop(self, items: Sequence[Item]) -> None:
+        for item in items:
+            if item in self.items:
+                self.items.remove(item)
+                self._dropped(item)
+
+
+def newer(items: Sequence[Item]) -> list[Item] | None:
+    """Without the older half of the turns, but with every system message; None if one turn is all there is.
+
+    Any drop changes the prompt's start and so loses the prefix cache. Halving makes that rare.
+    """
+    starts = [place for place, item in enumerate(items) if item.role == "user"] or [0]
+    cut = starts[len(starts) // 2]
+    kept = [item for place, item in enumerate(items) if place >= cut or item.role == "system"]
+    return kept if len(kept) < len(items) else None
+
+
+def to_messages(items: Sequence[Item], transcribed: bool) -> tuple[list[Message], list[Clip]]:
+    """With `transcribed`, a sound's words stand in its place."""
+    messages: list[Message] = []
+    clips = []
+    for item in items:
+        if item.call:
+            if not (messages and messages[-1].role == "assistant"):
+                messages.append(Message("assistant", ""))
+            messages[-1].tool_calls.append(item.call)
+        elif item.sounds and not transcribed:
+            clips += [_settled(sound.clip) for sound in item.sounds]
+            parts = [Part("text", part) if isinstance(part, str) else Part("audio") for part in item.parts]
+            messages.append(Message(item.role, parts))
+        else:
+            texts = (part if isinstance(part, str) else part.transcript for part in item.parts)
+            if (text := "\n".join(filter(None, texts))) or item.role == "tool":
+                messages.append(Message(item.role, text))
+    return messages, clips
+
+
+def _settled(clip: Clip) -> Clip:
+    """Qwen3-Omni pads each clip to the prompt's longest. One that lasts a second, in whole hundredths, and
+    ends in silence has the same features whatever follows it."""
+    hop = clip.rate // 100
+    length = max(len(clip.samples) // hop + 5, 100) * hop
+    return Clip(np.pad(clip.samples, (0, length - len(clip.samples))), clip.rate)

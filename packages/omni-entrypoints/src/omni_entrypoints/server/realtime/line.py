@@ -1,0 +1,60 @@
+"""What both dialects share of a connection: events that leave in order, and tasks that end with it."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from omni_core import InvalidRequestError, OmniError
+from omni_entrypoints.server.events import Json
+from omni_entrypoints.server.served import Served
+from omni_entrypoints.server.sockets import Socket
+
+log = logging.getLogger("omni")
+
+
+class Refusal(InvalidRequestError):
+    """With a code that clients look for."""
+
+    def __init__(self, code: str, message: str, param: str | None = None) -> None:
+        super().__init__(message, param)
+        self.code = code
+
+
+class Line:
+    """`post` never waits, so a change of state and its events are one step that no other task can split."""
+
+    def __init__(self, served: Served, socket: Socket, tasks: asyncio.TaskGroup) -> None:
+        self.engine, self.settings, self.tasks = served.engine, served.settings, tasks
+        self._socket = socket
+        self._unsent: asyncio.Queue[Json] = asyncio.Queue()
+        self._sender = tasks.create_task(self._send())
+
+    def post(self, event: Json) -> None:
+        self._unsent.put_nowait(event)
+
+    async def flush(self, allowed: int = 0) -> None:
+        """Whoever posts calls this before making more, so a client that does not read holds up the work."""
+        if self._unsent.qsize() >= allowed:
+            await self._unsent.join()  # Each send has a deadline.
+
+    async def close(self) -> None:
+        await self.flush()
+        self._sender.cancel()
+
+    async def _send(self) -> None:
+        while True:
+            await self._socket.send(await self._unsent.get())
+            self._unsent.task_done()
+
+
+@contextmanager
+def reported(report: Callable[[OmniError], None]) -> Iterator[None]:
+    """No failure ends a session."""
+    try:
+        yield
+    except OmniError as error:
+        report(error)
+    except Exception:
+        log.exception("A realtime session failed.")
+        report(OmniError("Internal error. The server's log has the cause."))

@@ -1,0 +1,149 @@
+"""The input buffer, and where in it a turn begins and ends."""
+
+import functools
+import os
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+
+import msgspec
+import numpy as np
+
+from omni_core import InvalidRequestError
+from omni_core.request import Clip
+
+RATE = 16000
+MS = RATE // 1000
+MAX_SECONDS = 240
+QUIET_SECONDS = 30
+"""What turn detection keeps while nobody speaks, for a client that commits by itself."""
+FRAME, OVERLAP = 512, 64
+"""Silero judges this many samples at a time, with the end of the frame before."""
+ONSET = 2 * FRAME
+"""Less than this is a click."""
+WIDTH = 4
+"""Bytes of a sample."""
+
+Milliseconds = Annotated[int, msgspec.Meta(ge=0, le=10_000)]
+
+
+class Detection(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
+    type: Literal["server_vad"] = "server_vad"
+    threshold: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.5
+    prefix_padding_ms: Milliseconds = 300
+    silence_duration_ms: Milliseconds = 500
+    create_response: bool = True
+    interrupt_response: bool = True
+
+
+class Edge(NamedTuple):
+    """A turn's start or, with its sound, its end."""
+
+    ms: int
+    clip: Clip | None = None
+
+
+@functools.cache
+def _model() -> Any:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    # Found, not imported: the package sets torch's thread count.
+    package = find_spec("silero_vad")
+    assert package and package.origin, "silero-vad is not installed"
+    path = Path(package.origin).with_name("data") / "silero_vad.onnx"
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+class Silero:
+    """The probability of speech in each `FRAME` of one stream."""
+
+    def __init__(self) -> None:
+        self._window = np.zeros((1, OVERLAP + FRAME), np.float32)
+        self._state = np.zeros((2, 1, 128), np.float32)
+
+    def __call__(self, frame: np.ndarray) -> float:
+        self._window = np.concatenate([self._window[:, -OVERLAP:], frame[None]], axis=1)
+        inputs = {"input": self._window, "state": self._state, "sr": np.array(RATE, np.int64)}
+        chance, self._state = _model().run(None, inputs)
+        return float(chance[0, 0])
+
+
+class Microphone:
+    """Positions count samples from the session's first. With `detection`, `add` blocks."""
+
+    def __init__(self, judge: Callable[[np.ndarray], float] | None = None) -> None:
+        self.detection: Detection | None = None
+        self._judge = judge or Silero()
+        # It grows at its end and shrinks at its start at a cost that does not depend on its length.
+        self._held = bytearray()
+        self._start = self._end = self._judged = 0
+        self._speaking = False
+        self._against = 0
+        """For how long the frames have contradicted `_speaking`."""
+
+    @property
+    def seconds(self) -> float:
+        return (self._end - self._start) / RATE
+
+    def require_room(self, seconds: float) -> None:
+        """Turn detection makes room by itself."""
+        if seconds + (0 if self.detection else self.seconds) > MAX_SECONDS:
+            raise InvalidRequestError(
+                f"The input buffer takes {MAX_SECONDS} s, and this audio was not added. Commit or clear the "
+                "buffer, or send less at once.",
+                "audio",
+            )
+
+    def add(self, samples: np.ndarray) -> list[Edge]:
+        self._held += samples.tobytes()
+        self._end += len(samples)
+        if self.detection is None:
+            self._judged, self._speaking, self._against = self._end, False, 0
+            return []
+        edges = []
+        while self._judged + FRAME <= self._end:
+            self._judged += FRAME
+            chance = self._judge(self._between(self._judged - FRAME, self._judged))
+            if edge := self._follow(chance, self.detection):
+                edges.append(edge)
+        return edges
+
+    def take(self) -> Clip:
+        """All that is held. A turn that has begun ends without an edge."""
+        self._judged, self._speaking, self._against = self._end, False, 0
+        return self._cut()
+
+    def _follow(self, chance: float, rules: Detection) -> Edge | None:
+        # A lower bar for going on than for beginning, so that a soft syllable is no pause.
+        is_speech = chance >= rules.threshold * (0.7 if self._speaking else 1)
+        self._against = 0 if is_speech == self._speaking else self._against + FRAME
+        if self._speaking:
+            is_full = self._judged + FRAME - self._start > MAX_SECONDS * RATE
+            if is_full or self._against >= max(rules.silence_duration_ms * MS, 1):
+                self._speaking, self._against = False, 0
+                return Edge(self._judged // MS, self._cut())
+        elif self._against >= ONSET:
+            self._speaking, self._against = True, 0
+            self._forget(self._judged - ONSET - rules.prefix_padding_ms * MS)
+            return Edge(self._start // MS)
+        else:
+            self._forget(self._judged - QUIET_SECONDS * RATE)
+        return None
+
+    def _cut(self) -> Clip:
+        clip = Clip(self._between(self._start, self._judged), RATE)
+        self._forget(self._judged)
+        return clip
+
+    def _between(self, start: int, end: int) -> np.ndarray:
+        first, last = (WIDTH * (at - self._start) for at in (start, end))
+        return np.frombuffer(self._held[first:last], np.float32)
+
+    def _forget(self, before: int) -> None:
+        if before > self._start:
+            del self._held[: WIDTH * (before - self._start)]
+            self._start = before

@@ -1,0 +1,140 @@
+"""One reply, as OpenAI's `response.*` events."""
+
+from collections.abc import Callable
+from contextlib import aclosing
+
+import msgspec
+import numpy as np
+
+from omni_core import OmniError
+from omni_entrypoints.server.events import Json
+from omni_entrypoints.server.realtime.dialogue import Dialogue, Reply
+from omni_entrypoints.server.realtime.history import Item, new_id
+from omni_entrypoints.server.realtime.line import Line, reported
+from omni_entrypoints.server.realtime.openai_shapes import ResponseOptions, show_item
+
+
+def emit(line: Line, type: str, /, **fields: object) -> None:
+    line.post({"type": type, "event_id": new_id("event"), **fields})
+
+
+def describe(error: OmniError) -> Json:
+    return {"type": error.error_type, "code": getattr(error, "code", None), "message": str(error)}
+
+
+class Response:
+    """It starts at once. `ended` is called when it ends by itself, with the error if it failed."""
+
+    def __init__(
+        self,
+        line: Line,
+        dialogue: Dialogue,
+        options: ResponseOptions,
+        ended: Callable[[OmniError | None], None],
+    ) -> None:
+        self.id, self.active = new_id("resp"), True
+        self._line, self._history, self._options, self._ended = line, dialogue.history, options, ended
+        style = options.style
+        self._kept, self._speaks = options.conversation == "auto", style.speaks
+        self.reply = Reply(dialogue, style, self._kept)
+        self._writer = options.audio.output.format.writer(line.engine._pipeline.sample_rate)
+        emit(line, "response.created", response=self._shown("in_progress"))
+        self._task = line.tasks.create_task(self._run())
+
+    def cancel(self, reason: str) -> None:
+        """No delta follows, since nothing here waits."""
+        if self.active:
+            self._task.cancel()
+            self._end("cancelled", reason=reason)
+
+    async def _run(self) -> None:
+        errors: list[OmniError] = []
+        with reported(errors.append):
+            async with aclosing(self.reply.pieces()) as pieces:
+                async for piece in pieces:
+                    if isinstance(piece, Item):
+                        self._open(piece)
+                    elif isinstance(piece, str):
+                        kind = "audio_transcript" if self._speaks else "text"
+                        self._content(f"output_{kind}.delta", delta=piece)
+                    else:
+                        self._sound(piece)
+                    await self._line.flush()
+            self._sound(np.zeros(0, np.float32), last=True)
+        if errors:
+            self._end("failed", error=describe(errors[0]))
+        elif self.reply.cut_short:
+            self._end("incomplete", reason="max_output_tokens")
+        else:
+            self._end("completed")
+        self._ended(errors[0] if errors else None)
+
+    def _sound(self, samples: np.ndarray, last: bool = False) -> None:
+        if data := self._writer.write(samples, last):
+            self._content("output_audio.delta", delta=data)
+
+    def _open(self, item: Item) -> None:
+        empty: Json = {"arguments": ""} if item.call else {"content": []}
+        self._tell(item, "added", show_item(item) | {"status": "in_progress"} | empty)
+        if item.call:
+            call = {"item_id": item.id, "call_id": item.call_id}
+            self._emit(item, "function_call_arguments.delta", **call, delta=item.call.arguments)
+            self._emit(item, "function_call_arguments.done", **call, **msgspec.structs.asdict(item.call))
+            self._tell(item, "done", show_item(item))
+        else:
+            self._content("content_part.added", part=self._part(""))
+
+    def _end(self, status: str, **details: object) -> None:
+        self.active = False
+        self.reply.break_off()
+        if message := self.reply.message:
+            if self._speaks:
+                self._content("output_audio.done")
+                self._content("output_audio_transcript.done", transcript=message.text)
+            else:
+                self._content("output_text.done", text=message.text)
+            self._content("content_part.done", part=self._part(message.text))
+            self._tell(message, "done", show_item(message))
+        counts, heard = self.reply.usage, self.reply.audio_tokens
+        usage = {
+            "input_tokens": counts["prompt_tokens"],
+            "output_tokens": counts["completion_tokens"],
+            "total_tokens": counts["total_tokens"],
+            "input_token_details": {"text_tokens": counts["prompt_tokens"] - heard, "audio_tokens": heard},
+            "output_token_details": {"text_tokens": counts["completion_tokens"]},
+        }
+        why = {"status_details": {"type": status, **details}} if details else {}
+        emit(self._line, "response.done", response=self._shown(status) | {"usage": usage} | why)
+
+    def _tell(self, item: Item, verb: str, shown: Json) -> None:
+        self._emit(item, f"output_item.{verb}", item=shown)
+        if self._kept:
+            before = self._history.before(item)
+            emit(self._line, f"conversation.item.{verb}", previous_item_id=before, item=shown)
+
+    def _part(self, text: str) -> Json:
+        return {"type": "audio", "transcript": text} if self._speaks else {"type": "text", "text": text}
+
+    def _content(self, type: str, **fields: object) -> None:
+        message = self.reply.message
+        assert message
+        self._emit(message, type, item_id=message.id, content_index=0, **fields)
+
+    def _emit(self, item: Item, type: str, /, **fields: object) -> None:
+        index = self.reply.items.index(item)
+        emit(self._line, f"response.{type}", response_id=self.id, output_index=index, **fields)
+
+    def _shown(self, status: str) -> Json:
+        options = self._options
+        return {
+            "id": self.id,
+            "object": "realtime.response",
+            "status": status,
+            "status_details": None,
+            "output": [show_item(item) for item in self.reply.items],
+            "output_modalities": ["audio" if self._speaks else "text"],
+            "max_output_tokens": options.max_output_tokens,
+            "audio": {"output": {"format": options.audio.output.format, "voice": options.audio.output.name}},
+            "metadata": options.metadata,
+            "usage": None,
+        }

@@ -1,0 +1,88 @@
+"""vLLM-Omni's events: audio between two commits, then its answer."""
+
+import asyncio
+from contextlib import aclosing
+
+import msgspec
+import numpy as np
+
+from omni_core import OmniError
+from omni_entrypoints.server.body import read, served_name
+from omni_entrypoints.server.realtime.dialogue import Dialogue, Reply, Style
+from omni_entrypoints.server.realtime.formats import PCM, Reader, Writer
+from omni_entrypoints.server.realtime.history import History, Item, Sound
+from omni_entrypoints.server.realtime.line import Line, Refusal, reported
+from omni_entrypoints.server.realtime.microphone import RATE, Microphone
+
+APPEND, COMMIT, UPDATE = "input_audio_buffer.append", "input_audio_buffer.commit", "session.update"
+
+
+class Event(msgspec.Struct, forbid_unknown_fields=True):
+    type: str
+    event_id: str | None = None
+    model: str | None = None
+    audio: bytes = b""
+    final: bool = False
+
+
+class VllmDialect:
+    def __init__(self, line: Line) -> None:
+        self._dialogue = Dialogue(line.engine, History())
+        self._microphone = Microphone()
+        self._line = line
+        self._reader = Reader(PCM, RATE, RATE)
+        self._answering: asyncio.Task[None] | None = None
+
+    async def handle(self, data: bytes) -> bytes:
+        """Gives the audio that the event added."""
+        event = await read(data, Event)
+        if event.type == UPDATE:
+            try:
+                served_name(event.model, self._line.settings)
+            except OmniError as error:
+                raise Refusal("model_not_found", str(error)) from None
+        elif event.type == APPEND:
+            if not event.audio:
+                raise Refusal("invalid_audio", "audio is empty. Send base64 of 16-bit mono PCM at 16 kHz.")
+            self._microphone.require_room(len(event.audio) / self._reader.bytes_per_second)
+            self._microphone.add(self._reader.read(event.audio))
+            return event.audio
+        elif event.type != COMMIT:
+            message = f"Unknown event {event.type!r:.80}. The events are {UPDATE}, {APPEND} and {COMMIT}."
+            raise Refusal("unknown_event", message)
+        elif event.final:
+            self._microphone.add(self._reader.read(b"", last=True))
+            if not self._microphone.seconds:
+                raise Refusal("invalid_audio", "There is no audio to answer. Append some before the commit.")
+            if self._answering:
+                await asyncio.wait([self._answering])  # No deadline of its own: the engine ends every stream.
+            self._dialogue.history.add(Item("user", [Sound(self._microphone.take())]))
+            self._answering = self._line.tasks.create_task(self._answer())
+        return b""
+
+    def fail(self, error: OmniError, event_id: str | None = None) -> None:
+        general = "invalid_request" if error.status_code < 500 else "processing_error"
+        self._line.post({"type": "error", "error": str(error), "code": getattr(error, "code", general)})
+
+    def close(self) -> None:
+        if self._answering:
+            self._answering.cancel()
+
+    async def _answer(self) -> None:
+        line, rate = self._line, self._line.engine._pipeline.sample_rate
+        reply, writer = Reply(self._dialogue, Style(speaks=self._dialogue.speaks)), Writer(PCM, rate, rate)
+        with reported(self.fail):
+            async with aclosing(reply.pieces()) as pieces:
+                async for piece in pieces:
+                    if isinstance(piece, str):
+                        line.post({"type": "transcription.delta", "delta": piece})
+                    elif isinstance(piece, np.ndarray):
+                        sound = {"audio": writer.write(piece), "format": "pcm16", "sample_rate_hz": rate}
+                        line.post({"type": "response.output_audio.delta", **sound})
+                    await line.flush()
+            text = reply.message.text if reply.message else ""
+            line.post({"type": "transcription.done", "text": text, "usage": reply.usage})
+        # Also after an error: it is what clients wait for.
+        has_audio = bool(reply.message and reply.message.seconds)
+        line.post({"type": "response.output_audio.done", "has_audio": has_audio})
+        reply.break_off()

@@ -1,0 +1,330 @@
+"""A live conversation with the cascade's trained weights."""
+
+import base64
+
+import numpy as np
+import pytest
+import soxr
+from websockets.exceptions import ConnectionClosed
+
+from omni_entrypoints import Omni
+from omni_entrypoints.server import realtime
+from omni_entrypoints.server.realtime.formats import Reader, Writer
+from realtime_client import MANUAL, RATE, b64, connected, floats, of, plain, said, silence, sound, talking
+from serving import attached, until, wav_bytes
+
+PARTS = {
+    "thinker": {"model": "HuggingFaceTB/SmolLM2-135M-Instruct"},
+    "listener": {"model": "openai/whisper-tiny"},
+}
+FRANCE = "What is the capital of France?"
+STORY = {"instructions": "You tell long stories.", "max_output_tokens": 2000}
+BRIEF = {"output_modalities": ["text"], "max_output_tokens": 2}
+HEARD = "conversation.item.input_audio_transcription"
+STARTED, STOPPED = "input_audio_buffer.speech_started", "input_audio_buffer.speech_stopped"
+
+
+@pytest.fixture(scope="module")
+def omni():
+    with Omni(stage_overrides=PARTS, device="cpu") as omni:
+        yield omni
+
+
+@pytest.fixture(scope="module")
+def http(omni):
+    with attached(omni, "cascade") as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def question(http):
+    return http.post("/v1/audio/speech", json={"input": FRANCE, "response_format": "pcm"}).content
+
+
+@pytest.fixture
+def usage(omni):
+    return omni._engine._orchestrator.usage
+
+
+@pytest.fixture
+def prompts(omni, monkeypatch):
+    """The text of each prompt that reaches the thinker."""
+    orchestrator, texts = omni._engine._orchestrator, []
+    submit = orchestrator.submit
+
+    def watched(plan, *rest):
+        if plan.prompt_token_ids:
+            texts.append(orchestrator.processor.tokenizer.decode(plan.prompt_token_ids))
+        return submit(plan, *rest)
+
+    monkeypatch.setattr(orchestrator, "submit", watched)
+    return texts
+
+
+@pytest.fixture
+def endless(omni, monkeypatch):
+    """Once it is called, no answer ends by itself, however fast the machine."""
+    return lambda: monkeypatch.setattr(omni._engine._pipeline.numbered[0].sampling, "ignore_eos", True)
+
+
+def words(http, pcm, rate=RATE):
+    file = wav_bytes(np.frombuffer(pcm, "<i2")[:, None], rate)
+    return http.post("/v1/audio/transcriptions", files={"file": file}).json()["text"]
+
+
+def is_idle(usage):
+    return not any(stage.requests for stage in usage().values())
+
+
+def test_a_spoken_question_is_answered_aloud_and_speech_stops_an_answer(
+    http, question, usage, prompts, endless
+):
+    with talking(http, audio={"input": {"transcription": {"model": "whisper-1"}}}) as talk:
+        before = usage()
+        talk.append(silence(1) + question + silence(1))
+        events = talk.until("response.done")
+        order = list(dict.fromkeys(event["type"] for event in events))
+        assert order[:3] == [STARTED, STOPPED, "input_audio_buffer.committed"]
+        assert order.index("response.created") < order.index("response.output_audio.delta")
+        assert 600 <= events[0]["audio_start_ms"] <= 900
+        assert len({event["item_id"] for event in events[:3]}) == 1
+        assert of(events, f"{HEARD}.completed")[0]["transcript"] == FRANCE
+        assert events[-1]["response"]["status"] == "completed"
+        answer, asked = said(events), events[-1]["response"]["usage"]["input_tokens"]
+        assert events[-1]["response"]["output"][0]["content"][0]["transcript"] == answer
+        first = usage()
+
+        endless()
+        talk.write("Tell me a story about a dragon.")
+        talk.sdk.response.create(response=STORY)
+        story = talk.until("response.output_audio.delta")
+        talk.sdk.send(update(audio={"input": {"turn_detection": {"create_response": False}}}))
+        talk.append(question + silence(1))
+        story += talk.until(STARTED)
+        after = talk.until(f"{HEARD}.completed")
+        [done] = of(after, "response.done")
+        assert done["response"]["status_details"] == {"type": "cancelled", "reason": "turn_detected"}
+        until(lambda: is_idle(usage))
+        after += talk.settle()
+        assert not of(after, "response.output_audio.delta") and not said(after)
+        assert (
+            usage()["thinker"].steps - first["thinker"].steps
+            < done["response"]["usage"]["output_tokens"] + 50
+        )
+
+        # The client says how much it had played, and the model reads no more than that.
+        item = done["response"]["output"][0]
+        talk.sdk.conversation.item.truncate(item_id=item["id"], content_index=0, audio_end_ms=450)
+        kept = talk.retrieve(item["id"])["content"][0]["transcript"]
+        assert 1 <= len(kept.split()) <= 3 and said(story).startswith(kept) and kept != said(story)
+        second = usage()
+        talk.respond(**BRIEF)
+        assert f"assistant\n{kept}<|im_end|>" in prompts[-1] and answer in prompts[-1]
+        assert prompts[-1].count(FRANCE) == 2
+        assert usage()["thinker"].cache_hits - second["thinker"].cache_hits >= asked - 16
+        assert usage()["listener"].steps - before["listener"].steps == 2
+    assert "Paris" in answer and "Paris" in words(http, sound(events))
+
+
+def test_a_turn_that_may_not_interrupt_is_answered_afterwards(http, omni, question, prompts):
+    with talking(http, audio={"input": {"turn_detection": {"interrupt_response": False}}}, **BRIEF) as talk:
+        first = talk.write("Hello.")
+        omni.pause_generation(mode="keep", clear_cache=False)
+        try:
+            talk.sdk.response.create()
+            talk.append(question + silence(1))
+            talk.until("input_audio_buffer.committed")
+            talk.sdk.response.create()
+            assert talk.error()["code"] == "conversation_already_has_active_response"
+        finally:
+            omni.resume_generation()
+        events = talk.until("response.done")
+        assert events[-1]["response"]["status_details"]["reason"] == "max_output_tokens"
+        assert of(events, "conversation.item.added")[-1]["previous_item_id"] == first
+        talk.until("response.done")
+        assert prompts[-1].endswith(f"{FRANCE}<|im_end|>\n<|im_start|>assistant\n")
+
+
+def test_a_cancel_and_a_hang_up_stop_every_stage(http, usage, endless):
+    endless()
+    with talking(http) as talk:
+        talk.write("Tell me a long story about a dragon.")
+        talk.sdk.response.create(response=STORY)
+        talk.until("response.output_audio_transcript.delta")
+        talk.sdk.response.cancel()
+        response = talk.until("response.done")[-1]["response"]
+        assert response["status_details"]["reason"] == "client_cancelled"
+        assert response["output"][0]["status"] == "incomplete"
+        until(lambda: is_idle(usage))
+        before = usage()["thinker"].steps
+        talk.sdk.response.create(response=STORY)
+        talk.until("response.output_audio_transcript.delta")
+    until(lambda: is_idle(usage))
+    assert usage()["thinker"].steps - before < 100
+
+
+def test_a_telephone_call(http, question):
+    audio = {
+        "input": {"format": {"type": "audio/pcmu"}, "turn_detection": None},
+        "output": {"format": {"type": "audio/pcma"}, "voice": "alloy"},
+    }
+    with talking(http, audio=audio, max_output_tokens=8) as talk:
+        call = Writer("audio/pcmu", 8000, RATE).write(floats(question), last=True)
+        talk.append(b"\x01" * 4000)
+        talk.sdk.input_audio_buffer.clear()
+        id = talk.commit(call)
+        events = talk.respond()
+        [content] = talk.retrieve(id)["content"]
+    assert content["transcript"] == FRANCE and len(base64.b64decode(content["audio"])) == len(call)
+    assert not of(talk.seen, f"{HEARD}.completed")
+    heard = Reader("audio/pcma", 8000, 16000).read(sound(events), last=True)
+    assert "Paris" in words(http, Writer("audio/pcm", 16000, 16000).write(heard), 16000)
+
+
+def test_silence_fails_its_own_turn_alone(http):
+    with talking(http, audio={"input": {"turn_detection": None, "transcription": {}}}, **BRIEF) as talk:
+        talk.commit(silence(0.5))
+        assert "silent" in talk.until(f"{HEARD}.failed")[-1]["error"]["message"]
+        assert talk.respond()[-1]["response"]["status"] == "failed"
+        assert "No speech" in talk.error()["message"]
+        talk.write("Hello.")
+        assert said(talk.respond())
+
+
+def test_items_are_placed_deleted_and_kept_out(http, prompts):
+    with talking(http, instructions="Be kind.", **BRIEF) as talk:
+        one, _, gone = talk.write("One"), talk.write("Three"), talk.write("Gone")
+        talk.write("Two", "assistant", previous_item_id=one)
+        talk.write("Zero", previous_item_id="root")
+        talk.sdk.conversation.item.delete(item_id=gone)
+        aside = talk.respond(conversation="none", instructions="Be brief.", metadata={"a": "b"})
+        assert of(aside, "conversation.item.deleted") and not of(aside, "conversation.item.added")
+        assert aside[-1]["response"]["metadata"] == {"a": "b"}
+        talk.respond()
+    turns = [[turn.split("\n")[-1] for turn in prompt.split("<|im_end|>")[:-1]] for prompt in prompts]
+    assert turns == [[rule, "Zero", "One", "Two", "Three"] for rule in ("Be brief.", "Be kind.")]
+
+
+def update(**session):
+    return {"type": "session.update", "session": session}
+
+
+def create(**item):
+    return {"type": "conversation.item.create", "item": item}
+
+
+def truncate(id):
+    return {"type": "conversation.item.truncate", "item_id": id, "content_index": 0, "audio_end_ms": 1}
+
+
+TEXT = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "Hi"}]}
+BAD = [
+    ({"type": "output_audio_buffer.clear"}, "output_audio_buffer.clear"),
+    ({"type": "session.update"}, "session"),
+    (update(type="transcription"), "session.type"),
+    (update(instructions="Lost.", temperature=0.5), "session.temperature"),
+    (update(model="other"), "Unknown model"),
+    (update(tracing="auto"), "session.tracing"),
+    (update(truncation="disabled"), "session.truncation"),
+    (update(instructions="word " * 9000), "context"),
+    (update(max_output_tokens=0), "max_output_tokens"),
+    (update(output_modalities=[]), "output_modalities"),
+    (update(tool_choice="required"), "auto or none"),
+    (update(tools=[{"type": "function", "name": "f"}]), "no tool format"),
+    (update(tools=[{"type": "mcp", "server_label": "x"}]), "session.tools[0].type"),
+    (update(audio={"input": {"turn_detection": {"type": "semantic_vad"}}}), "Use server_vad"),
+    (update(audio={"input": {"turn_detection": {"threshold": 2}}}), "threshold"),
+    (update(audio={"input": {"turn_detection": {"idle_timeout_ms": 5000}}}), "idle_timeout_ms"),
+    (update(audio={"input": {"noise_reduction": {"type": "near_field"}}}), "noise_reduction"),
+    (update(audio={"input": {"format": {"type": "audio/pcm", "rate": 16000}}}), "24000"),
+    (update(audio={"input": {"transcription": {"prompt": "Names"}}}), "no prompt"),
+    (update(audio={"output": {"voice": "nobody"}}), "nobody"),
+    (update(audio={"output": {"speed": 1.5}}), "speed"),
+    ({"type": "input_audio_buffer.append", "audio": "%%%"}, "base64"),
+    ({"type": "input_audio_buffer.append", "audio": b64(silence(241))}, "240 s"),
+    ({"type": "input_audio_buffer.commit"}, "at least 0.1 s"),
+    ({"type": "input_audio_buffer.commit", "final": True}, "final"),
+    (create(**TEXT, id="mine"), "is taken"),
+    (create(**TEXT) | {"previous_item_id": "none"}, "no item"),
+    (create(**TEXT | {"content": [{"type": "input_image", "image_url": "x"}]}), "input_image"),
+    (create(**TEXT | {"content": [{"type": "input_audio"}]}), "item.content"),
+    (create(type="function_call", name="f", arguments="{}"), "no tool format"),
+    (create(type="function_call", name="f", arguments="["), "JSON object"),
+    ({"type": "conversation.item.delete", "item_id": "none"}, "no item"),
+    ({"type": "conversation.item.retrieve", "item_id": "none"}, "no item"),
+    (truncate("mine"), "spoken"),
+    ({"type": "response.cancel"}, "no such response"),
+    ({"type": "response.create", "response": {"input": []}}, "response.input"),
+]
+
+
+def test_a_bad_event_is_named_and_changes_nothing(http):
+    with talking(http) as talk:
+        session = talk.update(audio=MANUAL, tracing=None)
+        talk.sdk.send(create(**TEXT, id="mine"))
+        for number, (event, cause) in enumerate(BAD):
+            talk.sdk.send(event | {"event_id": f"e{number}"})
+            error = talk.error()
+            assert cause in error["message"] and error["event_id"] == f"e{number}", error
+            assert error["type"] == "invalid_request_error"
+        for data in ("", "{", "[]", '{"type": 1}', b"\xff\x00", '{"session": ' + "[" * 5000):
+            talk.raw.send(data)
+            assert talk.error()["type"] == "invalid_request_error"
+        assert talk.update(**session) == session
+        assert said(talk.respond(**BRIEF))
+    assert len({event["event_id"] for event in talk.seen}) == len(talk.seen)
+
+
+def test_vllm_omnis_dialect(http, question):
+    pcm = soxr.resample(np.frombuffer(question, "<i2"), RATE, 16000).tobytes()
+    with plain(http) as client:
+        created = client.next()
+        assert created["type"] == "session.created" and created["id"] and created["created"] > 0
+        for type, fields, code in [
+            ("session.update", {"model": "other"}, "model_not_found"),
+            ("nonsense", {}, "unknown_event"),
+            ("input_audio_buffer.commit", {"final": True}, "invalid_audio"),
+        ]:
+            client.send(type, **fields)
+            error = client.next()
+            assert error["code"] == code and isinstance(error["error"], str)
+        client.send("session.update", model="cascade")
+        client.send("input_audio_buffer.commit", final=False)
+        for start in range(0, len(pcm), 4095):
+            client.send("input_audio_buffer.append", audio=b64(pcm[start : start + 4095]))
+        client.send("input_audio_buffer.commit", final=True)
+        *events, done, end = client.until("response.output_audio.done")
+    assert done["text"] == "".join(event["delta"] for event in of(events, "transcription.delta"))
+    assert "Paris" in done["text"] and done["usage"]["completion_tokens"] > 0 and end["has_audio"]
+    pieces = of(events, "response.output_audio.delta")
+    assert {(piece["format"], piece["sample_rate_hz"]) for piece in pieces} == {("pcm16", RATE)}
+    assert "Paris" in words(http, b"".join(base64.b64decode(piece["audio"]) for piece in pieces))
+
+
+@pytest.mark.parametrize("path", ["/v1/realtime", "/v1/realtime?model=cascade", "/openai/v1/realtime"])
+def test_audio_before_any_update_is_openais_once_a_commit_ends_it(http, path):
+    with plain(http, path, subprotocols=["realtime"]) as client:
+        assert client.socket.subprotocol == "realtime"
+        client.send("input_audio_buffer.append", audio=b64(silence(0.75)))
+        client.send("input_audio_buffer.commit")
+        id = client.until("input_audio_buffer.committed")[-1]["item_id"]
+        client.send("conversation.item.retrieve", item_id=id)
+        item = client.until("conversation.item.retrieved")[-1]["item"]
+    assert item["content"][0]["audio"] == b64(silence(0.75))
+
+
+def closing(socket):
+    with pytest.raises(ConnectionClosed) as closed:
+        socket.recv(60)
+    return closed.value.rcvd.code
+
+
+def test_what_ends_a_session(http, monkeypatch, omni):
+    with plain(http, "/v1/realtime?duplex=1") as client:
+        assert client.next()["code"] == "unsupported" and closing(client.socket) == 1008
+    with connected(http, model="other") as talk:
+        assert "Unknown model" in talk.error()["message"] and closing(talk.raw) == 1008
+    assert realtime.IDLE_SECONDS >= 600
+    monkeypatch.setattr(realtime, "IDLE_SECONDS", 0.1)
+    with attached(omni, "cascade", socket_idle_timeout=0.1) as hasty, talking(hasty) as talk:
+        assert talk.error()["code"] == "session_expired" and closing(talk.raw) == 1000

@@ -1,0 +1,140 @@
+"""The realtime route's formats, input buffer and history, without an engine."""
+
+import random
+import subprocess
+import sys
+import tracemalloc
+
+import av
+import numpy as np
+import pytest
+
+from omni_core import InvalidRequestError
+from omni_core.request import Clip
+from omni_entrypoints.server.realtime import history, microphone
+from omni_entrypoints.server.realtime.formats import LAWS, PCM, Reader, Writer
+from omni_entrypoints.server.realtime.history import History, Item, Sound
+from omni_entrypoints.server.realtime.microphone import FRAME, RATE, Detection, Microphone
+from omni_models.cascade.markdown import spoken
+
+
+@pytest.mark.parametrize(("kind", "codec"), [("audio/pcmu", "pcm_mulaw"), ("audio/pcma", "pcm_alaw")])
+def test_g711_is_ffmpegs(kind, codec):
+    decoder = av.CodecContext.create(codec, "r")
+    decoder.sample_rate, decoder.layout = 8000, "mono"
+    [frame] = decoder.decode(av.Packet(bytes(range(256))))
+    levels = frame.to_ndarray()[0] / 32768
+    assert np.array_equal(LAWS[kind], levels)
+    samples = np.random.default_rng(0).uniform(-1.2, 1.2, 2000) ** 3
+    written = levels[list(Writer(kind, 8000, 8000).write(samples))]
+    assert np.array_equal(abs(written - samples), abs(levels - samples[:, None]).min(1))
+
+
+@pytest.mark.parametrize(("kind", "rate", "count"), [(PCM, 24000, 8000), ("audio/pcmu", 8000, 48000)])
+def test_input_may_be_cut_at_any_byte(kind, rate, count):
+    chance, reader = random.Random(0), Reader(kind, rate, RATE)
+    data = chance.randbytes(24000)
+    whole = reader.read(data, last=True)
+    cuts = sorted(chance.sample(range(len(data)), 40))
+    pieces = [reader.read(data[a:b]) for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
+    assert len(whole) == count
+    np.testing.assert_allclose(np.concatenate([*pieces, reader.read(b"", last=True)]), whole, atol=1e-5)
+
+
+def listening(**rules):
+    """Its samples are their own probabilities of speech."""
+    made = Microphone(lambda frame: frame[0])
+    made.detection = Detection(**rules)
+    return made
+
+
+def frames(*runs):
+    return np.concatenate([np.full(count * FRAME, chance, np.float32) for chance, count in runs])
+
+
+def test_a_turn_has_its_padding_and_its_silence():
+    rules = {"prefix_padding_ms": 96, "silence_duration_ms": 320}
+    # A click, speech with a short pause and a soft stretch, and the end.
+    stream = frames((0, 5), (1, 1), (0, 14), (0.6, 4), (0, 9), (0.4, 20), (0, 30))
+    start, end = listening(**rules).add(stream)
+    assert (start.ms, start.clip, end.ms) == (17 * 32, None, 63 * 32)
+    assert np.array_equal(end.clip.samples, stream[17 * FRAME : 63 * FRAME])
+    assert listening(threshold=0.7, **rules).add(stream) == []
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_turns_do_not_depend_on_how_the_sound_is_cut(seed):
+    chance = random.Random(seed)
+    rules = {"prefix_padding_ms": chance.randrange(600), "silence_duration_ms": chance.randrange(400)}
+    stream = frames(*((number % 2 + chance.random() / 10, chance.randint(1, 25)) for number in range(41)))
+    cuts, heard = sorted(chance.sample(range(len(stream)), 60)), listening(**rules)
+    edges = [edge for piece in np.split(stream, cuts) for edge in heard.add(piece)]
+    times = [edge.ms for edge in edges]
+    assert len(edges) > 4 and times == sorted(times) == [edge.ms for edge in listening(**rules).add(stream)]
+    for start, end in zip(edges[::2], edges[1::2], strict=False):
+        assert np.array_equal(end.clip.samples, stream[16 * start.ms : 16 * end.ms])
+
+
+def test_the_buffer_is_bounded():
+    heard = listening()
+    assert heard.add(frames((0, 2000))) == [] and heard.seconds == microphone.QUIET_SECONDS
+    _, end, _ = heard.add(frames((1, 8000)))
+    assert 239.9 < end.clip.seconds <= microphone.MAX_SECONDS
+    heard.detection = None
+    with pytest.raises(InvalidRequestError, match="takes 240 s"):
+        heard.require_room(230)
+
+
+def test_an_append_does_not_copy_the_buffer():
+    heard, piece = listening(), frames((1, 1))
+    heard.add(frames((1, 3000)))
+    tracemalloc.start()
+    copies = 0
+    for _ in range(200):
+        tracemalloc.reset_peak()
+        before, _ = tracemalloc.get_traced_memory()
+        heard.add(piece)
+        copies += tracemalloc.get_traced_memory()[1] - before > 100_000
+    tracemalloc.stop()
+    assert copies <= 1
+
+
+def test_the_detector_leaves_its_package_unimported():
+    code = (
+        "import sys, numpy; from omni_entrypoints.server.realtime.microphone import Silero;"
+        "assert Silero()(numpy.zeros(512, 'f')) < 0.1 and 'silero_vad' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=300)
+
+
+@pytest.mark.parametrize(
+    ("text", "share", "kept"),
+    [
+        ("One two six ten.", 0.5, "One two"),
+        ("One two six ten. ", 1, "One two six ten."),
+        ("One two six ten.", 0, ""),
+        ("今天天气很好", 0.5, "今天天"),
+    ],
+)
+def test_a_cut_keeps_the_words_that_were_said(text, share, kept):
+    item = Item("assistant", [text], seconds=8.0)
+    item.spoken_whole()
+    item.cut(8 * share)
+    assert item.text == kept
+
+
+def test_the_history_drops_half_its_turns_and_no_system_message(monkeypatch):
+    monkeypatch.setattr(history, "MAX_ITEMS", 9)
+    dropped = []
+    held = History(dropped.append)
+    items = [Item("system", ["Rules."]), *(Item(role, ["x"]) for role in ["user", "assistant"] * 4)]
+    for item in [*items, last := Item("user", ["x"])]:
+        held.add(item)
+    assert (dropped, held.items) == (items[1:5], [items[0], *items[5:], last])
+    with pytest.raises(InvalidRequestError, match="32 MiB"):
+        held.add(Item("user", [Sound(Clip(np.zeros(9 << 20, np.float32), RATE))]))
+    assert len(held.items) == 6
+
+
+def test_the_cascade_does_not_read_a_tool_call_aloud():
+    assert spoken('Wait <tool_call>\n{"name": "a"}\n</tool_call> now <tool_call>{"na') == "Wait now"
