@@ -38,6 +38,33 @@ class Audio(msgspec.Struct, tag=True, array_like=True):
     """Float32, one for each of `codes`, if the talker was asked for them."""
 
 
+class Traffic(msgspec.Struct, array_like=True):
+    """A request's part in the transfers at one end of an edge. A transfer carries a step's chunks of all
+    requests, and is split evenly among them."""
+
+    chunks: int = 0
+    size: float = 0.0
+    seconds: float = 0.0
+    in_flight: float = 0.0
+
+    def add(self, chunks: int, size: float, seconds: float, in_flight: float) -> None:
+        self.chunks += chunks
+        self.size += size
+        self.seconds += seconds
+        self.in_flight += in_flight
+
+
+class Passage(msgspec.Struct, array_like=True):
+    """How a request went through a stage. Times are seconds since it reached the stage's worker."""
+
+    first_input: float | None = None
+    first_output: float | None = None
+    sent: Traffic = msgspec.field(default_factory=Traffic)
+    received: Traffic = msgspec.field(default_factory=Traffic)
+    transfers: list[tuple[bool, float, float, int]] = []
+    """Only for a trace: whether it was sent or received, its start, its seconds and all of its bytes."""
+
+
 class Finished(msgspec.Struct, tag=True, array_like=True):
     """A stage is done with the request. A stage cut short by the one before it says "length" too."""
 
@@ -48,6 +75,7 @@ class Finished(msgspec.Struct, tag=True, array_like=True):
     seconds: float = 0.0
     stop_token: tuple[int, float] | None = None
     """The id that ended it and its logprob, if those were asked for. A talker's is in no frame."""
+    passage: Passage = msgspec.field(default_factory=Passage)
 
 
 Output = Text | Audio | Finished

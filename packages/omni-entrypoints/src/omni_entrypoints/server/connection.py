@@ -3,9 +3,13 @@
 import asyncio
 import logging
 import math
+from functools import partial
 from typing import Any
 
+from starlette.types import Receive, Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from omni_entrypoints.origin import ORIGIN, Origin
 
 HEAD_SECONDS = 10
 MAX_HEAD_BYTES = 64 << 10
@@ -16,6 +20,7 @@ log = logging.getLogger("omni")
 class Connection(HttpToolsProtocol):
     def __init__(self, stall_timeout: float, **arguments: Any) -> None:
         super().__init__(**arguments)
+        self.app = partial(_with_origin, self.app)
         self._stall_timeout = stall_timeout
         self._head_bytes: int | None = None
         """None unless a request's headers are arriving."""
@@ -53,3 +58,11 @@ class Connection(HttpToolsProtocol):
         if unsent:
             log.warning("A client that read nothing for %g s was cut off.", self._stall_timeout)
         self.transport.abort()  # `close` would wait for the client to read the rest.
+
+
+async def _with_origin(app: Any, scope: Scope, receive: Receive, send: Any) -> None:
+    """The id joins uvicorn's own headers, so every kind of reply has it, and no chunk passes a wrapper."""
+    cycle = send.__self__
+    cycle.default_headers = list(cycle.default_headers)
+    ORIGIN.set(Origin(scope, cycle.default_headers))
+    await app(scope, receive, send)

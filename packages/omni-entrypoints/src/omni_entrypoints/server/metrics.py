@@ -1,9 +1,21 @@
-"""`GET /metrics`."""
+"""`GET /metrics`, and one request's timeline."""
 
-from starlette.routing import BaseRoute
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import BaseRoute, Route
 
+from omni_entrypoints.observer import REMEMBERED
+from omni_entrypoints.server.errors import HttpError, error_response
 from omni_entrypoints.server.served import Served
 
 
 def routes(served: Served) -> list[BaseRoute]:
-    return []
+    observer = served.engine._observer
+
+    async def timeline(request: Request) -> Response:
+        if found := observer.timeline(request.path_params["id"]):
+            return JSONResponse(found)
+        message = f"None of the last {REMEMBERED} requests has this id. Give a reply's X-Request-Id."
+        return error_response(HttpError(404, message, "id"))
+
+    return [Route("/v1/omni/requests/{id}", timeline)]

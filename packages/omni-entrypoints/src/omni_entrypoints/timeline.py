@@ -1,0 +1,101 @@
+"""When each part of one request happened, by the front's clock."""
+
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from omni_core.outputs import Finished, Traffic
+
+
+@dataclass(slots=True)
+class Span:
+    """A stage's work, over all samples and all pieces of a long text."""
+
+    start: float | None = None
+    first_output: float | None = None
+    end: float | None = None
+    tokens_in: int = 0
+    tokens_out: int = 0
+    sent: Traffic = field(default_factory=Traffic)
+    received: Traffic = field(default_factory=Traffic)
+
+
+class Player:
+    """Starts with a sample's first chunk, and stands still whenever the next one is late."""
+
+    __slots__ = ("due", "first", "longest_gap", "rate", "samples", "underruns")
+
+    def __init__(self, rate: int) -> None:
+        self.rate = rate
+        self.first = self.due = self.longest_gap = 0.0
+        self.samples = self.underruns = 0
+
+    def play(self, samples: int, now: float) -> None:
+        if now > self.due and samples:
+            if self.samples:
+                self.underruns += 1
+                self.longest_gap = max(self.longest_gap, now - self.due)
+            else:
+                self.first = now
+            self.due = now
+        self.samples += samples
+        self.due += samples / self.rate
+
+
+class Timeline:
+    def __init__(self, request_id: str, arrival: float) -> None:
+        self.id, self.arrival = request_id, arrival
+        self.dispatched: float | None = None
+        self.end: float | None = None
+        self.stages: defaultdict[str, Span] = defaultdict(Span)
+        """In the order of the request's way."""
+        self.players: list[Player] = []
+
+    def add(self, stage: str, end: Finished, at: float, first_sample: bool) -> Span:
+        """Note a stage's end, which came `at` that time. Gives its span alone."""
+        passage, arrival = end.passage, at - end.seconds
+        output = None if passage.first_output is None else arrival + passage.first_output
+        own = Span(arrival + (passage.first_input or 0.0), output, at, end.tokens_in, end.tokens_out)
+        span = self.stages[stage]
+        span.start = _earliest(span.start, own.start)
+        span.first_output = _earliest(span.first_output, output)
+        span.end = max(span.end or at, at)
+        span.tokens_in += end.tokens_in * first_sample
+        span.tokens_out += end.tokens_out
+        for total, part in ((span.sent, passage.sent), (span.received, passage.received)):
+            total.add(part.chunks, part.size, part.seconds, part.in_flight)
+        return own
+
+    @property
+    def seconds(self) -> float:
+        return (self.end or time.monotonic()) - self.arrival
+
+    def totals(self) -> dict[str, Any]:
+        heard = [player for player in self.players if player.samples]
+        return {
+            "e2e_time_ms": self.seconds * 1e3,
+            "first_audio_ms": self._ms(min((player.first for player in heard), default=None)),
+            "audio_seconds": sum(player.samples / player.rate for player in heard),
+        }
+
+    def describe(self) -> dict[str, Any]:
+        stages = [
+            {
+                "stage": name,
+                "start_ms": self._ms(span.start),
+                "first_output_ms": self._ms(span.first_output),
+                "end_ms": self._ms(span.end),
+                "tokens_in": span.tokens_in,
+                "tokens_out": span.tokens_out,
+            }
+            for name, span in list(self.stages.items())
+        ]
+        return {"request_id": self.id, **self.totals(), "stages": stages}
+
+    def _ms(self, moment: float | None) -> float | None:
+        return None if moment is None else (moment - self.arrival) * 1e3
+
+
+def _earliest(*moments: float | None) -> float | None:
+    return min((moment for moment in moments if moment is not None), default=None)
