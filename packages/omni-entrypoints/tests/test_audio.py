@@ -250,7 +250,7 @@ def test_chunks_of_any_size_join_into_the_whole_file(name, cuts):
     borders = [0, *sorted(cuts), len(SOUND)]
     joined = b"".join(encoder.encode(SOUND[a:b]) for a, b in pairwise(borders)) + encoder.finish()
     whole = ENCODERS[name](24000).whole(SOUND)
-    header = 44 if name == "wav" else 0
+    header = {"wav": 44, "flac": 26}.get(name, 0)
     assert joined[header:] == whole[header:]
 
 

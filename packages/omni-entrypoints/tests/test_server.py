@@ -130,7 +130,7 @@ def test_fields_reach_the_model(server):
 BAD_FIELDS = [
     ("input", "", "empty"),
     ("input", " \n", "empty"),
-    ("input", "a" * 100_000, "limit is 4096"),
+    ("input", "a" * 200_001, "limit is 200,000"),
     ("input", 5, "str"),
     ("voice", "", "ryan"),
     ("voice", "nobody", "ryan"),
@@ -140,9 +140,10 @@ BAD_FIELDS = [
     ("ref_audio", "data:audio/wav;base64,AAAA", "not readable audio"),
     ("ref_audio", "file:///clip.wav", "--allowed-local-media-path"),
     ("ref_audio", "{url}/health", "--allow-private-media"),
-    ("response_format", "flac", "wav, pcm, mp3"),
-    ("speed", 2, "must be 1"),
-    ("sample_rate", 8000, "24000"),
+    ("response_format", "m4a", "wav, pcm, mp3, flac, aac, opus"),
+    ("speed", 4.01, "0.25 to 4"),
+    ("speed", 0, "0.25 to 4"),
+    ("sample_rate", 44100, "8000 or 24000"),
     ("stream_format", "video", "audio or sse"),
     ("max_new_tokens", 0, "4096"),
     ("seed", 2**63, "64-bit"),
@@ -203,7 +204,7 @@ def test_a_body_has_a_size_limit_declared_or_not(server):
 
 def test_unknown_models_routes_and_methods(server):
     assert "tiny" in error(server.speak(frames(2, model="other")), 404)["message"]
-    assert "/v1/models" in error(server.http.post("/v1/audio/speech/batch"), 404)["message"]
+    assert "/v1/models" in error(server.http.post("/v1/images/generations"), 404)["message"]
     assert "POST /v1/audio/speech" in error(server.http.get("/v1/audio/speech"), 405)["message"]
     assert "--enable-sleep-mode" in error(server.http.post("/sleep"), 404)["message"]
 

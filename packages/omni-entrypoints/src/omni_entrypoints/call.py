@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from omni_core import InvalidRequestError
+from omni_core import InvalidRequestError, UnavailableError
 from omni_core.orchestrator import Stream
 from omni_core.outputs import Audio, Finished, Output
 from omni_core.request import Plan, Request
-from omni_entrypoints import stats
+from omni_entrypoints import long_text, stats
 
 if TYPE_CHECKING:
     from omni_entrypoints.async_omni import AsyncOmni
@@ -37,6 +37,9 @@ class Call:
     """`start` it, then iterate over the stage names and chunks of the stages that give output.
 
     For `n` samples, `start_samples` and read `news`. The call itself is then the first of them.
+
+    A long text is spoken piece by piece. `stream` is then the newest piece's, and `plan` is the first
+    one's, with the prompts of the later ones added as they start.
     """
 
     plan: Plan
@@ -45,24 +48,30 @@ class Call:
         self.id = request_id
         self.finished: dict[str, Finished] = {}
         self.stream: Stream | None = None
+        self.reading: long_text.Reading | None = None
         self.on_abort: Callable[[], None] | None = None
         self._engine, self._orchestrator = engine, engine._orchestrator
         self._whole_audio = not engine._options.async_chunk
         self._aborted = False
         self._others: list[Call] = []
+        self._index = 0
+        """Among the samples."""
         self._arrival = time.monotonic()
 
-    async def start(self, request: Request, priority: int = 0) -> None:
-        """For a front whose answers have room for neither several samples nor the logprobs of codes."""
+    async def start(self, request: Request, priority: int = 0, series: bool = False) -> None:
+        """For a front whose answers have room for neither several samples nor the logprobs of codes.
+
+        With `series`, `reading.request` afterwards holds what keeps more speech in the same voice.
+        """
         if any(sampling.n > 1 for sampling in request.sampling):
             raise InvalidRequestError("n must be 1: send the prompt once for each sample.", "n")
-        self.plan = await self._plan(request)
+        self.plan = await self._plan(request, series)
         if self.scored_talker:
             raise InvalidRequestError(
                 f"Only the Python API gives logprobs of stage '{self.scored_talker}'. Leave them out.",
                 "logprobs",
             )
-        self._submit(priority)
+        self._submit(self.plan, priority)
 
     async def start_samples(self, request: Request, priority: int) -> None:
         """Plan once, and start as many samples as stage 0's `n` says."""
@@ -77,12 +86,10 @@ class Call:
         plan = await self._plan(request)
         self._others = [Call(self._engine, self.id) for _ in range(first.n - 1)]
         for index, sample in enumerate(self.samples):
-            legs = [
-                replace(leg, sampling=leg.sampling and leg.sampling.for_sample(index)) for leg in plan.legs
-            ]
-            sample.plan = replace(plan, legs=legs)
+            sample._index, sample.reading = index, self.reading and self.reading.fork()
+            sample.plan = sample._own(plan)
             if not self._aborted:
-                sample._submit(priority)
+                sample._submit(sample.plan, priority)
 
     def abort(self) -> None:
         for sample in self.samples:
@@ -98,13 +105,13 @@ class Call:
         heard = {leg.stage for leg in self.plan.legs if leg.output}
         last = self.plan.legs[-1].stage
         held: list[Audio] = []
-        async for stage, chunk in self.stream:
+        async for stage, chunk in self._pieces(self.reading) if self.reading else self.stream:
             self._engine._observer.saw(self, stage, chunk)
             if isinstance(chunk, Finished):
                 self.finished[stage] = chunk
                 if stage in heard and stage != last:
                     yield stage, chunk
-            elif self._whole_audio and isinstance(chunk, Audio):
+            elif self._whole_audio and not self.reading and isinstance(chunk, Audio):
                 held.append(chunk)
             else:
                 yield stage, chunk
@@ -113,6 +120,16 @@ class Call:
         # Workers report in any order. The last stage's end is given last, when all counts are in.
         if self.complete:
             yield last, self.finished[last]
+
+    async def sound(self) -> AsyncIterator[np.ndarray]:
+        """Only the samples, for a front that cannot tell of an abort but by failing."""
+        async for _, chunk in self:
+            if isinstance(chunk, Audio):
+                yield chunk.samples
+        if not self.complete:
+            raise UnavailableError(
+                "The request was aborted, to pause the engine or put it to sleep. Send it again."
+            )
 
     async def news(self) -> AsyncGenerator[list[News], None]:
         """The chunks of all samples, as many at a time as have come. One left unread would stall."""
@@ -189,17 +206,70 @@ class Call:
     def record(self) -> stats.Record:
         return self._engine._observer.record(self)
 
-    async def _plan(self, request: Request) -> Plan:
-        return await asyncio.to_thread(self._orchestrator.plan, await self._engine._voices.resolve(request))
+    async def _plan(self, request: Request, series: bool = False) -> Plan:
+        request = await self._engine._voices.resolve(request)
+        plan, self.reading = await asyncio.to_thread(long_text.begin, self._orchestrator, request, series)
+        return plan
+
+    def _own(self, plan: Plan) -> Plan:
+        """With this sample's seeds."""
+        legs = [
+            replace(leg, sampling=leg.sampling and leg.sampling.for_sample(self._index)) for leg in plan.legs
+        ]
+        return replace(plan, legs=legs, prompt_token_ids=list(plan.prompt_token_ids))
+
+    async def _pieces(self, reading: long_text.Reading) -> AsyncIterator[tuple[str, Output]]:
+        """All pieces, as if they were one stream. The next starts as soon as one has been made, before the
+        sound that lies unread is given out."""
+        stream = self.stream
+        assert stream is not None
+        sounding, began = self.plan.legs[-1].stage, None
+        while True:
+            unread: list[Audio] = []
+            async for stage, chunk in stream:
+                began = stream.first_weight_version = stream.first_weight_version if began is None else began
+                reading.note(stage, chunk)
+                if isinstance(chunk, Audio) and (self._whole_audio or (stream.ended and not stream.error)):
+                    unread.append(chunk)
+                elif not isinstance(chunk, Finished):
+                    yield stage, chunk
+            following = None
+            if not stream.aborted:
+                reading.end_piece()
+                following = await self._next_piece(reading, stream) if reading.left else None
+            for chunk in [join(unread)] if self._whole_audio and unread else unread:
+                if self._aborted:
+                    return
+                if following:
+                    following.stalled = 0.0  # Its listener is still reading, though from the piece before.
+                yield sounding, chunk
+            if following is None:
+                break
+            stream = following
+        if not (stream.aborted or self._aborted):
+            for end in reading.ends.items():
+                yield end
+
+    async def _next_piece(self, reading: long_text.Reading, before: Stream) -> Stream | None:
+        plan = self._own(await asyncio.to_thread(reading.plan_next))
+        try:
+            self._submit(plan, before.rank[0])
+        except UnavailableError:
+            before.aborted = True  # The engine fell asleep between two pieces.
+        if self.stream is before:
+            return None
+        self.plan.prompt_token_ids += plan.prompt_token_ids
+        self.plan.audio_tokens += plan.audio_tokens
+        return self.stream
 
     async def _news(self, index: int) -> AsyncIterator[News]:
         if self.stream is not None:
             async for stage, chunk in self:
                 yield News(index, stage, chunk, self.stream.weight_version)
 
-    def _submit(self, priority: int) -> None:
+    def _submit(self, plan: Plan, priority: int) -> None:
         if not self._aborted:
-            self.stream = self._orchestrator.submit(self.plan, priority)
+            self.stream = self._orchestrator.submit(plan, priority)
             self._engine._observer.submitted(self, self.stream)
             if self._aborted:  # By another thread, which saw no stream yet.
                 self.stream.abort()

@@ -5,20 +5,21 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from msgspec.structs import replace
 
 from omni_core import ConfigError, Deployment, SamplingParams, UnavailableError
 from omni_core.outputs import Audio, Text
 from omni_core.request import Request
-from omni_entrypoints import progress
+from omni_entrypoints import long_text, progress
 from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.audio.encode import ENCODERS
-from omni_entrypoints.call import join
+from omni_entrypoints.audio.writer import Form, Writer
 from omni_entrypoints.media.loader import Loader
 from omni_entrypoints.options import FrontOptions, translate
 from omni_entrypoints.prompts import Prompt, stage_sampling, to_request
@@ -33,64 +34,85 @@ def record(
     sampling: dict[str, int],
     path: Path,
     limit_flag: str,
+    speed: float | None = None,
+    sample_rate: int | None = None,
 ) -> None:
     """Whatever can fail without the model fails before it loads."""
-    encoder = ENCODERS.get(path.suffix[1:].lower())
-    if encoder is None:
-        raise ConfigError(
-            f"Cannot tell the format of {str(path)!r}: end its name in .{', .'.join(ENCODERS)}."
-        )
+    form = Form(format_of(path), speed, sample_rate)
     with _draft(path):
         pass
     deployment, options = translate(keywords)
     request = asyncio.run(
         to_request(prompt, stage_sampling(sampling, [SamplingParams()]), Loader(deployment))
     )
-    with _Engine(model, _narrowed(deployment, request), options) as engine:
-        if not any(stage.output == "audio" for stage in engine._pipeline.stages):
-            raise ConfigError(f"{model!r} makes no audio as it was started. Choose a model that speaks.")
+    if request.speech:
+        long_text.check(request.speech.text)
+    with Speaker(model, deployment, options, request) as engine, _draft(path) as (draft, target):
         request.sampling = stage_sampling(sampling, engine.default_sampling_params_list)
-        text, audio, cut_off = asyncio.run(_run(engine, request))
-    data = encoder(engine._pipeline.sample_rate).whole(audio.samples)
-    with _draft(path) as (draft, target):
-        draft.write_bytes(data)
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
+        with progress.activity() as show:
+            show("Generating")
+            text, cut_off = asyncio.run(engine.write(request, form, draft, show))
+        put(draft, target)
     if request.speech is None:
         print(text.strip(), flush=True)
     if cut_off:
         log.warning("The output was cut off at its length limit. Raise %s.", limit_flag)
 
 
-class _Engine(AsyncOmni):
-    def __init__(self, model: str, deployment: Deployment, options: FrontOptions) -> None:
-        self._start(model, deployment, options)
+def format_of(path: Path) -> str:
+    if (name := path.suffix[1:].lower()) not in ENCODERS:
+        raise ConfigError(
+            f"Cannot tell the format of {str(path)!r:.200}: end its name in .{', .'.join(ENCODERS)}."
+        )
+    return name
+
+
+def put(draft: Path, target: Path) -> None:
+    if target.exists():
+        shutil.copymode(target, draft)
+    draft.replace(target)
+
+
+class Speaker(AsyncOmni):
+    """An engine for requests like `request`, which loads no more than they need."""
+
+    def __init__(self, model: str, deployment: Deployment, options: FrontOptions, request: Request) -> None:
+        self._start(model, _narrowed(deployment, request), options)
+        if not any(stage.output == "audio" for stage in self._pipeline.stages):
+            self.close()
+            raise ConfigError(f"{model!r} makes no audio as it was started. Choose a model that speaks.")
+
+    async def write(
+        self, request: Request, form: Form, path: Path, show: Callable[[str], None] = lambda line: None
+    ) -> tuple[str, bool]:
+        """Gives the answer's text, and whether it was cut off."""
+        words: list[str] = []
+        rate = self._pipeline.sample_rate
+
+        async def sound() -> AsyncIterator[np.ndarray]:
+            seconds = 0.0
+            async for _, chunk in call:
+                if isinstance(chunk, Text):
+                    words.append(chunk.text)
+                elif isinstance(chunk, Audio):
+                    seconds += len(chunk.samples) / rate
+                    show(f"Generating: {seconds:.1f} s of audio")
+                    yield chunk.samples
+
+        with self._call() as call, path.open("wb") as file:
+            await call.start(request)
+            await Writer(form, rate).save(sound(), file)
+            if not call.complete:
+                raise UnavailableError("The request was aborted before its end, so nothing was written.")
+            await asyncio.to_thread(os.fsync, file)
+        return "".join(words), any(end.reason == "length" for end in call.numbered.values())
 
 
 def _narrowed(deployment: Deployment, request: Request) -> Deployment:
-    """Tells the family that this is the only request, so that it loads no more than that needs."""
     limits = dict(deployment.limit_mm_per_prompt)
     if not request.audio and not request.videos:
         limits.setdefault("audio", 0)
     return replace(deployment, speech_only=request.speech is not None, limit_mm_per_prompt=limits)
-
-
-async def _run(engine: AsyncOmni, request: Request) -> tuple[str, Audio, bool]:
-    text, chunks, seconds = "", [], 0.0
-    with engine._call() as call, progress.activity() as show:
-        show("Generating")
-        await call.start(request)
-        async for _, chunk in call:
-            if isinstance(chunk, Text):
-                text += chunk.text
-            elif isinstance(chunk, Audio):
-                chunks.append(chunk)
-                seconds += len(chunk.samples) / engine._pipeline.sample_rate
-                show(f"Generating: {seconds:.1f} s of audio")
-        if not call.complete:
-            raise UnavailableError("The request was aborted before its end, so nothing was written.")
-    return text, join(chunks), any(end.reason == "length" for end in call.numbered.values())
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from omni_entrypoints.cli.flags import with_engine_flags
 from omni_entrypoints.cli.logs import log_to_stderr
 from omni_entrypoints.options import DEFAULT_MODEL
 
-Output = Annotated[Path, Option("--output", "-o", help="The audio file to write: .wav, .mp3 or .pcm.")]
+FILE_HELP = "The audio file to write: .wav, .pcm, .mp3, .flac, .aac or .opus."
 Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
 
 
@@ -19,7 +19,7 @@ Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
 def chat(
     text: Annotated[str | None, Argument(help="The question.")] = None,
     *,
-    output: Output,
+    output: Annotated[Path, Option("--output", "-o", help=FILE_HELP)],
     model: Annotated[str, Option(help="A hub name or a folder.")] = DEFAULT_MODEL,
     audio: Annotated[str | None, Option(metavar="FILE", help="A spoken question.")] = None,
     image: Annotated[list[str] | None, Option(metavar="FILE", help="A picture. Repeatable.")] = None,
@@ -48,9 +48,15 @@ def chat(
 
 @with_engine_flags
 def speak(
-    text: Annotated[str, Argument(help="The words to read aloud.")],
+    text: Annotated[str | None, Argument(help="The words to read aloud.")] = None,
     *,
-    output: Output,
+    output: Annotated[Path, Option("--output", "-o", help=f"{FILE_HELP} With --batch, a folder.")],
+    file: Annotated[Path | None, Option(metavar="FILE", help="Plain text to read, in place of TEXT.")] = None,
+    batch: Annotated[
+        Path | None, Option(metavar="FILE", help="JSON lines, each with `input` and `output`. It resumes.")
+    ] = None,
+    speed: Annotated[float | None, Option(help="From 0.25 to 4. The pitch stays.")] = None,
+    sample_rate: Annotated[int | None, Option(help="8000 or 24000.")] = None,
     model: Annotated[str, Option(help="A hub name or a folder.")] = DEFAULT_MODEL,
     voice: Annotated[str | None, Option(help="One of the model's speakers.")] = None,
     language: Annotated[str | None, Option(help="The text's language, such as English.")] = None,
@@ -60,14 +66,36 @@ def speak(
     x_vector_only_mode: Annotated[
         bool, Option("--x-vector-only-mode", help="Clone without --ref-text.")
     ] = False,
-    max_new_tokens: Annotated[int | None, Option(min=1, help="The longest audio, in codec frames.")] = None,
+    max_new_tokens: Annotated[int | None, Option(min=1, help="Frame limit for each piece.")] = None,
     seed: Seed = None,
     keywords: dict[str, Any],
 ) -> None:
-    """Read a text aloud into a file."""
+    """Read a text aloud into a file, or many into a folder."""
     from omni_entrypoints.cli.record import record
+    from omni_entrypoints.cli.texts import read_text
 
-    if not text.strip():
+    if sum(source is not None for source in (text, file, batch)) != 1:
+        raise ConfigError("Give the words to read aloud in one way: TEXT, --file or --batch.")
+    log_to_stderr(logging.WARNING)
+    if batch is not None:
+        from omni_entrypoints.cli.batch import speak_batch
+        from omni_entrypoints.server.speech_body import Fields
+
+        defaults = Fields(
+            voice=voice,
+            language=language,
+            instructions=instructions,
+            ref_audio=ref_audio,
+            ref_text=ref_text,
+            x_vector_only_mode=x_vector_only_mode or None,
+            max_new_tokens=max_new_tokens,
+            seed=seed,
+            speed=speed,
+            sample_rate=sample_rate,
+        )
+        return speak_batch(model, keywords, batch, defaults, output)
+    text = text if file is None else read_text(file)
+    if not (text and text.strip()):
         raise ConfigError("The text is empty. Give the words to read aloud.")
     information = {
         "text": text,
@@ -80,5 +108,5 @@ def speak(
         "max_new_tokens": max_new_tokens,
     }
     sampling = {} if seed is None else {"seed": seed}
-    log_to_stderr(logging.WARNING)
-    record(model, keywords, {"additional_information": information}, sampling, output, "--max-new-tokens")
+    prompt = {"additional_information": information}
+    record(model, keywords, prompt, sampling, output, "--max-new-tokens", speed, sample_rate)

@@ -1,21 +1,22 @@
-"""The body of `POST /v1/audio/speech`, and its translation into a `Request`."""
+"""The fields that the speech routes and batch files share, and their translation into a `Request`."""
 
-from typing import Literal
+from collections.abc import Awaitable, Callable
+from typing import Literal, Self, TypeVar
 
 import msgspec
 
 from omni_core import InvalidRequestError, SamplingParams
-from omni_core.request import Request, Speech
-from omni_entrypoints.audio.encode import ENCODERS
-from omni_entrypoints.media.sources import REFERENCE_SECONDS, load_clip
+from omni_core.request import Clip, Request, Speech
+from omni_entrypoints.audio.writer import Form
+from omni_entrypoints.media.sources import REFERENCE_SECONDS, Access, load_clip
 from omni_entrypoints.prompts import overlay
-from omni_entrypoints.server.body import decode, require, served_name
-from omni_entrypoints.server.settings import Settings
+from omni_entrypoints.server.body import decode, require
 
 OPENAI_MODELS = ("tts-1", "tts-1-hd", "gpt-4o-mini-tts")
 FOREIGN_FIELDS = ("word_timestamps", "ref_audio_2", "ambient_sound", "duration_seconds")
 MAX_EMBEDDING_BYTES = 1 << 20
 NULL = msgspec.Raw(b"null")
+LoadClip = Callable[[str], Awaitable[Clip]]
 
 
 class VoiceId(msgspec.Struct, forbid_unknown_fields=True):
@@ -35,10 +36,9 @@ class ExtraParams(msgspec.Struct, forbid_unknown_fields=True):
     min_tokens: int | None = None
 
 
-class SpeechBody(msgspec.Struct, forbid_unknown_fields=True):
-    """Null counts as left out."""
+class Fields(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    """How a text is to be spoken. Null counts as left out."""
 
-    input: str
     model: str | None = None
     voice: str | VoiceId | None = None
     speaker: str | VoiceId | None = None
@@ -59,40 +59,57 @@ class SpeechBody(msgspec.Struct, forbid_unknown_fields=True):
     initial_codec_chunk_frames: int | None = None
     non_streaming_mode: bool | None = None
     extra_params: ExtraParams | None = None
-    stream: bool | None = None
-    stream_format: Literal["audio", "sse"] | None = None
     word_timestamps: bool | None = None
     ref_audio_2: str | None = None
     ambient_sound: str | None = None
     duration_seconds: float | None = None
 
-    @property
-    def format(self) -> str:
-        return "wav" if self.response_format is None else self.response_format.lower()
+    def form(self, default: str) -> Form:
+        name = default if self.response_format is None else self.response_format.lower()
+        return Form(name, self.speed, self.sample_rate)
+
+    def over(self, defaults: "Fields") -> Self:
+        """With `defaults` for what is left out."""
+        given = {name for name in Fields.__struct_fields__ if getattr(self, name) not in (None, NULL)}
+        for one, others in ALIASES:
+            if one in given:
+                given.update(others)
+            elif given.intersection(others):
+                given.add(one)
+        rest = {name: getattr(defaults, name) for name in Fields.__struct_fields__ if name not in given}
+        return msgspec.structs.replace(self, **rest)
 
 
+class Item(Fields, kw_only=True):
+    input: str
+
+
+class SpeechBody(Item, kw_only=True):
+    stream: bool | None = None
+    stream_format: Literal["audio", "sse"] | None = None
+
+
+F = TypeVar("F", bound=Fields)
+ALIASES = (("speaker", ["voice"]), ("references", ["ref_audio", "ref_text"]))
 HINTS = {
     "extra_params": f" Its fields are {', '.join(ExtraParams.__struct_fields__)}.",
     "stream_format": " It must be audio or sse.",
+    "split_granularity": " It must be none, sentence or clause.",
 }
 
 
-def parse(data: bytes, settings: Settings, rate: int) -> SpeechBody:
-    """Check all that does not depend on the model."""
+def parse(data: bytes, kind: type[F]) -> F:
+    """Check all that depends neither on the model nor on the route."""
     try:
-        body = decode(data, SpeechBody, FOREIGN_FIELDS)
+        body = decode(data, kind, FOREIGN_FIELDS)
     except InvalidRequestError as error:
         raise InvalidRequestError(f"{error}{HINTS.get(error.param or '', '')}", error.param) from None
-    served_name(body.model, settings, OPENAI_MODELS)
     # By identity: a duration of 0 equals False, and is still a value.
     foreign = [
         name for name in FOREIGN_FIELDS if not any(getattr(body, name) is off for off in (None, False))
     ]
     rules = [
-        ("input", bool(body.input.strip()), "must not be empty or blank"),
-        ("response_format", body.format in ENCODERS, f"must be one of {', '.join(ENCODERS)}"),
-        ("speed", body.speed in (None, 1), "must be 1: no other speed is supported"),
-        ("sample_rate", body.sample_rate in (None, rate), f"must be {rate}: no other rate is supported"),
+        ("input", not isinstance(body, Item) or bool(body.input.strip()), "must not be empty or blank"),
         ("speaker", None in (body.voice, body.speaker) or body.voice == body.speaker, "contradicts voice"),
         (
             "references",
@@ -106,7 +123,15 @@ def parse(data: bytes, settings: Settings, rate: int) -> SpeechBody:
     return body
 
 
-async def to_request(body: SpeechBody, settings: Settings, defaults: list[SamplingParams]) -> Request:
+def default_format(openai: bool) -> str:
+    return "mp3" if openai else "wav"
+
+
+def clips(access: Access | None) -> LoadClip:
+    return lambda url: load_clip(url, "ref_audio", REFERENCE_SECONDS, access)
+
+
+async def to_request(body: Fields, text: str, defaults: list[SamplingParams], load: LoadClip) -> Request:
     extra = msgspec.structs.asdict(body.extra_params) if body.extra_params else {}
     changes = {key: value for key, value in {**extra, "seed": body.seed}.items() if value is not None}
     sampling = [overlay(defaults[0], changes) if changes else defaults[0], *defaults[1:]]
@@ -119,7 +144,7 @@ async def to_request(body: SpeechBody, settings: Settings, defaults: list[Sampli
     if body.references:
         url, transcript = body.references[0].audio_path, body.references[0].text
     speech = Speech(
-        text=body.input,
+        text=text,
         task_type=body.task_type,
         voice=voice.id if isinstance(voice, VoiceId) else voice,
         language=body.language,
@@ -132,5 +157,5 @@ async def to_request(body: SpeechBody, settings: Settings, defaults: list[Sampli
         initial_codec_chunk_frames=body.initial_codec_chunk_frames,
     )
     if url is not None:
-        speech.ref_audio = await load_clip(url, "ref_audio", REFERENCE_SECONDS, settings.access)
+        speech.ref_audio = await load(url)
     return Request(sampling=sampling, speech=speech)

@@ -8,6 +8,7 @@ MAX_PIECE = 300
 _CLOSERS = "\"'”’)]*_`」』）"
 _WIDE_ENDS = tuple("。！？")
 _ENDS = (*".!?…।؟", *_WIDE_ENDS)
+_CLAUSE_END = re.compile(r"[,;:]\s|[，、；]")
 _LINE_MARKS = "-*+•#>|`0123456789"
 # A title, an initial, the end of "e.g." or "U.S.", or a list item's number.
 _NOT_AN_END = re.compile(
@@ -19,13 +20,14 @@ class Splitter:
     """Looks at one character at a time, so the pieces do not depend on how the text was chunked.
     Joined, they are the text."""
 
-    def __init__(self) -> None:
+    def __init__(self, clauses: bool = False) -> None:
         self._text = ""
+        self._clauses = clauses
 
     def add(self, text: str) -> list[str]:
         pieces = []
         for character in text:
-            if _ends_before(self._text, character):
+            if self._ends_before(character):
                 pieces.append(self.flush())
             elif len(self._text) == MAX_PIECE:
                 cut = _best_cut(self._text)
@@ -37,6 +39,17 @@ class Splitter:
     def flush(self) -> str:
         text, self._text = self._text, ""
         return text
+
+    def ripe(self) -> str:
+        """What is held, if it looks whole: for a caller that cannot wait for the next sentence to begin."""
+        return self.flush() if self._ends_before("A") else ""
+
+    def _ends_before(self, character: str) -> bool:
+        if self._clauses and not character.isspace():
+            end = len(self._text.rstrip())
+            if end and _CLAUSE_END.match(self._text, end - 1):
+                return True
+        return _ends_before(self._text, character)
 
 
 def _ends_before(text: str, character: str) -> bool:
@@ -53,7 +66,7 @@ def _ends_before(text: str, character: str) -> bool:
 
 
 def _best_cut(text: str) -> int:
-    clauses = [match.end() for match in re.finditer(r"[,;:]\s|[，、；]", text)]
+    clauses = [match.end() for match in _CLAUSE_END.finditer(text)]
     if clauses and clauses[-1] > len(text) // 2:
         return clauses[-1]
     spaces = [match.end() for match in re.finditer(r"\s+", text)]

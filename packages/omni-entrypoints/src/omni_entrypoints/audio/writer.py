@@ -1,0 +1,84 @@
+"""Speech as a file: at its speed and sample rate, in its format, and never all in memory."""
+
+import asyncio
+from collections.abc import AsyncIterable, AsyncIterator
+from dataclasses import dataclass
+from typing import IO
+
+import numpy as np
+
+from omni_core import InvalidRequestError
+from omni_entrypoints.audio.encode import ENCODERS
+from omni_entrypoints.audio.tempo import Tempo
+
+MIN_SPEED, MAX_SPEED = 0.25, 4
+SAMPLE_RATES = (8000, 24000)
+
+
+@dataclass(frozen=True)
+class Form:
+    """What the file is to be like. None keeps the model's own."""
+
+    format: str
+    speed: float | None = None
+    sample_rate: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.format not in ENCODERS:
+            raise InvalidRequestError(
+                f"response_format must be one of {', '.join(ENCODERS)}.", "response_format"
+            )
+        if self.speed is not None and not MIN_SPEED <= self.speed <= MAX_SPEED:
+            raise InvalidRequestError(f"speed must be from {MIN_SPEED} to {MAX_SPEED}.", "speed")
+        if self.sample_rate not in (None, *SAMPLE_RATES):
+            raise InvalidRequestError(
+                f"sample_rate must be {' or '.join(map(str, SAMPLE_RATES))}.", "sample_rate"
+            )
+
+    @property
+    def media_type(self) -> str:
+        return ENCODERS[self.format].media_type
+
+
+class Writer:
+    """Makes one file of chunks of samples at `rate`."""
+
+    def __init__(self, form: Form, rate: int) -> None:
+        self._kind, self._speed = ENCODERS[form.format], form.speed or 1
+        self._rates = rate, form.sample_rate or rate
+        self._changes = self._speed != 1 or self._rates[0] != self._rates[1]
+
+    def length(self, samples: int) -> int:
+        """What so many samples become."""
+        return round(samples * (self._rates[1] / self._rates[0] / self._speed))
+
+    async def stream(self, chunks: AsyncIterable[np.ndarray]) -> AsyncIterator[bytes]:
+        """The file's bytes as they are made, never none at a time."""
+        slow = self._kind.slow or self._changes
+        await asyncio.to_thread(self._open) if slow else self._open()
+        async for samples in chunks:
+            if data := await asyncio.to_thread(self._encode, samples) if slow else self._encode(samples):
+                yield data
+        if data := await asyncio.to_thread(self._finish) if slow else self._finish():
+            yield data
+
+    async def save(self, chunks: AsyncIterable[np.ndarray], file: IO[bytes]) -> int:
+        """Write the whole file, with its length in its header. Gives its size, and leaves it at its start."""
+        async for data in self.stream(chunks):
+            file.write(data)
+        size = file.tell()
+        file.seek(0)
+        file.write(self._encoder.head())
+        file.seek(0)
+        return size
+
+    def _open(self) -> None:
+        self._encoder = self._kind(self._rates[1])
+        self._tempo = Tempo(self._rates[0], self._speed, self._rates[1]) if self._changes else None
+
+    def _encode(self, samples: np.ndarray) -> bytes:
+        samples = self._tempo.change(samples) if self._tempo else samples
+        return self._encoder.encode(samples) if len(samples) else b""
+
+    def _finish(self) -> bytes:
+        return (self._encoder.encode(self._tempo.finish()) if self._tempo else b"") + self._encoder.finish()

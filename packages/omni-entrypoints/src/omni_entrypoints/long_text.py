@@ -1,0 +1,138 @@
+"""Cuts a long text into pieces that are spoken one after another, and keeps them in one voice."""
+
+import copy
+from collections import deque
+from collections.abc import Callable
+
+import numpy as np
+from msgspec.structs import replace
+
+from omni_core import InvalidRequestError
+from omni_core.orchestrator import Orchestrator
+from omni_core.outputs import Audio, Finished, Output
+from omni_core.request import Clip, Plan, Request, Speech
+from omni_models.cascade.markdown import spoken
+from omni_models.cascade.sentences import Splitter
+from omni_models.qwen3_tts.messages import EncoderInput, TalkerInput
+
+MAX_CHARACTERS = 200_000
+# In bytes of UTF-8, which follow the time that a text takes to say more closely than its characters do.
+SHORT_BYTES = 2048
+"""A text up to this long stays whole."""
+PIECE_BYTES = 400
+"""Short enough for a piece to serve as a clip to clone."""
+
+
+def check(text: str) -> None:
+    if len(text) > MAX_CHARACTERS:
+        raise InvalidRequestError(
+            f"input has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Send it in parts.",
+            "input",
+        )
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(
+            f"input is not valid Unicode: character {error.start} is half of a surrogate pair.", "input"
+        ) from None
+
+
+def split(text: str) -> list[str]:
+    """As many sentences in each piece as fit. A piece with nothing to say is left out, unless all are."""
+    splitter, pieces = Splitter(), [""]
+    for sentence in (*splitter.add(text), splitter.flush()):
+        if pieces[-1] and _size(pieces[-1] + sentence) > PIECE_BYTES:
+            pieces.append("")
+        pieces[-1] += sentence
+    return [piece.strip() for piece in pieces if spoken(piece)] or pieces[:1]
+
+
+def saying(request: Request, text: str) -> Request:
+    assert request.speech is not None
+    return replace(request, speech=replace(request.speech, text=text))
+
+
+class Reading:
+    """The pieces of one text that are still to be spoken, and the voice to speak them in."""
+
+    def __init__(self, planner: Callable[[Request], Plan], request: Request, speech: Speech) -> None:
+        self._planner, self._request, self._speech = planner, request, speech
+        self._codes: list[np.ndarray] = []
+        self._designs = False
+        """Whether the piece being spoken draws the voice, and so is the model for the rest."""
+        self.ends: dict[str, Finished] = {}
+        """Over the pieces so far."""
+        check(speech.text)
+        is_short = not _is_long(speech.text)
+        self.left = deque([speech.text] if is_short else split(speech.text))
+        self.first = self.plan_next()
+        if is_short and self._designs and _size(speech.text) > PIECE_BYTES:
+            self.left = deque(split(speech.text))
+            self.first = self.plan_next()
+        if self.left:
+            self._planner(
+                saying(self.request, max(self.left, key=_size))
+            )  # What cannot fit fails before any sound.
+            self.first.max_samples = None
+
+    @property
+    def request(self) -> Request:
+        return replace(self._request, speech=self._speech)
+
+    def plan_next(self) -> Plan:
+        """It blocks."""
+        self._said = self.left.popleft()
+        plan = self._planner(saying(self.request, self._said))
+        for given in (leg.input for leg in plan.legs):
+            if isinstance(given, EncoderInput):
+                # Resampled. The encoder stage knows it by its content, and encodes it once.
+                self._speech = replace(self._speech, ref_audio=Clip(given.samples, 24000))
+            elif isinstance(given, TalkerInput):
+                has_voice = given.speaker_id is not None or given.voice or self._speech.ref_audio
+                self._designs = not has_voice
+        return plan
+
+    def note(self, stage: str, chunk: Output) -> None:
+        if isinstance(chunk, Audio) and self._designs and chunk.codes is not None:
+            self._codes.append(chunk.codes.copy())
+        elif isinstance(chunk, Finished):
+            before = self.ends.get(stage, Finished("stop"))
+            self.ends[stage] = replace(
+                before if before.reason == "length" else chunk,
+                tokens_in=before.tokens_in + chunk.tokens_in,
+                tokens_out=before.tokens_out + chunk.tokens_out,
+                seconds=before.seconds + chunk.seconds,
+            )
+
+    def end_piece(self) -> None:
+        if self._codes:
+            self._speech = replace(self._speech, ref_codes=np.concatenate(self._codes), ref_text=self._said)
+            self._codes = []
+
+    def fork(self) -> "Reading":
+        """For another sample, before anything is spoken."""
+        other = copy.copy(self)
+        other.left, other.ends, other._codes = self.left.copy(), {}, []
+        return other
+
+
+def begin(orchestrator: Orchestrator, request: Request, series: bool = False) -> tuple[Plan, Reading | None]:
+    """Plan a request, or its first piece. It blocks. With `series`, a short text gets a `Reading` too."""
+    text = request.speech.text if request.speech else request.prompt or ""
+    # Logprobs are of one sequence.
+    is_long = _is_long(text) and request.sampling[0].logprobs is None
+    if is_long and not request.speech and orchestrator.pipeline.numbered[0].name == "talker":
+        # Such a model reads a bare prompt aloud.
+        request = replace(request, speech=Speech(text=text, voice=request.voice), prompt=None, voice=None)
+    if not (request.speech and (is_long or series)):
+        return orchestrator.plan(request), None
+    reading = Reading(orchestrator.plan, request, request.speech)
+    return reading.first, reading
+
+
+def _is_long(text: str) -> bool:
+    return len(text) > SHORT_BYTES or _size(text) > SHORT_BYTES
+
+
+def _size(text: str) -> int:
+    return len(text.encode(errors="replace"))

@@ -1,0 +1,103 @@
+"""`POST /v1/audio/speech/batch`: many texts at once, each of which fails alone."""
+
+import asyncio
+import base64
+import uuid
+from contextlib import ExitStack
+from functools import cache
+from typing import IO, Any
+
+import msgspec
+
+from omni_core import InvalidRequestError, OmniError
+from omni_entrypoints.audio.writer import Writer
+from omni_entrypoints.server.body import served_name
+from omni_entrypoints.server.exchange import Reply
+from omni_entrypoints.server.served import Served
+from omni_entrypoints.server.speech_body import (
+    OPENAI_MODELS,
+    Fields,
+    Item,
+    LoadClip,
+    clips,
+    default_format,
+    parse,
+    to_request,
+)
+from omni_entrypoints.server.speech_reply import blocks, finish_reason, spool, usage
+
+MAX_COMMAS = 1 << 20
+"""Millions of items fit in a body, and listing them would hold up every stream."""
+
+
+class BatchBody(Fields, kw_only=True):
+    items: list[msgspec.Raw]
+
+
+class BatchRoute:
+    def __init__(self, served: Served) -> None:
+        self._engine, self._settings = served.engine, served.settings
+        self._sampling = served.engine.default_sampling_params_list
+
+    async def __call__(self, data: bytes, reply: Reply) -> None:
+        if data.count(b",") > MAX_COMMAS:
+            raise InvalidRequestError(f"The body has over {MAX_COMMAS:,} commas. Send less at once.", "items")
+        body, limit = parse(data, BatchBody), self._engine._options.tts_batch_max_items
+        served_name(body.model, self._settings, OPENAI_MODELS)
+        if not 1 <= len(body.items) <= limit:
+            raise InvalidRequestError(
+                f"items must hold from 1 to {limit} items (--tts-batch-max-items); got {len(body.items)}.",
+                "items",
+            )
+        body.response_format = body.form(default_format(reply.scope["openai"])).format
+        self._engine._orchestrator.require_awake()
+        reply.claim(len(body.items))
+        # Items that share a clip share its download and its decoding.
+        fetch = cache(lambda url: asyncio.ensure_future(clips(self._settings.access)(url)))
+        with ExitStack() as stack:
+            files = [stack.enter_context(spool()) for _ in body.items]
+            async with asyncio.TaskGroup() as group:
+                tasks = [
+                    group.create_task(self._speak(bytes(item), body, fetch, file))
+                    for item, file in zip(body.items, files, strict=True)
+                ]
+            await _send([task.result() for task in tasks], files, reply)
+
+    async def _speak(self, data: bytes, defaults: Fields, load: LoadClip, file: IO[bytes]) -> dict[str, Any]:
+        try:
+            item = parse(data, Item).over(defaults)
+            served_name(item.model, self._settings, OPENAI_MODELS)
+            form = item.form("wav")
+            with self._engine._call() as call:
+                await call.start(await to_request(item, item.input, self._sampling, load))
+                await Writer(form, self._engine._pipeline.sample_rate).save(call.sound(), file)
+        except OmniError as error:
+            return {"status": "error", "error": str(error), "media_type": None, "usage": None}
+        return {
+            "status": "success",
+            "error": None,
+            "media_type": form.media_type,
+            "usage": usage(call),
+            "finish_reason": finish_reason(call),
+        }
+
+
+async def _send(results: list[dict[str, Any]], files: list[IO[bytes]], reply: Reply) -> None:
+    """The JSON is written around the files, which together may not fit in memory."""
+    good = sum(result["error"] is None for result in results)
+    counts = {"total": len(results), "succeeded": good, "failed": len(results) - good}
+    await reply.start("application/json", {})
+    await reply.write(_open({"id": f"speech-batch-{uuid.uuid4().hex}", **counts}) + b'"results":[')
+    for index, (result, file) in enumerate(zip(results, files, strict=True)):
+        await reply.write(b"," * bool(index) + _open({"index": index, **result}) + b'"audio_data":')
+        if result["error"] is None:
+            await reply.write(b'"')
+            async for block in blocks(file):
+                await reply.write(base64.b64encode(block))
+        await reply.write(b'"}' if result["error"] is None else b"null}")
+    await reply.write(b"]}", last=True)
+
+
+def _open(fields: dict[str, Any]) -> bytes:
+    """An object to which one more field is to be added."""
+    return msgspec.json.encode(fields)[:-1] + b","

@@ -1,0 +1,91 @@
+"""What needs no model: cutting text, changing speed, and writing files."""
+
+import asyncio
+import io
+import random
+from itertools import pairwise
+
+import av
+import numpy as np
+import pytest
+
+from omni_entrypoints import long_text
+from omni_entrypoints.audio.decode import decode
+from omni_entrypoints.audio.tempo import Tempo
+from omni_entrypoints.audio.writer import Form, Writer
+from omni_models.cascade import sentences
+from omni_models.cascade.sentences import MAX_PIECE, Splitter
+
+WORDS = ["sky ", "Blue ", "Dr. Who ", "3.14 ", "你好。", "天空", "end. ", "Why? ", "so, ", "\n\n", "x" * 70]
+TONE = (0.3 * np.sin(np.arange(48_000) * 2 * np.pi * 220 / 24000)).astype(np.float32)
+
+
+def test_pieces_are_bounded_and_hold_every_word_once():
+    rng = random.Random(0)
+    for _ in range(100):
+        text = "Go " + "".join(rng.choices(rng.sample(WORDS, rng.randint(1, 6)), k=rng.randint(1, 400)))
+        pieces = long_text.split(text)
+        assert "".join("".join(pieces).split()) == "".join(text.split())
+        assert all(len(one.encode()) <= long_text.PIECE_BYTES or len(one) <= MAX_PIECE for one in pieces)
+
+
+@pytest.mark.parametrize("sentence", ["The sky is blue today. ", "今天的天空很蓝。"])
+def test_pieces_end_with_sentences_and_are_full(sentence):
+    *pieces, _ = long_text.split(sentence * 300)
+    assert set(pieces) == {(sentence * (long_text.PIECE_BYTES // len(sentence.encode()))).strip()}
+
+
+def test_a_stretch_with_nothing_to_say_is_no_piece():
+    pieces = long_text.split("Before. " + "=" * 3000 + " After.")
+    assert [piece.strip("= ") for piece in pieces] == ["Before.", "After."]
+
+
+@pytest.mark.parametrize("unit", ["a", " ", "word ", ". ", "你", "Dr. "])
+def test_the_work_for_a_character_is_bounded(unit, monkeypatch):
+    looked, ends_before = [], sentences._ends_before
+    monkeypatch.setattr(sentences, "_ends_before", lambda *a: looked.append(len(a[0])) or ends_before(*a))
+    long_text.split(text := unit * 3000)
+    assert len(looked) == len(text) and max(looked) <= MAX_PIECE
+
+
+def test_clauses_and_sentences_that_look_whole():
+    splitter = Splitter(clauses=True)
+    assert splitter.add("Well,  1,000 ran; 好，再见") == ["Well,  ", "1,000 ran; ", "好，"]
+    ripe = []
+    for text in ("Done. ", "你好。", "It is 3.", "Ask Dr. ", "Well, "):
+        (splitter := Splitter()).add(text)
+        ripe.append(splitter.ripe())
+    assert ripe == ["Done. ", "你好。", "", "", ""]
+
+
+@pytest.mark.parametrize("rate", [8000, 24000])
+@pytest.mark.parametrize("speed", [0.25, 0.4, 0.9, 1, 2, 3.3, 4])
+def test_speed_changes_the_length_and_not_the_pitch_however_it_is_chunked(speed, rate):
+    def changed(borders):
+        tempo = Tempo(24000, speed, rate)
+        return np.concatenate([*(tempo.change(TONE[a:b]) for a, b in pairwise(borders)), tempo.finish()])
+
+    whole = changed([0, len(TONE)])
+    assert len(whole) == round(2 * rate / speed)
+    assert np.abs(np.fft.rfft(whole)).argmax() * rate / len(whole) == pytest.approx(220, abs=2)
+    assert np.abs(whole[-rate // 20 :]).max() > 0.1
+    cuts = sorted(random.Random(speed).choices(range(len(TONE)), k=9))
+    np.testing.assert_allclose(changed([0, *cuts, len(TONE)]), whole, atol=1e-6)
+    assert len(changed([0, 100])) == round(100 * rate / 24000 / speed)
+
+
+@pytest.mark.parametrize("rate", [8000, 24000])
+@pytest.mark.parametrize("name", ["wav", "mp3", "flac", "aac", "opus"])
+def test_a_saved_file_holds_the_sound_and_states_its_length(name, rate):
+    async def chunks():
+        for chunk in np.split(TONE, 25):
+            yield chunk
+
+    file = io.BytesIO()
+    assert asyncio.run(Writer(Form(name, 2, rate), 24000).save(chunks(), file)) == len(file.getvalue())
+    clip = decode(file, 30)
+    slack = 2400 / rate if name in ("mp3", "aac") else 0.001  # These two add their delay and padding.
+    assert 0.999 <= clip.seconds <= 1 + slack
+    assert np.abs(np.fft.rfft(clip.samples)).argmax() / clip.seconds == pytest.approx(220, abs=2)
+    with av.open(io.BytesIO(file.getvalue())) as container:
+        assert container.duration / av.time_base == pytest.approx(1, abs=slack + 0.01)
