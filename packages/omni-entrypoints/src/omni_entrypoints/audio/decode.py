@@ -1,17 +1,24 @@
 """Files and arrays to mono `Clip`s at their own rate. Errors are `ValueError`s that name no field."""
 
 import time
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
 from omni_core.request import Clip
+
+if TYPE_CHECKING:
+    from av.container import InputContainer
 
 RATES = range(4_000, 384_001)
 MAX_CHANNELS = 16
 DECODE_SECONDS = 20
 SLACK = 0.5
 """Seconds. Containers round a length up, and encoders pad the sound."""
+PADDING = 4096
+"""Samples that a lossy codec may add to a sound. One that only they take over the limit is cut to it."""
+MEDIA_TYPES = {"mp3": "mpeg", "matroska": "webm", "mov": "mp4"}
+"""Where they differ from FFmpeg's name for the format."""
 GUESSED = ("mp3", "aac")
 """Formats whose length FFmpeg may guess from the first frames' bit rate, several times too high."""
 SEALED = {"protocol_whitelist": "none"}
@@ -27,9 +34,7 @@ def decode(file: BinaryIO, max_seconds: float) -> Clip:
     deadline = time.monotonic() + DECODE_SECONDS
     pieces, count, rate = [], 0, 0
     try:
-        with av.open(
-            file, "r", options=BOUNDED, container_options=SEALED, metadata_errors="ignore"
-        ) as container:
+        with _open(file) as container:
             if not container.streams.audio:
                 raise ValueError("it has no audio track")
             stream = container.streams.audio[0]
@@ -40,6 +45,7 @@ def decode(file: BinaryIO, max_seconds: float) -> Clip:
                 raise ValueError(
                     f"it lasts {float(stated):.0f} s, longer than the limit of {max_seconds:g} s"
                 )
+            padding = 0 if not stream.codec_context or stream.codec_context.codec.lossless else PADDING
             to_float = av.AudioResampler(format="flt")
             for packet in container.demux(stream):
                 if time.monotonic() > deadline:
@@ -48,12 +54,19 @@ def decode(file: BinaryIO, max_seconds: float) -> Clip:
                     rate, count = rate or frame.sample_rate, count + frame.samples
                     if frame.sample_rate != rate:
                         raise ValueError("its sample rate changes part-way")
-                    _check(count, frame.layout.nb_channels, rate, max_seconds)
+                    _check(count - padding, frame.layout.nb_channels, rate, max_seconds)
                     for floats in to_float.resample(frame):
                         pieces.append(floats.to_ndarray().reshape(floats.samples, -1).mean(axis=1))
     except av.FFmpegError as error:
         raise ValueError(f"it is not readable audio ({error.strerror}); try WAV, MP3 or FLAC") from None
-    return _clip(np.concatenate(pieces) if pieces else np.zeros(0), rate)
+    return _clip(np.concatenate(pieces)[: int(max_seconds * rate)] if pieces else np.zeros(0), rate)
+
+
+def media_type(file: BinaryIO) -> str:
+    """Of a file that `decode` has read."""
+    with _open(file) as container:
+        name = container.format.name.partition(",")[0]
+    return f"audio/{MEDIA_TYPES.get(name, name)}"
 
 
 def from_array(array: Any, rate: Any, max_seconds: float) -> Clip:
@@ -75,6 +88,12 @@ def from_array(array: Any, rate: Any, max_seconds: float) -> Clip:
     _check(len(samples), samples.shape[1], rate, max_seconds)
     full_scale = np.iinfo(samples.dtype).max + 1 if pcm else 1
     return _clip(samples.astype(np.float32).mean(axis=1) / full_scale, int(rate))
+
+
+def _open(file: BinaryIO) -> "InputContainer":
+    import av
+
+    return av.open(file, "r", options=BOUNDED, container_options=SEALED, metadata_errors="ignore")
 
 
 def _check(count: int, channels: int, rate: Any, max_seconds: float) -> None:

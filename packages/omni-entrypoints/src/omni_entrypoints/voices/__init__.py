@@ -1,12 +1,105 @@
 """The voices that a request may name, beyond the model's own."""
 
+import asyncio
+import logging
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from omni_core import ConfigError, InvalidRequestError, OmniError
 from omni_core.orchestrator import Orchestrator
-from omni_core.request import Request
+from omni_core.request import Request, Speech
+from omni_entrypoints.voices.encoder import Encoder
+from omni_entrypoints.voices.record import Record, Source, describe
+from omni_entrypoints.voices.saved import SavedVoices
+from omni_entrypoints.voices.store import Store
+from omni_models.aliases import ALIASES
+
+NO_CLONING = "Saved voices need a checkpoint that clones (task_type Base), and this one does not."
+MAX_LISTED = 50
+log = logging.getLogger("omni")
 
 
 class Voices:
     def __init__(self, orchestrator: Orchestrator, folder: str | None) -> None:
-        self._orchestrator, self._folder = orchestrator, folder
+        try:
+            self._store = Store(folder)
+        except ConfigError:
+            orchestrator.close()
+            raise
+        self._presets = {name.lower(): name for name in orchestrator.pipeline.voices}
+        cloner = getattr(orchestrator.processor, "cloner", None)
+        self._saved = SavedVoices(self._store, Encoder(orchestrator, cloner)) if cloner else None
+        if cloner and any(self._store.folder.glob("*.safetensors")):
+            foreign = "%s holds voices in another server's format, which are not read. Save them again."
+            log.warning(foreign, self._store.folder)
 
     async def resolve(self, request: Request) -> Request:
-        return request
+        """The request with a saved voice or an alias replaced by what the model needs."""
+        if self._saved and request.speech is None and request.prompt and request.prompt_token_ids is None:
+            request = replace(request, speech=Speech(text=request.prompt, voice=request.voice), voice=None)
+        if self._saved and request.speech:
+            return replace(request, speech=await self._cloned(self._saved, request.speech))
+        if request.speech and request.speech.voice is not None:
+            return replace(
+                request, speech=replace(request.speech, voice=await self._own(request.speech.voice))
+            )
+        return request if request.voice is None else replace(request, voice=await self._own(request.voice))
+
+    async def listing(self) -> tuple[list[str], list[Record], list[str]]:
+        """Every name that this model speaks in, the saved voices among them, and the unreadable files."""
+        records, faults = await asyncio.to_thread(self._store.records) if self._saved else ([], [])
+        return sorted({"default", *self._presets.values(), *(one.name for one in records)}), records, faults
+
+    async def add(self, sample: bytes, source: Source, **texts: str) -> Record:
+        if not self._saved:
+            raise InvalidRequestError(NO_CLONING, "model")
+        record, content = await asyncio.to_thread(describe, sample, source, **texts)
+        await self._saved.add(record, sample, content)
+        return record
+
+    async def delete(self, name: str) -> bool:
+        return bool(self._saved) and await asyncio.to_thread(self._store.delete, name)
+
+    async def _own(self, name: str) -> str:
+        """For a model that does not clone. Its processor refuses a name that it does not know."""
+        wanted = name.lower()
+        if wanted == "default" or wanted in self._presets:
+            return name
+        if wanted in ALIASES:
+            return next((self._presets[one] for one in ALIASES[wanted] if one in self._presets), "default")
+        if not self._saved and self._is_saved(name):
+            choices = ", ".join(["default", *self._presets.values()])
+            raise InvalidRequestError(
+                f"{name!r:.80} is a saved voice. {NO_CLONING} It has {choices}.", "voice"
+            )
+        return name
+
+    def _is_saved(self, name: str) -> bool:
+        with suppress(OmniError):  # This model has no need of the folder.
+            return self._store.stamp(name) is not None
+        return False
+
+    async def _cloned(self, saved: SavedVoices, speech: Speech) -> Speech:
+        name = "default" if speech.voice is None else speech.voice
+        is_general = name.lower() == "default" or name.lower() in ALIASES
+        if speech.ref_audio is not None or speech.speaker_embedding is not None:
+            if is_general:  # OpenAI's clients cannot leave the voice out.
+                return replace(speech, voice=None)
+            raise InvalidRequestError(
+                f"voice is {name!r:.60}, but the request brings a voice of its own. Leave out voice, or "
+                "ref_audio and speaker_embedding.",
+                "voice",
+            )
+        if spoken := await saved.speak(name, speech) or (is_general and await saved.speak("default", speech)):
+            return spoken
+        if name.lower() == "default":
+            return speech
+        names = [f"{record.name!r:.80}" for record in (await self.listing())[1]]
+        more = f" and {len(names) - MAX_LISTED} more" if len(names) > MAX_LISTED else ""
+        choices = f"The saved voices are {', '.join(names[:MAX_LISTED])}{more}" if names else "None is saved"
+        raise InvalidRequestError(
+            f"Unknown voice {name!r:.60}. This checkpoint has no preset voices. {choices}. Save one under "
+            "that name (POST /v1/audio/voices, or `omni voices add`), or leave voice out and give ref_audio.",
+            "voice",
+        )

@@ -43,7 +43,12 @@ class Qwen3TTS:
             max_tokens=None,
         )
         encoder = StageSpec(
-            name="encoder", build=partial(_encoder, config), input=EncoderInput, sends=Voice, numbered=False
+            name="encoder",
+            build=partial(_encoder, config),
+            input=EncoderInput,
+            sends=Voice,
+            output="audio",
+            numbered=False,
         )
         talker = StageSpec(
             name="talker", build=partial(_talker, config), input=TalkerInput, sends=Frames, sampling=sampling

@@ -7,7 +7,7 @@ import numpy as np
 import soxr
 
 from omni_core.errors import InvalidRequestError
-from omni_core.request import Clip, Speech
+from omni_core.request import Clip, Leg, Plan, Speech
 from omni_models.qwen3_tts.config import Config
 from omni_models.qwen3_tts.messages import EncoderInput, Voice
 
@@ -16,6 +16,13 @@ MIN_SECONDS, MAX_SECONDS = 1, 30
 # Far above any real value, and far below one that overflows to NaN inside the model.
 MAX_SAMPLE = 100
 MAX_EMBEDDING_VALUE = 1000
+
+
+class Cloner:
+    """Lets a front have a clip encoded once, and keep the result."""
+
+    def plan(self, clip: Clip | None) -> Plan:
+        return Plan(legs=[Leg("encoder", _to_encode(clip, wants_codes=True, for_saving=True), output=True)])
 
 
 def source(speech: Speech, config: Config) -> Voice | EncoderInput | None:
@@ -45,8 +52,12 @@ def source(speech: Speech, config: Config) -> Voice | EncoderInput | None:
         raise InvalidRequestError(
             "ref_text is missing. Give the words spoken in ref_audio, or set x_vector_only_mode.", "ref_text"
         )
-    samples = _resampled(speech.ref_audio)
-    return EncoderInput(samples, hashlib.sha256(samples.data).digest(), not speech.x_vector_only_mode)
+    return _to_encode(speech.ref_audio, not speech.x_vector_only_mode)
+
+
+def _to_encode(clip: Clip | None, wants_codes: bool, for_saving: bool = False) -> EncoderInput:
+    samples = _resampled(clip) if clip else np.zeros(0, np.float32)
+    return EncoderInput(samples, hashlib.sha256(samples.data).digest(), wants_codes, for_saving)
 
 
 def _codes(speech: Speech, config: Config) -> np.ndarray:

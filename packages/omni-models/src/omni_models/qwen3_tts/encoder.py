@@ -1,13 +1,16 @@
 """The encoder stage of a Base checkpoint: from a reference clip to the voice that the talker clones."""
 
-from collections.abc import Hashable
+import hashlib
+from collections.abc import Hashable, Iterable
 
+import msgspec
 import numpy as np
 import torch
 
-from omni_core.runners.oneshot import OneShotModel
+from omni_core.outputs import Audio, Text
+from omni_core.runners.oneshot import Items, OneShotModel
 from omni_core.stage import Job, StageContext
-from omni_core.weights import Checkpoint, load_model
+from omni_core.weights import Checkpoint, load_model, stored_tensors
 from omni_models.qwen3_tts.cloning import MAX_SECONDS, SAMPLE_RATE
 from omni_models.qwen3_tts.config import CODEC_FOLDER, Config, SpeakerEncoderConfig
 from omni_models.qwen3_tts.messages import EncoderInput, Voice
@@ -15,23 +18,56 @@ from omni_models.qwen3_tts.mimi import Mimi, MimiConfig, unused_tensors
 from omni_models.qwen3_tts.speaker import SpeakerEncoder
 
 
-class VoiceEncoder(OneShotModel):
-    def __init__(self, speaker: SpeakerEncoder, codec: Mimi, device: torch.device) -> None:
-        self.speaker, self.codec, self.device = speaker, codec, device
+class _Items(Items):
+    """None stands for the fingerprint. As an item it is cached for exactly as long as the weights hold."""
 
-    def key(self, item: EncoderInput) -> Hashable:
-        return item.digest, item.wants_codes
+    def begin(self) -> Iterable[EncoderInput | None]:
+        if self.job.input.for_saving:
+            yield None
+        if len(self.job.input.samples):
+            yield self.job.input
+
+
+class VoiceEncoder(OneShotModel):
+    def __init__(self, config: Config, speaker: SpeakerEncoder, codec: Mimi, device: torch.device) -> None:
+        self.speaker, self.codec, self.device = speaker, codec, device
+        self._settings = (
+            config.model.speaker_encoder_config,
+            msgspec.convert(config.codec.encoder_config, MimiConfig),
+        )
+
+    def items(self, job: Job) -> Items:
+        return _Items(job)
+
+    def key(self, item: EncoderInput | None) -> Hashable:
+        return (item.digest, item.wants_codes) if item else "fingerprint"
 
     def largest_item(self) -> EncoderInput:
         return EncoderInput(np.zeros(MAX_SECONDS * SAMPLE_RATE, np.float32), b"", wants_codes=True)
 
-    def run(self, item: EncoderInput) -> Voice:
+    def run(self, item: EncoderInput | None) -> Voice | Text:
+        if item is None:
+            return Text(self._fingerprint())
         samples = torch.tensor(item.samples, device=self.device)
         codes = self.codec(samples).cpu().numpy() if item.wants_codes else None
         return Voice(self.speaker(samples).cpu().numpy(), codes)
 
-    def deliver(self, job: Job, result: Voice) -> None:
-        job.send(result)
+    def deliver(self, job: Job, result: Voice | Text) -> None:
+        if isinstance(result, Text):
+            job.output(result)
+        elif job.input.for_saving:
+            assert result.speaker is not None
+            job.output(Audio(result.speaker, result.codes))
+        else:
+            job.send(result)
+
+    def _fingerprint(self) -> str:
+        """Of the weights in memory, which after an update may be in no file."""
+        digest = hashlib.sha256(msgspec.json.encode(self._settings))
+        for model in (self.speaker, self.codec):
+            for _, tensor in sorted(stored_tensors(model).items()):
+                digest.update(tensor.detach().cpu().contiguous().numpy().data)
+        return digest.hexdigest()[:32]
 
 
 def load_encoder(config: Config, context: StageContext) -> VoiceEncoder:
@@ -60,4 +96,4 @@ def load_encoder(config: Config, context: StageContext) -> VoiceEncoder:
         context,
         torch.float32,
     )
-    return VoiceEncoder(speaker, codec, context.device.torch)
+    return VoiceEncoder(config, speaker, codec, context.device.torch)

@@ -6,10 +6,12 @@ import numpy as np
 
 class EncoderInput(msgspec.Struct):
     samples: np.ndarray
-    """Mono float32 at 24 kHz."""
+    """Mono float32 at 24 kHz. Empty asks for the fingerprint alone."""
     digest: bytes
     """Of `samples`."""
     wants_codes: bool
+    for_saving: bool = False
+    """The caller gets the fingerprint of the weights, then the voice."""
 
 
 class Voice(msgspec.Struct):

@@ -32,6 +32,7 @@ class SpeechProcessor:
         self._config = config
         self._talker = config.model.talker_config
         self._task = TASKS[config.model.tts_model_type]
+        self.cloner = cloning.Cloner() if self._task == "Base" else None
         self._tokenizer = SpeechTokenizer(tokenizer_folder)
         self._max_instructions = deployment.tts_max_instructions_length
 

@@ -1,0 +1,68 @@
+"""Has the model encode a voice, and knows which weights its encoder has."""
+
+import asyncio
+from typing import Protocol
+
+import numpy as np
+
+from omni_core import UnavailableError
+from omni_core.orchestrator import Orchestrator
+from omni_core.outputs import Audio, Output, Text
+from omni_core.request import Clip, Plan, Request, Speech
+from omni_entrypoints.voices.store import Encoding
+
+
+class Cloner(Protocol):
+    """A processor whose model can speak in a voice from a clip has one, as `cloner`."""
+
+    def plan(self, clip: Clip | None) -> Plan:
+        """The plan gives a `Text`, the fingerprint of the encoder's weights. With a clip it also gives an
+        `Audio`, whose samples are `Speech.speaker_embedding` and whose codes are `Speech.ref_codes`."""
+
+
+class EncodingInterruptedError(UnavailableError):
+    """A pause, a sleep or a weight update came between."""
+
+
+class Encoder:
+    def __init__(self, orchestrator: Orchestrator, cloner: Cloner) -> None:
+        self._orchestrator, self._lifecycle, self._cloner = orchestrator, orchestrator.lifecycle, cloner
+        self._known = -1, ""
+        """A count of weight updates, and the fingerprint after that many."""
+
+    @property
+    def may_change(self) -> bool:
+        """Whether a request that comes now may have to wait, and then run on other weights."""
+        lifecycle = self._lifecycle
+        return lifecycle.is_paused or lifecycle.is_sleeping or lifecycle._lock.locked()
+
+    async def fingerprint(self) -> str:
+        updates, known = self._known
+        # Not the version, which is the caller's label and may be used twice.
+        return known if updates == self._lifecycle._updates else (await self._run(self._cloner.plan(None)))[0]
+
+    async def encode(self, clip: Clip) -> tuple[str, Encoding]:
+        """With the fingerprint of the weights that made it."""
+        fingerprint, chunks = await self._run(await asyncio.to_thread(self._cloner.plan, clip))
+        [made] = (chunk for chunk in chunks if isinstance(chunk, Audio))
+        # Copies, so that the cache does not hold on to the whole message.
+        return fingerprint, Encoding(np.array(made.samples), np.array(made.codes))
+
+    def check(self, speech: Speech) -> None:
+        """Raises what a request for this speech would."""
+        sampling = [stage.sampling for stage in self._orchestrator.pipeline.numbered]
+        self._orchestrator.plan(Request(sampling=sampling, speech=speech))
+
+    async def _run(self, plan: Plan) -> tuple[str, list[Output]]:
+        updates, stream = self._lifecycle._updates, self._orchestrator.submit(plan)
+        try:
+            chunks = [chunk async for _, chunk in stream]
+        finally:
+            stream.abort()
+        if stream.aborted or updates != self._lifecycle._updates:
+            raise EncodingInterruptedError(
+                "A pause, a sleep or a weight update interrupted the encoding. Send it again."
+            )
+        [fingerprint] = (chunk.text for chunk in chunks if isinstance(chunk, Text))
+        self._known = updates, fingerprint
+        return fingerprint, chunks

@@ -1,0 +1,110 @@
+"""What is saved of a voice, and the checks on it that need no model."""
+
+import hashlib
+import time
+import unicodedata
+from io import BytesIO
+from typing import Annotated, Literal
+
+import msgspec
+
+from omni_core import InvalidRequestError
+from omni_core.request import Clip
+from omni_entrypoints.audio.decode import decode, media_type
+from omni_entrypoints.media.sources import REFERENCE_SECONDS
+
+VERSION = 1
+MAX_NAME, MAX_TEXT = 256, 4096
+MAX_CLIP_BYTES, MAX_EMBEDDING_BYTES = 10 << 20, 1 << 20
+MIN_SECONDS = 1
+Source = Literal["audio", "direct"]
+FIELDS: dict[Source, str] = {"audio": "audio_sample", "direct": "speaker_embedding"}
+
+
+class Record(msgspec.Struct, kw_only=True):
+    """Users keep these for good. A later release may add fields, with defaults, and change none."""
+
+    version: int = VERSION
+    name: str
+    consent: str
+    created_at: int
+    file_size: int
+    mime_type: str
+    embedding_source: Source
+    """Whether the voice's sample is a clip, or an embedding as JSON text."""
+    embedding_dim: int | None = None
+    ref_text: str | None = None
+    speaker_description: str | None = None
+    sha256: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$")]
+    """Of the sample."""
+
+
+def fold(name: str) -> str:
+    """The same for every spelling of a name. Files are named after it, so it must never change."""
+    return unicodedata.normalize("NFC", unicodedata.normalize("NFD", name.strip()).casefold())
+
+
+def describe(
+    sample: bytes,
+    source: Source,
+    name: str = "",
+    consent: str = "",
+    ref_text: str = "",
+    speaker_description: str = "",
+) -> tuple[Record, Clip | list[float]]:
+    """Check a new voice, and give its record and its decoded sample."""
+    name = _text(name, "name", MAX_NAME, required=True)
+    if any(unicodedata.category(character) == "Cc" for character in name):
+        raise InvalidRequestError("name must be one line, without control characters.", "name")
+    consent = _text(consent, "consent", MAX_TEXT, required=True)
+    content = decode_sample(sample, source)
+    record = Record(
+        name=name,
+        consent=consent,
+        created_at=int(time.time()),
+        file_size=len(sample),
+        mime_type=media_type(BytesIO(sample)) if isinstance(content, Clip) else "application/json",
+        embedding_source=source,
+        embedding_dim=None if isinstance(content, Clip) else len(content),
+        ref_text=_text(ref_text, "ref_text", MAX_TEXT) or None,
+        speaker_description=_text(speaker_description, "speaker_description", MAX_TEXT) or None,
+        sha256=hashlib.sha256(sample).hexdigest(),
+    )
+    return record, content
+
+
+def decode_sample(sample: bytes, source: Source) -> Clip | list[float]:
+    limit = MAX_CLIP_BYTES if source == "audio" else MAX_EMBEDDING_BYTES
+    try:
+        if not 0 < len(sample) <= limit:
+            raise ValueError(f"it is over the limit of {limit >> 20} MiB" if sample else "it is empty")
+        return _clip(sample) if source == "audio" else _embedding(sample)
+    except (ValueError, OSError) as error:
+        raise InvalidRequestError(f"Cannot use {FIELDS[source]}: {error!s:.300}.", FIELDS[source]) from None
+
+
+def _clip(sample: bytes) -> Clip:
+    clip = decode(BytesIO(sample), REFERENCE_SECONDS)
+    if clip.seconds < MIN_SECONDS:
+        raise ValueError(f"it lasts {clip.seconds:g} s, and must last {MIN_SECONDS} to {REFERENCE_SECONDS} s")
+    return clip
+
+
+def _embedding(sample: bytes) -> list[float]:
+    try:
+        if values := msgspec.json.decode(sample.decode("utf-8-sig"), type=list[float]):
+            return values
+    except ValueError:
+        pass
+    raise ValueError("it must be a JSON list of one or more finite numbers")
+
+
+def _text(text: str, field: str, limit: int, required: bool = False) -> str:
+    text = text.strip()
+    if required and not text:
+        raise InvalidRequestError(f"{field} is missing or blank. A saved voice needs it.", field)
+    if len(text) > limit:
+        raise InvalidRequestError(f"{field} has {len(text)} characters, and the limit is {limit}.", field)
+    if any(unicodedata.category(character) == "Cs" for character in text):
+        raise InvalidRequestError(f"{field} is not valid Unicode. Send it as UTF-8.", field)
+    return text

@@ -1,0 +1,116 @@
+"""Saved voices as one engine speaks them: from memory, else from the folder, else from its encoder."""
+
+import asyncio
+import logging
+from contextlib import suppress
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from omni_core import InvalidRequestError, OmniError
+from omni_core.cache import ByteCache
+from omni_core.request import Clip, Speech
+from omni_entrypoints.voices.encoder import Encoder, EncodingInterruptedError
+from omni_entrypoints.voices.record import FIELDS, Record, decode_sample, fold
+from omni_entrypoints.voices.store import Encoding, Store
+
+CACHE_BYTES = 64 << 20
+log = logging.getLogger("omni")
+
+
+class _Ready(msgspec.Struct):
+    embedding: np.ndarray
+    codes: np.ndarray | None
+    ref_text: str | None
+
+    def speak(self, speech: Speech) -> Speech:
+        words = _words(speech, self.ref_text) if self.codes is not None else None
+        return replace(
+            speech,
+            voice=None,
+            speaker_embedding=self.embedding.tolist(),
+            ref_codes=self.codes if words else None,
+            ref_text=words,
+            x_vector_only_mode=not words,
+        )
+
+
+class SavedVoices:
+    def __init__(self, store: Store, encoder: Encoder) -> None:
+        self._store, self._encoder = store, encoder
+        self._cache = ByteCache(CACHE_BYTES)
+
+    async def speak(self, name: str, speech: Speech) -> Speech | None:
+        """The speech in that voice, if there is one."""
+        if (stamp := self._store.stamp(name)) is None:
+            return None
+        if not self._encoder.may_change:
+            with suppress(EncodingInterruptedError):
+                fingerprint = await self._encoder.fingerprint()
+                key = fold(name), stamp, fingerprint
+                if (ready := self._cache.get(key)) is None:
+                    if (ready := await self._load(name, fingerprint)) is None:
+                        return None
+                    self._cache.put(key, ready)
+                return ready.speak(speech)
+        return await asyncio.to_thread(self._unencoded, name, speech)
+
+    async def add(self, record: Record, sample: bytes, content: Clip | list[float]) -> None:
+        try:
+            fingerprint, encoding = await self._encode(content)
+            await asyncio.to_thread(self._checked, record, encoding)
+        except InvalidRequestError as error:
+            message = f"The model cannot speak in this voice: {error}"
+            raise InvalidRequestError(message, FIELDS[record.embedding_source]) from None
+        await asyncio.to_thread(self._store.save, record, sample)
+        await self._keep(record, fingerprint, encoding)
+
+    async def _load(self, name: str, fingerprint: str) -> _Ready | None:
+        if (found := await asyncio.to_thread(self._store.read, name)) is None:
+            return None
+        record, sample = found
+        try:
+            if (encoding := await asyncio.to_thread(self._store.encoding, record, fingerprint)) is None:
+                content = await asyncio.to_thread(decode_sample, sample, record.embedding_source)
+                fingerprint, encoding = await self._encode(content)
+                await self._keep(record, fingerprint, encoding)
+            return await asyncio.to_thread(self._checked, record, encoding)
+        except InvalidRequestError as error:
+            message = f"This model cannot speak in the saved voice {record.name!r:.80}: {error}"
+            raise InvalidRequestError(message, "voice") from None
+
+    def _unencoded(self, name: str, speech: Speech) -> Speech | None:
+        """The request takes the clip along, and so gets it encoded by whichever weights it runs on."""
+        if (found := self._store.read(name)) is None:
+            return None
+        record, sample = found
+        content = decode_sample(sample, record.embedding_source)
+        if not isinstance(content, Clip):
+            return _Ready(np.array(content), None, None).speak(speech)
+        words = _words(speech, record.ref_text)
+        return replace(speech, voice=None, ref_audio=content, ref_text=words, x_vector_only_mode=not words)
+
+    async def _encode(self, content: Clip | list[float]) -> tuple[str, Encoding]:
+        if isinstance(content, Clip):
+            return await self._encoder.encode(content)
+        return "", Encoding(np.array(content))
+
+    def _checked(self, record: Record, encoding: Encoding) -> _Ready:
+        ready = _Ready(encoding.embedding, encoding.codes, record.ref_text)
+        self._encoder.check(ready.speak(Speech(text="Hi")))
+        return ready
+
+    async def _keep(self, record: Record, fingerprint: str, encoding: Encoding) -> None:
+        try:
+            if record.embedding_source == "audio":
+                await asyncio.to_thread(self._store.keep, record, fingerprint, encoding)
+        except OmniError as error:  # A folder that is read-only or full still serves its voices.
+            log.warning("The voice %r will be encoded again after a restart: %s", record.name, error)
+
+
+def _words(speech: Speech, saved: str | None) -> str | None:
+    """What the clip says, if the talker is to go on from it."""
+    if speech.x_vector_only_mode:
+        return None
+    return speech.ref_text if (speech.ref_text or "").strip() else saved
