@@ -1,5 +1,6 @@
 """The folder of saved voices, its format, and `omni voices`. No model runs here."""
 
+import errno
 import hashlib
 import io
 import json
@@ -236,6 +237,18 @@ def test_writers_on_one_folder_keep_the_cap_and_readers_see_whole_files(tmp_path
     monkeypatch.setenv("SPEAKER_MAX_UPLOADED", "many")
     with pytest.raises(ConfigError, match="SPEAKER_MAX_UPLOADED"):
         Store(tmp_path)
+
+
+def test_a_full_disk_keeps_the_old_voice(store, monkeypatch):
+    old = save(store, "anna")
+
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(stores.os, "fsync", full)
+    with pytest.raises(OmniError, match="No space left"):
+        save(store, "anna", OTHER)
+    assert store.read("anna") == (old, WAV) and files(store.folder) == [".voice"]
 
 
 def test_a_stuck_writer_and_a_bad_folder_give_errors(tmp_path, monkeypatch):

@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import quote
 
@@ -198,6 +200,17 @@ def test_damage_costs_one_voice_or_one_encoding(http, store):
     assert http.delete(f"{VOICES}/bob").json()["success"]
 
 
+def test_a_folder_that_takes_no_writes_serves_its_voices(http, store):
+    store.save(describe(CLIP, "audio", "anna", "yes", WORDS)[0], CLIP)
+    (store.folder / ".lock").unlink(missing_ok=True)
+    (store.folder / ".lock").mkdir()  # Unlike permissions, this stops root too.
+    try:
+        assert same(said(http, voice="anna"), by_clip(http))
+        assert "Cannot use the voice folder" in upload(http, "bob").json()["error"]["message"]
+    finally:
+        (store.folder / ".lock").rmdir()
+
+
 def test_on_base_an_alias_is_a_saved_voice_or_the_requests_own(http):
     assert "Save one under that name" in refusal(speak(http, voice="nova"))
     assert "no voice of its own" in refusal(speak(http))
@@ -246,11 +259,19 @@ def resolved(voices, **fields):
     return asyncio.run(voices.resolve(Request(sampling=[SamplingParams(max_tokens=9)] * 2, **fields)))
 
 
+def documented(column):
+    page = (Path(__file__).parents[3] / "docs" / "voices.md").read_text().partition("## OpenAI's names")[2]
+    rows = [line.split("|")[1:] for line in page.splitlines() if line.startswith("| `")]
+    table = {name: row[column].strip(" `") for row in rows for name in re.findall(r"\w+", row[0])}
+    return {name: table[name] for name in OPENAI}
+
+
 @pytest.mark.parametrize(
     ("presets", "expected"),
     [
-        (tuple(tiny_tts.SPEAKERS), {"alloy": "vivian", "Onyx": "uncle_fu", "echo": "aiden"}),
-        (("aiden", "chelsie", "ethan"), {"alloy": "chelsie", "Onyx": "ethan", "echo": "aiden"}),
+        (tuple(tiny_tts.SPEAKERS), documented(1)),
+        (("aiden", "chelsie", "ethan"), documented(2)),
+        (("chelsie", "ethan"), documented(3)),
         (("Chelsie", "Ethan"), {"alloy": "Chelsie", "Onyx": "Ethan", "echo": "Ethan"}),
         (("Echo", "aiden"), {"alloy": "default", "echo": "echo"}),
         (("en_US-ljspeech-medium",), {"alloy": "default", "nobody": "nobody"}),
