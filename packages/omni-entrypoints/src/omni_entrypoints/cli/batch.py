@@ -109,7 +109,7 @@ async def _read(path: Path, model: str, defaults: Fields, folder: Path, faults: 
                 ]
             )
             long_text.check(line.input)
-            speech = (await to_request(line, line.input, [SamplingParams()], load)).speech
+            speech = (await to_request(line, line.input, [SamplingParams(max_tokens=None)], load)).speech
             assert speech is not None
             tasks[name.casefold()] = Task(number, line, name, form, _digest(model, line, speech.ref_audio))
     return list(tasks.values())

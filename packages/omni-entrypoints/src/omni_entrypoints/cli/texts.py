@@ -17,8 +17,10 @@ def lines(path: Path) -> Iterator[tuple[int, str]]:
         with path.expanduser().open(encoding="utf-8-sig") as file:
             while line := file.readline(MAX_LINE):
                 number += 1
-                if "\0" in line:  # As in UTF-16 without its mark.
-                    raise UnicodeError
+                if "\0" in line:
+                    raise ConfigError(
+                        f"{name}, line {number}: it has a NUL, as UTF-16 does. Save it as UTF-8."
+                    )
                 if len(line) == MAX_LINE:
                     raise ConfigError(f"{name}, line {number}: it has over {MAX_LINE:,} characters.")
                 # Files that were joined have a mark in the middle.
@@ -33,7 +35,7 @@ def lines(path: Path) -> Iterator[tuple[int, str]]:
 def read_text(path: Path) -> str:
     kept, size = [], -1
     for _, line in lines(path):
-        kept.append(line)
-        if (size := size + len(line) + 1) > MAX_CHARACTERS:
+        kept.append(" ".join(line.split()))
+        if (size := size + len(kept[-1]) + 1) > MAX_CHARACTERS:
             raise ConfigError(f"{str(path)!r} has over {MAX_CHARACTERS:,} characters. Read it in parts.")
     return "\n".join(kept)
