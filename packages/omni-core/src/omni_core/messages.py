@@ -9,6 +9,7 @@ from omni_core import errors
 from omni_core.deployment import Deployment
 from omni_core.keeper import Provenance, Tag
 from omni_core.links import Site, WeightBucket
+from omni_core.meters import Beat
 from omni_core.outputs import Audio, Finished, FinishReason, Text
 from omni_core.planner import Grant, Need
 from omni_core.sampling import SamplingParams
@@ -73,6 +74,7 @@ class Add(_Tagged):
     """Ids only grow, which tells a chunk that is early from one that is late."""
     priority: int
     legs: list[WireLeg]
+    traced: bool = False
 
 
 class Abort(_Tagged):
@@ -133,6 +135,8 @@ class Chunks(_Tagged):
     key: str
     metadata: dict[str, Any] | None
     ends: list[tuple[int, FinishReason]]
+    sent: float | None = None
+    """When the connector had taken it. None between machines, whose clocks cannot be compared."""
 
 
 class Fetched(_Tagged):
@@ -193,6 +197,7 @@ class Report(_Tagged):
     """One step's output. An empty one is a sign of life."""
 
     items: list[tuple[int, str, Text | Audio | Finished | Failure]]
+    beat: Beat | None = None
 
 
 class Outcome(msgspec.Struct):

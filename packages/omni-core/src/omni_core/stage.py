@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import msgspec
 
 from omni_core.deployment import Deployment, StageOptions
-from omni_core.outputs import Audio, Finished, FinishReason, Text
+from omni_core.outputs import Audio, Finished, FinishReason, Passage, Text
 from omni_core.planner import Grant, Need
 from omni_core.sampling import SamplingParams
 
@@ -55,6 +55,7 @@ class Job:
     arrival: float = field(default_factory=time.monotonic)
     playing_until: float = 0.0
     failed: bool = False
+    passage: Passage = field(default_factory=Passage)
 
     @property
     def credit(self) -> int:
@@ -147,8 +148,9 @@ class Stage(Protocol):
     def deadline(self) -> float | None:
         """The earliest `Job.deadline` among the work `launch` could start; None if there is none."""
 
-    def launch(self) -> None:
-        """Enqueue one bounded step. Never waits for the device."""
+    def launch(self) -> int | None:
+        """Enqueue one bounded step. Never waits for the device. For the metrics, it may give the number
+        of requests in the step, which is 0 if it made none."""
 
     def collect(self) -> bool:
         """Report the steps that have ended, and say whether any still runs. Never waits."""

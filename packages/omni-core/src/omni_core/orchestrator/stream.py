@@ -31,6 +31,10 @@ class Stream:
         self.aborted = False
         self.weight_version = self.first_weight_version = table.version
         """Of the item read last, and of the request's start."""
+        self.dispatched: float | None = None
+        """When workers were first given it."""
+        self.ends: dict[str, tuple[float, Finished]] = {}
+        """By stage, with the time of its arrival: a reader may get to it much later."""
         # The rest is the table's.
         self.rank = rank
         self.stages = tuple(leg.stage for leg in plan.legs)

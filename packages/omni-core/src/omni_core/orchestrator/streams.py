@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import threading
+import time
 from bisect import bisect_left, insort
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
@@ -54,6 +55,7 @@ class Streams:
         self, mailbox: Mailbox, routes: Routes, windows: Mapping[str, int], deployment: Deployment
     ) -> None:
         self.version: Version = 0
+        self.traced = False
         self._mailbox, self._routes, self._windows, self._deployment = mailbox, routes, windows, deployment
         self._gate = Gate()
         self._running: dict[int, Stream] = {}
@@ -100,6 +102,7 @@ class Streams:
                     stream.unread[stage] += 1
                     stream.legs = []
                 else:
+                    stream.ends[stage] = time.monotonic(), item
                     stream.unfinished.remove(stage)
                     self._routes.load[stream.route[stage]] -= 1
                     if any(leg.stage == stage and leg.output for leg in stream.legs):
@@ -269,6 +272,7 @@ class Streams:
         # Ids are given here, because workers must hear of requests in the order of their ids.
         stream.id, stream.route, stream.unfinished = next(self._ids), route, set(route)
         stream.weight_version = stream.first_weight_version = self.version
+        stream.dispatched, stream.ends = stream.dispatched or time.monotonic(), {}
         self._running[stream.id] = stream
         self._routes.take(route)
         for worker in set(route.values()):
@@ -276,7 +280,7 @@ class Streams:
                 msgspec.structs.replace(leg, worker=at, input=leg.input if at == worker else b"")
                 for leg, at in zip(stream.legs, route.values(), strict=True)
             ]
-            self._mailbox.send(worker, Add(stream.id, stream.rank[0], legs))
+            self._mailbox.send(worker, Add(stream.id, stream.rank[0], legs, self.traced))
 
     def _open(self) -> list[Stream]:
         return [*self._running.values(), *self._suspects, *itertools.chain(*self._waiting.values())]

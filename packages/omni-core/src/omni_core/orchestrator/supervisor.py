@@ -32,6 +32,7 @@ from omni_core.messages import (
     Start,
 )
 from omni_core.orchestrator.launcher import Launcher, Process
+from omni_core.orchestrator.ledger import Ledger
 from omni_core.orchestrator.placement import Seat, grant_memory
 from omni_core.orchestrator.routes import Routes
 from omni_core.orchestrator.streams import Streams
@@ -82,6 +83,7 @@ class Supervisor:
         self.error: OmniError | None = None
         self.is_ready = self.is_over = False
         self.workers = [Worker(index, seat) for index, seat in enumerate(seats)]
+        self.ledger = Ledger(seats)
         self.provenance: dict[str, Provenance] = {}
         self.dormant: frozenset[str] = frozenset()
         """Stages whose workers stay down: a restart would take memory that was given away."""
@@ -255,6 +257,8 @@ class Supervisor:
             case Report() as report:
                 if report.items:
                     self.streams.deliver(report)
+                if report.beat:
+                    self.ledger.take(worker.index, report.beat, worker.grants)
                 return
             case Fatal(stage, cause, trace):
                 verb = "failed" if worker.phase is Phase.UP else "failed to start"
@@ -339,6 +343,7 @@ class Supervisor:
         worker.cause, worker.awaited, worker.lost = cause, None, []
         self._enter(worker, Phase.DOWN)
         self._mailbox.disconnect(worker.index)
+        self.ledger.lose(worker.index)
         if worker.process:
             worker.process.kill()
         if worker.failures > (limit := self._deployment.max_restarts):

@@ -129,9 +129,9 @@ class OneShotRunner:
         request = self._next()
         return request.job.deadline if request else None
 
-    def launch(self) -> None:
+    def launch(self) -> int:
         if (request := self._next()) is None:
-            return
+            return 0
         item = request.queue[0]
         key = self._model.key(item)
         if (cached := self._cache.get(key)) is not None:
@@ -142,6 +142,7 @@ class OneShotRunner:
         else:
             self._steps += 1
             self._running = request, key, self._thread.submit(self._run, item)
+        return int(cached is None)
 
     def collect(self) -> bool:
         if self._running is None:

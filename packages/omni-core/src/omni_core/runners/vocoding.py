@@ -126,10 +126,10 @@ class VocoderStage(ABC, Generic[R, P]):
             return None
         return min((request.job.deadline for request in self._ready()), default=None)
 
-    def launch(self) -> None:
+    def launch(self) -> int:
         ready = sorted(self._ready(), key=lambda request: (request.job.priority, request.job.deadline))
         if not ready:
-            return
+            return 0
         pieces = self._choose(ready)
         try:
             with self._device.stream():
@@ -138,13 +138,14 @@ class VocoderStage(ABC, Generic[R, P]):
             self._preemptions += len(pieces)
             if error := self._allowance.missed(sum(piece.size for piece in pieces)):
                 self._fail(pieces[0].request.job, error)
-            return
+            return 0
         self._allowance.fitted()
         self._steps += 1
         for piece in pieces:
             piece.request.in_flight += 1
             self._advance(piece)
             self._settle(self._requests[piece.request.job.id])
+        return len(pieces)
 
     def collect(self) -> bool:
         while self._in_flight and self._in_flight[0][1].ready():

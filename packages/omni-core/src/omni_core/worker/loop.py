@@ -121,6 +121,8 @@ class Worker:
                     case Command("exit"):
                         return self._links.close()
                     case Command() as command:
+                        for name in self._stages:  # The time that a command takes is no step's.
+                            self._router.meters.rested(name)
                         outcomes = self._commands.obey(command)
                         self._router.flush()  # What the last steps made comes before the acknowledgement.
                         self._mailbox.send(FRONT, Ack(command.id, outcomes))
@@ -129,9 +131,9 @@ class Worker:
             idle = not (started and self._turn())
             if time.monotonic() > beat:
                 beat = time.monotonic() + HEARTBEAT_SECONDS
-                self._beat()
+                self._beat(started)
 
-    def _beat(self) -> None:
+    def _beat(self, started: bool) -> None:
         """A step may stick on a device or a thread while this loop goes on turning."""
         limit = self._launch.deployment.step_timeout
         for name in self._overdue:
@@ -140,7 +142,8 @@ class Worker:
             if self._overdue[name] > limit and not hasattr(self._stages[name], "pause"):
                 self.current = name
                 raise TimeoutError(f"a step has not ended within step_timeout={limit:g} s")
-        self._mailbox.send(FRONT, Report([]))
+        usage = {name: stage.usage() for name, stage in self._stages.items() if started}
+        self._mailbox.send(FRONT, Report([], self._router.meters.beat(usage)))
 
     def _turn(self) -> bool:
         """Whether there may be more to do without a new message."""
@@ -151,6 +154,7 @@ class Worker:
                 self._overdue.setdefault(name, 0.0)
             else:
                 self._overdue.pop(name, None)
+                self._router.meters.rested(name)
         self._router.flush()
         for name, stage in self._stages.items():
             self.current = name
@@ -158,7 +162,7 @@ class Worker:
                 due.append((deadline, name))
         if due:
             self.current = min(due)[1]
-            self._stages[self.current].launch()
+            self._router.meters.launched(self.current, time.monotonic(), self._stages[self.current].launch())
             self._overdue[self.current] = 0.0
         elif self._overdue:
             # A device event and a socket cannot be waited for together.

@@ -1,6 +1,7 @@
 """Carries chunks, credits and endings between a worker's stages, other workers and the front."""
 
 import itertools
+import time
 import traceback
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
@@ -26,6 +27,7 @@ from omni_core.messages import (
     convert,
     decode,
 )
+from omni_core.meters import BYTES, Meters
 from omni_core.outputs import Audio, Finished, FinishReason, Text
 from omni_core.pipeline import Pipeline
 from omni_core.stage import EDGE_WINDOW, OUTPUT_WINDOW, UNBOUNDED, Consumed, Job, Notice, Sent, Stage
@@ -38,6 +40,19 @@ class Hop(NamedTuple):
     worker: int
 
 
+class _Transfer(NamedTuple):
+    """One `put` or `get`."""
+
+    chunks: int
+    size: int
+    began: float
+    seconds: float
+    in_flight: float = 0.0
+
+
+_Got = tuple[list[Any], _Transfer | None]
+
+
 class _LostChunkError(StageError):
     pass
 
@@ -46,7 +61,7 @@ class _LostChunkError(StageError):
 class _Parcel:
     """What one flush sends along an edge that leaves the worker."""
 
-    requests: list[int] = field(default_factory=list)
+    jobs: list[Job] = field(default_factory=list)
     payloads: list[Any] = field(default_factory=list)
     ends: list[tuple[int, FinishReason]] = field(default_factory=list)
 
@@ -56,13 +71,14 @@ class _Lane:
     """The payloads being fetched from one sender, in the order it sent them."""
 
     thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
-    fetches: deque[tuple[Chunks, Future[list[Any]]]] = field(default_factory=deque)
+    fetches: deque[tuple[Chunks, Future[_Got]]] = field(default_factory=deque)
 
 
 class Router:
     def __init__(
         self, index: int, pipeline: Pipeline, stages: Mapping[str, Stage], mailbox: Mailbox, links: Links
     ) -> None:
+        self.meters = Meters()
         self._index, self._stages, self._mailbox, self._links = index, stages, mailbox, links
         self._specs = {spec.name: spec for spec in pipeline.stages}
         self._told = {
@@ -73,7 +89,7 @@ class Router:
         self._jobs: dict[tuple[int, str], Job] = {}
         self._neighbours: dict[Job, tuple[Hop | None, Hop | None]] = {}
         self._newest = -1
-        self._early: defaultdict[int, list[tuple[str, str, Any]]] = defaultdict(list)
+        self._early: defaultdict[int, list[tuple[str, str, Any, _Transfer | None]]] = defaultdict(list)
         self._outbox: list[tuple[Job, Notice]] = []
         self._report: list[tuple[int, str, Text | Audio | Finished | Failure]] = []
         self._parcels: defaultdict[tuple[str, Hop], _Parcel] = defaultdict(_Parcel)
@@ -97,10 +113,11 @@ class Router:
             case Chunks():
                 self._take(sender, message)
             case Fetched():
-                for fetches in [lane.fetches for lane in self._lanes.values()]:
+                for (worker, _), lane in self._lanes.items():
+                    fetches = lane.fetches
                     while fetches and fetches[0][1].done():
                         chunks, fetch = fetches.popleft()
-                        self._unpack(chunks, fetch.result)
+                        self._unpack(worker, chunks, fetch.result)
             case Peer():
                 self._meet(message)
 
@@ -132,6 +149,7 @@ class Router:
 
     def _add(self, message: Add) -> None:
         request = self._newest = message.request
+        self.meters.tracing = message.traced
         hops = [None, *(Hop(leg.stage, leg.worker) for leg in message.legs), None]
         early = self._early.pop(request, ())
         for before, leg, after in zip(hops, message.legs, hops[2:], strict=False):
@@ -147,8 +165,8 @@ class Router:
                 self._stages[leg.stage].add(job)
             except Exception as error:
                 return self._fail(request, leg.stage, error)
-        for stage, action, value in early:
-            self._deliver(request, stage, action, value)
+        for delivery in early:
+            self._deliver(request, *delivery)
 
     def _abort(self, request: int) -> None:
         for name, stage in self._stages.items():
@@ -171,13 +189,15 @@ class Router:
 
     def _route(self, job: Job, notice: Notice) -> None:
         before, after = self._neighbours[job]
+        if job.passage.first_output is None and isinstance(notice, Sent | Text | Audio):
+            job.passage.first_output = time.monotonic() - job.arrival
         if isinstance(notice, Sent):
             assert after
             if after.worker == self._index:
                 self._deliver(job.id, after.stage, "feed", notice.payload)
             else:
                 parcel = self._parcels[job.stage, after]
-                parcel.requests.append(job.id)
+                parcel.jobs.append(job)
                 parcel.payloads.append(notice.payload)
         elif isinstance(notice, Consumed):
             self._credit(job.id, before, notice.count)
@@ -186,6 +206,7 @@ class Router:
         else:
             self._report.append((job.id, job.stage, notice))
         if isinstance(notice, Finished):
+            notice.passage = job.passage  # Not a copy: its last chunks are yet to be shipped.
             del self._jobs[job.id, job.stage], self._neighbours[job]
             # The stage before may still be running, and nothing it sends from now on is held.
             self._credit(job.id, before, UNBOUNDED)
@@ -200,10 +221,17 @@ class Router:
         elif hop and (job := self._jobs.get((request, hop.stage))):
             job.send_credit += count
 
-    def _deliver(self, request: int, stage: str, action: str, value: Any) -> None:
+    def _deliver(
+        self, request: int, stage: str, action: str, value: Any, transfer: _Transfer | None = None
+    ) -> None:
         if request > self._newest:
-            self._early[request].append((stage, action, value))  # It overtook the orchestrator's `Add`.
+            # It overtook the orchestrator's `Add`.
+            self._early[request].append((stage, action, value, transfer))
         elif (job := self._jobs.get((request, stage))) and not job.failed:
+            if job.passage.first_input is None:
+                job.passage.first_input = time.monotonic() - job.arrival
+            if transfer:
+                self._charge(job, transfer, sent=False)
             call: Callable[[int, Any], None] = getattr(self._stages[stage], action)
             try:
                 call(request, value)
@@ -215,28 +243,50 @@ class Router:
         key, metadata = f"{self._prefix(worker)}_{next(self._keys)}", None
         apart = self._machines[worker] != self._links.site.machine
         name = self._links.choose(self._told[target], apart)
+        requests, began, sent = [job.id for job in parcel.jobs], time.monotonic(), None
         if parcel.payloads:
             try:
-                _, _, metadata = self._links[name].put(source, target, key, parcel.payloads)
+                _, size, metadata = self._links[name].put(source, target, key, parcel.payloads)
             except ConnectorError as error:
-                parcel.ends = self._lose(parcel.requests, parcel.ends, source, error)
-                parcel.requests = []
-        self._mailbox.send(worker, Chunks(source, target, name, parcel.requests, key, metadata, parcel.ends))
+                parcel.ends = self._lose(requests, parcel.ends, source, error)
+                requests = []
+            else:
+                sent = time.monotonic()
+        chunks = Chunks(source, target, name, requests, key, metadata, parcel.ends, None if apart else sent)
+        self._mailbox.send(worker, chunks)
+        if sent:
+            tallies = self.meters.edges[source, self._index, target, worker]
+            tallies["size"].add(size, BYTES)
+            tallies["tx"].add(sent - began)
+            transfer = _Transfer(len(requests), size, began, sent - began)
+            for job in parcel.jobs:
+                self._charge(job, transfer, sent=True)
+
+    def _charge(self, job: Job, transfer: _Transfer, sent: bool) -> None:
+        """Give a request one chunk's share."""
+        chunks, size, began, seconds, in_flight = transfer
+        traffic = job.passage.sent if sent else job.passage.received
+        traffic.add(1, size / chunks, seconds / chunks, in_flight / chunks)
+        if self.meters.tracing:
+            span = sent, began - job.arrival, seconds, size
+            if span not in job.passage.transfers[-1:]:
+                job.passage.transfers.append(span)
 
     def _prefix(self, worker: int) -> str:
         return f"{self._index}to{worker}"
 
     def _take(self, sender: tuple[int, int], chunks: Chunks) -> None:
         if chunks.connector in LOCAL:
-            return self._unpack(chunks, lambda: self._get(chunks))
+            return self._unpack(sender[0], chunks, lambda: self._get(chunks))
         # Other transports wait for the sender, which may be stopped. That must hold up no one else.
         fetch = self._lanes[sender].thread.submit(self._get, chunks)
         self._lanes[sender].fetches.append((chunks, fetch))
         fetch.add_done_callback(lambda _: self._mailbox.send(self._index, Fetched()))
 
-    def _get(self, chunks: Chunks) -> list[Any]:
+    def _get(self, chunks: Chunks) -> _Got:
         if not chunks.requests:
-            return []
+            return [], None
+        began = time.monotonic()
         lost = f"a chunk from stage '{chunks.source}' was lost"
         try:
             got = self._links[chunks.connector].get(chunks.source, chunks.target, chunks.key, chunks.metadata)
@@ -244,18 +294,24 @@ class Router:
             raise _LostChunkError(f"{lost} ({error})") from error
         if got is None:
             raise _LostChunkError(lost)
-        return got[0]
+        in_flight = began - (chunks.sent or began)
+        return got[0], _Transfer(len(chunks.requests), got[1], began, time.monotonic() - began, in_flight)
 
-    def _unpack(self, chunks: Chunks, get: Callable[[], list[Any]]) -> None:
+    def _unpack(self, sender: int, chunks: Chunks, get: Callable[[], _Got]) -> None:
         ends = chunks.ends
         try:
-            payloads = get()
+            payloads, transfer = get()
         except _LostChunkError as error:
             ends = self._lose(chunks.requests, ends, chunks.target, error)
         else:
+            if transfer:
+                tallies = self.meters.edges[chunks.source, sender, chunks.target, self._index]
+                tallies["rx"].add(transfer.seconds)
+                if chunks.sent:
+                    tallies["in_flight"].add(transfer.in_flight)
             kind = self._specs[chunks.source].sends
             for request, payload in zip(chunks.requests, payloads, strict=True):
-                self._deliver(request, chunks.target, "feed", convert(payload, kind))
+                self._deliver(request, chunks.target, "feed", convert(payload, kind), transfer)
         for request, reason in ends:
             self._deliver(request, chunks.target, "end", reason)
 

@@ -87,7 +87,7 @@ class AutoregressiveRunner:
     def deadline(self) -> float | None:
         return self._scheduler.deadline() if len(self._in_flight) < STEPS_IN_FLIGHT else None
 
-    def launch(self) -> None:
+    def launch(self) -> int:
         batch = self._scheduler.schedule()
         try:
             with self._device.stream():
@@ -96,13 +96,14 @@ class AutoregressiveRunner:
             if error := self._scheduler.retreat(batch):
                 self.abort(batch[0].sequence.job.id)
                 batch[0].sequence.job.fail(error)
-            return
+            return 0
         self._scheduler.advance(batch)
         self._steps += 1
         if launched.last:
             self._in_flight.append((launched, launched.last))
         for sequence in launched.sequences:
             self._guarded(Sequence.pull, sequence)
+        return len(batch)
 
     def collect(self) -> bool:
         while self._in_flight and self._in_flight[0][1].ready():

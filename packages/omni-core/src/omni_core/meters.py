@@ -1,0 +1,99 @@
+"""What a worker measures. It sends all of it with its heartbeat, so nobody ever has to ask."""
+
+import time
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import msgspec
+
+from omni_core.stage import Usage
+
+SECONDS = (1e-4, 2.5e-4, 5e-4, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 60)
+BATCHES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
+BYTES = tuple(4**power for power in range(4, 15))
+Step = tuple[str, float, float, int | None]
+"""A stage, when the step began and ended, and its batch size."""
+Edge = tuple[str, int, str, int]
+"""A stage and its worker, then the next stage and its worker."""
+
+
+class Tally(msgspec.Struct, array_like=True):
+    """A histogram with no lock."""
+
+    counts: dict[int, int] = {}
+    """By the index of the first bound that a value does not exceed."""
+    total: float = 0.0
+
+    def add(self, value: float, bounds: Sequence[float] = SECONDS) -> None:
+        at = bisect_left(bounds, value)
+        self.counts[at] = self.counts.get(at, 0) + 1
+        self.total += value
+
+    def plus(self, other: "Tally") -> "Tally":
+        both = self.counts.keys() | other.counts.keys()
+        counts = {at: self.counts.get(at, 0) + other.counts.get(at, 0) for at in both}
+        return Tally(counts, self.total + other.total)
+
+
+Tallies = dict[str, Tally]
+_tallies = partial(defaultdict[str, Tally], Tally)
+
+
+class Beat(msgspec.Struct, array_like=True):
+    """What a worker holds now, and what it has done since its last beat."""
+
+    clock: float
+    usage: dict[str, Usage]
+    waiting: dict[str, int]
+    stages: dict[str, Tallies]
+    edges: dict[Edge, Tallies]
+    steps: list[Step]
+    """Only for a trace."""
+
+
+class Meters:
+    """A step lasts from its launch until the stage's next one, or until the stage has none in flight. So
+    steps that overlap on a device are not counted twice."""
+
+    def __init__(self) -> None:
+        self.tracing = False
+        self.edges: defaultdict[Edge, Tallies] = defaultdict(_tallies)
+        self._stages: defaultdict[str, Tallies] = defaultdict(_tallies)
+        self._steps: list[Step] = []
+        self._open: dict[str, tuple[float, int | None]] = {}
+        self._before: Mapping[str, Usage] = {}
+
+    def launched(self, stage: str, began: float, batch: int | None) -> None:
+        if batch != 0:
+            self.rested(stage, began)
+            self._open[stage] = began, batch
+
+    def rested(self, stage: str, now: float = 0.0) -> None:
+        if step := self._open.pop(stage, None):
+            (began, batch), now, tallies = step, now or time.monotonic(), self._stages[stage]
+            tallies["step"].add(now - began)
+            if batch:
+                tallies["batch"].add(batch, BATCHES)
+            if self.tracing:
+                self._steps.append((stage, began, now, batch))
+
+    def beat(self, usage: Mapping[str, Usage]) -> Beat:
+        news, waiting = {}, {}
+        for stage, now in usage.items():
+            before = self._before.get(stage, Usage())
+            news[stage] = msgspec.structs.replace(
+                now,
+                steps=now.steps - before.steps,
+                preemptions=now.preemptions - before.preemptions,
+                cache_hits=now.cache_hits - before.cache_hits,
+            )
+            # A stage that has no slots is working on those in its step.
+            served = max(now.slots, self._open.get(stage, (0.0, 0))[1] or 0)
+            waiting[stage] = max(0, now.requests - served)
+        beat = Beat(time.monotonic(), news, waiting, dict(self._stages), dict(self.edges), self._steps)
+        self._stages.clear()
+        self.edges.clear()
+        self._steps, self._before = [], usage
+        return beat
