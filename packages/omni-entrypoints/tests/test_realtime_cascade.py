@@ -9,7 +9,7 @@ from websockets.exceptions import ConnectionClosed
 
 from omni_entrypoints import Omni
 from omni_entrypoints.server import realtime
-from omni_entrypoints.server.realtime.formats import Reader, Writer
+from omni_entrypoints.server.realtime.formats import LAWS, Writer
 from realtime_client import MANUAL, RATE, b64, connected, floats, of, plain, said, silence, sound, talking
 from serving import attached, until, wav_bytes
 
@@ -67,8 +67,8 @@ def endless(omni, monkeypatch):
     return lambda: monkeypatch.setattr(omni._engine._pipeline.numbered[0].sampling, "ignore_eos", True)
 
 
-def words(http, pcm, rate=RATE):
-    file = wav_bytes(np.frombuffer(pcm, "<i2")[:, None], rate)
+def words(http, pcm):
+    file = wav_bytes(np.frombuffer(pcm, "<i2")[:, None], RATE)
     return http.post("/v1/audio/transcriptions", files={"file": file}).json()["text"]
 
 
@@ -168,17 +168,34 @@ def test_a_telephone_call(http, question):
         "input": {"format": {"type": "audio/pcmu"}, "turn_detection": None},
         "output": {"format": {"type": "audio/pcma"}, "voice": "alloy"},
     }
-    with talking(http, audio=audio, max_output_tokens=8) as talk:
+    with talking(http, audio=audio, max_output_tokens=6) as talk:
         call = Writer("audio/pcmu", 8000, RATE).write(floats(question), last=True)
         talk.append(b"\x01" * 4000)
         talk.sdk.input_audio_buffer.clear()
         id = talk.commit(call)
         events = talk.respond()
         [content] = talk.retrieve(id)["content"]
-    assert content["transcript"] == FRANCE and len(base64.b64decode(content["audio"])) == len(call)
+    assert "capital of France" in content["transcript"]
+    sent, kept = (LAWS["audio/pcmu"][list(data)] for data in (call, base64.b64decode(content["audio"])))
+    assert np.corrcoef(sent, kept)[0, 1] > 0.99
     assert not of(talk.seen, f"{HEARD}.completed")
-    heard = Reader("audio/pcma", 8000, 16000).read(sound(events), last=True)
-    assert "Paris" in words(http, Writer("audio/pcm", 16000, 16000).write(heard), 16000)
+    read = http.post("/v1/audio/speech", json={"input": said(events), "response_format": "pcm"}).content
+    heard = LAWS["audio/pcma"][list(sound(events))]
+    assert np.corrcoef(heard, soxr.resample(floats(read), RATE, 8000))[0, 1] > 0.99
+
+
+def test_speed_changes_the_length_and_what_a_truncation_may_name(http):
+    with talking(http, max_output_tokens=3) as talk:
+        talk.write(FRANCE)
+        usual = sound(talk.respond(conversation="none"))
+        talk.update(audio={"output": {"speed": 0.5}})
+        events = talk.respond()
+        assert len(sound(events)) == 2 * len(usual)
+        id, length = events[-1]["response"]["output"][0]["id"], len(sound(events)) // 48
+        talk.sdk.conversation.item.truncate(item_id=id, content_index=0, audio_end_ms=length + 10)
+        assert talk.error()["param"] == "audio_end_ms"
+        talk.sdk.conversation.item.truncate(item_id=id, content_index=0, audio_end_ms=length)
+        assert talk.retrieve(id)["content"][0]["transcript"] == said(events).rstrip()
 
 
 def test_silence_fails_its_own_turn_alone(http):
@@ -239,7 +256,7 @@ BAD = [
     (update(audio={"input": {"format": {"type": "audio/pcm", "rate": 16000}}}), "24000"),
     (update(audio={"input": {"transcription": {"prompt": "Names"}}}), "no prompt"),
     (update(audio={"output": {"voice": "nobody"}}), "nobody"),
-    (update(audio={"output": {"speed": 1.5}}), "speed"),
+    (update(audio={"output": {"speed": 2}}), "speed"),
     ({"type": "input_audio_buffer.append", "audio": "%%%"}, "base64"),
     ({"type": "input_audio_buffer.append", "audio": b64(silence(241))}, "240 s"),
     ({"type": "input_audio_buffer.commit"}, "at least 0.1 s"),

@@ -12,10 +12,11 @@ from omni_core import InvalidRequestError
 from omni_core.outputs import Audio
 from omni_core.request import Clip, Message, Plan, Request, ToolCall
 from omni_entrypoints.async_omni import AsyncOmni
+from omni_entrypoints.audio.tempo import Tempo
 from omni_entrypoints.prompts import stage_sampling
 from omni_entrypoints.server.answer import Answer
 from omni_entrypoints.server.errors import require_complete
-from omni_entrypoints.server.realtime.history import History, Item, Sound, newer, to_messages
+from omni_entrypoints.server.realtime.history import PACE, History, Item, Sound, newer, to_messages
 from omni_entrypoints.server.realtime.microphone import RATE
 from omni_entrypoints.server.text_body import require_thinker, usage
 from omni_entrypoints.server.transcriptions import transcribe, transcription
@@ -34,6 +35,7 @@ class Style:
     speaks: bool
     instructions: str = ""
     voice: str | None = None
+    speed: float = 1.0
     max_tokens: int | None = None
     tools: Sequence[dict[str, Any]] = ()
     max_calls: float = math.inf
@@ -86,7 +88,7 @@ class Dialogue:
                     raise
             else:
                 if fewer is None or len(plan.prompt_token_ids) <= PROMPT_SHARE * self._context(plan):
-                    self.history.drop([item for item in items if item not in kept])
+                    self.history.drop(set(items) - set(kept))
                     return request
             kept = fewer
 
@@ -128,11 +130,13 @@ class Reply:
         self._dialogue, self._style, self._kept = dialogue, style, kept
         self._asked = dialogue.history.items.copy()
         self._answer: Answer | None = None
+        self._rate = dialogue.engine._pipeline.sample_rate
 
     async def pieces(self) -> AsyncGenerator[Item | str | np.ndarray, None]:
         """Each item as it begins, and the text and samples of `message`. Closing it aborts every stage."""
         engine, style = self._dialogue.engine, self._style
-        request, rate = await self._dialogue.fitted(style, self._asked), engine._pipeline.sample_rate
+        request = await self._dialogue.fitted(style, self._asked)
+        tempo = Tempo(self._rate, style.speed, self._rate) if style.speed != 1 else None
         with engine._call() as call:
             await call.start(request)
             self.audio_tokens = call.plan.audio_tokens
@@ -140,23 +144,25 @@ class Reply:
             self._answer = answer
             async for piece in answer:
                 if not self.message and (isinstance(piece, Audio) or piece.content):
-                    seconds = 0.0 if style.speaks else None
-                    self.message = self._begin(Item("assistant", [""], status="in_progress", seconds=seconds))
-                    yield self.message
-                if message := self.message:
-                    if isinstance(piece, Audio):
-                        for start in range(0, len(piece.samples), step := rate // PIECES_A_SECOND):
-                            samples = piece.samples[start : start + step]
-                            message.seconds = (message.seconds or 0) + len(samples) / rate
-                            yield samples
-                    elif piece.content:
-                        message.parts = [message.text + piece.content]
-                        yield piece.content
-                for made in () if isinstance(piece, Audio) else piece.calls:
+                    message = Item("assistant", [""], status="in_progress", pace=PACE * style.speed)
+                    message.seconds = 0.0 if style.speaks else None
+                    self.message = self._begin(message)
+                    yield message
+                if isinstance(piece, Audio):
+                    for start in range(0, len(piece.samples), step := self._rate // PIECES_A_SECOND):
+                        samples = piece.samples[start : start + step]
+                        yield self._counted(tempo.change(samples) if tempo else samples)
+                    continue
+                if self.message and piece.content:
+                    self.message.parts = [self.message.text + piece.content]
+                    yield piece.content
+                for made in piece.calls:
                     called = ToolCall(**made["function"])
                     yield self._begin(Item("assistant", [], call=called, call_id=made["id"]))
             if answer.reason == "abort":
                 require_complete(call)
+        if tempo and self.message and self.message.seconds:
+            yield self._counted(tempo.finish())
         self.cut_short = answer.reason == "length"
         if self.message:
             self.message.status = "incomplete" if self.cut_short else "completed"
@@ -173,6 +179,11 @@ class Reply:
     @property
     def usage(self) -> dict[str, int]:
         return self._answer.usage if self._answer else usage(0, 0)
+
+    def _counted(self, samples: np.ndarray) -> np.ndarray:
+        assert self.message and self.message.seconds is not None
+        self.message.seconds += len(samples) / self._rate
+        return samples
 
     def _begin(self, item: Item) -> Item:
         if self._kept:

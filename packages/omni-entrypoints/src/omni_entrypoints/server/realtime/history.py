@@ -102,13 +102,12 @@ class History:
                 )
             kept = fewer
         self.items = every
-        self.drop([one for one in every if one not in kept])
+        self.drop(set(every) - set(kept))
 
-    def drop(self, items: Sequence[Item]) -> None:
-        for item in items:
-            if item in self.items:
-                self.items.remove(item)
-                self._dropped(item)
+    def drop(self, items: set[Item]) -> None:
+        for item in [item for item in self.items if item in items]:
+            self.items.remove(item)
+            self._dropped(item)
 
 
 def newer(items: Sequence[Item]) -> list[Item] | None:

@@ -144,7 +144,7 @@ class OpenAIDialect:
         self._announce(item)
 
     async def conversation_item_delete(self, id: str) -> None:
-        self._history.drop([self._find(id)])
+        self._history.drop({self._find(id)})
 
     async def conversation_item_retrieve(self, id: str) -> None:
         item = self._find(id, code="item_retrieve_invalid_item_id")

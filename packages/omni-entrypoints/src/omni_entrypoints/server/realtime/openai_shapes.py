@@ -23,8 +23,7 @@ CHOICES = {
     "turn_detection.type": "server_vad, or set turn_detection to null",
     "format.type": "audio/pcm, audio/pcmu or audio/pcma",
     "format.rate": "24000 with audio/pcm",
-    "speed": "1",
-    "tool_choice": "auto or none: the model cannot be made to call a tool",
+    "tool_choice": "auto or none",
     "truncation": "auto",
     "].type": "function for a tool, and text or audio for content",
     "item.type": "message, function_call or function_call_output",
@@ -72,7 +71,7 @@ class VoiceId(Strict):
 class Output(Strict):
     format: Format = field(default_factory=Format)
     voice: Id | VoiceId = "default"
-    speed: Annotated[float, Meta(ge=1, le=1)] = 1.0
+    speed: Annotated[float, Meta(ge=0.25, le=1.5)] = 1.0
 
     @property
     def name(self) -> str:
@@ -115,6 +114,7 @@ class Options(Strict):
             speaks="audio" in self.output_modalities,
             instructions=self.instructions,
             voice=None if voice == "default" else voice,
+            speed=self.audio.output.speed,
             max_tokens=None if self.max_output_tokens == "inf" else self.max_output_tokens,
             tools=[{"type": function.pop("type"), "function": function} for function in functions],
             max_calls=math.inf if self.parallel_tool_calls else 1,
