@@ -62,10 +62,7 @@ def test_earlier_turns_come_from_the_caches_until_half_are_dropped(omni, http):
             last = length
 
 
-def test_a_longer_turn_leaves_the_earlier_ones_in_the_prefix_cache(omni, http, request):
-    if "qwen3" in request.node.name:
-        reason = "A clip's digest covers its padding, even where that changes no feature."
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+def test_a_longer_turn_leaves_the_earlier_ones_in_the_prefix_cache(omni, http):
     with talking(http, audio=MANUAL, output_modalities=["text"]) as talk:
         last = 0
         for seconds in (0.333, 1.777, 2.5):

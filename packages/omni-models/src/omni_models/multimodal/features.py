@@ -30,7 +30,10 @@ class Features:
 
     def of(self, item: Sound | Sight) -> Spectrogram | Pixels:
         if isinstance(item, Sound):
-            digest = _digest(item.clip.samples, item.clip.rate, item.silence, item.width)
+            clip, hop, n_fft = item.clip, self._extractor.hop_length, self._extractor.n_fft
+            # Silence after silence changes no feature, so such a clip is the same beside any other.
+            settled = clip.rate == self._rate and not (item.samples % hop or clip.samples[-n_fft:].any())
+            digest = _digest(clip.samples, clip.rate, 0 if settled else item.silence, item.width)
         else:
             digest = _digest(item.frames, item.kind, item.size)
         if (result := self.cache.get(digest)) is None:
