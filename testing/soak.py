@@ -69,7 +69,7 @@ def served(folder):
 
 def census(server, folder):
     """What the idle server holds, by check and holder."""
-    state = server.ask()
+    state = server.ask("tidy")
     pids = {"front": server.process.pid, **state["pids"]}
     counts = {("process", "children"): len(server.children)}
     counts["descriptor", "socket files"] = len(list(folder.glob("omni-*/*")))
@@ -140,15 +140,15 @@ async def soak(server, folder, form, seed):
     after = census(server, folder)
     for (check, _), line in excess(before, after).items():
         faults[check].append(line)
+    print(f"{requests} requests in {seconds:.0f} s: {dict(clients.counts)}")
+    print(f"{kills} workers killed or stopped, which failed {len(clients.failures)} requests")
+    for key in sorted(after):
+        print(f"{', '.join(key)}: {before[key]:,} after the warm-up, {after[key]:,} at the end", flush=True)
+
     for path in ("/pause", "/resume"):  # So that nothing in a cache can confirm itself.
         server.http.post(path).raise_for_status()
     await clients.compare()
-
-    print(f"{requests} requests in {seconds:.0f} s: {dict(clients.counts)}")
-    print(f"{kills} workers killed or stopped, which failed {len(clients.failures)} requests")
-    print(f"{sum(map(sum, map(dict.values, clients.heard.values())))} replies compared, warm-up included")
-    for key in sorted(after):
-        print(f"{', '.join(key)}: {before[key]:,} after the warm-up, {after[key]:,} at the end")
+    print(f"{sum(replies.total() for replies in clients.heard.values())} replies compared, warm-up included")
     return faults
 
 

@@ -21,7 +21,7 @@ LONG_FRAMES = 80
 """More sound than a narrow socket, the server's buffer and the request's credits hold."""
 BAD_FIELDS = [
     {"input": " "},
-    {"input": "long " * 1000},
+    {"input": "Half a pair: \ud800"},
     {"input": 7},
     {"voice": "nobody"},
     {"language": "Klingon"},

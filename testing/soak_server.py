@@ -1,10 +1,12 @@
 """`omni serve`, with a side door for the soak: no route tells what the stages hold.
 
-The first argument is a socket's descriptor. Each line on it is answered with the stages' usage, and the
-line "spoil" first damages the server in every way that the soak must notice.
+The first argument is a socket's descriptor. Each line on it is answered with the stages' usage. First, "tidy"
+gives back the front's free memory, and "spoil" damages the server in every way that the soak must notice.
 """
 
 import asyncio
+import ctypes
+import gc
 import itertools
 import mmap
 import os
@@ -61,6 +63,9 @@ def answer(engine):
     for line in door.makefile():
         if line == "spoil\n":
             spoil(engine)
+        if line == "tidy\n":  # After a burst the allocator keeps 5% of the front's size free, for a while.
+            gc.collect()
+            ctypes.CDLL(None).malloc_trim(0)
         door.sendall(msgspec.json.encode({"usage": engine.usage(), "pids": engine.pids}) + b"\n")
 
 
