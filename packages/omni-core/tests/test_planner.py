@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from omni_core import ConfigError, Deployment
+from omni_core import ConfigError, Deployment, StageOptions
 from omni_core.messages import Loaded, Placed
 from omni_core.orchestrator.placement import grant_memory
 from omni_core.planner import BLOCK_SIZE, Need, plan_memory
@@ -69,3 +69,22 @@ def test_only_the_default_share_of_a_gpu_grows_for_a_large_model():
         blocks(74, free=6, gpu_memory_utilization=0.9)
     with pytest.raises(ConfigError, match="memory free on cuda:0"):
         blocks(79, free=0)
+
+
+def test_a_stages_own_share_bounds_its_cache_and_one_that_is_too_small_names_every_need(caplog):
+    def plan(*shares):
+        needs = {name: talker(weights=8 << 30, block_bytes=1 << 24, max_num_seqs=999) for name in "ab"}
+        needs["c"] = Need(weights=2 << 30)
+        placed = {name: Placed(need, "cuda:0", "bfloat16", "gpu") for name, need in needs.items()}
+        loaded = Loaded(placed, {"gpu": (62 << 30, 18 << 30, 80 << 30)}, 0, None)
+        own = {name: StageOptions(gpu_memory_utilization=s) for name, s in zip(needs, shares, strict=True)}
+        [grants] = grant_memory([loaded], Deployment(stages=own))
+        return [grants[name].blocks / 64 for name in "ab"]  # In GiB.
+
+    assert plan(0.25, 0.5, None) == [20 - 8, 40 - 8]
+    assert sum(plan(0.25, None, None)) == pytest.approx(72 - 18 - 0.75, abs=0.05)
+    assert plan(0.25, 0.5, 0.01) == [12, 32] and "'c' takes 2.00 GiB" in caplog.text
+    with pytest.raises(ConfigError, match=r"'b' needs 8.25 GiB but may use 4.00 GiB \(a: weights 8.00.*c: w"):
+        plan(0.25, 0.05, None)
+    with pytest.raises(ConfigError, match=r"ask for 1.2 of its memory \(a 0.6, b 0.6\)"):
+        plan(0.6, 0.6, None)

@@ -150,6 +150,25 @@ def test_several_calls_follow_text(client, stream, parallel, cities):
     assert [json.loads(call.function.arguments)["city"] for call in message.tool_calls] == cities
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("forced", ["required", {"type": "function", "function": {"name": "weather"}}])
+def test_a_forced_call_goes_on_from_its_opening(client, stream, forced):
+    choice = ask(client, ONE, stream, tools=TOOLS, tool_choice=forced)
+    [call] = choice.message.tool_calls
+    assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+    assert (call.function.name, json.loads(call.function.arguments)) == ("weather", {"city": "Paris"})
+
+
+def test_the_opening_names_a_function_only_if_there_is_no_choice(http, tokenizer):
+    def ending(choice):
+        tools = [*TOOLS, {"type": "function", "function": {"name": "time"}}]
+        body = post(http, tools=tools, tool_choice=choice, max_tokens=1, return_token_ids=True).json()
+        return tokenizer.decode(body["prompt_token_ids"]).rpartition("<|im_start|>a")[2]
+
+    assert (ending("auto"), ending("required")) == ("", '<tool_call>\n{"name": "')
+    assert ending({"function": {"name": "time"}}) == '<tool_call>\n{"name": "time", "arguments":'
+
+
 def test_stop_limits_and_ignore_eos(http):
     def reply(**fields):
         body = post(http, modalities=["text"], **fields).json()
@@ -258,8 +277,8 @@ def test_bad_chat_requests_get_a_400_that_names_the_cause(http, stream):
         ({"audio": {"format": "flac"}}, "audio.format must be one of"),
         ({"voice": "nobody"}, "Unknown voice 'nobody'"),
         ({"voice": "default", "additional_information": {"speaker": ["other"]}}, "given twice"),
-        ({"tools": TOOLS, "tool_choice": "required"}, "tool_choice must be auto or none"),
-        ({"tools": TOOLS, "tool_choice": TOOLS[0]}, "tool_choice must be auto or none"),
+        ({"tool_choice": "required"}, "tool_choice asks for a function that is not among tools"),
+        ({"tools": TOOLS, "tool_choice": {"function": {"name": "time"}}}, "not among tools"),
         ({"tools": [{"type": "function"}]}, "tools[0] must look like"),
         ({"tools": [TOOLS[0] | nested(70)]}, "tools is nested over 64"),
         ({"additional_information": nested(70)}, "additional_information is nested over 64"),

@@ -160,10 +160,14 @@ def test_tools_reach_the_prompt_or_are_refused(http, family):
     asked = {"tools": TOOLS, "tool_choice": "auto", "modalities": ["text"]}
     if family == "qwen3_omni":
         ids = post(http, user(), **asked).json()["prompt_token_ids"]
-        assert '"name": "weather"' in http.post("/detokenize", json={"tokens": ids}).json()["prompt"]
+        assert '"name": "weather"' in (
+            text := http.post("/detokenize", json={"tokens": ids}).json()["prompt"]
+        )
+        ids = post(http, user(), **asked | {"tool_choice": "required"}).json()["prompt_token_ids"]
+        forced = http.post("/detokenize", json={"tokens": ids}).json()["prompt"]
+        assert forced == text + '<tool_call>\n{"name": "weather", "arguments":'
     else:
         assert "no tool format" in refusal(post(http, user(), **asked))
-    assert "tool_choice" in refusal(post(http, user(), **asked | {"tool_choice": "required"}))
 
 
 def test_the_load_client_measures_replies_of_a_fixed_length(http, family):

@@ -116,7 +116,7 @@ def test_a_command_fetches_only_the_parts_that_it_needs(arguments, parts, tmp_pa
         ("serve . --port 0 -tp 0", "tensor_parallel_size"),
         ("serve . --port 0 --tool-call-parser mistral", "'mistral'. The only one is hermes"),
         ("chat Hi --model . -o out.wav --image none.png", "No such file"),
-        ("serve . --port 0 --deploy_config a.yaml", "deploy_config is refused"),
+        ("serve . --port 0 --deploy_config a.yaml", "a.yaml does not exist"),
         ("serve . --port 0 --api-key=", "must not be empty"),
         ("serve . --port 0 --drain-timeout inf", "finite"),
     ],

@@ -8,7 +8,8 @@ __all__ = ["Deployment", "StageOptions"]
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
 Seconds = Annotated[float, msgspec.Meta(gt=0)]
-DeviceName = Annotated[str, msgspec.Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
+Share = Annotated[float, msgspec.Meta(gt=0, le=1)]
+DeviceName = Annotated[str, msgspec.Meta(pattern=r"^(auto|cpu|cuda(:\d{1,3})?)$")]
 THINKER_KEYS = ("engine", "tensor_parallel_size", "quantization", "kv_cache_dtype")
 """The `StageOptions` that only a thinker honours."""
 
@@ -25,6 +26,12 @@ class StageOptions(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fie
     """Above 1, each gets a worker of its own."""
     replica_devices: tuple[DeviceName, ...] = ()
     """One for each replica, in place of `device`."""
+    rank_devices: tuple[DeviceName, ...] = ()
+    """With tensor parallelism: each replica's GPUs in turn. Otherwise they count up from its device."""
+    gpu_memory_utilization: Share | None = None
+    """The share of its GPU that the stage's KV cache may fill it up to."""
+    env: dict[str, str] = {}
+    """For its worker, which it then shares only with stages that have the same."""
     node: str | None = None
     """On Ray: the address of the node to run on, or a custom resource that it has."""
     input_connector: str | None = None
@@ -45,6 +52,8 @@ class StageOptions(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fie
     enable_chunked_prefill: bool = True
     seed: int | None = None
     """Seeds the draw of seeds for requests that bring none."""
+    default_sampling_params: dict[str, Any] = {}
+    """Laid over the model's own."""
     codec_chunk_frames: Annotated[int, msgspec.Meta(ge=1, le=128)] = 16
     initial_codec_chunk_frames: Annotated[int, msgspec.Meta(ge=0)] = 1
 
@@ -67,7 +76,7 @@ class Deployment(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_field
     revision: str | None = None
     tokenizer: str | None = None
     """A hub name or folder to take the tokenizer from."""
-    gpu_memory_utilization: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
+    gpu_memory_utilization: Share | None = None
     """The share of each GPU that all stages on it may use together. None is 0.9, or more if they need it."""
     cpu_memory_bytes: Count | None = None
     """The same for stages on the CPU. None is three quarters of the machine's memory."""

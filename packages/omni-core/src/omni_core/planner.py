@@ -54,20 +54,34 @@ def gib(size: float) -> str:
     return f"{size / 2**30:.2f} GiB"
 
 
-def plan_memory(needs: Mapping[str, Need], budget: int, contexts: int, setting: str) -> dict[str, Grant]:
+def plan_memory(
+    needs: Mapping[str, Need], budget: int, contexts: int, setting: str, caps: Mapping[str, int] | None = None
+) -> dict[str, Grant]:
     """Give each stage what it cannot do without, then share the rest among the KV caches.
 
     `contexts` is what the workers' own device contexts take, and `setting` names the option that
-    raises `budget`.
+    raises `budget`. `caps` bound the whole claims of stages that have a KV cache.
     """
     blocks = {name: _first_blocks(name, need) for name, need in needs.items()}
     spare = budget - contexts - sum(need.holding(blocks[name]) for name, need in needs.items())
-    if spare < 0:
+    most = {
+        name: (cap - needs[name].holding(0)) // needs[name].block_bytes
+        for name, cap in (caps or {}).items()
+        if needs[name].block_bytes
+    }
+    over = next((name for name in most if most[name] < blocks[name]), None)
+    if spare < 0 or over:
         parts = "; ".join(
             f"{name}: weights {gib(need.weights)}, activations {gib(need.working)}, slots "
             f"{gib(need.slots)}, KV cache {gib(blocks[name] * need.block_bytes)}"
             for name, need in needs.items()
         )
+        if over and caps:
+            raise ConfigError(
+                f"Stage '{over}' needs {gib(needs[over].holding(blocks[over]))} but may use "
+                f"{gib(caps[over])} ({parts}). Raise its gpu_memory_utilization, or lower max_num_seqs or "
+                "max_model_len."
+            )
         raise ConfigError(
             f"The stages need {gib(budget - spare)} but may use {gib(budget)} ({parts}; contexts "
             f"{gib(contexts)}). Raise {setting}, or lower max_num_seqs or max_model_len."
@@ -75,11 +89,11 @@ def plan_memory(needs: Mapping[str, Need], budget: int, contexts: int, setting: 
     elastic = {name: need for name, need in needs.items() if need.block_bytes and need.cache_bytes is None}
     # First up to one request of full length each, then up to a full batch of them.
     for whole_batch in (False, True):
-        wanted = {
+        full = {
             name: need.blocks_for(need.max_model_len) * (need.max_num_seqs if whole_batch else 1)
-            - blocks[name]
             for name, need in elastic.items()
         }
+        wanted = {name: min(count, most.get(name, count)) - blocks[name] for name, count in full.items()}
         total = sum(count * elastic[name].block_bytes for name, count in wanted.items())
         share = min(spare, total)
         for name, count in wanted.items():

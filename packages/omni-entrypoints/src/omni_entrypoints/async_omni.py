@@ -22,9 +22,10 @@ from omni_core import (
     UnavailableError,
 )
 from omni_core.orchestrator import Orchestrator
-from omni_core.request import Request
+from omni_core.request import Message, Request
 from omni_entrypoints import logprobs, progress, stats
 from omni_entrypoints.call import Call
+from omni_entrypoints.dialects.settle import fit
 from omni_entrypoints.intake import Intake
 from omni_entrypoints.lifecycle import Lifecycle
 from omni_entrypoints.media.loader import Loader
@@ -32,7 +33,9 @@ from omni_entrypoints.observer import Observer
 from omni_entrypoints.options import DEFAULT_MODEL, FrontOptions, translate
 from omni_entrypoints.outputs import Collector, OmniRequestOutput, output_kind
 from omni_entrypoints.prompts import Prompt, Sampling, fill, outline, stage_sampling, typed
+from omni_entrypoints.tokenization import Tokenization
 from omni_entrypoints.voices import Voices
+from omni_models.text.tools import tool_format
 
 __all__ = ["AsyncOmni"]
 
@@ -53,6 +56,13 @@ class AsyncOmni(Lifecycle):
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **keywords: Any) -> None:
         self._start(model, *translate(keywords))
 
+    @classmethod
+    def _translated(cls, model: str, deployment: Deployment, options: FrontOptions) -> Self:
+        """For a front that must look at the settings before the engine starts."""
+        engine = cls.__new__(cls)
+        engine._start(model, deployment, options)
+        return engine
+
     def _start(self, model: str | os.PathLike[str], deployment: Deployment, options: FrontOptions) -> None:
         self._options = options
         self._media = Loader(deployment)
@@ -62,16 +72,36 @@ class AsyncOmni(Lifecycle):
         if self._options.log_stats:
             stats.enable()
         with progress.downloads(), progress.activity() as show:
-            self._orchestrator = Orchestrator(os.fspath(model), deployment, show)
+            name = os.fspath(model)
+            self._orchestrator = Orchestrator(name, deployment, show, partial(fit, name, options))
+        try:
+            self._open(deployment, options)
+        except BaseException:
+            self._orchestrator.close()
+            raise
+
+    def _open(self, deployment: Deployment, options: FrontOptions) -> None:
         self._pipeline = self._orchestrator.pipeline
-        self._voices = Voices(self._orchestrator, options.custom_voice_dir)
-        self._observer = Observer(self._orchestrator, options)
         made = [spec.output for spec in self._pipeline.numbered if spec.output]
         given = deployment.output_modalities
         self._default_modalities = wanted = None if given is None else list(given)
         if wanted is not None and not (wanted and set(wanted) <= set(made)):
-            self.close()
             raise ConfigError(f"output_modalities must be among {made}; got {wanted}.", "output_modalities")
+        if options.chat_template is not None:
+            self._use_template(options.chat_template)
+        self._voices = Voices(self._orchestrator, options.custom_voice_dir)
+        self._observer = Observer(self._orchestrator, options)
+
+    def _use_template(self, template: str) -> None:
+        if self._pipeline.numbered[0].output != "text":
+            raise ConfigError("This model does not chat. Leave chat_template out.", "chat_template")
+        tokenizer: Any = self._orchestrator.processor.tokenizer
+        tokenizer.chat_template = template
+        sampling, messages = self.default_sampling_params_list, [Message("user", "Hello.")]
+        try:
+            self._orchestrator.plan(Request(sampling=sampling, messages=messages, modalities=["text"]))
+        except InvalidRequestError as error:
+            raise ConfigError(f"chat_template fails on a plain greeting. {error}", "chat_template") from None
 
     def generate(
         self,
@@ -104,7 +134,6 @@ class AsyncOmni(Lifecycle):
         refused = {
             "lora_request": lora_request,
             "data_parallel_rank": data_parallel_rank,
-            "tokenization_kwargs": tokenization_kwargs or None,
         }
         for name, value in refused.items():
             if value is not None:
@@ -113,8 +142,16 @@ class AsyncOmni(Lifecycle):
             raise InvalidRequestError("priority must be a signed 32-bit integer.", "priority")
         given = sampling_params_list if sampling_params is None else sampling_params
         sampling = stage_sampling(given, self.default_sampling_params_list)
+        tokenization = typed(tokenization_kwargs or None, Tokenization, "tokenization_kwargs")
         return self._generate(
-            prompt, sampling, request_id, output_modalities, int(priority or 0), prompt_text
+            prompt,
+            sampling,
+            request_id,
+            output_modalities,
+            int(priority or 0),
+            prompt_text,
+            False,
+            tokenization,
         )
 
     async def abort(self, request_id: str | Iterable[str], timeout: float | None = None) -> None:
@@ -213,6 +250,8 @@ class AsyncOmni(Lifecycle):
 
     @property
     def _tool_format(self) -> str | None:
+        if self._options.chat_template is not None:
+            return tool_format(self._options.chat_template)
         return getattr(self._orchestrator.processor, "tool_format", None)
 
     async def _speller(self) -> logprobs.Spell:
@@ -233,6 +272,7 @@ class AsyncOmni(Lifecycle):
         priority: int = 0,
         prompt_text: str | None = None,
         whole: bool = False,
+        tokenization: Tokenization | None = None,
     ) -> AsyncGenerator[OmniRequestOutput, None]:
         with self._call(request_id) as call:
             wanted = self._default_modalities if modalities is None else modalities
@@ -243,7 +283,7 @@ class AsyncOmni(Lifecycle):
             if not call.aborted:
                 await asyncio.wrap_future(ticket)
             collectors = await self._collectors(request, whole)
-            await self._begin(call, request, given, priority)
+            await self._begin(call, request, given, priority, tokenization)
             if call.stream:
                 collectors = {leg.stage: collectors[leg.stage] for leg in call.plan.legs if leg.output}
                 for collector in collectors.values():
@@ -287,12 +327,21 @@ class AsyncOmni(Lifecycle):
                     collector.abort()
                     yield wrap(collector)
 
-    async def _begin(self, call: Call, request: Request, given: dict[str, Any], priority: int) -> None:
+    async def _begin(
+        self,
+        call: Call,
+        request: Request,
+        given: dict[str, Any],
+        priority: int,
+        tokenization: Tokenization | None,
+    ) -> None:
         await asyncio.to_thread(import_module, "torch")  # The first import would hold up the loop.
         try:
             if not call.aborted:
                 self._orchestrator.require_awake()
                 await fill(request, given, self._media)
+                if tokenization:
+                    await asyncio.to_thread(tokenization.apply, request, await self.get_tokenizer())
                 await call.start_samples(request, priority)
         except UnavailableError:
             call.abort()  # The engine fell asleep after it had taken the request.

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -55,7 +56,7 @@ class LocalLauncher:
         self.site = Site(str(unnamed.rename(unnamed.with_name(unnamed.name.replace("omni-", PREFIX, 1)))))
 
     def start(self, launch: Launch, seat: Seat) -> Process:
-        return LocalProcess(msgspec.structs.replace(launch, site=self.site, parent=os.getpid()))
+        return LocalProcess(msgspec.structs.replace(launch, site=self.site, parent=os.getpid()), seat.gpus)
 
     def close(self) -> None:
         shutil.rmtree(self.site.folder, ignore_errors=True)
@@ -63,7 +64,7 @@ class LocalLauncher:
 
 
 class LocalProcess:
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, gpus: Sequence[int] = ()) -> None:
         self._socket = Path(socket_path(launch.site, launch.index, launch.incarnation))
         # In its own session, so Ctrl-C reaches only the front; and with no say on standard output.
         with tempfile.TemporaryFile(dir=launch.site.folder) as message:
@@ -74,7 +75,7 @@ class LocalProcess:
                 stdin=message,
                 stdout=2,
                 start_new_session=True,
-                env=_environment(),
+                env=_environment(launch, gpus),
             )
         self.pid = self._process.pid
 
@@ -91,9 +92,17 @@ class LocalProcess:
             kill_group(self.pid)
 
 
-def _environment() -> dict[str, str]:
+def _environment(launch: Launch, gpus: Sequence[int]) -> dict[str, str]:
     kept = {name: value for name, value in os.environ.items() if not TORCHRUN.fullmatch(name)}
-    return kept | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    kept["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+    for stage in launch.stages:
+        kept |= launch.deployment.options(stage).env
+    if gpus and gpus[-1] - gpus[0] >= len(gpus):
+        # A split thinker takes the GPUs that follow its first, so those in the gaps are hidden from it.
+        visible = kept.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus[-1] + 1)))).split(",")
+        shown = [name for number, name in enumerate(visible) if number < gpus[0] or number in gpus]
+        kept["CUDA_VISIBLE_DEVICES"] = ",".join(shown)
+    return kept
 
 
 def _sweep() -> None:

@@ -4,7 +4,6 @@ import atexit
 import itertools
 import logging
 import os
-import pkgutil
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
@@ -14,15 +13,15 @@ import msgspec
 
 from omni_core.deployment import Deployment, StageOptions
 from omni_core.errors import ConfigError, InvalidRequestError, OmniError, WorkerDiedError
-from omni_core.hub import find_family
-from omni_core.links import LOCAL, Links, check_connectors
+from omni_core.links import LOCAL, Links
 from omni_core.messages import Command, Launch, Outcome
+from omni_core.meters import Step
+from omni_core.orchestrator.blueprint import Blueprint, Fit
 from omni_core.orchestrator.launcher import Launcher, LocalLauncher
 from omni_core.orchestrator.lifecycle import Health, Lifecycle
-from omni_core.orchestrator.placement import Seat, assign_workers
+from omni_core.orchestrator.placement import Seat
 from omni_core.orchestrator.stream import Stream
 from omni_core.orchestrator.supervisor import Supervisor, Worker
-from omni_core.pipeline import Family
 from omni_core.planner import BLOCK_SIZE, gib
 from omni_core.request import Plan, Request
 from omni_core.stage import OUTPUT_WINDOW, Usage
@@ -34,20 +33,24 @@ class Orchestrator:
     """Starts a model's workers and blocks until they are ready, or raises and leaves none behind."""
 
     def __init__(
-        self, model: str, deployment: Deployment | None = None, progress: Callable[[str], None] | None = None
+        self,
+        model: str,
+        deployment: Deployment | None = None,
+        progress: Callable[[str], None] | None = None,
+        fit: Fit | None = None,
     ) -> None:
         self.model = model
-        self.deployment = deployment = deployment or Deployment()
-        path = find_family(model, deployment.revision, deployment.options("thinker", 0).uses_vllm)
-        family: Family = pkgutil.resolve_name(path)
-        self.files = files = family.fetch(model, deployment)
-        self.pipeline = family.pipeline(files, deployment)
-        seats = assign_workers(self.pipeline, deployment)
-        check_connectors(deployment)
+        self._blueprint = blueprint = Blueprint.fetch(model, deployment or Deployment(), fit)
+        self.deployment = deployment = blueprint.deployment
+        self.files, self.pipeline, seats = blueprint.files, blueprint.pipeline, blueprint.seats
+        blueprint.require_devices()
         windows = {stage.name: OUTPUT_WINDOW[stage.output] for stage in self.pipeline.stages if stage.output}
         launcher = _launcher(model, deployment, seats)
-        template = Launch(family=path, files=files, deployment=deployment, neighbours=len(seats))
+        template = Launch(
+            family=blueprint.family, files=self.files, deployment=deployment, neighbours=len(seats)
+        )
         self._supervisor = supervisor = Supervisor(launcher, template, seats, windows)
+        self.ledger = supervisor.ledger
         self._finalizer = weakref.finalize(self, supervisor.close, 1.0)
         atexit.register(self._finalizer)  # Again, so that it runs before Ray's own exit.
         try:
@@ -92,7 +95,7 @@ class Orchestrator:
 
     def plan(self, request: Request) -> Plan:
         """Check and tokenize a request. It blocks, so an event loop calls it on a thread."""
-        return self.processor.plan(request, self.max_model_len)
+        return self.processor.plan(self._blueprint.settled(request), self.max_model_len)
 
     def submit(self, plan: Plan, priority: int = 0) -> Stream:
         """Start a request, from within a running event loop. A lower `priority` goes first.
@@ -124,6 +127,10 @@ class Orchestrator:
             counts[outcome.stage].append(msgspec.structs.astuple(outcome.usage or Usage()))
         return {name: Usage(*map(sum, zip(*rows, strict=True))) for name, rows in counts.items()}
 
+    def trace(self, on_steps: Callable[[int, list[Step]], None]) -> None:
+        """From the next request on, have workers report each step and each transfer."""
+        self.ledger.on_steps, self._supervisor.streams.traced = on_steps, True
+
     def reset_caches(self) -> None:
         self._command(Command("reset_caches"))
 
@@ -151,7 +158,7 @@ class Orchestrator:
 
     def _check_edges(self) -> None:
         for source, target in itertools.pairwise(stage.name for stage in self.pipeline.stages):
-            told = self.deployment.options(target, self.pipeline.number(target)).input_connector
+            told = self.deployment.stages[target].input_connector
             ends = [*self._replicas(source), *self._replicas(target)]
             machines = {worker.loaded.peer.machine for worker in ends if worker.loaded}
             if (told or self.deployment.connector) in LOCAL and len(machines) > 1:
@@ -181,9 +188,14 @@ class Orchestrator:
                 f", KV cache {gib(grant.blocks * need.block_bytes)} ({grant.blocks * BLOCK_SIZE} tokens), "
                 f"max_model_len {grant.max_model_len}, max_num_seqs {need.max_num_seqs}"
             )
+        options = self.deployment.stages[name]
+        if share := options.gpu_memory_utilization or self.deployment.gpu_memory_utilization:
+            line += f", gpu_memory_utilization {share:g}"
+            line += "" if options.gpu_memory_utilization else " for all stages together"
         logger.info("%s", line)
         return msgspec.structs.replace(
-            self.deployment.options(name, self.pipeline.number(name)),
+            options,
+            gpu_memory_utilization=share,
             device=placed.device,
             dtype=placed.dtype,
             max_model_len=grant.max_model_len or None,

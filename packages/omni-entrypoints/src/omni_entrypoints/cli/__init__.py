@@ -7,6 +7,8 @@ import typer
 
 from omni_core import OmniError
 from omni_entrypoints.bench.cli import app as bench
+from omni_entrypoints.cli.flags import EngineCommand
+from omni_entrypoints.cli.plan import plan
 from omni_entrypoints.cli.serve import serve
 from omni_entrypoints.cli.speak import chat, speak
 from omni_entrypoints.cli.voices import app as voices
@@ -24,8 +26,8 @@ app = typer.Typer(
         "token_normalize_func": lambda name: name.replace("_", "-"),
     },
 )
-for command in (chat, speak, serve):
-    app.command()(command)
+for command in (chat, speak, serve, plan):
+    app.command(cls=EngineCommand)(command)
 app.add_typer(voices, name="voices")
 app.add_typer(bench, name="bench")
 

@@ -7,14 +7,25 @@ from typing import Annotated, Any
 
 import msgspec
 import typer
+from typer.core import TyperCommand
 
-from omni_core import Deployment, StageOptions
-from omni_entrypoints.options import HARMLESS, IGNORED, KEYWORDS, REFUSED, FrontOptions
+from omni_core import ConfigError, Deployment, StageOptions
+from omni_entrypoints.dialects.keys import (
+    HARMLESS,
+    IGNORED,
+    IGNORED_SWITCHES,
+    KEYWORDS,
+    FrontOptions,
+    refusal,
+)
 
 HELP = {
+    "deploy_config": "A deployment file, in either of vLLM-Omni's YAML dialects. Flags win over it.",
+    "stage_configs_path": "The same as --deploy-config.",
     "stage_overrides": 'JSON by stage name or number, such as \'{"thinker": {"model": "NAME"}}\'.',
     "device": "auto, cpu, cuda or cuda:N.",
-    "devices": "A GPU's number, as --device cuda:N; or one for each replica, such as 0,1.",
+    "devices": "A GPU's number, as --device cuda:N; or one for each replica or rank, such as 0,1.",
+    "env": "Variables for the workers, such as '{\"OMP_NUM_THREADS\": 4}'.",
     "num_replicas": "Copies of a stage, each in a worker of its own.",
     "node": "On Ray: a node's address, or a custom resource that it has.",
     "input_connector": "What brings a stage its chunks, in place of --connector.",
@@ -62,13 +73,36 @@ HELP = {
     "custom_voice_dir": "The folder of saved voices.",
     "tts_batch_max_items": "The most items in one request to the batch route.",
     "trace": "A file to write a trace for Perfetto to.",
+    "task_type": "CustomVoice, VoiceDesign or Base: another Qwen3-TTS checkpoint cannot start.",
+    "chat_template": "A Jinja file, or its text, in place of the model's.",
     "log_stats": "Log one line of JSON for each request.",
 }
 NOT_FLAGS = ("model",)
+LISTS = ("--api-key", "--served-model-name", "--allowed-media-domains")
+
+
+class EngineCommand(TyperCommand):
+    """Reads a command line as vLLM does, and says why a flag of vLLM-Omni's is refused."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        words: list[str] = []
+        for word in args:
+            # A list flag takes several values in a row, unless one of them might be the model.
+            listing = len(words) > 2 and words[-2].replace("_", "-") in LISTS and not args[0].startswith("-")
+            words += [words[-2], word] if listing and not word.startswith("-") else [word]
+        try:
+            return super().parse_args(ctx, words)
+        except Exception as error:  # Typer does not export the class for an unknown flag.
+            flag = getattr(error, "option_name", "")
+            if reason := refusal(flag.lstrip("-").replace("-", "_")):
+                raise ConfigError(f"{flag} is refused. {reason}") from None
+            raise
 
 
 def _kinds() -> Iterator[tuple[str, type]]:
-    yield from (("stage_overrides", str), ("devices", str))
+    yield from dict.fromkeys(
+        ("deploy_config", "stage_configs_path", "stage_overrides", "devices"), str
+    ).items()
     for struct in (StageOptions, Deployment, FrontOptions):
         described: Any = msgspec.inspect.type_info(struct)
         for field in described.fields:
@@ -76,8 +110,8 @@ def _kinds() -> Iterator[tuple[str, type]]:
                 kind = type(getattr(field.type, "types", [field.type])[0])
                 yield field.name, _SCALARS.get(kind, str)
     # Hidden, and there to get the message that the keyword gets.
-    for name in (*IGNORED, *REFUSED):
-        yield name, type(HARMLESS.get(name, ""))
+    for name in (*IGNORED, *HARMLESS, "worker_backend", "hf_overrides"):
+        yield name, bool if name in IGNORED_SWITCHES else type(HARMLESS.get(name, ""))
 
 
 _SCALARS: dict[type, type] = {
@@ -102,7 +136,7 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
     declare itself. `keywords` then receives those that were given."""
     own = dict(inspect.signature(command).parameters)
     del own["keywords"]
-    added = [_parameter(name, kind) for name, kind in _kinds() if name not in own]
+    added = [_parameter(name, kind) for name, kind in dict(_kinds()).items() if name not in own]
 
     @functools.wraps(command)
     def run(**values: Any) -> None:

@@ -35,6 +35,16 @@ def serve(
     allow_private_media: Annotated[
         bool, Option("--allow-private-media", help="Let media URLs reach private and loopback addresses.")
     ] = False,
+    allowed_origins: Annotated[
+        list[str] | None,
+        Option(help="Origins whose web pages may use the server, or *. Repeat it, or give a JSON list."),
+    ] = None,
+    ssl_certfile: Annotated[
+        Path | None, Option(exists=True, dir_okay=False, help="A PEM certificate: serve HTTPS.")
+    ] = None,
+    ssl_keyfile: Annotated[
+        Path | None, Option(exists=True, dir_okay=False, help="Its key, if that is a file of its own.")
+    ] = None,
     drain_timeout: Annotated[
         float, Option(min=0, help="Seconds that SIGTERM leaves requests in flight to finish.")
     ] = 25,
@@ -53,7 +63,8 @@ def serve(
     ] = None,
     enable_auto_tool_choice: Annotated[bool, Option("--enable-auto-tool-choice", hidden=True)] = False,
     uvicorn_log_level: Annotated[
-        Literal["debug", "info", "warning", "error", "critical"], Option(help="warning drops the access log.")
+        Literal["trace", "debug", "info", "warning", "error", "critical"],
+        Option(help="warning drops the access log."),
     ] = "info",
     model_flag: Annotated[str | None, Option("--model", hidden=True)] = None,
     omni: Annotated[bool, Option("--omni", hidden=True)] = False,
@@ -63,6 +74,7 @@ def serve(
     """Serve a model over HTTP, in the style of OpenAI's API."""
     from omni_entrypoints.media.sources import Access
     from omni_entrypoints.server import run
+    from omni_entrypoints.server.origins import read_origins
     from omni_entrypoints.server.settings import Settings
 
     if model and model_flag and model != model_flag:
@@ -91,6 +103,8 @@ def serve(
         stream_default=speech_stream_default,
         socket_idle_timeout=socket_idle_timeout,
         voices_format=voices_format,
+        allowed_origins=read_origins(allowed_origins or ()),
+        tls=run.read_certificate(ssl_certfile, ssl_keyfile),
         needs_tools=enable_auto_tool_choice or tool_call_parser is not None,
     )
     log_for_server(log_file)

@@ -22,14 +22,19 @@ class Written:
 
 
 class Answer:
-    """`max_calls` is 0 for a request without tools, and `spell` None for one without logprobs."""
+    """`max_calls` is 0 for a request without tools, and `spell` None for one without logprobs.
+    `opening` is the start of a tool call that the prompt ended with."""
 
-    def __init__(self, call: Call, thinker: str, max_calls: float, spell: logprobs.Spell | None) -> None:
+    def __init__(
+        self, call: Call, thinker: str, max_calls: float, spell: logprobs.Spell | None, opening: str = ""
+    ) -> None:
         self.call = call
         self.thinker = thinker
         self._max_calls = max_calls
         self._spell = spell
         self._parser = ToolParser() if max_calls else None
+        if self._parser:
+            self._parser.add(opening)
         self._calls = self._tokens = 0
         self._has_content = self._aborted = False
 

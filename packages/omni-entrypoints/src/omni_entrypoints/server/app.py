@@ -20,6 +20,7 @@ from omni_entrypoints.server.completions import completions
 from omni_entrypoints.server.drain import Drain
 from omni_entrypoints.server.errors import HttpError, error_response
 from omni_entrypoints.server.exchange import Exchange, Room
+from omni_entrypoints.server.origins import guard_origins
 from omni_entrypoints.server.served import Served
 from omni_entrypoints.server.settings import Settings
 from omni_entrypoints.server.tokens import detokenize, tokenize
@@ -31,7 +32,8 @@ PROBES = ("/health", "/health/live", "/ping", "/version", "/metrics")
 
 def build_app(engine: AsyncOmni, settings: Settings) -> Drain:
     app = FastAPI(openapi_url=None)
-    drain = Drain(_also_for_openai(_require_key(app, settings.api_keys)), PROBES)
+    guarded = guard_origins(_require_key(app, settings.api_keys), settings, ("/v1/audio/voices", *ROUTES))
+    drain = Drain(_also_for_openai(guarded), PROBES)
     created, release = int(time.time()), metadata.version("omni-entrypoints")
     handlers: dict[str, Any] = {
         "/v1/audio/transcriptions": partial(transcriptions, engine, settings),

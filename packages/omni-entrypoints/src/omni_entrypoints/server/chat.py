@@ -13,11 +13,12 @@ from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.call import join
 from omni_entrypoints.server.answer import Answer, Written
 from omni_entrypoints.server.body import read, served_name
-from omni_entrypoints.server.chat_body import FORMATS, ChatBody, to_request
+from omni_entrypoints.server.chat_body import FORMATS, ChatBody, NamedTool, to_request
 from omni_entrypoints.server.events import Json, send_events, send_json
 from omni_entrypoints.server.exchange import Reply
 from omni_entrypoints.server.settings import Settings
 from omni_entrypoints.server.text_body import require_thinker
+from omni_models.text.tools import opening
 
 T = TypeVar("T")
 
@@ -30,8 +31,9 @@ async def chat(engine: AsyncOmni, settings: Settings, data: bytes, reply: Reply)
         spell = None if request.sampling[0].logprobs is None else await engine._speller()
         await call.start(request)
         reply.stream = call.stream
-        max_calls = 0 if not request.tools else 1 if body.parallel_tool_calls is False else math.inf
-        answer = Answer(call, thinker, max_calls, spell)
+        only_one = body.parallel_tool_calls is False or isinstance(body.tool_choice, NamedTool)
+        max_calls = 0 if not request.tools else 1 if only_one else math.inf
+        answer = Answer(call, thinker, max_calls, spell, opening(request.tools))
         writer = _Writer(body, answer, model, engine._pipeline.sample_rate, spell is not None)
         if body.stream:
             await send_events(reply, writer.chunks())
@@ -89,7 +91,9 @@ class _Writer:
                 elif data := await self._encoding(encoder.encode, samples):
                     yield self._chunk({"audio": {"id": self._audio_id, "data": data}}, modality)
         if encoder and self._speaks and (spoken or answer.reason != "tool_calls"):
-            yield self._chunk({"audio": {"id": self._audio_id, "data": encoder.finish()}}, modality)
+            yield self._chunk(
+                {"audio": {"id": self._audio_id, "data": await self._encoding(encoder.finish)}}, modality
+            )
             yield self._chunk({"audio": {"expires_at": self._head["created"]}}, modality)
         last = self._chunk({}, modality, finish_reason=answer.reason, stop_reason=answer.stop_reason)
         yield last | ({"metrics": answer.call.record()} if body.return_stage_metrics else {})

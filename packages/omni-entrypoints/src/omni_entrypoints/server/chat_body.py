@@ -15,6 +15,7 @@ from omni_entrypoints.prompts import speaker
 from omni_entrypoints.server.body import require
 from omni_entrypoints.server.speech_body import VoiceId
 from omni_entrypoints.server.text_body import TextBody
+from omni_models.text.tools import FORCED
 
 FORMATS: dict[str, type[Encoder]] = {**ENCODERS, "pcm16": ENCODERS["pcm"]}
 MAX_TOOLS = 128
@@ -30,6 +31,17 @@ class ResponseFormat(msgspec.Struct):
     type: Literal["text"]
 
 
+class FunctionName(msgspec.Struct):
+    """Not strict: some clients send the tool's whole definition."""
+
+    name: str
+
+
+class NamedTool(msgspec.Struct, forbid_unknown_fields=True):
+    function: FunctionName
+    type: Literal["function"] = "function"
+
+
 class ChatBody(TextBody, kw_only=True):
     messages: Turns
     modalities: list[Modality] | None = None
@@ -41,7 +53,7 @@ class ChatBody(TextBody, kw_only=True):
     top_logprobs: int | None = None
     sampling_params_list: list[dict[str, Any] | None] | None = None
     tools: Tools | None = None
-    tool_choice: Literal["auto", "none", "required"] | dict[str, Any] | None = None
+    tool_choice: Literal["auto", "none", "required"] | NamedTool | None = None
     parallel_tool_calls: bool | None = None
     response_format: ResponseFormat | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
@@ -64,7 +76,6 @@ class ChatBody(TextBody, kw_only=True):
 
 async def to_request(body: ChatBody, engine: AsyncOmni, access: Access) -> Request:
     tools = [] if body.tool_choice == "none" else body.tools or []
-    forced = body.tool_choice not in (None, "auto", "none")
     voices = (
         (body.audio or AudioOptions()).voice,
         body.voice,
@@ -81,10 +92,10 @@ async def to_request(body: ChatBody, engine: AsyncOmni, access: Access) -> Reque
             ("voice", len({str(name).lower() for name in names}) < 2, "is given twice, and differently"),
             ("max_completion_tokens", len(limits) < 2, "contradicts max_tokens"),
             ("top_logprobs", bool(body.logprobs) or not body.top_logprobs, "needs logprobs: true"),
-            ("tool_choice", not forced, "must be auto or none: the model cannot be made to call a tool"),
         ]
     )
     check_tools(tools, engine)
+    tools = _forced(tools, body.tool_choice)
     logprobs = (body.top_logprobs or 0) if body.logprobs else None
     modalities = body.modalities or (["text", "audio"] if body.audio else engine._default_modalities)
     if modalities and "text" not in modalities and (body.openai_shape or tools):
@@ -102,6 +113,15 @@ async def to_request(body: ChatBody, engine: AsyncOmni, access: Access) -> Reque
     )
     await engine._media.fill(request, items, access)
     return request
+
+
+def _forced(tools: list[dict[str, Any]], choice: NamedTool | str | None) -> list[dict[str, Any]]:
+    """The tools, with a mark on those that the reply must choose from."""
+    name = choice.function.name if isinstance(choice, NamedTool) else None
+    marked = [tool | {FORCED: choice == "required" or tool["function"]["name"] == name} for tool in tools]
+    met = any(tool[FORCED] for tool in marked) or choice in (None, "auto", "none")
+    require([("tool_choice", met, "asks for a function that is not among tools")])
+    return marked
 
 
 def check_tools(tools: list[dict[str, Any]], engine: AsyncOmni) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import signal
+import ssl
 import time
 from collections.abc import Collection
 from functools import partial
@@ -53,7 +54,12 @@ class Server(uvicorn.Server):
     """uvicorn would close the port on a signal. This one goes on answering until it has drained."""
 
     def __init__(
-        self, drain: Drain, drain_timeout: float, stall_timeout: float, log_level: str | None = None
+        self,
+        drain: Drain,
+        drain_timeout: float,
+        stall_timeout: float,
+        log_level: str | None = None,
+        tls: ssl.SSLContext | None = None,
     ) -> None:
         connection: Any = partial(Connection, stall_timeout)
         config = uvicorn.Config(
@@ -67,6 +73,8 @@ class Server(uvicorn.Server):
             log_level=log_level,
             timeout_graceful_shutdown=GRACE_SECONDS,
         )
+        config.load()
+        config.ssl = tls
         super().__init__(config)
         self._drain, self._timeout, self._deadline = drain, drain_timeout, 0.0
 

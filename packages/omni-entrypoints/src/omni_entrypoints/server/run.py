@@ -4,15 +4,18 @@ import gc
 import logging
 import signal
 import socket
+import ssl
 from collections.abc import Mapping
 from contextlib import ExitStack
 from ipaddress import ip_address
+from pathlib import Path
 from typing import Any
 
 import uvloop
 
 from omni_core import ConfigError
 from omni_entrypoints.async_omni import AsyncOmni
+from omni_entrypoints.options import translate
 from omni_entrypoints.server.app import build_app
 from omni_entrypoints.server.drain import Server
 from omni_entrypoints.server.settings import Settings
@@ -25,19 +28,22 @@ def serve(settings: Settings, keywords: Mapping[str, Any], host: str, port: int,
     with ExitStack() as stack:
         listener = stack.enter_context(_reserve(host, port))
         is_open = not (settings.api_keys or ip_address(listener.getsockname()[0]).is_loopback)
-        if is_open and (settings.dev_mode or keywords.get("enable_sleep_mode")):
+        deployment, options = translate(keywords)
+        if is_open and (settings.dev_mode or deployment.enable_sleep_mode):
             raise ConfigError(
                 f"On {host}, anyone could stop the engine or replace its weights. Set --api-key, listen on "
                 "loopback, or leave out --enable-sleep-mode and VLLM_SERVER_DEV_MODE."
             )
-        engine = stack.enter_context(AsyncOmni(settings.model, **keywords))
+        engine = stack.enter_context(AsyncOmni._translated(settings.model, deployment, options))
         if settings.needs_tools and engine._tool_format is None:
             raise ConfigError(
                 "This model's chat template has no tool format, so it cannot call tools. "
                 "Leave out --tool-call-parser and --enable-auto-tool-choice."
             )
         stall_timeout = engine._orchestrator.deployment.stall_timeout
-        server = Server(build_app(engine, settings), settings.drain_timeout, stall_timeout, log_level)
+        server = Server(
+            build_app(engine, settings), settings.drain_timeout, stall_timeout, log_level, settings.tls
+        )
         # uvicorn puts these back once it has stopped, so a late signal does not cut the clean-up short.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.handle_exit)
@@ -46,8 +52,24 @@ def serve(settings: Settings, keywords: Mapping[str, Any], host: str, port: int,
         listener.listen(server.config.backlog)
         gc.freeze()  # A full collection over all that was imported would delay every stream.
         address = f"[{host}]" if ":" in host else host
-        log.info("Serving %s at http://%s:%d", settings.names[0], address, listener.getsockname()[1])
+        scheme = "https" if settings.tls else "http"
+        log.info("Serving %s at %s://%s:%d", settings.names[0], scheme, address, listener.getsockname()[1])
         uvloop.run(_run(server, listener, engine))
+
+
+def read_certificate(certfile: Path | None, keyfile: Path | None) -> ssl.SSLContext | None:
+    if certfile is None:
+        if keyfile:
+            raise ConfigError("--ssl-keyfile needs --ssl-certfile. Give both.")
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(certfile, keyfile, password="")  # With None, OpenSSL would ask for one.
+    except OSError as error:
+        raise ConfigError(
+            f"--ssl-certfile and --ssl-keyfile must be a PEM certificate and its unencrypted key: {error}"
+        ) from None
+    return context
 
 
 async def _run(server: Server, listener: socket.socket, engine: AsyncOmni) -> None:

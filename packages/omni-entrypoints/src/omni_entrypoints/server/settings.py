@@ -1,5 +1,6 @@
 """What `omni serve` adds to the engine's options."""
 
+import ssl
 from dataclasses import dataclass
 
 from omni_entrypoints.media.sources import Access
@@ -21,3 +22,6 @@ class Settings:
     """Whether the start fails if the model has no tool format."""
     socket_idle_timeout: float = 30
     voices_format: str = "names"
+    allowed_origins: tuple[str, ...] = ()
+    """Of web pages, beside the server's own."""
+    tls: ssl.SSLContext | None = None

@@ -5,8 +5,8 @@ import re
 import msgspec
 
 from omni_core.request import ToolCall
+from omni_models.text.tools import CLOSE, OPEN
 
-OPEN, CLOSE = "<tool_call>", "</tool_call>"
 _QUOTING = re.compile(r'["\\]')
 
 

@@ -10,6 +10,7 @@ from omni_core.errors import ConfigError, InvalidRequestError
 from omni_core.request import Message, Request
 from omni_core.sampling import SamplingParams
 from omni_models.text.config import Config
+from omni_models.text.tools import FORCED, opening, tool_format
 from omni_models.text.vocabulary import Vocabulary
 
 MAX_CHARACTERS_PER_TOKEN = 16
@@ -54,7 +55,10 @@ class BasePrompter:
 
     def __init__(self, vocabulary: Vocabulary, vocab_size: int, tokenizer: Any) -> None:
         self.vocabulary, self._vocab_size, self.tokenizer = vocabulary, vocab_size, tokenizer
-        self.tool_format = "hermes" if "<tool_call>" in str(self.tokenizer.chat_template) else None
+
+    @property
+    def tool_format(self) -> str | None:
+        return tool_format(self.tokenizer.chat_template)
 
     def check_tools(self, request: Request) -> None:
         used = any(message.tool_calls or message.role == "tool" for message in request.messages or ())
@@ -87,14 +91,15 @@ class BasePrompter:
         if not self.tokenizer.chat_template:
             raise InvalidRequestError("This model has no chat template. Send a prompt, not messages.", field)
         turns = [self._turn(message) for message in messages]
+        shown = [{key: value for key, value in tool.items() if key != FORCED} for tool in tools]
         try:
             text = self.tokenizer.apply_chat_template(
-                turns, tools=list(tools) or None, tokenize=False, add_generation_prompt=True
+                turns, tools=shown or None, tokenize=False, add_generation_prompt=True
             )
-        except TemplateError as error:
+        except (TemplateError, TypeError) as error:  # The second is how a template for text meets parts.
             raise InvalidRequestError(f"The chat template refuses the messages: {error}", field) from None
         self._check_size(len(text), context, field)  # Tools and their calls count too.
-        return text
+        return text + opening(tools)
 
     def encode(self, text: str, context: int, field: str, add_special_tokens: bool = False) -> list[int]:
         check_unicode(text, field)

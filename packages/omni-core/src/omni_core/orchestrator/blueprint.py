@@ -1,0 +1,98 @@
+"""All that is known of an engine before a worker starts."""
+
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import msgspec
+
+from omni_core.deployment import Deployment
+from omni_core.errors import ConfigError, InvalidRequestError
+from omni_core.hub import find_family
+from omni_core.links import check_connectors
+from omni_core.orchestrator.placement import Seat, assign_workers
+from omni_core.pipeline import Family, Files, Pipeline, StageSpec
+from omni_core.request import Request
+
+Fit = Callable[[str, Files, Pipeline, Deployment], Deployment]
+"""A front's last word on its stages' settings, given the family's path, the files and the pipeline."""
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    family: str
+    files: Files
+    published: Pipeline
+    """With the model's own sampling settings."""
+    deployment: Deployment
+    """Has every stage under its name."""
+    seats: list[Seat]
+
+    @classmethod
+    def fetch(cls, model: str, deployment: Deployment, fit: Fit | None = None) -> "Blueprint":
+        path = find_family(model, deployment.revision, deployment.options("thinker", 0).uses_vllm)
+        family: Family = pkgutil.resolve_name(path)
+        files = family.fetch(model, deployment)
+        return cls.draw(path, files, family.pipeline(files, deployment), deployment, fit)
+
+    @classmethod
+    def draw(
+        cls, family: str, files: Files, pipeline: Pipeline, deployment: Deployment, fit: Fit | None
+    ) -> "Blueprint":
+        if fit:
+            deployment = fit(family, files, pipeline, deployment)
+        seats = assign_workers(pipeline, deployment)
+        check_connectors(deployment)
+        named = {s.name: deployment.options(s.name, pipeline.number(s.name)) for s in pipeline.stages}
+        return cls(family, files, pipeline, msgspec.structs.replace(deployment, stages=named), seats)
+
+    @cached_property
+    def pipeline(self) -> Pipeline:
+        """With the deployment's sampling settings."""
+        return replace(self.published, stages=tuple(map(self._with_defaults, self.published.stages)))
+
+    def require_devices(self) -> None:
+        """A worker would find a GPU missing only while the others load. Ray's numbers are labels."""
+        for seat in self.seats if self.deployment.distributed_executor_backend == "mp" else ():
+            own_view = any("CUDA_VISIBLE_DEVICES" in self.deployment.stages[name].env for name in seat.stages)
+            if seat.device.startswith("cuda:") and not own_view:
+                import torch
+
+                last = max(seat.gpus or [int(seat.device.removeprefix("cuda:")) + seat.width - 1])
+                if last >= (count := torch.cuda.device_count()):
+                    raise ConfigError(
+                        f"There is no device cuda:{last} for stage {seat}: PyTorch sees {count} GPUs. "
+                        "Choose another, or 'cpu'.",
+                        "devices",
+                    )
+
+    def settled(self, request: Request) -> Request:
+        """The request as the processor must see it, given the deployment's sampling settings."""
+        stages = self.pipeline.numbered
+        changed = [self.deployment.stages[stage.name].default_sampling_params for stage in stages]
+        if not any(changed):
+            return request
+        sampling = [one.clone() for one in request.sampling]
+        for one, defaults in zip(sampling, changed, strict=True):
+            # A caller's whole `SamplingParams` has no say on a code predictor unless it names it.
+            one.extra_args = (defaults.get("extra_args") or {}) | (one.extra_args or {}) or None
+        listens = any(stage.output and not stage.numbered for stage in self.pipeline.stages)
+        if stages[0].name == "thinker" and (request.speech or (request.transcription and listens)):
+            # No thinker runs, and a processor refuses settings for it that it takes for the caller's.
+            for key, value in changed[0].items():
+                if getattr(sampling[0], key) == value:
+                    setattr(sampling[0], key, getattr(self.published.numbered[0].sampling, key))
+        return msgspec.structs.replace(request, sampling=sampling)
+
+    def _with_defaults(self, stage: StageSpec) -> StageSpec:
+        if not (changes := self.deployment.stages[stage.name].default_sampling_params):
+            return stage
+        if not stage.numbered:
+            raise ConfigError(f"Stage '{stage.name}' draws no tokens. Remove its default_sampling_params.")
+        fewest = {"min_tokens": min(stage.sampling.min_tokens, changes.get("max_tokens") or 2**31)}
+        try:
+            sampling = msgspec.structs.replace(stage.sampling, **fewest | changes).checked()
+        except (InvalidRequestError, TypeError) as error:
+            raise ConfigError(f"In default_sampling_params of stage '{stage.name}': {error}") from None
+        return replace(stage, sampling=sampling)

@@ -1,0 +1,59 @@
+"""What a stage will need, found by building it on the meta device, which has shapes and no storage."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+from torch import nn
+
+from omni_core.deployment import THINKER_KEYS, StageOptions
+from omni_core.device import Device
+from omni_core.memory import Memory
+from omni_core.pipeline import StageSpec
+from omni_core.planner import Need
+from omni_core.stage import StageContext
+
+
+def natively(options: StageOptions) -> StageOptions:
+    return replace(options, **{key: getattr(StageOptions(), key) for key in THINKER_KEYS})
+
+
+@torch.inference_mode()
+def estimate(spec: StageSpec, options: StageOptions, on_gpu: bool) -> tuple[Need, str]:
+    """The need on each of its devices, without activations, and the dtype. vLLM's is scaled from ours."""
+    own = replace(natively(options), load_format="dummy")
+    device = _MetaDevice(spec.name, own, on_gpu)
+    # The runners choose their batch sizes by this. An encoder would warm its kernels up.
+    device.is_cuda = on_gpu and spec.numbered
+    need = spec.build(StageContext(spec.name, own, device)).load()
+    ranks, itemsize = options.tensor_parallel_size, device.dtype.itemsize
+    need.weights //= ranks * (itemsize if options.quantization else 1)
+    need.block_bytes //= ranks * (itemsize if "8" in options.kv_cache_dtype else 1)
+    return need, str(device.dtype).removeprefix("torch.")
+
+
+class _MetaMemory(Memory):
+    def materialize(self, model: nn.Module, dtype: torch.dtype) -> None:
+        super().materialize(model, dtype)
+        for module in model.modules():
+            vars(module).update(stored=dict, derive=lambda: None)  # The loader then has nothing to fill.
+
+
+class _MetaDevice(Device):
+    def __init__(self, stage: str, options: StageOptions, on_gpu: bool) -> None:
+        super().__init__(stage, "meta", options)
+        self.memory = _MetaMemory(stage, self.torch)
+        if on_gpu and options.dtype == "auto":
+            self.dtype = torch.bfloat16
+
+    def stream(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def upload(self, array: np.ndarray, into: torch.Tensor | None = None) -> torch.Tensor:
+        return torch.from_numpy(array).to(self.torch) if into is None else into
+
+    def peak_bytes(self, step: Callable[[], object]) -> int:
+        return 0

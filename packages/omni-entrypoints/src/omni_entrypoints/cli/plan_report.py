@@ -1,0 +1,197 @@
+"""The lines of `omni plan`."""
+
+import dataclasses
+import itertools
+import math
+import pkgutil
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import psutil
+import torch
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+
+from omni_core import ConfigError, Deployment, SamplingParams, StageOptions
+from omni_core.hub import fetch, find_family
+from omni_core.messages import Loaded, Peer, Placed
+from omni_core.orchestrator.blueprint import Blueprint
+from omni_core.orchestrator.estimate import estimate, natively
+from omni_core.orchestrator.placement import CONTEXT_BYTES, DEFAULT_SHARE, Seat, grant_memory
+from omni_core.pipeline import Pipeline, StageSpec
+from omni_core.planner import BLOCK_SIZE, Grant, Need, gib
+from omni_entrypoints.dialects.settle import fit
+from omni_entrypoints.options import FrontOptions, translate
+from omni_models.cascade import LEFT_OUT, parts
+
+SHOWN_APART = (
+    "device",
+    "replica_devices",
+    "rank_devices",
+    "dtype",
+    "default_sampling_params",
+    "input_connector",
+)
+NOT_SHOWN = ("defaults", "stages", "layers")
+NAMES_ONLY = ("env", "connector_options")
+"""Their values may be secrets."""
+NOTE = """
+Memory is an estimate. Weights, state and KV cache per token are counted from the model's config.
+For vLLM they are scaled from those, and shown on a thinker's first GPU only. Activations are measured
+at the start and are not counted here, so a KV cache may come out smaller."""
+
+
+def report(model: str, keywords: Mapping[str, Any], gpu_gib: float | None) -> Iterator[str]:
+    """Raises `ConfigError` where a start would: after the lines, if it is for want of memory."""
+    if gpu_gib is not None and math.isnan(gpu_gib):
+        raise ConfigError("--gpu-gib must be a number.")
+    deployment, front = translate(keywords)
+    blueprint, buildable = _blueprint(model, deployment, front)
+    deployment, pipeline = blueprint.deployment, blueprint.pipeline
+    has_gpu = bool(gpu_gib or torch.cuda.device_count())
+    workers = [
+        _load(blueprint, buildable, seat, index, has_gpu, gpu_gib)
+        for index, seat in enumerate(blueprint.seats)
+    ]
+    failure, grants = None, [dict[str, Grant]() for _ in workers]
+    known = [index for index, worker in enumerate(workers) if all(t for *_, t in worker.gpu_memory.values())]
+    try:
+        for index, own in zip(known, grant_memory([workers[n] for n in known], deployment), strict=True):
+            grants[index] = own
+    except ConfigError as error:
+        failure = error
+
+    yield f"Model: {model}"
+    wide = _changed(deployment, Deployment()) + _changed(front, FrontOptions())
+    yield f"Engine: {', '.join(wide) or 'defaults'}"
+    for spec in pipeline.stages:
+        number = pipeline.number(spec.name)
+        title = f"Stage {number}" if spec.numbered else "Input stage"
+        yield f"\n{title}: {spec.name}" + (f", gives {spec.output}" if spec.output else "")
+        for index, (seat, worker) in enumerate(zip(blueprint.seats, workers, strict=True)):
+            if placed := worker.stages.get(spec.name):
+                devices = ",".join(f"cuda:{n}" for n in seat.gpus) if spec.has_engines else ""
+                node = f" of node {seat.node}" if seat.node else ""
+                yield f"  worker {index} on {devices or placed.device}{node}, in {placed.dtype}"
+                yield from _memory(placed.need, grants[index].get(spec.name))
+        if settings := _changed(deployment.stages[spec.name], StageOptions(), SHOWN_APART):
+            yield f"  settings: {', '.join(settings)}"
+        if spec.numbered and spec.output != "audio":
+            yield f"  sampling: {', '.join(_changed(spec.sampling, SamplingParams()))}"
+    if len(pipeline.stages) > 1:
+        yield "\nEdges"
+    for source, target in itertools.pairwise(stage.name for stage in pipeline.stages):
+        yield f"  {source} -> {target}: {_connector(blueprint, source, target)}"
+    yield "\nMemory"
+    yield from _budgets(workers, deployment)
+    yield NOTE
+    if failure:
+        raise failure
+
+
+def _blueprint(model: str, deployment: Deployment, front: FrontOptions) -> tuple[Blueprint, Pipeline | None]:
+    """Fetches no weights. Also gives the pipeline on the native engine, if that can run the model."""
+    path = find_family(model, deployment.revision, deployment.options("thinker", 0).uses_vllm)
+    family: Any = pkgutil.resolve_name(path)
+    light = _each(deployment, partial(replace, load_format="dummy"))
+    speaks = False
+    if model == "cascade":  # Its listener and its speaker have no random weights.
+        listener, speaker = deployment.options("listener"), deployment.options("speaker", 1)
+        speaks = speaker.model != LEFT_OUT and "audio" in (deployment.output_modalities or ["audio"])
+        folder = LEFT_OUT
+        if listener.model != LEFT_OUT and deployment.limit_mm_per_prompt.get("audio") != 0:
+            folder = fetch(listener.model or parts.LISTENER, ["*config.json", "tokenizer.json"])
+        own = {"listener": StageOptions(model=folder), "speaker": StageOptions(model=LEFT_OUT)}
+        light = replace(light, stages=light.stages | own)
+    files = family.fetch(model, light)
+    pipeline = family.pipeline(files, light)
+    try:
+        buildable = family.pipeline(files, _each(light, natively))
+    except ConfigError:
+        buildable = None
+    if speaks:
+        *first, last = pipeline.stages
+        pipeline = dataclasses.replace(pipeline, stages=(*first, dataclasses.replace(last, output="audio")))
+    return Blueprint.draw(path, files, pipeline, deployment, partial(fit, model, front)), buildable
+
+
+def _each(deployment: Deployment, change: Any) -> Deployment:
+    stages = {name: change(options) for name, options in deployment.stages.items()}
+    return replace(deployment, defaults=change(deployment.defaults), stages=stages)
+
+
+def _load(
+    blueprint: Blueprint,
+    buildable: Pipeline | None,
+    seat: Seat,
+    index: int,
+    has_gpu: bool,
+    gpu_gib: float | None,
+) -> Loaded:
+    """What the worker would report. A GPU of unknown size has a total of 0."""
+    specs: dict[str, StageSpec] = {spec.name: spec for spec in (buildable or blueprint.pipeline).stages}
+    stages, gpus = {}, {}
+    for name in seat.stages:
+        device = ("cuda:0" if has_gpu else "cpu") if seat.device == "auto" else seat.device
+        device = "cpu" if specs[name].cpu_only else device
+        options = blueprint.deployment.stages[name]
+        need, dtype = (
+            estimate(specs[name], options, device != "cpu") if buildable else (Need(), options.dtype)
+        )
+        memory = f"{device} of node {seat.node}" if seat.node else device
+        stages[name] = Placed(need, device, dtype, memory)
+        if device != "cpu":
+            number, total = int(device.removeprefix("cuda:")), int((gpu_gib or 0) * 2**30)
+            if not total and number < torch.cuda.device_count():
+                total = torch.cuda.get_device_properties(number).total_memory
+            gpus[memory] = total, 0, total
+    return Loaded(stages, gpus, psutil.virtual_memory().total, Peer(index, 0, "", ""))
+
+
+def _memory(need: Need, grant: Grant | None) -> Iterator[str]:
+    if not need.weights:
+        yield "    memory not estimated"
+        return
+    batch = f", max_num_seqs {need.max_num_seqs}" if need.max_num_seqs else ""
+    yield f"    weights {gib(need.weights)} ({need.weights} bytes), state {gib(need.slots)}{batch}"
+    if need.block_bytes:
+        line = f"    KV cache {need.block_bytes // BLOCK_SIZE} bytes a token"
+        if grant:
+            line += f", {gib(grant.blocks * need.block_bytes)} ({grant.blocks * BLOCK_SIZE} tokens)"
+        yield f"{line}, max_model_len {(grant or need).max_model_len}"
+
+
+def _budgets(workers: list[Loaded], deployment: Deployment) -> Iterator[str]:
+    placed = [item for worker in workers for item in worker.stages.items()]
+    for memory in dict.fromkeys(stage.memory for _, stage in placed):
+        totals = [worker.gpu_memory[memory][2] for worker in workers if memory in worker.gpu_memory]
+        least = sum(s.need.holding(s.need.least_blocks) for _, s in placed if s.memory == memory)
+        own = sum(
+            deployment.stages[name].gpu_memory_utilization or 0 for name, s in placed if s.memory == memory
+        )
+        share = max(deployment.gpu_memory_utilization or DEFAULT_SHARE, own)
+        if not totals:
+            budget = gib(deployment.cpu_memory_bytes or workers[0].host_memory * 3 // 4)
+        elif totals[0]:
+            budget = f"{gib(share * totals[0])} ({share:g} of {gib(totals[0])})"
+        else:
+            budget = f"{share:g} of a GPU that this machine lacks: give its size with --gpu-gib"
+        yield f"  {memory}: needs at least {gib(least + CONTEXT_BYTES * len(totals))}; the budget is {budget}"
+
+
+def _connector(blueprint: Blueprint, source: str, target: str) -> str:
+    if any(source in seat.stages and target in seat.stages for seat in blueprint.seats):
+        return "by reference, within a worker"
+    deployment = blueprint.deployment
+    name = deployment.stages[target].input_connector or deployment.connector
+    on_ray = deployment.distributed_executor_backend == "ray"
+    return name if name != "auto" else "shm, or zmq between machines" if on_ray else "shm"
+
+
+def _changed(settings: Struct, default: Struct, but: Iterable[str] = NOT_SHOWN) -> list[str]:
+    return [
+        f"{key} {sorted(value) if key in NAMES_ONLY else value!r:.200}"
+        for key, value in asdict(settings).items()
+        if key not in but and value != getattr(default, key)
+    ]
