@@ -1,7 +1,6 @@
 """When each part of one request happened, by the front's clock."""
 
 import time
-from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,24 +47,23 @@ class Timeline:
         self.id, self.arrival = request_id, arrival
         self.dispatched: float | None = None
         self.end: float | None = None
-        self.stages: defaultdict[str, Span] = defaultdict(Span)
+        self.stages: dict[str, Span] = {}
         """In the order of the request's way."""
         self.players: list[Player] = []
 
-    def add(self, stage: str, end: Finished, at: float, first_sample: bool) -> Span:
-        """Note a stage's end, which came `at` that time. Gives its span alone."""
+    def add(self, stage: str, end: Finished, at: float, first_sample: bool) -> float:
+        """Note a stage's end, which came `at` that time. Gives the time when its work began."""
         passage, arrival = end.passage, at - end.seconds
         output = None if passage.first_output is None else arrival + passage.first_output
-        own = Span(arrival + (passage.first_input or 0.0), output, at, end.tokens_in, end.tokens_out)
-        span = self.stages[stage]
-        span.start = _earliest(span.start, own.start)
+        start, span = arrival + (passage.first_input or 0.0), self.stages[stage]
+        span.start = _earliest(span.start, start)
         span.first_output = _earliest(span.first_output, output)
         span.end = max(span.end or at, at)
         span.tokens_in += end.tokens_in * first_sample
         span.tokens_out += end.tokens_out
         for total, part in ((span.sent, passage.sent), (span.received, passage.received)):
             total.add(part.chunks, part.size, part.seconds, part.in_flight)
-        return own
+        return start
 
     @property
     def seconds(self) -> float:
@@ -76,7 +74,8 @@ class Timeline:
         return {
             "e2e_time_ms": self.seconds * 1e3,
             "first_audio_ms": self._ms(min((player.first for player in heard), default=None)),
-            "audio_seconds": sum(player.samples / player.rate for player in heard),
+            "audio_seconds": sum((player.samples / player.rate for player in heard), 0.0),
+            "underruns": sum(player.underruns for player in heard),
         }
 
     def describe(self) -> dict[str, Any]:
