@@ -97,7 +97,7 @@ def test_a_command_fetches_only_the_parts_that_it_needs(arguments, parts, tmp_pa
         raise LookupError(files.keys() - {"tokenizer"})
 
     monkeypatch.setattr(type(cascade.family), "pipeline", stop)
-    monkeypatch.setattr("omni_entrypoints.cli._log_to_stderr", lambda level: None)
+    monkeypatch.setattr(sys.modules["omni_entrypoints.cli.speak"], "log_to_stderr", lambda level: None)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "me.wav").write_bytes(wav_bytes(tones(1, 8000), 8000))
     assert CliRunner().invoke(app, [*arguments.split(), "-o", "out.wav"]).exception.args == (parts,)

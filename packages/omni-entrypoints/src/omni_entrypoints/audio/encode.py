@@ -87,9 +87,10 @@ class _Compressed(Encoder):
         pipe: Any = SimpleNamespace(write=self._unsent.extend)
         # Without bitexact, Ogg draws a serial number, and the same sound would give other bytes.
         options = {"flush_packets": "1", "fflags": "+bitexact", **self.container_options}
-        self._file: Any = av.open(pipe, "w", self.container, container_options=options)
-        self._track = self._file.add_stream(self.codec, rate, dict(self.codec_options), layout="mono")
-        self._track.bit_rate = self.bits_per_sample * rate
+        self._file = av.open(pipe, "w", self.container, container_options=options)
+        self._track: Any = self._file.add_stream(
+            self.codec, rate, dict(self.codec_options), layout="mono", bit_rate=self.bits_per_sample * rate
+        )
         self._file.start_encoding()
 
     def encode(self, samples: np.ndarray) -> bytes:

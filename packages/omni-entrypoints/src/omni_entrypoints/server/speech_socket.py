@@ -233,12 +233,14 @@ class SpeechSession:
                         break
                     await send(data)
                     done["total_bytes"] += len(data)
-                if call.complete and call.reading:
-                    style.request, done["finish_reason"] = call.reading.request, finish_reason(call)
+                if call.complete:
+                    done["finish_reason"] = finish_reason(call)
         except OmniError as error:
             if not utterance.cancelled:
                 done["error"] = True
                 await send({"type": "error", "message": str(error), "partial_audio": done["total_bytes"] > 0})
+        if self._call and self._call.reading:
+            style.request = self._call.reading.request
         self._call = None
         await send(done | _cancelled(utterance))
 
