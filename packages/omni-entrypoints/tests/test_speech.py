@@ -146,11 +146,11 @@ def between_pieces(omni, act):
         omni.resume_generation()
 
 
-def test_an_abort_or_a_sleep_between_pieces_ends_the_text(omni):
+def test_an_abort_a_sleep_or_a_pause_between_pieces_ends_the_text(omni):
     async def sleep(engine):
         await engine.sleep(1)
 
-    for act in (lambda engine: engine.abort("long"), sleep):
+    for act in (lambda engine: engine.abort("long"), sleep, lambda engine: engine.pause_generation()):
         made, reason = between_pieces(omni, act)
         assert reason == "abort" and made <= 2 * 3 and not open_streams(omni)
 
@@ -161,6 +161,16 @@ def test_a_pause_that_keeps_requests_keeps_the_text(omni):
         asyncio.get_running_loop().call_later(0.2, engine._orchestrator.resume)
 
     assert between_pieces(omni, pause) == (3 * len(PIECES), "length")
+
+
+@pytest.mark.parametrize("command", ["pause_generation", "sleep"])
+def test_a_pause_or_sleep_that_waits_waits_for_the_whole_text(omni, command):
+    async def wait(engine):
+        waiting = asyncio.create_task(getattr(engine, command)(mode="wait"))
+        assert not (await asyncio.wait([waiting], timeout=0.3))[0]
+        return waiting
+
+    assert between_pieces(omni, wait) == (3 * len(PIECES), "length")
 
 
 def test_the_next_piece_starts_while_sound_is_unread_and_no_further_one(omni):

@@ -71,7 +71,7 @@ class Call:
                 f"Only the Python API gives logprobs of stage '{self.scored_talker}'. Leave them out.",
                 "logprobs",
             )
-        self._submit(self.plan, priority)
+        self._submit(priority)
 
     async def start_samples(self, request: Request, priority: int) -> None:
         """Plan once, and start as many samples as stage 0's `n` says."""
@@ -89,7 +89,7 @@ class Call:
             sample._index, sample.reading = index, self.reading and self.reading.fork()
             sample.plan = sample._own(plan)
             if not self._aborted:
-                sample._submit(sample.plan, priority)
+                sample._submit(priority)
 
     def abort(self) -> None:
         for sample in self.samples:
@@ -252,24 +252,27 @@ class Call:
 
     async def _next_piece(self, reading: long_text.Reading, before: Stream) -> Stream | None:
         plan = self._own(await asyncio.to_thread(reading.plan_next))
-        try:
-            self._submit(plan, before.rank[0])
-        except UnavailableError:
-            before.aborted = True  # The engine fell asleep between two pieces.
-        if self.stream is before:
+        if (stream := before.follow(plan, last=not reading.left)) is None:
             return None
+        self._adopt(stream)
         self.plan.prompt_token_ids += plan.prompt_token_ids
         self.plan.audio_tokens += plan.audio_tokens
-        return self.stream
+        return stream
 
     async def _news(self, index: int) -> AsyncIterator[News]:
         if self.stream is not None:
             async for stage, chunk in self:
                 yield News(index, stage, chunk, self.stream.weight_version)
 
-    def _submit(self, plan: Plan, priority: int) -> None:
+    def _submit(self, priority: int) -> None:
         if not self._aborted:
-            self.stream = self._orchestrator.submit(plan, priority)
-            self._engine._observer.submitted(self, self.stream)
-            if self._aborted:  # By another thread, which saw no stream yet.
-                self.stream.abort()
+            stream = self._orchestrator.submit(self.plan, priority)
+            if self.reading and self.reading.left:
+                stream.expect_more()
+            self._adopt(stream)
+
+    def _adopt(self, stream: Stream) -> None:
+        self.stream = stream
+        self._engine._observer.submitted(self, stream)
+        if self._aborted:  # By another thread, which did not see this stream yet.
+            stream.abort()

@@ -83,6 +83,15 @@ class Stream:
             raise self.error
         raise StopAsyncIteration
 
+    def expect_more(self) -> None:
+        """Count the request as running until `follow` or `abort`, though this piece of it may end."""
+        self._table.expect_more(self)
+
+    def follow(self, plan: Plan, last: bool) -> "Stream | None":
+        """Start the request's next piece in its place. None if the request was aborted."""
+        stream = Stream(plan, self.rank, self._table, self._owner)
+        return stream if self._table.follow(self, stream, last) else None
+
     def abort(self) -> None:
         """Stop the request in every stage, and drop what is unread. Any thread may call it, at any time."""
         self._table.abort(self)

@@ -61,6 +61,8 @@ class Streams:
         self._running: dict[int, Stream] = {}
         self._waiting: defaultdict[tuple[str, ...], list[Stream]] = defaultdict(list)
         """In order of rank, by their stages: those with the same stages are held up by the same things."""
+        self._unfollowed: set[Stream] = set()
+        """Pieces of requests that have more to come."""
         self._suspects: dict[Stream, None] = {}
         self._probe: Stream | None = None
         """The suspect that is running. It has the worker that died with it to itself."""
@@ -78,6 +80,28 @@ class Streams:
             self.require_open()
             insort(self._waiting[stream.stages], stream, key=RANK)
         return stream
+
+    def expect_more(self, stream: Stream) -> None:
+        with self._lock:
+            if not stream.aborted:
+                self._unfollowed.add(stream)
+
+    def follow(self, before: Stream, stream: Stream, last: bool) -> bool:
+        """The gate is for new requests, so it lets the piece through unless its stages stand still."""
+        with self._changing():
+            if self._error:
+                self.require_open()
+            if before not in self._unfollowed:
+                return False
+            self._unfollowed.remove(before)
+            if not last:
+                self._unfollowed.add(stream)
+            is_draining = self._needs(stream, self._gate.held) and not self._gate.frozen
+            if is_draining and self._is_awaited(before) and (route := self._routes.choose(stream.stages, ())):
+                self._dispatch(stream, route)
+            else:
+                insort(self._waiting[stream.stages], stream, key=RANK)
+        return True
 
     def require_open(self) -> None:
         if self._error:
@@ -123,8 +147,9 @@ class Streams:
     def abort(self, stream: Stream) -> None:
         """The room that it leaves is given out at the next tick."""
         with self._lock:
-            if stream.ended and not stream.items:
+            if stream.ended and not stream.items and stream not in self._unfollowed:
                 return
+            self._unfollowed.discard(stream)
             stream.aborted = True
             self._end(stream)
             stream.error = None
@@ -133,8 +158,9 @@ class Streams:
 
     def abort_all(self, stages: Collection[str]) -> None:
         with self._changing():
-            for stream in self._open():
+            for stream in {*self._open(), *self._unfollowed}:
                 if self._needs(stream, stages):
+                    self._unfollowed.discard(stream)
                     stream.aborted = True
                     self._end(stream)
 
@@ -142,7 +168,8 @@ class Streams:
         """Whether a request that needs these stages is on its way to ending."""
         with self._lock:
             # One that waits may be waiting for one that is held: for its room, or for its retry.
-            streams = self._running.values() if self._gate.held else self._open()
+            streams = [*self._running.values()] if self._gate.held else self._open()
+            streams += filter(self._is_awaited, self._unfollowed)
             return any(
                 self._needs(one, stages) and not self._needs(one, self._gate.frozen) for one in streams
             )
@@ -150,6 +177,8 @@ class Streams:
     def tick(self, seconds: float) -> None:
         stall, limit = self._deployment.stall_timeout, self._deployment.request_timeout
         with self._changing():
+            for stream in list(self._unfollowed):
+                stream.stalled += seconds * (stream.ended and not self._needs(stream, self._gate.frozen))
             for stream in list(self._running.values()):
                 stream.in_doubt += seconds
                 if stream.loss and stream.in_doubt > DOUBT_SECONDS:
@@ -258,6 +287,10 @@ class Streams:
                 self._dispatch(stream, route)
             else:
                 queues.remove(queue)
+
+    def _is_awaited(self, piece: Stream) -> bool:
+        """Whether its successor is due. Nobody waits for a listener that has stopped reading."""
+        return piece.ended and not piece.error and piece.stalled <= self._deployment.stall_timeout
 
     def _why_not(self, stream: Stream) -> str:
         return self._gate.unfit or self._routes.hopeless(stream.stages)
