@@ -89,3 +89,14 @@ def test_a_lost_chunk_fails_its_request_and_no_other(workers):
     (first, failure), *others = from_singer(boxes)
     assert first == 0 and isinstance(failure, Failure) and "'counter' was lost" in failure.message
     assert [(request, type(item)) for request, item in others] == [(1, Audio), (1, Finished)]
+
+
+@pytest.mark.parametrize("machine", [Site().machine, "another"])
+def test_a_transfer_is_shared_by_its_chunks_and_is_in_flight_only_on_one_clock(workers, monkeypatch, machine):
+    turn, boxes, _ = workers
+    monkeypatch.setattr(Links, "choose", lambda *_: "shm")
+    turn(0, Peer(1, 0, "", machine), add(0, 1), add(1, 3))
+    turn(1, add(0, 1), *boxes[1], add(1, 3))
+    one, three = (end.passage.received for _, end in from_singer(boxes) if isinstance(end, Finished))
+    assert (one.chunks, three.chunks) == (1, 3) and three.size == pytest.approx(3 * one.size) and one.size
+    assert (one.in_flight > 0) == (machine != "another")
