@@ -28,14 +28,16 @@ export function post(path, body, signal) {
 
 /** The objects in a stream of server-sent events. One that holds an error is thrown. */
 export async function* events(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  const [reader, decoder] = [response.body.getReader(), new TextDecoder()];
   let rest = "";
   for (;;) {
     const { value, done } = await reader.read().catch(() => {
-      throw new Error("The connection broke before the answer was complete.");
+      // A browser drops what is unread when a transfer breaks, and the server's last event may be in it.
+      const id = response.headers.get("x-request-id");
+      throw new Error(`The answer broke off. Look for request ${id} in the server's log.`);
     });
     if (done) return;
-    const lines = (rest + value).split("\n");
+    const lines = (rest + decoder.decode(value, { stream: true })).split("\n");
     rest = lines.pop();
     for (const line of lines.filter((line) => line.startsWith("data: {"))) {
       const event = JSON.parse(line.slice("data: ".length));

@@ -57,7 +57,7 @@ async function start() {
   $("modes").hidden = !(model.takes.length && model.reads_aloud);
   form.elements.mode.value = model.takes.length ? "ask" : "read";
   $("record").hidden = !kinds.includes("audio");
-  $("kinds").textContent = kinds.join(", ");
+  $("attach").textContent = `Attach ${new Intl.ListFormat("en-GB", { type: "disjunction" }).format(kinds)}`;
   $("files").accept = kinds.map((kind) => `${kind}/*`).join();
   const finishRecording = recorder($("record"), $("error"), MAX_QUESTION_SECONDS, attach);
   chooser($("attach"), $("files"), $("error"), attach);

@@ -67,7 +67,7 @@ export function preview(file, kind, neighbour) {
   const src = URL.createObjectURL(file);
   const view = kind === "image" ? element("img", { src, alt: "" }) : element(kind, { src });
   if (kind === "audio") view.controls = true;
-  const button = element("button", { type: "button", ariaLabel: `Remove ${file.name}` }, "Remove");
+  const button = element("button", { type: "button", ariaLabel: `Remove ${file.name}` }, "×");
   const item = element("li", { className: "file", file }, view, element("span", {}, file.name), button);
   item.discard = () => {
     URL.revokeObjectURL(src);

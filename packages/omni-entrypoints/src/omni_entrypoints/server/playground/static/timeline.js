@@ -29,7 +29,7 @@ export function showTimeline(record) {
     if (start != null) track.append(bar("waiting", start, end ?? total));
     if (first != null) track.append(bar("giving", first, end ?? total));
     if (seconds) track.append(bar("mark", firstAudio, firstAudio));
-    if (stage.tokens_in || stage.tokens_out) facts.push(`${stage.tokens_in} in, ${stage.tokens_out} out`);
+    if (stage.tokens_in || stage.tokens_out) facts.push(`${stage.tokens_in} tokens in, ${stage.tokens_out} out`);
     if (first != null) facts.push(`first at ${duration(first)}`);
     facts.push(end == null ? "unfinished" : `done at ${duration(end)}`);
     const name = element("b", {}, String(stage.stage));
