@@ -274,3 +274,12 @@ async def test_a_kept_request_never_runs_on_an_unfinished_update(start):
     with pytest.raises(UnavailableError, match="unfinished"):
         async for _, item in kept:
             assert len(set(item.samples)) == 1
+
+
+@in_loop
+async def test_a_restart_does_not_serve_what_was_saved_over_the_model_s_own_folder(start):
+    engine = start()
+    save(engine.model, 1, 2, 3)
+    await kill(engine, "singer")
+    await refuses(engine, "lacks 2 tensors")
+    assert not errors(engine.lifecycle.update(engine.model)) and await weights(engine) == (1, 2, 3)

@@ -150,7 +150,7 @@ def test_an_aborted_batch_returns_what_it_has(tts, how, monkeypatch):
     with ThreadPoolExecutor() as pool:
         steps = usage(tts, "code2wav").steps
         # Two prompts run, and up to four more wait with a plan. The seventh has none yet.
-        batch = pool.submit(tts.generate, [speech(3000, n=2)] * (5 if how == "pause" else 7))
+        batch = pool.submit(tts.generate, [speech(3000, n=2)] * 7)
         until(lambda: usage(tts, "code2wav").steps > steps + 6, 120)
         if how == "sleep":
             tts.sleep()
@@ -159,7 +159,6 @@ def test_an_aborted_batch_returns_what_it_has(tts, how, monkeypatch):
                 tts.generate("Hello.")
             tts.wake_up()
         elif how == "pause":
-            until(lambda: all(call.stream for call in list(tts._engine._calls.values())))
             tts.pause_generation()
             outputs = batch.result(60)
             tts.resume_generation()
@@ -179,14 +178,23 @@ def test_an_aborted_batch_returns_what_it_has(tts, how, monkeypatch):
     until(lambda: not usage(tts, "talker").requests)
 
 
+def test_a_sleep_that_keeps_requests_keeps_those_that_wait_for_room(tts):
+    outputs = tts.generate([speech(2)] * 24, py_generator=True)
+    first = next(outputs)
+    tts.sleep(mode="keep")
+    assert not all(call.stream for call in list(tts._engine._calls.values()))
+    tts.wake_up()
+    assert [output.outputs[0].finish_reason for output in (first, *outputs)] == ["length"] * 24
+
+
 def test_a_failure_ends_every_sample(tts, monkeypatch):
     orchestrator, submitted = tts._engine._orchestrator, []
     submit = orchestrator.submit
 
-    def spoil(plan, priority):
+    def spoil(plan, *rest):
         if len(submitted) == 2:
             plan.legs[0].sampling.stop_token_ids = [10**6]
-        submitted.append(submit(plan, priority))
+        submitted.append(submit(plan, *rest))
         return submitted[-1]
 
     monkeypatch.setattr(orchestrator, "submit", spoil)

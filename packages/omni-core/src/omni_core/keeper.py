@@ -19,7 +19,7 @@ class Provenance(msgspec.Struct):
     folders: dict[str, str] = {}
     """The checkpoint folder of each part that no longer comes from the one it was first loaded from."""
     stamps: dict[str, str] = {}
-    """How the files in each of those folders were when they were loaded."""
+    """How each part's files were when they were loaded."""
     sent: list[str] = []
     """Tensors that came from a caller, and so are in no folder."""
 

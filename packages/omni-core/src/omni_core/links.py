@@ -6,11 +6,8 @@ from typing import Any
 import msgspec
 
 from omni_connectors import ConnectorError, OmniConnectorBase, create_connector
-from omni_core.bucket import WeightBucket
 from omni_core.deployment import Deployment
 from omni_core.errors import ConfigError
-
-__all__ = ["WeightBucket"]
 
 LOCAL = ("shm", "SharedMemoryConnector")
 NETWORKED = ("zmq", "nccl", "nixl", "NixlConnector")

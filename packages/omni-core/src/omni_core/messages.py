@@ -6,9 +6,10 @@ import msgspec
 import numpy as np
 
 from omni_core import errors
+from omni_core.bucket import WeightBucket
 from omni_core.deployment import Deployment
 from omni_core.keeper import Provenance, Tag
-from omni_core.links import Site, WeightBucket
+from omni_core.links import Site
 from omni_core.meters import Beat
 from omni_core.outputs import Audio, Finished, FinishReason, Text
 from omni_core.planner import Grant, Need
@@ -57,7 +58,7 @@ class Peer(_Tagged):
 class Start(_Tagged):
     grants: dict[str, Grant]
     provenance: dict[str, Provenance]
-    """By stage, if its weights have been updated."""
+    """By stage, for a restart."""
 
 
 class WireLeg(msgspec.Struct, array_like=True):
@@ -174,6 +175,7 @@ class Loaded(_Tagged):
 class Ready(_Tagged):
     lost: list[str]
     """Tensors that a restart could not bring back."""
+    provenance: dict[str, Provenance]
 
 
 class Fatal(_Tagged):

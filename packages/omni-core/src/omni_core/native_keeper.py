@@ -128,15 +128,16 @@ class NativeKeeper:
         replaced = [(ledger.part, ledger.folder) for ledger in self._ledgers if ledger.folder]
         return Provenance(
             folders={part.key: folder for part, folder in replaced},
-            stamps={part.key: part.shards.stamp for part, _ in replaced},
+            stamps={one.part.key: one.part.shards.stamp for one in self._ledgers if not one.part.is_dummy},
             sent=sorted({name for ledger in self._ledgers for name in ledger.sent | ledger.written}),
         )
 
     def recall(self, provenance: Provenance) -> None:
         for ledger in self._ledgers:
             part = ledger.part
-            if folder := provenance.folders.get(part.key):
-                stamp = provenance.stamps.get(part.key)
+            folder, stamp = provenance.folders.get(part.key), provenance.stamps.get(part.key)
+            if folder or stamp not in (None, part.shards.stamp):
+                folder = folder or str(part.checkpoint.folder)
                 self._point(ledger, folder, Shards(Path(folder, part.checkpoint.subfolder), stamp))
             ledger.sent = part.views.keys() & provenance.sent
             ledger.missing |= ledger.sent

@@ -6,6 +6,7 @@ import sys
 import time
 import uuid
 from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +20,6 @@ from omni_core import (
     InvalidRequestError,
     SamplingParams,
     StageOptions,
-    UnavailableError,
 )
 from omni_core.orchestrator import Orchestrator
 from omni_core.request import Message, Request
@@ -68,6 +68,7 @@ class AsyncOmni(Lifecycle):
         self._media = Loader(deployment)
         self._spell: logprobs.Spell | None = None
         self._calls: dict[str, Call] = {}
+        self._commands = ThreadPoolExecutor(1, "omni-lifecycle")
         self._intake = Intake(deployment.max_num_requests)
         if self._options.log_stats:
             stats.enable()
@@ -336,15 +337,12 @@ class AsyncOmni(Lifecycle):
         tokenization: Tokenization | None,
     ) -> None:
         await asyncio.to_thread(import_module, "torch")  # The first import would hold up the loop.
-        try:
-            if not call.aborted:
-                self._orchestrator.require_awake()
-                await fill(request, given, self._media)
-                if tokenization:
-                    await asyncio.to_thread(tokenization.apply, request, await self.get_tokenizer())
-                await call.start_samples(request, priority)
-        except UnavailableError:
-            call.abort()  # The engine fell asleep after it had taken the request.
+        if not call.aborted:
+            self._require_running()
+            await fill(request, given, self._media)
+            if tokenization:
+                await asyncio.to_thread(tokenization.apply, request, await self.get_tokenizer())
+            await call.start_samples(request, priority)
 
     async def _collectors(self, request: Request, whole: bool) -> dict[str, Collector]:
         collectors, rate, n = {}, self._pipeline.sample_rate, request.sampling[0].n

@@ -89,7 +89,7 @@ class Call:
             sample._index, sample.reading = index, self.reading and self.reading.fork()
             sample.plan = sample._own(plan)
             if not self._aborted:
-                sample._submit(priority)
+                sample._submit(priority, accepted=True)
 
     def abort(self) -> None:
         for sample in self.samples:
@@ -264,9 +264,9 @@ class Call:
             async for stage, chunk in self:
                 yield News(index, stage, chunk, self.stream.weight_version)
 
-    def _submit(self, priority: int) -> None:
+    def _submit(self, priority: int, accepted: bool = False) -> None:
         if not self._aborted:
-            stream = self._orchestrator.submit(self.plan, priority)
+            stream = self._orchestrator.submit(self.plan, priority, accepted)
             if self.reading and self.reading.left:
                 stream.expect_more()
             self._adopt(stream)

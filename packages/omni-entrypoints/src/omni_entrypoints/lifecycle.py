@@ -5,7 +5,7 @@ import functools
 import os
 import uuid
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, TypeVar
 
@@ -14,6 +14,7 @@ from omni_core.messages import Outcome
 from omni_core.orchestrator import Orchestrator
 from omni_core.orchestrator.lifecycle import Mode, Stages, WakeTag
 from omni_core.orchestrator.updates import Source
+from omni_entrypoints.call import Call
 from omni_entrypoints.prompts import typed
 
 if TYPE_CHECKING:
@@ -48,6 +49,9 @@ class Lifecycle:
     """`AsyncOmni`'s. Cancelling a call does not stop it once it has begun."""
 
     _orchestrator: Orchestrator
+    _calls: dict[str, Call]
+    _commands: ThreadPoolExecutor
+    """One thread, since calls take turns. On the loop's own, those that wait would hold up requests."""
 
     @property
     def weight_version(self) -> int | str:
@@ -61,9 +65,7 @@ class Lifecycle:
         given = _bind(first, order, level=level, stage_ids=stage_ids, mode=mode)
         depth = typed(1 if given["level"] is None else given["level"], Literal[0, 1, 2], "level")
         how, stages = typed(given["mode"] or "abort", Mode, "mode"), self._stages(given["stage_ids"])
-        return self._acks(
-            await asyncio.to_thread(self._orchestrator.lifecycle.sleep, depth, how, stages), stages
-        )
+        return self._acks(await self._in_turn(self._sleep, depth, how, stages), stages)
 
     async def wake_up(
         self, *first: Any, tags: Sequence[str] | None = None, stage_ids: StageIds = None
@@ -74,7 +76,7 @@ class Lifecycle:
         given = _bind(first, order, tags=tags, stage_ids=stage_ids)
         named = [given["tags"]] if isinstance(given["tags"], str) else given["tags"]
         checked, stages = typed(named, list[WakeTag], "tags"), self._stages(given["stage_ids"])
-        outcomes = await asyncio.to_thread(self._orchestrator.lifecycle.wake, checked, stages)
+        outcomes = await self._in_turn(self._orchestrator.lifecycle.wake, checked, stages)
         return [] if outcomes is None else self._acks(outcomes, stages)
 
     async def is_sleeping(self) -> bool:
@@ -93,10 +95,12 @@ class Lifecycle:
         if wait_for_inflight_requests and how == "keep":
             raise InvalidRequestError("Give mode='keep' or wait_for_inflight_requests, not both.", "mode")
         how = "wait" if wait_for_inflight_requests else how
-        await asyncio.to_thread(self._orchestrator.lifecycle.pause, how, clear_cache, self._stages(stage_ids))
+        if how == "abort" and stage_ids is None:
+            self._abort_unstarted()
+        await self._in_turn(self._orchestrator.lifecycle.pause, how, clear_cache, self._stages(stage_ids))
 
     async def resume_generation(self, stage_ids: StageIds = None) -> None:
-        await asyncio.to_thread(self._orchestrator.lifecycle.resume, self._stages(stage_ids))
+        await self._in_turn(self._orchestrator.lifecycle.resume, self._stages(stage_ids))
 
     async def is_paused(self) -> bool:
         return self._orchestrator.lifecycle.is_paused
@@ -109,7 +113,7 @@ class Lifecycle:
                 "kernel's layout. Leave is_checkpoint_format out.",
                 "is_checkpoint_format",
             )
-        await asyncio.to_thread(self._orchestrator.lifecycle.start_update)
+        await self._in_turn(self._orchestrator.lifecycle.start_update)
 
     async def update_weights(
         self, source: str | os.PathLike[str] | WeightBucket | NamedTensors, stage_ids: StageIds = None
@@ -117,14 +121,14 @@ class Lifecycle:
         """Take a checkpoint's folder, named tensors, or a bucket of them from another process."""
         stages = self._stages(stage_ids)
         return self._acks(
-            await asyncio.to_thread(self._orchestrator.lifecycle.update, _source(source), stages), stages
+            await self._in_turn(self._orchestrator.lifecycle.update, _source(source), stages), stages
         )
 
     async def finish_weight_update(self, weight_version: int | str | None = None) -> list[OmniACK]:
         version = typed(weight_version, int | str, "weight_version")
         if len(str(version)) > 256:
             raise InvalidRequestError("weight_version may have 256 characters at most.", "weight_version")
-        return self._acks(await asyncio.to_thread(self._orchestrator.lifecycle.finish_update, version), None)
+        return self._acks(await self._in_turn(self._orchestrator.lifecycle.finish_update, version), None)
 
     async def collective_rpc(
         self,
@@ -149,6 +153,21 @@ class Lifecycle:
             weights_path or self._orchestrator.lifecycle.folder or self._orchestrator.files.get("model", "")
         )
         return await self.update_weights(path, stage_ids)
+
+    async def _in_turn(self, call: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.wrap_future(self._commands.submit(call, *arguments))
+
+    def _sleep(self, level: Literal[0, 1, 2], mode: Mode, stages: Stages) -> list[Outcome]:
+        outcomes = self._orchestrator.lifecycle.sleep(level, mode, stages)
+        if mode == "abort" and (level or stages is None):
+            self._abort_unstarted()
+        return outcomes
+
+    def _abort_unstarted(self) -> None:
+        """The orchestrator's abort misses the requests that were waiting for room, or being planned."""
+        for call in list(self._calls.values()):
+            if call.stream is None or not call.stream.route:
+                call.abort()
 
     def _stages(self, stage_ids: StageIds) -> Stages:
         if (numbers := typed(stage_ids, list[int], "stage_ids")) is None:

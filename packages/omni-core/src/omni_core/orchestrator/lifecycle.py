@@ -66,7 +66,8 @@ class Lifecycle:
         """What the open update has sent to each stage: "weights", and perhaps a "folder"."""
         self._owed: set[tuple[str, str]] = set()
         """The same, of updates that some workers may have kept and others not."""
-        self._updates = 0
+        self.updates = 0
+        """How often the weights have changed. Unlike `version`, it is not the caller's to choose."""
         self.folder = ""
         """The last checkpoint that an update came from."""
         self._lock = threading.Lock()  # Whoever holds it waits only for what has a deadline.
@@ -82,6 +83,10 @@ class Lifecycle:
     @property
     def is_sleeping(self) -> bool:
         return any(self._asleep.values())
+
+    @property
+    def is_changing(self) -> bool:
+        return self._lock.locked()
 
     def pause(self, mode: Mode, clear_cache: bool, stages: Stages = None) -> None:
         with self._turn():
@@ -134,6 +139,7 @@ class Lifecycle:
     def start_update(self) -> None:
         with self._turn(), self._updating():
             self._begin()
+            self._require_open()
 
     def update(self, source: Source, owners: Stages = None) -> list[Outcome]:
         """Outside `start_update` and `finish_update`, it is a whole update."""
@@ -276,9 +282,9 @@ class Lifecycle:
             self._update = "broken"
             outcomes += [Outcome(stage, error=UNFIT["broken"]) for stage in self._all]
         elif not failed(outcomes):
-            self._updates += bool(self._written)
+            self.updates += bool(self._written)
             if version is None and self._written:
-                version = self.version + 1 if isinstance(self.version, int) else self._updates
+                version = self.version + 1 if isinstance(self.version, int) else self.updates
             self._streams.version = self.version if version is None else version
             self._update, self._owed = "", set()
         return outcomes

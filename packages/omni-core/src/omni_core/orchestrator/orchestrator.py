@@ -97,14 +97,15 @@ class Orchestrator:
         """Check and tokenize a request. It blocks, so an event loop calls it on a thread."""
         return self.processor.plan(self._blueprint.settled(request), self.max_model_len)
 
-    def submit(self, plan: Plan, priority: int = 0) -> Stream:
+    def submit(self, plan: Plan, priority: int = 0, accepted: bool = False) -> Stream:
         """Start a request, from within a running event loop. A lower `priority` goes first.
 
-        It waits its turn while the engine is paused, full or restarting a worker that it needs.
+        It waits its turn while the engine is paused, full or restarting a worker that it needs. One that
+        a front had `accepted` before a sleep waits that out too.
         """
         if not isinstance(priority, int) or not -(2**63) <= priority < 2**63:
             raise InvalidRequestError("priority must be a signed 64-bit integer.", "priority")
-        return self._supervisor.streams.submit(plan, int(priority), self)
+        return self._supervisor.streams.submit(plan, int(priority), self, accepted)
 
     def require_awake(self) -> None:
         """Raises what `submit` would, for a caller that has not planned its request yet."""

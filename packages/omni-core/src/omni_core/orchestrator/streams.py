@@ -74,10 +74,11 @@ class Streams:
         # Reentrant, since a finalizer may abort a stream in the middle of anything.
         self._lock = threading.RLock()
 
-    def submit(self, plan: Plan, priority: int, owner: object) -> Stream:
+    def submit(self, plan: Plan, priority: int, owner: object, accepted: bool = False) -> Stream:
         stream = Stream(plan, (priority, next(self._arrivals)), self, owner)
         with self._changing():
-            self.require_open()
+            if self._error or not accepted:
+                self.require_open()
             insort(self._waiting[stream.stages], stream, key=RANK)
         return stream
 

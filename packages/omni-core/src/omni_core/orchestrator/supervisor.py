@@ -67,6 +67,8 @@ class Worker:
     loading: str = ""
     loaded: Loaded | None = None
     grants: dict[str, Grant] = field(default_factory=dict)
+    originals: dict[str, dict[str, Provenance]] = field(default_factory=dict)
+    """What it first loaded on each machine, since two machines' copies of a model differ in their times."""
     failures: int = 0
     cause: str = ""
     """Of its last death."""
@@ -269,8 +271,10 @@ class Supervisor:
                 worker.loading, worker.loaded = "", loaded
                 self._mailbox.connect(worker.index, loaded.peer.endpoint)
                 if worker.grants:
-                    self._mailbox.send(worker.index, Start(worker.grants, self.provenance))
-            case Ready(lost):
+                    provenance = worker.originals.get(loaded.peer.machine, {}) | self.provenance
+                    self._mailbox.send(worker.index, Start(worker.grants, provenance))
+            case Ready(lost, provenance) if worker.loaded:
+                worker.originals.setdefault(worker.loaded.peer.machine, provenance)
                 self._welcome(worker, lost)
             case Ack(id, outcomes) if worker.awaited and worker.awaited[0].id == id:
                 worker.awaited, worker.outcomes, worker.silence = None, outcomes, 0.0

@@ -5,8 +5,9 @@ from collections.abc import Callable, Generator, Mapping
 from typing import TYPE_CHECKING
 
 from omni_connectors import ConnectorError
+from omni_core.bucket import WeightBucket
 from omni_core.errors import InvalidRequestError, UnavailableError
-from omni_core.links import Links, WeightBucket
+from omni_core.links import Links
 from omni_core.messages import Command, Outcome
 
 if TYPE_CHECKING:

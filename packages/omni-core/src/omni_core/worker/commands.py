@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from omni_connectors import ConnectorError
+from omni_core.bucket import WeightBucket
 from omni_core.errors import InvalidRequestError
 from omni_core.keeper import Keeper, Provenance
-from omni_core.links import Links, WeightBucket
+from omni_core.links import Links
 from omni_core.messages import Command, Launch, Outcome
 from omni_core.native_keeper import NativeKeeper
 from omni_core.stage import Stage, StageContext
@@ -39,6 +40,9 @@ class Commands:
                     keeper.recall(provenance[name])
                     lost += keeper.settle()
         return lost
+
+    def provenance(self) -> dict[str, Provenance]:
+        return {name: keeper.provenance() for name, (_, keeper, _) in self._stages.items()}
 
     def obey(self, command: Command) -> list[Outcome]:
         chosen = command.stages if command.name in ("sleep", "wake", "settle") else self._stages

@@ -101,7 +101,7 @@ class Worker:
             torch.cuda.synchronize(gpu)
             torch.cuda.empty_cache()
         gc.freeze()  # A full collection over torch's modules would pause every stream.
-        self._mailbox.send(FRONT, Ready(lost))
+        self._mailbox.send(FRONT, Ready(lost, self._commands.provenance()))
 
     def _begin(self, stage: str) -> None:
         self.current = stage

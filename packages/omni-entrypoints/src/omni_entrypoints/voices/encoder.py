@@ -34,12 +34,11 @@ class Encoder:
     def may_change(self) -> bool:
         """Whether a request that comes now may have to wait, and then run on other weights."""
         lifecycle = self._lifecycle
-        return lifecycle.is_paused or lifecycle.is_sleeping or lifecycle._lock.locked()
+        return lifecycle.is_paused or lifecycle.is_sleeping or lifecycle.is_changing
 
     async def fingerprint(self) -> str:
         updates, known = self._known
-        # Not the version, which is the caller's label and may be used twice.
-        return known if updates == self._lifecycle._updates else (await self._run(self._cloner.plan(None)))[0]
+        return known if updates == self._lifecycle.updates else (await self._run(self._cloner.plan(None)))[0]
 
     async def encode(self, clip: Clip) -> tuple[str, Encoding]:
         """With the fingerprint of the weights that made it."""
@@ -54,12 +53,12 @@ class Encoder:
         self._orchestrator.plan(Request(sampling=sampling, speech=speech))
 
     async def _run(self, plan: Plan) -> tuple[str, list[Output]]:
-        updates, stream = self._lifecycle._updates, self._orchestrator.submit(plan)
+        updates, stream = self._lifecycle.updates, self._orchestrator.submit(plan)
         try:
             chunks = [chunk async for _, chunk in stream]
         finally:
             stream.abort()
-        if stream.aborted or updates != self._lifecycle._updates:
+        if stream.aborted or updates != self._lifecycle.updates:
             raise EncodingInterruptedError(
                 "A pause, a sleep or a weight update interrupted the encoding. Send it again."
             )
