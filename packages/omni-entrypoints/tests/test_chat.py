@@ -159,6 +159,14 @@ def test_a_forced_call_goes_on_from_its_opening(client, stream, forced):
     assert (call.function.name, json.loads(call.function.arguments)) == ("weather", {"city": "Paris"})
 
 
+@pytest.mark.parametrize("format", ["flac", "opus", "aac"])
+def test_each_streamed_chunk_of_the_peers_shape_is_a_file(http, greeting, format):
+    chunks = events(post(http, audio={"format": format}, stream=True))
+    files = [chunk["choices"][0]["delta"].get("content") for chunk in chunks if chunk["modality"] == "audio"]
+    seconds = [decode(io.BytesIO(base64.b64decode(file)), 30).seconds for file in files if file]
+    assert sum(seconds) == pytest.approx(len(read_wav(greeting)[0]) / 24000, rel=0.3)
+
+
 def test_the_opening_names_a_function_only_if_there_is_no_choice(http, tokenizer):
     def ending(choice):
         tools = [*TOOLS, {"type": "function", "function": {"name": "time"}}]
@@ -274,7 +282,7 @@ def test_bad_chat_requests_get_a_400_that_names_the_cause(http, stream):
         (user({"type": "audio_url", "audio_url": {"url": "clip.wav"}}), "must be an http(s) URL"),
         (user({"type": "text", "text": "a" * 600}), "context of 512"),
         ({"modalities": ["video"]}, "modalities"),
-        ({"audio": {"format": "flac"}}, "audio.format must be one of"),
+        ({"audio": {"format": "wma"}}, "audio.format must be one of"),
         ({"voice": "nobody"}, "Unknown voice 'nobody'"),
         ({"voice": "default", "additional_information": {"speaker": ["other"]}}, "given twice"),
         ({"tool_choice": "required"}, "tool_choice asks for a function that is not among tools"),

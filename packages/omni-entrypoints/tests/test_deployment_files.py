@@ -113,6 +113,10 @@ def test_a_thinker_that_is_not_final_gives_no_text(draw, omni):
     assert draw(omni, muted).deployment.output_modalities == ("audio",)
 
 
+def test_a_file_may_name_the_engines_own_model(draw, omni):
+    assert of_stages(draw(omni, f"model: {omni}"), "model") == [None] * 4
+
+
 def test_the_oldest_files_have_one_stage_for_speech(draw, tts):
     arguments = {"model_stage": "qwen3_tts", "model": tts, "max_num_batched_tokens": 10**6}
     stage = {"stage_id": 0, "runtime": {"devices": 1}, "engine_args": arguments, "final_output_type": "audio"}
@@ -218,6 +222,8 @@ REFUSED = [
     (stage("hf_overrides: {vocab_size: 9}"), "hf_overrides is refused"),
     (stage("silence_ban_frames: 3"), "Set it to 0"),
     (stage("model_stage: thinker"), "model_stage is refused.*is its talker"),
+    (stage("model: another"), r"stages\[0\].model is refused"),
+    ("seed:\xa01\ndtype: auto", "no-break space"),
     (stage("final_output: true"), "final_output is refused"),
     (stage("quantization: fp8"), "quantization applies to a thinker"),
     (stage("engine_input_source: [1]"), "no cycle"),

@@ -89,7 +89,7 @@ class Screen:
         if "max_batch_size" in entries:
             entries["max_num_seqs"] = entries.pop("max_batch_size")
         if (kind := entries.pop("stage_type", None)) and kind.value != "llm":
-            kind.refuse("Every stage is of type llm: diffusion is not supported.")
+            kind.refuse(f"It must be 'llm', not {kind.value!r:.80}. Diffusion is not supported.")
         if (ban := entries.pop("silence_ban_frames", None)) and ban.value:
             ban.refuse("The talker cannot be kept from opening with silence. Set it to 0.")
         return entries

@@ -1,19 +1,23 @@
 """Lays the sources over each other: the model's defaults, the file, keywords or flags, and overrides."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from omni_core import ConfigError, Deployment, StageOptions
 from omni_core.deployment import THINKER_KEYS
 from omni_core.hub import read_config
-from omni_core.pipeline import Files, Pipeline, StageSpec
 from omni_entrypoints.dialects import keys
 from omni_entrypoints.dialects.keys import FrontOptions
 from omni_entrypoints.dialects.layer import Entries, Layer, Said, merged
+
+if TYPE_CHECKING:  # It imports numpy, which --help must not wait for.
+    from omni_core.pipeline import Files, Pipeline, StageSpec
 
 THINKER_ONLY = "_thinker_only"
 FOLLOWED = ("dtype", "load_format", "env", "node")
@@ -47,7 +51,7 @@ def fit(
     """Refuse what does not describe this model, and settle what needed its stages' names."""
     if not front.layers:
         return deployment
-    file, given = front.layers
+    file, given = (_without_model(layer, model) for layer in front.layers)
     kinds = [point.name for point in entry_points(group="omni.pipelines") if point.value == family]
     if (name := file.shared.get("pipeline")) and name.value.removesuffix(THINKER_ONLY) not in kinds:
         name.refuse(f"This model's pipeline is {kinds[0]}.")
@@ -61,15 +65,13 @@ def fit(
     for number, entries in stages.items():
         if number in specs:
             _check_claims(entries, specs[number], number, kinds, deployment)
-            if not specs[number].swappable and "model" in entries and entries["model"].value == model:
-                del entries["model"]
     options = {stage: _options(entries) for stage, entries in stages.items()}
     if "0" in file.stages and any(spec.name == "encoder" for spec in pipeline.stages):
         inherited = {key: said for key, said in stages["0"].items() if key in FOLLOWED}
         inherited["devices"] = Said((options["0"].device,), "")
         shared = _shared(file.shared, None) | _shared(given.shared, None)
         options["encoder"] = _options(merged(shared, inherited, given.stages.get("encoder", {})))
-    return replace(deployment, stages=options)
+    return replace(deployment, defaults=defaults(file, given), stages=options)
 
 
 def split_single_stage(file: Layer) -> None:
@@ -83,6 +85,15 @@ def split_single_stage(file: Layer) -> None:
 
 def _value(entries: Entries, key: str) -> Any:
     return entries[key].value if key in entries else None
+
+
+def _without_model(layer: Layer, model: str) -> Layer:
+    """Naming the engine's own model asks for nothing."""
+
+    def kept(entries: Entries) -> Entries:
+        return {key: said for key, said in entries.items() if (key, said.value) != ("model", model)}
+
+    return Layer(kept(layer.shared), {stage: kept(entries) for stage, entries in layer.stages.items()})
 
 
 def _implied(file: Layer) -> Entries:
@@ -186,6 +197,10 @@ def _check_claims(
             entries[key].refuse(
                 f"Stage {number} of this model is its {spec.name}, for which it is {values[0]}."
             )
+    if "model" in entries and not spec.swappable:
+        entries["model"].refuse(
+            f"Stage '{spec.name}' cannot take another model than the engine's. Remove it."
+        )
     if "subtalker" in entries and not (spec.name == "talker" and "qwen2_5_omni" not in kinds):
         entries["subtalker"].refuse(f"This model's {spec.name} has no code predictor. Leave it out.")
     for key in entries.keys() & THINKER_KEYS if not spec.has_engines else ():

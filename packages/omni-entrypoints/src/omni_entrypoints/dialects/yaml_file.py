@@ -27,9 +27,9 @@ def read_yaml(path: Path) -> Any:
         return yaml.load(data, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(
-            f"{path}{line}: {', '.join(filter(None, (error.context, error.problem)))}."
-        ) from None
+        cause = ", ".join(filter(None, (error.context, error.problem)))
+        hint = " It has a no-break space, which YAML takes for a letter." if b"\xc2\xa0" in data else ""
+        raise ConfigError(f"{path}{line}: {cause}.{hint}") from None
     except yaml.YAMLError as error:
         raise ConfigError(f"{path}: {str(error).splitlines()[0]}. Save it as UTF-8 text.") from None
     except (ValueError, LookupError, AttributeError) as error:  # PyYAML's, for a date or a tag that lies.
