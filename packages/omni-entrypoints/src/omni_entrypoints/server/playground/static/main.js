@@ -17,7 +17,8 @@ async function start() {
 
   function fit() {
     $("text-label").textContent = asking() ? "Question" : "Text";
-    $("text").placeholder = asking() ? "Why is the sky blue?" : "What the voice should say";
+    const question = kinds.includes("audio") ? "Type a question, or record one" : "Type a question";
+    $("text").placeholder = asking() ? question : "What the voice should say";
     $("media").hidden = !(asking() && kinds.length);
     $("aloud-field").hidden = !(asking() && speaks);
     $("instructions-field").hidden = asking() || !model.instructions;
