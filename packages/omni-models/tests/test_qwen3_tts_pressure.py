@@ -11,7 +11,8 @@ import torch
 import stages
 import tiny_tts
 from omni_core import Deployment, SamplingParams, StageOptions
-from omni_core.messages import FRONT, Add, Failure, Launch, WireLeg, encode
+from omni_core.links import Links, Site
+from omni_core.messages import FRONT, Add, Failure, WireLeg, encode
 from omni_core.orchestrator import Orchestrator
 from omni_core.outputs import Audio
 from omni_core.request import Request, Speech
@@ -76,7 +77,7 @@ def test_a_new_request_finishes_among_more_stalled_listeners_than_slots(tmp_path
 @pytest.mark.parametrize(("book", "code"), [(0, 2149), (0, 3071), (15, -1)])
 def test_s10_a_special_id_from_the_talker_never_reaches_the_vocoder(tmp_path, book, code):
     files, deployment = family.fetch(str(tiny_tts.write(tmp_path)), Deployment()), Deployment()
-    pipeline, hosts = family.pipeline(files, deployment), {"talker": 0, "code2wav": 0}
+    pipeline = family.pipeline(files, deployment)
     running = {spec.name: stages.start(spec, load_format="dummy") for spec in pipeline.stages}
     heard, seen = defaultdict(list), []
 
@@ -98,12 +99,13 @@ def test_s10_a_special_id_from_the_talker_never_reaches_the_vocoder(tmp_path, bo
     running["code2wav"].model.register_forward_pre_hook(
         lambda _, inputs: seen.append(inputs[0].flatten().clone())
     )
-    router = Router(Launch(0, 0, 0, "", "", files, deployment, hosts), pipeline, running, Front())
+    router = Router(0, pipeline, running, Front(), Links(deployment, Site()))
     processor = pipeline.processor()
     for id_ in range(3):
         plan = processor.plan(request(f"Text {id_}", 8), {"talker": 100})
         router.receive(
-            Add(id_, 0, [WireLeg(x.stage, encode(x.input), x.sampling, x.output) for x in plan.legs])
+            Add(id_, 0, [WireLeg(x.stage, encode(x.input), x.sampling, x.output, 0) for x in plan.legs]),
+            (FRONT, 0),
         )
     for stage in running.values():
         stages.drive(stage)
