@@ -91,7 +91,7 @@ export class Player {
       }
       source.start(this.#frame / rate);
       this.#queued.add(source);
-      this.#frame += chunk.length + 1;
+      this.#frame += chunk.length;
       this.#offset += chunk.length;
     }
     this.#changed();
