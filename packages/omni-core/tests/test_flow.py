@@ -130,3 +130,5 @@ def test_profiles_are_written_by_every_worker(engine, tmp_path):
     paths = engine.stop_profile()
     assert len(paths) == len(set(engine.pids.values()))
     assert sorted(map(str, tmp_path.iterdir())) == paths
+    engine.start_profile(str(tmp_path / "trace"), ["singer"])
+    assert engine.stop_profile() == paths[-1:]

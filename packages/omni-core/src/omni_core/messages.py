@@ -113,7 +113,7 @@ Order = Literal[
 class Command(_Tagged):
     name: Order
     stages: list[str] = []
-    """Those to halt, put to sleep, wake or settle; or whose weights are meant."""
+    """Those to halt, put to sleep, wake, settle or profile; or whose weights are meant."""
     path: str = ""
     level: Literal[1, 2] = 1
     tags: list[Tag] = []

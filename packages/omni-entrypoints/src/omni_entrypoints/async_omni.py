@@ -222,14 +222,13 @@ class AsyncOmni(Lifecycle):
         await self.reset_prefix_cache()
 
     async def start_profile(self, profile_prefix: str | None = None, stages: list[int] | None = None) -> None:
-        """Start the torch profiler in every worker. The traces' paths begin with `profile_prefix`."""
-        self._require_all(stages)
-        await asyncio.to_thread(self._orchestrator.start_profile, profile_prefix or f"omni-{time.time():.0f}")
+        """Start the torch profiler in the stages' workers. The traces' paths begin with `profile_prefix`."""
+        prefix = profile_prefix or f"omni-{time.time():.0f}"
+        await self._in_turn(self._orchestrator.start_profile, prefix, self._stages(stages) or ())
 
     async def stop_profile(self, stages: list[int] | None = None) -> list[str]:
         """The paths of the traces."""
-        self._require_all(stages)
-        return await asyncio.to_thread(self._orchestrator.stop_profile)
+        return await self._in_turn(self._orchestrator.stop_profile, self._stages(stages) or ())
 
     # The rest is for this package's other fronts too, and is no part of the API.
 
@@ -359,7 +358,3 @@ class AsyncOmni(Lifecycle):
     def _require_running(self) -> None:
         if not self.is_running:
             raise EngineDeadError(str(self._orchestrator.error or "The engine was closed."))
-
-    def _require_all(self, stages: list[int] | None) -> None:
-        if stages is not None and set(stages) != set(range(self.num_stages)):
-            raise InvalidRequestError("The profiler covers all stages at once: leave `stages` out.", "stages")

@@ -6,7 +6,7 @@ import logging
 import os
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Self
 
 import msgspec
@@ -135,12 +135,16 @@ class Orchestrator:
     def reset_caches(self) -> None:
         self._command(Command("reset_caches"))
 
-    def start_profile(self, prefix: str) -> None:
-        self._command(Command("start_profile", path=os.path.abspath(prefix)))
+    def start_profile(self, prefix: str, stages: Collection[str] = ()) -> None:
+        """In the workers of `stages`, or in all."""
+        self._command(Command("start_profile", [*stages], path=os.path.abspath(prefix)))
 
-    def stop_profile(self) -> list[str]:
+    def stop_profile(self, stages: Collection[str] = ()) -> list[str]:
         """The paths of the traces, one for each worker."""
-        return sorted(outcome.path for outcome in self._command(Command("stop_profile")) if outcome.path)
+        outcomes = self._command(Command("stop_profile", [*stages]))
+        if not (paths := sorted(outcome.path for outcome in outcomes if outcome.path)):
+            raise ConfigError("No profile is being taken. Start one first.")
+        return paths
 
     def close(self, timeout: float = 5.0) -> None:
         """Fail the requests in flight and end the workers, by force after `timeout` seconds."""

@@ -76,6 +76,7 @@ class GenerationRunner(VocoderStage[_Request, _Chunk]):
         super().__init__(context.device, self._step_frames)
         # A request outlasts its talker slot by a chunk, and should not be swapped out for its successor.
         self._slot_count = self._max_batch + self._max_batch // 4
+        self._max_batch = min(self._max_batch, options.decode_batch_max_size or self._max_batch)
         self._free_slots = list(range(self._slot_count))
         self._frame_sizes = buckets(self._max_frames, fine=False)
         self._graphs: dict[tuple[int, int], Callable[[], None]] = {}

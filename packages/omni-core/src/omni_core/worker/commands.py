@@ -78,6 +78,7 @@ class Commands:
         self.halted = stages
 
     def _in_worker(self, command: Command, outcomes: list[Outcome]) -> None:
+        is_meant = not command.stages or any(name in self._stages for name in command.stages)
         match command.name:
             case "check_bucket":
                 assert command.bucket
@@ -87,14 +88,12 @@ class Commands:
                     name: torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
                     for name, (dtype, shape) in command.shapes.items()
                 }
-            case "start_profile":
+            case "start_profile" if is_meant:
                 if self._profile:
                     raise InvalidRequestError("A profile is already being taken. Stop it first.")
                 self._profile = torch.profiler.profile(), f"{command.path}-worker{self._launch.index}.json"
                 self._profile[0].start()
-            case "stop_profile":
-                if not self._profile:
-                    raise InvalidRequestError("No profile is being taken. Start one first.")
+            case "stop_profile" if is_meant and self._profile:
                 (profiler, path), self._profile = self._profile, None
                 profiler.stop()
                 try:

@@ -53,10 +53,12 @@ CLAIMS: dict[str, Any] = {
 """What a stage is. The model decides that, so these are checked against it."""
 PIPELINE: dict[str, Any] = {"pipeline": str, "session_mode": str}
 TYPES = WIDE | STAGE | CLAIMS | PIPELINE
-TYPES |= {"stage_id": Index, "max_batch_size": STAGE["max_num_seqs"], "silence_ban_frames": int}
+TYPES |= {"stage_id": Index, "max_batch_size": STAGE["max_num_seqs"]}
 
 SOURCES = ("stage_configs_path", "deploy_config", "stages")
-SETTINGS = tuple(key for key in STAGE | WIDE if key != "default_sampling_params")
+OWN = ("default_sampling_params", "silence_ban_frames", "decode_batch_max_size")
+"""They make sense for one stage, and not for all."""
+SETTINGS = tuple(key for key in STAGE | WIDE if key not in OWN)
 KEYWORDS = (*SETTINGS, *SOURCES, "stage_overrides")
 RAISED = (
     "async_chunk",
@@ -109,7 +111,7 @@ _REFUSALS = {
         "Leave it out: copy a stage with num_replicas, and split a thinker with tensor_parallel_size."
     ),
     r"model_stage": "It describes one stage: put it in `stages`, or in a deployment file.",
-    r"default_sampling_params": "It is a stage's own: put it under that stage, or in stage_overrides.",
+    "|".join(OWN): "It is a stage's own: put it under that stage, or in stage_overrides.",
     r"hf_overrides": "Only its `architectures` is accepted. Edit a copy of the checkpoint's config.json.",
     r"custom_process_.*": "Omni runs no function that a file names. A family of models is a plug-in.",
     r"stage_id|replica_id|headless|omni_(master|replica|dp|lb|heartbeat)_.*": (

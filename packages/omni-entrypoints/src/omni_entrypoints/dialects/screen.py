@@ -14,7 +14,7 @@ from omni_entrypoints.dialects.layer import Entries, Said, merged
 from omni_entrypoints.names import unknown
 
 NESTS = ("runtime", "engine_args", "engine_extras")
-PARTS = (*NESTS, "tts_args", "subtalker_sampling_params", "silence_ban_frames", "max_batch_size")
+PARTS = (*NESTS, "tts_args", "subtalker_sampling_params", "max_batch_size")
 STAGE_KEYS = (*keys.STAGE, *keys.RAISED, *keys.CLAIMS, *PARTS)
 SAMPLING = {field.name: field.type for field in msgspec.structs.fields(SamplingParams)}
 SUBTALKER = {"do_sample": bool, "temperature": float, "top_k": int, "top_p": float}
@@ -90,8 +90,6 @@ class Screen:
             entries["max_num_seqs"] = entries.pop("max_batch_size")
         if (kind := entries.pop("stage_type", None)) and kind.value != "llm":
             kind.refuse(f"It must be 'llm', not {kind.value!r:.80}. Diffusion is not supported.")
-        if (ban := entries.pop("silence_ban_frames", None)) and ban.value:
-            ban.refuse("The talker cannot be kept from opening with silence. Set it to 0.")
         return entries
 
     def _flat(self, own: dict[str, Any], path: str) -> Entries:

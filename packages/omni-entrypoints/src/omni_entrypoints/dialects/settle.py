@@ -203,6 +203,8 @@ def _check_claims(
         )
     if "subtalker" in entries and not (spec.name == "talker" and "qwen2_5_omni" not in kinds):
         entries["subtalker"].refuse(f"This model's {spec.name} has no code predictor. Leave it out.")
+    if _value(entries, "silence_ban_frames") and not (is_first and "qwen3_tts" in kinds):
+        entries["silence_ban_frames"].refuse("It is for the talker of Qwen3-TTS. Set it to 0.")
     for key in entries.keys() & THINKER_KEYS if not spec.has_engines else ():
         if entries[key].value != getattr(StageOptions(), key):
             raise ConfigError(

@@ -25,7 +25,7 @@ OF_STAGE = {
     "codec_chunk_frames": "codec_chunk_frames",
     "initial_codec_chunk_frames": "initial_codec_chunk_frames",
     "codec_streaming": "async_chunk",
-    "decode_batch_max_size": "max_num_seqs",
+    "decode_batch_max_size": "decode_batch_max_size",
     "shm_threshold_bytes": "shm_threshold_bytes",
 }
 """Keys of a connector's `extra`, each with the setting that it is of the stage that receives."""
@@ -175,8 +175,6 @@ def _wired(layer: Layer) -> Layer:
         name, settings, own = _transport(layer.connectors[link.value])
         if options.setdefault(name.value, own) != own:
             name.refuse("Connectors of one kind share their options, and another of this kind has others.")
-        if "max_num_seqs" in settings and "max_num_seqs" in entries:  # Two limits on one batch.
-            entries["max_num_seqs"] = min(entries["max_num_seqs"], settings["max_num_seqs"])
         layer.stages[number] = settings | {"input_connector": name} | entries
         if own:
             layer.shared = merged({"connector_options": Said({name.value: own}, name.where)}, layer.shared)

@@ -59,6 +59,7 @@ class Token2WavStage(VocoderStage[Utterance, Placed]):
         )
         self._capacity = max(64 if self._device.is_cuda else 24, 2 * overlap)
         self._max_batch = options.max_num_seqs or self._capacity
+        self._max_batch = min(self._max_batch, options.decode_batch_max_size or self._max_batch)
         super().__init__(context.device, self._max_batch)
         self._codebooks, self._codebook_size = 1, self._dit.codebook_size
         self._sizes = buckets(self._capacity)

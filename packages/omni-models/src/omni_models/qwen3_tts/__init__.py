@@ -4,6 +4,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from omni_core.deployment import Deployment
+from omni_core.errors import ConfigError
 from omni_core.hub import fetch
 from omni_core.pipeline import Files, Pipeline, Processor, StageSpec
 from omni_core.runners.frames import Frames, StreamInput
@@ -33,6 +34,8 @@ class Qwen3TTS:
 
     def pipeline(self, files: Files, deployment: Deployment) -> Pipeline:
         config = configs.read(files["model"])
+        if deployment.options("talker", 0).silence_ban_frames and config.model.tts_model_type != "base":
+            raise ConfigError("silence_ban_frames is for cloning, on a Base checkpoint. Set it to 0.")
         generation = config.generation
         sampling = SamplingParams(
             temperature=generation.temperature if generation.do_sample else 0.0,
@@ -85,7 +88,8 @@ def _talker(config: Config, context: "StageContext") -> "Stage":
     from omni_models.qwen3_tts.prompt import TalkerScript
     from omni_models.qwen3_tts.talker import load_talker
 
-    return AutoregressiveRunner(context, partial(load_talker, config, context), partial(TalkerScript, config))
+    script = partial(TalkerScript, config, silence_ban_frames=context.options.silence_ban_frames)
+    return AutoregressiveRunner(context, partial(load_talker, config, context), script)
 
 
 def _vocoder(config: Config, context: "StageContext") -> "Stage":

@@ -83,17 +83,17 @@ def load_encoder(config: Config, context: StageContext) -> VoiceEncoder:
         context,
         torch.float32,
     )
-    codec = load_model(
-        lambda: Mimi(config.codec),
-        Checkpoint(
-            config.folder,
-            "encoder.",
-            unused_tensors(config.codec),
-            CODEC_FOLDER,
-            section=("encoder_config",),
-            schema=MimiConfig,
-        ),
-        context,
-        torch.float32,
-    )
+    codec = load_model(lambda: Mimi(config.codec), codec_checkpoint(config), context, torch.float32)
     return VoiceEncoder(config, speaker, codec, context.device.torch)
+
+
+def codec_checkpoint(config: Config) -> Checkpoint:
+    return Checkpoint(
+        config.folder,
+        "encoder.",
+        unused_tensors(config.codec),
+        CODEC_FOLDER,
+        owner="encoder",
+        section=("encoder_config",),
+        schema=MimiConfig,
+    )

@@ -64,8 +64,10 @@ def lay_out(config: Config, input: TalkerInput, voice: Voice | None) -> tuple[Ro
 
 
 class TalkerScript(FrameScript):
-    def __init__(self, config: Config, job: Job) -> None:
+    def __init__(self, config: Config, job: Job, silence_ban_frames: int = 0) -> None:
         super().__init__(job)
+        if not job.input.transcript:  # A clone in context goes on as its clip does, pauses and all.
+            self.first_steps = silence_ban_frames
         self._config = config
         self._queue: list[int] = []
         self.eos_ids = (config.model.talker_config.codec_eos_token_id,)

@@ -8,6 +8,7 @@ from omni_core.weights import Checkpoint, load_model
 from omni_models.layers import decoder
 from omni_models.layers.talker import CodecDecoder, FrameTalker, Projection
 from omni_models.qwen3_tts.config import Config, TalkerConfig
+from omni_models.qwen3_tts.silence import silent_codes
 
 
 class TalkerDecoder(CodecDecoder):
@@ -48,4 +49,7 @@ class Talker(FrameTalker):
 
 def load_talker(config: Config, context: StageContext) -> Talker:
     checkpoint = Checkpoint(config.folder, "talker.", section=("talker_config",), schema=TalkerConfig)
-    return load_model(lambda: Talker(config), checkpoint, context)
+    talker = load_model(lambda: Talker(config), checkpoint, context)
+    if context.options.silence_ban_frames:
+        talker.banned_at_first = silent_codes(config, context)
+    return talker

@@ -119,7 +119,7 @@ class VllmRunner:
     def deadline(self) -> float | None:
         return min((held.sequence.job.deadline for held in self._requests.values() if held.due), default=None)
 
-    def launch(self) -> None:
+    def launch(self) -> int:
         self._steps += 1
         for held in [held for held in self._requests.values() if held.due]:
             if held.task is None:
@@ -132,6 +132,7 @@ class VllmRunner:
                     pass
             except Exception as error:
                 self._fail(held, error)
+        return len(self._requests)
 
     def collect(self) -> bool:
         self._turn()

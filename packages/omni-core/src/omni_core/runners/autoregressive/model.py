@@ -49,6 +49,8 @@ class AutoregressiveModel(nn.Module, ABC):
     shape: Shape
     banned: torch.Tensor | None
     """If the model has it: `[vocab]`, true for the ids of the first codebook that are never drawn."""
+    banned_at_first: torch.Tensor | None = None
+    """The same, for a request's `Script.first_steps`."""
 
     @abstractmethod
     def embed(self, ids: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,7 @@ import torch
 
 from omni_core.device import Device
 from omni_core.kernels.draw import draw, drawn_from
-from omni_core.runners.autoregressive.model import Draw, Shape
+from omni_core.runners.autoregressive.model import AutoregressiveModel, Draw
 from omni_core.runners.autoregressive.sequence import Sequence
 
 # What `history` holds for each id: two flags, and above them how often it was sampled.
@@ -15,12 +15,14 @@ IN_PROMPT, ENDS, SAMPLED = 1, 2, 4
 
 
 class Sampler:
-    def __init__(self, device: Device, slots: int, shape: Shape, banned: torch.Tensor | None) -> None:
-        self._device, self._vocab, self._banned = device, shape.vocab, banned
+    def __init__(self, device: Device, slots: int, model: AutoregressiveModel) -> None:
+        shape = model.shape
+        self._device, self._vocab = device, shape.vocab
+        self._banned, self._banned_at_first = getattr(model, "banned", None), model.banned_at_first
         zeros = device.memory.zeros
         self._filters = zeros("state", (2, slots, 4), torch.float32)  # First codebook, then the others.
         self._penalties = zeros("state", (slots, 3), torch.float32).fill_(1)
-        self._seeds_and_minimums = zeros("state", (2, slots), torch.int64)
+        self._integers = zeros("state", (3, slots), torch.int64)  # Seed, min_tokens, first steps.
         self._history = zeros("state", (slots, shape.vocab), torch.int32)
         width = shape.vocab + sum(shape.id_limits[1 : shape.codebooks])
         self._logits = zeros("state", (slots, width), device.dtype)
@@ -37,7 +39,7 @@ class Sampler:
                     *(p.repetition_penalty, p.presence_penalty, p.frequency_penalty),
                 ]
             )
-            integers.append([sequence.seed, p.min_tokens])
+            integers.append([sequence.seed, p.min_tokens, sequence.script.first_steps])
             history = dict.fromkeys(sequence.script.penalized_ids, IN_PROMPT)
             for id_ in sequence.end_ids:
                 history[id_] = history.get(id_, 0) + ENDS
@@ -48,7 +50,7 @@ class Sampler:
         settings = upload(np.array(floats, np.float32))
         self._filters[:, slots] = settings[:, :8].unflatten(1, (2, 4)).transpose(0, 1)
         self._penalties[slots] = settings[:, 8:]
-        self._seeds_and_minimums[:, slots] = upload(np.array(integers, np.int64)).T
+        self._integers[:, slots] = upload(np.array(integers, np.int64)).T
         self._history.index_fill_(0, slots, 0)
         if marks:
             rows, ids, values = upload(np.array(marks, np.int64)).T
@@ -59,15 +61,15 @@ class Sampler:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Run a model's sampling for `slots`: ids `[batch, codebooks]`, and fault flags `[batch]`."""
         filters = self._filters.index_select(1, slots)
-        seeds, minimums = self._seeds_and_minimums.index_select(1, slots)
+        integers = self._integers.index_select(1, slots)
         faults = torch.zeros_like(slots)
         given: list[torch.Tensor] = []
 
         def one(logits: torch.Tensor, codebook: int) -> torch.Tensor:
             given.append(logits)
             if codebook == 0:
-                logits = self._penalize(logits.float(), slots, self._history[slots], steps < minimums)
-            return draw(logits, filters[min(codebook, 1)], seeds, steps, codebook, faults)
+                logits = self._penalize(logits.float(), slots, self._history[slots], steps < integers[1:])
+            return draw(logits, filters[min(codebook, 1)], integers[0], steps, codebook, faults)
 
         ids = model(one)
         if given:  # One kernel for all codebooks, and all that a step pays if nobody asks for logprobs.
@@ -92,7 +94,7 @@ class Sampler:
             # As it was before the sample.
             history = self._history[slots]
             history.scatter_(1, ids[:, :1], history.gather(1, ids[:, :1]) - SAMPLED)
-            first = self._penalize(first, slots, history, steps < self._seeds_and_minimums[1, slots])
+            first = self._penalize(first, slots, history, steps < self._integers[1:, slots])
             first = drawn_from(first, self._filters[0, slots], ids[:, :1])
         first = first.log_softmax(-1)
         chosen = [first.gather(1, ids[:, :1])]
@@ -105,8 +107,9 @@ class Sampler:
         return torch.cat([*chosen, values, best.float()], dim=1)
 
     def _penalize(
-        self, logits: torch.Tensor, slots: torch.Tensor, history: torch.Tensor, too_soon: torch.Tensor
+        self, logits: torch.Tensor, slots: torch.Tensor, history: torch.Tensor, early: torch.Tensor
     ) -> torch.Tensor:
+        """`early` is `[2, batch]`: whether a row is short of its `min_tokens`, and in its first steps."""
         repetition, presence, frequency = self._penalties[slots].T.unsqueeze(-1)
         counts = history // SAMPLED
         penalized = torch.where(logits < 0, logits * repetition, logits / repetition)
@@ -114,4 +117,6 @@ class Sampler:
         logits = logits - counts * frequency - (counts > 0) * presence
         if self._banned is not None:
             logits = logits.masked_fill(self._banned, float("-inf"))
-        return logits.masked_fill(((history & ENDS) != 0) & too_soon[:, None], float("-inf"))
+        if self._banned_at_first is not None:
+            logits = logits.masked_fill(self._banned_at_first & early[1, :, None], float("-inf"))
+        return logits.masked_fill(((history & ENDS) != 0) & early[0, :, None], float("-inf"))

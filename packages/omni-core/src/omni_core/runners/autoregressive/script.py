@@ -58,6 +58,8 @@ class Script(ABC):
     """Ids that the repetition penalty counts as seen from the start."""
     residual_filter = Filter(0.0, 0, 1.0)
     """How codebooks after the first are sampled."""
+    first_steps = 0
+    """How many samples may not be among the model's `banned_at_first`."""
     state_rows: Container[int] = ()
     """The rows whose states `states` is given. A `range` may reach past the prompt."""
     limit = 0

@@ -62,7 +62,7 @@ class Step:
         self._sampled = zeros("state", (slots, codebooks + 1), torch.int64)
         self._latest = zeros("state", (slots + 1, codebooks), torch.int64)
         self._table = zeros("state", (slots + 1, -(-max_model_len // BLOCK_SIZE)), torch.int64)
-        self._sampler = Sampler(device, slots + 1, model.shape, getattr(model, "banned", None))
+        self._sampler = Sampler(device, slots + 1, model)
         model.allocate(device.memory, slots)
         self._decoders: dict[int, Callable[[], None]] = {}
         self._samplers: dict[int, Callable[[], None]] = {}
