@@ -10,12 +10,12 @@ from pipecat.tests.utils import run_test
 from client_sound import RATE, TEXT, assert_sounds_like, decoded
 
 
-def speak(server, sent, patience=60, **settings):
+def speak(server, sent, patience=60, base="/openai/v1", **settings):
     """The samples that leave the service, and its errors."""
 
     async def run():
         service = OpenAITTSService(
-            base_url=f"{server.url}/v1",
+            base_url=server.url + base,
             api_key="none",
             settings=OpenAITTSService.Settings(**settings),
             stop_frame_timeout_s=patience,
@@ -38,7 +38,7 @@ def test_its_defaults_give_the_plain_reply(server, plain):
 def test_a_language_models_words_are_spoken_sentence_by_sentence(server, plain):
     words = [frames.LLMTextFrame(piece) for piece in ("H", "i.", " Go", ".")]
     sent = [frames.LLMFullResponseStartFrame(), *words, frames.LLMFullResponseEndFrame()]
-    heard, errors = speak(server, sent, voice="onyx")
+    heard, errors = speak(server, sent, base="/v1", voice="onyx")
     assert not errors
     assert_sounds_like(heard, np.concatenate([plain(text, "onyx") for text in ("Hi.", "Go.")]), "pcm")
 

@@ -46,6 +46,18 @@ def test_open_webui_dictates(omni_server):
     assert reply.raise_for_status().json()["text"]
 
 
+def test_open_webui_chats_in_text(omni_server):
+    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3, "stream": True}
+    reply = omni_server.http.post("/openai/v1/chat/completions", json=body).raise_for_status()
+    assert '"modality":"text"' in reply.text and '"modality":"audio"' not in reply.text
+
+
+def test_pcm_is_streamed_unasked_only_under_openais_prefix(server):
+    body = {"input": TEXT, "response_format": "pcm"}
+    streamed, whole = (server.http.post(f"{base}/audio/speech", json=body) for base in ("/openai/v1", "/v1"))
+    assert streamed.headers["transfer-encoding"] == "chunked" and "content-length" in whole.headers
+
+
 def test_the_benchmarks_speech(server, plain):
     body = {
         "model": "tiny",

@@ -26,6 +26,8 @@ T = TypeVar("T")
 async def chat(engine: AsyncOmni, settings: Settings, data: bytes, reply: Reply) -> None:
     body = await read(data, ChatBody)
     model, thinker = served_name(body.model, settings), require_thinker(engine)
+    if reply.scope["openai"] and body.modalities is None and body.audio is None:
+        body.modalities = ["text"]  # Such clients would print the sound of a stream as its text.
     with engine._call() as call:
         request = await to_request(body, engine, settings.access)
         spell = None if request.sampling[0].logprobs is None else await engine._speller()

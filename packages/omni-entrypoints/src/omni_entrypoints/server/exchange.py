@@ -123,6 +123,7 @@ class Exchange:
             await error_response(failure)(scope, receive, send)
         elif reply.error_event:
             await reply.write(reply.error_event(failure))
+            await asyncio.sleep(0.05)  # Chromium drops what arrives together with the break.
 
 
 async def _cancel_on_disconnect(receive: Receive, task: asyncio.Task[Any]) -> None:

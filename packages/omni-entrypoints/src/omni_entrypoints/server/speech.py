@@ -43,6 +43,8 @@ class SpeechRoute:
         served_name(body.model, self._settings, OPENAI_MODELS)
         form = body.form(default_format(reply.scope["openai"]))
         mode = body.stream_format or (self._settings.stream_default if body.stream else None)
+        if reply.scope["openai"] and form.format == "pcm" and body.stream is None:
+            mode = mode or "audio"  # The bytes are the same, and such clients play them as they come.
         send = _send_raw if mode == "audio" else _send_events if mode == "sse" else _send_whole
         with self._engine._call() as call:
             await call.start(await to_request(body, body.input, self._sampling, self._load))
