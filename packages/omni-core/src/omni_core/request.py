@@ -143,3 +143,7 @@ class Plan(msgspec.Struct, kw_only=True):
     """Input tokens that stand for sound."""
     max_samples: int | None = None
     """Audio of exactly this length was cut off by the frame limit."""
+    ref_audio: Clip | None = None
+    """The clip to clone as the model takes it, which spares more speech in that voice the resampling."""
+    draws_voice: bool = False
+    """Whether the voice is made up as it speaks. More speech in it must go on from this, by `ref_codes`."""

@@ -7,10 +7,9 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from importlib import import_module
 from typing import Any, Self
 
 from omni_core import (
@@ -23,7 +22,7 @@ from omni_core import (
 )
 from omni_core.orchestrator import Orchestrator
 from omni_core.request import Message, Request
-from omni_entrypoints import logprobs, progress, stats
+from omni_entrypoints import generation, logprobs, progress, stats
 from omni_entrypoints.call import Call
 from omni_entrypoints.dialects.settle import fit
 from omni_entrypoints.intake import Intake
@@ -31,8 +30,8 @@ from omni_entrypoints.lifecycle import Lifecycle
 from omni_entrypoints.media.loader import Loader
 from omni_entrypoints.observer import Observer
 from omni_entrypoints.options import DEFAULT_MODEL, FrontOptions, translate
-from omni_entrypoints.outputs import Collector, OmniRequestOutput, output_kind
-from omni_entrypoints.prompts import Prompt, Sampling, fill, outline, stage_sampling, typed
+from omni_entrypoints.outputs import OmniRequestOutput
+from omni_entrypoints.prompts import Prompt, Sampling, stage_sampling, typed
 from omni_entrypoints.tokenization import Tokenization
 from omni_entrypoints.voices import Voices
 from omni_models.text.tools import tool_format
@@ -263,97 +262,7 @@ class AsyncOmni(Lifecycle):
             if call := self._calls.pop(one, None):
                 call.abort()
 
-    async def _generate(
-        self,
-        prompt: Prompt,
-        sampling: list[SamplingParams],
-        request_id: str,
-        modalities: Sequence[str] | None = None,
-        priority: int = 0,
-        prompt_text: str | None = None,
-        whole: bool = False,
-        tokenization: Tokenization | None = None,
-    ) -> AsyncGenerator[OmniRequestOutput, None]:
-        with self._call(request_id) as call:
-            wanted = self._default_modalities if modalities is None else modalities
-            given, request = outline(prompt, sampling, wanted)
-            # The place is held until the first chunk, so a caller that stops reading keeps nobody waiting.
-            ticket = self._intake.ask(priority)
-            call.on_abort = leave = partial(self._intake.leave, ticket)
-            if not call.aborted:
-                await asyncio.wrap_future(ticket)
-            collectors = await self._collectors(request, whole)
-            await self._begin(call, request, given, priority, tokenization)
-            if call.stream:
-                collectors = {leg.stage: collectors[leg.stage] for leg in call.plan.legs if leg.output}
-                for collector in collectors.values():
-                    collector.talker = call.scored_talker
-            else:  # Aborted before it had a plan.
-                asked = {
-                    name: one
-                    for name, one in collectors.items()
-                    if one.modality in (request.modalities or ())
-                }
-                collectors = asked or collectors
-
-            def wrap(collector: Collector) -> OmniRequestOutput:
-                first = call.stream.first_weight_version if call.stream else None
-                return OmniRequestOutput(
-                    request_id=call.id,
-                    stage_id=collector.stage_id,
-                    final_output_type=collector.modality,
-                    outputs=collector.take(),
-                    finished=collector.finished,
-                    prompt=prompt_text or (request.speech.text if request.speech else request.prompt),
-                    prompt_token_ids=call.plan.prompt_token_ids if call.stream else [],
-                    metrics=call.record() if collector.finished else {},
-                    stage_durations={name: end.seconds for name, end in call.totals.items()},
-                    weight_version=first if collector.weight_version is None else collector.weight_version,
-                    first_weight_version=first,
-                )
-
-            samples = call.samples
-            async with aclosing(call.news()) as rounds:
-                async for news in rounds:
-                    leave()
-                    for one in news:
-                        collectors[one.stage].add(one, samples[one.sample])
-                    for collector in collectors.values():
-                        if collector.due:
-                            yield wrap(collector)
-            leave()
-            for collector in collectors.values():
-                if not collector.finished:
-                    collector.abort()
-                    yield wrap(collector)
-
-    async def _begin(
-        self,
-        call: Call,
-        request: Request,
-        given: dict[str, Any],
-        priority: int,
-        tokenization: Tokenization | None,
-    ) -> None:
-        await asyncio.to_thread(import_module, "torch")  # The first import would hold up the loop.
-        if not call.aborted:
-            self._require_running()
-            await fill(request, given, self._media)
-            if tokenization:
-                await asyncio.to_thread(tokenization.apply, request, await self.get_tokenizer())
-            await call.start_samples(request, priority)
-
-    async def _collectors(self, request: Request, whole: bool) -> dict[str, Collector]:
-        collectors, rate, n = {}, self._pipeline.sample_rate, request.sampling[0].n
-        for number, spec in enumerate(self._pipeline.numbered):
-            kind = output_kind(request.sampling[number])
-            if whole or (spec.output == "audio" and not self._options.async_chunk):
-                kind = "FINAL_ONLY"
-            if spec.output:
-                scored = spec.output == "text" and request.sampling[number].logprobs is not None
-                spell = await self._speller() if scored else None
-                collectors[spec.name] = Collector(number, spec.output, kind, rate, spell, n)
-        return collectors
+    _generate = generation.generate
 
     def _require_running(self) -> None:
         if not self.is_running:

@@ -10,10 +10,9 @@ from msgspec.structs import replace
 from omni_core import InvalidRequestError
 from omni_core.orchestrator import Orchestrator
 from omni_core.outputs import Audio, Finished, Output
-from omni_core.request import Clip, Plan, Request, Speech
+from omni_core.request import Plan, Request, Speech
 from omni_models.cascade.markdown import spoken
 from omni_models.cascade.sentences import Splitter
-from omni_models.qwen3_tts.messages import EncoderInput, TalkerInput
 
 MAX_CHARACTERS = 200_000
 # In bytes of UTF-8, which follow the time that a text takes to say more closely than its characters do.
@@ -70,9 +69,8 @@ class Reading:
             self.left = deque(split(speech.text))
             self.first = self.plan_next()
         if self.left:
-            self._planner(
-                saying(self.request, max(self.left, key=_size))
-            )  # What cannot fit fails before any sound.
+            # What cannot fit fails before any sound.
+            self._planner(saying(self.request, max(self.left, key=_size)))
             self.first.max_samples = None
 
     @property
@@ -83,13 +81,8 @@ class Reading:
         """It blocks."""
         self._said = self.left.popleft()
         plan = self._planner(saying(self.request, self._said))
-        for given in (leg.input for leg in plan.legs):
-            if isinstance(given, EncoderInput):
-                # Resampled. The encoder stage knows it by its content, and encodes it once.
-                self._speech = replace(self._speech, ref_audio=Clip(given.samples, 24000))
-            elif isinstance(given, TalkerInput):
-                has_voice = given.speaker_id is not None or given.voice or self._speech.ref_audio
-                self._designs = not has_voice
+        self._speech = replace(self._speech, ref_audio=plan.ref_audio or self._speech.ref_audio)
+        self._designs = plan.draws_voice
         return plan
 
     def note(self, stage: str, chunk: Output) -> None:
@@ -121,8 +114,8 @@ def begin(orchestrator: Orchestrator, request: Request, series: bool = False) ->
     text = request.speech.text if request.speech else request.prompt or ""
     # Logprobs are of one sequence.
     is_long = _is_long(text) and request.sampling[0].logprobs is None
-    if is_long and not request.speech and orchestrator.pipeline.numbered[0].name == "talker":
-        # Such a model reads a bare prompt aloud.
+    if is_long and not request.speech and orchestrator.pipeline.numbered[0].output is None:
+        # A model that writes no text reads a bare prompt aloud.
         request = replace(request, speech=Speech(text=text, voice=request.voice), prompt=None, voice=None)
     if not (request.speech and (is_long or series)):
         return orchestrator.plan(request), None

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from starlette.websockets import WebSocketDisconnect
 
-from omni_core import ConfigError, errors
+from omni_core import errors
 from omni_core.orchestrator import Orchestrator, Stream
 from omni_core.outputs import Audio, Output
 from omni_entrypoints import stats
@@ -49,11 +49,7 @@ class Observer:
         self._open: dict[str, Timeline] = {}
         self._recent: deque[Timeline] = deque(maxlen=REMEMBERED)
         self._metrics = Metrics(orchestrator)
-        try:
-            self._trace = None if options.trace is None else Trace(options.trace)
-        except ConfigError:
-            orchestrator.close()
-            raise
+        self._trace = None if options.trace is None else Trace(options.trace)
         if self._trace:
             orchestrator.trace(self._trace.steps)
 

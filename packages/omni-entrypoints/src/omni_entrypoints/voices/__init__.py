@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from omni_core import ConfigError, InvalidRequestError, OmniError
+from omni_core import InvalidRequestError, OmniError
 from omni_core.orchestrator import Orchestrator
 from omni_core.request import Request, Speech
 from omni_entrypoints.voices.encoder import Encoder
@@ -22,11 +22,7 @@ log = logging.getLogger("omni")
 
 class Voices:
     def __init__(self, orchestrator: Orchestrator, folder: str | None) -> None:
-        try:
-            self._store = Store(folder)
-        except ConfigError:
-            orchestrator.close()
-            raise
+        self._store = Store(folder)
         self._presets = {name.lower(): name for name in orchestrator.pipeline.voices}
         cloner = getattr(orchestrator.processor, "cloner", None)
         self._saved = SavedVoices(self._store, Encoder(orchestrator, cloner)) if cloner else None

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from omni_core.deployment import Deployment
 from omni_core.errors import InvalidRequestError
-from omni_core.request import Leg, Plan, Request, Speech
+from omni_core.request import Clip, Leg, Plan, Request, Speech
 from omni_core.runners.frames import StreamInput
 from omni_core.sampling import SamplingParams
 from omni_models.frame_sampling import Residual, refuse_text_options, residual_filter, talker_sampling
@@ -87,6 +87,8 @@ class SpeechProcessor:
             prompt_token_ids=talker.instruction + transcript + text,
             audio_tokens=reference_frames if transcript else 0,
             max_samples=frames * samples_per_frame,
+            ref_audio=Clip(clip.samples, cloning.SAMPLE_RATE) if clip else None,
+            draws_voice=speaker is None and source is None,
         )
 
     def _check_task(self, speech: Speech) -> None:

@@ -1,0 +1,111 @@
+"""Runs one of a script's prompts, and gives its outputs in vLLM-Omni's shape."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from functools import partial
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from omni_core import SamplingParams
+from omni_core.request import Request
+from omni_entrypoints.call import Call
+from omni_entrypoints.outputs import Collector, OmniRequestOutput, output_kind
+from omni_entrypoints.prompts import Prompt, fill, outline
+from omni_entrypoints.tokenization import Tokenization
+
+if TYPE_CHECKING:
+    from omni_entrypoints.async_omni import AsyncOmni
+
+
+async def generate(
+    engine: "AsyncOmni",
+    prompt: Prompt,
+    sampling: list[SamplingParams],
+    request_id: str,
+    modalities: Sequence[str] | None = None,
+    priority: int = 0,
+    prompt_text: str | None = None,
+    whole: bool = False,
+    tokenization: Tokenization | None = None,
+) -> AsyncGenerator[OmniRequestOutput, None]:
+    with engine._call(request_id) as call:
+        wanted = engine._default_modalities if modalities is None else modalities
+        given, request = outline(prompt, sampling, wanted)
+        # The place is held until the first chunk, so a caller that stops reading keeps nobody waiting.
+        ticket = engine._intake.ask(priority)
+        call.on_abort = leave = partial(engine._intake.leave, ticket)
+        if not call.aborted:
+            await asyncio.wrap_future(ticket)
+        collectors = await _collectors(engine, request, whole)
+        await _begin(engine, call, request, given, priority, tokenization)
+        if call.stream:
+            collectors = {leg.stage: collectors[leg.stage] for leg in call.plan.legs if leg.output}
+            for collector in collectors.values():
+                collector.talker = call.scored_talker
+        else:  # Aborted before it had a plan.
+            asked = {
+                name: one for name, one in collectors.items() if one.modality in (request.modalities or ())
+            }
+            collectors = asked or collectors
+
+        def wrap(collector: Collector) -> OmniRequestOutput:
+            first = call.stream.first_weight_version if call.stream else None
+            return OmniRequestOutput(
+                request_id=call.id,
+                stage_id=collector.stage_id,
+                final_output_type=collector.modality,
+                outputs=collector.take(),
+                finished=collector.finished,
+                prompt=prompt_text or (request.speech.text if request.speech else request.prompt),
+                prompt_token_ids=call.plan.prompt_token_ids if call.stream else [],
+                metrics=call.record() if collector.finished else {},
+                stage_durations={name: end.seconds for name, end in call.totals.items()},
+                weight_version=first if collector.weight_version is None else collector.weight_version,
+                first_weight_version=first,
+            )
+
+        samples = call.samples
+        async with aclosing(call.news()) as rounds:
+            async for news in rounds:
+                leave()
+                for one in news:
+                    collectors[one.stage].add(one, samples[one.sample])
+                for collector in collectors.values():
+                    if collector.due:
+                        yield wrap(collector)
+        leave()
+        for collector in collectors.values():
+            if not collector.finished:
+                collector.abort()
+                yield wrap(collector)
+
+
+async def _begin(
+    engine: "AsyncOmni",
+    call: Call,
+    request: Request,
+    given: dict[str, Any],
+    priority: int,
+    tokenization: Tokenization | None,
+) -> None:
+    await asyncio.to_thread(import_module, "torch")  # The first import would hold up the loop.
+    if not call.aborted:
+        engine._require_running()
+        await fill(request, given, engine._media)
+        if tokenization:
+            await asyncio.to_thread(tokenization.apply, request, await engine.get_tokenizer())
+        await call.start_samples(request, priority)
+
+
+async def _collectors(engine: "AsyncOmni", request: Request, whole: bool) -> dict[str, Collector]:
+    collectors, rate, n = {}, engine._pipeline.sample_rate, request.sampling[0].n
+    for number, spec in enumerate(engine._pipeline.numbered):
+        kind = output_kind(request.sampling[number])
+        if whole or (spec.output == "audio" and not engine._options.async_chunk):
+            kind = "FINAL_ONLY"
+        if spec.output:
+            scored = spec.output == "text" and request.sampling[number].logprobs is not None
+            spell = await engine._speller() if scored else None
+            collectors[spec.name] = Collector(number, spec.output, kind, rate, spell, n)
+    return collectors
