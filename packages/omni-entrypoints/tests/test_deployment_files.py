@@ -75,6 +75,7 @@ def test_the_new_dialect(draw, tts):
         load_format="dummy",
         enable_prefix_caching=False,
         enforce_eager=True,
+        max_num_seqs=16,
         decode_batch_max_size=5,
         input_connector="shm",
         codec_chunk_frames=4,

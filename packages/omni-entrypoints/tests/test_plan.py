@@ -85,7 +85,7 @@ def serve(monkeypatch):
     def serve(line):
         seen = []
         monkeypatch.setattr("omni_entrypoints.server.run.serve", lambda *given: seen.extend(given))
-        monkeypatch.setattr("omni_entrypoints.cli.serve.log_for_server", lambda file: None)
+        monkeypatch.setattr(import_module("omni_entrypoints.cli.serve"), "log_for_server", lambda file: None)
         CliRunner().invoke(app, ["serve", *shlex.split(line)], catch_exceptions=False)
         return seen[0], *translate(seen[1])
 

@@ -92,7 +92,7 @@ def test_samples_are_distinct_repeatable_and_begin_with_the_single_one(tts, monk
 
 
 def test_streamed_pieces_hold_every_sample_and_join_into_the_whole(tts):
-    prompt = speech(9, n=3, seed=1, logprobs_mode="processed_logprobs")
+    prompt = speech(9, n=3, seed=1)
     [whole], pieces = tts.generate(prompt), asyncio.run(read(tts._engine.generate(prompt)))
     assert len(pieces) > 1 and [piece.finished for piece in pieces] == [False] * (len(pieces) - 1) + [True]
     assert all([one.index for one in piece.outputs] == [0, 1, 2] for piece in pieces)

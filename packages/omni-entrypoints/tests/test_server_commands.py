@@ -14,6 +14,7 @@ from omni_connectors import create_connector
 from omni_core import UnavailableError
 from omni_core.request import Request
 from omni_entrypoints import Omni
+from omni_entrypoints.audio.writer import Form
 from omni_entrypoints.cli import record
 from omni_entrypoints.lifecycle import OmniACK
 from serving import answer, attached, events, posted, refusal, tones, until, wav_bytes
@@ -154,11 +155,12 @@ def test_requests_that_a_sleep_aborts_keep_what_they_have(omni, http):
         assert b'"finish_reason":"abort"' in last and done == b"data: [DONE]"
 
 
-def test_the_command_line_takes_no_aborted_answer_for_whole(omni):
+def test_the_command_line_takes_no_aborted_answer_for_whole(omni, tmp_path):
     omni.pause_generation()
     request = Request(sampling=omni.default_sampling_params_list, prompt="Hi.", modalities=["text"])
     with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(asyncio.run, record._run(omni._engine, request))
+        writing = record.Speaker.write(omni._engine, request, Form("wav"), tmp_path / "answer.wav")
+        running = pool.submit(asyncio.run, writing)
         submitted(omni, 1)
         omni.pause_generation()
         with pytest.raises(UnavailableError, match="aborted"):
@@ -224,7 +226,7 @@ def test_bad_options_change_nothing(http):
 def test_a_web_page_needs_the_key(omni, http):
     page = {"origin": "http://127.0.0.1:1"}
     assert http.post("/pause", headers=page).status_code == 403
-    with attached(omni, "tiny", api_keys=("sesame",)) as keyed:
+    with attached(omni, "tiny", api_keys=("sesame",), allowed_origins=(page["origin"],)) as keyed:
         assert keyed.post("/pause").status_code == 401 and not omni.is_paused()
         assert keyed.post("/pause", headers=page | {"authorization": "Bearer sesame"}).status_code == 200
 

@@ -65,6 +65,9 @@ def fit(
     for number, entries in stages.items():
         if number in specs:
             _check_claims(entries, specs[number], number, kinds, deployment)
+        clones = number == "0" and "qwen3_tts" in kinds and not pipeline.stages[0].numbered
+        if _value(entries, "silence_ban_frames") and not clones:
+            entries["silence_ban_frames"].refuse("It is for the talker of Qwen3-TTS Base. Set it to 0.")
     options = {stage: _options(entries) for stage, entries in stages.items()}
     if "0" in file.stages and any(spec.name == "encoder" for spec in pipeline.stages):
         inherited = {key: said for key, said in stages["0"].items() if key in FOLLOWED}
@@ -203,8 +206,6 @@ def _check_claims(
         )
     if "subtalker" in entries and not (spec.name == "talker" and "qwen2_5_omni" not in kinds):
         entries["subtalker"].refuse(f"This model's {spec.name} has no code predictor. Leave it out.")
-    if _value(entries, "silence_ban_frames") and not (is_first and "qwen3_tts" in kinds):
-        entries["silence_ban_frames"].refuse("It is for the talker of Qwen3-TTS. Set it to 0.")
     for key in entries.keys() & THINKER_KEYS if not spec.has_engines else ():
         if entries[key].value != getattr(StageOptions(), key):
             raise ConfigError(

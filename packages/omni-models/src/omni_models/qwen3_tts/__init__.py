@@ -4,7 +4,6 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from omni_core.deployment import Deployment
-from omni_core.errors import ConfigError
 from omni_core.hub import fetch
 from omni_core.pipeline import Files, Pipeline, Processor, StageSpec
 from omni_core.runners.frames import Frames, StreamInput
@@ -34,8 +33,6 @@ class Qwen3TTS:
 
     def pipeline(self, files: Files, deployment: Deployment) -> Pipeline:
         config = configs.read(files["model"])
-        if deployment.options("talker", 0).silence_ban_frames and config.model.tts_model_type != "base":
-            raise ConfigError("silence_ban_frames is for cloning, on a Base checkpoint. Set it to 0.")
         generation = config.generation
         sampling = SamplingParams(
             temperature=generation.temperature if generation.do_sample else 0.0,

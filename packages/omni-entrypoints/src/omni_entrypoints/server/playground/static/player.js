@@ -79,6 +79,8 @@ export class Player {
   #queue() {
     const context = this.#context;
     const rate = context.sampleRate;
+    // Read once, so that chunks which are there together are joined however long this takes.
+    const soonest = context.currentTime + context.baseLatency;
     while (!this.#stopped && this.#next < this.#chunks.length && this.#queued.size < MAX_QUEUED) {
       const chunk = this.#chunks[this.#next++];
       const buffer = context.createBuffer(1, chunk.length, rate);
@@ -86,9 +88,7 @@ export class Player {
       const source = new AudioBufferSourceNode(context, { buffer });
       source.connect(context.destination);
       source.onended = () => this.#queued.delete(source) && this.#queue();
-      if (this.#frame / rate <= context.currentTime + context.baseLatency) {
-        this.#frame = Math.ceil((context.currentTime + LEAD_SECONDS) * rate);
-      }
+      if (this.#frame <= soonest * rate) this.#frame = Math.ceil((soonest + LEAD_SECONDS) * rate);
       source.start(this.#frame / rate);
       this.#queued.add(source);
       this.#frame += chunk.length;
