@@ -153,6 +153,7 @@ def test_nothing_outlives_the_parent(tmp_path, sockets, how):
             assert parent.stdout.readline() == b"streaming\n"
             workers = loaded_pids(tmp_path)
             assert len(set(workers)) == 2 and all(map(alive, workers)) and list(sockets.glob("omni-*"))
+            os.kill(workers[0], signal.SIGSTOP)
             parent.send_signal(how)
             parent.wait(30)
         finally:

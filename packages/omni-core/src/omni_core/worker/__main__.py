@@ -1,7 +1,9 @@
 """A worker's life: read the launch, tie itself to its parent, serve, and report whatever ends it."""
 
+import ctypes
 import os
 import shutil
+import signal
 import sys
 import threading
 import time
@@ -10,6 +12,8 @@ import traceback
 from omni_core.mailbox import Mailbox
 from omni_core.messages import FRONT, Fatal, Launch, decode
 from omni_core.process_group import kill_group
+
+PR_SET_PDEATHSIG = 1
 
 
 def _leave_with_parent(launch: Launch) -> None:
@@ -22,6 +26,8 @@ def _leave_with_parent(launch: Launch) -> None:
 
 def main() -> None:
     launch = decode(sys.stdin.buffer.read(), Launch)
+    if sys.platform == "linux":  # A worker that has been stopped must run to see that its parent is gone.
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGCONT)
     threading.Thread(target=_leave_with_parent, args=(launch,), daemon=True).start()
     mailbox = Mailbox(launch.site, launch.index, launch.incarnation)
     mailbox.connect(FRONT, launch.front)
