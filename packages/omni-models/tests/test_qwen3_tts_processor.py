@@ -307,7 +307,7 @@ def test_a_clip_keeps_its_length_and_pitch(plan, seconds, rate):
 def test_an_encoded_clip_gives_the_clips_plan_without_the_encoder(plan, fields):
     made, by_clip = plan("base", **ENCODED, **fields), plan("base", **CLONE, **fields)
     voice, talker(made).input.voice = talker(made).input.voice, None
-    assert made == msgspec.structs.replace(by_clip, legs=by_clip.legs[1:])
+    assert made == msgspec.structs.replace(by_clip, legs=by_clip.legs[1:], ref_audio=None)
     assert voice.speaker.tolist() == EMBEDDING and np.array_equal(voice.codes, CODES)
 
 
