@@ -11,12 +11,15 @@ from http.client import IncompleteRead
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from websockets.exceptions import ConnectionClosed, InvalidStatus
+from websockets.sync.client import connect
 
 from omni_entrypoints.server import connection, exchange
-from omni_entrypoints.server.drain import Drain, Server
+from omni_entrypoints.server.drain import Drain
 from omni_entrypoints.server.errors import HttpError
 from omni_entrypoints.server.events import send_events
 from omni_entrypoints.server.exchange import Exchange, Room
+from omni_entrypoints.server.sockets import Session
 from serving import answer, hosted, posted, until
 
 LARGE = 32 << 20
@@ -100,30 +103,25 @@ def test_a_drain_waits_for_a_finished_reply_to_be_read():
         assert len(response.read()) == LARGE and has_stopped(server)
 
 
-def test_websockets_are_drained_too():
-    async def app(scope, receive, send):
-        await send({"type": "websocket.accept"})
-        await receive()
-        await send({"type": "websocket.close", "code": 1000})
+def test_websockets_are_drained_too(caplog):
+    async def echo(socket):
+        await socket.send(await socket.receive(60))
 
-    async def scenario():
-        drain = Drain(app)
-        server = Server(drain, 600, 60)
-
-        async def connect():
-            incoming, sent = asyncio.Queue(), asyncio.Queue()
-            task = asyncio.create_task(drain({"type": "websocket", "path": "/"}, incoming.get, sent.put))
-            return await sent.get(), incoming, sent, task
-
-        (_, incoming, polite, _), (_, _, lingering, _) = await connect(), await connect()
-        server.handle_exit(signal.SIGTERM, None)
-        assert (await connect())[0]["status"] == 503
-        await incoming.put({"type": "websocket.receive", "text": "bye"})
-        assert (await polite.get())["code"] == 1000 and not await server.on_tick(1)
-        server.handle_exit(signal.SIGTERM, None)
-        assert await server.on_tick(2) and (await lingering.get())["code"] == 1012
-
-    asyncio.run(asyncio.wait_for(scenario(), 30))
+    with hosted(Drain(Session(echo, Room(8), 60)), drain_timeout=600) as server:
+        url = f"ws://127.0.0.1:{server.port}/"
+        with connect(url, proxy=None) as polite, connect(url, proxy=None) as lingering:
+            server.handle_exit(signal.SIGTERM, None)
+            with pytest.raises(InvalidStatus, match="503"), connect(url, proxy=None):
+                pass
+            polite.send(b"bye")
+            assert list(polite) == [b"bye"] and polite.close_code == 1000
+            assert lingering.ping().wait(60) and server.thread.is_alive()
+            server.handle_exit(signal.SIGTERM, None)
+            with pytest.raises(ConnectionClosed, match="received 1012"):
+                lingering.recv(60)
+        server.thread.join(60)
+        assert not server.thread.is_alive()
+    assert not [record for record in caplog.records if record.exc_info]
 
 
 def test_a_full_queue_answers_before_the_body_comes_and_a_disconnect_makes_room():
