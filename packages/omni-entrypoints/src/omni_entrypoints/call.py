@@ -126,6 +126,10 @@ class Call:
         async for _, chunk in self:
             if isinstance(chunk, Audio):
                 yield chunk.samples
+        self.require_complete()
+
+    def require_complete(self) -> None:
+        """For a reply that has no `finish_reason` to tell of an abort."""
         if not self.complete:
             raise UnavailableError(
                 "The request was aborted, to pause the engine or put it to sleep. Send it again."

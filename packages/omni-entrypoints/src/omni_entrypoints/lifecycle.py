@@ -4,12 +4,13 @@ import asyncio
 import functools
 import os
 import uuid
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, TypeVar
 
-from omni_core import EngineDeadError, InvalidRequestError, WeightBucket
+from omni_core import InvalidRequestError, WeightBucket
 from omni_core.messages import Outcome
 from omni_core.orchestrator import Orchestrator
 from omni_core.orchestrator.lifecycle import Mode, Stages, WakeTag
@@ -207,7 +208,7 @@ def _blocking(
     return run
 
 
-class BlockingLifecycle:
+class BlockingLifecycle(ABC):
     """`Omni`'s."""
 
     _engine: "AsyncOmni"
@@ -232,11 +233,9 @@ class BlockingLifecycle:
         """Take a checkpoint's folder, named tensors, or a bucket of them from another process."""
         return self._run(self._engine.update_weights(_source(source), stage_ids))
 
+    @abstractmethod
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
-        try:
-            return self._start(work).result()  # type: ignore[attr-defined]
-        except CancelledError:
-            raise EngineDeadError("The engine was closed.") from None
+        """Wait for it on the engine's loop."""
 
 
 def _bind(values: Sequence[Any], order: list[str], **named: Any) -> dict[str, Any]:

@@ -116,19 +116,22 @@ class Omni(BlockingLifecycle):
         self._engine._require_running()
 
     def get_tokenizer(self) -> Any:
-        return _result(self._start(self._engine.get_tokenizer()))
+        return self._run(self._engine.get_tokenizer())
 
     def reset_prefix_cache(self) -> bool:
-        return _result(self._start(self._engine.reset_prefix_cache()))
+        return self._run(self._engine.reset_prefix_cache())
 
     def reset_mm_cache(self) -> None:
-        _result(self._start(self._engine.reset_mm_cache()))
+        self._run(self._engine.reset_mm_cache())
 
     def start_profile(self, profile_prefix: str | None = None, stages: list[int] | None = None) -> None:
-        _result(self._start(self._engine.start_profile(profile_prefix, stages)))
+        self._run(self._engine.start_profile(profile_prefix, stages))
 
     def stop_profile(self, stages: list[int] | None = None) -> list[str]:
-        return _result(self._start(self._engine.stop_profile(stages)))
+        return self._run(self._engine.stop_profile(stages))
+
+    def _run(self, work: Coroutine[Any, Any, T]) -> T:
+        return _result(self._start(work))
 
     def _start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         if not self._stop_loop.alive:

@@ -6,8 +6,7 @@ from typing import Any
 import msgspec
 from fastapi import Response
 
-from omni_core import OmniError, UnavailableError
-from omni_entrypoints.call import Call
+from omni_core import OmniError
 
 SHUTTING_DOWN = "The server is shutting down."
 RETRY_SECONDS = 1
@@ -21,14 +20,6 @@ class HttpError(OmniError):
         self.status_code = status_code
         general = "invalid_request_error" if status_code < 500 else "server_error"
         self.error_type = "rate_limit_error" if status_code == 429 else general
-
-
-def require_complete(call: Call) -> None:
-    """For a reply that has no `finish_reason` to tell of an abort."""
-    if not call.complete:
-        raise UnavailableError(
-            "The request was aborted, to pause the engine or put it to sleep. Send it again."
-        )
 
 
 def describe(error: OmniError) -> dict[str, Any]:

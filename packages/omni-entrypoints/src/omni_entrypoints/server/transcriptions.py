@@ -15,7 +15,6 @@ from omni_entrypoints.media.loader import Item
 from omni_entrypoints.names import unknown
 from omni_entrypoints.prompts import stage_sampling
 from omni_entrypoints.server.body import require, served_name
-from omni_entrypoints.server.errors import require_complete
 from omni_entrypoints.server.events import send_json
 from omni_entrypoints.server.exchange import Reply
 from omni_entrypoints.server.settings import Settings
@@ -84,7 +83,7 @@ def transcription(
 
 async def transcribe(call: Call) -> str:
     text = "".join([chunk.text async for _, chunk in call if isinstance(chunk, Text)]).strip()
-    require_complete(call)
+    call.require_complete()
     return text
 
 

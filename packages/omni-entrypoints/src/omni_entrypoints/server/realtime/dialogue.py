@@ -15,7 +15,6 @@ from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.audio.tempo import Tempo
 from omni_entrypoints.prompts import stage_sampling
 from omni_entrypoints.server.answer import Answer
-from omni_entrypoints.server.errors import require_complete
 from omni_entrypoints.server.realtime.history import PACE, History, Item, Sound, newer, to_messages
 from omni_entrypoints.server.realtime.microphone import RATE
 from omni_entrypoints.server.text_body import require_thinker, usage
@@ -160,7 +159,7 @@ class Reply:
                     called = ToolCall(**made["function"])
                     yield self._begin(Item("assistant", [], call=called, call_id=made["id"]))
             if answer.reason == "abort":
-                require_complete(call)
+                call.require_complete()
         if tempo and self.message and self.message.seconds:
             yield self._counted(tempo.finish())
         self.cut_short = answer.reason == "length"
