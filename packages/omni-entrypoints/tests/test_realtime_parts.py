@@ -15,7 +15,7 @@ from omni_entrypoints.server.realtime import history, microphone
 from omni_entrypoints.server.realtime.formats import LAWS, PCM, Reader, Writer
 from omni_entrypoints.server.realtime.history import History, Item, Sound
 from omni_entrypoints.server.realtime.microphone import FRAME, RATE, Detection, Microphone
-from omni_models.cascade.markdown import spoken
+from omni_models.markdown import spoken
 
 
 @pytest.mark.parametrize(("kind", "codec"), [("audio/pcmu", "pcm_mulaw"), ("audio/pcma", "pcm_alaw")])

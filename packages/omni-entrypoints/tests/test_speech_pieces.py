@@ -13,8 +13,8 @@ from omni_entrypoints import long_text
 from omni_entrypoints.audio.decode import decode
 from omni_entrypoints.audio.tempo import Tempo
 from omni_entrypoints.audio.writer import Form, Writer
-from omni_models.cascade import sentences
-from omni_models.cascade.sentences import MAX_PIECE, Splitter
+from omni_models import sentences
+from omni_models.sentences import MAX_PIECE, Splitter
 
 WORDS = ["sky ", "Blue ", "Dr. Who ", "3.14 ", "你好。", "天空", "end. ", "Why? ", "so, ", "\n\n", "x" * 70]
 TONE = (0.3 * np.sin(np.arange(48_000) * 2 * np.pi * 220 / 24000)).astype(np.float32)

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from omni_core.request import Clip
-from omni_models.cascade.markdown import spoken
-from omni_models.cascade.sentences import MAX_PIECE, Splitter
 from omni_models.cascade.windows import windows
+from omni_models.markdown import spoken
+from omni_models.sentences import MAX_PIECE, Splitter
 
 WORDS = [
     "sky",

@@ -11,8 +11,8 @@ from omni_core import InvalidRequestError
 from omni_core.orchestrator import Orchestrator
 from omni_core.outputs import Audio, Finished, Output
 from omni_core.request import Plan, Request, Speech
-from omni_models.cascade.markdown import spoken
-from omni_models.cascade.sentences import Splitter
+from omni_models.markdown import spoken
+from omni_models.sentences import Splitter
 
 MAX_CHARACTERS = 200_000
 # In bytes of UTF-8, which follow the time that a text takes to say more closely than its characters do.

@@ -24,8 +24,8 @@ from omni_entrypoints.server.speech_body import (
     to_request,
 )
 from omni_entrypoints.server.speech_reply import blocks, finish_reason, spool
-from omni_models.cascade.markdown import spoken
-from omni_models.cascade.sentences import Splitter
+from omni_models.markdown import spoken
+from omni_models.sentences import Splitter
 
 CONFIG_SECONDS = 10
 MAX_CONFIG_BYTES, MAX_TEXT_BYTES = 4 << 20, 128 << 10

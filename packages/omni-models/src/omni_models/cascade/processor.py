@@ -7,10 +7,10 @@ import msgspec
 from omni_core.errors import ConfigError, InvalidRequestError
 from omni_core.request import Leg, Message, Plan, Request, Speech, Transcription
 from omni_core.sampling import SamplingParams
-from omni_models.cascade.markdown import spoken
 from omni_models.cascade.messages import ListenerInput
 from omni_models.cascade.parts import SAMPLING, SYSTEM_PROMPT, Voice
 from omni_models.cascade.windows import windows
+from omni_models.markdown import spoken
 from omni_models.refusals import refuse_media
 from omni_models.text.config import Config
 from omni_models.text.messages import ThinkerInput, Words

@@ -12,10 +12,10 @@ from omni_core.hub import read_config
 from omni_core.outputs import Audio
 from omni_core.runners.oneshot import Items, OneShotModel
 from omni_core.stage import Job, StageContext
-from omni_models.cascade.markdown import spoken
 from omni_models.cascade.messages import SAMPLE_RATE
 from omni_models.cascade.parts import Voice
-from omni_models.cascade.sentences import Splitter
+from omni_models.markdown import spoken
+from omni_models.sentences import Splitter
 from omni_models.text.messages import Words
 
 PEAK = 0.9
