@@ -9,7 +9,7 @@ __all__ = ["Deployment", "StageOptions"]
 Count = Annotated[int, msgspec.Meta(ge=1)]
 Seconds = Annotated[float, msgspec.Meta(gt=0)]
 Share = Annotated[float, msgspec.Meta(gt=0, le=1)]
-DeviceName = Annotated[str, msgspec.Meta(pattern=r"^(auto|cpu|cuda(:\d{1,3})?)$")]
+DeviceName = Annotated[str, msgspec.Meta(pattern=r"^(auto|cpu|(gpu|cuda|npu|xpu|musa|mps)(:\d{1,3})?)$")]
 THINKER_KEYS = ("engine", "tensor_parallel_size", "quantization", "kv_cache_dtype")
 """The `StageOptions` that only a thinker honours."""
 

@@ -1,13 +1,14 @@
-"""A stage's handle on its device: its stream, its memory, copies that never wait, and CUDA graphs."""
+"""A stage's handle on its device: its stream, its memory, copies that never wait, and graphs."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
+from omni_core.accelerator import PORTS, CudaGraphs, Step
 from omni_core.deployment import StageOptions
 from omni_core.memory import Memory
 
@@ -32,72 +33,84 @@ class Download:
 class Device:
     def __init__(self, stage: str, name: str, options: StageOptions) -> None:
         self.torch = torch.device(name)
-        self.is_cuda = self.torch.type == "cuda"
-        default = "bfloat16" if self.is_cuda else "float32"
+        self.is_gpu = self.torch.type not in ("cpu", "meta")
+        self.is_ported = self.torch.type in PORTS
+        """Whether steps run the Triton kernels, and are padded to the sizes that graphs are made for."""
+        default = "bfloat16" if self.is_gpu else "float32"
         self.dtype: torch.dtype = getattr(torch, default if options.dtype == "auto" else options.dtype)
-        self.uses_graphs = self.is_cuda and not options.enforce_eager
+        self.uses_graphs = self.is_ported and not options.enforce_eager
         self.memory = Memory(stage, self.torch)
-        self._stream = torch.cuda.Stream(self.torch) if self.is_cuda else None
+        self._stream = torch.Stream(self.torch) if self.is_gpu else None
+        self._graphs: CudaGraphs | None = None
 
-    def stream(self) -> AbstractContextManager[Any]:
+    @contextmanager
+    def stream(self) -> Iterator[None]:
         """Each stage has its own stream, so a vocoder's step does not queue behind a talker's."""
-        return torch.cuda.stream(self._stream) if self.is_cuda else nullcontext()
+        if self._stream is None:
+            yield
+            return
+        before = torch.accelerator.current_stream()
+        torch.accelerator.set_stream(self._stream)
+        try:
+            yield
+        finally:
+            torch.accelerator.set_stream(before)
 
     def synchronize(self) -> None:
-        if self.is_cuda:
-            torch.cuda.synchronize(self.torch)
+        if self.is_gpu:
+            torch.accelerator.synchronize(self.torch)
 
     def release_spare(self) -> int:
         """Wait for the device, give the driver what PyTorch's allocator holds unused, and say how much."""
-        if not self.is_cuda:
+        if not self.is_gpu:
             return 0
         self.synchronize()
-        before = torch.cuda.memory_reserved(self.torch)
-        torch.cuda.empty_cache()
-        return before - torch.cuda.memory_reserved(self.torch)
+        before = torch.accelerator.memory_reserved(self.torch)
+        torch.accelerator.empty_cache()
+        return before - torch.accelerator.memory_reserved(self.torch)
+
+    def reading(self) -> tuple[int, int, int]:
+        """A GPU's bytes: free, held by this process's tensors, and in all."""
+        self.release_spare()
+        free, total = torch.accelerator.get_memory_info(self.torch)
+        return free, torch.accelerator.memory_allocated(self.torch), total
 
     def upload(self, array: np.ndarray, into: torch.Tensor | None = None) -> torch.Tensor:
         host = torch.from_numpy(array)
-        if self.is_cuda:
+        # From pageable memory, a copy that did not wait could read what has since been freed.
+        overlap = self.is_ported
+        if overlap:
             host = host.pin_memory()
-        return host.to(self.torch, non_blocking=True) if into is None else into.copy_(host, non_blocking=True)
+        return host.to(self.torch, non_blocking=overlap) if into is None else into.copy_(host, overlap)
 
     def download(self, tensor: torch.Tensor) -> Download:
         """Copy out of a buffer that the next step will overwrite."""
-        if not self.is_cuda:
-            return Download(tensor.clone())
+        if not self.is_ported:
+            return Download(tensor.to("cpu", copy=True))
         host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor, non_blocking=True)
-        return Download(host, torch.cuda.current_stream().record_event())
+        return Download(host, torch.accelerator.current_stream().record_event())
 
     def peak_bytes(self, step: Callable[[], object]) -> int:
         """The memory to set aside for a stage whose largest step is `step`. Not measured on a CPU."""
-        if not self.is_cuda:
+        if not self.is_gpu:
             return 0
-        torch.cuda.reset_peak_memory_stats(self.torch)
-        before = torch.cuda.memory_allocated(self.torch)
+        torch.accelerator.reset_peak_memory_stats(self.torch)
+        before = torch.accelerator.memory_allocated(self.torch)
         step()
         # A graph pool cannot merge its free segments, so it outgrows the peak it serves.
-        return 2 * (torch.cuda.max_memory_allocated(self.torch) - before)
+        return 2 * (torch.accelerator.max_memory_allocated(self.torch) - before)
 
-    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
-        """`step` as a CUDA graph if graphs are on. It must read and write only lasting buffers."""
-        if self.is_cuda:
+    def capture(self, step: Step) -> Step:
+        """`step` as a graph if graphs are on. It must read and write only lasting buffers."""
+        if self.is_ported:
             step()  # Compiles kernels, which cannot happen during capture and must not during a request.
         if not self.uses_graphs:
             return step
-        graph = torch.cuda.CUDAGraph()
+        self._graphs = self._graphs or PORTS[self.torch.type](self.memory.graph_pool())
         try:
-            # Not `torch.cuda.graph`, which empties the allocator's cache before every capture.
-            graph.capture_begin(pool=self.memory.graph_pool())
-            try:
-                step()
-            finally:
-                graph.capture_end()
+            return self._graphs.capture(step)
         except RuntimeError as error:
-            raise RuntimeError(
-                "CUDA graph capture failed. Set enforce_eager to run without graphs."
-            ) from error
-        return graph.replay
+            raise RuntimeError("Graph capture failed. Set enforce_eager to run without graphs.") from error
 
 
 def buckets(largest: int, fine: bool = True) -> list[int]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import nn
 
-from omni_core.errors import InvalidRequestError
+from omni_core.errors import ConfigError, InvalidRequestError
 from omni_core.keeper import Tag
 from omni_core.pages import HostPages, Pages
 
@@ -32,7 +32,6 @@ class Memory:
         """Whether a GPU's memory is allocated so that it can be given back. A CPU's always is."""
         self.models: list[tuple[nn.Module, Part]] = []
         self._pages: dict[str, Pages] = {}
-        self._graph_pool: Any = None
 
     def empty(self, kind: Kind, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         if self.device.type == "cpu" or self.sleep_mode:
@@ -54,11 +53,9 @@ class Memory:
                 setattr(module, name, self.empty("weights", buffer.shape, buffer.dtype))
 
     def graph_pool(self) -> Any:
-        """The pool that all of this stage's CUDA graphs share. They never run at the same time."""
-        if self._graph_pool is None:
-            pages: Any = self._pages_of("graphs") if self.sleep_mode else None
-            self._graph_pool = pages.pool.id if pages else torch.cuda.graph_pool_handle()
-        return self._graph_pool
+        """In sleep mode, a pool for the stage's graphs that can be given back."""
+        pages: Any = self._pages_of("graphs") if self.sleep_mode else None
+        return pages.pool.id if pages else None
 
     def release(self, tag: Tag, keep: bool = False) -> int:
         """Give a tag's memory back, and say how many bytes. `keep` has the host hold on to the contents."""
@@ -84,10 +81,14 @@ class Memory:
         if kind not in self._pages:
             if self.device.type == "cpu":
                 self._pages[kind] = HostPages()
-            else:
-                from omni_core.pages_cuda import (
-                    CudaPages,
-                )  # Its bindings come with PyTorch's CUDA builds only.
+            elif self.device.type == "cuda":
+                # Its bindings come with PyTorch's CUDA builds only.
+                from omni_core.pages_cuda import CudaPages
 
                 self._pages[kind] = CudaPages(self.device)
+            else:
+                raise ConfigError(
+                    f"The memory of {self.device} cannot be given back. Start without enable_sleep_mode.",
+                    "enable_sleep_mode",
+                )
         return self._pages[kind]

@@ -1,4 +1,4 @@
-"""Picks the Triton kernel for CUDA tensors and the plain function for all others."""
+"""Picks the Triton kernel for tensors on a ported device and the plain function for all others."""
 
 import importlib
 from collections.abc import Callable, Iterator
@@ -7,6 +7,8 @@ from functools import cached_property
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from omni_core.accelerator import PORTS
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -26,7 +28,7 @@ class Kernel(Generic[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         first: Any = args[0]
-        return (self.triton if first.is_cuda and Kernel.enabled else self.plain)(*args, **kwargs)
+        return (self.triton if first.device.type in PORTS and Kernel.enabled else self.plain)(*args, **kwargs)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import msgspec
 
+from omni_core import accelerator
 from omni_core.deployment import Deployment
 from omni_core.errors import ConfigError, InvalidRequestError
 from omni_core.hub import find_family
@@ -56,16 +57,9 @@ class Blueprint:
         """A worker would find a GPU missing only while the others load. Ray's numbers are labels."""
         for seat in self.seats if self.deployment.distributed_executor_backend == "mp" else ():
             own_view = any("CUDA_VISIBLE_DEVICES" in self.deployment.stages[name].env for name in seat.stages)
-            if seat.device.startswith("cuda:") and not own_view:
-                import torch
-
-                last = max(seat.gpus or [int(seat.device.removeprefix("cuda:")) + seat.width - 1])
-                if last >= (count := torch.cuda.device_count()):
-                    raise ConfigError(
-                        f"There is no device cuda:{last} for stage {seat}: PyTorch sees {count} GPUs. "
-                        "Choose another, or 'cpu'.",
-                        "devices",
-                    )
+            if ":" in seat.device and not own_view:
+                last = max(seat.gpus or [accelerator.number(seat.device) + seat.width - 1])
+                accelerator.resolve(f"{seat.device.partition(':')[0]}:{last}", f" for stage {seat}")
 
     def settled(self, request: Request) -> Request:
         """The request as the processor must see it, given the deployment's sampling settings."""

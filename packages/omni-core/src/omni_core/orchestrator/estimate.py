@@ -1,8 +1,6 @@
 """What a stage will need, found by building it on the meta device, which has shapes and no storage."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import numpy as np
 import torch
@@ -27,7 +25,7 @@ def estimate(spec: StageSpec, options: StageOptions, on_gpu: bool) -> tuple[Need
     own = replace(natively(options), load_format="dummy")
     device = _MetaDevice(spec.name, own, on_gpu)
     # The runners choose their batch sizes by this. An encoder would warm its kernels up.
-    device.is_cuda = on_gpu and spec.numbered
+    device.is_gpu = on_gpu and spec.numbered
     need = spec.build(StageContext(spec.name, own, device)).load()
     ranks, itemsize = options.tensor_parallel_size, device.dtype.itemsize
     need.weights //= ranks * (itemsize if options.quantization else 1)
@@ -48,9 +46,6 @@ class _MetaDevice(Device):
         self.memory = _MetaMemory(stage, self.torch)
         if on_gpu and options.dtype == "auto":
             self.dtype = torch.bfloat16
-
-    def stream(self) -> AbstractContextManager[Any]:
-        return nullcontext()
 
     def upload(self, array: np.ndarray, into: torch.Tensor | None = None) -> torch.Tensor:
         return torch.from_numpy(array).to(self.torch) if into is None else into

@@ -5,6 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from omni_core import accelerator
+from omni_core.accelerator import spelled_out
 from omni_core.deployment import THINKER_KEYS, Deployment, StageOptions
 from omni_core.errors import ConfigError
 from omni_core.messages import Loaded
@@ -69,7 +71,7 @@ def assign_workers(pipeline: Pipeline, deployment: Deployment) -> list[Seat]:
             shared.stages |= seat.stages
             shared.width = max(shared.width, options.tensor_parallel_size)
             shared.gpus = shared.gpus or seat.gpus
-            if options.gpu_memory_utilization and seat.device.startswith("cuda"):
+            if options.gpu_memory_utilization and ":" in seat.device:
                 shares[seat.device, seat.node][str(seat)] = options.gpu_memory_utilization
     for (device, _), own in shares.items():
         _check_shares(device, own)
@@ -79,11 +81,11 @@ def assign_workers(pipeline: Pipeline, deployment: Deployment) -> list[Seat]:
 def _seats(name: str, options: StageOptions) -> Iterator[tuple[Hashable, Seat]]:
     """A seat for each replica, and a key that is equal for stages which share a worker."""
     devices = options.replica_devices or (options.device,) * options.num_replicas
-    ranks, width = options.rank_devices, options.tensor_parallel_size
+    ranks, width = [spelled_out(rank) for rank in options.rank_devices], options.tensor_parallel_size
     groups = [set(ranks[start : start + width]) for start in range(0, len(ranks), width)]
     if ranks and not (
         [len(group) for group in groups] == [width] * options.num_replicas
-        and all(rank.startswith("cuda:") for rank in ranks)
+        and all(":" in rank for rank in ranks)
     ):
         raise ConfigError(
             f"Stage '{name}' is given the devices {', '.join(ranks)}, but needs {width} different GPUs "
@@ -96,10 +98,9 @@ def _seats(name: str, options: StageOptions) -> Iterator[tuple[Hashable, Seat]]:
             "Give one device, or one for each replica.",
             "devices",
         )
-    for replica, device in enumerate(devices):
-        device = {"cuda": "cuda:0"}.get(device, device)
+    for replica, device in enumerate(map(spelled_out, devices)):
         alone = options.process or options.num_replicas > 1
-        gpus = sorted(int(rank.removeprefix("cuda:")) for rank in groups[replica]) if groups else ()
+        gpus = sorted(map(accelerator.number, groups[replica])) if groups else ()
         yield (
             (name, replica) if alone else (device, options.node, frozenset(options.env.items())),
             Seat({name: replica}, device, options.node, gpus=tuple(gpus)),

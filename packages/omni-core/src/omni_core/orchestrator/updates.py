@@ -81,8 +81,8 @@ def _split(tensors: Tensors, check: Callable[[Command], None], stages: list[str]
 
     from omni_core.incoming import check_values
 
-    for device in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
-        torch.cuda.synchronize(device)  # The caller's streams are not this thread's.
+    for device in {tensor.device for tensor in tensors.values() if not tensor.is_cpu}:
+        torch.accelerator.synchronize(device)  # The caller's streams are not this thread's.
     buckets: list[dict[str, torch.Tensor]] = []
     room = -1
     for name, tensor in tensors.items():

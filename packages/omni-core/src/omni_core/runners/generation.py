@@ -68,11 +68,11 @@ class _Chunk(NamedTuple):
 
 class GenerationRunner(VocoderStage[_Request, _Chunk]):
     def __init__(self, context: StageContext, load: Callable[[], StreamingModel]) -> None:
-        options, is_cuda = context.options, context.device.is_cuda
+        options, is_gpu = context.options, context.device.is_gpu
         self._load = load
         self._max_frames, self._first_chunk = options.codec_chunk_frames, options.initial_codec_chunk_frames
-        self._max_batch = options.max_num_seqs or (128 if is_cuda else 16)
-        self._step_frames = max(self._max_frames, 256 if is_cuda else 32)
+        self._max_batch = options.max_num_seqs or (128 if is_gpu else 16)
+        self._step_frames = max(self._max_frames, 256 if is_gpu else 32)
         super().__init__(context.device, self._step_frames)
         # A request outlasts its talker slot by a chunk, and should not be swapped out for its successor.
         self._slot_count = self._max_batch + self._max_batch // 4

@@ -94,7 +94,7 @@ class VocoderStage(ABC, Generic[R, P]):
         """Hand on a piece's own part of a step's result. A `StageError` fails its request."""
 
     def start(self, grant: Grant) -> None:
-        if self._device.is_cuda:
+        if self._device.is_ported:
             self.capture()
 
     def feed(self, request: int, payload: Frames) -> None:

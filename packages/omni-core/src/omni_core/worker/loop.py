@@ -9,9 +9,9 @@ import msgspec
 import psutil
 import torch
 
+from omni_core import accelerator
 from omni_core.deployment import StageOptions
 from omni_core.device import Device
-from omni_core.errors import ConfigError
 from omni_core.links import Links
 from omni_core.mailbox import Mailbox
 from omni_core.messages import (
@@ -40,7 +40,8 @@ class Worker:
     def __init__(self, launch: Launch, mailbox: Mailbox) -> None:
         self._launch, self._mailbox = launch, mailbox
         self._stages: dict[str, Stage] = {}
-        self._gpus: set[torch.device] = set()
+        self._gpus: dict[str, Device] = {}
+        """By the name of its memory."""
         self._links = Links(launch.deployment, launch.site)
         self._commands = Commands(launch, self._links)
         self._overdue: dict[str, float] = {}
@@ -66,10 +67,13 @@ class Worker:
                 continue
             self._begin(spec.name)
             options = _own(launch, spec.name, pipeline.number(spec.name))
-            device = Device(spec.name, "cpu" if spec.cpu_only else _resolve(options.device), options)
-            if device.is_cuda:
-                torch.cuda.set_device(device.torch)
-                self._gpus.add(device.torch)
+            device = Device(
+                spec.name, "cpu" if spec.cpu_only else accelerator.resolve(options.device), options
+            )
+            memory = accelerator.memory_name(device.torch, launch.site.machine)
+            if device.is_gpu:
+                torch.accelerator.set_device_index(device.torch)
+                self._gpus[memory] = device
             timeout, sleep_mode = launch.deployment.step_timeout, launch.deployment.enable_sleep_mode
             context = StageContext(spec.name, options, device, launch.site.folder, timeout, sleep_mode)
             stage = self._stages[spec.name] = spec.build(context)
@@ -77,29 +81,18 @@ class Worker:
                 need = stage.load()
             self._commands.adopt(stage, context)
             dtype = str(device.dtype).removeprefix("torch.")
-            placed[spec.name] = Placed(need, str(device.torch), dtype, self._memory_name(device.torch))
-        memory = {}
-        for gpu in self._gpus:
-            torch.cuda.synchronize(gpu)
-            torch.cuda.empty_cache()
-            free, total = torch.cuda.mem_get_info(gpu)
-            memory[self._memory_name(gpu)] = free, torch.cuda.memory_allocated(gpu), total
+            placed[spec.name] = Placed(need, str(device.torch), dtype, memory)
+        readings = {memory: gpu.reading() for memory, gpu in self._gpus.items()}
         peer = Peer(launch.index, launch.incarnation, self._mailbox.endpoint, launch.site.machine)
-        self._mailbox.send(FRONT, Loaded(placed, memory, psutil.virtual_memory().total, peer))
-
-    def _memory_name(self, device: torch.device) -> str:
-        # A GPU's number holds for one process only: Ray gives each its own numbering.
-        is_gpu = device.type == "cuda"
-        return str(torch.cuda.get_device_properties(device).uuid) if is_gpu else self._launch.site.machine
+        self._mailbox.send(FRONT, Loaded(placed, readings, psutil.virtual_memory().total, peer))
 
     def _start(self, message: Start) -> None:
         for name, stage in self._stages.items():
             self._begin(name)
             stage.start(message.grants[name])
         lost = self._commands.recall(message.provenance)
-        for gpu in self._gpus:
-            torch.cuda.synchronize(gpu)
-            torch.cuda.empty_cache()
+        for gpu in self._gpus.values():
+            gpu.release_spare()
         gc.freeze()  # A full collection over torch's modules would pause every stream.
         self._mailbox.send(FRONT, Ready(lost, self._commands.provenance()))
 
@@ -178,14 +171,3 @@ def _own(launch: Launch, stage: str, number: int | None) -> StageOptions:
     if seed is not None and (replica or launch.incarnation):
         seed = random.Random(f"{seed} {replica} {launch.incarnation}").getrandbits(63)
     return msgspec.structs.replace(options, device=device, seed=seed)
-
-
-def _resolve(device: str) -> str:
-    if device == "cpu" or (device == "auto" and not torch.cuda.is_available()):
-        return "cpu"
-    index, count = int(device.partition(":")[2] or 0), torch.cuda.device_count()
-    if index >= count:
-        raise ConfigError(
-            f"There is no device {device}: PyTorch sees {count} GPUs. Choose another, or 'cpu'."
-        )
-    return f"cuda:{index}"

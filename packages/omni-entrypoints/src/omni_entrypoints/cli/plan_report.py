@@ -9,11 +9,10 @@ from functools import partial
 from typing import Any
 
 import psutil
-import torch
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from omni_core import ConfigError, Deployment, SamplingParams, StageOptions
+from omni_core import ConfigError, Deployment, SamplingParams, StageOptions, accelerator
 from omni_core.hub import fetch, find_family
 from omni_core.messages import Loaded, Peer, Placed
 from omni_core.orchestrator.blueprint import Blueprint
@@ -49,7 +48,7 @@ def report(model: str, keywords: Mapping[str, Any], gpu_gib: float | None) -> It
     deployment, front = translate(keywords)
     blueprint, buildable = _blueprint(model, deployment, front)
     deployment, pipeline = blueprint.deployment, blueprint.pipeline
-    has_gpu = bool(gpu_gib or torch.cuda.device_count())
+    has_gpu = bool(gpu_gib or accelerator.count())
     workers = [
         _load(blueprint, buildable, seat, index, has_gpu, gpu_gib)
         for index, seat in enumerate(blueprint.seats)
@@ -71,7 +70,11 @@ def report(model: str, keywords: Mapping[str, Any], gpu_gib: float | None) -> It
         yield f"\n{title}: {spec.name}" + (f", gives {spec.output}" if spec.output else "")
         for index, (seat, worker) in enumerate(zip(blueprint.seats, workers, strict=True)):
             if placed := worker.stages.get(spec.name):
-                devices = ",".join(f"cuda:{n}" for n in seat.gpus) if spec.has_engines else ""
+                devices = (
+                    ",".join(accelerator.spelled_out(f"gpu:{n}") for n in seat.gpus)
+                    if spec.has_engines
+                    else ""
+                )
                 node = f" of node {seat.node}" if seat.node else ""
                 yield f"  worker {index} on {devices or placed.device}{node}, in {placed.dtype}"
                 yield from _memory(placed.need, grants[index].get(spec.name))
@@ -133,7 +136,9 @@ def _load(
     specs: dict[str, StageSpec] = {spec.name: spec for spec in (buildable or blueprint.pipeline).stages}
     stages, gpus = {}, {}
     for name in seat.stages:
-        device = ("cuda:0" if has_gpu else "cpu") if seat.device == "auto" else seat.device
+        device = (
+            (accelerator.spelled_out("gpu") if has_gpu else "cpu") if seat.device == "auto" else seat.device
+        )
         device = "cpu" if specs[name].cpu_only else device
         options = blueprint.deployment.stages[name]
         need, dtype = (
@@ -142,9 +147,9 @@ def _load(
         memory = f"{device} of node {seat.node}" if seat.node else device
         stages[name] = Placed(need, device, dtype, memory)
         if device != "cpu":
-            number, total = int(device.removeprefix("cuda:")), int((gpu_gib or 0) * 2**30)
-            if not total and number < torch.cuda.device_count():
-                total = torch.cuda.get_device_properties(number).total_memory
+            number, total = accelerator.number(device), int((gpu_gib or 0) * 2**30)
+            if not total and number < accelerator.count():
+                total = accelerator.total_memory(number)
             gpus[memory] = total, 0, total
     return Loaded(stages, gpus, psutil.virtual_memory().total, Peer(index, 0, "", ""))
 

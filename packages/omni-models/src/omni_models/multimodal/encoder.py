@@ -42,7 +42,7 @@ class MediaEncoder(OneShotModel):
                     section = "thinker_config", "vision_config" if name == "visual" else "audio_config"
                     checkpoint = Checkpoint(config.folder, f"thinker.{name}.", section=section)
                     self._towers[name] = load_model(partial(build, config), checkpoint, context)
-            if context.device.is_cuda:
+            if context.device.is_gpu:
                 # cuDNN's attention compiles a kernel for each new length, and media come in all lengths.
                 torch.backends.cuda.enable_cudnn_sdp(False)
                 if "audio_tower" in self._towers:

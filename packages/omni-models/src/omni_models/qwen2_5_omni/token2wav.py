@@ -51,13 +51,13 @@ class Token2WavStage(VocoderStage[Utterance, Placed]):
         self._config, self._context, self._device = config, context, context.device
         options, parts = context.options, config.token2wav
         self._dit, self._vocoder = parts.dit_config, parts.bigvgan_config
-        if options.dtype == "auto" and self._device.is_cuda:
+        if options.dtype == "auto" and self._device.is_gpu:
             self._device.dtype = torch.float16  # As fast as bfloat16, with the precision of TF32.
         overlap = max(
             CALLS * (self._dit.behind + self._dit.ahead),
             -(-2 * (self._vocoder.reach + self._vocoder.gap) // self._dit.block_size),
         )
-        self._capacity = max(64 if self._device.is_cuda else 24, 2 * overlap)
+        self._capacity = max(64 if self._device.is_gpu else 24, 2 * overlap)
         self._max_batch = options.max_num_seqs or self._capacity
         self._max_batch = min(self._max_batch, options.decode_batch_max_size or self._max_batch)
         super().__init__(context.device, self._max_batch)

@@ -15,14 +15,14 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 class Extension:
     def omni_sleep(self: Any, level: int) -> int:
-        if self.device.type != "cuda":
+        if self.device.type == "cpu":
             return 0  # vLLM frees nothing on a CPU.
-        before = torch.cuda.mem_get_info()[0]
+        before = torch.accelerator.get_memory_info()[0]
         self.sleep(level=level)
-        return max(0, torch.cuda.mem_get_info()[0] - before)
+        return max(0, torch.accelerator.get_memory_info()[0] - before)
 
     def omni_wake(self: Any, tag: str) -> None:
-        if self.device.type == "cuda":
+        if self.device.type != "cpu":
             self.wake_up(tags=[tag])
 
     def omni_modules(self: Any) -> list[str]:

@@ -103,7 +103,7 @@ class VllmKeeper(NativeKeeper):
         self._asleep: set[Tag] = set()
 
     def sleep(self, level: Literal[1, 2]) -> int:
-        if self._device.is_cuda and not self._sleep_mode:
+        if self._device.is_gpu and not self._sleep_mode:
             raise self._device.memory.refusal()
         if level == 2:
             self._need_names()

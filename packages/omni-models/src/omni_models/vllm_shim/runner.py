@@ -89,9 +89,9 @@ class VllmRunner:
         self._max_model_len = grant.max_model_len
         cache = grant.blocks * need.block_bytes + need.slots
         arguments = replace(self._arguments, max_model_len=grant.max_model_len, kv_cache_memory_bytes=cache)
-        if device.is_cuda:
+        if device.is_gpu:
             # With the cache's size given, this is only the share that vLLM checks to be free.
-            total = torch.cuda.mem_get_info(device.torch)[1]
+            total = torch.accelerator.get_memory_info(device.torch)[1]
             arguments.gpu_memory_utilization = min((need.weights + cache) / total, 1.0)
         self._engine = self._loop.run_until_complete(_start(arguments))
 

@@ -20,7 +20,7 @@ from omni_models.vllm_shim import ARCHITECTURE, Thinker
 def engine_arguments(context: StageContext, thinker: Thinker) -> AsyncEngineArgs:
     """All but what the memory plan decides."""
     options, device = context.options, context.device
-    slots, tokens = (128, 2048) if device.is_cuda else (16, 256)
+    slots, tokens = (128, 2048) if device.is_gpu else (16, 256)
     slots = options.max_num_seqs or min(slots, options.max_num_batched_tokens or slots)
     return AsyncEngineArgs(
         model=str(thinker.folder),
@@ -43,7 +43,7 @@ def engine_arguments(context: StageContext, thinker: Thinker) -> AsyncEngineArgs
         max_logprobs=MAX_LOGPROBS,
         disable_log_stats=True,
         use_tqdm_on_load=False,
-        enable_sleep_mode=context.sleep_mode and device.is_cuda,
+        enable_sleep_mode=context.sleep_mode and device.is_gpu,
         worker_extension_cls="omni_models.vllm_shim.extension.Extension",
         **_devices(context),
         **_media(thinker),
@@ -86,10 +86,10 @@ def _devices(context: StageContext) -> dict[str, Any]:
         )
     if device.type == "cpu":
         return {}
-    if device.index + count > torch.cuda.device_count():
+    if device.index + count > torch.accelerator.device_count():
         raise ConfigError(
             f"tensor_parallel_size={count} needs {count} GPUs from {device} on, and PyTorch sees "
-            f"{torch.cuda.device_count()} in all. Lower it."
+            f"{torch.accelerator.device_count()} in all. Lower it."
         )
     return {"device_ids": list(range(device.index, device.index + count))}
 

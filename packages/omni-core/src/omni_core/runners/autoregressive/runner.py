@@ -141,7 +141,7 @@ class AutoregressiveRunner:
             raise ConfigError(
                 f"max_model_len={max_model_len} is past the model's {shape.max_positions}. Lower it."
             )
-        slots, tokens = (128, 1024) if self._device.is_cuda else (16, 256)
+        slots, tokens = (128, 1024) if self._device.is_gpu else (16, 256)
         self._slots = options.max_num_seqs or min(slots, options.max_num_batched_tokens or slots)
         least = self._slots + (0 if options.enable_chunked_prefill else max_model_len)
         self._max_tokens = options.max_num_batched_tokens or max(tokens, least)

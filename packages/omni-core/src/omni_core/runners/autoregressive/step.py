@@ -81,7 +81,7 @@ class Step:
 
     def start(self, blocks: int) -> None:
         self._allocate_cache(blocks)
-        if self._device.is_cuda:
+        if self._device.is_ported:
             self.capture()
 
     def capture(self) -> None:
@@ -189,7 +189,7 @@ class Step:
         self._sampler.admit(slots, sequences)
 
     def _tile_tokens(self, size: int) -> int:
-        if not (self._device.is_cuda or self._token_sizes):
+        if not (self._device.is_ported or self._token_sizes):
             return size  # Plain attention takes a request's rows whole.
         # Small steps are mostly decodes, which would leave a tall tile empty.
         return max(1, (16 if size <= 256 else 64) * self._shape.kv_heads // self._shape.heads)
