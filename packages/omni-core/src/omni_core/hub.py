@@ -8,6 +8,7 @@ from typing import TypeVar
 import msgspec
 
 from omni_core.errors import ConfigError
+from omni_core.pipeline import names_family
 
 __all__ = ["fetch", "read_config"]
 
@@ -47,8 +48,8 @@ class _ModelType(msgspec.Struct):
 def find_family(model: str, revision: str | None, on_vllm: bool = False) -> str:
     """The `module:attribute` of the family for a model name or folder."""
     known = {point.name: point.value for point in entry_points(group="omni.pipelines")}
-    if model in known:
-        return known[model]
+    if model in known or names_family(model):
+        return known.get(model, model)
     kind = read_config(Path(fetch(model, ["config.json"], revision), "config.json"), _ModelType).model_type
     if kind not in known and on_vllm:
         kind = ANY_TEXT_MODEL

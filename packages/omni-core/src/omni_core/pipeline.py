@@ -1,10 +1,17 @@
-"""What runs: a family's chain of stages, and the processor that plans requests for it."""
+"""What runs: a family's chain of stages, and the processor that plans requests for it.
 
+This interface is provisional. docs/new-family.md goes through an example.
+"""
+
+import pkgutil
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from omni_core.deployment import Deployment
+from omni_core.errors import ConfigError, InvalidRequestError
 from omni_core.request import Modality, Plan, Request
 from omni_core.sampling import SamplingParams
 
@@ -18,14 +25,21 @@ Files = dict[str, str]
 
 
 class Processor(Protocol):
-    """Runs in the front, on any thread, and never touches a device."""
+    """Runs in the front, on any thread, and never touches a device. A subclass need only write `plan`."""
 
     def plan(self, request: Request, max_model_len: Mapping[str, int]) -> Plan:
         """Check the request against the model and each stage's context (by stage name), and
         tokenize it. Raises `InvalidRequestError` before any stage does work."""
 
     @property
-    def tokenizer(self) -> object: ...
+    def tokenizer(self) -> object:
+        """A Transformers tokenizer for `get_tokenizer()` and `/tokenize`, if the model reads text."""
+        return None
+
+
+class _NoProcessor(Processor):
+    def plan(self, request: Request, max_model_len: Mapping[str, int]) -> Plan:
+        raise InvalidRequestError("This pipeline has no processor. Give it one, or submit a Plan directly.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,12 +48,13 @@ class StageSpec:
     build: Callable[["StageContext"], "Stage"]
     """Called in the worker."""
     input: type
-    """The struct that the processor writes for this stage."""
+    """The type of `Leg.input` for this stage: one that msgspec encodes, with NumPy arrays anywhere in it."""
     sends: type | None = None
-    """The struct that crosses the edge to the next stage."""
+    """Likewise the type of what it gives `Job.send`, for the next stage."""
     output: Modality | None = None
     """What the stage can give the caller."""
     sampling: SamplingParams = field(default_factory=SamplingParams)
+    """The defaults of a request."""
     numbered: bool = True
     """Users count stages from 0 and give each `SamplingParams`. Input encoders are left out."""
     cpu_only: bool = False
@@ -52,10 +67,20 @@ class StageSpec:
 @dataclass(frozen=True, kw_only=True)
 class Pipeline:
     stages: tuple[StageSpec, ...]
-    processor: Callable[[], Processor]
-    """Called once in each front."""
+    """In the order in which a request walks them. It may skip some."""
+    processor: Callable[[], Processor] = _NoProcessor
+    """Called once in each front. A caller of `Orchestrator.submit` who makes its own plans needs none."""
     sample_rate: int = 24000
+    """Of the audio that it gives."""
     voices: tuple[str, ...] = ()
+    """The names of the preset speakers."""
+
+    def __post_init__(self) -> None:
+        names = [stage.name for stage in self.stages]
+        if len(set(names)) < len(names) or any(name.isdigit() for name in names):
+            raise ConfigError(f"Give each stage a name of its own, and no number; got {names}.")
+        if not self.numbered:
+            raise ConfigError("A pipeline needs a numbered stage. Add one, or leave `numbered` true.")
 
     @property
     def numbered(self) -> list[StageSpec]:
@@ -76,7 +101,33 @@ class Family(Protocol):
     of the checkpoints it serves, or a model name of its own."""
 
     def fetch(self, model: str, deployment: Deployment) -> Files:
-        """Find or download the files. Runs once, in the front."""
+        """Find or download the files. Runs in the front, and on each Ray node. By default there are none."""
+        return {}
 
     def pipeline(self, files: Files, deployment: Deployment) -> Pipeline:
         """Describe the stages without loading weights. Runs in the front and in every worker."""
+
+
+_importing: set[str] = set()
+
+
+def names_family(model: str) -> bool:
+    """Whether `model` is the `module:attribute` of a family that has no entry point, as in a script."""
+    if not re.fullmatch(r"[\w.]+:\w+", model) or Path(model).is_dir():
+        return False
+    if model.startswith("__main__:"):
+        raise ConfigError("Workers import a family by name. Put the script's name in place of __main__.")
+    if model in _importing:  # Otherwise each worker would start an engine too, without end.
+        raise ConfigError(f"Importing {model} starts an engine. Do that under `if __name__ == '__main__':`.")
+    _importing.add(model)
+    try:
+        found = pkgutil.resolve_name(model)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(
+            f"{model!r} is no folder, and no family's module:attribute ({error}). Check the name."
+        ) from error
+    finally:
+        _importing.remove(model)
+    if isinstance(found, type) or not hasattr(found, "fetch") or not hasattr(found, "pipeline"):
+        raise ConfigError(f"{model!r} is no family. Name an instance of a subclass of Family.")
+    return True

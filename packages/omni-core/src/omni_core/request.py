@@ -5,6 +5,7 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
+from omni_core.errors import InvalidRequestError
 from omni_core.sampling import SamplingParams
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "ToolCall",
     "Transcription",
     "Video",
+    "refuse_changes",
 ]
 
 Modality = Literal["text", "audio"]
@@ -96,7 +98,8 @@ class Transcription(msgspec.Struct, kw_only=True):
 
 
 class Request(msgspec.Struct, kw_only=True):
-    """One request, free of any dialect. A processor refuses every field it cannot honour.
+    """One request, free of any dialect. A processor refuses every field it cannot honour: see
+    `refuse_changes`.
 
     With `speech`, that text is read aloud. Otherwise the model answers `messages`, `prompt`
     or `prompt_token_ids` (the last two with the chat template applied), and the media.
@@ -147,3 +150,15 @@ class Plan(msgspec.Struct, kw_only=True):
     """The clip to clone as the model takes it, which spares more speech in that voice the resampling."""
     draws_voice: bool = False
     """Whether the voice is made up as it speaks. More speech in it must go on from this, by `ref_codes`."""
+
+
+def refuse_changes(given: msgspec.Struct, plain: msgspec.Struct, *honoured: str) -> None:
+    """Refuse each field of `given` that differs from `plain`, but for those that the model honours.
+
+    A processor that lists what it reads also refuses the fields that are added after it was written.
+    """
+    for name, usual in msgspec.structs.asdict(plain).items():
+        value = getattr(given, name)
+        # An array has no single answer to `!=`.
+        if name not in honoured and (value is not None if usual is None else value != usual):
+            raise InvalidRequestError(f"This model has no use for {name}. Leave it out.", name)

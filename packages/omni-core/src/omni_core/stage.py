@@ -1,4 +1,7 @@
-"""The stage protocol. A stage knows nothing of processes or sockets, so tests call it directly."""
+"""The stage protocol. A stage knows nothing of processes or sockets, so tests call it directly.
+
+It is provisional. Most families need not implement it: a runner in `omni_core.runners` makes a model a stage.
+"""
 
 import tempfile
 import time
@@ -26,11 +29,15 @@ UNBOUNDED = 1 << 60
 
 @dataclass(slots=True)
 class Sent:
+    """A chunk for the next stage."""
+
     payload: Any
 
 
 @dataclass(slots=True)
 class Consumed:
+    """Credit for the stage before."""
+
     count: int
 
 
@@ -43,17 +50,21 @@ class Job:
 
     id: int
     input: Any
+    """The `Leg.input` that the processor planned."""
     sampling: SamplingParams = field(default_factory=SamplingParams)
     priority: int = 0
+    """Lower goes first."""
     has_upstream: bool = False
     has_downstream: bool = False
     has_listener: bool = True
+    """Whether the caller gets this stage's output."""
     send_credit: int = UNBOUNDED
     output_credit: int = UNBOUNDED
     outbox: list[tuple["Job", Notice]] = field(default_factory=list)
     stage: str = ""
     arrival: float = field(default_factory=time.monotonic)
     playing_until: float = 0.0
+    """On the monotonic clock, like `arrival`. 0 until the first chunk is `made`."""
     failed: bool = False
     passage: Passage = field(default_factory=Passage)
 
@@ -90,6 +101,7 @@ class Job:
     def finish(
         self, reason: FinishReason, stop: int | str | None = None, tokens_in: int = 0, tokens_out: int = 0
     ) -> None:
+        """The stage has made all it will. `stop` is the token or string that ended it."""
         seconds = time.monotonic() - self.arrival
         self.outbox.append((self, Finished(reason, stop, tokens_in, tokens_out, seconds)))
 
@@ -113,6 +125,8 @@ class Usage(msgspec.Struct):
 
 @dataclass(frozen=True)
 class StageContext:
+    """What `StageSpec.build` is given."""
+
     name: str
     options: StageOptions
     device: "Device"
@@ -134,7 +148,8 @@ class Stage(Protocol):
     def start(self, grant: Grant) -> None:
         """Allocate caches and capture graphs."""
 
-    def add(self, job: Job) -> None: ...
+    def add(self, job: Job) -> None:
+        """Take a request. If it `has_upstream`, `feed` and `end` follow."""
 
     def feed(self, request: int, payload: Any) -> None:
         """Take a chunk from the stage before."""

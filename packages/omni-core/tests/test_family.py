@@ -1,0 +1,129 @@
+"""What the author of a family meets first."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from omni_core import ConfigError, InvalidRequestError
+from omni_core.hub import find_family
+from omni_core.pipeline import Pipeline, StageSpec
+from omni_core.request import Request, Speech, refuse_changes
+
+SCRIPT = """
+import asyncio
+
+from omni_core.orchestrator import Orchestrator
+from omni_core.outputs import Text
+from omni_core.pipeline import Family, Pipeline, StageSpec
+from omni_core.request import Leg, Plan
+from omni_core.runners.oneshot import Items, OneShotModel, OneShotRunner
+
+
+class Shout(OneShotModel):
+    def run(self, item):
+        return item.upper()
+
+    def deliver(self, job, result):
+        for word in result.split():
+            job.send(word)
+
+
+class EachChunk(Items):
+    def begin(self):
+        return []
+
+    def receive(self, payload):
+        return [payload]
+
+
+class Mirror(OneShotModel):
+    items = EachChunk
+
+    def run(self, item):
+        return item[::-1]
+
+    def deliver(self, job, result):
+        job.output(Text(result))
+
+
+class Echo(Family):
+    def pipeline(self, files, deployment):
+        shout = StageSpec(name="shout", build=lambda c: OneShotRunner(c, Shout), input=str, sends=str)
+        mirror = StageSpec(name="mirror", build=lambda c: OneShotRunner(c, Mirror), input=str, output="text")
+        return Pipeline(stages=(shout, mirror))
+
+
+async def main():
+    with Orchestrator("example:family") as engine:
+        plan = Plan(legs=[Leg("shout", "hello world"), Leg("mirror", "", output=True)])
+        print([chunk.text async for _, chunk in engine.submit(plan) if isinstance(chunk, Text)])
+
+
+family = Echo()
+if __name__ == "__main__":
+    asyncio.run(main())
+"""
+
+
+def run(folder, script):
+    (folder / "example.py").write_text(script)
+    return subprocess.run(
+        [sys.executable, folder / "example.py"], capture_output=True, text=True, timeout=300
+    )
+
+
+def test_a_script_runs_its_own_family(tmp_path):
+    result = run(tmp_path, SCRIPT)
+    assert result.stdout == "['OLLEH', 'DLROW']\n", result.stderr
+
+
+def test_a_script_that_would_start_engines_without_end_is_stopped(tmp_path):
+    script = "from omni_core.hub import find_family\nfind_family('example:family', None)"
+    assert "Do that under `if __name__" in run(tmp_path, script).stderr
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        ("__main__:family", "script's name"),
+        ("qwen3:latest", "No module named 'qwen3'"),
+        ("llama3:8b", "no family's module:attribute"),
+        ("toy_family:famly", "famly"),
+        ("toy_family:Toy", "instance"),
+        ("toy_family:WIDTH", "no family"),
+    ],
+)
+def test_a_name_that_is_no_family(model, cause):
+    with pytest.raises(ConfigError, match=cause):
+        find_family(model, None)
+
+
+def test_a_folder_may_have_a_colon(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "run:1").mkdir()
+    (tmp_path / "run:1" / "config.json").write_text('{"model_type": "unheard_of"}')
+    with pytest.raises(ConfigError, match="unheard_of"):
+        find_family("run:1", None)
+
+
+@pytest.mark.parametrize("names", [(), ("a", "a"), ("a", "0")])
+def test_stages_that_could_not_be_told_apart(names):
+    with pytest.raises(ConfigError, match="stage"):
+        Pipeline(stages=tuple(StageSpec(name=name, build=print, input=str) for name in names))
+
+
+def test_a_pipeline_without_a_processor_refuses_requests():
+    processor = Pipeline(stages=(StageSpec(name="a", build=print, input=str),)).processor()
+    assert processor.tokenizer is None
+    with pytest.raises(InvalidRequestError, match="no processor"):
+        processor.plan(Request(sampling=[]), {})
+
+
+def test_only_fields_that_are_set_and_not_honoured_are_refused():
+    speech = Speech(text="Hello.", voice="ryan", ref_codes=np.zeros((3, 16)))
+    refuse_changes(speech, Speech(text=""), "text", "voice", "ref_codes")
+    for field, honoured in (("ref_codes", "voice"), ("voice", "ref_codes")):
+        with pytest.raises(InvalidRequestError, match=f"no use for {field}"):
+            refuse_changes(speech, Speech(text=""), "text", honoured)
