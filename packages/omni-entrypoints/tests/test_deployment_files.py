@@ -11,7 +11,7 @@ import yaml
 
 import tiny_qwen2_5_omni
 import tiny_tts
-from omni_core import ConfigError, SamplingParams, StageOptions
+from omni_core import ConfigError, SamplingParams, StageOptions, accelerator
 from omni_core.messages import Launch
 from omni_core.orchestrator.blueprint import Blueprint
 from omni_core.orchestrator.launcher import _environment
@@ -71,7 +71,7 @@ def test_the_new_dialect(draw, tts):
     blueprint = draw(tts, NEW)
     deployment = blueprint.deployment
     assert deployment.stages["code2wav"] == StageOptions(
-        device="cuda:0",
+        device="gpu:0",
         load_format="dummy",
         enable_prefix_caching=False,
         enforce_eager=True,
@@ -122,8 +122,28 @@ def test_the_oldest_files_have_one_stage_for_speech(draw, tts):
     arguments = {"model_stage": "qwen3_tts", "model": tts, "max_num_batched_tokens": 10**6}
     stage = {"stage_id": 0, "runtime": {"devices": 1}, "engine_args": arguments, "final_output_type": "audio"}
     blueprint = draw(tts, stages=[stage])
-    assert of_stages(blueprint, "device") == ["cuda:1", "cuda:1"]
+    assert of_stages(blueprint, "device") == ["gpu:1", "gpu:1"]
     assert of_stages(blueprint, "max_num_batched_tokens") == [None, 10**6]
+
+
+@pytest.mark.parametrize(
+    ("present", "devices", "section"),
+    [
+        (None, None, "cpu"),
+        (None, "0", "cuda"),
+        ("npu", None, "npu"),
+        ("npu", "1", "npu"),
+        ("npu", "cpu", "cpu"),
+        ("npu", "cuda", "cuda"),
+    ],
+)
+def test_the_section_is_that_of_the_devices_named_or_present(
+    monkeypatch, tmp_path, present, devices, section
+):
+    monkeypatch.setattr(accelerator, "kind", lambda: present)
+    monkeypatch.setattr(accelerator, "count", lambda: 2 * bool(present))
+    text = "platforms: {cpu: {revision: cpu}, cuda: {revision: cuda}, npu: {revision: npu}}"
+    assert translate({"deploy_config": write(tmp_path, text), "devices": devices})[0].revision == section
 
 
 def test_overrides_beat_keywords_which_beat_the_file_even_at_their_default(draw, tts):
@@ -174,7 +194,7 @@ def test_a_split_thinker_takes_the_gpus_listed(draw, omni, monkeypatch):
         ("cuda:0", 2, (0, 1)),
         ("cuda:2", 2, (2, 10)),
     ]
-    assert blueprint.deployment.stages["thinker"].replica_devices == ("cuda:0", "cuda:2")
+    assert blueprint.deployment.stages["thinker"].replica_devices == ("gpu:0", "gpu:2")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join("abcdefghijkl"))
     launch = Launch(family="", files={}, deployment=blueprint.deployment, stages={"thinker": 1})
     assert _environment(launch, (2, 10))["CUDA_VISIBLE_DEVICES"] == "a,b,c,k"
@@ -208,7 +228,7 @@ REFUSED = [
     (stage("dtype: bflot16"), r"stages\[0\].dtype.*nearest valid one is 'bfloat16'"),
     (stage("gpu_memory_utilization: 30"), r"stages\[0\].gpu_memory_utilization.*<= 1"),
     (stage("gpu_memory_utilization: .nan"), "gpu_memory_utilization"),
-    (stage("devices: gpu"), r"stages\[0\].devices"),
+    (stage("devices: tpu"), r"stages\[0\].devices"),
     (stage("default_sampling_params: {temprature: 1}"), "default_sampling_params.temprature.*'temperature'"),
     (stage("default_sampling_params: {top_p: 2}"), "default_sampling_params.top_p is refused.*at most 1"),
     (stage("subtalker_sampling_params: {top_k: 1}", 1), "code2wav has no code predictor"),

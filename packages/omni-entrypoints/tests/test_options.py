@@ -18,7 +18,7 @@ def test_no_keywords_give_the_default_deployment():
 def test_overrides_win_over_keywords_and_keep_the_rest(overrides):
     keywords = {"max_num_seqs": 8, "devices": "1", "dtype": "half", "init_timeout": 5, "log_stats": True}
     deployment, front = translate({**keywords, "stage_overrides": overrides})
-    assert deployment.options("talker", 0) == StageOptions(max_num_seqs=2, device="cuda:1", dtype="float16")
+    assert deployment.options("talker", 0) == StageOptions(max_num_seqs=2, device="gpu:1", dtype="float16")
     assert deployment.options("code2wav", 1) == StageOptions(max_num_seqs=8, device="cpu", dtype="float16")
     assert (deployment.init_timeout, front.log_stats) == (5, True)
 

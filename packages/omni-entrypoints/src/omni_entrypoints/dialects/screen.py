@@ -124,12 +124,9 @@ class Screen:
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
         if key == "devices":
-            names = [
-                str(n).strip() for n in (value if isinstance(value, list | tuple) else str(value).split(","))
-            ]
-            return [
-                {"cuda": "cuda:0"}.get(name, f"cuda:{name}" if name.isdigit() else name) for name in names
-            ]
+            listed = value if isinstance(value, list | tuple) else str(value).split(",")
+            names = (str(name).strip() for name in listed)
+            return [f"gpu:{name}" if name.isdigit() else name for name in names]
         if key == "dtype":
             dtype = str(value).removeprefix("torch.")
             return {"half": "float16", "float": "float32"}.get(dtype, dtype)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from omni_connectors import OmniConnectorFactory
-from omni_core import ConfigError
+from omni_core import ConfigError, accelerator
 from omni_entrypoints.dialects import keys
 from omni_entrypoints.dialects.layer import Entries, Layer, Said, merged
 from omni_entrypoints.dialects.screen import Screen
@@ -210,10 +210,7 @@ def _transport(connector: Entries) -> tuple[Said, Entries, dict[str, Any]]:
 
 
 def _platform(layer: Layer, devices: Said | None) -> str:
-    """That of the devices named, so that a machine without them can plan for them."""
+    """The kind of the GPUs named, so that a machine without them can plan for them; else this machine's."""
     said = [devices] if devices else [one.get("devices") for one in (layer.shared, *layer.stages.values())]
-    if names := {name for one in said if one for name in one.value} - {"auto"}:
-        return "cpu" if names == {"cpu"} else "cuda"
-    import torch
-
-    return "cuda" if torch.cuda.device_count() else "cpu"
+    names = {name for one in said if one for name in one.value} - {"auto"} or {accelerator.resolve("auto")}
+    return accelerator.spelled_out(min(names - {"cpu"}, default="cpu")).partition(":")[0]
