@@ -1,57 +1,146 @@
-"""Starts `omni serve` with random weights, runs clients and peers, and prints results as lines of JSON."""
+"""What sections measure with: a server, load clients, peers in processes of their own, and memory."""
 
 import json
 import socket
 import subprocess
 import sys
 import time
-import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
+import httpx
+import psutil
+
+from benchmarks import ROOT
+from benchmarks.setting import CASCADE, CASCADE_PARTS, Run
+
 OMNI = [sys.executable, "-m", "omni_entrypoints"]
+START_SECONDS, STOP_SECONDS, REQUEST_SECONDS = 300, 15, 120
+
+Rows = Iterator[tuple[str, Any]]
+"""A section gives each figure, under its name, as soon as it has it."""
 
 
-def report(name: str, **figures: Any) -> None:
-    print(json.dumps({"name": name, **figures}), flush=True)
+@dataclass(frozen=True)
+class Server:
+    url: str
+    pid: int
+    ready_seconds: float
+
+    def http(self) -> httpx.Client:
+        return httpx.Client(base_url=self.url, timeout=REQUEST_SECONDS, trust_env=False)
+
+    def bench(self, kind: str, **options: object) -> Any:
+        """The report of `omni bench`. A list stands for a repeated flag."""
+        command = [*OMNI, "bench", kind, "--base-url", self.url, "--timeout", str(REQUEST_SECONDS), "--json"]
+        for name, given in options.items():
+            for value in given if isinstance(given, list) else [given]:
+                command += [f"--{name.replace('_', '-')}", str(value)]
+        report = _last_line(command)
+        if not report["requests"] or report["failed"] == report["requests"]:
+            raise RuntimeError(f"Every request failed: {report['failures'] or report['warmup_failures']}")
+        return report
 
 
 @contextmanager
-def server(folder: str, *flags: str) -> Iterator[str]:
+def serve(run: Run, model: str, *flags: object, seconds: float = START_SECONDS) -> Iterator[Server]:
+    """`omni serve`, with random weights for all but the cascade. It may take `seconds` to start."""
+    if model == CASCADE:
+        words = [model, "--device", "cpu", "--stage-overrides", json.dumps(CASCADE_PARTS)]
+    else:
+        words = [run.folder(model), "--device", run.device, "--load-format", "dummy", *run.serve_flags]
+        words += ["--custom-voice-dir", str(run.scratch / "voices")]
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
+    command = [
+        *OMNI,
+        "serve",
+        *words,
+        "--port",
+        str(port),
+        "--uvicorn-log-level",
+        "warning",
+        *map(str, flags),
+    ]
     url, started = f"http://127.0.0.1:{port}", time.monotonic()
-    command = [*OMNI, "serve", folder, "--load-format", "dummy", "--port", str(port)]
-    process = subprocess.Popen([*command, "--uvicorn-log-level", "warning", *flags], stdout=sys.stderr)
+    with run.log.open("ab") as log:
+        process = subprocess.Popen(command, stdout=log, stderr=log)
     try:
-        while not healthy(url):
-            if process.poll() is not None or time.monotonic() > started + 600:
-                sys.exit("The server did not start.")
-            time.sleep(0.1)
-        report("start", flags=flags, seconds=time.monotonic() - started)
-        yield url
+        with httpx.Client(timeout=1, trust_env=False) as client:
+            while not _is_healthy(client, url):
+                if process.poll() is not None:
+                    raise RuntimeError(f"The server exited with {process.returncode} before it was ready")
+                if time.monotonic() > started + seconds:
+                    raise TimeoutError(f"The server was not ready in {seconds:.0f} s")
+                time.sleep(0.05)
+        yield Server(url, process.pid, time.monotonic() - started)
     finally:
-        process.terminate()
-        process.wait(30)
+        if process.poll() is None:
+            family = family_of(process.pid)
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(STOP_SECONDS)
+            kill(family)
+            process.wait(STOP_SECONDS)
 
 
-def healthy(url: str) -> bool:
-    with suppress(OSError), urllib.request.urlopen(f"{url}/health", timeout=1):
-        return True
+def _is_healthy(client: httpx.Client, url: str) -> bool:
+    with suppress(httpx.TransportError):
+        return client.get(f"{url}/health").is_success
     return False
 
 
-def _result(command: list[str]) -> Any:
-    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=600).stdout
-    return json.loads(output[output.rfind("\n{") + 1 :])
-
-
-def bench(kind: str, url: str, *flags: object) -> Any:
-    return _result([*OMNI, "bench", kind, "--base-url", url, "--json", *map(str, flags)])
-
-
-def script(name: str, *arguments: object) -> Any:
+def peer(module: str, *arguments: object) -> Any:
     """Run a script of this folder whose last line is JSON."""
-    return _result([sys.executable, str(Path(__file__).with_name(name)), *map(str, arguments)])
+    return _last_line([sys.executable, str(ROOT / "benchmarks" / f"{module}.py"), *map(str, arguments)])
+
+
+def _last_line(command: list[str]) -> Any:
+    """The section's deadline bounds the wait."""
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    last = done.stdout.rstrip().rpartition("\n")[2]
+    if not last.startswith("{"):
+        raise RuntimeError(f"{' '.join(command[1:4])} exited with {done.returncode} and gave no figures")
+    return json.loads(last)
+
+
+def family_of(pid: int) -> list[psutil.Process]:
+    """A process and its descendants."""
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        return [process, *process.children(recursive=True)]
+    return []
+
+
+def kill(processes: list[psutil.Process]) -> None:
+    """Wait for their end too: only then is their GPU memory free for the next."""
+    deadline = time.monotonic() + STOP_SECONDS
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.02)
+
+
+def resident_mib(processes: list[psutil.Process]) -> float:
+    total = 0
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            total += process.memory_info().rss
+    return total / 2**20
+
+
+def nvidia_smi(field: str) -> str:
+    query = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader,nounits", "--id=0"]
+    return subprocess.check_output(query, timeout=30, text=True).strip()
+
+
+def used_mib(run: Run) -> float:
+    """The driver's count for the whole GPU; on a CPU, what this process's descendants hold."""
+    if run.device == "cuda":
+        return int(nvidia_smi("memory.used"))
+    return resident_mib(psutil.Process().children(recursive=True))

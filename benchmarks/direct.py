@@ -1,0 +1,71 @@
+"""A pipeline's stages in this process, called directly, with no worker around them."""
+
+import pkgutil
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from omni_core import Deployment, StageOptions
+from omni_core.device import Device
+from omni_core.hub import find_family
+from omni_core.planner import BLOCK_SIZE, Grant
+from omni_core.request import Leg, Request
+from omni_core.stage import Job, StageContext
+
+
+class Stages:
+    """With room for `slots` requests of `context` tokens. Use it under `torch.inference_mode`."""
+
+    def __init__(self, model: str, device: str, slots: int, context: int, **options: Any) -> None:
+        self._options = StageOptions(device=device, max_num_seqs=slots, max_model_len=context, **options)
+        self._grant = Grant(slots * -(-context // BLOCK_SIZE), context)
+        deployment, family = (
+            Deployment(defaults=self._options),
+            pkgutil.resolve_name(find_family(model, None)),
+        )
+        self.files = family.fetch(model, deployment)
+        self._pipeline = family.pipeline(self.files, deployment)
+        self._specs = {spec.name: spec for spec in self._pipeline.stages}
+        self._processor = self._pipeline.processor()
+
+    def start(self, name: str) -> tuple[Any, Device]:
+        device = Device(name, self._options.device, self._options)
+        stage = self._specs[name].build(StageContext(name, self._options, device))
+        with device.stream():
+            stage.load()
+        stage.start(self._grant)
+        return stage, device
+
+    def plan(self, sampling: dict[str, Any], **request: Any) -> list[Leg]:
+        """`sampling` is laid over the defaults of every stage that samples."""
+        settings = [
+            spec.sampling if spec.output == "audio" else replace(spec.sampling, **sampling)
+            for spec in self._pipeline.numbered
+        ]
+        lengths = dict.fromkeys(self._specs, self._grant.max_model_len)
+        return self._processor.plan(Request(sampling=settings, **request), lengths).legs
+
+
+def add(stage: Any, legs: Sequence[Leg], **ends: bool) -> list[Job]:
+    """Give a stage one job for each leg, numbered from 0."""
+    jobs = [Job(number, leg.input, has_listener=leg.output, **ends) for number, leg in enumerate(legs)]
+    for job, leg in zip(jobs, legs, strict=True):
+        job.sampling = leg.sampling or job.sampling
+        stage.add(job)
+    return jobs
+
+
+def finish(stage: Any) -> None:
+    """Step until the stage can do no more. Launches run ahead of collects, as in a worker."""
+    while stage.collect() or stage.deadline() is not None:
+        if stage.deadline() is not None:
+            stage.launch()
+
+
+def notices(job: Job, kind: Any) -> list[Any]:
+    """What the stage has said of a job. Raises the job's error, if it has one."""
+    for _, notice in job.outbox:
+        if isinstance(notice, Exception):
+            raise notice
+    return [notice for _, notice in job.outbox if isinstance(notice, kind)]

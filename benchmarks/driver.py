@@ -1,0 +1,125 @@
+"""Runs sections one after another, each in a process of its own, and keeps the results file current."""
+
+import json
+import multiprocessing
+import os
+import pkgutil
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import groupby
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import START_SECONDS, Server, family_of, kill, serve
+from benchmarks.sections import Section
+from benchmarks.setting import Run
+
+LOG_LINES = 12
+
+
+class Driver:
+    def __init__(self, run: Run, results: dict[str, Any], path: Path, seconds: float) -> None:
+        self._run, self._results, self._path = run, results, path
+        self._end = time.monotonic() + seconds
+        for name, entry in results["sections"].items():
+            run.figures[name] = entry["figures"]
+
+    def measure(self, sections: list[Section]) -> None:
+        for section in sections:
+            self._run.figures[section.name] = figures = {}
+            self._results["sections"][section.name] = {"status": "not run", "figures": figures}
+        self._save()
+        for model, group in groupby(sections, lambda section: section.server):
+            with ExitStack() as stack:
+                server = None
+                for section in group:
+                    if time.monotonic() >= self._end:
+                        return
+                    with self._recording(section):
+                        if model and not server:
+                            server = stack.enter_context(
+                                serve(self._run, model, seconds=self._left(START_SECONDS))
+                            )
+                        self._isolated(section, server)
+                    if model and not server:
+                        break  # It would not start for the others either.
+                    if self._results["sections"][section.name]["status"] == "failed":
+                        stack.close()  # It may be why, or may still be busy.
+                        server = None
+
+    def _left(self, most: float) -> float:
+        return max(0, min(most, self._end - time.monotonic()))
+
+    @contextmanager
+    def _recording(self, section: Section) -> Iterator[None]:
+        entry, began = self._results["sections"][section.name], time.monotonic()
+        entry["began"] = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        with self._run.log.open("a") as log:
+            print(f"== {section.name}", file=log)
+        try:
+            yield
+            entry["status"] = "done"
+        except Exception as error:
+            entry |= {"status": "failed", "error": str(error)}
+            said = self._run.log.read_text(errors="replace").rpartition(f"== {section.name}\n")[2]
+            for line in said.splitlines()[-LOG_LINES:]:
+                print(f"  | {line:.300}", file=sys.stderr)
+        entry["seconds"] = time.monotonic() - began
+        self._save()
+        print(f"{section.name}: {entry['status']} in {entry['seconds']:.0f} s", file=sys.stderr, flush=True)
+
+    def _isolated(self, section: Section, server: Server | None) -> None:
+        """A process can be stopped at its deadline, and gives all of its GPU memory back."""
+        for name in section.needs:
+            if self._results["sections"][name]["status"] != "done":
+                raise RuntimeError(f"It needs the figures of {name}")
+        context, seconds = multiprocessing.get_context("spawn"), self._left(section.seconds)
+        deadline, figures = time.monotonic() + seconds, self._run.figures[section.name]
+        ours, theirs = context.Pipe(duplex=False)
+        process = context.Process(target=_section, args=(section.function, self._run, server, theirs))
+        with theirs:
+            process.start()
+        if server:
+            figures["server_ready_seconds"] = server.ready_seconds
+        try:
+            while True:
+                if not ours.poll(max(0, deadline - time.monotonic())):
+                    raise TimeoutError(f"It was stopped after {seconds:.0f} s")
+                if (row := ours.recv()) is None:
+                    break
+                if isinstance(row, str):
+                    raise RuntimeError(row)
+                figures[row[0]] = row[1]
+                self._save()
+        except EOFError:
+            raise RuntimeError("Its process died") from None
+        finally:
+            kill(family_of(process.pid))
+            process.join(1)
+            ours.close()
+        for name, report in figures.items():
+            if isinstance(report, dict) and report.get("failures"):
+                raise RuntimeError(f"Requests failed in {name}: {report['failures']}")
+
+    def _save(self) -> None:
+        draft = self._path.with_suffix(".tmp")
+        draft.write_text(json.dumps(self._results, indent=1))
+        draft.replace(self._path)
+
+
+def _section(function: str, run: Run, server: Server | None, pipe: Connection) -> None:
+    """Sends each row, and then None or the error."""
+    with run.log.open("ab") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    try:
+        for row in pkgutil.resolve_name(function)(*([run, server] if server else [run])):
+            pipe.send(json.loads(json.dumps(row)))  # What JSON cannot hold is this section's fault alone.
+        pipe.send(None)
+    except Exception as error:
+        traceback.print_exc()
+        pipe.send(f"{type(error).__name__}: {error}")

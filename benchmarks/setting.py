@@ -1,0 +1,116 @@
+"""What a run measures: the checkpoints, and the sizes of the workloads."""
+
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+TTS = "Qwen3-TTS-12Hz-1.7B-CustomVoice"
+TTS_BASE = "Qwen3-TTS-12Hz-1.7B-Base"
+QWEN3_OMNI = "Qwen3-Omni-30B-A3B-Instruct"
+QWEN2_5_OMNI = "Qwen2.5-Omni-3B"
+CASCADE = "cascade"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CASCADE_PARTS = {"thinker": {"model": SMOLLM2}, "listener": {"model": "openai/whisper-tiny"}}
+
+FRAME_SECONDS, FRAME_SAMPLES = 0.08, 1920
+
+
+@dataclass(frozen=True)
+class Sizes:
+    frames: int = 125
+    """In each reply, so ten seconds."""
+    tokens: int = 32
+    """In an Omni model's answer."""
+    text_tokens: int = 64
+    """In SmolLM2's."""
+    requests: int = 16
+    """From a single client."""
+    busy: int = 64
+    clients: tuple[int, ...] = (1, 8, 32, 64, 128, 256, 640)
+    batches: tuple[int, ...] = (1, 64, 256)
+    rate: float = 20
+    seconds: float = 20
+    """Of an open loop. An overload lasts three times as long."""
+    voices: int = 200
+    clip_seconds: int = 10
+    window: int = 375
+    """Frames, so 30 s."""
+    windows: int = 10
+    rounds: int = 10
+    """Of whatever is repeated to take a median."""
+
+
+FULL = Sizes()
+QUICK = Sizes(
+    frames=4,
+    tokens=3,
+    text_tokens=4,
+    requests=2,
+    busy=2,
+    clients=(1, 2, 4),
+    batches=(1, 3),
+    rate=4,
+    seconds=0.5,
+    voices=3,
+    clip_seconds=1,
+    window=36,
+    windows=2,
+    rounds=2,
+)
+
+
+@dataclass(frozen=True)
+class Run:
+    device: str
+    quick: bool
+    checkpoints: Path | None
+    scratch: Path
+    log: Path
+    serve_flags: tuple[str, ...] = ()
+    figures: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Of the sections so far."""
+
+    @property
+    def sizes(self) -> Sizes:
+        return QUICK if self.quick else FULL
+
+    def folder(self, name: str) -> str:
+        """A checkpoint's configs and tokenizer."""
+        folder = self.scratch / name
+        if folder.exists():
+            return str(folder)
+        if self.quick:
+            _write_small(name, folder)
+        elif self.checkpoints:
+            if not (self.checkpoints / name).is_dir():
+                raise FileNotFoundError(f"--checkpoints {self.checkpoints} has no folder {name}")
+            for source in (self.checkpoints / "tokenizer", self.checkpoints / name):
+                for file in filter(Path.is_file, source.rglob("*")):
+                    _copy_unless_weights(file, folder / file.relative_to(source))
+        else:
+            from omni_core.hub import fetch
+
+            folder.symlink_to(fetch(f"Qwen/{name}", ["*.json", "merges.txt"]))
+        return str(folder)
+
+
+def _copy_unless_weights(file: Path, target: Path) -> None:
+    if file.suffix != ".safetensors":
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, target)
+
+
+def _write_small(name: str, folder: Path) -> None:
+    if name == QWEN3_OMNI:
+        import tiny_qwen3_omni
+
+        tiny_qwen3_omni.write(folder, weights=False)
+    elif name == QWEN2_5_OMNI:
+        import tiny_qwen2_5_omni
+
+        tiny_qwen2_5_omni.describe(folder)
+    else:
+        import tiny_tts
+
+        tiny_tts.write(folder, "base" if name == TTS_BASE else "custom_voice")
