@@ -10,12 +10,14 @@ import openai
 import pytest
 import torch
 import transformers
+from websockets.exceptions import InvalidStatus
+from websockets.sync.client import connect
 
 import tiny_caller
 from media_files import image_bytes, noise
 from omni_entrypoints import Omni
 from omni_entrypoints.audio.decode import decode
-from serving import attached, data_url, events, read_wav, refusal
+from serving import attached, data_url, events, read_wav, refusal, until
 from tiny_caller import GREETING, HELLO, ONE, SYSTEM, TOOLS, TWO
 from words import word_error_rate
 
@@ -327,3 +329,32 @@ def test_bad_requests_to_the_other_routes(http, greeting):
         ({"file": greeting}, {"prompt": "Names"}, "takes no prompt"),
     ]:
         assert cause in refusal(http.post("/v1/audio/transcriptions", files=files, data=form))
+
+
+def test_a_fault_while_completions_are_read_ends_the_request(omni, monkeypatch):
+    def saw(*arguments):
+        raise RuntimeError("A fault of the front's own.")
+
+    monkeypatch.setattr(omni._engine._observer, "saw", saw)
+    with attached(omni, "tiny") as http:  # Of its own, since the fault closes the connection.
+        assert http.post("/v1/completions", json={"prompt": ["Hi", "Ho"]}, timeout=30).status_code == 500
+    until(lambda: not omni._engine._calls)
+
+
+@pytest.mark.parametrize("path", ["/v1/realtime", "/v1/audio/speech/stream"])
+def test_a_browser_gives_a_socket_its_key_as_a_subprotocol(omni, path):
+    with attached(omni, "tiny", api_keys=("sesame",)) as http:
+
+        def offer(*keys):
+            names = ["realtime", *(f"openai-insecure-api-key.{key}" for key in keys)]
+            return connect(
+                str(http.base_url.copy_with(scheme="ws", path=path)), subprotocols=names, proxy=None
+            )
+
+        with offer("sesame") as socket:
+            assert socket.subprotocol == "realtime"
+        for keys in ([], ["sesam"], [""], ["other", "sesame"]):
+            with pytest.raises(InvalidStatus, match="401"), offer(*keys):
+                pass
+        header = {"sec-websocket-protocol": "openai-insecure-api-key.sesame"}
+        assert http.get("/v1/models", headers=header).status_code == 401

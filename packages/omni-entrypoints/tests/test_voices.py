@@ -183,6 +183,8 @@ def test_a_bad_upload_loses_nothing(http, store):
     assert "multipart" in refusal(http.post(VOICES, json={"name": "anna"}))
     for kind in ("multipart/form-data", "multipart/form-data; boundary=b"):
         assert "Bad form" in refusal(http.post(VOICES, content=b"junk", headers={"content-type": kind}))
+    latin = {"name": (None, "Zoë".encode("latin-1")), "consent": (None, b"yes"), "audio_sample": CLIP}
+    assert "UTF-8" in refusal(http.post(VOICES, files=latin))
     assert store.read("anna") == before
 
 

@@ -1,7 +1,7 @@
 """Speech as a file: at its speed and sample rate, in its format, and never all in memory."""
 
 import asyncio
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterable
 from dataclasses import dataclass
 from typing import IO
 
@@ -52,7 +52,7 @@ class Writer:
         """What so many samples become."""
         return round(samples * (self._rates[1] / self._rates[0] / self._speed))
 
-    async def stream(self, chunks: AsyncIterable[np.ndarray]) -> AsyncIterator[bytes]:
+    async def stream(self, chunks: AsyncIterable[np.ndarray]) -> AsyncGenerator[bytes, None]:
         """The file's bytes as they are made, never none at a time."""
         slow = self._kind.slow or self._changes
         await asyncio.to_thread(self._open) if slow else self._open()

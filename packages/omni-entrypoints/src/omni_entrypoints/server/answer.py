@@ -6,9 +6,7 @@ from dataclasses import dataclass, field
 
 from omni_core.outputs import Audio, Text
 from omni_core.request import ToolCall
-from omni_entrypoints import logprobs
 from omni_entrypoints.call import Call
-from omni_entrypoints.server.events import Json
 from omni_entrypoints.server.text_body import usage
 from omni_entrypoints.server.tool_calls import ToolParser
 
@@ -16,22 +14,20 @@ from omni_entrypoints.server.tool_calls import ToolParser
 @dataclass
 class Written:
     content: str = ""
-    calls: list[Json] = field(default_factory=list)
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[Json] = field(default_factory=list)
+    calls: dict[str, ToolCall] = field(default_factory=dict)
+    """By a new id."""
+    tokens: Text = field(default_factory=lambda: Text(""))
+    """The chunk that brought them, for its ids and logprobs."""
 
 
 class Answer:
-    """`max_calls` is 0 for a request without tools, and `spell` None for one without logprobs.
-    `opening` is the start of a tool call that the prompt ended with."""
+    """`max_calls` is 0 for a request without tools. `opening` is the start of a tool call that the prompt
+    ended with."""
 
-    def __init__(
-        self, call: Call, thinker: str, max_calls: float, spell: logprobs.Spell | None, opening: str = ""
-    ) -> None:
+    def __init__(self, call: Call, thinker: str, max_calls: float, opening: str = "") -> None:
         self.call = call
         self.thinker = thinker
         self._max_calls = max_calls
-        self._spell = spell
         self._parser = ToolParser() if max_calls else None
         if self._parser:
             self._parser.add(opening)
@@ -47,8 +43,7 @@ class Answer:
             elif isinstance(chunk, Text):
                 self._tokens += len(chunk.token_ids)
                 written = self._written(self._parser.add(chunk.text) if self._parser else [chunk.text])
-                written.token_ids = chunk.token_ids
-                written.logprobs = logprobs.for_chat(chunk, self._spell) if self._spell else []
+                written.tokens = chunk
                 yield written
             elif stage == self.thinker and self._parser:
                 yield self._written(self._parser.finish())
@@ -92,8 +87,6 @@ class Answer:
                 written.content += piece
                 self._has_content |= bool(piece)
             elif self._calls < self._max_calls:
-                function = {"name": piece.name, "arguments": piece.arguments}
-                label = {"index": self._calls, "id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
-                written.calls.append(label | {"function": function})
+                written.calls[f"call_{uuid.uuid4().hex[:24]}"] = piece
                 self._calls += 1
         return written

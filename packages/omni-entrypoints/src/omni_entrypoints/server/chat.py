@@ -1,6 +1,7 @@
 """`POST /v1/chat/completions`: whole or streamed, in OpenAI's shape or in vLLM-Omni's."""
 
 import asyncio
+import itertools
 import math
 import time
 from collections.abc import AsyncGenerator, Callable
@@ -9,21 +10,22 @@ from typing import TypeVar
 import numpy as np
 
 from omni_core.outputs import Audio
-from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.call import join
+from omni_entrypoints.logprobs import Spell, for_chat
 from omni_entrypoints.server.answer import Answer, Written
 from omni_entrypoints.server.body import read, served_name
 from omni_entrypoints.server.chat_body import FORMATS, ChatBody, NamedTool, to_request
 from omni_entrypoints.server.events import Json, send_events, send_json
 from omni_entrypoints.server.exchange import Reply
-from omni_entrypoints.server.settings import Settings
+from omni_entrypoints.server.served import Served
 from omni_entrypoints.server.text_body import require_thinker
 from omni_models.text.tools import opening
 
 T = TypeVar("T")
 
 
-async def chat(engine: AsyncOmni, settings: Settings, data: bytes, reply: Reply) -> None:
+async def chat(served: Served, data: bytes, reply: Reply) -> None:
+    engine, settings = served.engine, served.settings
     body = await read(data, ChatBody)
     model, thinker = served_name(body.model, settings), require_thinker(engine)
     if reply.scope["openai"] and body.modalities is None and body.audio is None:
@@ -35,8 +37,8 @@ async def chat(engine: AsyncOmni, settings: Settings, data: bytes, reply: Reply)
         reply.stream = call.stream
         only_one = body.parallel_tool_calls is False or isinstance(body.tool_choice, NamedTool)
         max_calls = 0 if not request.tools else 1 if only_one else math.inf
-        answer = Answer(call, thinker, max_calls, spell, opening(request.tools))
-        writer = _Writer(body, answer, model, engine._pipeline.sample_rate, spell is not None)
+        answer = Answer(call, thinker, max_calls, opening(request.tools))
+        writer = _Writer(body, answer, model, engine._pipeline.sample_rate, spell)
         if body.stream:
             await send_events(reply, writer.chunks())
         else:
@@ -44,20 +46,21 @@ async def chat(engine: AsyncOmni, settings: Settings, data: bytes, reply: Reply)
 
 
 class _Writer:
-    def __init__(self, body: ChatBody, answer: Answer, model: str, rate: int, logprobs: bool) -> None:
-        self._body, self._answer, self._rate, self._logprobs = body, answer, rate, logprobs
+    def __init__(self, body: ChatBody, answer: Answer, model: str, rate: int, spell: Spell | None) -> None:
+        self._body, self._answer, self._rate, self._spell = body, answer, rate, spell
         self._head: Json = {"id": f"chatcmpl-{answer.call.id}", "created": int(time.time()), "model": model}
         self._encoder = FORMATS[body.format]
         self._audio_id = f"audio-{answer.call.id}"
         self._speaks = answer.call.plan.legs[-1].stage != answer.thinker
         self._opening: Json = {"role": "assistant"}
+        self._call_numbers = itertools.count()
 
     async def whole(self) -> Json:
         body, answer = self._body, self._answer
         pieces = [piece async for piece in answer]
         texts = [piece for piece in pieces if isinstance(piece, Written)]
         content = "".join(text.content for text in texts)
-        calls = [{k: v for k, v in call.items() if k != "index"} for text in texts for call in text.calls]
+        calls = [call for text in texts for call in _tool_calls(text)]
         message: Json = {"role": "assistant", "content": content or (None if calls else "")}
         if calls:
             message["tool_calls"] = calls
@@ -103,8 +106,9 @@ class _Writer:
             yield self._head | {"object": "chat.completion.chunk", "choices": [], "usage": answer.usage}
 
     def _text_delta(self, written: Written) -> Json:
-        delta: Json = {"tool_calls": written.calls} if written.calls else {}
-        has_tokens = written.token_ids and (self._logprobs or self._body.return_token_ids)
+        calls = [{"index": next(self._call_numbers), **call} for call in _tool_calls(written)]
+        delta: Json = {"tool_calls": calls} if calls else {}
+        has_tokens = written.tokens.token_ids and (self._spell or self._body.return_token_ids)
         if self._body.gives_text and (written.content or has_tokens):
             delta["content"] = written.content
         if written.content and self._body.openai_shape and self._speaks:
@@ -139,10 +143,11 @@ class _Writer:
         }
 
     def _tokens(self, texts: list[Written]) -> Json:
-        entries = [entry for text in texts for entry in text.logprobs]
-        fields: Json = {"logprobs": {"content": entries} if self._logprobs else None}
+        fields: Json = {"logprobs": None}
+        if spell := self._spell:
+            fields["logprobs"] = {"content": [one for text in texts for one in for_chat(text.tokens, spell)]}
         if self._body.return_token_ids:
-            fields["token_ids"] = [token for text in texts for token in text.token_ids]
+            fields["token_ids"] = [token for text in texts for token in text.tokens.token_ids]
         return fields
 
     def _prompt(self) -> Json:
@@ -154,3 +159,7 @@ class _Writer:
 
     async def _encoding(self, work: Callable[..., T], *arguments: object) -> T:
         return await asyncio.to_thread(work, *arguments) if self._encoder.slow else work(*arguments)
+
+
+def _tool_calls(written: Written) -> list[Json]:
+    return [{"id": id, "type": "function", "function": call} for id, call in written.calls.items()]

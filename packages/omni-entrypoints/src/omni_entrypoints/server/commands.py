@@ -1,10 +1,12 @@
 """The lifecycle and weight routes. Each takes its options as a JSON body or as a query."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal
 
 import msgspec
 from starlette.datastructures import QueryParams
+from starlette.routing import BaseRoute, Route
 
 from omni_core import InvalidRequestError, StageError, WeightBucket
 from omni_entrypoints.async_omni import AsyncOmni
@@ -12,8 +14,8 @@ from omni_entrypoints.lifecycle import OmniACK
 from omni_entrypoints.server.body import decode, read, require
 from omni_entrypoints.server.errors import HttpError, describe
 from omni_entrypoints.server.events import Json
-from omni_entrypoints.server.exchange import Reply
-from omni_entrypoints.server.settings import Settings
+from omni_entrypoints.server.exchange import Exchange, Reply
+from omni_entrypoints.server.served import Served
 
 LISTS = ("stage_ids", "tags")
 """In a query, these are repeated."""
@@ -70,7 +72,20 @@ ROUTES: dict[str, tuple[Literal["GET", "POST"], type[_Options]]] = {
 }
 
 
-async def command(engine: AsyncOmni, settings: Settings, path: str, data: bytes, reply: Reply) -> None:
+def routes(served: Served) -> list[BaseRoute]:
+    """They take no place in the queue, and run to their end even if the client leaves."""
+    return [
+        Route(
+            path,
+            Exchange(partial(_command, served, path), None, lambda: served.engine.weight_version),
+            methods=[method],
+        )
+        for path, (method, _) in ROUTES.items()
+    ]
+
+
+async def _command(served: Served, path: str, data: bytes, reply: Reply) -> None:
+    engine, settings = served.engine, served.settings
     if not (settings.dev_mode or engine._orchestrator.deployment.enable_sleep_mode):
         raise HttpError(404, f"{path} is off. It needs --enable-sleep-mode or VLLM_SERVER_DEV_MODE=1.")
     # Any page that the user's browser shows can post to loopback. Browsers alone send this header.

@@ -6,7 +6,6 @@ import uuid
 from collections.abc import AsyncGenerator
 from contextlib import ExitStack, aclosing
 
-from omni_core import OmniError
 from omni_core.outputs import Text
 from omni_core.request import Request
 from omni_entrypoints import logprobs
@@ -15,7 +14,7 @@ from omni_entrypoints.call import Call
 from omni_entrypoints.server.body import read, require, served_name
 from omni_entrypoints.server.events import Json, send_events, send_json
 from omni_entrypoints.server.exchange import Reply
-from omni_entrypoints.server.settings import Settings
+from omni_entrypoints.server.served import Served
 from omni_entrypoints.server.text_body import TextBody, require_thinker, usage
 from omni_entrypoints.server.tokens import encode
 
@@ -32,7 +31,8 @@ class CompletionBody(TextBody, kw_only=True):
     best_of: int | None = None
 
 
-async def completions(engine: AsyncOmni, settings: Settings, data: bytes, reply: Reply) -> None:
+async def completions(served: Served, data: bytes, reply: Reply) -> None:
+    engine, settings = served.engine, served.settings
     body = await read(data, CompletionBody)
     model = served_name(body.model, settings)
     require_thinker(engine)
@@ -129,14 +129,14 @@ class _Writer:
 
 async def _merged(calls: list[Call]) -> AsyncGenerator[tuple[int, Text | None], None]:
     """Every call's text as it comes, and then None. One that was left unread would stall."""
-    queue: asyncio.Queue[tuple[int, Text | OmniError | None]] = asyncio.Queue(len(calls))
+    queue: asyncio.Queue[tuple[int, Text | Exception | None]] = asyncio.Queue(len(calls))
 
     async def pump(index: int) -> None:
         try:
             async for _, chunk in calls[index]:
                 if isinstance(chunk, Text):
                     await queue.put((index, chunk))
-        except OmniError as error:
+        except Exception as error:
             await queue.put((index, error))
         await queue.put((index, None))
 
@@ -145,7 +145,7 @@ async def _merged(calls: list[Call]) -> AsyncGenerator[tuple[int, Text | None], 
         for _ in pumps:
             # No deadline of its own: the engine ends every call.
             while (item := await queue.get())[1] is not None:
-                if isinstance(item[1], OmniError):
+                if isinstance(item[1], Exception):
                     raise item[1]
                 yield item[0], item[1]
             yield item[0], None

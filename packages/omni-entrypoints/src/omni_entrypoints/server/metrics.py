@@ -6,7 +6,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route
 
 from omni_entrypoints.observer import REMEMBERED
-from omni_entrypoints.server.errors import HttpError, error_response
+from omni_entrypoints.server.errors import HttpError
 from omni_entrypoints.server.served import Served
 
 
@@ -20,6 +20,6 @@ def routes(served: Served) -> list[BaseRoute]:
         if found := observer.timeline(request.path_params["id"]):
             return JSONResponse(found)
         message = f"None of the last {REMEMBERED} requests has this id. Give a reply's X-Request-Id."
-        return error_response(HttpError(404, message, "id"))
+        raise HttpError(404, message, "id")
 
     return [Route("/metrics", metrics), Route("/v1/omni/requests/{id}", timeline)]

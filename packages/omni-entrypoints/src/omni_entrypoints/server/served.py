@@ -1,15 +1,20 @@
-"""What a group of routes is made from."""
+"""What every route's handler is given."""
 
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 from starlette.routing import BaseRoute, Route, WebSocketRoute
 
+from omni_core import SamplingParams
 from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.server.exchange import Exchange, Reply, Room
 from omni_entrypoints.server.settings import Settings
 from omni_entrypoints.server.sockets import Session, Socket
+
+Handler = Callable[["Served", bytes, Reply], Coroutine[Any, Any, None]]
+SocketHandler = Callable[["Served", Socket], Coroutine[Any, Any, None]]
 
 
 @dataclass(frozen=True)
@@ -18,12 +23,17 @@ class Served:
     settings: Settings
     room: Room
 
-    def post(self, path: str, handler: Callable[[bytes, Reply], Coroutine[Any, Any, None]]) -> BaseRoute:
-        """A route whose requests take a place in the queue."""
-        return Route(path, Exchange(handler, self.room, lambda: self.engine.weight_version), methods=["POST"])
+    @cached_property
+    def sampling(self) -> list[SamplingParams]:
+        """The stages' defaults, shared by all requests: copying them for each would delay its first sound."""
+        return self.engine.default_sampling_params_list
 
-    def socket(self, path: str, handler: Callable[[Socket], Coroutine[Any, Any, None]]) -> BaseRoute:
+    def post(self, path: str, handler: Handler) -> BaseRoute:
+        """A route whose requests take a place in the queue."""
+        exchange = Exchange(partial(handler, self), self.room, lambda: self.engine.weight_version)
+        return Route(path, exchange, methods=["POST"])
+
+    def socket(self, path: str, handler: SocketHandler) -> BaseRoute:
         """A WebSocket, which holds a place for as long as it is open."""
-        return WebSocketRoute(
-            path, Session(handler, self.room, self.engine._orchestrator.deployment.stall_timeout)
-        )
+        stall_timeout = self.engine._orchestrator.deployment.stall_timeout
+        return WebSocketRoute(path, Session(partial(handler, self), self.room, stall_timeout))

@@ -34,52 +34,51 @@ class BatchBody(Fields, kw_only=True):
     items: list[msgspec.Raw]
 
 
-class BatchRoute:
-    def __init__(self, served: Served) -> None:
-        self._engine, self._settings = served.engine, served.settings
-        self._sampling = served.engine.default_sampling_params_list
+async def speech_batch(served: Served, data: bytes, reply: Reply) -> None:
+    engine, settings = served.engine, served.settings
+    if data.count(b",") > MAX_COMMAS:
+        raise InvalidRequestError(f"The body has over {MAX_COMMAS:,} commas. Send less at once.", "items")
+    body, limit = parse(data, BatchBody), engine._options.tts_batch_max_items
+    served_name(body.model, settings, OPENAI_MODELS)
+    if not 1 <= len(body.items) <= limit:
+        raise InvalidRequestError(
+            f"items must hold from 1 to {limit} items (--tts-batch-max-items); got {len(body.items)}.",
+            "items",
+        )
+    body.response_format = body.form(default_format(reply.scope["openai"])).format
+    engine._orchestrator.require_awake()
+    reply.claim(len(body.items))
+    # Items that share a clip share its download and its decoding.
+    fetch = cache(lambda url: asyncio.ensure_future(clips(settings.access)(url)))
+    with ExitStack() as stack:
+        files = [stack.enter_context(spool()) for _ in body.items]
+        async with asyncio.TaskGroup() as group:
+            tasks = [
+                group.create_task(_speak(served, bytes(item), body, fetch, file))
+                for item, file in zip(body.items, files, strict=True)
+            ]
+        await _send([task.result() for task in tasks], files, reply)
 
-    async def __call__(self, data: bytes, reply: Reply) -> None:
-        if data.count(b",") > MAX_COMMAS:
-            raise InvalidRequestError(f"The body has over {MAX_COMMAS:,} commas. Send less at once.", "items")
-        body, limit = parse(data, BatchBody), self._engine._options.tts_batch_max_items
-        served_name(body.model, self._settings, OPENAI_MODELS)
-        if not 1 <= len(body.items) <= limit:
-            raise InvalidRequestError(
-                f"items must hold from 1 to {limit} items (--tts-batch-max-items); got {len(body.items)}.",
-                "items",
-            )
-        body.response_format = body.form(default_format(reply.scope["openai"])).format
-        self._engine._orchestrator.require_awake()
-        reply.claim(len(body.items))
-        # Items that share a clip share its download and its decoding.
-        fetch = cache(lambda url: asyncio.ensure_future(clips(self._settings.access)(url)))
-        with ExitStack() as stack:
-            files = [stack.enter_context(spool()) for _ in body.items]
-            async with asyncio.TaskGroup() as group:
-                tasks = [
-                    group.create_task(self._speak(bytes(item), body, fetch, file))
-                    for item, file in zip(body.items, files, strict=True)
-                ]
-            await _send([task.result() for task in tasks], files, reply)
 
-    async def _speak(self, data: bytes, defaults: Fields, load: LoadClip, file: IO[bytes]) -> dict[str, Any]:
-        try:
-            item = parse(data, Item).over(defaults)
-            served_name(item.model, self._settings, OPENAI_MODELS)
-            form = item.form("wav")
-            with self._engine._call() as call:
-                await call.start(await to_request(item, item.input, self._sampling, load))
-                await Writer(form, self._engine._pipeline.sample_rate).save(call.sound(), file)
-        except OmniError as error:
-            return {"status": "error", "error": str(error), "media_type": None, "usage": None}
-        return {
-            "status": "success",
-            "error": None,
-            "media_type": form.media_type,
-            "usage": usage(call),
-            "finish_reason": finish_reason(call),
-        }
+async def _speak(
+    served: Served, data: bytes, defaults: Fields, load: LoadClip, file: IO[bytes]
+) -> dict[str, Any]:
+    try:
+        item = parse(data, Item).over(defaults)
+        served_name(item.model, served.settings, OPENAI_MODELS)
+        form = item.form("wav")
+        with served.engine._call() as call:
+            await call.start(await to_request(item, item.input, served.sampling, load))
+            await Writer(form, served.engine._pipeline.sample_rate).save(call.sound(), file)
+    except OmniError as error:
+        return {"status": "error", "error": str(error), "media_type": None, "usage": None}
+    return {
+        "status": "success",
+        "error": None,
+        "media_type": form.media_type,
+        "usage": usage(call),
+        "finish_reason": finish_reason(call),
+    }
 
 
 async def _send(results: list[dict[str, Any]], files: list[IO[bytes]], reply: Reply) -> None:

@@ -89,7 +89,11 @@ class Utterance:
                 self.characters -= len(sentence)
 
 
-class SpeechSession:
+async def speech_socket(served: Served, socket: Socket) -> None:
+    await _Session(served, socket).run()
+
+
+class _Session:
     """One task listens while another speaks, so that a cancel is heard at once."""
 
     _style: Style

@@ -13,6 +13,7 @@ from omni_entrypoints.server.body import read, require, served_name
 from omni_entrypoints.server.chat_body import Tools, check_tools
 from omni_entrypoints.server.events import send_json
 from omni_entrypoints.server.exchange import Reply
+from omni_entrypoints.server.served import Served
 from omni_entrypoints.server.settings import Settings
 from omni_entrypoints.server.text_body import require_thinker
 
@@ -37,7 +38,8 @@ class DetokenizeBody(msgspec.Struct, forbid_unknown_fields=True):
     model: str | None = None
 
 
-async def tokenize(engine: AsyncOmni, settings: Settings, data: bytes, reply: Reply) -> None:
+async def tokenize(served: Served, data: bytes, reply: Reply) -> None:
+    engine, settings = served.engine, served.settings
     body = await read(data, TokenizeBody)
     served_name(body.model, settings)
     chat_only = ("tools", "mm_processor_kwargs", "add_generation_prompt")
@@ -54,7 +56,8 @@ async def tokenize(engine: AsyncOmni, settings: Settings, data: bytes, reply: Re
     await send_json(reply, {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": names})
 
 
-async def detokenize(engine: AsyncOmni, settings: Settings, data: bytes, reply: Reply) -> None:
+async def detokenize(served: Served, data: bytes, reply: Reply) -> None:
+    engine, settings = served.engine, served.settings
     body = await read(data, DetokenizeBody)
     served_name(body.model, settings)
     tokenizer = await _tokenizer(engine)

@@ -2,9 +2,9 @@
 
 import asyncio
 import math
-from io import BytesIO
 
 import msgspec
+from starlette.types import Scope
 
 from omni_core import InvalidRequestError
 from omni_core.outputs import Text
@@ -12,12 +12,13 @@ from omni_core.request import Clip, Message, Part, Request, Transcription
 from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.call import Call
 from omni_entrypoints.media.loader import Item
-from omni_entrypoints.names import unknown
 from omni_entrypoints.prompts import stage_sampling
 from omni_entrypoints.server.body import require, served_name
 from omni_entrypoints.server.events import send_json
 from omni_entrypoints.server.exchange import Reply
-from omni_entrypoints.server.settings import Settings
+from omni_entrypoints.server.forms import read_form
+from omni_entrypoints.server.served import Served
+from omni_entrypoints.server.speech_reply import finish_reason
 from omni_entrypoints.server.text_body import require_thinker
 
 OPENAI_MODELS = ("whisper-1", "gpt-4o-transcribe", "gpt-4o-mini-transcribe")
@@ -35,9 +36,9 @@ class Form(msgspec.Struct):
     stream: bool = False
 
 
-async def transcriptions(engine: AsyncOmni, settings: Settings, data: bytes, reply: Reply) -> None:
-    content_type = dict(reply.scope["headers"]).get(b"content-type", b"")
-    file, form = await asyncio.to_thread(_parse, data, content_type)
+async def transcriptions(served: Served, data: bytes, reply: Reply) -> None:
+    engine, settings = served.engine, served.settings
+    file, form = await asyncio.to_thread(_parse, data, reply.scope)
     served_name(form.model, settings, OPENAI_MODELS)
     if not any(stage.output == "text" for stage in engine._pipeline.stages):
         require_thinker(engine)
@@ -57,7 +58,7 @@ async def transcriptions(engine: AsyncOmni, settings: Settings, data: bytes, rep
         await call.start(request)
         reply.stream = call.stream
         text = await transcribe(call)
-    headers = {"x-omni-finish-reason": call.finished[call.plan.legs[-1].stage].reason}
+    headers = {"x-omni-finish-reason": finish_reason(call)}
     if form.response_format == "text":
         await reply.whole("text/plain; charset=utf-8", f"{text}\n".encode(), headers)
     else:
@@ -87,37 +88,13 @@ async def transcribe(call: Call) -> str:
     return text
 
 
-def _parse(data: bytes, content_type: bytes) -> tuple[bytes, Form]:
-    # Imported late: the other routes run without it.
-    from python_multipart import parse_form
-    from python_multipart.multipart import Field, File
-
-    values: dict[str, bytes] = {}
-    valid = ("file", *Form.__struct_fields__)
-
-    def keep(raw_name: bytes | None, value: bytes) -> None:
-        name = (raw_name or b"").decode(errors="replace")
-        if name not in valid:
-            raise InvalidRequestError(unknown("field", name, valid), name[:80])
-        require([(name, name not in values, "is given twice")])
-        values[name] = value
-
-    def on_field(field: Field) -> None:
-        keep(field.field_name, field.value or b"")
-
-    def on_file(file: File) -> None:
-        file.file_object.seek(0)
-        keep(file.field_name, file.file_object.read())
-
-    if not content_type.lower().startswith(b"multipart/form-data"):
-        raise InvalidRequestError("The body must be multipart/form-data, with the audio as `file`.", "file")
+def _parse(data: bytes, scope: Scope) -> tuple[bytes, Form]:
+    values = read_form(data, scope, ("file", *Form.__struct_fields__))
+    require([("file", "file" in values, "is missing: send the audio in it, as multipart/form-data")])
+    file = values.pop("file")
     try:
-        parse_form({"Content-Type": content_type}, BytesIO(data), on_field, on_file)
-        require([("file", "file" in values, "is missing: send the audio in it")])
-        file = values.pop("file")
-        fields = {name: value.decode() for name, value in values.items() if value}
-        return file, msgspec.convert(fields, Form, strict=False)
-    except InvalidRequestError:
-        raise
+        return file, msgspec.convert(
+            {name: text.decode() for name, text in values.items()}, Form, strict=False
+        )
     except ValueError as error:
         raise InvalidRequestError(f"Bad form: {str(error).replace('`$.', '`'):.300}.") from None

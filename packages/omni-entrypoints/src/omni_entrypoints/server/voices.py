@@ -5,18 +5,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgspec
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route
-from starlette.types import Message, Scope
 
-from omni_core import InvalidRequestError, OmniError
-from omni_entrypoints.names import unknown
+from omni_core import InvalidRequestError
 from omni_entrypoints.server.body import require
-from omni_entrypoints.server.errors import HttpError, error_response
+from omni_entrypoints.server.errors import HttpError
 from omni_entrypoints.server.events import send_json
 from omni_entrypoints.server.exchange import Reply
+from omni_entrypoints.server.forms import read_form
 from omni_entrypoints.server.served import Served
 from omni_entrypoints.voices.record import FIELDS, Record
 
@@ -31,17 +29,13 @@ def routes(served: Served) -> list[BaseRoute]:
         return JSONResponse({"models": _objects(settings.names)})
 
     async def list_voices(request: Request) -> Response:
-        try:
-            names, records, faults = await voices.listing()
-        except OmniError as error:
-            return error_response(error)
+        names, records, faults = await voices.listing()
         as_objects = request.scope["openai"] or settings.voices_format == "objects"
         body = {"voices": _objects(names) if as_objects else names, "uploaded_voices": [*map(_card, records)]}
         return JSONResponse(body | ({"unreadable_voices": faults} if faults else {}))
 
-    async def upload(data: bytes, reply: Reply) -> None:
-        # On a loop of its own: parsing a large form would hold up every stream.
-        form = await asyncio.to_thread(lambda: asyncio.run(_parse(data, reply.scope)))
+    async def upload(served: Served, data: bytes, reply: Reply) -> None:
+        form = await asyncio.to_thread(read_form, data, reply.scope, FORM)
         sources = [source for source, field in FIELDS.items() if field in form]
         require([("audio_sample", len(sources) == 1, "or speaker_embedding must be given, and not both")])
         try:
@@ -53,11 +47,8 @@ def routes(served: Served) -> list[BaseRoute]:
 
     async def delete(request: Request) -> Response:
         name = request.path_params["name"]
-        try:
-            if not await voices.delete(name):
-                raise HttpError(404, f"This model has no saved voice {name!r:.80}.", "name")
-        except OmniError as error:
-            return error_response(error)
+        if not await voices.delete(name):
+            raise HttpError(404, f"This model has no saved voice {name!r:.80}.", "name")
         return JSONResponse({"success": True, "message": f"Voice '{name}' is deleted."})
 
     return [
@@ -76,27 +67,3 @@ def _card(record: Record) -> dict[str, Any]:
     card = msgspec.structs.asdict(record)
     del card["version"], card["sha256"]
     return {field: value for field, value in card.items() if value is not None or field not in TEXTS}
-
-
-async def _parse(data: bytes, scope: Scope) -> dict[str, bytes]:
-    """A text field that is empty counts as left out."""
-
-    async def receive() -> Message:
-        return {"type": "http.request", "body": data}
-
-    values: dict[str, bytes] = {}
-    try:
-        async with Request(scope, receive).form(max_files=len(FORM) + 1, max_fields=len(FORM) + 1) as form:
-            if not form:
-                raise InvalidRequestError(f"The body must be multipart/form-data, with {', '.join(FORM)}.")
-            for field, value in form.multi_items():
-                if field not in FORM:
-                    raise InvalidRequestError(unknown("field", field, FORM), field[:80])
-                require([(field, field not in values, "is given twice")])
-                if value != "":
-                    values[field] = value.encode() if isinstance(value, str) else await value.read()
-    except InvalidRequestError:
-        raise
-    except (HTTPException, ValueError) as error:
-        raise InvalidRequestError(f"Bad form: {getattr(error, 'detail', error)!s:.300}") from None
-    return values

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import msgspec
-from starlette.routing import BaseRoute
 
 from omni_core import InvalidRequestError, OmniError
 from omni_entrypoints.server.body import read
@@ -32,11 +31,7 @@ class Head(msgspec.Struct):
     final: Any = None
 
 
-def routes(served: Served) -> list[BaseRoute]:
-    return [served.socket("/v1/realtime", partial(_serve, served))]
-
-
-async def _serve(served: Served, socket: Socket) -> None:
+async def converse(served: Served, socket: Socket) -> None:
     async with asyncio.TaskGroup() as tasks:
         await _Session(Line(served, socket, tasks), socket).run()
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from omni_core import InvalidRequestError
 from omni_core.outputs import Audio
-from omni_core.request import Clip, Message, Plan, Request, ToolCall
+from omni_core.request import Clip, Message, Plan, Request
 from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.audio.tempo import Tempo
 from omni_entrypoints.prompts import stage_sampling
@@ -139,7 +139,7 @@ class Reply:
         with engine._call() as call:
             await call.start(request)
             self.audio_tokens = call.plan.audio_tokens
-            answer = Answer(call, require_thinker(engine), style.max_calls if style.tools else 0, None)
+            answer = Answer(call, require_thinker(engine), style.max_calls if style.tools else 0)
             self._answer = answer
             async for piece in answer:
                 if not self.message and (isinstance(piece, Audio) or piece.content):
@@ -155,9 +155,8 @@ class Reply:
                 if self.message and piece.content:
                     self.message.parts = [self.message.text + piece.content]
                     yield piece.content
-                for made in piece.calls:
-                    called = ToolCall(**made["function"])
-                    yield self._begin(Item("assistant", [], call=called, call_id=made["id"]))
+                for id, called in piece.calls.items():
+                    yield self._begin(Item("assistant", [], call=called, call_id=id))
             if answer.reason == "abort":
                 call.require_complete()
         if tempo and self.message and self.message.seconds:

@@ -1,0 +1,54 @@
+"""The routes that tell what is served, and whether it is well."""
+
+import time
+from importlib import metadata
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import BaseRoute, Route
+
+from omni_entrypoints.server.api_key import is_allowed
+from omni_entrypoints.server.drain import Drain
+from omni_entrypoints.server.served import Served
+
+
+def routes(served: Served, drain: Drain) -> list[BaseRoute]:
+    engine, settings = served.engine, served.settings
+    created, release = int(time.time()), metadata.version("omni-entrypoints")
+
+    async def models(request: Request) -> Response:
+        card = {
+            "object": "model",
+            "created": created,
+            "owned_by": "omni",
+            "root": settings.model,
+            "max_model_len": engine._orchestrator.max_model_len[engine._pipeline.numbered[0].name],
+        }
+        return JSONResponse({"object": "list", "data": [{"id": name, **card} for name in settings.names]})
+
+    async def health(request: Request) -> Response:
+        report = engine._orchestrator.health()
+        stages = msgspec.to_builtins(report.stages)
+        if not is_allowed(request.scope, settings.api_keys):
+            for stage in stages:
+                del stage["cause"]  # It may hold paths, or a piece of someone's request.
+        if report.serving and not drain.begun:
+            return JSONResponse({"status": "healthy", "stages": stages})
+        return JSONResponse({"status": "unhealthy", "stages": stages, "draining": drain.begun}, 503)
+
+    async def live(request: Request) -> Response:
+        return (
+            JSONResponse({"status": "alive"}) if engine.is_running else JSONResponse({"status": "dead"}, 503)
+        )
+
+    async def version(request: Request) -> Response:
+        return JSONResponse({"version": release})
+
+    return [
+        Route("/v1/models", models),
+        Route("/health", health),
+        Route("/ping", health, methods=["GET", "POST"]),
+        Route("/health/live", live),
+        Route("/version", version),
+    ]
