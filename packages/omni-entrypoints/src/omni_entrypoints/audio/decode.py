@@ -34,7 +34,7 @@ def decode(file: BinaryIO, max_seconds: float) -> Clip:
     deadline = time.monotonic() + DECODE_SECONDS
     pieces, count, rate = [], 0, 0
     try:
-        with _open(file) as container:
+        with open_container(file) as container:
             if not container.streams.audio:
                 raise ValueError("it has no audio track")
             stream = container.streams.audio[0]
@@ -64,16 +64,14 @@ def decode(file: BinaryIO, max_seconds: float) -> Clip:
 
 def media_type(file: BinaryIO) -> str:
     """Of a file that `decode` has read."""
-    with _open(file) as container:
+    with open_container(file) as container:
         name = container.format.name.partition(",")[0]
     return f"audio/{MEDIA_TYPES.get(name, name)}"
 
 
 def from_array(array: Any, rate: Any, max_seconds: float) -> Clip:
     """`array` is `[samples]`, `[samples, channels]` or `[channels, samples]`: floats, or integer PCM."""
-    if hasattr(array, "detach"):  # A tensor, perhaps of a dtype that NumPy lacks.
-        array = (array.float() if array.is_floating_point() else array).detach().cpu()
-    samples, rate = np.asarray(array), rate.item() if hasattr(rate, "item") else rate
+    samples, rate = as_array(array), rate.item() if hasattr(rate, "item") else rate
     pcm = samples.dtype in (np.int16, np.int32)
     if samples.ndim not in (1, 2) or not (pcm or samples.dtype.kind == "f"):
         raise ValueError(
@@ -90,7 +88,13 @@ def from_array(array: Any, rate: Any, max_seconds: float) -> Clip:
     return _clip(samples.astype(np.float32).mean(axis=1) / full_scale, int(rate))
 
 
-def _open(file: BinaryIO) -> "InputContainer":
+def as_array(array: Any) -> np.ndarray:
+    if hasattr(array, "detach"):  # A tensor, perhaps of a dtype that NumPy lacks.
+        array = (array.float() if array.is_floating_point() else array).detach().cpu()
+    return np.asarray(array)
+
+
+def open_container(file: BinaryIO) -> "InputContainer":
     import av
 
     return av.open(file, "r", options=BOUNDED, container_options=SEALED, metadata_errors="ignore")

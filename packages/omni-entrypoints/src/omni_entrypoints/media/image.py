@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from omni_core.request import Picture
+from omni_entrypoints.audio.decode import as_array
 
 MAX_PIXELS = 64_000_000
 # Not all that Pillow reads: it hands some formats to other programs.
@@ -41,9 +42,7 @@ def from_object(image: Any) -> Picture:
 
 def pixels(array: Any) -> np.ndarray:
     """uint8 from values of 0 to 255: `[height, width]`, or with 3 or 4 channels last or first."""
-    if hasattr(array, "detach"):  # A tensor, perhaps of a dtype that NumPy lacks.
-        array = (array.float() if array.is_floating_point() else array).detach().cpu()
-    values = np.asarray(array)
+    values = as_array(array)
     if values.ndim == 3 and values.shape[2] not in (3, 4):
         values = values.transpose(1, 2, 0)
     if values.dtype.kind not in "uif" or values.ndim < 2 or values.shape[2:] not in ((), (3,), (4,)):

@@ -1,13 +1,16 @@
 """Decodes a request's media off the event loop, within limits, and keeps the results by content."""
 
 import hashlib
-import threading
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, BinaryIO, Literal, NamedTuple
 
+import msgspec
+import numpy as np
+
 from omni_core import Deployment, InvalidRequestError
+from omni_core.cache import ByteCache
 from omni_core.request import Clip, Picture, Request, Video
 from omni_entrypoints.audio import decode as audio
 from omni_entrypoints.media import image, video
@@ -19,8 +22,6 @@ Media = Clip | Picture | Video
 MAX_ITEMS = 64
 """Of one kind, unless `limit_mm_per_prompt` says otherwise. A model may set a lower limit."""
 MAX_DECODED_BYTES = 1 << 30
-ENTRY_BYTES = 1024
-"""What an entry costs beside its arrays, so that tiny ones are bounded too."""
 
 _FROM_FILE: dict[Kind, Callable[..., Media]] = {
     "audio": partial(audio.decode, max_seconds=QUESTION_SECONDS),
@@ -41,14 +42,19 @@ class Item(NamedTuple):
     """Where the caller put it."""
 
 
+class _Entry(msgspec.Struct):
+    """The cache counts only an entry's own arrays, so it names those inside `media` again."""
+
+    media: Media
+    content: np.ndarray
+    sound: np.ndarray | None = None
+
+
 class Loader:
     def __init__(self, deployment: Deployment) -> None:
         self._limits = deployment.limit_mm_per_prompt
         self._fps = deployment.mm_processor_kwargs.get("fps")
-        self._capacity = deployment.mm_processor_cache_gb * 2**30
-        self._kept: OrderedDict[tuple[Kind, str, bytes], Media] = OrderedDict()
-        self._size = 0
-        self._lock = threading.Lock()
+        self._kept = ByteCache(int(deployment.mm_processor_cache_gb * 2**30))
 
     async def fill(self, request: Request, items: Sequence[Item], access: Access | None = None) -> None:
         """Add the items to the request's media, in order."""
@@ -72,7 +78,8 @@ class Loader:
             media = await load(
                 source, field, access, partial(self._decode, kind, options), _FROM_OBJECT[kind]
             )
-            if (total := total + _bytes(media)) > MAX_DECODED_BYTES:
+            total += sum(array.nbytes for array in _arrays(media))
+            if total > MAX_DECODED_BYTES:
                 raise InvalidRequestError(
                     f"With {field}, the decoded media take over {MAX_DECODED_BYTES >> 20} MiB. "
                     "Send fewer, shorter or smaller ones.",
@@ -81,29 +88,19 @@ class Loader:
             lists[kind].append(media)
 
     def clear(self) -> None:
-        with self._lock:
-            self._kept.clear()
-            self._size = 0
+        self._kept.clear()
 
     def _decode(self, kind: Kind, options: dict[str, Any], file: BinaryIO) -> Media:
         digest = hashlib.file_digest(file, "sha256").digest()  # type: ignore[call-overload]
         key = kind, repr(options), digest
-        with self._lock:
-            if key in self._kept:
-                self._kept.move_to_end(key)
-                return self._kept[key]
-        file.seek(0)
-        media = _FROM_FILE[kind](file, **options)
-        with self._lock:
-            if key not in self._kept and _bytes(media) <= self._capacity:
-                self._kept[key] = media
-                self._size += _bytes(media)
-                while self._size > self._capacity:
-                    self._size -= _bytes(self._kept.popitem(last=False)[1])
-        return media
+        if (entry := self._kept.get(key)) is None:
+            file.seek(0)
+            media = _FROM_FILE[kind](file, **options)
+            self._kept.put(key, entry := _Entry(media, *_arrays(media)))
+        return entry.media
 
 
-def _bytes(media: Media) -> int:
+def _arrays(media: Media) -> list[np.ndarray]:
     if isinstance(media, Video):
-        return ENTRY_BYTES + media.frames.nbytes + (media.sound.samples.nbytes if media.sound else 0)
-    return ENTRY_BYTES + (media.samples if isinstance(media, Clip) else media.pixels).nbytes
+        return [media.frames, media.sound.samples] if media.sound else [media.frames]
+    return [media.samples if isinstance(media, Clip) else media.pixels]

@@ -9,7 +9,7 @@ import numpy as np
 
 from omni_core.request import Video
 from omni_entrypoints.audio import decode as audio
-from omni_entrypoints.audio.decode import BOUNDED, SEALED, SLACK
+from omni_entrypoints.audio.decode import BOUNDED, SLACK
 from omni_entrypoints.media import image
 
 if TYPE_CHECKING:
@@ -32,9 +32,7 @@ def decode(file: BinaryIO, fps: Any = FPS) -> Video:
 
     _check_rate(fps)
     try:
-        with av.open(
-            file, "r", options=BOUNDED, container_options=SEALED, metadata_errors="ignore"
-        ) as container:
+        with audio.open_container(file) as container:
             if not container.streams.video:
                 raise ValueError("it has no video track")
             if (container.duration or 0) > (MAX_SECONDS + SLACK) * av.time_base:
