@@ -116,10 +116,11 @@ def test_inline_stages_are_what_runs_here_with_a_template_of_the_users(qwen):
         assert len(output.outputs[0].token_ids) == 10
         [output] = omni.generate({"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1})
         assert omni.get_tokenizer().decode(output.prompt_token_ids) == "Say: Hi!"
-        cut = {"truncation": True, "max_length": 2}
-        outputs = omni._engine.generate("One two three", {"max_tokens": 1}, tokenization_kwargs=cut)
-        ids = asyncio.run(read(outputs))[-1].prompt_token_ids
-        assert ids == omni.get_tokenizer().encode("One two three")[:2]
+        for more, kept in [({"truncation": True}, 2), ({}, 2), ({"truncation": False}, None)]:
+            cut = {"max_length": 2, **more}
+            outputs = omni._engine.generate("One two three", {"max_tokens": 1}, tokenization_kwargs=cut)
+            ids = asyncio.run(read(outputs))[-1].prompt_token_ids
+            assert ids == omni.get_tokenizer().encode("One two three")[:kept]
         with pytest.raises(InvalidRequestError, match="padding"):
             omni._engine.generate("Hi", tokenization_kwargs={"padding": True})
 

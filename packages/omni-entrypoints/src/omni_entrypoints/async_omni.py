@@ -5,20 +5,17 @@ import os
 import sys
 import time
 import uuid
-from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from importlib import import_module
 from typing import Any, Self
 
 from omni_core import (
     ConfigError,
     Deployment,
-    EngineDeadError,
     InvalidRequestError,
-    SamplingParams,
-    StageOptions,
 )
 from omni_core.orchestrator import Orchestrator
 from omni_core.request import Message, Request
@@ -39,21 +36,12 @@ from omni_models.text.tools import tool_format
 __all__ = ["AsyncOmni"]
 
 
-@dataclass(frozen=True)
-class StageConfig:
-    stage_id: int
-    model_stage: str
-    final_output: bool
-    final_output_type: str | None
-    engine_args: StageOptions
-    """The values in force."""
-
-
 class AsyncOmni(Lifecycle):
     """A running model. The constructor blocks until every stage is ready."""
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **keywords: Any) -> None:
-        self._start(model, *translate(keywords))
+        # Outputs hold tensors, and the first of them should not wait seconds for the import.
+        self._start(model, *translate(keywords), meanwhile=partial(import_module, "torch"))
 
     @classmethod
     def _translated(cls, model: str, deployment: Deployment, options: FrontOptions) -> Self:
@@ -62,7 +50,13 @@ class AsyncOmni(Lifecycle):
         engine._start(model, deployment, options)
         return engine
 
-    def _start(self, model: str | os.PathLike[str], deployment: Deployment, options: FrontOptions) -> None:
+    def _start(
+        self,
+        model: str | os.PathLike[str],
+        deployment: Deployment,
+        options: FrontOptions,
+        meanwhile: Callable[[], object] = lambda: None,
+    ) -> None:
         self._options = options
         self._media = Loader(deployment)
         self._spell: logprobs.Spell | None = None
@@ -71,17 +65,24 @@ class AsyncOmni(Lifecycle):
         self._intake = Intake(deployment.max_num_requests)
         if self._options.log_stats:
             stats.enable()
-        with progress.downloads(), progress.activity() as show:
-            name = os.fspath(model)
-            self._orchestrator = Orchestrator(name, deployment, show, partial(fit, name, options))
-        try:
-            self._open(deployment, options)
-        except BaseException:
-            self._orchestrator.close()
-            raise
+        name = os.fspath(model)
+        with ThreadPoolExecutor(1) as helper:
+            begin = cache(partial(helper.submit, meanwhile))
+
+            def report(line: str) -> None:
+                begin()  # By now this thread has made its own imports, and only waits for the workers.
+                show(line)
+
+            with progress.downloads(), progress.activity() as show:
+                self._orchestrator = Orchestrator(name, deployment, report, partial(fit, name, options))
+            try:
+                begin().result()
+                self._open(deployment, options)
+            except BaseException:
+                self._orchestrator.close()
+                raise
 
     def _open(self, deployment: Deployment, options: FrontOptions) -> None:
-        self._pipeline = self._orchestrator.pipeline
         made = [spec.output for spec in self._pipeline.numbered if spec.output]
         given = deployment.output_modalities
         self._default_modalities = wanted = None if given is None else list(given)
@@ -131,11 +132,7 @@ class AsyncOmni(Lifecycle):
             raise InvalidRequestError("Give one request_id, as a string.", "request_id")
         if sampling_params is not None and sampling_params_list is not None:
             raise InvalidRequestError("Give sampling_params or sampling_params_list, not both.")
-        refused = {
-            "lora_request": lora_request,
-            "data_parallel_rank": data_parallel_rank,
-        }
-        for name, value in refused.items():
+        for name, value in (("lora_request", lora_request), ("data_parallel_rank", data_parallel_rank)):
             if value is not None:
                 raise InvalidRequestError(f"{name} is not supported: leave it out.", name)
         if not -(2**31) <= typed(priority or 0, int, "priority") < 2**31:
@@ -144,14 +141,7 @@ class AsyncOmni(Lifecycle):
         sampling = stage_sampling(given, self.default_sampling_params_list)
         tokenization = typed(tokenization_kwargs or None, Tokenization, "tokenization_kwargs")
         return self._generate(
-            prompt,
-            sampling,
-            request_id,
-            output_modalities,
-            int(priority or 0),
-            prompt_text,
-            False,
-            tokenization,
+            prompt, sampling, request_id, output_modalities, int(priority or 0), prompt_text, tokenization
         )
 
     async def abort(self, request_id: str | Iterable[str], timeout: float | None = None) -> None:
@@ -159,50 +149,14 @@ class AsyncOmni(Lifecycle):
         self._abort(request_id)
 
     def shutdown(self, timeout: float | None = None) -> None:
-        """End the workers, by force after `timeout` seconds. Requests in flight fail."""
         self._orchestrator.close(5.0 if timeout is None else timeout)
         self._observer.close()
-
-    def close(self) -> None:
-        self.shutdown()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         await asyncio.to_thread(self.close)
-
-    @property
-    def num_stages(self) -> int:
-        return len(self._pipeline.numbered)
-
-    @property
-    def stage_configs(self) -> list[StageConfig]:
-        options = self._orchestrator.options
-        return [
-            StageConfig(number, spec.name, spec.output is not None, spec.output, options[spec.name])
-            for number, spec in enumerate(self._pipeline.numbered)
-        ]
-
-    @property
-    def default_sampling_params_list(self) -> list[SamplingParams]:
-        """Copies, to change and pass to `generate`."""
-        return [spec.sampling.clone() for spec in self._pipeline.numbered]
-
-    @property
-    def is_running(self) -> bool:
-        return self._orchestrator.is_running
-
-    @property
-    def errored(self) -> bool:
-        """Whether a stage has died and could not be restarted."""
-        return self._orchestrator.error is not None
 
     async def check_health(self) -> None:
         """Raises `EngineDeadError` if the engine is closed or has died."""
@@ -263,7 +217,3 @@ class AsyncOmni(Lifecycle):
                 call.abort()
 
     _generate = generation.generate
-
-    def _require_running(self) -> None:
-        if not self.is_running:
-            raise EngineDeadError(str(self._orchestrator.error or "The engine was closed."))

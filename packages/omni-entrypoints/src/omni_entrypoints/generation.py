@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from functools import partial
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from omni_core import SamplingParams
@@ -26,9 +25,10 @@ async def generate(
     modalities: Sequence[str] | None = None,
     priority: int = 0,
     prompt_text: str | None = None,
-    whole: bool = False,
     tokenization: Tokenization | None = None,
+    whole: bool = False,
 ) -> AsyncGenerator[OmniRequestOutput, None]:
+    """With `whole`, each stage gives one output, at its end."""
     with engine._call(request_id) as call:
         wanted = engine._default_modalities if modalities is None else modalities
         given, request = outline(prompt, sampling, wanted)
@@ -89,7 +89,6 @@ async def _begin(
     priority: int,
     tokenization: Tokenization | None,
 ) -> None:
-    await asyncio.to_thread(import_module, "torch")  # The first import would hold up the loop.
     if not call.aborted:
         engine._require_running()
         await fill(request, given, engine._media)

@@ -1,34 +1,30 @@
 """Sleep, pause and weight updates, with the arguments of both of vLLM-Omni's eras."""
 
 import asyncio
-import functools
 import os
 import uuid
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from omni_core import InvalidRequestError, WeightBucket
 from omni_core.messages import Outcome
-from omni_core.orchestrator import Orchestrator
 from omni_core.orchestrator.lifecycle import Mode, Stages, WakeTag
 from omni_core.orchestrator.updates import Source
 from omni_entrypoints.call import Call
 from omni_entrypoints.prompts import typed
+from omni_entrypoints.running import Running
 
 if TYPE_CHECKING:
     import torch
 
-    from omni_entrypoints.async_omni import AsyncOmni
-
 __all__ = ["OmniACK"]
 
-P = ParamSpec("P")
 T = TypeVar("T")
 StageIds = Sequence[int] | None
 NamedTensors = Mapping[str, "torch.Tensor"] | Iterable[tuple[str, "torch.Tensor"]]
+Weights = str | os.PathLike[str] | WeightBucket | NamedTensors
 RPC_METHODS = {"sleep": "sleep", "wake_up": "wake_up", "reload_weights": "_reload_weights"}
 
 
@@ -46,17 +42,12 @@ class OmniACK:
     error_msg: str | None = None
 
 
-class Lifecycle:
-    """`AsyncOmni`'s. Cancelling a call does not stop it once it has begun."""
+class Lifecycle(Running):
+    """A part of `AsyncOmni`. Cancelling a call does not stop it once it has begun."""
 
-    _orchestrator: Orchestrator
     _calls: dict[str, Call]
     _commands: ThreadPoolExecutor
     """One thread, since calls take turns. On the loop's own, those that wait would hold up requests."""
-
-    @property
-    def weight_version(self) -> int | str:
-        return self._orchestrator.lifecycle.version
 
     async def sleep(
         self, *first: Any, level: int | None = None, stage_ids: StageIds = None, mode: str | None = None
@@ -116,13 +107,11 @@ class Lifecycle:
             )
         await self._in_turn(self._orchestrator.lifecycle.start_update)
 
-    async def update_weights(
-        self, source: str | os.PathLike[str] | WeightBucket | NamedTensors, stage_ids: StageIds = None
-    ) -> list[OmniACK]:
+    async def update_weights(self, source: Weights, stage_ids: StageIds = None) -> list[OmniACK]:
         """Take a checkpoint's folder, named tensors, or a bucket of them from another process."""
         stages = self._stages(stage_ids)
         return self._acks(
-            await self._in_turn(self._orchestrator.lifecycle.update, _source(source), stages), stages
+            await self._in_turn(self._orchestrator.lifecycle.update, as_source(source), stages), stages
         )
 
     async def finish_weight_update(self, weight_version: int | str | None = None) -> list[OmniACK]:
@@ -198,46 +187,6 @@ class Lifecycle:
         return acks
 
 
-def _blocking(
-    call: Callable[Concatenate[Lifecycle, P], Coroutine[Any, Any, T]],
-) -> Callable[Concatenate["BlockingLifecycle", P], T]:
-    @functools.wraps(call)
-    def run(self: Any, /, *arguments: P.args, **keywords: P.kwargs) -> T:
-        return self._run(call(self._engine, *arguments, **keywords))
-
-    return run
-
-
-class BlockingLifecycle(ABC):
-    """`Omni`'s."""
-
-    _engine: "AsyncOmni"
-
-    sleep = _blocking(Lifecycle.sleep)
-    wake_up = _blocking(Lifecycle.wake_up)
-    is_sleeping = _blocking(Lifecycle.is_sleeping)
-    pause_generation = _blocking(Lifecycle.pause_generation)
-    resume_generation = _blocking(Lifecycle.resume_generation)
-    is_paused = _blocking(Lifecycle.is_paused)
-    start_weight_update = _blocking(Lifecycle.start_weight_update)
-    finish_weight_update = _blocking(Lifecycle.finish_weight_update)
-    collective_rpc = _blocking(Lifecycle.collective_rpc)
-
-    @property
-    def weight_version(self) -> int | str:
-        return self._engine.weight_version
-
-    def update_weights(
-        self, source: str | os.PathLike[str] | WeightBucket | NamedTensors, stage_ids: StageIds = None
-    ) -> list[OmniACK]:
-        """Take a checkpoint's folder, named tensors, or a bucket of them from another process."""
-        return self._run(self._engine.update_weights(_source(source), stage_ids))
-
-    @abstractmethod
-    def _run(self, work: Coroutine[Any, Any, T]) -> T:
-        """Wait for it on the engine's loop."""
-
-
 def _bind(values: Sequence[Any], order: list[str], **named: Any) -> dict[str, Any]:
     """Put positional arguments under their names."""
     if len(values) > len(order) or any(named[name] is not None for name in order[: len(values)]):
@@ -245,7 +194,7 @@ def _bind(values: Sequence[Any], order: list[str], **named: Any) -> dict[str, An
     return named | dict(zip(order, values, strict=False))
 
 
-def _source(source: object) -> Source:
+def as_source(source: object) -> Source:
     if isinstance(source, WeightBucket):
         return source
     if isinstance(source, str | os.PathLike):

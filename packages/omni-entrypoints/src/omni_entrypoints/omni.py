@@ -1,38 +1,52 @@
 """`Omni`: the blocking front."""
 
 import asyncio
+import functools
 import logging
 import os
 import threading
 import time
 import uuid
 import weakref
-from collections.abc import Coroutine, Generator, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping
 from concurrent.futures import CancelledError, Future
 from contextlib import closing
-from typing import Any, Literal, Self, TypeVar, overload
+from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, overload
 
 from omni_core import EngineDeadError, OmniError, SamplingParams
 from omni_entrypoints import progress, stats
-from omni_entrypoints.async_omni import AsyncOmni, StageConfig
-from omni_entrypoints.lifecycle import BlockingLifecycle
+from omni_entrypoints.async_omni import AsyncOmni
+from omni_entrypoints.lifecycle import OmniACK, StageIds, Weights, as_source
 from omni_entrypoints.options import DEFAULT_MODEL
 from omni_entrypoints.outputs import CompletionOutput, OmniRequestOutput
 from omni_entrypoints.prompts import Prompt, Sampling, stage_sampling
+from omni_entrypoints.running import Running
 
 __all__ = ["Omni"]
 
+P = ParamSpec("P")
 T = TypeVar("T")
 Outputs = Generator[OmniRequestOutput, None, None]
 log = logging.getLogger("omni")
 
 
-class Omni(BlockingLifecycle):
+def _blocking(
+    call: Callable[Concatenate[AsyncOmni, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate["Omni", P], T]:
+    @functools.wraps(call)
+    def run(self: "Omni", /, *arguments: P.args, **keywords: P.kwargs) -> T:
+        return _result(self._submit(call(self._engine, *arguments, **keywords)))
+
+    return run
+
+
+class Omni(Running):
     """A running model. It takes the arguments of `AsyncOmni`, which it drives on a thread of its
     own: so it works inside a running loop, and reads outputs while the caller does not."""
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **keywords: Any) -> None:
         self._engine = AsyncOmni(model, **keywords)
+        self._orchestrator = self._engine._orchestrator
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=_run_loop, args=[self._loop], name="omni-front", daemon=True).start()
         self._stop_loop = weakref.finalize(self, self._loop.call_soon_threadsafe, self._loop.stop)
@@ -67,7 +81,7 @@ class Omni(BlockingLifecycle):
     ) -> list[OmniRequestOutput] | Outputs:
         """Run the prompts as one batch, and give whole outputs ordered by prompt, then stage.
         A request that fails gives one output with `error` set."""
-        self._engine._orchestrator.require_awake()
+        self._orchestrator.require_awake()
         sampling = stage_sampling(sampling_params_list, self.default_sampling_params_list)
         batch = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
         outputs = self._run_batch(batch, sampling, use_tqdm)
@@ -83,57 +97,30 @@ class Omni(BlockingLifecycle):
         self._engine.shutdown(timeout)
         self._stop_loop()
 
-    def close(self) -> None:
-        self.shutdown()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    @property
-    def num_stages(self) -> int:
-        return self._engine.num_stages
-
-    @property
-    def stage_configs(self) -> list[StageConfig]:
-        return self._engine.stage_configs
-
-    @property
-    def default_sampling_params_list(self) -> list[SamplingParams]:
-        return self._engine.default_sampling_params_list
-
-    @property
-    def is_running(self) -> bool:
-        return self._engine.is_running
-
-    @property
-    def errored(self) -> bool:
-        return self._engine.errored
-
     def check_health(self) -> None:
-        self._engine._require_running()
+        self._require_running()
 
-    def get_tokenizer(self) -> Any:
-        return self._run(self._engine.get_tokenizer())
+    def update_weights(self, source: Weights, stage_ids: StageIds = None) -> list[OmniACK]:
+        """Take a checkpoint's folder, named tensors, or a bucket of them from another process."""
+        # Read here: a trainer's generator of tensors must run on the trainer's own thread.
+        return _result(self._submit(self._engine.update_weights(as_source(source), stage_ids)))
 
-    def reset_prefix_cache(self) -> bool:
-        return self._run(self._engine.reset_prefix_cache())
+    get_tokenizer = _blocking(AsyncOmni.get_tokenizer)
+    reset_prefix_cache = _blocking(AsyncOmni.reset_prefix_cache)
+    reset_mm_cache = _blocking(AsyncOmni.reset_mm_cache)
+    start_profile = _blocking(AsyncOmni.start_profile)
+    stop_profile = _blocking(AsyncOmni.stop_profile)
+    sleep = _blocking(AsyncOmni.sleep)
+    wake_up = _blocking(AsyncOmni.wake_up)
+    is_sleeping = _blocking(AsyncOmni.is_sleeping)
+    pause_generation = _blocking(AsyncOmni.pause_generation)
+    resume_generation = _blocking(AsyncOmni.resume_generation)
+    is_paused = _blocking(AsyncOmni.is_paused)
+    start_weight_update = _blocking(AsyncOmni.start_weight_update)
+    finish_weight_update = _blocking(AsyncOmni.finish_weight_update)
+    collective_rpc = _blocking(AsyncOmni.collective_rpc)
 
-    def reset_mm_cache(self) -> None:
-        self._run(self._engine.reset_mm_cache())
-
-    def start_profile(self, profile_prefix: str | None = None, stages: list[int] | None = None) -> None:
-        self._run(self._engine.start_profile(profile_prefix, stages))
-
-    def stop_profile(self, stages: list[int] | None = None) -> list[str]:
-        return self._run(self._engine.stop_profile(stages))
-
-    def _run(self, work: Coroutine[Any, Any, T]) -> T:
-        return _result(self._start(work))
-
-    def _start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+    def _submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         if not self._stop_loop.alive:
             work.close()
             raise EngineDeadError("The engine was closed.")
@@ -146,7 +133,7 @@ class Omni(BlockingLifecycle):
         try:
             with progress.batch(len(prompts), use_tqdm) as advance:
                 for index, prompt in enumerate(prompts):
-                    pending[index] = self._start(self._collect(prompt, sampling, f"{index}_{batch}"))
+                    pending[index] = self._submit(self._collect(prompt, sampling, f"{index}_{batch}"))
                     pending[index].add_done_callback(lambda _: advance())
                 for index in range(len(prompts)):
                     try:

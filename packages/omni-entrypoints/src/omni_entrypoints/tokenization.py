@@ -13,7 +13,8 @@ MAX_CHARACTERS = 1 << 20
 
 class Tokenization(msgspec.Struct, forbid_unknown_fields=True):
     add_special_tokens: bool = True
-    truncation: bool = False
+    truncation: bool | None = None
+    """As in Transformers, `max_length` cuts unless this is false."""
     max_length: Count | None = None
 
     def apply(self, request: Request, tokenizer: Any) -> None:
@@ -23,4 +24,7 @@ class Tokenization(msgspec.Struct, forbid_unknown_fields=True):
                 "tokenization_kwargs",
             )
         ids = tokenizer.encode(request.prompt, add_special_tokens=self.add_special_tokens, verbose=False)
-        request.prompt, request.prompt_token_ids = None, ids[: self.max_length] if self.truncation else ids
+        request.prompt, request.prompt_token_ids = (
+            None,
+            ids if self.truncation is False else ids[: self.max_length],
+        )
