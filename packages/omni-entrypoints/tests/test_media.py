@@ -160,7 +160,7 @@ def test_too_many_items_are_refused_before_any_is_read():
 
 
 def test_a_requests_decoded_bytes_are_bounded(monkeypatch):
-    monkeypatch.setattr(loader, "MAX_DECODED_BYTES", 2 * noise().nbytes)
+    monkeypatch.setattr(loader, "MAX_DECODED_BYTES", 2 * PIXELS.nbytes)
     with pytest.raises(InvalidRequestError, match=r"With multi_modal_data.image\[2\]"):
         load("image", [PNG] * 3)
 
