@@ -297,7 +297,7 @@ def test_what_cannot_run_is_refused_before_any_worker_starts(tts, omni, tmp_path
         (tts, {"deploy_config": tmp_path / "pipe"}, "no plain file"),
         (tts, {"stage_overrides": {1: {"devices": "99"}}}, "no device cuda:99 for stage 'code2wav'"),
         (tts, {"task_type": "Base"}, "this is a CustomVoice checkpoint"),
-        (omni, {"task_type": "Base"}, "for Qwen3-TTS"),
+        (omni, {"task_type": "Base"}, "has no task_type"),
         (omni, {"stages": yaml.safe_load(OLD)["stage_args"][:2]}, "whole pipeline"),
         (omni, {"deploy_config": write(tmp_path, OLD), "devices": 0}, "ask for 1.4.*'talker' 0.5.*Lower"),
     ]:

@@ -62,6 +62,10 @@ class StageSpec:
     """Whether `StageOptions.model` is honoured."""
     has_engines: bool = False
     """Whether `StageOptions.engine`, and the settings that select vLLM, are honoured."""
+    has_predictor: bool = False
+    """Whether a code predictor fills its frames, with sampling settings of its own."""
+    bans_silence: bool = False
+    """Whether `StageOptions.silence_ban_frames` is honoured."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +78,8 @@ class Pipeline:
     """Of the audio that it gives."""
     voices: tuple[str, ...] = ()
     """The names of the preset speakers."""
+    task_type: str | None = None
+    """The one `Speech.task_type` that it serves, in a family with a checkpoint for each."""
 
     def __post_init__(self) -> None:
         names = [stage.name for stage in self.stages]

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from importlib.metadata import entry_points
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from omni_core import ConfigError, Deployment, StageOptions
 from omni_core.deployment import THINKER_KEYS
-from omni_core.hub import read_config
 from omni_entrypoints.dialects import keys
 from omni_entrypoints.dialects.keys import FrontOptions
 from omni_entrypoints.dialects.layer import Entries, Layer, Said, merged
@@ -56,7 +54,7 @@ def fit(
     if (name := file.shared.get("pipeline")) and name.value.removesuffix(THINKER_ONLY) not in kinds:
         name.refuse(f"This model's pipeline is {kinds[0]}.")
     if front.task_type is not None:
-        _check_task(front.task_type, files, "qwen3_tts" in kinds)
+        _check_task(front.task_type, pipeline.task_type)
     specs = {str(number): spec for number, spec in enumerate(pipeline.numbered)}
     if "audio" not in (deployment.output_modalities or ["audio"]):  # The speech stages were left out.
         file = Layer(file.shared, {n: entries for n, entries in file.stages.items() if n == "0"})
@@ -65,9 +63,8 @@ def fit(
     for number, entries in stages.items():
         if number in specs:
             _check_claims(entries, specs[number], number, kinds, deployment)
-        clones = number == "0" and "qwen3_tts" in kinds and not pipeline.stages[0].numbered
-        if _value(entries, "silence_ban_frames") and not clones:
-            entries["silence_ban_frames"].refuse("It is for the talker of Qwen3-TTS Base. Set it to 0.")
+        if _value(entries, "silence_ban_frames") and not (number in specs and specs[number].bans_silence):
+            entries["silence_ban_frames"].refuse("It is for the talker of a model that clones. Set it to 0.")
     options = {stage: _options(entries) for stage, entries in stages.items()}
     if "0" in file.stages and any(spec.name == "encoder" for spec in pipeline.stages):
         inherited = {key: said for key, said in stages["0"].items() if key in FOLLOWED}
@@ -187,7 +184,7 @@ def _check_claims(
 ) -> None:
     is_first = number == "0"
     allowed: dict[str, list[object]] = {
-        "model_stage": [spec.name, *(["qwen3_tts"] if is_first and "qwen3_tts" in kinds else [])],
+        "model_stage": [spec.name, *(kinds if is_first else [])],  # Some files name stage 0 after the model.
         "is_comprehension": [True, False] if is_first else [False],
         "engine_input_source": [[], [int(number) - 1]],
     }
@@ -204,7 +201,7 @@ def _check_claims(
         entries["model"].refuse(
             f"Stage '{spec.name}' cannot take another model than the engine's. Remove it."
         )
-    if "subtalker" in entries and not (spec.name == "talker" and "qwen2_5_omni" not in kinds):
+    if "subtalker" in entries and not spec.has_predictor:
         entries["subtalker"].refuse(f"This model's {spec.name} has no code predictor. Leave it out.")
     for key in entries.keys() & THINKER_KEYS if not spec.has_engines else ():
         if entries[key].value != getattr(StageOptions(), key):
@@ -213,13 +210,12 @@ def _check_claims(
             )
 
 
-def _check_task(task: str, files: Files, is_tts: bool) -> None:
-    if not is_tts:
-        raise ConfigError("task_type is for Qwen3-TTS, and this is another model. Leave it out.", "task_type")
-    kind = read_config(Path(files["model"], "config.json"), dict)["tts_model_type"].title().replace("_", "")
-    if task.lower() != kind.lower():
+def _check_task(asked: str, served: str | None) -> None:
+    if served is None:
+        raise ConfigError("This model has no task_type. Leave it out.", "task_type")
+    if asked.lower() != served.lower():
         raise ConfigError(
-            f"task_type is {task!r:.60}, but this is a {kind} checkpoint. Leave it out, or load the "
-            "checkpoint for your task, one of CustomVoice, VoiceDesign, Base.",
+            f"task_type is {asked!r:.60}, but this is a {served} checkpoint. Leave it out, or load the "
+            "checkpoint for your task.",
             "task_type",
         )

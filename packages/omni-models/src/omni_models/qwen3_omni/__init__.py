@@ -40,6 +40,7 @@ class Qwen3Omni:
             build=partial(_talker, folder, speech),
             input=TalkerInput,
             sends=Frames,
+            has_predictor=True,
             sampling=SamplingParams(
                 temperature=0.9, top_k=50, repetition_penalty=1.05, max_tokens=MAX_FRAMES, seed=42
             ),

@@ -51,7 +51,13 @@ class Qwen3TTS:
             numbered=False,
         )
         talker = StageSpec(
-            name="talker", build=partial(_talker, config), input=TalkerInput, sends=Frames, sampling=sampling
+            name="talker",
+            build=partial(_talker, config),
+            input=TalkerInput,
+            sends=Frames,
+            sampling=sampling,
+            has_predictor=True,
+            bans_silence=config.model.tts_model_type == "base",
         )
         vocoder = StageSpec(
             name="code2wav", build=partial(_vocoder, config), input=StreamInput, output="audio"
@@ -61,6 +67,7 @@ class Qwen3TTS:
             processor=partial(_processor, config, files["tokenizer"], deployment),
             sample_rate=config.codec.output_sample_rate,
             voices=tuple(sorted(config.model.talker_config.spk_id)),
+            task_type=config.model.tts_model_type.title().replace("_", ""),
         )
 
 
