@@ -9,6 +9,7 @@ import torch
 import stages
 from omni_core import StageError
 from omni_core.outputs import Audio, Finished
+from omni_core.runners import generation
 from omni_core.runners.frames import Frames, StreamInput
 from omni_core.runners.generation import GenerationRunner, StreamingModel
 from omni_core.stage import UNBOUNDED, Consumed, Job
@@ -37,6 +38,13 @@ def frames(*codes, silent=False):
     return Frames(column, silent, None if silent else -column.astype(np.float32))
 
 
+def say(stage, primer):
+    """The first sound after a primer, and the steps until then."""
+    before = stage.usage().steps
+    job = stages.work(stage, Job(99, StreamInput()), [frames(*primer, silent=True), frames(1)])
+    return stages.notices(job, Audio)[0].samples[0], stage.usage().steps - before
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_state_follows_its_request_through_batches_and_swaps(seed):
     rng = random.Random(seed)
@@ -48,7 +56,9 @@ def test_state_follows_its_request_through_batches_and_swaps(seed):
     jobs = [
         Job(n, StreamInput(rng.choice([None, 0, 3])), has_upstream=True, output_credit=1) for n in range(8)
     ]
-    primers = {job: rng.choices(range(100), k=rng.choice([0, 21])) for job in jobs}
+    voices = [[], *(rng.choices(range(100), k=21) for _ in range(3))]
+    primers = {job: rng.choice(voices) for job in jobs}
+    say(stage, voices[1])  # Those in this voice find its state kept.
     spoken = {job: [] for job in jobs}
     stages.drive(stage, jobs)
     for job in jobs:
@@ -123,3 +133,34 @@ def test_a_code_outside_the_codebook_is_refused(code):
     with pytest.raises(StageError, match="below 100"):
         stage.feed(0, frames(5, code))
     assert stage.deadline() is None
+
+
+def test_a_voice_that_was_heard_before_takes_as_few_steps_as_a_preset(monkeypatch):
+    monkeypatch.setattr(generation, "MAX_PRIMED", 2)
+    stage = runner()
+    assert say(stage, []) == (1, 1)
+    for code, steps in [(2, 9), (3, 9), (2, 1), (4, 9), (2, 1), (4, 1), (3, 9)]:
+        assert say(stage, [code] * 125) == (125 * code + 1, steps)
+    assert stage.usage().cache_hits == 3 * 125
+    uncached = runner(enable_prefix_caching=False)
+    assert [say(uncached, [2] * 125) for _ in range(2)] == [(251, 9)] * 2
+
+
+def test_no_state_from_before_new_weights_is_kept():
+    stage, job = runner(), Job(0, StreamInput(), has_upstream=True)
+    say(stage, [2] * 20)
+    stage.add(job)
+    stage.feed(0, frames(*[3] * 20, silent=True))
+    stages.drive(stage)
+    stage.reset_cache()
+    stage.feed(0, frames(1))
+    stages.drive(stage)
+    assert [say(stage, [code] * 20) for code in (2, 3)] == [(41, 3), (61, 3)]
+
+
+def test_a_primer_in_two_chunks_is_not_taken_for_its_first():
+    stage = runner()
+    for _ in range(2):
+        chunks = [frames(2, silent=True), frames(3, silent=True), frames(1)]
+        assert stages.notices(stages.work(stage, Job(0, StreamInput()), chunks), Audio)[0].samples == [6]
+        assert say(stage, [2])[0] == 3

@@ -192,7 +192,7 @@ def test_windows_cover_every_code_once_whatever_the_settings(config, seed):
     for _ in range(20000):
         room = sum(notice.count for notice in stages.notices(job, Consumed)) + EDGE_WINDOW - sent
         for _ in range(min(room, count - sent, rng.randrange(400))):
-            request.extend([sent])
+            request.extend(Frames(np.array([[sent]])))
             sent += 1
         request.ended = "stop" if sent == count else None
         request.advance()

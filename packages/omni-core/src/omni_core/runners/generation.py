@@ -1,8 +1,7 @@
 """The generation runner for streaming vocoders: codec frames in, sound out, state carried in slots."""
 
 from abc import ABC, abstractmethod
-from bisect import bisect_left
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from functools import partial
 from itertools import islice
@@ -18,10 +17,13 @@ from omni_core.kernels.layout import Streams
 from omni_core.memory import Memory
 from omni_core.planner import Need
 from omni_core.runners.frames import Frames
-from omni_core.runners.vocoding import VocoderStage, Voicing
+from omni_core.runners.vocoding import VocoderStage, Voicing, padded
 from omni_core.stage import Job, StageContext, Usage
 
 __all__ = ["GenerationRunner", "StreamingModel"]
+
+MAX_PRIMED = 256
+"""How many voices' states the host keeps, each as large as a slot."""
 
 
 class StreamingModel(nn.Module, ABC):
@@ -47,11 +49,17 @@ class _Request(Voicing):
         self.first_chunk = first_chunk
         self.silent: deque[np.ndarray] = deque()
         self.frames: deque[np.ndarray] = deque()
-        self.borders: deque[int] = deque()
-        """Where each unconsumed chunk from the stage before ends, in frames from the start."""
         self.offset = self.spoken = 0
+        """Frames that have been launched: all, and those that are not silent."""
         self.slot: int | None = None
         self.swapped: list[Download] | None = None
+        """Its state, while that lies on the host."""
+        self.primer: bytes | None = None
+        """The silent frames that it began with, while the state that they lead to is still to be kept."""
+
+    def extend(self, frames: Frames) -> None:
+        super().extend(frames)
+        (self.silent if frames.silent else self.frames).extend(frames.codes)
 
 
 class _Chunk(NamedTuple):
@@ -81,6 +89,9 @@ class GenerationRunner(VocoderStage[_Request, _Chunk]):
         self._frame_sizes = buckets(self._max_frames, fine=False)
         self._graphs: dict[tuple[int, int], Callable[[], None]] = {}
         self._holders: set[_Request] = set()
+        self._primed: OrderedDict[bytes, list[Download]] = OrderedDict()
+        """The state after a voice's silent frames, least recently used first."""
+        self._caches, self._cache_hits = options.enable_prefix_caching, 0
 
     def load(self) -> Need:
         memory = self._device.memory
@@ -108,23 +119,37 @@ class GenerationRunner(VocoderStage[_Request, _Chunk]):
         first = (self._first_chunk if asked is None else asked) or self._max_frames
         self._requests[job.id] = _Request(job, first)
 
+    def feed(self, request: int, payload: Frames) -> None:
+        state = self._requests[request]
+        is_first = not state.received
+        super().feed(request, payload)
+        if payload.silent:
+            state.primer = None
+            if is_first and state.silent and self._caches:
+                self._prime(state, payload.codes.astype(np.int64, copy=False).tobytes())
+
     def abort(self, request: int) -> None:
         if state := self._requests.get(request):
             self._vacate(state)
         super().abort(request)
 
+    def reset_cache(self) -> None:
+        self._primed.clear()
+        for request in self._requests.values():
+            request.primer = None
+
     def usage(self) -> Usage:
         return Usage(
-            len(self._requests), len(self._holders), steps=self._steps, preemptions=self._preemptions
+            requests=len(self._requests),
+            slots=len(self._holders),
+            steps=self._steps,
+            preemptions=self._preemptions,
+            cache_hits=self._cache_hits,
         )
-
-    def _extend(self, request: _Request, frames: Frames) -> None:
-        (request.silent if frames.silent else request.frames).extend(frames.codes)
-        request.borders.append(request.offset + len(request.silent) + len(request.frames))
 
     def _choose(self, ready: list[_Request]) -> list[_Chunk]:
         # The most urgent request sets the shape; others join if their chunk is no longer.
-        frames = _padded(self._available(ready[0]), self._frame_sizes)
+        frames = padded(self._available(ready[0]), self._frame_sizes)
         count = max(1, min(self._max_batch, self._allowance.size // frames))
         chosen = islice((request for request in ready if self._available(request) <= frames), count)
         return [self._cut(request, row) for row, request in enumerate(chosen)]
@@ -134,10 +159,14 @@ class GenerationRunner(VocoderStage[_Request, _Chunk]):
         for request in requests:
             if request.slot is None:
                 self._seat(request, requests)
+            if request.primer and not request.silent:
+                self._primed[request.primer], request.primer = self._download_state(request), None
+                if len(self._primed) > MAX_PRIMED:
+                    self._primed.popitem(last=False)
         batch, frames = len(pieces), max(chunk.size for chunk in pieces)
         if self._graphs:
-            frames = _padded(frames, self._frame_sizes)
-            batch = _padded(batch, self._batch_sizes(frames))
+            frames = padded(frames, self._frame_sizes)
+            batch = padded(batch, self._batch_sizes(frames))
         self._upload(pieces, batch, frames)
         # An eager step can run out of memory with half of its state written. A graph allocates nothing.
         slots = self._inputs[: len(pieces)]
@@ -178,12 +207,7 @@ class GenerationRunner(VocoderStage[_Request, _Chunk]):
         return min(len(request.frames), most, most if request.spoken else request.first_chunk)
 
     def _settle(self, request: _Request) -> None:
-        consumed = 0
-        while request.borders and request.borders[0] <= request.offset:
-            request.borders.popleft()
-            consumed += 1
-        if consumed:
-            request.job.consumed(consumed)
+        request.release(request.offset)
         # Chunks double, so each one is made while the sound before it is still playing.
         wanted = 1 if request.ended else min(self._max_frames, max(request.first_chunk, request.spoken))
         if request.silent or len(request.frames) >= wanted:
@@ -191,19 +215,29 @@ class GenerationRunner(VocoderStage[_Request, _Chunk]):
             return
         self._due.discard(request)
         if request.ended and not request.in_flight:
-            self.abort(request.job.id)
-            request.job.finish(request.ended, tokens_in=request.offset)
+            self._finish(request, request.ended)
 
     def _cut(self, request: _Request, row: int) -> _Chunk:
         codes = np.stack(list(islice(request.silent or request.frames, self._available(request))))
         return _Chunk(request, codes, bool(request.silent), not request.offset, row)
+
+    def _prime(self, request: _Request, primer: bytes) -> None:
+        """A clip takes several steps before the first sound. One that was seen before is only swapped in."""
+        if primer not in self._primed:
+            request.primer = primer
+            return
+        self._primed.move_to_end(primer)
+        request.swapped, request.offset = self._primed[primer], request.received
+        request.silent.clear()
+        self._cache_hits += request.received
+        self._settle(request)
 
     def _seat(self, request: _Request, batch: list[_Request]) -> None:
         """Find a slot, if need be by moving a stalled or unhurried request's state to the host."""
         if not self._free_slots:
             idle = self._holders.difference(batch)
             victim = max(idle, key=lambda other: (other.job.credit <= 0, other.job.deadline))
-            victim.swapped = [self._device.download(tensor[victim.slot]) for tensor in self._state]
+            victim.swapped = self._download_state(victim)
             self._vacate(victim)
             self._preemptions += 1
         if request.swapped:
@@ -212,6 +246,9 @@ class GenerationRunner(VocoderStage[_Request, _Chunk]):
         # Only now, since the copies may run out of memory.
         request.slot, request.swapped = self._free_slots.pop(), None
         self._holders.add(request)
+
+    def _download_state(self, request: _Request) -> list[Download]:
+        return [self._device.download(tensor[request.slot]) for tensor in self._state]
 
     def _vacate(self, request: _Request) -> None:
         if request.slot is not None:
@@ -233,7 +270,3 @@ class GenerationRunner(VocoderStage[_Request, _Chunk]):
         codes = self._inputs[3 * batch :][: batch * frames * self.model.codebooks].view(batch, frames, -1)
         samples = self.model(codes, Streams(slots, offsets, lengths, frames))
         self._samples[: samples.numel()] = samples.flatten()
-
-
-def _padded(count: int, sizes: list[int]) -> int:
-    return sizes[bisect_left(sizes, count)]

@@ -1,6 +1,7 @@
 """What the stages that turn codec frames into sound share: whose turn it is, and how a step ends."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections import deque
 from typing import Generic, Protocol, TypeVar
 
@@ -27,8 +28,28 @@ class Voicing:
         self.job = job
         self.ended: FinishReason | None = None
         self.in_flight = 0
+        self.received = 0
+        """Frames, from the start."""
         self.logprobs: deque[np.ndarray] = deque()
         """Of the frames that have not yet been heard, if the talker sends any."""
+        self._borders: deque[int] = deque()
+        """The frame at which each chunk ends that the stage before has no credit for yet."""
+
+    def extend(self, frames: Frames) -> None:
+        """Take a chunk from the stage before. A subclass keeps the codes."""
+        self.received += len(frames.codes)
+        self._borders.append(self.received)
+        if frames.logprobs is not None:
+            self.logprobs.extend(frames.logprobs)
+
+    def release(self, until: float) -> None:
+        """Give the stage before credit for the chunks that end by this frame."""
+        count = 0
+        while self._borders and self._borders[0] <= until:
+            self._borders.popleft()
+            count += 1
+        if count:
+            self.job.consumed(count)
 
     def speak(self, samples: np.ndarray, codes: np.ndarray, seconds: float) -> None:
         logprobs = np.stack([self.logprobs.popleft() for _ in codes]) if self.logprobs else None
@@ -62,16 +83,13 @@ class VocoderStage(ABC, Generic[R, P]):
         self._device, self._allowance = device, Allowance(largest_step)
         self._requests: dict[int, R] = {}
         self._due: set[R] = set()
-        """Those with work that could be launched, given credit."""
+        """Those with work that could be launched, given credit. A turn looks at no others."""
         self._in_flight: deque[tuple[list[P], Download]] = deque()
         self._steps = self._preemptions = 0
 
     @abstractmethod
     def capture(self) -> None:
         """Fix the shapes that steps are padded to. Largest first, so the others fit in its memory."""
-
-    @abstractmethod
-    def _extend(self, request: R, frames: Frames) -> None: ...
 
     @abstractmethod
     def _settle(self, request: R) -> None:
@@ -98,20 +116,13 @@ class VocoderStage(ABC, Generic[R, P]):
             self.capture()
 
     def feed(self, request: int, payload: Frames) -> None:
-        state, codes, books, size = (
-            self._requests[request],
-            payload.codes,
-            self._codebooks,
-            self._codebook_size,
-        )
+        codes, books, size = payload.codes, self._codebooks, self._codebook_size
         if codes.shape[1:] != (books,) or (len(codes) and not 0 <= codes.min() <= codes.max() < size):
             raise StageError(
                 f"it was sent a frame that is not one id below {size} for each of {books} codebooks"
             )
-        if payload.logprobs is not None:
-            state.logprobs.extend(payload.logprobs)
-        self._extend(state, payload)
-        self._settle(state)
+        self._requests[request].extend(payload)
+        self._settle(self._requests[request])
 
     def end(self, request: int, reason: FinishReason) -> None:
         self._requests[request].ended = reason
@@ -172,8 +183,17 @@ class VocoderStage(ABC, Generic[R, P]):
         )
 
     def _ready(self) -> list[R]:
-        return [request for request in self._due if request.job.credit > request.in_flight]
+        return [request for request in self._due if request.job.output_credit > request.in_flight]
+
+    def _finish(self, request: R, reason: FinishReason) -> None:
+        self.abort(request.job.id)
+        request.job.finish(reason, tokens_in=request.received)
 
     def _fail(self, job: Job, error: StageError) -> None:
         self.abort(job.id)
         job.fail(error)
+
+
+def padded(count: int, sizes: list[int]) -> int:
+    """The smallest of the ascending `sizes` that holds `count`."""
+    return sizes[bisect_left(sizes, count)]

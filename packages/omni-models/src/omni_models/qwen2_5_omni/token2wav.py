@@ -4,10 +4,9 @@ Requests keep their state on the host, so the device's memory depends on neither
 """
 
 import random
-from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,8 +15,7 @@ from torch import nn
 from omni_core.device import Download, buckets
 from omni_core.errors import StageError
 from omni_core.planner import Need
-from omni_core.runners.frames import Frames
-from omni_core.runners.vocoding import VocoderStage
+from omni_core.runners.vocoding import VocoderStage, padded
 from omni_core.stage import Job, StageContext, Usage
 from omni_core.weights import Checkpoint, load_model
 from omni_models.qwen2_5_omni import voices
@@ -33,7 +31,7 @@ class Placed(NamedTuple):
     """A window in a step, whose windows are all of one kind, and the frames of the batch that it takes."""
 
     request: Utterance
-    window: Any
+    window: Flow | Sound
     start: int
     stop: int
     size: int = 1
@@ -48,19 +46,20 @@ class Token2Wav(nn.Module):
 
 class Token2WavStage(VocoderStage[Utterance, Placed]):
     def __init__(self, config: SpeechConfig, context: StageContext) -> None:
-        self._config, self._context, self._device = config, context, context.device
-        options, parts = context.options, config.token2wav
+        self._config, self._context = config, context
+        device, options, parts = context.device, context.options, config.token2wav
         self._dit, self._vocoder = parts.dit_config, parts.bigvgan_config
-        if options.dtype == "auto" and self._device.is_gpu:
-            self._device.dtype = torch.float16  # As fast as bfloat16, with the precision of TF32.
+        if options.dtype == "auto" and device.is_gpu:
+            device.dtype = torch.float16  # As fast as bfloat16, with the precision of TF32.
         overlap = max(
             CALLS * (self._dit.behind + self._dit.ahead),
             -(-2 * (self._vocoder.reach + self._vocoder.gap) // self._dit.block_size),
         )
-        self._capacity = max(64 if self._device.is_gpu else 24, 2 * overlap)
+        self._capacity = max(64 if device.is_gpu else 24, 2 * overlap)
+        """Blocks in a step. A window needs room for its own beside those that are only context."""
         self._max_batch = options.max_num_seqs or self._capacity
         self._max_batch = min(self._max_batch, options.decode_batch_max_size or self._max_batch)
-        super().__init__(context.device, self._max_batch)
+        super().__init__(device, self._max_batch)
         self._codebooks, self._codebook_size = 1, self._dit.codebook_size
         self._sizes = buckets(self._capacity)
         self._seeds = random.Random(options.seed)
@@ -105,15 +104,11 @@ class Token2WavStage(VocoderStage[Utterance, Placed]):
     def usage(self) -> Usage:
         return Usage(len(self._requests), steps=self._steps, preemptions=self._preemptions)
 
-    def _extend(self, request: Utterance, frames: Frames) -> None:
-        request.extend(frames.codes[:, 0].tolist())
-
     def _settle(self, request: Utterance) -> None:
         request.advance()
         (self._due.add if request.due else self._due.discard)(request)
         if request.is_done and request.ended:
-            self.abort(request.job.id)
-            request.job.finish(request.ended, tokens_in=len(request.codes))
+            self._finish(request, request.ended)
 
     def _choose(self, ready: list[Utterance]) -> list[Placed]:
         # The most urgent request chooses between the DiT and BigVGAN; others join while there is room.
@@ -134,7 +129,7 @@ class Token2WavStage(VocoderStage[Utterance, Placed]):
         kind, used = type(pieces[0].window), pieces[-1].stop
         blocks = -(-used // self._dit.block_size)
         if self._graphs:
-            blocks = self._sizes[bisect_left(self._sizes, blocks)]
+            blocks = padded(blocks, self._sizes)
         (self._upload_flows if kind is Flow else self._upload_sounds)(pieces, blocks)
         self._graphs.get((kind, blocks), self._step(kind, blocks))()
         return self._device.download((self._mel if kind is Flow else self._samples)[:used])
@@ -158,6 +153,7 @@ class Token2WavStage(VocoderStage[Utterance, Placed]):
         y = np.zeros((blocks, dit.block_size, dit.mel_dim), np.float32)
         columns = np.zeros((blocks, COLUMNS + dit.codes_per_block), np.int64)
         for request, flow, start, *_ in placed:
+            assert isinstance(flow, Flow)
             span = slice(start // dit.block_size, start // dit.block_size + len(flow.y))
             own, y[span] = columns[span], flow.y
             own[:, 0], own[:, 1], own[1:, 2], own[:, 3] = flow.numbers, flow.lengths, 1, flow.step
@@ -169,6 +165,7 @@ class Token2WavStage(VocoderStage[Utterance, Placed]):
         frames = np.arange(blocks * self._dit.block_size)
         mel, nearest = np.zeros((len(frames), self._dit.mel_dim), np.float32), np.zeros_like(frames)
         for number, (_, sound, start, *_) in enumerate(placed):
+            assert isinstance(sound, Sound)
             mel[start : start + len(sound.mel)] = sound.mel
             border = start - self._vocoder.gap // 2 if number else 0
             nearest[border:] = frames[border:].clip(start, start + len(sound.mel) - 1)

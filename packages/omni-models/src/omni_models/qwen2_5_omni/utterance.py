@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from omni_core.runners.frames import Frames
 from omni_core.runners.vocoding import Voicing
 from omni_core.stage import Job
 from omni_models.qwen2_5_omni.config import CALLS, STEPS, Token2WavConfig
@@ -59,18 +60,19 @@ class Utterance(Voicing):
         super().__init__(job)
         self._config, self._dit, self._seed = config, config.dit_config, seed
         self._first, self._largest, self._capacity = first, largest, capacity
-        self.codes: list[int] = []
+        self._codes: list[int] = []
+        self._forgotten = 0
+        """How many codes came before `_codes`. No window needs them again."""
         self.due: deque[Flow | Sound] = deque()
         """Windows that may be launched, in any order."""
         self.is_done = False
-        self._borders: deque[int] = deque()
-        """Where each unconsumed chunk from the talker ends."""
         self._wanted = 0.0
+        """How many codes the pass needs, from the start."""
         self._rounds = self._plan()
 
-    def extend(self, codes: list[int]) -> None:
-        self.codes += codes
-        self._borders.append(len(self.codes))
+    def extend(self, frames: Frames) -> None:
+        super().extend(frames)
+        self._codes += frames.codes[:, 0].tolist()
 
     def advance(self) -> None:
         """Line up the next windows once those before are back, and let the talker run to the pass's end."""
@@ -78,17 +80,12 @@ class Utterance(Voicing):
             windows = next(self._rounds, None)
             self.is_done = windows is None
             self.due.extend(windows or ())
-        consumed = 0
-        while self._borders and self._borders[0] <= self._wanted:
-            self._borders.popleft()
-            consumed += 1
-        if consumed:
-            self.job.consumed(consumed)
+        self.release(self._wanted)
 
     def _plan(self) -> Iterator[list[Flow] | list[Sound]]:
         """Rounds of windows, each of which needs the results of those before. Empty while codes lack."""
         dit, per_block = self._dit, self._dit.codes_per_block
-        held = -(-self._config.bigvgan_config.reach // dit.block_size)
+        held = -(-self._config.bigvgan_config.reach // dit.block_size)  # Blocks that BigVGAN sees ahead.
         path = np.empty((STEPS + 1, 0, dit.block_size, dit.mel_dim), np.float32)
         mel = np.empty((0, dit.mel_dim), np.float32)
         finished = spoken = 0  # In blocks.
@@ -98,10 +95,10 @@ class Utterance(Voicing):
             until = spoken + min(self._largest, max(self._first, spoken))
             end = until + held + dit.ahead
             self._wanted = np.inf if self.job.input.whole else end * per_block
-            while len(self.codes) < self._wanted and not self.ended:
+            while self.received < self._wanted and not self.ended:
                 yield []
-            if is_last := len(self.codes) < self._wanted:
-                until = end = -(-len(self.codes) // per_block)
+            if is_last := self.received < self._wanted:
+                until = end = -(-self.received // per_block)
             known = path.shape[1]
             path = np.pad(path, ((0, 0), (0, end - finished), (0, 0), (0, 0)))
             yield from self._solve(path, finished - known, known)
@@ -110,21 +107,23 @@ class Utterance(Voicing):
             mel = np.concatenate([mel, *path[-1, known:]])
             finished += path.shape[1] - known
             offset = finished * dit.block_size - len(mel)
-            yield from self._speak(mel[: len(self.codes) * dit.repeats - offset], offset, spoken, until)
-            spoken, path, mel = (
-                until,
-                path[:, max(0, path.shape[1] - dit.behind) :],
-                mel[-2 * held * dit.block_size :],
-            )
+            yield from self._speak(mel[: self.received * dit.repeats - offset], offset, spoken, until)
+            spoken, mel = until, mel[-2 * held * dit.block_size :]
+            path = path[:, max(0, path.shape[1] - dit.behind) :]
+            oldest = min(spoken, finished - path.shape[1]) * per_block
+            self._codes, self._forgotten = self._between(oldest, self.received), oldest
+
+    def _between(self, first: int, last: int) -> list[int]:
+        return self._codes[first - self._forgotten : last - self._forgotten]
 
     def _solve(self, path: np.ndarray, start: int, known: int) -> Iterator[list[Flow]]:
         """Fill in `path` `[STEPS + 1, blocks, frames, mel_dim]`, which begins at block `start` and is
         given for its first `known` blocks. Windows overlap by a step's reach, so splitting is exact."""
         dit, count, per_block = self._dit, path.shape[1], self._dit.codes_per_block
         numbers = start + np.arange(count)
-        own = self.codes[start * per_block : (start + count) * per_block]
+        own = self._between(start * per_block, (start + count) * per_block)
         codes = np.array(own + [0] * (count * per_block - len(own)), np.int64).reshape(count, per_block)
-        lengths = np.minimum((len(self.codes) - numbers * per_block) * dit.repeats, dit.block_size)
+        lengths = np.minimum((self.received - numbers * per_block) * dit.repeats, dit.block_size)
         for block in range(known, count):
             path[0, block] = noise(self._seed, start + block, (dit.block_size, dit.mel_dim))
         cuts = list(_cut(known, count, count, CALLS * dit.behind, CALLS * dit.ahead, self._capacity))
@@ -142,7 +141,7 @@ class Utterance(Voicing):
         start, count = offset // dit.repeats, len(mel) // dit.repeats
         first, last = (min(block * dit.codes_per_block - start, count) for block in (first, last))
         for w, a, b in _cut(first, last, count, margin, margin, room // dit.repeats):
-            codes = np.array(self.codes[start + a : start + b])[:, None]
+            codes = np.array(self._between(start + a, start + b))[:, None]
             yield [
                 Sound(mel[w.start * dit.repeats : w.stop * dit.repeats], (a - w.start) * dit.repeats, codes)
             ]
