@@ -2,6 +2,7 @@
 
 import pkgutil
 import time
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ import torch
 from omni_core.deployment import StageOptions
 from omni_core.device import Device
 from omni_core.hub import find_family
+from omni_core.kernels.dispatch import plain_functions
 from omni_core.native_keeper import NativeKeeper
 from omni_core.outputs import Audio, Finished, Text
 from omni_core.planner import plan_memory
@@ -49,6 +51,37 @@ def drive(stage, jobs=(), seconds=300):
         elif stage.deadline() is None:
             return
     raise TimeoutError("the stage is still working")
+
+
+def give(stage, job, chunks=None):
+    """Add a job with all that the stage before sends it. None stands for no stage before."""
+    job.has_upstream = chunks is not None
+    stage.add(job)
+    for chunk in chunks or ():
+        stage.feed(job.id, chunk)
+    if job.has_upstream:
+        stage.end(job.id, "stop")
+
+
+def work(stage, job, chunks=None):
+    """Run one job to its end."""
+    give(stage, job, chunks)
+    drive(stage)
+    assert not notices(job, Exception) and notices(job, Finished)
+    return job
+
+
+def run(spec_or_build, work, *, fast, dtype="float32", **options):
+    """`work(stage)` on random weights, on a GPU if there is one. `fast` is the padded steps that graphs
+    capture, which a CPU runs eagerly; otherwise the plain functions run on the shapes as they come."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    with nullcontext() if fast else plain_functions(), torch.inference_mode():
+        stage = start(
+            spec_or_build, device=device, dtype=dtype, load_format="dummy", enforce_eager=not fast, **options
+        )
+        if fast and device == "cpu":
+            getattr(stage, "step", stage).capture()
+        return work(stage)
 
 
 def notices(job, kind):

@@ -52,8 +52,11 @@ class Part:
 
     def read(self, names: Collection[str]) -> None:
         if self.is_dummy:
+            has_experts = any(".experts." in name for name in self.views)
             for name in names:
-                _randomize(name, self.views[name])
+                view = _randomize(name, self.views[name])
+                if has_experts:
+                    _keep_tokens_apart(name, view)
         else:
             self.put(self.shards.read(names))
 
@@ -123,7 +126,7 @@ def derive(model: nn.Module) -> None:
         getattr(module, "derive", lambda: None)()
 
 
-def _randomize(name: str, view: torch.Tensor) -> None:
+def _randomize(name: str, view: torch.Tensor) -> torch.Tensor:
     """Values that keep activations near unit size, the same in every process for one kind of device."""
     seed = int.from_bytes(hashlib.blake2b(name.encode(), digest_size=7).digest())
     generator = torch.Generator(view.device).manual_seed(seed)
@@ -133,8 +136,17 @@ def _randomize(name: str, view: torch.Tensor) -> None:
         noise -= noise.mean(2, keepdim=True) * (view.shape[2] > 1)
         noise *= 0.76
     if view.dim() > 1:
-        view.copy_(noise.mul_(view[0].numel() ** -0.5))
-    elif name.endswith(("weight", "usage")):
-        view.copy_(noise.mul_(0.1).add_(1))
-    else:
-        view.copy_(noise.mul_(0.1))
+        return view.copy_(noise.mul_(view[0].numel() ** -0.5))
+    return view.copy_(noise.mul_(0.1).add_(int(name.endswith(("weight", "usage")))))
+
+
+def _keep_tokens_apart(name: str, view: torch.Tensor) -> None:
+    """Scale what adds to the residual stream down to the size of an embedding, so that experts are chosen
+    evenly. At full size, biases and attention's averages add much the same vector to every token, each layer
+    amplifies it, and all tokens go to a few experts. A step then reads too few weights to be worth timing."""
+    if name.endswith("bias"):
+        view.zero_()
+    elif name.endswith("down_proj.weight"):
+        view.mul_(len(view) ** -0.5)
+    elif name.endswith("o_proj.weight"):
+        view.mul_(0.15 * len(view) ** -0.5)
