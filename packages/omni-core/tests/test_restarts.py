@@ -10,7 +10,7 @@ import pytest
 
 import toy_family
 from omni_core import EngineDeadError, RequestTimeoutError, StageError, WorkerDiedError
-from omni_core.orchestrator import streams, supervisor
+from omni_core.orchestrator import streams, worker_state
 from toy_engine import FIRST, LONG, begun, heard, in_loop, is_idle, kill, restarts, states, until, weights
 from toy_engine import forks as forks
 from toy_engine import start as start
@@ -121,7 +121,7 @@ async def test_a_chunk_that_is_lost_with_its_sender_is_no_fault_of_the_request(s
 
 @in_loop
 async def test_restarts_back_off_until_the_limit_and_a_finished_request_renews_it(start, monkeypatch):
-    monkeypatch.setattr(supervisor, "BACKOFF_SECONDS", (0, 0.3, 0.9))
+    monkeypatch.setattr(worker_state, "BACKOFF_SECONDS", (0, 0.3, 0.9))
     engine = start(max_restarts=3)
     for _ in range(4):
         await kill(engine, "singer")

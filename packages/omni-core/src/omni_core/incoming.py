@@ -56,5 +56,5 @@ def check_values(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> None:
     for chunk in rows.split(max(1, _CHUNK // rows[0].numel())):
         # Both ends are NaN if any value is. Nothing reduces one-byte floats.
         ends = torch.stack(torch.aminmax(chunk if chunk.itemsize > 1 else chunk.float()))
-        if not ends.to(dtype).double().isfinite().all():
+        if not ends.cpu().to(dtype).double().isfinite().all():
             raise InvalidRequestError(f"{name} holds values that are not finite as {dtype}.")

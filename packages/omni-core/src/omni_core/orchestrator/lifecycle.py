@@ -14,8 +14,9 @@ from omni_core.links import Links
 from omni_core.messages import Command, Outcome
 from omni_core.orchestrator.stream import Version
 from omni_core.orchestrator.streams import Gate
-from omni_core.orchestrator.supervisor import Phase, Supervisor, Worker
+from omni_core.orchestrator.supervisor import Supervisor
 from omni_core.orchestrator.updates import Source, failed, send_weights
+from omni_core.orchestrator.worker_state import Phase, Worker
 
 Mode = Literal["abort", "wait", "keep"]
 WakeTag = Literal["weights", "kv_cache", "scheduling"]
@@ -50,12 +51,8 @@ class Lifecycle:
     an error has left the engine refusing requests, and can be repeated."""
 
     def __init__(self, supervisor: Supervisor, links: Links, stages: frozenset[str]) -> None:
-        self._supervisor, self._streams, self._links, self._all = (
-            supervisor,
-            supervisor.streams,
-            links,
-            stages,
-        )
+        self._supervisor, self._streams = supervisor, supervisor.streams
+        self._links, self._all = links, stages
         self._timeout = links.deployment.stage_init_timeout
         self._paused: frozenset[str] = frozenset()
         self._asleep: dict[str, frozenset[WakeTag]] = dict.fromkeys(stages, frozenset())

@@ -21,7 +21,8 @@ from omni_core.orchestrator.launcher import Launcher, LocalLauncher
 from omni_core.orchestrator.lifecycle import Health, Lifecycle
 from omni_core.orchestrator.placement import Seat
 from omni_core.orchestrator.stream import Stream
-from omni_core.orchestrator.supervisor import Supervisor, Worker
+from omni_core.orchestrator.supervisor import Supervisor
+from omni_core.orchestrator.worker_state import Worker
 from omni_core.planner import BLOCK_SIZE, gib
 from omni_core.request import Plan, Request
 from omni_core.stage import OUTPUT_WINDOW, Usage

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import enum
 import itertools
 import logging
 import os
@@ -10,7 +9,6 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 
 import msgspec
 
@@ -36,46 +34,10 @@ from omni_core.orchestrator.ledger import Ledger
 from omni_core.orchestrator.placement import Seat, grant_memory
 from omni_core.orchestrator.routes import Routes
 from omni_core.orchestrator.streams import Streams
-from omni_core.planner import Grant
+from omni_core.orchestrator.worker_state import Phase, Worker
 
 logger = logging.getLogger("omni")
 TICK_SECONDS = 0.1
-BACKOFF_SECONDS = (0, 0.5, 1, 2, 4, 8, 16, 30)
-FORGIVEN_AFTER_SECONDS = 600
-"""A worker that has lived this long starts its count of restarts afresh, even if it was idle."""
-
-
-class Phase(enum.Enum):
-    DOWN = enum.auto()
-    STARTING = enum.auto()
-    UP = enum.auto()
-    GIVEN_UP = enum.auto()
-
-
-@dataclass(eq=False)
-class Worker:
-    index: int
-    seat: Seat
-    phase: Phase = Phase.DOWN
-    incarnation: int = -1
-    process: Process | None = None
-    """None once it is gone."""
-    pid: int = 0
-    age: float = 0.0
-    """Seconds in this phase. No clock here counts time in which the front itself was stopped."""
-    silence: float = 0.0
-    loading: str = ""
-    loaded: Loaded | None = None
-    grants: dict[str, Grant] = field(default_factory=dict)
-    originals: dict[str, dict[str, Provenance]] = field(default_factory=dict)
-    """What it first loaded on each machine, since two machines' copies of a model differ in their times."""
-    failures: int = 0
-    cause: str = ""
-    """Of its last death."""
-    lost: list[str] = field(default_factory=list)
-    awaited: tuple[Command, float] | None = None
-    """The command it has not acknowledged, and the seconds it has for that."""
-    outcomes: list[Outcome] = field(default_factory=list)
 
 
 class Supervisor:
@@ -251,7 +213,7 @@ class Supervisor:
 
     def _receive(self, envelope: Envelope) -> None:
         worker = self.workers[envelope.sender]
-        if envelope.incarnation != worker.incarnation or worker.phase not in (Phase.STARTING, Phase.UP):
+        if envelope.incarnation != worker.incarnation or not worker.is_alive:
             return
         if not worker.awaited:
             worker.silence = 0.0
@@ -295,56 +257,32 @@ class Supervisor:
         for worker in self.workers:
             worker.age += seconds
             worker.silence += seconds
-            if late := self._lateness(worker):
-                self._lose(worker, f"Stage {repr(worker.loading) if worker.loading else worker.seat} {late}.")
+            if late := worker.lateness(self._deployment):
+                self._lose(worker, f"Stage {worker.culprit} {late}.")
             elif worker.phase is Phase.DOWN and worker.process and worker.age > self._deployment.init_timeout:
                 self._give_up(worker, "Its process cannot be killed.")
             elif self._may_restart and self.dormant.isdisjoint(worker.seat.stages):
                 self._restart_if_due(worker)
         self.streams.tick(seconds)
 
-    def _lateness(self, worker: Worker) -> str:
-        limits = self._deployment
-        if worker.phase is Phase.STARTING:
-            if worker.loading and worker.silence > limits.stage_init_timeout:
-                return f"was not ready within stage_init_timeout={limits.stage_init_timeout:g} s"
-            # One that only waits for the others to load is not to blame.
-            if worker.age > limits.init_timeout and (worker.grants or not worker.loaded):
-                return f"was not ready within init_timeout={limits.init_timeout:g} s"
-        elif worker.awaited:
-            if worker.silence > worker.awaited[1]:
-                return f"did not acknowledge '{worker.awaited[0].name}' within {worker.awaited[1]:g} s"
-        elif worker.phase is Phase.UP and worker.silence > limits.step_timeout:
-            return f"made no progress for step_timeout={limits.step_timeout:g} s"
-        return ""
-
     def _restart_if_due(self, worker: Worker) -> None:
-        backoff = BACKOFF_SECONDS[min(max(worker.failures, 1), len(BACKOFF_SECONDS)) - 1]
-        # Until the old process is gone, it holds the memory that the new one needs.
-        if worker.phase is Phase.DOWN and not worker.process and worker.age >= backoff and not self.is_over:
+        if worker.is_due and not self.is_over:
             self._launch(worker)
 
     def _watch(self, worker: Worker, process: Process) -> None:
         how = process.wait()
         with self._changed:
             worker.process = None
-            stage = repr(worker.loading) if worker.loading else worker.seat
-            self._lose(worker, f"The worker of stage {stage} {how}.")
+            self._lose(worker, f"The worker of stage {worker.culprit} {how}.")
             self._changed.notify_all()
 
     def _lose(self, worker: Worker, cause: str, trace: str = "") -> None:
-        if self.is_over or worker.phase not in (Phase.STARTING, Phase.UP):
+        if self.is_over or not worker.is_alive:
             return
         if not self.is_ready:
             return self._die(cause, trace)
         logger.error("%s", f"{cause}\n{trace}".strip())
-        has_served, has_suspect = self.streams.trial(worker.index)
-        if has_served or (worker.phase is Phase.UP and worker.age > FORGIVEN_AFTER_SECONDS):
-            worker.failures = 0
-        worker.failures += not has_suspect  # Then the request is to blame.
-        if worker.awaited:
-            worker.outcomes = [Outcome(name, n, cause) for name, n in worker.seat.stages.items()]
-        worker.cause, worker.awaited, worker.lost = cause, None, []
+        worker.note_death(cause, *self.streams.trial(worker.index))
         self._enter(worker, Phase.DOWN)
         self._mailbox.disconnect(worker.index)
         self.ledger.lose(worker.index)
