@@ -31,7 +31,7 @@ def write(family, root):
     """The folders `root / "old"` and `root / "new"`. They differ in every tensor."""
     writers = {"qwen3_omni": tiny_qwen3_omni.write, "qwen2_5_omni": tiny_qwen2_5_omni.write}
     old = Path(root, "old")
-    (writers | {"text": _write_text, "qwen3_tts": _write_tts})[family](old)
+    (writers | {"text": _write_text, "qwen3_tts": write_tts})[family](old)
     return old, train(old, Path(root, "new"))
 
 
@@ -111,10 +111,10 @@ def _write_text(folder):
     model.save_pretrained(folder, max_shard_size="300KB")
 
 
-def _write_tts(folder):
+def write_tts(folder, kind="base"):
     """Omni's own random weights, saved: the reference needs an environment of its own."""
     files = {}
-    for device in chain(tiny_tts.write(folder, "base"), load_format="dummy").devices.values():
+    for device in chain(tiny_tts.write(folder, kind), load_format="dummy").devices.values():
         for _, part in device.memory.models:
             own = {
                 name: view.clone(memory_format=torch.contiguous_format) for name, view in part.views.items()
