@@ -57,7 +57,7 @@ def test_a_bad_network_option_is_named(name, options, cause):
 def test_a_missing_extra_names_the_command(name, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     monkeypatch.setitem(sys.modules, "nixl", None)
-    with pytest.raises(ConnectorConfigError, match=rf"pip install 'omni-connectors\[{name[:4].lower()}\]'"):
+    with pytest.raises(ConnectorConfigError, match=r"pip install (torch|nixl)$"):
         create_connector(name)
 
 

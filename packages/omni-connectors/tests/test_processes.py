@@ -107,6 +107,21 @@ def test_a_system_limit_is_an_error_and_not_a_signal(peer, create, limit, cause)
         peer.run("put(np.ones(10**5))")
 
 
+def test_a_copy_that_finds_no_memory_says_so_and_the_payload_waits():
+    with Process() as peer:
+        peer.run("import psutil, torch; from resource import *; connector = create_connector('shm')")
+        peer.run(
+            "large = [put(ones(2**24)) for ones in (np.ones, torch.ones)]; get(put(np.ones(10**5))).size"
+        )
+        peer.run("setrlimit(RLIMIT_AS, (psutil.Process().memory_info().vms + 2**24, RLIM_INFINITY))")
+        spread = ["put(np.broadcast_to(1, 2**30))", "put(torch.ones(1).expand(2**30))"]
+        for call in ["get(large[0])", "get(large[1])", *spread]:
+            with pytest.raises(BufferFullError, match="no room to copy"):
+                peer.run(call)
+        peer.run("setrlimit(RLIMIT_AS, (RLIM_INFINITY, RLIM_INFINITY))")
+        assert peer.run("[len(get(place)) for place in large]") == [2**24] * 2
+
+
 def test_a_small_and_full_dev_shm_does_not_matter():
     fill = "mount -t tmpfs -o size=64k none /dev/shm && head -c 65536 /dev/zero >/dev/shm/full"
     launcher = ["unshare", "--map-root-user", "--mount", "sh", "-c", f'{fill} && exec "$@"', "sh"]

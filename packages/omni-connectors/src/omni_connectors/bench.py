@@ -10,22 +10,34 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from omni_connectors import ConnectorConfigError, ConnectorError, PeerError, create_connector
+from omni_connectors import (
+    ConnectorConfigError,
+    ConnectorError,
+    OmniConnectorBase,
+    PeerError,
+    create_connector,
+)
 from omni_connectors.codec import import_torch
 
-WAYS: dict[str, tuple[str, dict[str, Any], bool]] = {
-    "shm-borrow": ("shm", {}, True),
-    "shm": ("shm", {}, False),
-    "zmq-ipc": ("zmq", {}, False),
-    "zmq-tcp": ("zmq", {"host": "127.0.0.1"}, False),
-    "nccl": ("nccl", {}, False),
-    "nixl": ("nixl", {}, False),
+
+class Way(NamedTuple):
+    connector: str
+    options: dict[str, Any] = {}
+    borrows: bool = False
+
+
+WAYS = {
+    "shm-borrow": Way("shm", borrows=True),
+    "shm": Way("shm"),
+    "zmq-ipc": Way("zmq"),
+    "zmq-tcp": Way("zmq", {"host": "127.0.0.1"}),
+    "nccl": Way("nccl"),
+    "nixl": Way("nixl"),
 }
-"""Each with its connector, the options, and whether the receiver borrows."""
 SIZES = (1_000, 1_000_000, 8_000_000, 98_000_000)
 _WARMUP = 3
 _WAIT_SECONDS = 300
@@ -44,7 +56,7 @@ def run(
     rows, skipped = [], {}
     for way in ways or WAYS:
         try:
-            sender = create_connector(WAYS[way][0], **WAYS[way][1])
+            sender = create_connector(WAYS[way].connector, **WAYS[way].options)
         except ConnectorConfigError as error:
             if ways:
                 raise
@@ -65,7 +77,9 @@ def render(report: dict[str, Any]) -> str:
     return "\n".join(lines + [f"Skipped {way}. {cause}" for way, cause in report["skipped"].items()])
 
 
-def _measure(sender: Any, pipe: Connection, size: int, repeats: int, cuda: bool) -> dict[str, Any]:
+def _measure(
+    sender: OmniConnectorBase, pipe: Connection, size: int, repeats: int, cuda: bool
+) -> dict[str, Any]:
     source: Any = np.random.default_rng(0).integers(256, size=size, dtype=np.uint8)
     target: Any = source.copy()
     if cuda:

@@ -26,6 +26,7 @@ _HEADER = struct.Struct("<4sQ")  # magic, the skeleton's length
 _ARRAY, _SCALAR, _TENSOR, _CUDA_TENSOR = 77, 78, 79, 80  # msgpack extension codes
 _PLAIN_KINDS = "biufcmMSU"  # the NumPy dtypes that hold no pointers and that `dtype.str` describes in full
 _ARRAY_TYPES = (np.ndarray, np.memmap)  # other subclasses, such as masked arrays, would lose what they add
+_DAMAGE = (ValueError, TypeError, OverflowError, SyntaxError, RuntimeError, msgspec.DecodeError)
 _BYTE = np.dtype(np.uint8)
 _PADDING = np.zeros(_ALIGNMENT, _BYTE)
 _pack = msgspec.msgpack.Encoder().encode
@@ -42,6 +43,7 @@ class Encoded(NamedTuple):
 
 
 def encode(data: Any, *, cuda_apart: bool = False) -> Encoded:
+    """`cuda_apart` leaves CUDA tensors on their GPU, for a transport that can reach them there."""
     arrays: list[Bytes] = []
     tensors: list[Any] = []
 
@@ -55,9 +57,8 @@ def encode(data: Any, *, cuda_apart: bool = False) -> Encoded:
         # A process that has not imported torch holds no tensors.
         if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
             content = _tensor_bytes(_dense(value))
-            if (
-                apart := cuda_apart and value.is_cuda and torch.version.cuda
-            ):  # ROCm's tensors are `is_cuda` too
+            apart = cuda_apart and value.is_cuda and torch.version.cuda  # ROCm's tensors are `is_cuda` too
+            if apart:
                 tensors.append(content)
             else:
                 arrays.append(content.cpu().numpy())
@@ -69,6 +70,9 @@ def encode(data: Any, *, cuda_apart: bool = False) -> Encoded:
         skeleton = msgspec.msgpack.encode(data, enc_hook=set_aside)
     except (TypeError, ValueError, OverflowError, RecursionError, msgspec.EncodeError) as error:
         raise PayloadError(f"Cannot send this payload: {error}") from error
+    except (MemoryError, RuntimeError) as error:
+        _raise_if_out_of_memory(error)
+        raise
     head = [memoryview(_HEADER.pack(_MAGIC, len(skeleton))), memoryview(skeleton)]
     parts, size = _align(arrays, _HEADER.size + len(skeleton), _PADDING)
     if not tensors:
@@ -94,12 +98,7 @@ def decode(content: Bytes, cuda: Any = None, *, copy: bool) -> Any:
         raw = (host if code == _TENSOR else device).take(math.prod(shape) * kind.itemsize, alignment)
         if len(raw) and not copy:
             return (torch.from_numpy(raw) if code == _TENSOR else raw).view(kind).view(shape)
-        try:
-            tensor = torch.empty(shape, dtype=kind, device=raw.device)
-        except torch.OutOfMemoryError as error:
-            raise BufferFullError(
-                f"{raw.device} has no room for {len(raw)} bytes: free some memory"
-            ) from error
+        tensor = torch.empty(shape, dtype=kind, device=raw.device)
         (_tensor_bytes(tensor).numpy() if code == _TENSOR else _tensor_bytes(tensor))[:] = raw
         return tensor
 
@@ -114,7 +113,8 @@ def decode(content: Bytes, cuda: Any = None, *, copy: bool) -> Any:
             raise ValueError(f"{left} bytes follow its end")
     except PayloadError:
         raise
-    except (ValueError, TypeError, OverflowError, SyntaxError, RuntimeError, msgspec.DecodeError) as error:
+    except (*_DAMAGE, MemoryError) as error:
+        _raise_if_out_of_memory(error)
         raise PayloadError(f"The payload is truncated or was not written by a connector: {error}") from error
     return data
 
@@ -127,7 +127,17 @@ def import_torch() -> Any:
     return torch
 
 
+def _raise_if_out_of_memory(error: Exception) -> None:
+    torch = sys.modules.get("torch")
+    on_gpu = torch is not None and isinstance(error, torch.OutOfMemoryError)
+    # torch has no class of error for the host's memory.
+    if on_gpu or isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
+        raise BufferFullError(f"There is no room to copy the payload ({error}). Free some memory.") from error
+
+
 class _Cursor:
+    """Reads aligned runs of bytes, one after the other."""
+
     def __init__(self, content: Any) -> None:
         self._content, self._position = () if content is None else content, 0
 

@@ -65,7 +65,7 @@ class _State:
 
 
 class OutboxConnector(OmniConnectorBase):
-    """Thread-safe."""
+    """A transport says how a receiver reaches an outbox, and how a sender serves it. Thread-safe."""
 
     name: ClassVar[str]
     label: ClassVar[str] = "The outbox"
@@ -88,11 +88,12 @@ class OutboxConnector(OmniConnectorBase):
         if (found := self._find(get_key, metadata)) is None:
             return None
         peer, address = found
+        # What came over a network is already this process's own copy.
         if (read := self._read(peer, address, copy=self.shared)) is None:
             return None
         data, content = read
         cuda.finish(content.cuda)
-        return self._count(data, content.ways) if peer.confirm(address, free=True) else None
+        return self._count_get(data, content.ways) if peer.confirm(address, free=True) else None
 
     @contextlib.contextmanager
     def borrow(
@@ -104,16 +105,17 @@ class OutboxConnector(OmniConnectorBase):
         keep: bool = False,
     ) -> Iterator[tuple[Any, int] | None]:
         found = self._find(key, metadata)
-        if (
-            not found
-            or not (read := self._read(*found, copy=False))
-            or not found[0].confirm(found[1], free=False)
-        ):
+        if found is None:
             yield None
             return
-        (peer, address), (data, content) = found, read
+        peer, address = found
+        read = self._read(peer, address, copy=False)
+        if read is None or not peer.confirm(address, free=False):
+            yield None
+            return
+        data, content = read
         try:
-            yield self._count(data, content.ways)
+            yield self._count_get(data, content.ways)
         except BaseException:
             with contextlib.suppress(PeerError):  # the block's own error says more
                 cuda.finish(content.cuda)
@@ -211,7 +213,7 @@ class OutboxConnector(OmniConnectorBase):
             state.counts[kind] += 1
             state.counts["bytes_put"] += size
 
-    def _count(self, data: Any, ways: dict[str, int]) -> tuple[Any, int]:
+    def _count_get(self, data: Any, ways: dict[str, int]) -> tuple[Any, int]:
         state, size = self._own(), sum(ways.values())
         with state.lock:
             state.counts["gets"] += 1
@@ -224,7 +226,7 @@ class OutboxConnector(OmniConnectorBase):
         self._finalize = weakref.finalize(self, self._state.abandon)
 
     def _own(self) -> _State:
-        # A forked child that allocated from its parent's outbox would overwrite the parent's payloads.
+        """This process's state. A forked child that used its parent's outbox would overwrite its payloads."""
         if self._state.pid != os.getpid():
             self._finalize.detach()
             self._state.close()
@@ -247,9 +249,9 @@ class NetworkConnector(OutboxConnector):
     def __init__(self, options: dict[str, Any]) -> None:
         self._network = parse(self.name, options, NetworkOptions)
         if missing := [module for module in self.needs if find_spec(module) is None]:
+            # Not the extra's name, which could send pip to an index for omni-connectors.
             raise ConnectorConfigError(
-                f"The {self.name} connector needs {' and '.join(missing)}: "
-                f"pip install 'omni-connectors[{self.name}]'"
+                f"The {self.name} connector needs {' and '.join(missing)}: pip install {' '.join(missing)}"
             )
         super().__init__(self._network)
 

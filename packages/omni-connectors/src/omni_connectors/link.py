@@ -1,4 +1,4 @@
-"""The receiver's end of the side channel to one sender."""
+"""The receiver's end of the side channel to one sender. server.py has the requests."""
 
 import contextlib
 import threading
@@ -41,7 +41,8 @@ class _Spare(NamedTuple):
 
 
 class Link:
-    """One exchange at a time. A failed one leaves the stream in an unknown state, so it ends the link.
+    """A `Peer` with one exchange at a time. A failed one leaves the stream in an unknown state, so it
+    ends the link.
 
     Content comes over the channel itself, unless a transport overrides `pull` and `pull_cuda`.
     """
@@ -87,6 +88,7 @@ class Link:
             return None if tensor is None else Content(content, tensor, ways)
 
     def read_cuda(self, address: Address, place: CudaAddress) -> Any:
+        """The CUDA tensors' bytes alone, for a receiver that has the rest by shared memory."""
         with self._exchange():
             return self._pull_cuda_by_host(address, place)
 
@@ -114,6 +116,7 @@ class Link:
             self.release(wait)
 
     def pull(self, address: Address) -> Bytes | None:
+        """The payload's bytes in host memory, or None if it is absent."""
         return self._stream(address, address.size, of_cuda=False)
 
     def reaches(self, place: CudaAddress) -> bool:

@@ -16,6 +16,7 @@ from omni_connectors.cuda import CudaAddress
 from omni_connectors.link import Link
 from omni_connectors.options import NetworkOptions
 from omni_connectors.outbox import Address, Outbox, Parcel
+from omni_connectors.peers import Content
 from omni_connectors.server import Request, Server
 
 if TYPE_CHECKING:
@@ -35,9 +36,11 @@ class _Server(Server):
         super().__init__(outbox, options)
 
     def new_cuda_buffer(self, size: int, device: Any) -> tuple[Any, bytes]:
+        """A receiver needs no name for the buffer, so the machine's stands in its place."""
         return cuda.empty(size, device), _host_id()
 
     def answer(self, receiver: bytes, request: Request, parcel: Parcel | None) -> Any:
+        """The verb "send" posts the payload to the argument's group; "keys" trades the stores' keys."""
         if request.verb == "send" and parcel and receiver not in self.sessions:
             self.sessions[receiver] = self._new_pair(0, self.options)
         if (pair := self.sessions.get(receiver)) and pair.error:
@@ -57,7 +60,7 @@ class _Link(Link):
     way, cuda_way = "gloo", "nccl"
     _pair: "Pair | None" = None
 
-    def read(self, address: Address) -> Any:
+    def read(self, address: Address) -> Content | None:
         import_torch()  # before the clock starts
         return super().read(address)
 
@@ -71,10 +74,8 @@ class _Link(Link):
     def reaches(self, place: CudaAddress) -> bool:
         # NCCL refuses two ranks on what it takes for one GPU.
         device = cuda.home()
-        return device.type == "cuda" and (cuda.identify(device.index), _host_id()) != (
-            place.gpu,
-            place.buffer,
-        )
+        theirs = place.gpu, place.buffer
+        return device.type == "cuda" and (cuda.identify(device.index), _host_id()) != theirs
 
     def pull_cuda(self, address: Address, place: CudaAddress) -> Any:
         content = cuda.empty(place.size, cuda.home())

@@ -76,6 +76,7 @@ class _Server(Server):
         return buffer, _REGION.pack(*_region(buffer))
 
     def answer(self, receiver: bytes, request: Request, parcel: Parcel | None) -> Any:
+        """The verb "agent" asks for this agent's description, and the address of the outbox."""
         if request.verb != "agent":
             return super().answer(receiver, request, parcel)
         return parcel and (self._agent.core.getLocalMD(), self._base)

@@ -21,6 +21,9 @@ _PING_SECONDS = 1.0
 
 
 class Request(msgspec.Struct, array_like=True):
+    """Every transport knows "check" (does the payload still wait?), "free" and "bytes". The last has the
+    host's content follow the reply in frames, or with a true `argument` that of the CUDA tensors."""
+
     verb: str
     address: Address
     argument: Any = None

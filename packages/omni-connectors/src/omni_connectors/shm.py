@@ -155,7 +155,7 @@ class SharedMemoryConnector(OutboxConnector):
             raise PayloadError(f"The metadata of {get_key!r} is not from a shm connector: {error}") from None
         tensor = None if inline.cuda is None else cuda.from_host(np.frombuffer(inline.cuda, np.uint8))
         data = codec.decode(np.frombuffer(inline.inline, np.uint8), tensor, copy=True)
-        return self._count(data, {"inline": len(inline.inline) + len(inline.cuda or b"")})
+        return self._count_get(data, {"inline": len(inline.inline) + len(inline.cuda or b"")})
 
     @contextlib.contextmanager
     def borrow(
@@ -175,6 +175,7 @@ class SharedMemoryConnector(OutboxConnector):
     def discard(
         self, from_stage: str, to_stage: str, key: str, metadata: dict[str, Any] | None = None
     ) -> None:
+        # An inline payload holds no space.
         super().discard(from_stage, to_stage, key, None if _is_inline(metadata) else metadata)
 
     def _connect(self, address: Address) -> Peer:
