@@ -6,30 +6,22 @@ from pathlib import Path
 
 import nox
 
+PYTEST = [sys.executable, "-m", "pytest", "-q", "--config-file=pyproject.toml"]
+ENVIRONMENT = {"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": None}
+
 
 @nox.session(venv_backend="none")
 def family(session: nox.Session) -> None:
     """Install the example of a new family beside the workspace's packages, and run its tests."""
     example, target = Path("examples/wav2vec2").resolve(), Path(".nox/family").resolve()
     shutil.rmtree(target, ignore_errors=True)
-    install = (
-        "uv",
-        "pip",
-        "install",
-        "--quiet",
-        "--no-config",
-        "--no-deps",
-        "--refresh-package=wav2vec2-family",
-    )
-    session.run(*install, f"--python={sys.executable}", f"--target={target}", str(example))
-    environment = {"PYTHONPATH": str(target), "OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": None}
-    session.run(
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "--config-file=pyproject.toml",
-        str(example),
-        *session.posargs,
-        env=environment,
-    )
+    alone = ("--no-config", "--no-deps", f"--python={sys.executable}", f"--target={target}")
+    session.run("uv", "pip", "install", "--quiet", "--refresh-package=wav2vec2-family", *alone, str(example))
+    session.run(*PYTEST, str(example), *session.posargs, env=ENVIRONMENT | {"PYTHONPATH": str(target)})
+
+
+@nox.session(venv_backend="none")
+def deploy(session: nox.Session) -> None:
+    """Check the workflows with actionlint, which must be on PATH, and the deployment files against Omni."""
+    session.run("actionlint", *map(str, sorted(Path(".github/workflows").glob("*.yml"))))
+    session.run(*PYTEST, "testing/test_deploy.py", *session.posargs, env=ENVIRONMENT)
