@@ -1,7 +1,9 @@
 """What the author of a family meets first."""
 
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,60 +13,7 @@ from omni_core.hub import find_family
 from omni_core.pipeline import Pipeline, StageSpec
 from omni_core.request import Request, Speech, refuse_changes
 
-SCRIPT = """
-import asyncio
-
-from omni_core.orchestrator import Orchestrator
-from omni_core.outputs import Text
-from omni_core.pipeline import Family, Pipeline, StageSpec
-from omni_core.request import Leg, Plan
-from omni_core.runners.oneshot import Items, OneShotModel, OneShotRunner
-
-
-class Shout(OneShotModel):
-    def run(self, item):
-        return item.upper()
-
-    def deliver(self, job, result):
-        for word in result.split():
-            job.send(word)
-
-
-class EachChunk(Items):
-    def begin(self):
-        return []
-
-    def receive(self, payload):
-        return [payload]
-
-
-class Mirror(OneShotModel):
-    items = EachChunk
-
-    def run(self, item):
-        return item[::-1]
-
-    def deliver(self, job, result):
-        job.output(Text(result))
-
-
-class Echo(Family):
-    def pipeline(self, files, deployment):
-        shout = StageSpec(name="shout", build=lambda c: OneShotRunner(c, Shout), input=str, sends=str)
-        mirror = StageSpec(name="mirror", build=lambda c: OneShotRunner(c, Mirror), input=str, output="text")
-        return Pipeline(stages=(shout, mirror))
-
-
-async def main():
-    with Orchestrator("example:family") as engine:
-        plan = Plan(legs=[Leg("shout", "hello world"), Leg("mirror", "", output=True)])
-        print([chunk.text async for _, chunk in engine.submit(plan) if isinstance(chunk, Text)])
-
-
-family = Echo()
-if __name__ == "__main__":
-    asyncio.run(main())
-"""
+README = (Path(__file__).parents[1] / "README.md").read_text()
 
 
 def run(folder, script):
@@ -74,9 +23,9 @@ def run(folder, script):
     )
 
 
-def test_a_script_runs_its_own_family(tmp_path):
-    result = run(tmp_path, SCRIPT)
-    assert result.stdout == "['OLLEH', 'DLROW']\n", result.stderr
+def test_the_readmes_script_runs_its_own_family(tmp_path):
+    result = run(tmp_path, re.search(r"```python\n(.*?)```", README, re.S)[1])
+    assert result.stdout == "mirror OLLEH\nmirror DLROW\n", result.stderr
 
 
 def test_a_script_that_would_start_engines_without_end_is_stopped(tmp_path):
