@@ -45,7 +45,6 @@ Requests = Annotated[
 Warmup = Annotated[int | None, _option("Untimed requests sent first.", "1 a client", min=0)]
 Processes = Annotated[int | None, _option("Client processes.", "follows the load", min=1, max=256)]
 Model = Annotated[str | None, _option("The request's model.", "not sent")]
-Voice = Annotated[str | None, _option("The request's voice.", "not sent")]
 ApiKey = Annotated[str | None, _option("Sent as a bearer token.")]
 ExtraBody = Annotated[str, _option("A JSON object of more request fields.")]
 Seed = Annotated[int | None, _option("Of the requests and their arrival times.", "new each run")]
@@ -65,7 +64,12 @@ def speech(
     ] = None,
     processes: Processes = None,
     model: Model = None,
-    voice: Voice = None,
+    voice: Annotated[
+        list[str] | None, _option("The request's voice. Repeat it for several, taken in turn.", "not sent")
+    ] = None,
+    clip_seconds: Annotated[
+        int | None, _option("Send a new clip of this length to clone with each request.", min=1, max=120)
+    ] = None,
     api_key: ApiKey = None,
     extra_body: ExtraBody = "{}",
     seed: Seed = None,
@@ -75,9 +79,10 @@ def speech(
     """Load an OpenAI-style /v1/audio/speech; report first audio, RTF, throughput and underruns."""
     with _errors():
         url = route_url(base_url, "/audio/speech")
-        body = speech_body(model, voice, frames, _parse_object(extra_body))
+        voices = voice or []
+        body = speech_body(model, voices, bool(clip_seconds), frames, _parse_object(extra_body))
         load = _workload(url, body, api_key, concurrency, rate, requests, warmup, processes, seed, timeout)
-        _measure(replace(load, frames=frames), as_json)
+        _measure(replace(load, frames=frames, voices=tuple(voices), clip_seconds=clip_seconds), as_json)
 
 
 @app.command()
@@ -100,7 +105,7 @@ def chat(
     ] = None,
     processes: Processes = None,
     model: Model = None,
-    voice: Voice = None,
+    voice: Annotated[str | None, _option("The request's voice.", "not sent")] = None,
     api_key: ApiKey = None,
     extra_body: ExtraBody = "{}",
     seed: Seed = None,

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import gc
 import os
+import random
+import resource
 import signal
 import time
 from collections.abc import Iterator
@@ -14,15 +16,20 @@ import aiohttp
 import msgspec
 import uvloop
 
-from omni_entrypoints.bench.replies import BadReplyError, Heard, read
+from omni_entrypoints.bench.replies import BadReplyError, Heard, RefusedError, read
 from omni_entrypoints.bench.stats import Record
 from omni_entrypoints.bench.texts import text
 from omni_entrypoints.bench.workload import Workload, arrivals
+
+_LEAST_PAUSE = 0.05  # seconds before a refused request is sent again, whatever Retry-After says
 
 
 def main(workload: Workload, process: int, pipe: Connection) -> None:
     """Report ready, then twice wait for a start time and send back records: warm-up, and the timed run."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent gets Ctrl-C too, and ends this process
+    with contextlib.suppress(ValueError):  # macOS refuses its own hard limit
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))  # each stream is a socket
     with contextlib.suppress(EOFError, ConnectionError):  # the parent is gone
         uvloop.run(_run(workload, process, pipe))
 
@@ -73,7 +80,7 @@ class _Client:
 
     def prepare(self, indices: list[int]) -> None:
         """Encoding media while the clock runs would delay the reading of other replies."""
-        if self._workload.chat and self._workload.chat.media:
+        if self._workload.clip_seconds or (self._workload.chat and self._workload.chat.media):
             self._prepared = {index: self._body(index) for index in indices}
 
     async def by_concurrency(self, indices: Iterator[int], clients: int) -> list[Record]:
@@ -91,34 +98,50 @@ class _Client:
         return await asyncio.gather(*tasks)
 
     async def _request(self, index: int, due: float | None = None) -> Record:
+        """After a 429, a request that was `due` at a set time is given up, and any other is sent again."""
         workload = self._workload
         body = self._prepared.pop(index, None) or self._body(index)
-        heard = Heard()
-        failure = None
+        heard, failure, refusals = None, None, 0
         sent = time.monotonic()
         try:
-            async with (
-                asyncio.timeout(workload.timeout),
-                self._session.post(workload.url, data=body, allow_redirects=False) as response,
-            ):
-                heard = await read(response, workload)
+            async with asyncio.timeout(workload.timeout):
+                while heard is None:
+                    try:
+                        async with self._session.post(
+                            workload.url, data=body, allow_redirects=False
+                        ) as reply:
+                            heard = await read(reply, workload)
+                    except RefusedError as refusal:
+                        refusals += 1
+                        if due is not None:
+                            return Record(
+                                sent, time.monotonic(), [], lag=sent - due, refusals=1, turned_away=True
+                            )
+                        # Clients that were refused together must not all come back together.
+                        await asyncio.sleep(max(refusal.seconds, _LEAST_PAUSE) * random.uniform(1, 1.5))
         except BadReplyError as error:
             failure = str(error)
         except TimeoutError:
             failure = f"not finished within --timeout ({workload.timeout:g} s)"
+            failure += ", after HTTP 429" if refusals else ""
         except aiohttp.ClientPayloadError:
             failure = "the stream broke off"
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
             failure = f"{type(error).__name__}: {error}"
-        lag = 0.0 if due is None else sent - due
-        return Record(sent, time.monotonic(), heard.chunks, failure, lag, heard.texts, heard.tokens)
+        heard, lag = heard or Heard(), 0.0 if due is None else sent - due
+        return Record(sent, time.monotonic(), heard.chunks, failure, lag, heard.texts, heard.tokens, refusals)
 
     def _body(self, index: int) -> bytes:
         workload = self._workload
-        if workload.chat is None:
-            return msgspec.json.encode({**workload.body, "input": text(workload.seed, index)})
-        from omni_entrypoints.bench.media import messages  # a speech client needs no NumPy
-
-        return msgspec.json.encode(
-            {**workload.body, "messages": messages(workload.chat, workload.seed, index)}
-        )
+        own: dict[str, object] = {}
+        if workload.chat or workload.clip_seconds:
+            from omni_entrypoints.bench import media  # other clients need no NumPy
+        if workload.chat:
+            own["messages"] = media.messages(workload.chat, workload.seed, index)
+        else:
+            own["input"] = text(workload.seed, index)
+        if workload.clip_seconds:
+            own |= media.voice_to_clone(workload.clip_seconds, workload.seed, index)
+        if workload.voices:
+            own["voice"] = workload.voices[index % len(workload.voices)]
+        return msgspec.json.encode(workload.body | own)

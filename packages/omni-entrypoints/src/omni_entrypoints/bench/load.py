@@ -34,7 +34,7 @@ def run(workload: Workload, progress: Callable[[str], None]) -> dict[str, Any]:
         records: list[Record] = []
         cpu_seconds = 0.0
         # A wrong address or voice is reported now, not after the whole run has failed too.
-        if not warmup or any(record.failure is None for record in warmup):
+        if not warmup or any(record.succeeded for record in warmup):
             progress(f"Timing {workload.requests} requests")
             for batch, cpu in _phase(pipes, _longest_run(workload)):
                 records += batch
@@ -46,12 +46,13 @@ def run(workload: Workload, progress: Callable[[str], None]) -> dict[str, Any]:
         for pipe in pipes:
             pipe.close()
     settings = ("url", "body", "concurrency", "rate", "warmup", "processes", "frames", "seed")
+    speech = {"voices": len(workload.voices), "clip_seconds": workload.clip_seconds}
     figures = summarize(records)
     if workload.chat:
         figures |= summarize_text(records, figures["duration_seconds"])
-    chat = asdict(workload.chat) if workload.chat else {}
+    own = asdict(workload.chat) if workload.chat else speech
     return {
-        "settings": {name: getattr(workload, name) for name in settings} | chat,
+        "settings": {name: getattr(workload, name) for name in settings} | own,
         **figures,
         "warmup_failures": failures(warmup),
         "client_cpu": cpu_seconds / figures["duration_seconds"] if records else None,

@@ -1,4 +1,4 @@
-"""Chat messages with random media, each different, so that no cache holds them."""
+"""Random media for requests, each different, so that no cache holds them."""
 
 import base64
 import wave
@@ -17,14 +17,32 @@ CELL = 8
 
 
 def messages(chat: Chat, seed: int, index: int) -> list[dict[str, Any]]:
-    draw = np.random.default_rng([seed % 2**64, index % 2**64])
+    draw = _generator(seed, index)
     parts: list[dict[str, Any]] = []
     for kind in draw.choice(chat.media, chat.items).tolist() if chat.media else ():
         media_type, make = _MAKERS[kind]
-        url = f"data:{media_type};base64,{base64.b64encode(make(chat, draw)).decode()}"
+        url = _url(media_type, make(chat, draw))
         parts.append({"type": f"{kind}_url", f"{kind}_url": {"url": url}})
     parts.append({"type": "text", "text": f"{text(seed, index)} What happens next?"})
     return [{"role": "user", "content": parts}]
+
+
+def voice_to_clone(seconds: int, seed: int, index: int) -> dict[str, str]:
+    """The fields of a speech request."""
+    return {"ref_audio": _url("audio/wav", noise(seconds, seed, index)), "ref_text": text(~seed, index)}
+
+
+def noise(seconds: int, seed: int, index: int) -> bytes:
+    """A WAV file."""
+    return _noise(seconds, _generator(seed, index))
+
+
+def _generator(seed: int, index: int) -> np.random.Generator:
+    return np.random.default_rng([seed % 2**64, index % 2**64])
+
+
+def _url(media_type: str, file: bytes) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(file).decode()}"
 
 
 def _pixels(side: int, draw: np.random.Generator) -> np.ndarray:
@@ -41,10 +59,14 @@ def _image(chat: Chat, draw: np.random.Generator) -> bytes:
 
 
 def _audio(chat: Chat, draw: np.random.Generator) -> bytes:
+    return _noise(chat.seconds, draw)
+
+
+def _noise(seconds: int, draw: np.random.Generator) -> bytes:
     file = BytesIO()
     with wave.open(file, "wb") as writer:
         writer.setparams((1, 2, RATE, 0, "NONE", ""))
-        writer.writeframes(draw.integers(-8000, 8000, chat.seconds * RATE, np.int16).tobytes())
+        writer.writeframes(draw.integers(-8000, 8000, seconds * RATE, np.int16).tobytes())
     return file.getvalue()
 
 

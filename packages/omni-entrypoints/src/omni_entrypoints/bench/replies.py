@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import re
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
@@ -19,6 +20,14 @@ class BadReplyError(Exception):
     pass
 
 
+class RefusedError(Exception):
+    """429: the server is full."""
+
+    def __init__(self, retry_after: str) -> None:
+        # The header may also be a date, or missing.
+        self.seconds = float(retry_after) if re.fullmatch(r"[0-9]{1,6}(\.[0-9]+)?", retry_after) else 1.0
+
+
 @dataclass
 class Heard:
     chunks: list[Chunk] = field(default_factory=list)
@@ -27,6 +36,9 @@ class Heard:
 
 
 async def read(response: aiohttp.ClientResponse, workload: Workload) -> Heard:
+    if response.status == 429:
+        await _cause(response)  # Read to its end, the connection can be used again.
+        raise RefusedError(response.headers.get("Retry-After", ""))
     if response.status != 200:
         raise BadReplyError(f"HTTP {response.status}: {await _cause(response) or response.reason}")
     if workload.chat:

@@ -14,7 +14,7 @@ class Chunk(NamedTuple):
 
 @dataclass(frozen=True)
 class Record:
-    """One request. If it did not fail, it has at least one chunk or one text."""
+    """One request. If it succeeded, it has at least one chunk or one text."""
 
     sent: float
     ended: float
@@ -23,6 +23,12 @@ class Record:
     lag: float = 0.0  # how long after its scheduled time it was sent
     texts: list[float] = field(default_factory=list)  # when each piece of text arrived
     tokens: int = 0
+    refusals: int = 0  # how often it got 429
+    turned_away: bool = False  # it got 429, and was not sent again
+
+    @property
+    def succeeded(self) -> bool:
+        return self.failure is None and not self.turned_away
 
     @property
     def audio_seconds(self) -> float:
@@ -69,8 +75,8 @@ def failures(records: Sequence[Record]) -> dict[str, int]:
 
 
 def summarize(records: Sequence[Record]) -> dict[str, Any]:
-    """The figures of a run. A failed request adds its time, but no audio and no latency."""
-    good = [record for record in records if record.failure is None]
+    """The figures of a run. A request that did not succeed adds its time, but no audio and no latency."""
+    good = [record for record in records if record.succeeded]
     spoken = [record for record in good if record.chunks]
     duration = max(r.ended for r in records) - min(r.sent for r in records) if records else 0.0
     audio = math.fsum(record.audio_seconds for record in good)
@@ -83,7 +89,9 @@ def summarize(records: Sequence[Record]) -> dict[str, Any]:
     return {
         "requests": len(records),
         "succeeded": len(good),
-        "failed": len(records) - len(good),
+        "failed": sum(record.failure is not None for record in records),
+        "turned_away": sum(record.turned_away for record in records),
+        "refusals": sum(record.refusals for record in records),
         "failures": failures(records),
         "first_audio_ms": _spread([1000 * (record.chunks[0].arrived - record.sent) for record in spoken]),
         "first_chunk_ms": _spread([1000 * record.chunks[0].seconds for record in spoken]),
@@ -107,11 +115,12 @@ def summarize(records: Sequence[Record]) -> dict[str, Any]:
 
 def summarize_text(records: Sequence[Record], duration: float) -> dict[str, Any]:
     """What a chat run adds to `summarize`."""
-    good = [record for record in records if record.failure is None]
+    good = [record for record in records if record.succeeded]
     tokens = sum(record.tokens for record in good)
     gaps = [(r.texts[-1] - r.texts[0]) / (r.tokens - 1) for r in good if r.tokens > 1]
     return {
         "first_text_ms": _spread([1000 * (record.texts[0] - record.sent) for record in good]),
+        "last_text_ms": _spread([1000 * (record.texts[-1] - record.sent) for record in good]),
         "token_ms": _spread([1000 * gap for gap in gaps]),
         "request_ms": _spread([1000 * (record.ended - record.sent) for record in good]),
         "tokens": tokens,

@@ -16,6 +16,9 @@ def render(report: dict[str, Any]) -> str:
         ("load", f"{load}, processes {settings['processes']}, seed {settings['seed']}"),
         ("requests", f"{report['succeeded']} succeeded, {report['failed']} failed"),
     ]
+    if report["refusals"]:
+        fate = "each turned a request away" if settings["rate"] else "each request was sent again"
+        rows.append(("refusals", f"{report['refusals']} × HTTP 429: {fate}"))
     if text := report.get("first_text_ms"):
         rows.append(("first text", f"median {text['median']:.1f} ms, p95 {text['p95']:.1f} ms"))
         if gap := report["token_ms"]:

@@ -30,7 +30,7 @@ class Workload:
     """One run. Exactly one of `concurrency` and `rate` is set."""
 
     url: str
-    body: dict[str, Any]  # every field but `input` or `messages`
+    body: dict[str, Any]  # the fields that all requests share
     api_key: str | None = field(repr=False)
     concurrency: int | None
     rate: float | None
@@ -41,6 +41,8 @@ class Workload:
     seed: int
     timeout: float
     chat: Chat | None = None
+    voices: tuple[str, ...] = ()  # taken in turn
+    clip_seconds: int | None = None  # of a new voice to clone in each request
 
     @property
     def sample_rate(self) -> int:
@@ -82,11 +84,15 @@ def route_url(base_url: str, route: str) -> str:
 
 
 def speech_body(
-    model: str | None, voice: str | None, frames: int | None, extra: dict[str, Any]
+    model: str | None, voices: list[str], clones: bool, frames: int | None, extra: dict[str, Any]
 ) -> dict[str, Any]:
-    """Every field of a request but its text."""
+    """The fields that all requests share."""
+    if voices and clones:
+        raise BenchError("Give --voice or --clip-seconds, not both")
     body: dict[str, Any] = {"stream": True, "stream_format": "audio", "response_format": "pcm"}
-    body = _with_extra(body | {"model": model, "voice": voice, "max_new_tokens": frames}, extra, "input")
+    body |= {"model": model, "voice": voices[0] if len(voices) == 1 else None, "max_new_tokens": frames}
+    varying = ["voice"] if voices else ["ref_audio", "ref_text"] if clones else []
+    body = _with_extra(body, extra, "input", *varying)
     if type(sample_rate := body.get("sample_rate", 1)) is not int or sample_rate < 1:
         raise BenchError("sample_rate in --extra-body must be a positive whole number")
     if frames is not None:
@@ -121,9 +127,9 @@ def chat_body(
     return _with_extra(body, extra, "messages")
 
 
-def _with_extra(body: dict[str, Any], extra: dict[str, Any], prompt: str) -> dict[str, Any]:
+def _with_extra(body: dict[str, Any], extra: dict[str, Any], *varying: str) -> dict[str, Any]:
     """None in `body` means that the field is not sent."""
     body = {key: value for key, value in body.items() if value is not None}
-    if taken := sorted(extra.keys() & {prompt, *body}):
+    if taken := sorted(extra.keys() & {*varying, *body}):
         raise BenchError(f"--extra-body cannot set {', '.join(taken)}: the benchmark or another option does")
     return body | extra
