@@ -1,19 +1,22 @@
-"""Measure Omni and its peers. Writes results.json, plot.png and log.txt, and prints figures against targets."""
+"""Measure Omni and its peers: write results.json, plot.png and log.txt, and print the targets."""
 
 import argparse
 import json
 import math
 import os
 import platform
+import resource
 import shlex
 import shutil
 import signal
 import sys
 import tempfile
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from benchmarks import plot, table
 from benchmarks.driver import Driver
 from benchmarks.harness import nvidia_smi
 from benchmarks.sections import SECTIONS, choose
@@ -24,7 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         description=__doc__,
-        epilog="sections:\n" + "\n".join(f"  {s.name:<27}{s.group}  {s.about}" for s in SECTIONS),
+        epilog="sections:\n" + "\n".join(f"  {s.name:<19}{s.group}  {s.about}" for s in SECTIONS),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
@@ -77,12 +80,18 @@ def main() -> int:
     sections = choose(arguments.sections, done)
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that the servers are stopped.
+    with suppress(ValueError):  # macOS refuses its own hard limit.
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))  # An overloaded server has many sockets.
     with tempfile.TemporaryDirectory() as scratch:
         flags = tuple(shlex.split(arguments.serve_flags))
         run = Run(arguments.device, arguments.quick, arguments.checkpoints, Path(scratch), log, flags)
         Driver(run, results, path, arguments.deadline).measure(sections)
-    print(json.dumps(results["sections"]))
-    return any(results["sections"][section.name]["status"] == "failed" for section in sections)
+    try:
+        plot.draw(results, arguments.out / "plot.png")
+    finally:
+        print(table.render(results))
+    return int(any(results["sections"][section.name]["status"] != "done" for section in sections))
 
 
 if __name__ == "__main__":

@@ -7,8 +7,9 @@ import pkgutil
 import sys
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
 from itertools import groupby
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -34,22 +35,40 @@ class Driver:
             self._results["sections"][section.name] = {"status": "not run", "figures": figures}
         self._save()
         for model, group in groupby(sections, lambda section: section.server):
-            with ExitStack() as stack:
-                server = None
-                for section in group:
-                    if time.monotonic() >= self._end:
-                        return
-                    with self._recording(section):
-                        if model and not server:
-                            server = stack.enter_context(
-                                serve(self._run, model, seconds=self._left(START_SECONDS))
-                            )
-                        self._isolated(section, server)
+            self._share(model, group)
+
+    def _share(self, model: str | None, sections: Iterable[Section]) -> None:
+        """The server starts when the first section needs it, and again after one has failed with it."""
+        server, starts = None, True
+        with ExitStack() as stack:
+            for section in sections:
+                if not self._left(1):
+                    return
+                with self._recording(section):
+                    self._check(section)
                     if model and not server:
-                        break  # It would not start for the others either.
-                    if self._results["sections"][section.name]["status"] == "failed":
-                        stack.close()  # It may be why, or may still be busy.
+                        if not starts:
+                            raise RuntimeError("Its server did not start for the section before")
+                        starts = False
+                        server = stack.enter_context(
+                            serve(self._run, model, seconds=self._left(START_SECONDS))
+                        )
+                        starts = True
+                    try:
+                        self._isolated(section, server)
+                    except Exception:
                         server = None
+                        stack.close()
+                        raise
+
+    def _check(self, section: Section) -> None:
+        if section.imports and not find_spec(section.imports):
+            raise RuntimeError(
+                f"It needs the module {section.imports}: docs/performance.md says what to install"
+            )
+        for name in section.needs:
+            if self._results["sections"][name]["status"] != "done":
+                raise RuntimeError(f"It needs {name}, which is not done")
 
     def _left(self, most: float) -> float:
         return max(0, min(most, self._end - time.monotonic()))
@@ -64,7 +83,8 @@ class Driver:
             yield
             entry["status"] = "done"
         except Exception as error:
-            entry |= {"status": "failed", "error": str(error)}
+            # One that the run's deadline cut short is left for --resume.
+            entry |= {"status": "failed" if self._left(1) else "not run", "error": str(error)}
             said = self._run.log.read_text(errors="replace").rpartition(f"== {section.name}\n")[2]
             for line in said.splitlines()[-LOG_LINES:]:
                 print(f"  | {line:.300}", file=sys.stderr)
@@ -74,9 +94,6 @@ class Driver:
 
     def _isolated(self, section: Section, server: Server | None) -> None:
         """A process can be stopped at its deadline, and gives all of its GPU memory back."""
-        for name in section.needs:
-            if self._results["sections"][name]["status"] != "done":
-                raise RuntimeError(f"It needs the figures of {name}")
         context, seconds = multiprocessing.get_context("spawn"), self._left(section.seconds)
         deadline, figures = time.monotonic() + seconds, self._run.figures[section.name]
         ours, theirs = context.Pipe(duplex=False)
@@ -117,7 +134,7 @@ def _section(function: str, run: Run, server: Server | None, pipe: Connection) -
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     try:
-        for row in pkgutil.resolve_name(function)(*([run, server] if server else [run])):
+        for row in pkgutil.resolve_name(f"benchmarks.{function}")(*([run, server] if server else [run])):
             pipe.send(json.loads(json.dumps(row)))  # What JSON cannot hold is this section's fault alone.
         pipe.send(None)
     except Exception as error:

@@ -1,80 +1,51 @@
-"""Count how many experts a step of 64 requests reaches with random weights. Fewer would flatter throughput.
+"""How many of Qwen3-Omni's experts a full step reaches with random weights. Fewer flatter throughput."""
 
-    python benchmarks/experts.py FOLDER
-
-FOLDER holds Qwen3-Omni's configs and tokenizer. The last line printed is one JSON object.
-"""
-
-import argparse
-import json
 import statistics
 from functools import partial
-from unittest.mock import Mock
 
 import torch
 
-from omni_core import Deployment, StageOptions
-from omni_core.device import Device
-from omni_core.messages import Add, Launch, WireLeg, encode
-from omni_core.planner import Grant
-from omni_core.request import Message, Request
-from omni_core.stage import StageContext
-from omni_core.worker.router import Router
+from benchmarks.direct import Stages, add, finish, notices
+from benchmarks.harness import Rows
+from benchmarks.setting import QWEN3_OMNI, Run
+from omni_core.outputs import Finished
+from omni_core.request import Message
+from omni_core.stage import Job, Sent
 from omni_entrypoints.bench.texts import text
 from omni_models.layers.moe import SparseMLP
-from omni_models.qwen3_omni import family
 
-BATCH, STEPS, CONTEXT = 64, 32, 256
+CONTEXT = 256
 
 
-def count(reached: list[int], top_k: int, gate: object, inputs: object, logits: torch.Tensor) -> None:
-    if len(logits) == BATCH:
+def _count(
+    reached: list[int], batch: int, top_k: int, gate: object, inputs: object, logits: torch.Tensor
+) -> None:
+    if len(logits) == batch:
         reached.append(len(logits.topk(top_k).indices.unique()))
 
 
 @torch.inference_mode()
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("folder")
-    options = StageOptions(load_format="dummy", enforce_eager=True, max_num_seqs=BATCH, max_model_len=CONTEXT)
-    deployment, device = Deployment(defaults=options), "cuda" if torch.cuda.is_available() else "cpu"
-    files = family.fetch(parser.parse_args().folder, deployment)
-    pipeline = family.pipeline(files, deployment)
-    stages, reached, even = {}, {}, {}
-    for spec in pipeline.numbered[:2]:
-        stage = stages[spec.name] = spec.build(
-            StageContext(spec.name, options, Device(spec.name, device, options))
-        )
-        stage.load()
-        stage.start(Grant(BATCH * CONTEXT // 16, CONTEXT))
-        reached[spec.name] = []
-        for layer in stage.model.modules():
-            if isinstance(layer, SparseMLP):
-                layer.gate.register_forward_hook(partial(count, reached[spec.name], layer.top_k))
-                even[spec.name] = len(layer.down) * (1 - (1 - layer.top_k / len(layer.down)) ** BATCH)
-    router = Router(
-        Launch(0, 0, 0, "", "", files, deployment, dict.fromkeys(stages, 0)), pipeline, stages, Mock()
+def reached(run: Run) -> Rows:
+    batch = run.sizes.busy
+    stages = Stages(
+        run.folder(QWEN3_OMNI), run.device, batch, CONTEXT, load_format="dummy", enforce_eager=True
     )
-    processor, sampling = pipeline.processor(), [spec.sampling.clone() for spec in pipeline.numbered]
-    for one in sampling[:2]:
-        one.max_tokens, one.ignore_eos = STEPS, True
-    for n in range(BATCH):
-        request = Request(sampling=sampling, messages=[Message("user", text(0, n)[:60])])
-        legs = processor.plan(request, dict.fromkeys(stages, CONTEXT)).legs[:2]
-        router.receive(
-            Add(n, 0, [WireLeg(leg.stage, encode(leg.input), leg.sampling, leg.output) for leg in legs])
-        )
-    for stage in stages.values():
-        while stage.collect() or stage.deadline() is not None:
-            if stage.deadline() is not None:
-                stage.launch()
-        router.flush()
-    print(
-        json.dumps(
-            {name: {"mean": statistics.fmean(reached[name]), "if even": even[name]} for name in stages}
-        )
-    )
-
-
-if __name__ == "__main__":
-    main()
+    sampling = {"max_tokens": run.sizes.tokens, "ignore_eos": True}
+    plans = [stages.plan(sampling, messages=[Message("user", text(0, n)[:60])]) for n in range(batch)]
+    before: list[Job] = []
+    for number, name in enumerate(("thinker", "talker")):
+        stage, _ = stages.start(name)
+        counts: list[int] = []
+        layers = [layer for layer in stage.model.modules() if isinstance(layer, SparseMLP)]
+        for layer in layers:
+            layer.gate.register_forward_hook(partial(_count, counts, batch, layer.top_k))
+        jobs = add(stage, [legs[number] for legs in plans], has_upstream=bool(before), has_downstream=True)
+        for job in before:
+            for sent in notices(job, Sent):
+                stage.feed(job.id, sent.payload)
+            stage.end(job.id, notices(job, Finished)[0].reason)
+        finish(stage)
+        before, experts = jobs, len(layers[0].down)
+        even = experts * (1 - (1 - layers[0].top_k / experts) ** batch)
+        mean = statistics.fmean(counts)
+        yield name, {"experts": experts, "mean_reached": mean, "if_even": even, "evenness": mean / even}

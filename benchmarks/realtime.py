@@ -1,34 +1,27 @@
-"""Measure how fast speech stops an answer on /v1/realtime, with the cascade's trained weights.
-
-    python benchmarks/realtime.py [--rounds 10]
+"""How fast speech stops an answer on /v1/realtime, with the cascade's trained weights.
 
 The client, the server and the engine's front share this process, and so a clock. Each round asks for an
 endless answer, waits for its first audio, and then speaks in real time, 20 ms at once. Times count from the
-sending of the piece in which speech is detected. Each result is one line of JSON.
+sending of the piece in which speech is detected.
 """
 
-import argparse
 import asyncio
 import base64
 import json
 import os
 import random
 import statistics
-import sys
 import time
-from pathlib import Path
 
-from harness import report
 from websockets.asyncio.client import connect
 
+from benchmarks.harness import Rows
+from benchmarks.setting import CASCADE_PARTS, Run
 from omni_entrypoints import Omni
 from omni_entrypoints.server.realtime.formats import PCM, Reader
 from omni_entrypoints.server.realtime.microphone import RATE, Detection, Microphone
+from serving import attached
 
-PARTS = {
-    "thinker": {"model": "HuggingFaceTB/SmolLM2-135M-Instruct"},
-    "listener": {"model": "openai/whisper-tiny"},
-}
 STEP, PIECE = 0.02, 960
 STARTED, AUDIO = "input_audio_buffer.speech_started", "response.output_audio.delta"
 
@@ -41,7 +34,7 @@ def until_detected(pcm: bytes) -> list[bytes]:
         pieces.append(pcm[start : start + PIECE])
         if microphone.add(reader.read(pieces[-1])):
             return pieces
-    raise SystemExit("The detector heard no speech.")
+    raise RuntimeError("The detector heard no speech.")
 
 
 async def interrupt(omni: Omni, port: int, pieces: list[bytes], wait: float) -> dict[str, float]:
@@ -77,14 +70,9 @@ async def interrupt(omni: Omni, port: int, pieces: list[bytes], wait: float) -> 
     return {name: 1000 * (at - detected) for name, at in times.items()}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=10)
-    count, chance = parser.parse_args().rounds, random.Random(0)
-    sys.path.append(str(Path(__file__).parents[1] / "testing"))
-    from serving import attached
-
-    with Omni(stage_overrides=PARTS, device="cpu") as omni, attached(omni, "cascade") as http:
+def interruption(run: Run) -> Rows:
+    count, chance = run.sizes.rounds, random.Random(0)
+    with Omni(stage_overrides=CASCADE_PARTS, device="cpu") as omni, attached(omni, "cascade") as http:
         speech = http.post("/v1/audio/speech", json={"input": "Wait a moment.", "response_format": "pcm"})
         pieces = until_detected(bytes(10 * PIECE) + speech.content)
         omni._engine._pipeline.numbered[0].sampling.ignore_eos = True
@@ -92,11 +80,7 @@ def main() -> None:
             asyncio.run(asyncio.wait_for(interrupt(omni, http.base_url.port, pieces, chance.random()), 300))
             for _ in range(count)
         ]
-    report("setting", cores=os.cpu_count(), load=os.getloadavg()[0], speech_needed_ms=20 * (len(pieces) - 10))
+    yield "setting", {"load": os.getloadavg()[0], "speech_needed_ms": 20 * (len(pieces) - 10)}
     for name in rounds[0]:
         times = [one[name] for one in rounds]
-        report(name, median_ms=round(statistics.median(times), 1), max_ms=round(max(times), 1))
-
-
-if __name__ == "__main__":
-    main()
+        yield name, {"median_ms": statistics.median(times), "max_ms": max(times)}

@@ -37,6 +37,7 @@ class Sizes:
     window: int = 375
     """Frames, so 30 s."""
     windows: int = 10
+    small_cache: int = 4 << 30
     rounds: int = 10
     """Of whatever is repeated to take a median."""
 
@@ -56,6 +57,7 @@ QUICK = Sizes(
     clip_seconds=1,
     window=36,
     windows=2,
+    small_cache=1 << 24,
     rounds=2,
 )
 

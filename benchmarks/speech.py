@@ -1,61 +1,181 @@
-"""Measure `omni serve` on the headline workload, with random weights, and a peer in the same run.
+"""Qwen3-TTS through HTTP: distinct 30-word texts, replies of a fixed length, default sampling."""
 
-    python benchmarks/speech.py FOLDER [--clients 1 64] [--peer] [--agreement]
+import hashlib
+import math
+import threading
+import time
+from bisect import bisect_left
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
-FOLDER holds a Qwen3-TTS checkpoint's configs and tokenizer. Each result is one line of JSON.
-"""
+import psutil
 
-import argparse
-import json
-import urllib.request
+from benchmarks.harness import Rows, Server, family_of, nvidia_smi, peer, resident_mib, serve, used_mib
+from benchmarks.setting import FRAME_SAMPLES, FRAME_SECONDS, TTS, Run
+from benchmarks.targets import is_spoiled
+from omni_entrypoints.bench.texts import text
 
-import numpy as np
-from harness import bench, report, script, server
-
-FRAMES = 125
-
-
-def samples(url: str) -> np.ndarray:
-    body = {
-        "input": "The graphs and the eager path must say the same thing.",
-        "response_format": "pcm",
-        "seed": 1,
-        "max_new_tokens": FRAMES,
-        "extra_params": {"min_tokens": FRAMES},
-    }
-    headers = {"Content-Type": "application/json"}
-    request = urllib.request.Request(f"{url}/v1/audio/speech", json.dumps(body).encode(), headers)
-    with urllib.request.urlopen(request, timeout=120) as reply:
-        return np.frombuffer(reply.read(), "<i2").astype(np.float64)
+ROUTE = "/v1/audio/speech"
+SHARES_OF_PEAK = (0.35, 0.45, 0.55, 0.65, 0.75, 0.85, 0.95)
+LISTENER_WAIT_MS = 1000
+"""A queue keeps the streams that play from running dry, so a load also counts as too much past this p95."""
+CARD_BYTES, CARD_CLIENTS = 8e9, 8
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("folder")
-    parser.add_argument("--clients", type=int, nargs="*", default=[1, 64])
-    parser.add_argument("--rates", type=float, nargs="*", default=[], help="requests a second")
-    parser.add_argument("--peer", action="store_true", help="also run faster-qwen3-tts")
-    parser.add_argument(
-        "--agreement", action="store_true", help="compare a seeded reply with --enforce-eager's"
-    )
-    arguments = parser.parse_args()
-    with server(arguments.folder) as url:
-        graphs = samples(url)
-        for clients in arguments.clients:
-            load = "--concurrency", clients, "--requests", max(16, 6 * clients)
-            report(f"{clients} clients", **bench("speech", url, "--frames", FRAMES, *load))
-        for rate in arguments.rates:
-            report(f"{rate:g} a second", **bench("speech", url, "--frames", FRAMES, "--rate", rate))
-    if arguments.agreement:
-        with server(arguments.folder, "--enforce-eager") as url:
-            eager = samples(url)
-        difference = np.abs(graphs - eager)
-        report(
-            "agreement", samples=len(eager), peak=np.abs(eager).max(), std=eager.std(), worst=difference.max()
+def closed_loop(run: Run, server: Server, clients: int, **options: Any) -> Any:
+    requests = max(run.sizes.requests, clients * (6 if clients <= run.sizes.busy else 3))
+    options = {"frames": run.sizes.frames, "requests": requests} | options
+    return server.bench("speech", concurrency=clients, **options)
+
+
+def open_loop(run: Run, server: Server, rate: float, seconds: float, **options: Any) -> Any:
+    requests = math.ceil(rate * seconds)
+    return server.bench("speech", frames=run.sizes.frames, rate=rate, requests=requests, **options)
+
+
+def _body(frames: int, **fields: object) -> dict[str, object]:
+    length = {"max_new_tokens": frames, "extra_params": {"min_tokens": frames}}
+    return {"input": text(0, frames), "response_format": "pcm", **length, **fields}
+
+
+def _seeded_reply(run: Run, server: Server) -> str:
+    with server.http() as http:
+        pcm = http.post(ROUTE, json=_body(run.sizes.frames, seed=1)).raise_for_status().content
+    if not any(pcm):
+        raise RuntimeError("The seeded reply is silence, which would equal any other silence")
+    return hashlib.sha256(pcm).hexdigest()
+
+
+def single(run: Run, server: Server) -> Rows:
+    yield "seeded_reply", _seeded_reply(run, server)  # First, so that no cache has a part in it.
+    yield "1 client", closed_loop(run, server, 1)
+
+
+def flatness(run: Run, server: Server) -> Rows:
+    """One long reply, cut into windows. The same request at one window's length warms up."""
+    window, (front, *workers) = run.sizes.window, family_of(server.pid)
+
+    def marks(windows: int) -> list[tuple[float, float, float, float]]:
+        """Frames, time and memory at the first audio and at the end of each window."""
+        found, size = [], 0
+        body = _body(window * windows, stream_format="audio")
+        with server.http() as http, http.stream("POST", ROUTE, json=body) as reply:
+            for data in reply.raise_for_status().iter_raw():
+                size += len(data)
+                if (frames := size / (2 * FRAME_SAMPLES)) >= len(found) * window:
+                    found.append((frames, time.monotonic(), resident_mib([front]), resident_mib(workers)))
+        if size != 2 * FRAME_SAMPLES * window * windows or len(found) != windows + 1:
+            raise RuntimeError(f"Expected {windows} windows of {window} frames; got {size} bytes")
+        return found
+
+    marks(1)
+    frames, times, fronts, behind = zip(*marks(run.sizes.windows), strict=True)
+    paces = [1000 * (times[n] - times[n - 1]) / (frames[n] - frames[n - 1]) for n in range(1, len(frames))]
+    yield "speech_seconds", [count * FRAME_SECONDS for count in frames[1:]]
+    yield from {"frame_ms": paces, "front_mib": fronts[1:], "workers_mib": behind[1:]}.items()
+    yield "time_growth", paces[-1] / paces[0]
+    yield "memory_growth", max(fronts[-1] / fronts[1], behind[-1] / behind[1])
+
+
+def sweep(run: Run, server: Server) -> Rows:
+    reports = {}
+    for clients in run.sizes.clients:
+        reports[clients] = closed_loop(run, server, clients)
+        yield f"{clients} clients", reports[clients]
+    busy = reports[run.sizes.busy]
+    yield "busy", busy
+    yield "peak", max(reports.values(), key=lambda report: report["throughput"])
+    beyond = [report["throughput"] for clients, report in reports.items() if clients > run.sizes.busy]
+    yield "least_beyond_busy", min(beyond) / busy["throughput"]
+
+
+def rate(run: Run, server: Server) -> Rows:
+    yield "open loop", open_loop(run, server, run.sizes.rate, run.sizes.seconds)
+
+
+def _listening(run: Run, server: Server, listeners: float, seconds: float) -> Any:
+    """Replies begin at the rate at which this many are playing at once, on average."""
+    return open_loop(run, server, listeners / (run.sizes.frames * FRAME_SECONDS), seconds)
+
+
+def listeners(run: Run, server: Server) -> Rows:
+    """Bisects below the peak throughput: each listener takes a second of audio a second."""
+    counts = [math.ceil(share * run.figures["sweep"]["peak"]["throughput"]) for share in SHARES_OF_PEAK]
+    reports = {}
+
+    def is_too_many(count: int) -> bool:
+        report = reports[f"{count} listeners"] = _listening(run, server, count, run.sizes.seconds)
+        return is_spoiled(report) or report["first_audio_ms"]["p95"] > LISTENER_WAIT_MS
+
+    most = [0, *counts][bisect_left(counts, True, key=is_too_many)]
+    yield from reports.items()
+    yield "most", most
+
+
+def overload(run: Run, server: Server) -> Rows:
+    # If few listeners were held, twice as many might be no overload at all.
+    offered = max(2 * run.figures["listeners"]["most"], 1.25 * run.figures["sweep"]["peak"]["throughput"])
+    report = _listening(run, server, offered, 3 * run.sizes.seconds)
+    yield "offered_listeners", offered
+    yield "open loop", report
+    admitted = report["requests"] - report["turned_away"]
+    yield "percent_unspoiled", 100 * (report["succeeded"] - report["underruns"]["streams"]) / max(admitted, 1)
+
+
+def front(run: Run, server: Server) -> Rows:
+    """A frame's time as served, and the CPU time of the process that speaks HTTP, for the profile."""
+    process = psutil.Process(server.pid)
+    for batch in run.sizes.batches:
+        before = sum(process.cpu_times()[:2])
+        report = closed_loop(run, server, batch, requests=max(4, 2 * batch), warmup=0)
+        seconds, steps = (
+            sum(process.cpu_times()[:2]) - before,
+            report["audio_seconds"] / FRAME_SECONDS / batch,
         )
-    if arguments.peer:
-        report("peer", **script("peer_faster_qwen3_tts.py", arguments.folder))
+        yield f"{batch} clients", report
+        yield (
+            f"batch {batch}",
+            {"served_ms": 1000 * report["duration_seconds"] / steps, "http_ms": 1000 * seconds / steps},
+        )
 
 
-if __name__ == "__main__":
-    main()
+def start(run: Run) -> Rows:
+    """`single` has warmed the caches."""
+    with serve(run, TTS) as server:
+        yield "ready_seconds", server.ready_seconds
+
+
+def eager(run: Run) -> Rows:
+    with serve(run, TTS, "--enforce-eager") as server:
+        yield "equals_graphs", _seeded_reply(run, server) == run.figures["single"]["seeded_reply"]
+
+
+def small_card(run: Run) -> Rows:
+    """The server is given what its default share, 0.9, would be on such a card."""
+    limit = ["--cpu-memory-bytes", int(0.9 * CARD_BYTES)]
+    if run.device == "cuda":
+        limit = [
+            "--gpu-memory-utilization",
+            f"{0.9 * CARD_BYTES / 2**20 / int(nvidia_smi('memory.total')):.4f}",
+        ]
+    ended = threading.Event()
+
+    def peak_mib() -> float:
+        peak = used_mib(run)
+        while not ended.wait(0.1):
+            peak = max(peak, used_mib(run))
+        return peak
+
+    yield "flags", (flags := [*limit, "--max-num-seqs", CARD_CLIENTS])
+    with ThreadPoolExecutor() as pool:
+        watching = pool.submit(peak_mib)  # From before the start, whose own peak must fit too.
+        try:
+            with serve(run, TTS, *flags) as server:
+                yield "clients", closed_loop(run, server, CARD_CLIENTS)
+        finally:
+            ended.set()
+    yield "peak_gb", watching.result() * 2**20 / 1e9
+
+
+def faster_qwen3_tts(run: Run) -> Rows:
+    yield from peer("peer_faster_qwen3_tts", run.folder(TTS), "--frames", run.sizes.frames).items()

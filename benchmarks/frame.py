@@ -1,0 +1,218 @@
+"""Where a frame of Qwen3-TTS spends its time, with the stages called directly.
+
+Each stage is loaded twice. The eager copy shows what its model is called with in a real step; each such
+call is then captured in a graph of its own, and timed. The copy with graphs gives the host's time and the
+kernels. On a CPU there are no graphs, and operators stand in for kernels.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks.direct import Stages, add, notices
+from benchmarks.harness import Rows
+from benchmarks.setting import TTS, Run
+from omni_core.device import Device
+from omni_core.kernels.dispatch import plain_functions
+from omni_core.request import Speech
+from omni_core.runners.frames import Frames
+from omni_core.stage import Sent
+from omni_entrypoints.bench.texts import text
+
+CONTEXT, CHUNK, KERNELS_SHOWN = 512, 16, 12
+
+
+class _Watched:
+    """Stands in for a method of a model, and notes its time and its last arguments."""
+
+    def __init__(self, model: torch.nn.Module, name: str) -> None:
+        self.method, self.seconds, self.arguments = getattr(model, name), 0.0, ()
+        setattr(model, name, self)
+
+    def __call__(self, *arguments: Any) -> Any:
+        self.arguments, began = arguments, time.perf_counter()
+        result = self.method(*arguments)
+        self.seconds += time.perf_counter() - began
+        return result
+
+
+class _Speaking:
+    """A talker and a vocoder that can be held at a steady batch."""
+
+    def __init__(self, run: Run, enforce_eager: bool) -> None:
+        options = {"load_format": "dummy", "enforce_eager": enforce_eager, "codec_chunk_frames": CHUNK}
+        self._stages = Stages(run.folder(TTS), run.device, max(run.sizes.batches), CONTEXT, **options)
+        (self.talker, self.device), (self.vocoder, _) = map(self._stages.start, ("talker", "code2wav"))
+        self.step, self.sample = _Watched(self.talker.model, "step"), _Watched(self.talker.model, "sample")
+        self.vocode = _Watched(self.vocoder.model, "forward")
+
+    @contextmanager
+    def holding(self, batch: int) -> Iterator[None]:
+        endless = {"max_tokens": CONTEXT // 2, "min_tokens": CONTEXT // 2}
+        texts = [Speech(text=text(batch, n), initial_codec_chunk_frames=CHUNK) for n in range(batch)]
+        talks, sounds = zip(*(self._stages.plan(endless, speech=speech) for speech in texts), strict=True)
+        jobs = add(self.talker, talks, has_downstream=True)
+        self._sounds = add(self.vocoder, sounds, has_upstream=True)
+        while not all(notices(job, Sent) for job in jobs):
+            self._step(self.talker)
+        self.speak()
+        yield
+        for job in [*jobs, *self._sounds]:
+            notices(job, Sent)  # Raises its error, if it left the batch with one.
+            self.talker.abort(job.id)
+            self.vocoder.abort(job.id)
+
+    def speak(self) -> float:
+        """One chunk for each request. Gives the seconds that the runners took outside their models."""
+        watched, model = (self.step, self.sample, self.vocode), self.vocoder.model
+        seconds = sum(one.seconds for one in watched) + sum(self._step(self.talker) for _ in range(CHUNK))
+        codes = np.random.default_rng(0).integers(model.codebook_size, size=(CHUNK, 1, model.codebooks))
+        began = time.perf_counter()
+        for frame in codes:
+            for job in self._sounds:
+                self.vocoder.feed(job.id, Frames(frame))
+        seconds += time.perf_counter() - began
+        while self.vocoder.deadline() is not None:
+            seconds += self._step(self.vocoder)
+        return seconds - sum(one.seconds for one in watched)
+
+    def _step(self, stage: Any) -> float:
+        """Seconds in `launch` and `collect`, without the wait for the device between them."""
+        began = time.perf_counter()
+        stage.launch()
+        launching = time.perf_counter() - began
+        self.device.synchronize()
+        began = time.perf_counter()
+        stage.collect()
+        return launching + time.perf_counter() - began
+
+
+def _seconds(device: Device, call: Callable[[], Any], repeats: int) -> float:
+    with device.stream():
+        call()
+        device.synchronize()
+        began = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        device.synchronize()
+    return (time.perf_counter() - began) / repeats
+
+
+def _ceilings(device: Device, repeats: int) -> dict[str, float]:
+    size, side = (1 << 30, 8192) if device.is_gpu else (1 << 26, 512)  # More bytes than any cache holds.
+    source, target = torch.zeros(2, size, dtype=torch.uint8, device=device.torch)
+    matrix = torch.randn(side, side, dtype=device.dtype, device=device.torch)
+    device.synchronize()
+    return {
+        "bytes_a_second": 2 * size / _seconds(device, partial(target.copy_, source), repeats),
+        "flops": 2 * side**3 / _seconds(device, partial(torch.mm, matrix, matrix), repeats),
+    }
+
+
+def _weights(*modules: torch.nn.Module) -> int:
+    return sum(weight.numel() for module in modules for weight in module.parameters())
+
+
+def _vocoder_flops(eager: _Speaking) -> float:
+    """For a frame of one request. Only PyTorch's own operators can be counted."""
+    with eager.holding(1), plain_functions(), FlopCounterMode(display=False) as counter:
+        eager.vocode.method(*eager.vocode.arguments)
+        eager.device.synchronize()
+    return counter.get_total_flops() / CHUNK
+
+
+def _parts(
+    eager: _Speaking, timed: Callable[..., float], vocoder_flops: float
+) -> dict[str, tuple[float, ...]]:
+    """For a frame of each request held: each part's seconds, the values it must read, and its flops."""
+    model, (hidden, draw) = eager.talker.model, eager.sample.arguments
+    shape, predictor, batch = model.shape, model.code_predictor, len(hidden)
+    talker = _weights(model.model.layers, model.text_projection)
+    cached = int(eager.step.arguments[2].positions.sum()) * shape.layers * 2 * shape.kv_heads * shape.head_dim
+    one_pass = _weights(predictor.model.layers, predictor.small_to_mtp_projection)
+    heads = _weights(model.codec_head, predictor.lm_head)
+    undrawn = torch.zeros(batch, dtype=torch.int64, device=hidden.device)
+    predicting = timed(eager.sample.method, hidden, lambda *_: undrawn)
+    vocoder_steps = batch / eager.vocode.arguments[0][..., 0].numel()
+    return {
+        "talker": (timed(eager.step.method, *eager.step.arguments), talker + cached, 2 * talker * batch),
+        "predictor": (
+            predicting,
+            (shape.codebooks - 1) * one_pass + heads,
+            2 * (shape.codebooks * one_pass + heads) * batch,  # Its first pass is of two rows.
+        ),
+        "sampling": (
+            timed(eager.sample.method, hidden, draw) - predicting,
+            batch * sum(model.code_limits),
+            0,
+        ),
+        "vocoder": (
+            vocoder_steps * timed(eager.vocode.method, *eager.vocode.arguments),
+            vocoder_steps * _weights(eager.vocoder.model),
+            vocoder_flops * batch,
+        ),
+    }
+
+
+def _kernels(speaking: _Speaking) -> dict[str, Any]:
+    on_gpu = speaking.device.is_gpu
+    with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as profiler:
+        speaking.speak()
+    totals: dict[str, list[float]] = {}
+    # The raw events: making a tree of a chunk's 30,000 takes far longer than to run them.
+    for event in profiler.profiler.kineto_results.events():
+        if event.device_type() == (DeviceType.CUDA if on_gpu else DeviceType.CPU):
+            totals.setdefault(event.name(), []).append(event.duration_ns() / 1e6)
+    if not totals:
+        raise RuntimeError("The profiler saw no kernel")
+    longest = sorted(totals.items(), key=lambda item: -sum(item[1]))[:KERNELS_SHOWN]
+    return {
+        "count": sum(map(len, totals.values())) / CHUNK,
+        "ms": sum(map(sum, totals.values())) / CHUNK,
+        "top": [
+            {"name": name[:120], "count": len(ms) / CHUNK, "ms": sum(ms) / CHUNK} for name, ms in longest
+        ],
+    }
+
+
+@torch.inference_mode()
+def split(run: Run) -> Rows:
+    """Every figure is for one frame of each request in the batch."""
+    eager, graphs, repeats = _Speaking(run, True), _Speaking(run, False), 2 * run.sizes.rounds
+    device = graphs.device
+
+    def timed(method: Callable[..., Any], *arguments: Any) -> float:
+        device.synchronize()
+        with device.stream():
+            replay = device.capture(partial(method, *arguments))
+        return _seconds(device, replay, repeats)
+
+    yield "ceilings", (ceilings := _ceilings(device, repeats))
+    yield "vocoder_flops", (vocoder_flops := _vocoder_flops(eager))
+    for batch in run.sizes.batches:
+        served, parts = run.figures["front"][f"batch {batch}"], {}
+        with eager.holding(batch):
+            for name, (seconds, values, flops) in _parts(eager, timed, vocoder_flops).items():
+                limits = {
+                    "memory": values * device.dtype.itemsize / ceilings["bytes_a_second"],
+                    "compute": flops / ceilings["flops"],
+                }
+                bound = max(limits, key=limits.__getitem__)
+                parts[name] = {"ms": 1000 * seconds, "limit_ms": 1000 * limits[bound], "bound": bound}
+        with graphs.holding(batch):
+            parts["host"] = {"ms": 1000 * graphs.speak() / CHUNK}
+        yield (
+            f"batch {batch}",
+            parts | {"http": {"ms": served["http_ms"]}, "served": {"ms": served["served_ms"]}},
+        )
+    for batch in run.sizes.batches:  # Last: once the profiler has run, launches stay slower.
+        with graphs.holding(batch):
+            yield f"kernels at batch {batch}", _kernels(graphs)
