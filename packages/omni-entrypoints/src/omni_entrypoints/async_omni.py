@@ -21,6 +21,7 @@ from omni_core.orchestrator import Orchestrator
 from omni_core.request import Message, Request
 from omni_entrypoints import generation, logprobs, progress, stats
 from omni_entrypoints.call import Call
+from omni_entrypoints.checks import typed
 from omni_entrypoints.dialects.settle import fit
 from omni_entrypoints.intake import Intake
 from omni_entrypoints.lifecycle import Lifecycle
@@ -28,7 +29,7 @@ from omni_entrypoints.media.loader import Loader
 from omni_entrypoints.observer import Observer
 from omni_entrypoints.options import DEFAULT_MODEL, FrontOptions, translate
 from omni_entrypoints.outputs import OmniRequestOutput
-from omni_entrypoints.prompts import Prompt, Sampling, stage_sampling, typed
+from omni_entrypoints.prompts import Prompt, Sampling, stage_sampling
 from omni_entrypoints.tokenization import Tokenization
 from omni_entrypoints.voices import Voices
 from omni_models.text.tools import tool_format

@@ -8,12 +8,11 @@ import msgspec
 
 from omni_core import InvalidRequestError
 from omni_core.request import Message, Part, ToolCall
+from omni_entrypoints.checks import check_depth
 from omni_entrypoints.media.loader import Item
 
 MAX_MESSAGES = 4096
 MAX_PARTS = 1024
-MAX_DEPTH = 64
-"""Of the JSON in any field. Templates and encoders walk it by recursion."""
 
 
 class _Strict(msgspec.Struct, forbid_unknown_fields=True):
@@ -114,19 +113,6 @@ def to_messages(turns: Sequence[Turn], loose: Sequence[Item] = ()) -> tuple[list
             )
         )
     return messages, items
-
-
-def check_depth(value: object, field: str) -> None:
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        nests = [
-            item.values() if isinstance(item, dict) else item
-            for item in level
-            if isinstance(item, dict | list)
-        ]
-        if not (level := [item for nest in nests for item in nest]):
-            return
-    raise InvalidRequestError(f"{field} is nested over {MAX_DEPTH} levels deep.", field)
 
 
 def _piece(part: _Part, field: str) -> str | Item:

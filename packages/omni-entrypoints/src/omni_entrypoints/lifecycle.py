@@ -13,7 +13,7 @@ from omni_core.messages import Outcome
 from omni_core.orchestrator.lifecycle import Mode, Stages, WakeTag
 from omni_core.orchestrator.updates import Source
 from omni_entrypoints.call import Call
-from omni_entrypoints.prompts import typed
+from omni_entrypoints.checks import typed
 from omni_entrypoints.running import Running
 
 if TYPE_CHECKING:

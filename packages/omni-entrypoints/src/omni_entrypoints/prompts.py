@@ -8,10 +8,10 @@ from PIL.Image import Image
 
 from omni_core import InvalidRequestError, SamplingParams
 from omni_core.request import Modality, Request, Speech
+from omni_entrypoints.checks import typed, unknown
 from omni_entrypoints.conversation import Turns, to_messages
 from omni_entrypoints.media.loader import Item, Kind, Loader
 from omni_entrypoints.media.sources import REFERENCE_SECONDS, load_clip
-from omni_entrypoints.names import unknown
 
 Prompt = str | Mapping[str, Any]
 StageSampling = SamplingParams | Mapping[str, Any]
@@ -108,18 +108,6 @@ def speaker(information: object) -> str | None:
     """All that `additional_information` may hold beside a question."""
     name = _bare(_mapping(information, "additional_information", ["speaker"]).get("speaker"))
     return typed(name, str, "speaker")
-
-
-def typed(value: object, kind: Any, field: str) -> Any:
-    """`value` as a `kind`, or None. Passing through JSON unpacks arrays and catches broken Unicode."""
-    if value is None:
-        return None
-    try:
-        return msgspec.json.decode(msgspec.json.encode(value, enc_hook=lambda v: v.tolist()), type=kind)
-    except AttributeError:
-        raise InvalidRequestError(f"Bad {field}: it must hold plain values or arrays.", field) from None
-    except (ValueError, TypeError, RecursionError) as error:
-        raise InvalidRequestError(f"Bad {field}: {error!s:.200}.", field) from None
 
 
 def _mapping(value: object, where: str, valid: Sequence[str]) -> dict[str, Any]:

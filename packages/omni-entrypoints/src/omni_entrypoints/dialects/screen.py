@@ -9,9 +9,9 @@ import msgspec
 from msgspec.structs import replace
 
 from omni_core import ConfigError, InvalidRequestError, SamplingParams
+from omni_entrypoints.checks import unknown
 from omni_entrypoints.dialects import keys
 from omni_entrypoints.dialects.layer import Entries, Said, merged
-from omni_entrypoints.names import unknown
 
 NESTS = ("runtime", "engine_args", "engine_extras")
 PARTS = (*NESTS, "tts_args", "subtalker_sampling_params", "max_batch_size")

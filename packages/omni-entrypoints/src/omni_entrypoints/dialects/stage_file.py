@@ -9,11 +9,11 @@ from typing import Any
 
 from omni_connectors import OmniConnectorFactory
 from omni_core import ConfigError, accelerator
+from omni_entrypoints.checks import unknown
 from omni_entrypoints.dialects import keys
 from omni_entrypoints.dialects.layer import Entries, Layer, Said, merged
 from omni_entrypoints.dialects.screen import Screen
 from omni_entrypoints.dialects.yaml_file import read_yaml
-from omni_entrypoints.names import unknown
 
 MAX_FILES = 8
 """In a chain of `base_config`."""

@@ -9,7 +9,7 @@ from typing import TypeVar
 import msgspec
 
 from omni_core import InvalidRequestError
-from omni_entrypoints.conversation import MAX_DEPTH, check_depth
+from omni_entrypoints.checks import MAX_DEPTH, check_depth
 from omni_entrypoints.server.errors import HttpError
 from omni_entrypoints.server.settings import Settings
 

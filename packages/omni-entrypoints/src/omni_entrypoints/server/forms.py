@@ -9,7 +9,7 @@ from python_multipart.multipart import Field, File
 from starlette.types import Scope
 
 from omni_core import InvalidRequestError
-from omni_entrypoints.names import unknown
+from omni_entrypoints.checks import unknown
 from omni_entrypoints.server.body import require
 
 

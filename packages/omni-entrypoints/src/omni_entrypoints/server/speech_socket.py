@@ -100,6 +100,7 @@ class _Session:
 
     def __init__(self, served: Served, socket: Socket) -> None:
         self._engine, self._settings, self._socket = served.engine, served.settings, socket
+        self._sampling = served.sampling
         self._utterances: deque[Utterance] = deque()
         self._count = 0
         self._call: Call | None = None
@@ -164,8 +165,8 @@ class _Session:
         streams = bool(config.stream_audio)
         form = config.form("pcm" if streams else default_format(self._socket.openai))
         require([("stream_audio", form.format == "pcm" or not streams, "needs response_format pcm")])
-        sampling, load = engine.default_sampling_params_list, clips(self._settings.access)
-        request = await engine._voices.resolve(await to_request(config, "Hello.", sampling, load))
+        request = await to_request(config, "Hello.", self._sampling, clips(self._settings.access))
+        request = await engine._voices.resolve(request)
         await asyncio.to_thread(engine._orchestrator.plan, request)  # A bad field fails now.
         self._style = Style(request, form, streams, config.split_granularity or "none")
 

@@ -10,7 +10,7 @@ import msgspec
 
 from omni_core import InvalidRequestError, OmniError
 from omni_core.request import Clip
-from omni_entrypoints.names import unknown
+from omni_entrypoints.checks import unknown
 from omni_entrypoints.server.body import read, require, served_name
 from omni_entrypoints.server.events import Json
 from omni_entrypoints.server.realtime import openai_shapes as shapes

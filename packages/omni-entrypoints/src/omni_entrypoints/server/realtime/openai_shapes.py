@@ -9,7 +9,7 @@ from msgspec import Meta, field
 
 from omni_core import InvalidRequestError
 from omni_core.request import Clip, ToolCall
-from omni_entrypoints.conversation import check_depth
+from omni_entrypoints.checks import check_depth
 from omni_entrypoints.server.events import Json
 from omni_entrypoints.server.realtime.dialogue import Style
 from omni_entrypoints.server.realtime.formats import PCM, Reader, Writer
