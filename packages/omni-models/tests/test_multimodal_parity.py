@@ -50,6 +50,8 @@ class Answer(NamedTuple):
 class Reading(MultimodalProcessor):
     """Asks for every state, as a talker might."""
 
+    speaks = True
+
     def speak(self, request, prompt, max_model_len):
         return Spoken(legs=[], state_rows=range(len(prompt.ids)), reply_states=True)
 
@@ -60,8 +62,8 @@ class Rig:
         self.config = configs.read(folder, folder)
         self.layer = getattr(tiny, "HIDDEN_LAYER", self.config.thinker.text_config.num_hidden_layers)
         self.reference = getattr(transformers, name).from_pretrained(folder).thinker
-        self.processor = Reading(self.config, Deployment(), speaks=True)
-        specs = thinker_specs(self.config, Deployment(), self.layer)
+        self.processor = Reading(self.config, Deployment())
+        specs = thinker_specs(self.config, Deployment(), SamplingParams(), self.layer)
         self.encoder = stages.start(specs[0])
         self.thinker = stages.start(specs[1], max_model_len=1024, max_num_batched_tokens=48, max_num_seqs=8)
         self.numbers = itertools.count()
@@ -222,7 +224,7 @@ def test_a_video_is_encoded_a_few_frames_at_a_time(rig, monkeypatch):
 
 def test_c2_sound_in_a_video_per_request_by_default_and_as_a_clip(rig):
     case = ALL["video_with_sound"]
-    default = Reading(rig.config, Deployment(mm_processor_kwargs=case.options), speaks=True)
+    default = Reading(rig.config, Deployment(mm_processor_kwargs=case.options))
     (whole,) = case.media(Video)
     apart = {"videos": [Video(whole.frames)], "audio": [whole.sound]}
     for job in (

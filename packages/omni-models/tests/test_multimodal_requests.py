@@ -187,7 +187,7 @@ def test_limits_and_options_of_the_deployment(qwen3):
     with pytest.raises(InvalidRequestError, match="the limit is 1, so image 1"):
         plan(load(folder, limit_mm_per_prompt={"image": 1}), ask(IMAGE, IMAGE))
     blind = Deployment(limit_mm_per_prompt={"audio": 0, "image": 0, "video": 0})
-    assert [spec.name for spec in thinker_specs(qwen3.config, blind, None)] == ["thinker"]
+    assert [spec.name for spec in thinker_specs(qwen3.config, blind, SamplingParams(), None)] == ["thinker"]
     with pytest.raises(ConfigError, match="do_resize"):
         fetch_model(str(folder), Deployment(mm_processor_kwargs={"do_resize": False}))
 
@@ -195,7 +195,9 @@ def test_limits_and_options_of_the_deployment(qwen3):
 def test_both_caches_go_by_content_and_keep_to_their_bytes(qwen3):
     settings = {"mm_processor_cache_gb": 60_000 / 2**30}
     processor = load(qwen3.config.folder, **settings)
-    encoder = stages.start(thinker_specs(qwen3.config, Deployment(**settings), None)[0], load_format="dummy")
+    encoder = stages.start(
+        thinker_specs(qwen3.config, Deployment(**settings), SamplingParams(), None)[0], load_format="dummy"
+    )
 
     def see(image, **options):
         given = plan(processor, ask(image, **options)).legs[0].input
@@ -269,7 +271,7 @@ def test_the_published_configs_build_and_account_for_the_index(real):
 
 def test_a_limit_of_zero_leaves_an_encoder_out(qwen3):
     def weights(**limits):
-        spec = thinker_specs(qwen3.config, Deployment(limit_mm_per_prompt=limits), None)[0]
+        spec = thinker_specs(qwen3.config, Deployment(limit_mm_per_prompt=limits), SamplingParams(), None)[0]
         return stages.start(spec, load_format="dummy")._device.memory.allocated["weights"]
 
     deaf, blind = weights(audio=0, video=0), weights(image=0, video=0)

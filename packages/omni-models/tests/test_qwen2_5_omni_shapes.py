@@ -4,8 +4,6 @@ On a CPU the padded steps run on a tiny model. On a GPU the steps are real graph
 at the published 3B size with random weights.
 """
 
-from contextlib import nullcontext
-
 import numpy as np
 import pytest
 import torch
@@ -14,7 +12,6 @@ import published
 import stages
 import tiny_qwen2_5_omni
 from omni_core import Deployment, StageOptions
-from omni_core.kernels.dispatch import plain_functions
 from omni_core.outputs import Audio
 from omni_core.runners.frames import Frames
 from omni_core.sampling import SamplingParams
@@ -28,7 +25,6 @@ from omni_models.qwen2_5_omni.talker import Talker
 from omni_models.qwen2_5_omni.token2wav import Token2Wav
 
 GPU = torch.cuda.is_available()
-DEVICE = "cuda" if GPU else "cpu"
 
 
 @pytest.fixture(scope="module")
@@ -54,17 +50,10 @@ def test_the_published_3b_has_the_references_names_and_shapes(tmp_path):
     ]
 
 
-def run(folder, name, work, *, fast, dtype="float32", **options):
+def run(folder, name, work, **options):
     deployment = Deployment(defaults=StageOptions(load_format="dummy"))
     pipeline = family.pipeline(family.fetch(str(folder), deployment), deployment)
-    spec = pipeline.numbered[pipeline.number(name)]
-    with nullcontext() if fast else plain_functions(), torch.inference_mode():
-        stage = stages.start(
-            spec, device=DEVICE, dtype=dtype, load_format="dummy", enforce_eager=not fast, **options
-        )
-        if fast and not GPU:
-            getattr(stage, "step", stage).capture()
-        return work(stage)
+    return stages.run(pipeline.numbered[pipeline.number(name)], work, **options)
 
 
 def test_padded_talker_steps_give_the_eager_codes(folder):

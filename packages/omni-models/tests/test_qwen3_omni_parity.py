@@ -101,18 +101,6 @@ def request(pipeline, case, thinking=None, talking=None, **fields):
 
 
 @torch.inference_mode()
-def work(stage, job, chunks):
-    job.has_upstream = chunks is not None
-    stage.add(job)
-    if job.has_upstream:
-        for chunk in chunks:
-            stage.feed(job.id, chunk)
-        stage.end(job.id, "stop")
-    stages.drive(stage)
-    assert not stages.notices(job, Exception) and stages.notices(job, Finished)
-    return job
-
-
 class Direct:
     """The stages, called one after the other."""
 
@@ -141,7 +129,7 @@ class Direct:
         jobs, chunks = {}, None
         for leg in self.plan(case, **settings).legs:
             job = jobs[leg.stage] = Job(0, leg.input, leg.sampling, has_downstream=leg.stage != "code2wav")
-            work(self.stages[leg.stage], job, chunks)
+            stages.work(self.stages[leg.stage], job, chunks)
             chunks = [sent.payload for sent in stages.notices(job, Sent)]
         spoken = Spoken.join(stages.notices(jobs["code2wav"], Audio))
         first = np.array(
@@ -262,7 +250,7 @@ def test_zeroing_a_layer_breaks_parity(direct, reference, stage, part):
 
 
 def vocode(stage, codes, first_chunk=None):
-    job = work(stage, Job(0, StreamInput(first_chunk)), [Frames(frame[None]) for frame in codes])
+    job = stages.work(stage, Job(0, StreamInput(first_chunk)), [Frames(frame[None]) for frame in codes])
     return stages.notices(job, Audio)
 
 

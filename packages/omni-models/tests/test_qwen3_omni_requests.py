@@ -125,7 +125,7 @@ def test_refusals_name_the_field_and_the_way_out(plan, settings, param, words):
 def test_C4_a_prompt_that_fits_the_thinker_but_not_the_talker(plan):
     # Five ids wrap the user's turn, and nine rows follow it.
     assert plan(ask("x" * 113))["talker"].sampling.max_tokens == 1
-    with pytest.raises(InvalidRequestError, match=r"take 128 positions in the talker.*max_model_len of 128"):
+    with pytest.raises(InvalidRequestError, match=r"takes 128 positions in the talker.*max_model_len of 128"):
         plan(ask("x" * 114))
     assert list(plan(ask("x" * 114), modalities=["text"])) == ["thinker"]
 

@@ -4,7 +4,6 @@ On a CPU the padded steps run on a tiny model. On a GPU they are real graphs ove
 published size with random weights.
 """
 
-from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -15,8 +14,8 @@ import published
 import stages
 import tiny_qwen3_omni
 from omni_core import Deployment
-from omni_core.kernels.dispatch import plain_functions
 from omni_core.outputs import Audio
+from omni_core.runners.autoregressive.script import Filter
 from omni_core.runners.frames import Frames, StreamInput
 from omni_core.sampling import SamplingParams
 from omni_core.stage import Job, Sent
@@ -39,12 +38,7 @@ def folder(tmp_path_factory):
 def run(folder, name, work, fast, **options):
     pipeline = family.pipeline({"model": folder, "tokenizer": folder}, Deployment())
     [spec] = (stage for stage in pipeline.stages if stage.name == name)
-    options |= {"device": "cuda" if GPU else "cpu", "dtype": "float32", "load_format": "dummy"}
-    with nullcontext() if fast else plain_functions(), torch.inference_mode():
-        stage = stages.start(spec, enforce_eager=not fast, **options)
-        if fast and not GPU:
-            getattr(stage, "step", stage).capture()
-        return work(stage)
+    return stages.run(spec, work, fast=fast, **options)
 
 
 def talk(width, frames, stage):
@@ -59,7 +53,7 @@ def talk(width, frames, stage):
             positions=positions if media else None,
             role=[1, 2, 3],
             speaker_id=2302,
-            residual_filter=(temperature, 50, 0.8),
+            residual_filter=Filter(temperature, 50, 0.8),
         )
         sampling = SamplingParams(
             temperature=temperature, top_k=50, seed=n, max_tokens=frames, min_tokens=frames

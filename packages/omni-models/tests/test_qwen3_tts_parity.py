@@ -68,7 +68,8 @@ class Model:
         for leg in self.processor.plan(request(case, self.pipeline, **sampling), {"talker": 512}).legs:
             job = jobs[leg.stage] = Job(0, leg.input, leg.sampling, has_downstream=not leg.output)
             chunks = [
-                sent.payload for sent in stages.notices(work(self.stages[leg.stage], job, chunks), Sent)
+                sent.payload
+                for sent in stages.notices(stages.work(self.stages[leg.stage], job, chunks), Sent)
             ]
         return jobs, logits
 
@@ -77,25 +78,13 @@ model = cache(Model)
 
 
 @torch.inference_mode()
-def work(stage, job, chunks):
-    job.has_upstream = chunks is not None
-    stage.add(job)
-    if job.has_upstream:
-        for chunk in chunks:
-            stage.feed(job.id, chunk)
-        stage.end(job.id, "stop")
-    stages.drive(stage)
-    assert not stages.notices(job, Exception)
-    return job
-
-
 def heard(job):
     return Spoken.join(stages.notices(job, Audio))
 
 
 def vocode(stage, codes, primer, first_chunk=None):
     chunks = [Frames(primer, silent=True)] * bool(len(primer)) + [Frames(frame[None]) for frame in codes]
-    return work(stage, Job(0, StreamInput(first_chunk)), chunks)
+    return stages.work(stage, Job(0, StreamInput(first_chunk)), chunks)
 
 
 def check(checkpoint, name):
@@ -130,7 +119,9 @@ def test_a_clip_is_encoded_as_by_the_reference(name):
     case = (CASES | RECORDINGS)[name]
     base, theirs = model(case.checkpoint), recorded(name)
     leg = base.processor.plan(request(case, base.pipeline), {"talker": 512}).legs[0]
-    [sent] = stages.notices(work(base.stages["encoder"], Job(0, leg.input, has_downstream=True), None), Sent)
+    [sent] = stages.notices(
+        stages.work(base.stages["encoder"], Job(0, leg.input, has_downstream=True), None), Sent
+    )
     assert error(sent.payload.speaker, theirs["speaker"]) < TOLERANCE
     if case.x_vector_only_mode:
         assert sent.payload.codes is None

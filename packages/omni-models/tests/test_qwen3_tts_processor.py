@@ -15,7 +15,7 @@ from omni_core.request import Clip, Message, Request, Speech
 from omni_models.qwen3_tts import config as configs
 from omni_models.qwen3_tts.messages import Voice
 from omni_models.qwen3_tts.processor import SpeechProcessor
-from omni_models.qwen3_tts.prompt import lay_out
+from omni_models.qwen3_tts.script import lay_out
 
 FORMS = {
     "custom": ("custom_voice", "1b7"),

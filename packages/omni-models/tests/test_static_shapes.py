@@ -5,7 +5,6 @@ published 1.7B size with random weights.
 """
 
 import random
-from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -15,9 +14,9 @@ import torch
 import published
 import stages
 import tiny_tts
-from omni_core.kernels.dispatch import plain_functions
 from omni_core.outputs import Audio
 from omni_core.runners.autoregressive.runner import AutoregressiveRunner
+from omni_core.runners.autoregressive.script import Filter
 from omni_core.runners.frames import Frames, StreamInput
 from omni_core.runners.generation import GenerationRunner
 from omni_core.sampling import SamplingParams
@@ -25,11 +24,12 @@ from omni_core.stage import Job, Sent
 from omni_core.weights import Checkpoint, load_model
 from omni_models.qwen3_tts import config as configs
 from omni_models.qwen3_tts.messages import TalkerInput
-from omni_models.qwen3_tts.prompt import TalkerScript
+from omni_models.qwen3_tts.script import TalkerScript
 from omni_models.qwen3_tts.talker import Talker
 from omni_models.qwen3_tts.vocoder import load_vocoder
 from parity import assert_logprobs
 from scarcity import starve
+from stages import run
 
 GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
@@ -79,17 +79,6 @@ def vocoder(config, context):
     return GenerationRunner(context, lambda: as_if_stored_in_bf16(load_vocoder(config, context)))
 
 
-def run(build, work, *, fast, dtype="float32", **options):
-    with nullcontext() if fast else plain_functions(), torch.inference_mode():
-        device = "cuda" if GPU else "cpu"
-        stage = stages.start(
-            build, device=device, dtype=dtype, load_format="dummy", enforce_eager=not fast, **options
-        )
-        if fast and not GPU:
-            getattr(stage, "step", stage).capture()
-        return work(stage)
-
-
 def talker_jobs(count, frames, temperature=0.0):
     rng = random.Random(count)
     return [
@@ -100,7 +89,7 @@ def talker_jobs(count, frames, temperature=0.0):
                 role=[1, 2, 3],
                 speaker_id=3066,
                 streaming_text=n % 2 == 1,
-                residual_filter=(temperature, 50, 0.9),
+                residual_filter=Filter(temperature, 50, 0.9),
             ),
             SamplingParams(
                 temperature=temperature,
@@ -210,7 +199,7 @@ def test_processed_logprobs_of_every_codebook_are_of_the_filtered_logits(config)
     def work(stage):
         seen, [job] = [], talker_jobs(1, 6, temperature=0.9)
         job.sampling.logprobs, job.sampling.logprobs_mode = 0, "processed_logprobs"
-        job.input.residual_filter = (1.3, 30, 0.7)
+        job.input.residual_filter = Filter(1.3, 30, 0.7)
         for head in (stage.model.codec_head, *stage.model.code_predictor.lm_head):
             head.register_forward_hook(lambda _, __, logits: seen.append(logits.cpu()))
         stages.drive(stage, [job])

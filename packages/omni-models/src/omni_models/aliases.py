@@ -1,4 +1,8 @@
-"""Which preset speaker each of OpenAI's voice names stands for."""
+"""Which preset speaker a voice's name stands for: its own, "default", or one of OpenAI's."""
+
+from collections.abc import Collection
+
+from omni_core.errors import InvalidRequestError
 
 ALIASES = {
     "alloy": ("vivian", "chelsie"),
@@ -16,3 +20,16 @@ ALIASES = {
     "verse": ("aiden", "ethan"),
 }
 """The first that a checkpoint has, else its default. None is a speaker who brings a dialect along."""
+
+
+def preset(voice: str | None, speakers: Collection[str], default: str) -> str:
+    """One of `speakers`, named in any letter case. Without `default` among them, the first by name is it."""
+    names = {name.lower(): name for name in sorted(speakers)}
+    wanted = "default" if voice is None else voice.lower()
+    if wanted in names:
+        return names[wanted]
+    if wanted == "default":
+        return names.get(default) or min(speakers)
+    raise InvalidRequestError(
+        f"Unknown voice {voice!r:.60}. Choose one of: default, {', '.join(names)}.", "voice"
+    )

@@ -1,20 +1,15 @@
 """Checks the sampling of a talker and its code predictor, and puts it in the runner's terms."""
 
-from typing import Any
-
 import msgspec
 
 from omni_core.errors import InvalidRequestError
+from omni_core.runners.autoregressive.script import Filter
 from omni_core.sampling import SamplingParams
 
-Residual = tuple[float, int, float]
-"""The code predictor's temperature, top-k and top-p."""
 
-
-def residual_filter(sampling: SamplingParams, default: Residual) -> Residual:
+def residual_filter(sampling: SamplingParams, default: Filter) -> Filter:
     """`extra_args` overrides `default`. A greedy talker has a greedy predictor."""
-    names = ("subtalker_temperature", "subtalker_top_k", "subtalker_top_p")
-    settings: dict[str, Any] = dict(zip(names, default, strict=True))
+    settings = {f"subtalker_{name}": value for name, value in default._asdict().items()}
     for name, value in (sampling.extra_args or {}).items():
         if name not in settings:
             raise InvalidRequestError(
@@ -28,7 +23,7 @@ def residual_filter(sampling: SamplingParams, default: Residual) -> Residual:
         raise InvalidRequestError(
             f"In the subtalker_ settings of extra_args: {error}", "extra_args"
         ) from None
-    return p.temperature if sampling.temperature else 0.0, max(p.top_k, 0), p.top_p
+    return Filter(p.temperature if sampling.temperature else 0.0, max(p.top_k, 0), p.top_p)
 
 
 def talker_sampling(sampling: SamplingParams, vocab: int, frames: int, fewest: int = 0) -> SamplingParams:

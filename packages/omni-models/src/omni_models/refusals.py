@@ -1,4 +1,4 @@
-"""What the families that see no pictures refuse alike."""
+"""What several families refuse alike."""
 
 from omni_core.deployment import Deployment
 from omni_core.errors import ConfigError, InvalidRequestError
@@ -20,3 +20,12 @@ def refuse_media(request: Request) -> None:
 def refuse_media_options(deployment: Deployment) -> None:
     if deployment.mm_processor_kwargs:
         raise ConfigError(_NO_KWARGS, "mm_processor_kwargs")
+
+
+def check_unicode(text: str, field: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(
+            f"{field} is not valid Unicode at character {error.start}. Send it as UTF-8.", field
+        ) from None

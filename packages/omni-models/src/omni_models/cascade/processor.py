@@ -11,10 +11,10 @@ from omni_models.cascade.messages import ListenerInput
 from omni_models.cascade.parts import SAMPLING, SYSTEM_PROMPT, Voice
 from omni_models.cascade.windows import windows
 from omni_models.markdown import spoken
-from omni_models.refusals import refuse_media
+from omni_models.refusals import check_unicode, refuse_media
 from omni_models.text.config import Config
 from omni_models.text.messages import ThinkerInput, Words
-from omni_models.text.prompter import Prompter, check_sampling, check_unicode, prompt_field, text_of
+from omni_models.text.prompter import Prompter, check_sampling, prompt_field, text_of
 
 MAX_SPEECH = 4096
 """Characters."""
@@ -28,7 +28,7 @@ class CascadeProcessor:
     def __init__(self, listens: bool, config: Config | None, voice: Voice | None) -> None:
         self._listens = listens
         self._voice = voice
-        self._prompter = Prompter(config) if config else None
+        self._prompter = Prompter(config.tokenizer_folder, config.model.vocab_size) if config else None
         self._controls = _control_tokens(self._prompter) if self._prompter else []
         self.tool_format = self._prompter.tool_format if self._prompter else None
 

@@ -1,5 +1,6 @@
-"""The decoder settings that Llama, Qwen2 and Qwen3 configs have in common."""
+"""The settings of the shared layers, as the families' config.json files spell them."""
 
+import math
 from typing import Literal
 
 import msgspec
@@ -59,3 +60,20 @@ class MoeConfig(DecoderConfig, kw_only=True):
     @property
     def experts(self) -> int:
         return self.num_experts or self.num_local_experts
+
+
+class PredictorConfig(DecoderConfig, kw_only=True):
+    vocab_size: int
+
+
+class FrameVocoderConfig(DecoderConfig, kw_only=True):
+    codebook_size: int
+    decoder_dim: int
+    num_quantizers: int
+    sliding_window: int
+    upsample_rates: tuple[int, ...]
+    upsampling_ratios: tuple[int, ...]
+
+    @property
+    def samples_per_frame(self) -> int:
+        return math.prod(self.upsample_rates + self.upsampling_ratios)

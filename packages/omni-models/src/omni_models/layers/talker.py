@@ -9,8 +9,7 @@ from torch.nn import functional as F
 from omni_core.kernels.layout import Layout
 from omni_core.memory import Memory
 from omni_core.runners.autoregressive.model import AutoregressiveModel, Draw
-from omni_models.layers.codec import PredictorConfig
-from omni_models.layers.config import DecoderConfig
+from omni_models.layers.config import DecoderConfig, PredictorConfig
 from omni_models.layers.decoder import Decoder
 from omni_models.layers.predictor import CodePredictor
 

@@ -8,7 +8,7 @@ from torch import nn
 from omni_core.kernels.layout import Streams
 from omni_core.memory import Memory
 from omni_core.runners.generation import StreamingModel
-from omni_models.layers.codec import FrameVocoderConfig
+from omni_models.layers.config import FrameVocoderConfig
 from omni_models.layers.streaming import Conv, ConvNeXt, Snake, Stateful, Upsample, UpsampleBlock
 
 

@@ -7,12 +7,12 @@ import msgspec
 
 from omni_core.errors import ConfigError
 from omni_core.hub import read_config
-from omni_models.layers.config import DecoderConfig
+from omni_models.layers.config import MoeConfig
 
 Kind = Literal["audio", "image", "video"]
 
 
-class TextConfig(DecoderConfig, kw_only=True):
+class TextConfig(MoeConfig, kw_only=True):
     vocab_size: int
     tie_word_embeddings: Literal[False] = False
 
@@ -76,20 +76,19 @@ class _ModelConfig(msgspec.Struct):
     model_type: Literal["qwen3_omni_moe", "qwen2_5_omni"]
     thinker_config: dict[str, Any]
     im_end_token_id: int | None = None
+    enable_audio_output: bool = True
+    talker_config: dict[str, Any] | None = None
 
 
 class Config(msgspec.Struct, kw_only=True):
     folder: Path
     tokenizer_folder: Path
     is_qwen3: bool
+    has_talker: bool
     thinker: ThinkerConfig
     preprocessor: PreprocessorConfig
     published: dict[str, Any]
     """`thinker_config` as it stands in the file, for Transformers' encoders."""
-
-    @property
-    def eos_ids(self) -> list[int]:
-        return [self.thinker.eos_token_id]
 
 
 def read(folder: str | Path, tokenizer_folder: str | Path) -> Config:
@@ -107,6 +106,7 @@ def read(folder: str | Path, tokenizer_folder: str | Path) -> Config:
         folder=Path(folder),
         tokenizer_folder=Path(tokenizer_folder),
         is_qwen3=model.model_type == "qwen3_omni_moe",
+        has_talker=model.enable_audio_output and bool(model.talker_config),
         thinker=thinker,
         preprocessor=read_config(Path(folder, "preprocessor_config.json"), PreprocessorConfig),
         published=model.thinker_config,

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import msgspec
 import torch
 from torch import nn
 
@@ -11,7 +10,8 @@ from omni_core.runners.autoregressive.model import AutoregressiveModel, Draw
 from omni_core.stage import StageContext
 from omni_core.weights import Checkpoint, load_model
 from omni_models.layers import decoder
-from omni_models.layers.moe import MoeConfig, sparse
+from omni_models.layers.config import MoeConfig
+from omni_models.layers.moe import sparse
 from omni_models.multimodal.config import Config
 from omni_models.text.model import SECONDS_PER_TOKEN
 
@@ -20,8 +20,7 @@ class Backbone(decoder.Decoder):
     def __init__(self, config: Config) -> None:
         text = config.thinker.text_config
         if config.is_qwen3:
-            moe = msgspec.convert(config.published["text_config"], MoeConfig)
-            super().__init__(moe, qk_norm=True, axes="interleaved", mlp=sparse(moe))
+            super().__init__(text, qk_norm=True, axes="interleaved", mlp=sparse(text))
         else:
             super().__init__(text, qkv_bias=True, axes="blocks")
         self.embed_tokens = nn.Embedding(text.vocab_size, text.hidden_size)
@@ -82,3 +81,9 @@ def thinker_checkpoint(folder: Path) -> Checkpoint:
 
 def load_thinker(config: Config, state_layer: int | None, context: StageContext) -> Thinker:
     return load_model(lambda: Thinker(config, state_layer), thinker_checkpoint(config.folder), context)
+
+
+def load_text_table(folder: str | Path, vocab: int, width: int, context: StageContext) -> nn.Embedding:
+    """A talker's copy of the thinker's embeddings, so that only ids cross the edge between them."""
+    checkpoint = Checkpoint(folder, "thinker.model.embed_tokens.", owner="thinker", schema=None)
+    return load_model(lambda: nn.Embedding(vocab, width), checkpoint, context)

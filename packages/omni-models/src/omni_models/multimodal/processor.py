@@ -12,7 +12,7 @@ from omni_models.multimodal.messages import EncoderInput, Placement, ThinkerInpu
 from omni_models.multimodal.options import cache_bytes, item_limits, read_options
 from omni_models.multimodal.prompt import Prompt, lay_out
 from omni_models.multimodal.template import Template
-from omni_models.text.prompter import check_sampling, prompt_field
+from omni_models.text.prompter import check_sampling
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,11 +27,13 @@ class Spoken:
 
 
 class MultimodalProcessor:
-    """As it stands, it serves a thinker alone. A family with a talker passes `speaks` and has `speak`."""
+    """As it stands, it serves a thinker alone. A family with a talker sets `speaks` and has `speak`."""
 
-    def __init__(self, config: Config, deployment: Deployment, speaks: bool = False) -> None:
-        self.config, self.deployment, self._speaks = config, deployment, speaks
-        self._template = Template(config)
+    speaks = False
+
+    def __init__(self, config: Config, deployment: Deployment) -> None:
+        self.config, self.deployment = config, deployment
+        self._template = Template(config.tokenizer_folder, config.thinker.text_config.vocab_size)
         self._features = Features(config, cache_bytes(deployment))
 
     @property
@@ -47,22 +49,7 @@ class MultimodalProcessor:
         only if audio is asked for, and before any media are processed."""
         raise NotImplementedError
 
-    def think(self, request: Request, prompt: Prompt, spoken: Spoken, output: bool) -> list[Leg]:
-        """The legs up to and with the thinker's. This is where media are processed."""
-        items = [self._features.of(item) for item, _ in prompt.items]
-        input = ThinkerInput(
-            ids=prompt.ids,
-            positions=prompt.positions if any(span.kind != "audio" for span in prompt.spans) else None,
-            media=[Placement(item.digest, rows) for item, (_, rows) in zip(items, prompt.items, strict=True)],
-            state_rows=list(map(int, spoken.state_rows)),
-            reply_states=spoken.reply_states,
-        )
-        thinker = Leg("thinker", input, request.sampling[0], output)
-        return [Leg("encoder", EncoderInput(items)), thinker] if items else [thinker]
-
     def prepare(self, request: Request, context: int) -> Prompt:
-        if prompt_field(request) is None:
-            raise InvalidRequestError("Give one of prompt, prompt_token_ids and messages.", "prompt")
         counts = {"audio": len(request.audio), "image": len(request.images), "video": len(request.videos)}
         for kind, limit in item_limits(self.deployment).items():
             if counts[kind] > limit:
@@ -80,11 +67,24 @@ class MultimodalProcessor:
         prompt = self.prepare(request, max_model_len["thinker"])
         spoken = self.speak(request, prompt, max_model_len) if "audio" in modalities else Spoken(legs=[])
         return Plan(
-            legs=[*self.think(request, prompt, spoken, "text" in modalities), *spoken.legs],
+            legs=[*self._think(request, prompt, spoken, "text" in modalities), *spoken.legs],
             prompt_token_ids=prompt.ids,
             audio_tokens=sum(span.audio_rows for span in prompt.spans),
             max_samples=spoken.max_samples,
         )
+
+    def _think(self, request: Request, prompt: Prompt, spoken: Spoken, output: bool) -> list[Leg]:
+        """The legs up to and with the thinker's. This is where media are processed."""
+        items = [self._features.of(item) for item, _ in prompt.items]
+        input = ThinkerInput(
+            ids=prompt.ids,
+            positions=prompt.positions if any(span.kind != "audio" for span in prompt.spans) else None,
+            media=[Placement(item.digest, rows) for item, (_, rows) in zip(items, prompt.items, strict=True)],
+            state_rows=list(map(int, spoken.state_rows)),
+            reply_states=spoken.reply_states,
+        )
+        thinker = Leg("thinker", input, request.sampling[0], output)
+        return [Leg("encoder", EncoderInput(items)), thinker] if items else [thinker]
 
     def _modalities(self, request: Request) -> set[str]:
         if request.speech is not None:
@@ -92,14 +92,14 @@ class MultimodalProcessor:
                 "This model answers prompts and reads no text aloud. Chat with it, or use Qwen3-TTS.",
                 "model",
             )
-        made = {"text", "audio"} if self._speaks else {"text"}
+        made = {"text", "audio"} if self.speaks else {"text"}
         asked: set[str] = made if request.modalities is None else set(request.modalities)
         if not asked or not asked <= made:
-            cause = "" if self._speaks else " This model has no talker, or was started without it."
+            cause = "" if self.speaks else " This model has no talker, or was started without it."
             raise InvalidRequestError(
                 f"modalities must be one or more of {sorted(made)}.{cause}", "modalities"
             )
-        if request.voice is not None and not self._speaks:
+        if request.voice is not None and not self.speaks:
             raise InvalidRequestError(
                 "This model has no talker, or was started without it. Leave voice out.", "voice"
             )

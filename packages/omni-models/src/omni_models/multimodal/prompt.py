@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,10 +14,20 @@ from omni_models.multimodal.options import Options
 from omni_models.multimodal.positions import Span, positions, weave
 
 
+class Heard(NamedTuple):
+    """What a talker reads of a prompt."""
+
+    ids: list[int]
+    """With -1 at media rows."""
+    positions: np.ndarray | None
+    """Float32 `[rows, 3]`, with the rows that the talker adds. None is each row's number on every axis."""
+    room: int
+    """The steps that are left for speech."""
+
+
 @dataclass(frozen=True)
 class Prompt:
     config: Config
-    options: Options
     short_ids: list[int]
     """With one placeholder for each clip, image and video, as the chat template writes it."""
     ids: list[int]
@@ -34,6 +45,22 @@ class Prompt:
     def positions(self) -> np.ndarray:
         """The thinker's: float32 `[len(ids), 3]`."""
         return positions(self.config, self.ids, self.spans)
+
+    def heard(self, kept: np.ndarray, tail: int, context: int, knows_of_sound: bool = True) -> Heard:
+        """For a talker that reads the rows where `kept` is true, and adds `tail` rows of its own."""
+        ids = np.array(self.ids)
+        if (rows := int(kept.sum()) + tail) >= context:
+            raise InvalidRequestError(
+                f"The prompt takes {rows} positions in the talker, which leaves no room for speech in its "
+                f"max_model_len of {context}. Shorten it, ask for text alone, or raise the talker's "
+                "max_model_len.",
+                "prompt",
+            )
+        spans, places = [span for span in self.spans if kept[span.start]], None
+        if any(span.kind != "audio" for span in spans):
+            places = positions(self.config, np.append(ids[kept], [-1] * tail), spans, knows_of_sound)
+        ids[self.media_rows] = -1
+        return Heard(ids[kept].tolist(), places, context - rows)
 
 
 def lay_out(config: Config, options: Options, short_ids: list[int], request: Request, context: int) -> Prompt:
@@ -68,7 +95,7 @@ def lay_out(config: Config, options: Options, short_ids: list[int], request: Req
         for item, own in ((sight, ~is_sound), (sound, is_sound)):
             if item:
                 items.append((item, span.start + np.flatnonzero(own)))
-    return Prompt(config, options, short_ids, ids + short_ids[done:], spans, items)
+    return Prompt(config, short_ids, ids + short_ids[done:], spans, items)
 
 
 def _measure(

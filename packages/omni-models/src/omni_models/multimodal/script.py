@@ -25,7 +25,7 @@ class _Wanted:
 
 class MultimodalScript(TextScript):
     def __init__(self, vocabulary: Vocabulary, config: Config, job: Job) -> None:
-        super().__init__(vocabulary, config.eos_ids, job)
+        super().__init__(vocabulary, [config.thinker.eos_token_id], job)
         self._input: ThinkerInput = job.input
         self._width = config.thinker.embedding_width
         self._rows = Rows(np.array(self._input.ids, np.int64)[:, None], positions=self._input.positions)

@@ -5,46 +5,39 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from omni_core.deployment import Deployment
-from omni_core.hub import fetch
-from omni_core.pipeline import Files, StageSpec
+from omni_core.pipeline import Files, Pipeline, Processor, StageSpec
 from omni_core.sampling import SamplingParams
 from omni_models import vllm_shim
+from omni_models.download import fetch_checkpoint
 from omni_models.multimodal import config as configs
 from omni_models.multimodal.config import Config
 from omni_models.multimodal.messages import Encoded, EncoderInput, ThinkerInput, Thought
-from omni_models.multimodal.options import item_limits, read_options
+from omni_models.multimodal.options import cache_bytes, item_limits, read_options
 
 if TYPE_CHECKING:
     from omni_core.stage import Stage, StageContext
 
-TOKENIZER_FILES = [
-    "tokenizer*.json",
-    "special_tokens_map.json",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.*",
-]
 
-
-def fetch_model(model: str, deployment: Deployment, extra: Sequence[str] = ()) -> Files:
-    """The folders "model" and "tokenizer". `extra` are files that are fetched with the weights."""
+def fetch_model(model: str, deployment: Deployment, with_weights: Sequence[str] = ()) -> Files:
+    # What the deployment asks for is refused before anything is downloaded.
     vllm_shim.selected(deployment.options("thinker", 0))
-    patterns = ["*config.json", *([] if deployment.tokenizer else TOKENIZER_FILES)]
-    folder = fetch(model, patterns, deployment.revision)
-    tokenizer = fetch(deployment.tokenizer, TOKENIZER_FILES) if deployment.tokenizer else folder
-    # Refuses a model or an option before the weights are downloaded.
-    configs.read(folder, tokenizer)
     read_options(deployment)
-    if any(options.load_format != "dummy" for options in (deployment.defaults, *deployment.stages.values())):
-        folder = fetch(model, [*patterns, "model*.safetensors*", *extra], deployment.revision)
-    return {"model": folder, "tokenizer": tokenizer}
+    return fetch_checkpoint(model, deployment, lambda folder: configs.read(folder, folder), with_weights)
 
 
-def wants_speech(deployment: Deployment) -> bool:
-    return deployment.output_modalities is None or "audio" in deployment.output_modalities
+def speaks(config: Config, deployment: Deployment) -> bool:
+    wanted = deployment.output_modalities
+    return config.has_talker and (wanted is None or "audio" in wanted)
 
 
-def thinker_specs(config: Config, deployment: Deployment, state_layer: int | None) -> tuple[StageSpec, ...]:
+def thinker_alone(config: Config, deployment: Deployment, sampling: SamplingParams) -> Pipeline:
+    stages = thinker_specs(config, deployment, sampling, None)
+    return Pipeline(stages=stages, processor=partial(_processor, config, deployment))
+
+
+def thinker_specs(
+    config: Config, deployment: Deployment, sampling: SamplingParams, state_layer: int | None
+) -> tuple[StageSpec, ...]:
     """The encoder, unless no media are allowed, and the thinker.
 
     `state_layer` is what the talker reads, as an index into Transformers' `hidden_states`: the stream after
@@ -63,19 +56,24 @@ def thinker_specs(config: Config, deployment: Deployment, state_layer: int | Non
         input=ThinkerInput,
         sends=Thought,
         output="text",
-        sampling=SamplingParams(temperature=0.0, max_tokens=1024),
+        sampling=sampling,
         has_engines=True,
     )
     return (encoder, thinker) if any(item_limits(deployment).values()) else (thinker,)
 
 
-# Imported late: the front needs no model code.
+# Imported late: the front needs no model code, and a worker no chat template.
+
+
+def _processor(config: Config, deployment: Deployment) -> Processor:
+    from omni_models.multimodal.processor import MultimodalProcessor
+
+    return MultimodalProcessor(config, deployment)
 
 
 def _encoder(config: Config, deployment: Deployment, context: "StageContext") -> "Stage":
     from omni_core.runners.oneshot import OneShotRunner
     from omni_models.multimodal.encoder import MediaEncoder
-    from omni_models.multimodal.options import cache_bytes
 
     return OneShotRunner(context, partial(MediaEncoder, config, deployment, context), cache_bytes(deployment))
 

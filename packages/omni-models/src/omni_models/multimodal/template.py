@@ -5,44 +5,30 @@ import re
 import secrets
 from collections.abc import Sequence
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import msgspec
 from transformers import Qwen2Tokenizer
 
-from omni_core.errors import ConfigError
 from omni_core.hub import read_config
-from omni_core.request import Message, Part, Request, ToolCall
-from omni_models.multimodal.config import Config
-from omni_models.text.prompter import BasePrompter, check_unicode
-from omni_models.text.vocabulary import Vocabulary
+from omni_core.request import Message, Part, ToolCall
+from omni_models.refusals import check_unicode
+from omni_models.text.prompter import Prompter
 
 
 class _TemplateFile(msgspec.Struct):
     chat_template: str
 
 
-class Template(BasePrompter):
+class Template(Prompter):
     """A control token in a message is broken by a mark on its way through the chat template. The text on
     either side of a mark is tokenized on its own."""
 
-    def __init__(self, config: Config) -> None:
-        folder = config.tokenizer_folder
-        vocabulary = Vocabulary(folder)
-        try:
-            tokenizer = Qwen2Tokenizer.from_pretrained(folder)
-        except (OSError, ValueError) as error:
-            raise ConfigError(f"Cannot load the tokenizer in {folder}: {error}") from error
-        # Transformers reads this file for its processors, but not for a tokenizer.
-        if (path := folder / "chat_template.json").exists():
-            tokenizer.chat_template = read_config(path, _TemplateFile).chat_template
-        super().__init__(vocabulary, config.thinker.text_config.vocab_size, tokenizer)
-        self._control = re.compile("|".join(map(re.escape, vocabulary.special.values())))
+    def __init__(self, folder: Path, vocab_size: int) -> None:
+        super().__init__(folder, vocab_size)
+        self._control = re.compile("|".join(map(re.escape, self.vocabulary.special.values())))
         self._mark = secrets.token_hex(8)
-
-    def ids(self, request: Request, context: int, add_special_tokens: bool = False) -> list[int]:
-        self.check_tools(request)
-        return super().ids(request, context, add_special_tokens)
 
     def render(
         self, messages: Sequence[Message], context: int, field: str, tools: Sequence[dict[str, Any]] = ()
@@ -54,6 +40,13 @@ class Template(BasePrompter):
         check_unicode(text, field)
         ids = [id for piece in text.split(self._mark) for id in self.vocabulary.encode(piece)]
         return self._checked(ids, context, field)
+
+    def _load_tokenizer(self, folder: Path) -> Any:
+        tokenizer = Qwen2Tokenizer.from_pretrained(folder)
+        # Transformers reads this file for its processors, but not for a tokenizer.
+        if (path := folder / "chat_template.json").exists():
+            tokenizer.chat_template = read_config(path, _TemplateFile).chat_template
+        return tokenizer
 
     def _turn(self, message: Message) -> dict[str, Any]:
         # Written afresh, because JSON text can spell a control token with escapes.

@@ -1,6 +1,5 @@
 """Qwen2.5-Omni: media encoder, thinker, talker, and a vocoder made of a DiT and BigVGAN."""
 
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -10,7 +9,7 @@ from omni_core.runners.frames import Frames
 from omni_core.sampling import SamplingParams
 from omni_models.multimodal import config as thinker_configs
 from omni_models.multimodal.config import Config
-from omni_models.multimodal.stages import fetch_model, thinker_specs, wants_speech
+from omni_models.multimodal.stages import fetch_model, speaks, thinker_alone, thinker_specs
 from omni_models.qwen2_5_omni import config as configs
 from omni_models.qwen2_5_omni import voices
 from omni_models.qwen2_5_omni.config import MAX_CODES, SAMPLE_RATE, SpeechConfig
@@ -28,19 +27,14 @@ class Qwen25Omni:
 
     def pipeline(self, files: Files, deployment: Deployment) -> Pipeline:
         config = thinker_configs.read(files["model"], files["tokenizer"])
-        text, speech = config.thinker.text_config, None
-        if wants_speech(deployment):
-            stages = deployment.options("talker", 1), deployment.options("code2wav", 2)
-            dummy = all(options.load_format == "dummy" for options in stages)
-            speech = configs.read(config.folder, text.vocab_size, dummy)
-        *encoder, thinker = thinker_specs(config, deployment, text.num_hidden_layers if speech else None)
-        thinker = replace(
-            thinker,
-            sampling=SamplingParams(temperature=0.0, repetition_penalty=1.1, max_tokens=2048, seed=42),
-        )
-        processor = partial(_processor, config, speech, deployment)
-        if speech is None:
-            return Pipeline(stages=(*encoder, thinker), processor=processor)
+        sampling = SamplingParams(temperature=0.0, repetition_penalty=1.1, max_tokens=2048, seed=42)
+        if not speaks(config, deployment):
+            return thinker_alone(config, deployment, sampling)
+        text = config.thinker.text_config
+        stages = deployment.options("talker", 1), deployment.options("code2wav", 2)
+        dummy = all(options.load_format == "dummy" for options in stages)
+        speech = configs.read(config.folder, text.vocab_size, dummy)
+        thinking = thinker_specs(config, deployment, sampling, text.num_hidden_layers)
         talker = StageSpec(
             name="talker",
             build=partial(_talker, speech),
@@ -54,8 +48,8 @@ class Qwen25Omni:
             name="code2wav", build=partial(_vocoder, speech), input=VocoderInput, output="audio"
         )
         return Pipeline(
-            stages=(*encoder, thinker, talker, vocoder),
-            processor=processor,
+            stages=(*thinking, talker, vocoder),
+            processor=partial(_processor, config, speech, deployment),
             sample_rate=SAMPLE_RATE,
             voices=tuple(voice.name for voice in speech.voices),
         )
@@ -64,13 +58,10 @@ class Qwen25Omni:
 # Imported late: the front needs no model code, and a worker no chat template.
 
 
-def _processor(config: Config, speech: SpeechConfig | None, deployment: Deployment) -> Processor:
-    from omni_models.multimodal.processor import MultimodalProcessor
+def _processor(config: Config, speech: SpeechConfig, deployment: Deployment) -> Processor:
     from omni_models.qwen2_5_omni.processor import SpeakingProcessor
 
-    return (
-        SpeakingProcessor(config, speech, deployment) if speech else MultimodalProcessor(config, deployment)
-    )
+    return SpeakingProcessor(config, speech, deployment)
 
 
 def _talker(config: SpeechConfig, context: "StageContext") -> "Stage":

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from omni_core.kernels.conv import convolve
 from omni_core.kernels.diffusion import TAPS, activate
+from omni_models.layers.streaming import Snake
 from omni_models.qwen2_5_omni.config import BigVganConfig
 
 FLOOR_DB, REFERENCE_DB = -115, 20
@@ -69,15 +70,16 @@ class Upsampler(Convolution):
 
 
 class Activation(nn.Module):
-    snake: torch.Tensor
+    """Snake at twice the rate, between two low-pass filters, so that it does not alias."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.act = nn.ParameterDict({name: torch.empty(channels) for name in ("alpha", "beta")})
-        self.register_buffer("snake", torch.empty(2, channels), persistent=False)
+        self.act = Snake(channels)
 
-    def derive(self) -> None:
-        self.snake.copy_(torch.stack([self.act["alpha"].exp(), 1 / (self.act["beta"].exp() + 1e-9)]))
+    def forward(
+        self, x: torch.Tensor, taps: torch.Tensor, sources: torch.Tensor, padding: int
+    ) -> torch.Tensor:
+        return activate(x, self.act.table, taps, sources, padding)
 
 
 class Block(nn.Module):
@@ -93,8 +95,8 @@ class Block(nn.Module):
 
     def forward(self, x: torch.Tensor, taps: torch.Tensor, sources: torch.Tensor) -> torch.Tensor:
         for (before, first), (between, second) in zip(self.layers[::2], self.layers[1::2], strict=True):
-            inner = first(activate(x, before.snake, taps, sources, first.padding))
-            x = second(activate(inner, between.snake, taps, sources, second.padding), x[None])
+            inner = first(before(x, taps, sources, first.padding))
+            x = second(between(inner, taps, sources, second.padding), x[None])
         return x
 
 
@@ -137,5 +139,5 @@ class BigVgan(nn.Module):
             steps = torch.arange(2 * len(x), device=x.device).view(-1, rate)
             sources = steps.clamp(nearest[:, None] * rate, (nearest[:, None] + 1) * rate - 1).flatten()
             x = torch.stack([next(blocks)(x, self.taps, sources) for _ in range(self.per_level)]).mean(0)
-        x = activate(x, self.activation_post.snake, self.taps, sources, self.conv_post.padding)
+        x = self.activation_post(x, self.taps, sources, self.conv_post.padding)
         return self.conv_post(x).float().clamp(-1, 1).view(len(mel), -1)

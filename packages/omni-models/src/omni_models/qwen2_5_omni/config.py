@@ -2,7 +2,6 @@
 
 import math
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -136,11 +135,6 @@ class _Speech(msgspec.Struct):
     token2wav_config: Token2WavConfig
 
 
-class _Outputs(msgspec.Struct):
-    enable_audio_output: bool = True
-    talker_config: dict[str, Any] | None = None
-
-
 class SpeechConfig(msgspec.Struct):
     folder: Path
     talker: TalkerConfig
@@ -149,13 +143,9 @@ class SpeechConfig(msgspec.Struct):
     voices: list[Voice]
 
 
-def read(folder: str | Path, text_vocab_size: int, dummy: bool = False) -> SpeechConfig | None:
-    """None for a checkpoint that is a thinker alone. With `dummy`, the voices' file may be missing."""
-    path, speakers = Path(folder, "config.json"), Path(folder, voices.FILE)
-    outputs = read_config(path, _Outputs)
-    if not outputs.enable_audio_output or not outputs.talker_config:
-        return None
-    speech = read_config(path, _Speech)
+def read(folder: str | Path, text_vocab_size: int, dummy: bool = False) -> SpeechConfig:
+    """With `dummy`, the voices' file may be missing."""
+    speech, speakers = read_config(Path(folder, "config.json"), _Speech), Path(folder, voices.FILE)
     widths = speech.token2wav_config.dit_config.enc_emb_dim, speech.token2wav_config.dit_config.mel_dim
     if dummy and not speakers.exists():
         known = voices.invent(*widths)

@@ -8,9 +8,9 @@ from omni_core.deployment import Deployment
 from omni_core.errors import InvalidRequestError
 from omni_core.request import Leg, Request
 from omni_core.sampling import SamplingParams
+from omni_models.aliases import preset
 from omni_models.frame_sampling import refuse_text_options, talker_sampling
 from omni_models.multimodal.config import Config
-from omni_models.multimodal.positions import positions
 from omni_models.multimodal.processor import MultimodalProcessor, Spoken
 from omni_models.multimodal.prompt import Prompt
 from omni_models.qwen2_5_omni.config import MAX_CODES, SpeechConfig
@@ -19,8 +19,10 @@ from omni_models.qwen2_5_omni.voices import DEFAULT
 
 
 class SpeakingProcessor(MultimodalProcessor):
+    speaks = True
+
     def __init__(self, config: Config, speech: SpeechConfig, deployment: Deployment) -> None:
-        super().__init__(config, deployment, speaks=True)
+        super().__init__(config, deployment)
         self._speech = speech
 
     def speak(self, request: Request, prompt: Prompt, max_model_len: Mapping[str, int]) -> Spoken:
@@ -28,45 +30,23 @@ class SpeakingProcessor(MultimodalProcessor):
         refuse_text_options(sampling, vocoding)
         if sampling.extra_args:
             raise InvalidRequestError("Stage 'talker' takes no extra_args. Leave them out.", "extra_args")
-        voice, talker = self._voice(request.voice), self._speech.talker
-        rows, context = len(prompt.ids) + TAIL_ROWS, max_model_len["talker"]
-        if rows >= context:
-            raise InvalidRequestError(
-                f"The prompt takes {rows} positions in the talker, which leaves no room for speech in its "
-                f"max_model_len of {context}. Shorten it, ask for text alone, or raise the talker's "
-                "max_model_len.",
-                "prompt",
-            )
-        heard, places = np.array(prompt.ids), None
-        if any(span.kind != "audio" for span in prompt.spans):
-            padded = np.pad(heard, (0, TAIL_ROWS), constant_values=talker.tts_text_pad_token_id)
-            places = positions(self.config, padded, prompt.spans)
-        heard[prompt.media_rows] = -1
+        names = [known.name for known in self._speech.voices]
+        voice = names.index(preset(request.voice, names, DEFAULT))
+        heard = prompt.heard(np.ones(len(prompt.ids), bool), TAIL_ROWS, max_model_len["talker"])
         input = TalkerInput(
-            heard=heard.tolist(), positions=places, voice_token=self._speech.voices[voice].token
+            heard=heard.ids, positions=heard.positions, voice_token=self._speech.voices[voice].token
         )
-        codes = min(sampling.max_tokens or MAX_CODES, context - rows)
+        codes = min(sampling.max_tokens or MAX_CODES, heard.room)
         seed = sampling.seed if vocoding.seed is None else vocoding.seed
         sound = VocoderInput(voice=voice, whole=_whole(vocoding))
         return Spoken(
             legs=[
-                Leg("talker", input, talker_sampling(sampling, talker.vocab_size, codes)),
+                Leg("talker", input, talker_sampling(sampling, self._speech.talker.vocab_size, codes)),
                 Leg("code2wav", sound, SamplingParams(seed=seed), output=True),
             ],
-            state_rows=range(len(heard)),
+            state_rows=range(len(prompt.ids)),
             reply_states=True,
             max_samples=codes * self._speech.token2wav.samples_per_code,
-        )
-
-    def _voice(self, voice: str | None) -> int:
-        names = [known.name for known in self._speech.voices]
-        wanted = "default" if voice is None else voice.lower()
-        if wanted in names:
-            return names.index(wanted)
-        if wanted == "default":
-            return names.index(DEFAULT) if DEFAULT in names else 0
-        raise InvalidRequestError(
-            f"Unknown voice {voice!r:.60}. Choose one of: default, {', '.join(names)}.", "voice"
         )
 
 

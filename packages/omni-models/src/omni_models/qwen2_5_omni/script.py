@@ -7,7 +7,7 @@ from omni_core.runners.autoregressive.script import Feed, FrameScript, Rows
 from omni_core.stage import Job
 from omni_models.multimodal.messages import Thought
 from omni_models.qwen2_5_omni.config import TalkerConfig
-from omni_models.qwen2_5_omni.messages import TalkerInput
+from omni_models.qwen2_5_omni.messages import TAIL_ROWS, TalkerInput
 
 
 class TalkerScript(FrameScript):
@@ -61,7 +61,7 @@ class TalkerScript(FrameScript):
 
     def _lay_out(self) -> Rows:
         heard, config = self._input.heard, self._config
-        ids = np.full((len(heard) + 2, 2), -1)
+        ids = np.full((len(heard) + TAIL_ROWS, 2), -1)
         ids[-2:, 0] = config.tts_codec_pad_token_id, config.tts_codec_start_token_id
         ids[:, 1] = [*heard, self._input.voice_token, self._reply[0]]
         states = dict(enumerate(self._states[: len(heard)])) | {len(ids) - 1: self._states[len(heard)]}

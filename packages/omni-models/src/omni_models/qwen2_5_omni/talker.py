@@ -8,6 +8,7 @@ from omni_core.runners.autoregressive.model import AutoregressiveModel, Draw
 from omni_core.stage import StageContext
 from omni_core.weights import Checkpoint, load_model
 from omni_models.layers import decoder
+from omni_models.multimodal.model import load_text_table
 from omni_models.qwen2_5_omni import voices
 from omni_models.qwen2_5_omni.config import SAMPLE_RATE, SpeechConfig, TalkerConfig
 
@@ -21,7 +22,6 @@ class Backbone(decoder.Decoder):
 class Talker(AutoregressiveModel):
     banned: torch.Tensor
     text_table: nn.Embedding
-    """A copy of the thinker's, stored under the thinker's name."""
 
     def __init__(self, config: SpeechConfig) -> None:
         super().__init__()
@@ -62,9 +62,7 @@ def load_talker(config: SpeechConfig, context: StageContext) -> Talker:
         config.folder, "talker.", section=("talker_config",), schema=TalkerConfig, fixed=(voices.FILE,)
     )
     talker = load_model(lambda: Talker(config), checkpoint, context)
-    talker.text_table = load_model(
-        lambda: nn.Embedding(config.text_vocab_size, config.talker.embedding_size),
-        Checkpoint(config.folder, "thinker.model.embed_tokens.", owner="thinker", schema=None),
-        context,
+    talker.text_table = load_text_table(
+        config.folder, config.text_vocab_size, talker.shape.embedding_width, context
     )
     return talker

@@ -155,9 +155,10 @@ class Token2WavStage(VocoderStage[Utterance, Placed]):
         for request, flow, start, *_ in placed:
             assert isinstance(flow, Flow)
             span = slice(start // dit.block_size, start // dit.block_size + len(flow.y))
-            own, y[span] = columns[span], flow.y
-            own[:, 0], own[:, 1], own[1:, 2], own[:, 3] = flow.numbers, flow.lengths, 1, flow.step
-            own[:, 4], own[:, COLUMNS:] = request.job.input.voice, flow.codes
+            y[span], columns[span, COLUMNS:] = flow.y, flow.codes
+            numbers, lengths, follows, steps, speakers = columns[span, :COLUMNS].T
+            numbers[:], lengths[:], follows[1:] = flow.numbers, flow.lengths, 1
+            steps[:], speakers[:] = flow.step, request.job.input.voice
         self._device.upload(y.reshape(-1, dit.mel_dim), self._mel[: blocks * dit.block_size])
         self._device.upload(columns, self._columns[:blocks])
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from omni_core.errors import ConfigError
+from omni_core.errors import ConfigError, first_line
 
 FILE = "spk_dict.pt"
 DEFAULT = "chelsie"
@@ -34,9 +34,8 @@ def read(path: Path, vocab: int, width: int, mel_dim: int) -> list[Voice]:
             for name, own in torch.load(path, map_location="cpu", weights_only=True).items()
         ]
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
         raise ConfigError(
-            f"Cannot read the voices in {path} ({type(error).__name__}: {cause:.200}). Download it again, or "
+            f"Cannot read the voices in {path} ({first_line(error)}). Download it again, or "
             "start with text as the only output."
         ) from error
     fits = (

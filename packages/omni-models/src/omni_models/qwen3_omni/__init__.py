@@ -1,6 +1,5 @@
 """Qwen3-Omni: media encoder, thinker, talker with code predictor, vocoder."""
 
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -10,7 +9,7 @@ from omni_core.runners.frames import Frames, StreamInput
 from omni_core.sampling import SamplingParams
 from omni_models.multimodal import config as thinker_configs
 from omni_models.multimodal.config import Config
-from omni_models.multimodal.stages import fetch_model, thinker_specs, wants_speech
+from omni_models.multimodal.stages import fetch_model, speaks, thinker_alone, thinker_specs
 from omni_models.qwen3_omni import config as configs
 from omni_models.qwen3_omni.config import MAX_FRAMES, SAMPLE_RATE, SpeechConfig
 from omni_models.qwen3_omni.messages import TalkerInput
@@ -28,13 +27,11 @@ class Qwen3Omni:
     def pipeline(self, files: Files, deployment: Deployment) -> Pipeline:
         folder = files["model"]
         config = thinker_configs.read(folder, files["tokenizer"])
-        speech = configs.read(folder) if wants_speech(deployment) else None
-        state_layer = speech.talker_config.accept_hidden_layer if speech else None
-        *encoder, thinker = thinker_specs(config, deployment, state_layer)
-        thinker = replace(thinker, sampling=SamplingParams(temperature=0.0, max_tokens=2048))
-        processor = partial(_processor, config, speech, deployment)
-        if speech is None:
-            return Pipeline(stages=(*encoder, thinker), processor=processor)
+        sampling = SamplingParams(temperature=0.0, max_tokens=2048)
+        if not speaks(config, deployment):
+            return thinker_alone(config, deployment, sampling)
+        speech = configs.read(folder)
+        thinking = thinker_specs(config, deployment, sampling, speech.talker_config.accept_hidden_layer)
         talker = StageSpec(
             name="talker",
             build=partial(_talker, folder, speech),
@@ -49,8 +46,8 @@ class Qwen3Omni:
             name="code2wav", build=partial(_vocoder, folder, speech), input=StreamInput, output="audio"
         )
         return Pipeline(
-            stages=(*encoder, thinker, talker, vocoder),
-            processor=processor,
+            stages=(*thinking, talker, vocoder),
+            processor=partial(_processor, config, speech, deployment),
             sample_rate=SAMPLE_RATE,
             voices=tuple(sorted(speech.talker_config.speaker_id)),
         )
@@ -59,13 +56,10 @@ class Qwen3Omni:
 # Imported late: the front needs no model code, and a worker no chat template.
 
 
-def _processor(config: Config, speech: SpeechConfig | None, deployment: Deployment) -> Processor:
-    from omni_models.multimodal.processor import MultimodalProcessor
+def _processor(config: Config, speech: SpeechConfig, deployment: Deployment) -> Processor:
     from omni_models.qwen3_omni.processor import SpeakingProcessor
 
-    return (
-        SpeakingProcessor(config, speech, deployment) if speech else MultimodalProcessor(config, deployment)
-    )
+    return SpeakingProcessor(config, speech, deployment)
 
 
 def _talker(folder: str, config: SpeechConfig, context: "StageContext") -> "Stage":

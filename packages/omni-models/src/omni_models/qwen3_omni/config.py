@@ -5,8 +5,7 @@ from pathlib import Path
 import msgspec
 
 from omni_core.hub import read_config
-from omni_models.layers.codec import FrameVocoderConfig, PredictorConfig
-from omni_models.layers.config import MoeConfig
+from omni_models.layers.config import FrameVocoderConfig, MoeConfig, PredictorConfig
 
 SAMPLE_RATE = 24000
 MAX_FRAMES = 4096
@@ -60,13 +59,5 @@ class SpeechConfig(msgspec.Struct):
         return self.thinker_config.text_config.vocab_size
 
 
-class _Outputs(msgspec.Struct):
-    enable_audio_output: bool = True
-    talker_config: dict[str, object] | None = None
-
-
-def read(folder: str | Path) -> SpeechConfig | None:
-    """None for a checkpoint that is a thinker alone."""
-    path = Path(folder, "config.json")
-    outputs = read_config(path, _Outputs)
-    return read_config(path, SpeechConfig) if outputs.enable_audio_output and outputs.talker_config else None
+def read(folder: str | Path) -> SpeechConfig:
+    return read_config(Path(folder, "config.json"), SpeechConfig)

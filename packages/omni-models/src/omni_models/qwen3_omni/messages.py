@@ -3,6 +3,8 @@
 import msgspec
 import numpy as np
 
+from omni_core.runners.autoregressive.script import Filter
+
 TAIL_ROWS = 9
 """The rows of the prompt that follow the user's turns."""
 
@@ -17,5 +19,5 @@ class TalkerInput(msgspec.Struct, kw_only=True):
     opening: list[int] = []
     """The beginning of the reply, if the thinker's prompt holds one."""
     speaker_id: int
-    residual_filter: tuple[float, int, float]
-    """The code predictor's temperature, top-k and top-p."""
+    residual_filter: Filter
+    """How the code predictor samples."""

@@ -3,7 +3,7 @@
 import numpy as np
 
 from omni_core.errors import StageError
-from omni_core.runners.autoregressive.script import Feed, Filter, FrameScript, Rows
+from omni_core.runners.autoregressive.script import Feed, FrameScript, Rows
 from omni_core.stage import Job
 from omni_models.multimodal.messages import Thought
 from omni_models.qwen3_omni.config import SpeechConfig
@@ -35,7 +35,7 @@ class TalkerScript(FrameScript):
         self._media_rows = job.input.heard.count(-1)
         self._closed = False
         self.eos_ids = (config.talker_config.codec_eos_token_id,)
-        self.residual_filter = Filter(*job.input.residual_filter)
+        self.residual_filter = job.input.residual_filter
 
     def receive(self, payload: Thought) -> None:
         self._reply += payload.token_ids

@@ -9,6 +9,7 @@ from omni_core.weights import Checkpoint, load_model
 from omni_models.layers import decoder
 from omni_models.layers.moe import sparse
 from omni_models.layers.talker import CodecDecoder, FrameTalker, Projection
+from omni_models.multimodal.model import load_text_table
 from omni_models.qwen3_omni.config import SAMPLE_RATE, SpeechConfig, TalkerConfig
 
 
@@ -16,7 +17,6 @@ class Talker(FrameTalker):
     """A row without a text id stands for media, and brings the thinker's state as its embedding."""
 
     text_table: nn.Embedding
-    """A copy of the thinker's, so that only ids cross the edge. It is stored under the thinker's name."""
 
     def __init__(self, config: SpeechConfig) -> None:
         talker, vocoder = config.talker_config, config.code2wav_config
@@ -54,9 +54,5 @@ class Talker(FrameTalker):
 def load_talker(folder: str, config: SpeechConfig, context: StageContext) -> Talker:
     checkpoint = Checkpoint(folder, "talker.", section=("talker_config",), schema=TalkerConfig)
     talker = load_model(lambda: Talker(config), checkpoint, context)
-    talker.text_table = load_model(
-        lambda: nn.Embedding(config.text_vocab_size, config.talker_config.thinker_hidden_size),
-        Checkpoint(folder, "thinker.model.embed_tokens.", owner="thinker", schema=None),
-        context,
-    )
+    talker.text_table = load_text_table(folder, config.text_vocab_size, talker.shape.embedding_width, context)
     return talker

@@ -6,7 +6,7 @@ from torch import nn
 from omni_core.kernels.layout import Streams
 from omni_core.stage import StageContext
 from omni_core.weights import Checkpoint, load_model
-from omni_models.layers.codec import FrameVocoderConfig
+from omni_models.layers.config import FrameVocoderConfig
 from omni_models.layers.streaming import WindowedDecoder
 from omni_models.layers.vocoder import FrameVocoder
 from omni_models.qwen3_omni.config import SAMPLE_RATE

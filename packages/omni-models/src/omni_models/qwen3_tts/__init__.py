@@ -4,10 +4,10 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from omni_core.deployment import Deployment
-from omni_core.hub import fetch
 from omni_core.pipeline import Files, Pipeline, Processor, StageSpec
 from omni_core.runners.frames import Frames, StreamInput
 from omni_core.sampling import SamplingParams
+from omni_models.download import fetch_checkpoint
 from omni_models.qwen3_tts import config as configs
 from omni_models.qwen3_tts.config import Config
 from omni_models.qwen3_tts.messages import EncoderInput, TalkerInput, Voice
@@ -18,18 +18,11 @@ if TYPE_CHECKING:
 
 __all__ = ["family"]
 
-TOKENIZER_FILES = ["tokenizer*.json", "vocab.json", "merges.txt"]
-
 
 class Qwen3TTS:
     def fetch(self, model: str, deployment: Deployment) -> Files:
         refuse_media_options(deployment)
-        patterns = ["*.json", "merges.txt"]
-        if any(o.load_format != "dummy" for o in (deployment.defaults, *deployment.stages.values())):
-            patterns.append("*.safetensors")
-        folder = fetch(model, patterns, deployment.revision)
-        tokenizer = fetch(deployment.tokenizer, TOKENIZER_FILES) if deployment.tokenizer else folder
-        return {"model": folder, "tokenizer": tokenizer}
+        return fetch_checkpoint(model, deployment, configs.read)
 
     def pipeline(self, files: Files, deployment: Deployment) -> Pipeline:
         config = configs.read(files["model"])
@@ -57,17 +50,17 @@ class Qwen3TTS:
             sends=Frames,
             sampling=sampling,
             has_predictor=True,
-            bans_silence=config.model.tts_model_type == "base",
+            bans_silence=config.task == "Base",
         )
         vocoder = StageSpec(
             name="code2wav", build=partial(_vocoder, config), input=StreamInput, output="audio"
         )
         return Pipeline(
-            stages=(encoder, talker, vocoder) if config.model.tts_model_type == "base" else (talker, vocoder),
+            stages=(encoder, talker, vocoder) if config.task == "Base" else (talker, vocoder),
             processor=partial(_processor, config, files["tokenizer"], deployment),
             sample_rate=config.codec.output_sample_rate,
             voices=tuple(sorted(config.model.talker_config.spk_id)),
-            task_type=config.model.tts_model_type.title().replace("_", ""),
+            task_type=config.task,
         )
 
 
@@ -89,7 +82,7 @@ def _encoder(config: Config, context: "StageContext") -> "Stage":
 
 def _talker(config: Config, context: "StageContext") -> "Stage":
     from omni_core.runners.autoregressive.runner import AutoregressiveRunner
-    from omni_models.qwen3_tts.prompt import TalkerScript
+    from omni_models.qwen3_tts.script import TalkerScript
     from omni_models.qwen3_tts.talker import load_talker
 
     script = partial(TalkerScript, config, silence_ban_frames=context.options.silence_ban_frames)

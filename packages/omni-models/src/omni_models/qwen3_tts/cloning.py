@@ -28,7 +28,7 @@ class Cloner:
 def source(speech: Speech, config: Config) -> Voice | EncoderInput | None:
     """The voice itself, or what the encoder stage makes it from. None if the request clones nothing."""
     codes = None if speech.ref_codes is None or speech.x_vector_only_mode else _codes(speech, config)
-    if config.model.tts_model_type != "base":
+    if config.task != "Base":
         return None if codes is None else Voice(None, codes)
     if speech.speaker_embedding is not None:
         if speech.ref_audio is not None:

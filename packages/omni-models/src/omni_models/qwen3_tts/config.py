@@ -1,15 +1,15 @@
 """The parts of a Qwen3-TTS checkpoint's JSON files that Omni reads."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 
 from omni_core.hub import read_config
-from omni_models.layers.codec import FrameVocoderConfig, PredictorConfig
-from omni_models.layers.config import DecoderConfig
+from omni_models.layers.config import DecoderConfig, FrameVocoderConfig, PredictorConfig
 
 CODEC_FOLDER = "speech_tokenizer"
+TASKS = {"custom_voice": "CustomVoice", "voice_design": "VoiceDesign", "base": "Base"}
 
 
 class TalkerConfig(DecoderConfig, kw_only=True):
@@ -58,9 +58,34 @@ class VocoderConfig(FrameVocoderConfig, kw_only=True):
     codebook_dim: int
 
 
+class MimiConfig(msgspec.Struct):
+    num_filters: int
+    upsampling_ratios: tuple[int, ...]
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    head_dim: int
+    codebook_size: int
+    codebook_dim: int
+    num_quantizers: int
+    num_semantic_quantizers: int
+    kernel_size: int = 7
+    residual_kernel_size: int = 3
+    last_kernel_size: int = 3
+    compress: int = 2
+    norm_eps: float = 1e-5
+    rope_theta: float = 10000.0
+    # Only these values are implemented, so a config with others does not decode.
+    num_residual_layers: Literal[1] = 1
+    hidden_act: Literal["gelu"] = "gelu"
+    pad_mode: Literal["constant"] = "constant"
+    use_causal_conv: Literal[True] = True
+
+
 class CodecConfig(msgspec.Struct):
     decoder_config: VocoderConfig
-    encoder_config: dict[str, Any]
+    encoder_config: MimiConfig
     encoder_valid_num_quantizers: int = 16
     output_sample_rate: int = 24000
 
@@ -82,6 +107,10 @@ class Config(msgspec.Struct):
     model: ModelConfig
     codec: CodecConfig
     generation: GenerationConfig
+
+    @property
+    def task(self) -> str:
+        return TASKS[self.model.tts_model_type]
 
     @property
     def seconds_per_frame(self) -> float:

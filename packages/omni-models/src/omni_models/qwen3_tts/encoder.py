@@ -12,9 +12,9 @@ from omni_core.runners.oneshot import Items, OneShotModel
 from omni_core.stage import Job, StageContext
 from omni_core.weights import Checkpoint, load_model, stored_tensors
 from omni_models.qwen3_tts.cloning import MAX_SECONDS, SAMPLE_RATE
-from omni_models.qwen3_tts.config import CODEC_FOLDER, Config, SpeakerEncoderConfig
+from omni_models.qwen3_tts.config import CODEC_FOLDER, Config, MimiConfig, SpeakerEncoderConfig
 from omni_models.qwen3_tts.messages import EncoderInput, Voice
-from omni_models.qwen3_tts.mimi import Mimi, MimiConfig, unused_tensors
+from omni_models.qwen3_tts.mimi import Mimi, unused_tensors
 from omni_models.qwen3_tts.speaker import SpeakerEncoder
 
 
@@ -31,10 +31,7 @@ class _Items(Items):
 class VoiceEncoder(OneShotModel):
     def __init__(self, config: Config, speaker: SpeakerEncoder, codec: Mimi, device: torch.device) -> None:
         self.speaker, self.codec, self.device = speaker, codec, device
-        self._settings = (
-            config.model.speaker_encoder_config,
-            msgspec.convert(config.codec.encoder_config, MimiConfig),
-        )
+        self._settings = config.model.speaker_encoder_config, config.codec.encoder_config
 
     def items(self, job: Job) -> Items:
         return _Items(job)

@@ -3,6 +3,8 @@
 import msgspec
 import numpy as np
 
+from omni_core.runners.autoregressive.script import Filter
+
 
 class EncoderInput(msgspec.Struct):
     samples: np.ndarray
@@ -35,5 +37,5 @@ class TalkerInput(msgspec.Struct, kw_only=True):
     voice: Voice | None = None
     """A voice the caller gave. One from the encoder stage arrives as a chunk."""
     streaming_text: bool
-    residual_filter: tuple[float, int, float]
-    """The code predictor's temperature, top-k and top-p."""
+    residual_filter: Filter
+    """How the code predictor samples."""

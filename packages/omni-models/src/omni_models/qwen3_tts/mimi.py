@@ -4,39 +4,11 @@ Transformers has a Mimi too, but it keeps attention to `sliding_window`. The ver
 runs on sees the whole past, so the two give different codes after a clip's first 10 s.
 """
 
-from typing import Literal
-
-import msgspec
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from omni_models.qwen3_tts.config import CodecConfig
-
-
-class MimiConfig(msgspec.Struct):
-    num_filters: int
-    upsampling_ratios: tuple[int, ...]
-    hidden_size: int
-    intermediate_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
-    head_dim: int
-    codebook_size: int
-    codebook_dim: int
-    num_quantizers: int
-    num_semantic_quantizers: int
-    kernel_size: int = 7
-    residual_kernel_size: int = 3
-    last_kernel_size: int = 3
-    compress: int = 2
-    norm_eps: float = 1e-5
-    rope_theta: float = 10000.0
-    # Only these values are implemented, so a config with others does not decode.
-    num_residual_layers: Literal[1] = 1
-    hidden_act: Literal["gelu"] = "gelu"
-    pad_mode: Literal["constant"] = "constant"
-    use_causal_conv: Literal[True] = True
+from omni_models.qwen3_tts.config import CodecConfig, MimiConfig
 
 
 class CausalConv(nn.Module):
@@ -169,7 +141,7 @@ class Quantizer(nn.Module):
 class Mimi(nn.Module):
     def __init__(self, codec: CodecConfig) -> None:
         super().__init__()
-        config = msgspec.convert(codec.encoder_config, MimiConfig)
+        config = codec.encoder_config
         channels, width = config.num_filters, config.hidden_size
         layers: list[nn.Module] = [CausalConv(1, channels, config.kernel_size)]
         for ratio in reversed(config.upsampling_ratios):
@@ -196,7 +168,7 @@ class Mimi(nn.Module):
 
 def _codebooks(codec: CodecConfig) -> dict[str, tuple[int, int]]:
     """By quantizer: how many codebooks the talker reads, and how many a checkpoint holds."""
-    config = msgspec.convert(codec.encoder_config, MimiConfig)
+    config = codec.encoder_config
     semantic = config.num_semantic_quantizers
     return {
         "semantic_residual_vector_quantizer": (semantic, semantic),

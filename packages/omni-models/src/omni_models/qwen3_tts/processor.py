@@ -7,17 +7,18 @@ from functools import cached_property
 from omni_core.deployment import Deployment
 from omni_core.errors import InvalidRequestError
 from omni_core.request import Clip, Leg, Plan, Request, Speech
+from omni_core.runners.autoregressive.script import Filter
 from omni_core.runners.frames import StreamInput
 from omni_core.sampling import SamplingParams
-from omni_models.frame_sampling import Residual, refuse_text_options, residual_filter, talker_sampling
+from omni_models.aliases import preset
+from omni_models.frame_sampling import refuse_text_options, residual_filter, talker_sampling
 from omni_models.qwen3_tts import cloning
-from omni_models.qwen3_tts.config import Config
+from omni_models.qwen3_tts.config import TASKS, Config
 from omni_models.qwen3_tts.messages import EncoderInput, TalkerInput, Voice
-from omni_models.qwen3_tts.prompt import prompt_length
+from omni_models.qwen3_tts.script import prompt_length
 from omni_models.qwen3_tts.tokenizer import SpeechTokenizer
-from omni_models.refusals import refuse_media
+from omni_models.refusals import check_unicode, refuse_media
 
-TASKS = {"custom_voice": "CustomVoice", "voice_design": "VoiceDesign", "base": "Base"}
 DEFAULT_VOICE = "vivian"
 MAX_CHARACTERS = 4096
 MIN_FRAMES, MAX_FRAMES = 2, 4096
@@ -26,12 +27,10 @@ BASE_FRAMES, FRAMES_PER_TOKEN = 50, 12
 
 
 class SpeechProcessor:
-    tool_format: str | None = None
-
     def __init__(self, config: Config, tokenizer_folder: str, deployment: Deployment) -> None:
         self._config = config
         self._talker = config.model.talker_config
-        self._task = TASKS[config.model.tts_model_type]
+        self._task = config.task
         self.cloner = cloning.Cloner() if self._task == "Base" else None
         self._tokenizer = SpeechTokenizer(tokenizer_folder)
         self._max_instructions = deployment.tts_max_instructions_length
@@ -115,18 +114,16 @@ class SpeechProcessor:
 
     def _speaker(self, voice: str | None) -> str | None:
         """The name of a preset speaker as the config spells it; None in a checkpoint without any."""
-        names = {name.lower(): name for name in sorted(self._talker.spk_id)}
-        wanted = "default" if voice is None else voice.lower()
-        if wanted in names:
-            return names[wanted]
-        if wanted == "default":
-            return names.get(DEFAULT_VOICE) or next(iter(names.values()), None)
-        if names:
-            way_out = f"Choose one of: default, {', '.join(names)}."
-        else:
-            field = "ref_audio or speaker_embedding" if self._task == "Base" else "instructions"
-            way_out = f"A {self._task} checkpoint has no preset voices: leave voice out, and give {field}."
-        raise InvalidRequestError(f"Unknown voice {voice!r:.60}. {way_out}", "voice")
+        if self._talker.spk_id:
+            return preset(voice, self._talker.spk_id, DEFAULT_VOICE)
+        if voice is None or voice.lower() == "default":
+            return None
+        field = "ref_audio or speaker_embedding" if self._task == "Base" else "instructions"
+        raise InvalidRequestError(
+            f"Unknown voice {voice!r:.60}. A {self._task} checkpoint has no preset voices: leave voice out, "
+            f"and give {field}.",
+            "voice",
+        )
 
     def _language(self, language: str | None, speaker: str | None) -> int | None:
         ids = self._talker.codec_language_id
@@ -157,10 +154,12 @@ class SpeechProcessor:
             )
         return self._tokenizer.instruction(_text(instructions, "instructions", self._max_instructions))
 
-    def _residual_filter(self, sampling: SamplingParams) -> Residual:
+    def _residual_filter(self, sampling: SamplingParams) -> Filter:
         published = self._config.generation
         temperature = published.subtalker_temperature if published.subtalker_dosample else 0.0
-        return residual_filter(sampling, (temperature, published.subtalker_top_k, published.subtalker_top_p))
+        return residual_filter(
+            sampling, Filter(temperature, published.subtalker_top_k, published.subtalker_top_p)
+        )
 
 
 def _speech(request: Request) -> Speech:
@@ -188,12 +187,7 @@ def _text(text: str, field: str, limit: int) -> str:
         raise InvalidRequestError(f"{field} has {len(text)} characters, and the limit is {limit}.", field)
     if not text.strip():
         raise InvalidRequestError(f"{field} is empty. Give the text to speak.", field)
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InvalidRequestError(
-            f"{field} is not valid Unicode: character {error.start} is half of a surrogate pair.", field
-        ) from None
+    check_unicode(text, field)
     return text
 
 

@@ -7,12 +7,12 @@ from omni_core.request import Leg, Plan, Request
 from omni_models.refusals import refuse_media
 from omni_models.text.config import Config
 from omni_models.text.messages import ThinkerInput
-from omni_models.text.prompter import Prompter, check_sampling, prompt_field
+from omni_models.text.prompter import Prompter, check_sampling
 
 
 class TextProcessor:
     def __init__(self, config: Config) -> None:
-        self._prompter = Prompter(config)
+        self._prompter = Prompter(config.tokenizer_folder, config.model.vocab_size)
         self.tool_format = self._prompter.tool_format
 
     @property
@@ -32,9 +32,6 @@ class TextProcessor:
             raise InvalidRequestError(
                 "This model only writes text: modalities must be ['text'].", "modalities"
             )
-        if prompt_field(request) is None:
-            raise InvalidRequestError("Give one of prompt, prompt_token_ids and messages.", "prompt")
-        self._prompter.check_tools(request)
         (sampling,) = request.sampling
         check_sampling(sampling)
         ids = self._prompter.ids(request, max_model_len["thinker"])

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
@@ -9,7 +10,7 @@ from jinja2 import TemplateError
 from omni_core.errors import ConfigError, InvalidRequestError
 from omni_core.request import Message, Request
 from omni_core.sampling import SamplingParams
-from omni_models.text.config import Config
+from omni_models.refusals import check_unicode
 from omni_models.text.tools import FORCED, opening, tool_format
 from omni_models.text.vocabulary import Vocabulary
 
@@ -34,15 +35,6 @@ def check_sampling(sampling: SamplingParams) -> None:
         raise InvalidRequestError("This model takes no extra_args. Leave them out.", "extra_args")
 
 
-def check_unicode(text: str, field: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InvalidRequestError(
-            f"{field} is not valid Unicode at character {error.start}. Send it as UTF-8.", field
-        ) from None
-
-
 def text_of(message: Message) -> str:
     """The words of a message, without its media."""
     if isinstance(message.content, str):
@@ -50,11 +42,13 @@ def text_of(message: Message) -> str:
     return "\n".join(part.text for part in message.content if part.type == "text")
 
 
-class BasePrompter:
-    """All but the loading of Transformers' tokenizer, which holds the chat template."""
-
-    def __init__(self, vocabulary: Vocabulary, vocab_size: int, tokenizer: Any) -> None:
-        self.vocabulary, self._vocab_size, self.tokenizer = vocabulary, vocab_size, tokenizer
+class Prompter:
+    def __init__(self, folder: Path, vocab_size: int) -> None:
+        self.vocabulary, self._vocab_size = Vocabulary(folder), vocab_size
+        try:
+            self.tokenizer = self._load_tokenizer(folder)
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"Cannot load the tokenizer in {folder}: {error}") from error
 
     @property
     def tool_format(self) -> str | None:
@@ -73,6 +67,9 @@ class BasePrompter:
 
     def ids(self, request: Request, context: int, add_special_tokens: bool = True) -> list[int]:
         """The prompt as it stands, or `messages` in the chat template."""
+        if prompt_field(request) is None:
+            raise InvalidRequestError("Give one of prompt, prompt_token_ids and messages.", "prompt")
+        self.check_tools(request)
         if request.messages is not None:
             text = self.render(request.messages, context, "messages", request.tools)
             return self.encode(text, context, "messages")
@@ -104,6 +101,13 @@ class BasePrompter:
     def encode(self, text: str, context: int, field: str, add_special_tokens: bool = False) -> list[int]:
         check_unicode(text, field)
         return self._checked(self.vocabulary.encode(text, add_special_tokens), context, field)
+
+    def _load_tokenizer(self, folder: Path) -> Any:
+        """Transformers' own, which holds the chat template."""
+        # Late, for a cascade without a thinker; and not `AutoTokenizer`, which takes seconds more to import.
+        from transformers import PreTrainedTokenizerFast
+
+        return PreTrainedTokenizerFast.from_pretrained(folder)
 
     def _turn(self, message: Message) -> dict[str, Any]:
         turn: dict[str, Any] = {"role": message.role, "content": text_of(message)}
@@ -139,16 +143,3 @@ class BasePrompter:
                     field,
                 )
         return ids
-
-
-class Prompter(BasePrompter):
-    def __init__(self, config: Config) -> None:
-        # Late, for a cascade without a thinker; and not `AutoTokenizer`, which takes seconds more to import.
-        from transformers import PreTrainedTokenizerFast
-
-        vocabulary = Vocabulary(config.tokenizer_folder)
-        try:
-            tokenizer = PreTrainedTokenizerFast.from_pretrained(config.tokenizer_folder)
-        except (OSError, ValueError) as error:
-            raise ConfigError(f"Cannot load the tokenizer in {config.tokenizer_folder}: {error}") from error
-        super().__init__(vocabulary, config.model.vocab_size, tokenizer)

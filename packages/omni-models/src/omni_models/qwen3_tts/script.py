@@ -5,7 +5,7 @@ from itertools import zip_longest
 
 import numpy as np
 
-from omni_core.runners.autoregressive.script import Feed, Filter, FrameScript, Rows
+from omni_core.runners.autoregressive.script import Feed, FrameScript, Rows
 from omni_core.runners.frames import Frames
 from omni_core.stage import Job
 from omni_models.qwen3_tts.config import Config
@@ -71,7 +71,7 @@ class TalkerScript(FrameScript):
         self._config = config
         self._queue: list[int] = []
         self.eos_ids = (config.model.talker_config.codec_eos_token_id,)
-        self.residual_filter = Filter(*job.input.residual_filter)
+        self.residual_filter = job.input.residual_filter
         if not job.has_upstream:
             self._begin(job.input.voice)
 
