@@ -3,12 +3,9 @@
 Its talker all but never stops by itself, so give it `max_tokens`. Text is about one token a byte.
 """
 
-import json
-from pathlib import Path
-
 import torch
 
-from tiny_tts import _byte_pairs
+from tiny_files import byte_pairs, preprocessor, write_files
 
 WIDTH = 64
 VOCAB = 320
@@ -36,7 +33,7 @@ TEMPLATE = (
     "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-VOCABULARY, MERGES = _byte_pairs(["assistant", "user", "system", "\n\n"])
+VOCABULARY, MERGES = byte_pairs(["assistant", "user", "system", "\n\n"])
 IDS = {role: len(VOCABULARY) + n for n, role in enumerate(SPECIAL)}
 
 
@@ -66,33 +63,18 @@ def write(folder):
 
 def describe(folder):
     """Only the configs and the tokenizer, which is enough for `load_format="dummy"`."""
-    folder = Path(folder)
-    folder.mkdir(parents=True, exist_ok=True)
     named = {role: token for role, token in SPECIAL.items() if role not in ("turn_token", "vision_pad_token")}
     files = {
         "config.json": _config(),
         "generation_config.json": {"_from_model_config": True},
         "chat_template.json": {"chat_template": TEMPLATE},
-        "preprocessor_config.json": {
-            "processor_class": "Qwen2_5OmniProcessor",
-            "feature_extractor_type": "WhisperFeatureExtractor",
-            "feature_size": 128,
-            "sampling_rate": 16000,
-            "n_fft": 400,
-            "hop_length": 160,
-            "chunk_length": 30,
-            "dither": 0.0,
-            "return_attention_mask": True,
-            "image_processor_type": "Qwen2VLImageProcessor",
-            "image_mean": [0.48, 0.46, 0.41],
-            "image_std": [0.27, 0.26, 0.28],
-            "min_pixels": 3136,
-            "max_pixels": 12845056,
-            "patch_size": 14,
-            "merge_size": 2,
-            "temporal_patch_size": 2,
-        },
-        "vocab.json": VOCABULARY,
+        "preprocessor_config.json": preprocessor(
+            processor_class="Qwen2_5OmniProcessor",
+            chunk_length=30,
+            image_mean=[0.48, 0.46, 0.41],
+            image_std=[0.27, 0.26, 0.28],
+            patch_size=14,
+        ),
         "tokenizer_config.json": {
             "tokenizer_class": "Qwen2Tokenizer",
             "processor_class": "Qwen2_5OmniProcessor",
@@ -105,10 +87,7 @@ def describe(folder):
             **named,
         },
     }
-    for name, content in files.items():
-        (folder / name).write_text(json.dumps(content, indent=1))
-    (folder / "merges.txt").write_text("".join(f"{a} {b}\n" for a, b in MERGES), encoding="utf-8")
-    return folder
+    return write_files(folder, files, VOCABULARY, MERGES)
 
 
 def _redraw(model):

@@ -3,13 +3,11 @@
 Transformers writes the weights. The tokenizer has about one token a byte.
 """
 
-import json
-from pathlib import Path
-
 import torch
 from transformers import Qwen3OmniMoeConfig, Qwen3OmniMoeForConditionalGeneration
 
 import tiny_tts
+from tiny_files import byte_pairs, preprocessor, write_files
 
 WIDTH = 48
 """Of the thinker."""
@@ -29,7 +27,7 @@ NAMED_TOKENS = {
 CONTROL_TOKENS = [*tiny_tts.CONTROL_TOKENS, *NAMED_TOKENS.values()]
 MARKUP_TOKENS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"]
 """Added tokens that decoding keeps."""
-_VOCAB, _MERGES = tiny_tts._byte_pairs(["assistant", "user", "system", "\n\n"])
+_VOCAB, _MERGES = byte_pairs(["assistant", "user", "system", "\n\n"])
 _ADDED = {token: len(_VOCAB) + n for n, token in enumerate(CONTROL_TOKENS + MARKUP_TOKENS)}
 IDS = _VOCAB | _ADDED
 EOS = IDS["<|im_end|>"]
@@ -75,8 +73,6 @@ CHAT_TEMPLATE = r"""
 def write(folder, *, talker=True, weights=True):
     """Without `talker` it is laid out like the Thinking and Captioner checkpoints. Without `weights`
     it takes no time, and runs with `load_format="dummy"`."""
-    folder = Path(folder)
-    folder.mkdir(parents=True, exist_ok=True)
     if weights:
         with torch.random.fork_rng(), torch.no_grad():
             torch.manual_seed(0)
@@ -95,9 +91,17 @@ def write(folder, *, talker=True, weights=True):
             "talker_top_k": 50,
             "talker_top_p": 1.0,
         },
-        "preprocessor_config.json": _preprocessor(),
+        "preprocessor_config.json": preprocessor(
+            processor_class="Qwen3OmniMoeProcessor",
+            n_samples=4800000,
+            nb_max_frames=30000,
+            padding_side="right",
+            padding_value=0.0,
+            image_mean=[0.5, 0.5, 0.5],
+            image_std=[0.5, 0.5, 0.5],
+            patch_size=16,
+        ),
         "chat_template.json": {"chat_template": CHAT_TEMPLATE},
-        "vocab.json": _VOCAB,
         "tokenizer_config.json": {
             "tokenizer_class": "Qwen2Tokenizer",
             "added_tokens_decoder": {
@@ -112,10 +116,7 @@ def write(folder, *, talker=True, weights=True):
             **NAMED_TOKENS,
         },
     }
-    for name, content in files.items():
-        (folder / name).write_text(json.dumps(content, indent=1))
-    (folder / "merges.txt").write_text("".join(f"{a} {b}\n" for a, b in _MERGES), encoding="utf-8")
-    return folder
+    return write_files(folder, files, _VOCAB, _MERGES)
 
 
 def _redraw(model):
@@ -281,28 +282,3 @@ def _config(talker):
             "upsampling_ratios": [2, 2],
         }
     return config
-
-
-def _preprocessor():
-    return {
-        "processor_class": "Qwen3OmniMoeProcessor",
-        "feature_extractor_type": "WhisperFeatureExtractor",
-        "feature_size": 128,
-        "sampling_rate": 16000,
-        "hop_length": 160,
-        "n_fft": 400,
-        "n_samples": 4800000,
-        "nb_max_frames": 30000,
-        "dither": 0.0,
-        "padding_side": "right",
-        "padding_value": 0.0,
-        "return_attention_mask": True,
-        "image_processor_type": "Qwen2VLImageProcessor",
-        "image_mean": [0.5, 0.5, 0.5],
-        "image_std": [0.5, 0.5, 0.5],
-        "min_pixels": 3136,
-        "max_pixels": 12845056,
-        "patch_size": 16,
-        "temporal_patch_size": 2,
-        "merge_size": 2,
-    }

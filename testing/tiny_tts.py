@@ -4,9 +4,7 @@ There are no weights: run it with `load_format="dummy"`. Only the standard libra
 the reference implementation's environment uses this too.
 """
 
-import json
-from itertools import accumulate
-from pathlib import Path
+from tiny_files import byte_pairs, write_files
 
 WIDTH = 48
 """Of the talker, and so of a speaker embedding."""
@@ -50,15 +48,12 @@ CONTROL_TOKENS = [
 def write(folder, kind="custom_voice", *, size="1b7", predictor_layers=1):
     """`kind` is "custom_voice", "voice_design" or "base". With `size` "0b6" the code predictor is as
     wide as the talker, and so has no projection. Text is about one token a byte."""
-    folder = Path(folder)
-    (folder / "speech_tokenizer").mkdir(parents=True, exist_ok=True)
-    vocab, merges = _byte_pairs(["assistant", "user", "\n\n"])
+    vocab, merges = byte_pairs(["assistant", "user", "\n\n"])
     control = {token: len(vocab) + n for n, token in enumerate(CONTROL_TOKENS)}
     files = {
         "config.json": _model(kind, size, predictor_layers, vocab | control),
         "generation_config.json": {"do_sample": True, "temperature": 0.9, "repetition_penalty": 1.05},
         "preprocessor_config.json": {"processor_class": "Qwen3TTSProcessor"},
-        "vocab.json": vocab,
         "tokenizer_config.json": {
             "tokenizer_class": "Qwen2Tokenizer",
             "added_tokens_decoder": {
@@ -74,25 +69,7 @@ def write(folder, kind="custom_voice", *, size="1b7", predictor_layers=1):
             "sampling_rate": 24000,
         },
     }
-    for name, content in files.items():
-        (folder / name).write_text(json.dumps(content, indent=1))
-    (folder / "merges.txt").write_text(
-        "".join(f"{left} {right}\n" for left, right in merges), encoding="utf-8"
-    )
-    return folder
-
-
-def _byte_pairs(words):
-    """A token for each byte, and the merges that make each of `words` one token."""
-    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    hidden = [byte for byte in range(256) if byte not in visible]
-    letters = [chr(byte if byte in visible else 256 + hidden.index(byte)) for byte in range(256)]
-    merges = []
-    for word in words:
-        spelled = [letters[byte] for byte in word.encode()]
-        merges += zip(accumulate(spelled), spelled[1:], strict=False)
-    tokens = letters + [left + right for left, right in merges]
-    return {token: id for id, token in enumerate(tokens)}, merges
+    return write_files(folder, files, vocab, merges)
 
 
 def _decoder(width, layers):
