@@ -12,6 +12,7 @@ from omni_core.kernels.draw import draw
 from omni_core.kernels.experts import mix_experts
 from omni_core.kernels.gate import silu_gate
 from omni_core.kernels.layout import Layout, Streams
+from omni_core.kernels.linear import SMALLEST_WEIGHT, add_linear, linear
 
 pytest.importorskip("triton")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -91,6 +92,21 @@ def test_attention_matches_the_definition_and_reads_no_other_row(
             expected.append(torch.einsum("hn,nhd->hd", weights, v).to(dtype))
     for function in (attend.plain, attend.triton):
         assert_near(function(torch.stack(queries), layout, cache), torch.stack(expected))
+
+
+def test_one_long_sequence_does_not_pad_the_short_ones_beside_it():
+    layout = paged([(2000, 1), *[(20 + n, 1) for n in range(15)]], 126, 1)
+    assert sum(gather.cache_rows.numel() for gather in layout.gathers) == 2001 + 15 * 35
+
+
+@pytest.mark.parametrize("outputs", [8, SMALLEST_WEIGHT // 256])
+def test_linear_reads_the_weights_as_they_are_now(outputs):
+    x, weight, bias = torch.randn(6, 256)[::2], torch.empty(outputs, 256), torch.randn(outputs)
+    for _ in range(2):
+        expected, total = (x.double() @ weight.normal_().double().T + bias).float(), bias.repeat(3, 1)
+        add_linear(total, x, weight)
+        assert_near(total, expected)
+        assert_near(linear(x, weight, bias), expected)
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""Each `name.py` holds plain PyTorch functions, and `name_triton.py` the kernels tested against them."""
+"""Each `name.py` holds plain PyTorch functions, and any `name_triton.py` the kernels tested against them."""

@@ -1,5 +1,6 @@
 """Sampling. The random number is a hash of (seed, step, codebook), so it depends on nothing else."""
 
+import numpy as np
 import torch
 
 from omni_core.kernels.dispatch import Kernel
@@ -23,13 +24,20 @@ def uniform(seeds: torch.Tensor, steps: torch.Tensor, codebook: int) -> torch.Te
     return (_mix(_mix(seeds) + steps * MAX_CODEBOOKS + codebook) & (2**24 - 1)) / 2**24
 
 
+def _descending(weights: torch.Tensor) -> torch.Tensor:
+    if weights.is_cpu:  # NumPy's sort is vectorized, and PyTorch's is not.
+        return torch.from_numpy(np.sort(weights.numpy())).flip(-1)
+    return weights.sort(descending=True).values
+
+
 def _floor(weights: torch.Tensor, filters: torch.Tensor) -> torch.Tensor:
     """The least weight `[batch, 1]` that the filters let through. A row's heaviest weighs 1."""
     _, top_k, top_p, min_p = filters.T.unsqueeze(-1)
-    if not (weights.is_cuda or top_k.any() or (top_p < 1).any()):
+    # A CPU can look at the settings, and skip work. Another device would wait, and a graph cannot look.
+    if weights.is_cpu and not (top_k.any() or (top_p < 1).any()):
         return min_p
     vocab = weights.shape[1]
-    ranked = weights.sort(descending=True).values
+    ranked = _descending(weights)
     floor = ranked.gather(1, torch.where(top_k > 0, top_k, vocab).long().clamp(max=vocab) - 1)
     mass = (ranked * (ranked >= floor)).cumsum(-1)
     last = (mass < top_p * mass[:, -1:]).sum(-1, keepdim=True).clamp(max=vocab - 1)
@@ -64,8 +72,7 @@ def draw(
     logits = logits.float()
     temperature = filters[:, :1]
     best, ids = logits.max(-1, keepdim=True)
-    # A CPU can look at the settings, and skip the sort. A graph cannot.
-    if logits.is_cuda or temperature.any():
+    if not logits.is_cpu or temperature.any():
         weights = ((logits - best) / temperature.clamp(min=1e-6)).exp()
         weights = weights * (weights >= _floor(weights, filters))
         mass = weights.cumsum(-1)

@@ -1,5 +1,6 @@
 """How the rows of a batch map onto per-request state on the device."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -42,10 +43,15 @@ class Layout:
 
     @cached_property
     def gathers(self) -> list[Gather]:
-        """For plain attention: one batch for each tile size, worked out once for all layers."""
+        """For plain attention, worked out once for all layers: batches of tiles that are of one size and see
+        about as many keys, since each is padded to the longest in its batch."""
+        alike = defaultdict(list)
+        for number, (_, count, start, _) in enumerate(self.tiles.tolist()):
+            if count:
+                alike[count, 0 if self.window else (start // 64).bit_length()].append(number)
         gathers = []
-        for count in set(self.tiles[:, 1].tolist()) - {0}:
-            first, _, position, row = self.tiles[self.tiles[:, 1] == count].T.unsqueeze(-1)
+        for (count, _), numbers in alike.items():
+            first, _, position, row = self.tiles[numbers].T.unsqueeze(-1)
             steps = torch.arange(count, device=first.device)
             last = position + count - 1
             oldest = (position - self.window + 1).clamp(min=0) if self.window else torch.zeros_like(last)

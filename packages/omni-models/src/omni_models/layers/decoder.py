@@ -5,12 +5,12 @@ from typing import Any, Literal
 
 import torch
 from torch import nn
-from torch.nn import functional as F
 
 from omni_core.errors import ConfigError
 from omni_core.kernels.attention import attend, rotate_and_store
 from omni_core.kernels.gate import silu_gate
 from omni_core.kernels.layout import Layout
+from omni_core.kernels.linear import add_linear, linear
 from omni_core.runners.autoregressive.model import Shape
 from omni_models.layers.config import DecoderConfig
 
@@ -54,7 +54,7 @@ class Attention(nn.Module):
     def forward(
         self, x: torch.Tensor, frequencies: torch.Tensor, layout: Layout, cache: torch.Tensor
     ) -> torch.Tensor:
-        qkv = F.linear(x, self.qkv, self.bias).unflatten(1, (-1, self.size))
+        qkv = linear(x, self.qkv, self.bias).unflatten(1, (-1, self.size))
         q = rotate_and_store(qkv, self.norms, self.eps, frequencies, layout, cache)
         return attend(q, layout, cache).flatten(1)
 
@@ -71,7 +71,7 @@ class GatedMLP(nn.Module):
         return dict(zip(("gate_proj.weight", "up_proj.weight"), self.gate_up.chunk(2), strict=True))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return silu_gate(F.linear(x, self.gate_up))
+        return silu_gate(linear(x, self.gate_up))
 
 
 class Layer(nn.Module):
@@ -104,7 +104,7 @@ class Layer(nn.Module):
 
     def _add(self, x: torch.Tensor, branch: torch.Tensor, projection: nn.Linear, which: int) -> None:
         if self.scales is None:
-            x.addmm_(branch, projection.weight.T)
+            add_linear(x, branch, projection.weight)
         else:
             x.addcmul_(projection(branch), self.scales[which])
 

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from omni_core.kernels.layout import Layout
+from omni_core.kernels.linear import linear
 from omni_core.runners.autoregressive.model import AutoregressiveModel, Draw
 from omni_core.stage import StageContext
 from omni_core.weights import Checkpoint, load_model
@@ -42,7 +43,7 @@ class LanguageModel(AutoregressiveModel):
 
     def sample(self, hidden: torch.Tensor, draw: Draw) -> torch.Tensor:
         head = self.lm_head or self.model.embed_tokens
-        return draw(nn.functional.linear(hidden, head.weight), 0)[:, None]
+        return draw(linear(hidden, head.weight), 0)[:, None]
 
 
 def load_language_model(config: Config, context: StageContext) -> LanguageModel:

@@ -110,13 +110,24 @@ class Sampler:
         self, logits: torch.Tensor, slots: torch.Tensor, history: torch.Tensor, early: torch.Tensor
     ) -> torch.Tensor:
         """`early` is `[2, batch]`: whether a row is short of its `min_tokens`, and in its first steps."""
+        if logits.is_cpu:  # A CPU can look, and visit only the ids that some row has met. A graph cannot.
+            met = history.amax(0).nonzero()[:, 0]
+            logits = logits.index_copy(1, met, self._weigh(logits[:, met], slots, history[:, met], early[0]))
+        else:
+            logits = self._weigh(logits, slots, history, early[0])
+        if self._banned is not None:
+            logits = logits.masked_fill(self._banned, float("-inf"))
+        if self._banned_at_first is not None:
+            logits = logits.masked_fill(self._banned_at_first & early[1, :, None], float("-inf"))
+        return logits
+
+    def _weigh(
+        self, logits: torch.Tensor, slots: torch.Tensor, history: torch.Tensor, too_short: torch.Tensor
+    ) -> torch.Tensor:
+        """Apply the three penalties and `min_tokens`. An id without a history keeps its logit."""
         repetition, presence, frequency = self._penalties[slots].T.unsqueeze(-1)
         counts = history // SAMPLED
         penalized = torch.where(logits < 0, logits * repetition, logits / repetition)
         logits = torch.where((history & ~ENDS) != 0, penalized, logits)
         logits = logits - counts * frequency - (counts > 0) * presence
-        if self._banned is not None:
-            logits = logits.masked_fill(self._banned, float("-inf"))
-        if self._banned_at_first is not None:
-            logits = logits.masked_fill(self._banned_at_first & early[1, :, None], float("-inf"))
-        return logits.masked_fill(((history & ENDS) != 0) & early[0, :, None], float("-inf"))
+        return logits.masked_fill(((history & ENDS) != 0) & too_short[:, None], float("-inf"))
