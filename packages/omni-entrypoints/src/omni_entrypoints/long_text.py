@@ -12,6 +12,7 @@ from omni_core.orchestrator import Orchestrator
 from omni_core.outputs import Audio, Finished, Output
 from omni_core.request import Plan, Request, Speech
 from omni_models.markdown import spoken
+from omni_models.refusals import check_unicode
 from omni_models.sentences import Splitter
 
 MAX_CHARACTERS = 200_000
@@ -28,12 +29,7 @@ def check(text: str) -> None:
             f"input has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Send it in parts.",
             "input",
         )
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InvalidRequestError(
-            f"input is not valid Unicode: character {error.start} is half of a surrogate pair.", "input"
-        ) from None
+    check_unicode(text, "input")
 
 
 def split(text: str) -> list[str]:

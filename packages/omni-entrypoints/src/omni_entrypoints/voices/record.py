@@ -12,6 +12,7 @@ from omni_core import InvalidRequestError
 from omni_core.request import Clip
 from omni_entrypoints.audio.decode import decode, media_type
 from omni_entrypoints.media.sources import REFERENCE_SECONDS
+from omni_models.refusals import check_unicode
 
 VERSION = 1
 MAX_NAME, MAX_TEXT = 256, 4096
@@ -105,6 +106,5 @@ def _text(text: str, field: str, limit: int, required: bool = False) -> str:
         raise InvalidRequestError(f"{field} is missing or blank. A saved voice needs it.", field)
     if len(text) > limit:
         raise InvalidRequestError(f"{field} has {len(text)} characters, and the limit is {limit}.", field)
-    if any(unicodedata.category(character) == "Cs" for character in text):
-        raise InvalidRequestError(f"{field} is not valid Unicode. Send it as UTF-8.", field)
+    check_unicode(text, field)
     return text
