@@ -50,6 +50,6 @@ def qwen2_5_omni_transformers(run: Run) -> Rows:
 
 def cascade(run: Run, server: Server) -> Rows:
     """The length is fixed, so that an answer is of several sentences."""
-    report = server.bench("chat", media="none", tokens=run.sizes.text_tokens, requests=run.sizes.requests)
+    report = server.bench("chat", media="none", tokens=run.sizes.text_tokens, requests=run.sizes.rounds)
     yield "1 client", report
     yield "audio_against_text", report["first_audio_ms"]["median"] / report["last_text_ms"]["median"]

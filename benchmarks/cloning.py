@@ -22,11 +22,11 @@ def saved_voices(run: Run, server: Server) -> Rows:
             if not reply.is_success:
                 raise RuntimeError(f"A voice was not saved: HTTP {reply.status_code} {reply.text:.300}")
     yield "saving_ms", 1000 * (time.monotonic() - began) / len(names)
-    # Each voice speaks once, so the prefix cache holds none of them.
-    alone = closed_loop(run, server, 1, voice=names, requests=len(names), frames=SHORT)
-    yield "1 client", alone
-    preset = run.figures["single"]["1 client"]
-    yield "against_preset", alone["first_audio_ms"]["median"] / preset["first_audio_ms"]["median"]
+    preset = run.figures["single"]["1 client"]["first_audio_ms"]["median"]
+    # Each voice speaks once in a round. In the first, no cache holds anything of it but its encoding.
+    for name in ("first use", "later use"):
+        report = closed_loop(run, server, 1, voice=names, requests=len(names), frames=SHORT)
+        yield name, report | {"against_preset": report["first_audio_ms"]["median"] / preset}
     yield "busy", closed_loop(run, server, run.sizes.busy, voice=names)
 
 

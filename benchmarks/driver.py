@@ -3,19 +3,19 @@
 import json
 import multiprocessing
 import os
-import pkgutil
 import sys
 import time
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from importlib.util import find_spec
 from itertools import groupby
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import START_SECONDS, Server, family_of, kill, serve
+from benchmarks.harness import START_SECONDS, STOP_SECONDS, Server, family_of, kill, serve
 from benchmarks.sections import Section
 from benchmarks.setting import Run
 
@@ -67,8 +67,8 @@ class Driver:
                 f"It needs the module {section.imports}: docs/performance.md says what to install"
             )
         for name in section.needs:
-            if self._results["sections"][name]["status"] != "done":
-                raise RuntimeError(f"It needs {name}, which is not done")
+            if not self._results["sections"][name].get("complete"):
+                raise RuntimeError(f"It needs the figures of {name}")
 
     def _left(self, most: float) -> float:
         return max(0, min(most, self._end - time.monotonic()))
@@ -116,8 +116,9 @@ class Driver:
             raise RuntimeError("Its process died") from None
         finally:
             kill(family_of(process.pid))
-            process.join(1)
+            process.join(STOP_SECONDS)
             ours.close()
+        self._results["sections"][section.name]["complete"] = True  # Others can build on it even so.
         for name, report in figures.items():
             if isinstance(report, dict) and report.get("failures"):
                 raise RuntimeError(f"Requests failed in {name}: {report['failures']}")
@@ -134,7 +135,8 @@ def _section(function: str, run: Run, server: Server | None, pipe: Connection) -
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     try:
-        for row in pkgutil.resolve_name(f"benchmarks.{function}")(*([run, server] if server else [run])):
+        module, _, name = function.partition(":")
+        for row in getattr(import_module(module, __package__), name)(*([run, server] if server else [run])):
             pipe.send(json.loads(json.dumps(row)))  # What JSON cannot hold is this section's fault alone.
         pipe.send(None)
     except Exception as error:

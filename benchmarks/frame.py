@@ -2,7 +2,7 @@
 
 Each stage is loaded twice. The eager copy shows what its model is called with in a real step; each such
 call is then captured in a graph of its own, and timed. The copy with graphs gives the host's time and the
-kernels. On a CPU there are no graphs, and operators stand in for kernels.
+kernels. On a CPU there are no graphs, and operators stand in for kernels, each with those inside it.
 """
 
 import time
@@ -17,11 +17,11 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.direct import Stages, add, notices
+from benchmarks.direct import Stages, add, finish, notices
 from benchmarks.harness import Rows
 from benchmarks.setting import TTS, Run
 from omni_core.device import Device
-from omni_core.kernels.dispatch import plain_functions
+from omni_core.outputs import Finished
 from omni_core.request import Speech
 from omni_core.runners.frames import Frames
 from omni_core.stage import Sent
@@ -66,7 +66,8 @@ class _Speaking:
         self.speak()
         yield
         for job in [*jobs, *self._sounds]:
-            notices(job, Sent)  # Raises its error, if it left the batch with one.
+            if notices(job, Finished):
+                raise RuntimeError(f"A request ended early, so the batch was not {batch}")
             self.talker.abort(job.id)
             self.vocoder.abort(job.id)
 
@@ -121,12 +122,15 @@ def _weights(*modules: torch.nn.Module) -> int:
     return sum(weight.numel() for module in modules for weight in module.parameters())
 
 
-def _vocoder_flops(eager: _Speaking) -> float:
-    """For a frame of one request. Only PyTorch's own operators can be counted."""
-    with eager.holding(1), plain_functions(), FlopCounterMode(display=False) as counter:
-        eager.vocode.method(*eager.vocode.arguments)
-        eager.device.synchronize()
-    return counter.get_total_flops() / CHUNK
+def _vocoder_flops(run: Run) -> float:
+    """For a frame of one request. On the CPU, since only PyTorch's own operators can be counted."""
+    stages = Stages(run.folder(TTS), "cpu", 1, CONTEXT, load_format="dummy")
+    vocoder, _ = stages.start("code2wav")
+    add(vocoder, stages.plan({}, speech=Speech(text="One frame."))[1:], has_upstream=True)
+    vocoder.feed(0, Frames(np.zeros((1, vocoder.model.codebooks), np.int64)))
+    with FlopCounterMode(display=False) as counter:
+        finish(vocoder)
+    return counter.get_total_flops()
 
 
 def _parts(
@@ -167,7 +171,7 @@ def _kernels(speaking: _Speaking) -> dict[str, Any]:
     with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as profiler:
         speaking.speak()
     totals: dict[str, list[float]] = {}
-    # The raw events: making a tree of a chunk's 30,000 takes far longer than to run them.
+    # The raw events: `key_averages` first makes a tree of them, in Python, which is slow.
     for event in profiler.profiler.kineto_results.events():
         if event.device_type() == (DeviceType.CUDA if on_gpu else DeviceType.CPU):
             totals.setdefault(event.name(), []).append(event.duration_ns() / 1e6)
@@ -196,7 +200,7 @@ def split(run: Run) -> Rows:
         return _seconds(device, replay, repeats)
 
     yield "ceilings", (ceilings := _ceilings(device, repeats))
-    yield "vocoder_flops", (vocoder_flops := _vocoder_flops(eager))
+    yield "vocoder_flops", (vocoder_flops := _vocoder_flops(run))
     for batch in run.sizes.batches:
         served, parts = run.figures["front"][f"batch {batch}"], {}
         with eager.holding(batch):

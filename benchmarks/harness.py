@@ -94,7 +94,7 @@ def _is_healthy(client: httpx.Client, url: str) -> bool:
 
 def peer(module: str, *arguments: object) -> Any:
     """Run a script of this folder whose last line is JSON."""
-    return _last_line([sys.executable, str(ROOT / "benchmarks" / f"{module}.py"), *map(str, arguments)])
+    return _last_line([sys.executable, "-P", str(ROOT / "benchmarks" / f"{module}.py"), *map(str, arguments)])
 
 
 def _last_line(command: list[str]) -> Any:

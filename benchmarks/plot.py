@@ -16,8 +16,8 @@ def draw(results: dict[str, Any], path: Path) -> None:
     axes = figure.add_subplot(xscale="log", yscale="log")
 
     def note(label: str, x: float, y: float, below: bool = False) -> None:
-        offset = {"xytext": (0, -13 if below else 7), "textcoords": "offset points"}
-        axes.annotate(label, (x, y), ha="center", fontsize=8, **offset)
+        offset = {"xytext": (0, -7 if below else 7), "textcoords": "offset points"}
+        axes.annotate(label, (x, y), ha="center", va="top" if below else "bottom", fontsize=8, **offset)
 
     if reports := swept(sections):
         throughputs = [report["throughput"] for report in reports.values()]
@@ -30,7 +30,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
         axes.vlines(throughputs, medians, slowest, color="C0", alpha=0.4, label="up to p95")
         for (clients, report), *point in zip(reports.items(), throughputs, medians, strict=True):
             spoiled = report["underruns"]["streams"]
-            note(f"{clients}, {spoiled} with underruns" if spoiled else str(clients), *point, below=True)
+            note(f"{clients}\n({spoiled} underran)" if spoiled else str(clients), *point, below=True)
     for chunks in ("default_chunks", "one_frame_chunks"):
         if row := find(sections, f"faster-qwen3-tts/{chunks}"):
             label = "faster-qwen3-tts, one client, no HTTP (measured)" if chunks == "default_chunks" else None

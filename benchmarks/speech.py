@@ -140,9 +140,10 @@ def front(run: Run, server: Server) -> Rows:
 
 
 def start(run: Run) -> Rows:
-    """`single` has warmed the caches."""
-    with serve(run, TTS) as server:
-        yield "ready_seconds", server.ready_seconds
+    """The first start warms the caches, whatever ran before."""
+    for name in ("first_seconds", "ready_seconds"):
+        with serve(run, TTS) as server:
+            yield name, server.ready_seconds
 
 
 def eager(run: Run) -> Rows:

@@ -19,6 +19,7 @@ from typer.testing import CliRunner
 from omni_entrypoints.bench.cli import app
 from omni_entrypoints.bench.texts import text
 from omni_entrypoints.bench.workload import arrivals
+from serving import read_wav
 
 pytestmark = pytest.mark.timeout(180)
 
@@ -156,6 +157,43 @@ def test_each_failure_has_its_cause_and_adds_no_audio(server):
     assert (report["succeeded"], report["audio_seconds"]) == (1, pytest.approx(0.16))
 
 
+def refuse(handler, retry_after):
+    handler.send_response(429)
+    handler.send_header("Retry-After", retry_after)
+    handler.send_header("Content-Length", "0")
+    handler.end_headers()
+
+
+def test_a_client_sends_a_refused_request_again_and_counts_the_wait(server):
+    pauses = ["0.3", "Wed, 21 Oct 2026 07:28:00 GMT"]
+    server.reply = lambda handler: refuse(handler, pauses.pop()) if pauses else handler.stream(FRAME)
+    result = bench(server.url, "--requests 1 --warmup 0 --json")
+    report = json.loads(result.stdout)
+    counts = [report[name] for name in ("requests", "succeeded", "failed", "turned_away", "refusals")]
+    assert (result.exit_code, counts) == (0, [1, 1, 0, 0, 2])
+    assert report["first_audio_ms"]["median"] >= 1290
+    assert len({body["input"] for _, _, body, _ in server.seen}) == 1
+
+
+def test_a_rate_gives_a_refused_request_up_and_a_client_does_at_its_timeout(server):
+    server.reply = lambda handler: refuse(handler, "100")
+    result = bench(server.url, "--rate 50 --requests 3 --processes 1 --warmup 0")
+    assert (result.exit_code, len(server.seen)) == (0, 3)
+    assert "0 succeeded, 0 failed" in result.stdout and "3 × HTTP 429" in result.stdout
+    result = bench(server.url, "--requests 1 --warmup 0 --timeout 1")
+    assert result.exit_code == 1 and "(1 s), after HTTP 429" in result.stdout
+
+
+def test_voices_are_taken_in_turn_and_clips_are_new(server):
+    bench(server.url, "--requests 3 --warmup 0 --voice a --voice b")
+    bench(server.url, "--requests 3 --warmup 1 --clip-seconds 2")
+    bodies = [body for _, _, body, _ in server.seen]
+    assert [body.get("voice") for body in bodies] == ["a", "b", "a", None, None, None, None]
+    clips = {body["ref_audio"].removeprefix("data:audio/wav;base64,") for body in bodies[3:]}
+    assert [len(read_wav(base64.b64decode(clip))[0]) for clip in clips] == [2 * 16000] * 4
+    assert all(body["ref_text"] != body["input"] for body in bodies[3:])
+
+
 def test_a_stalled_stream_times_out(server):
     server.reply = lambda handler: handler.stream(FRAME, 120)
     result = bench(server.url, "--requests 1 --warmup 0 --timeout 0.2")
@@ -188,6 +226,8 @@ def test_a_port_where_nothing_listens():
         ("--concurrency 4 --requests 2", "raise --requests"),
         ("--processes 2", "must not exceed --concurrency"),
         ("--requests 1000001", "must not exceed"),
+        ("--voice a --clip-seconds 1", "not both"),
+        ('--voice a --voice b --extra-body {"voice":"c"}', "cannot set voice"),
         ("--api-key é", "--api-key must be"),
         ("--extra-body [1]", "must be a JSON object"),
         ('--extra-body {"stream":false}', "cannot set stream"),
@@ -269,6 +309,7 @@ def test_chat_sends_different_mixed_media_and_reads_both_shapes(server):
     report = chat(server.url, "--requests 3 --items 6 --size 32 --seconds 1 --tokens 2 --frames 9 --seed 1")
     assert (report["succeeded"], report["tokens"], report["chunks"], report["audio_seconds"]) == (3, 6, 6, 24)
     assert report["first_text_ms"]["median"] <= report["first_audio_ms"]["median"] >= 50
+    assert report["last_text_ms"] == report["first_text_ms"]
     parts = [part for _, _, body, _ in server.seen for part in body["messages"][0]["content"]]
     assert {part["type"] for part in parts} == {"text", "image_url", "audio_url", "video_url"}
     assert len(set(map(str, parts))) == 3 * 7

@@ -48,13 +48,16 @@ def test_every_figure_of_a_small_run():
             record(10, (10.25, 0.5), (10.5, 1.5)),
             record(10, (10.5, 0.25), (11, 0.25), (12, 0.5)),
             record(10.5, (11.5, 1)),
-            Record(12, 18, [Chunk(12.125, 100)], "the stream broke off", lag=0.125),
+            Record(12, 18, [Chunk(12.125, 100)], "the stream broke off", lag=0.125, refusals=2),
+            Record(11, 11.5, [], refusals=1, turned_away=True),
         ]
     )
     assert figures == {
-        "requests": 4,
+        "requests": 5,
         "succeeded": 3,
         "failed": 1,
+        "turned_away": 1,
+        "refusals": 3,
         "failures": {"the stream broke off": 1},
         "first_audio_ms": {"median": 500, "p95": pytest.approx(950), "max": 1000},
         "first_chunk_ms": {"median": 500, "p95": pytest.approx(950), "max": 1000},
