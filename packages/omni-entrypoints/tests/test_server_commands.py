@@ -159,7 +159,7 @@ def test_the_command_line_takes_no_aborted_answer_for_whole(omni, tmp_path):
     omni.pause_generation()
     request = Request(sampling=omni.default_sampling_params_list, prompt="Hi.", modalities=["text"])
     with ThreadPoolExecutor(1) as pool:
-        writing = record.Speaker.write(omni._engine, request, Form("wav"), tmp_path / "answer.wav")
+        writing = record.write(omni._engine, request, Form("wav"), tmp_path / "answer.wav")
         running = pool.submit(asyncio.run, writing)
         submitted(omni, 1)
         omni.pause_generation()
