@@ -115,6 +115,7 @@ def speech(**fields):
         (speech(text=""), "input", "empty"),
         (speech(text=" ** ... "), "input", "no letter"),
         (speech(text="a" * 4097), "input", "4097.*4096"),
+        (speech(text="Hi", ref_codes=np.zeros((2, 16), int)), "ref_codes", "has no ref_codes"),
         (speech(text="a\ud800"), "input", "Unicode"),
         (speech(voice="ryan"), "voice", "ryan.*en_US-ljspeech-medium"),
         (speech(voice=""), "voice", "Unknown voice"),

@@ -351,3 +351,10 @@ def test_tokenizer_files_as_people_save_them(tmp_path, plan, header, mark, newli
     processor = SpeechProcessor(configs.read(tmp_path), str(tmp_path), Deployment())
     request = Request(sampling=[SamplingParams(max_tokens=None)] * 2, prompt="Hello")
     assert processor.plan(request, CONTEXT) == plan()
+
+
+def test_token_ids_are_refused_beside_speech_too(folders):
+    processor = SpeechProcessor(configs.read(folders["custom"]), str(folders["custom"]), Deployment())
+    request = Request(sampling=[SamplingParams()] * 2, speech=Speech(text="Hi"), prompt_token_ids=[1])
+    with pytest.raises(InvalidRequestError, match="not prompt_token_ids"):
+        processor.plan(request, CONTEXT)

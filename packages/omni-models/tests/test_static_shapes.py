@@ -226,6 +226,27 @@ def test_padded_vocoder_steps_give_the_eager_waveform(config):
     assert (fast - eager).abs().max() <= 1e-4 * eager.abs().max()
 
 
+@pytest.mark.parametrize("fast", [False, True])
+def test_a_kept_voice_sounds_the_same_in_any_slot_and_starts_in_one_step(config, fast):
+    def work(stage):
+        clip, codes = np.random.default_rng(0).integers(0, 2048, (2, 40, 16))
+        chunks = [Frames(clip, silent=True), Frames(codes[:4])]
+        first = stages.work(stage, Job(0, StreamInput()), chunks)
+        other = Job(1, StreamInput(), has_upstream=True)  # It takes the first one's slot, and keeps it.
+        stage.add(other)
+        stage.feed(other.id, Frames(codes[:2]))
+        stages.drive(stage)
+        before, again = stage.usage().steps, Job(2, StreamInput(), output_credit=1)
+        stages.give(stage, again, chunks)
+        stages.drive(stage)
+        assert stages.notices(again, Audio) and stage.usage().steps == before + 1
+        again.output_credit += 1
+        stages.drive(stage)
+        return [np.concatenate([own.samples for own in stages.notices(job, Audio)]) for job in (first, again)]
+
+    np.testing.assert_array_equal(*run(partial(vocoder, config), work, fast=fast, max_num_seqs=4))
+
+
 def assert_within_twice_eager_error(name, build, work, **options):
     exact = run(build, work, fast=False, **options)
     eager, fast = (run(build, work, fast=fast, dtype="bfloat16", **options) for fast in (False, True))

@@ -127,7 +127,8 @@ class CascadeProcessor:
         if request.modalities is not None and "audio" not in request.modalities:
             raise InvalidRequestError("Speech is audio: modalities must hold 'audio'.", "modalities")
         for name, value in msgspec.structs.asdict(speech).items():
-            if name not in ("text", "voice", "language") and value not in (None, ""):
+            is_blank = value is None or (isinstance(value, str) and not value)
+            if name not in ("text", "voice", "language") and not is_blank:
                 raise InvalidRequestError(
                     f"The cascade's Piper voice has no {name}. Leave it out, or use a Qwen3-TTS model.", name
                 )

@@ -172,13 +172,13 @@ def _speech(request: Request) -> Speech:
     refuse_media(request)
     if request.tools:
         raise InvalidRequestError("This model calls no tools. Leave them out.", "tools")
+    if request.prompt_token_ids is not None:
+        raise InvalidRequestError("This model takes text, not prompt_token_ids.", "prompt_token_ids")
     refuse_text_options(*request.sampling)
     if request.speech is not None:
         if request.voice is not None:
             raise InvalidRequestError("Name the voice beside the text to read aloud.", "voice")
         return request.speech
-    if request.prompt_token_ids is not None:
-        raise InvalidRequestError("This model takes text, not prompt_token_ids.", "prompt_token_ids")
     return Speech(text=request.prompt or "", voice=request.voice)
 
 
