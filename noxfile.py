@@ -13,6 +13,7 @@ for sessions in sorted(ROOT.glob("testing/nox_*.py")):
 
 nox.options.default_venv_backend = "uv"
 nox.options.sessions = ["tests", "reference"]
+nox.options.error_on_missing_interpreters = True
 
 HELD = ["torch==2.13.0", "transformers==5.17.0"]
 """What `pins` does not upgrade. Transformers is also the reference for the Omni models."""
