@@ -42,7 +42,7 @@ class Thinker(AutoregressiveModel):
             embedding_width=config.thinker.embedding_width,
             state_width=0 if state_layer is None else text.hidden_size,
             rotary_axes=3,
-            gives_logprobs=True,
+            gives_top_logprobs=True,
             seconds_per_step=SECONDS_PER_TOKEN,
         )
 

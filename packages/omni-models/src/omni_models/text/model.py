@@ -31,7 +31,11 @@ class LanguageModel(AutoregressiveModel):
             None if config.tie_word_embeddings else nn.Linear(config.hidden_size, vocab, bias=False)
         )
         self.shape = decoder.shape(
-            config, vocab=vocab, id_limits=(vocab,), seconds_per_step=SECONDS_PER_TOKEN, gives_logprobs=True
+            config,
+            vocab=vocab,
+            id_limits=(vocab,),
+            seconds_per_step=SECONDS_PER_TOKEN,
+            gives_top_logprobs=True,
         )
 
     def embed(self, ids: torch.Tensor) -> torch.Tensor:

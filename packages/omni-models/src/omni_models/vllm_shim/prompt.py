@@ -23,7 +23,7 @@ MODALITY = "image"
 
 
 def engine_input(sequence: Sequence) -> Any:
-    ids = [row[0] for row in sequence.prompt]
+    ids = sequence.rows[: sequence.prompt_rows, 0].tolist()
     if not sequence.embeddings:
         return tokens_input(ids)
     # Rows of media keep their placeholders' ids, which the repetition penalty counts.

@@ -48,7 +48,7 @@ class _Request:
     @property
     def due(self) -> bool:
         if self.task is None:
-            return bool(self.sequence.prompt)
+            return bool(self.sequence.prompt_rows)
         return bool(self.backlog) and self.sequence.job.credit > 0
 
 
@@ -75,7 +75,7 @@ class VllmRunner:
             vocab=model.get_vocab_size(),
             id_limits=(model.get_vocab_size(),),
             embedding_width=self._thinker.media_width,
-            gives_logprobs=True,
+            gives_top_logprobs=True,
             max_positions=model.max_model_len,
             seconds_per_step=self._thinker.seconds_per_token,
         )
@@ -197,7 +197,7 @@ class VllmRunner:
                     count = job.sampling.logprobs
                     logprobs = None if count is None else _logprobs(new.logprobs[index], token, count)
                     held.backlog.append((token, logprobs))
-            tokens = len(sequence.samples) + len(held.backlog)
+            tokens = sequence.sampled + len(held.backlog)
             if new.finish_reason != "stop" and tokens < sequence.limit:
                 raise StageError(f"vLLM ended it after {tokens} tokens, as {new.finish_reason!r}")
         except VLLMValidationError as error:

@@ -39,7 +39,7 @@ class StateFile:
 
     @classmethod
     def for_sequence(cls, sequence: Sequence, path: Path, width: int) -> Self | None:
-        computed = range(len(sequence.prompt) + sequence.limit - 1)
+        computed = range(sequence.prompt_rows + sequence.limit - 1)
         rows = [row for row in computed if row in sequence.script.state_rows]
         return cls(path, rows, width) if rows else None
 

@@ -31,8 +31,8 @@ class Shape:
     """Of the states that `step` gives for a later stage; 0 for none. They are cached with the KV blocks."""
     rotary_axes: int = 1
     """1, or 3 for time, height and width."""
-    gives_logprobs: bool = False
-    """Whether those of the likeliest ids may be asked for, beside those of the sampled ones."""
+    gives_top_logprobs: bool = False
+    """Whether a request may ask for the likeliest ids' logprobs. It can always have the sampled ones'."""
     max_positions: int
     default_max_model_len: int = 8192
     seconds_per_step: float

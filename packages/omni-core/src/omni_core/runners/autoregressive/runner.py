@@ -70,15 +70,20 @@ class AutoregressiveRunner:
         )
         sequence.pull()
         self._sequences[job.id] = sequence
-        self._scheduler.add(sequence)
+        self._queue(sequence)
 
     def feed(self, request: int, payload: Any) -> None:
-        self._sequences[request].script.receive(payload)
-        self._sequences[request].pull()
+        sequence = self._sequences[request]
+        sequence.script.receive(payload)
+        sequence.pull()
+        self._queue(sequence)
 
     def end(self, request: int, reason: FinishReason) -> None:
-        if self._sequences[request].close(reason):
+        sequence = self._sequences[request]
+        if sequence.close(reason):
             self.abort(request)
+        else:
+            self._queue(sequence)
 
     def abort(self, request: int) -> None:
         if sequence := self._sequences.pop(request, None):
@@ -93,31 +98,27 @@ class AutoregressiveRunner:
             with self._device.stream():
                 launched = self.step.launch(batch)
         except torch.OutOfMemoryError:
-            if error := self._scheduler.retreat(batch):
-                self.abort(batch[0].sequence.job.id)
-                batch[0].sequence.job.fail(error)
+            if hopeless := self._scheduler.retreat(batch):
+                self._fail(batch[0].sequence, hopeless)
             return 0
         self._scheduler.advance(batch)
         self._steps += 1
-        if launched.last:
-            self._in_flight.append((launched, launched.last))
+        if last := launched.last:
+            self._in_flight.append((launched, last))
         for sequence in launched.sequences:
-            self._guarded(Sequence.pull, sequence)
+            try:
+                sequence.pull()
+            except Exception as error:
+                self._fail(sequence, error)
         return len(batch)
 
     def collect(self) -> bool:
         while self._in_flight and self._in_flight[0][1].ready():
             launched, _ = self._in_flight.popleft()
             if launched.states:
-                states = launched.states.array()
-                for sequence, span in launched.readers:
-                    self._guarded(lambda one, rows: one.script.states(rows), sequence, states[span])
+                self._give_states(launched, launched.states.array())
             if launched.samples:
-                logprobs: dict[Sequence, list[float]] = {}
-                for asking, download in launched.logprobs:
-                    logprobs.update(zip(asking, download.array().tolist(), strict=True))
-                for sequence, row in zip(launched.sequences, launched.samples.array(), strict=True):
-                    self._guarded(self._report, sequence, row, logprobs.get(sequence))
+                self._give_samples(launched, launched.samples.array())
         return bool(self._in_flight)
 
     def reset_cache(self) -> None:
@@ -152,26 +153,48 @@ class AutoregressiveRunner:
             )
         return max_model_len
 
-    def _report(self, sequence: Sequence, row: np.ndarray, logprobs: list[float] | None) -> None:
-        if row[-1]:
-            raise StageError("the model's logits are not finite")
-        sequence.in_flight -= 1
-        asked = None
-        if logprobs:
-            books = self.model.shape.codebooks
-            middle = (books + len(logprobs)) // 2
-            best = zip(logprobs[middle:], logprobs[books:middle], strict=True)
-            top = [(int(id_), value) for id_, value in best if value > -math.inf]
-            asked = Logprobs(logprobs[0], top[: sequence.job.sampling.logprobs], logprobs[1:books])
-        if sequence.accept(row[:-1], asked):
-            self.abort(sequence.job.id)
+    def _queue(self, sequence: Sequence) -> None:
+        """Not before it has a prompt: the scheduler would pass over it in every step until then."""
+        if sequence.prompt_rows and not sequence.queued:
+            sequence.queued = True
+            self._scheduler.add(sequence)
 
-    def _guarded(self, call: Callable[..., None], sequence: Sequence, *arguments: Any) -> None:
-        """Call into one request's script, whose exception is that request's alone."""
-        if sequence.job.id not in self._sequences:
-            return  # It has ended, and ran one step too many.
-        try:
-            call(sequence, *arguments)
-        except Exception as error:
-            self.abort(sequence.job.id)
-            sequence.job.fail(error)
+    def _give_states(self, launched: Launched, states: np.ndarray) -> None:
+        for sequence, span in launched.readers:
+            if sequence.job.id in self._sequences:
+                try:
+                    sequence.script.states(states[span])
+                except Exception as error:
+                    self._fail(sequence, error)
+
+    def _give_samples(self, launched: Launched, samples: np.ndarray) -> None:
+        logprobs = {
+            sequence: _logprobs(row, self.model.shape.codebooks, sequence.job.sampling.logprobs or 0)
+            for asking, download in launched.logprobs
+            for sequence, row in zip(asking, download.array().tolist(), strict=True)
+        }
+        faults = samples[:, -1].tolist()
+        for sequence, codes, fault in zip(launched.sequences, samples[:, :-1], faults, strict=True):
+            if sequence.job.id not in self._sequences:
+                continue  # It has ended, and ran one step too many.
+            sequence.in_flight -= 1
+            try:
+                if fault:
+                    raise StageError("the model's logits are not finite")
+                if sequence.accept(codes, logprobs.get(sequence)):
+                    self.abort(sequence.job.id)
+            except Exception as error:
+                self._fail(sequence, error)
+
+    def _fail(self, sequence: Sequence, error: Exception) -> None:
+        """Whatever goes wrong in a request's script is that request's alone."""
+        self.abort(sequence.job.id)
+        sequence.job.fail(error)
+
+
+def _logprobs(row: list[float], codebooks: int, top: int) -> Logprobs:
+    """From a row of `Sampler.logprobs`."""
+    middle = (codebooks + len(row)) // 2
+    best = zip(row[middle:], row[codebooks:middle], strict=True)
+    possible = [(int(id_), value) for id_, value in best if value > -math.inf]
+    return Logprobs(row[0], possible[:top], row[1:codebooks])

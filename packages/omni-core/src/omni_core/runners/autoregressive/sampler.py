@@ -43,8 +43,8 @@ class Sampler:
             history = dict.fromkeys(sequence.script.penalized_ids, IN_PROMPT)
             for id_ in sequence.end_ids:
                 history[id_] = history.get(id_, 0) + ENDS
-            for sample in sequence.samples:
-                history[sample[0]] = history.get(sample[0], 0) + SAMPLED
+            for id_ in sequence.rows[sequence.prompt_rows :][: sequence.sampled, 0].tolist():
+                history[id_] = history.get(id_, 0) + SAMPLED
             marks += [(sequence.slot, id_, mark) for id_, mark in history.items()]
         upload = self._device.upload
         settings = upload(np.array(floats, np.float32))
@@ -57,22 +57,24 @@ class Sampler:
             self._history[rows, ids] = values.int()
 
     def sample(
-        self, slots: torch.Tensor, steps: torch.Tensor, model: Callable[[Draw], torch.Tensor]
+        self, slots: torch.Tensor, steps: torch.Tensor, model: Callable[[Draw], torch.Tensor], keep: bool
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Run a model's sampling for `slots`: ids `[batch, codebooks]`, and fault flags `[batch]`."""
+        """Run a model's sampling for `slots`: ids `[batch, codebooks]`, and fault flags `[batch]`.
+        `logprobs` can follow only with `keep`."""
         filters = self._filters.index_select(1, slots)
         integers = self._integers.index_select(1, slots)
         faults = torch.zeros_like(slots)
         given: list[torch.Tensor] = []
 
         def one(logits: torch.Tensor, codebook: int) -> torch.Tensor:
-            given.append(logits)
+            if keep:
+                given.append(logits)
             if codebook == 0:
                 logits = self._penalize(logits.float(), slots, self._history[slots], steps < integers[1:])
             return draw(logits, filters[min(codebook, 1)], integers[0], steps, codebook, faults)
 
         ids = model(one)
-        if given:  # One kernel for all codebooks, and all that a step pays if nobody asks for logprobs.
+        if given:
             torch.cat(given, dim=1, out=self._logits[: len(slots)])
         self._history[slots, ids[:, 0]] += SAMPLED
         return ids, faults

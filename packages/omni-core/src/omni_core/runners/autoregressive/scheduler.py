@@ -68,11 +68,12 @@ class Scheduler:
         for sequence in ready:
             if sequence.slot is None:
                 continue
-            pending = sequence.length - sequence.computed
+            length = sequence.length
+            pending = length - sequence.computed
             count = min(pending, 1 + spare)
             if count < pending and whole:
                 continue
-            if not self._grow(sequence):
+            if length > len(sequence.blocks) * BLOCK_SIZE and not self._grow(sequence):
                 self._preempt(sequence)
                 continue
             spare -= count - 1
@@ -114,7 +115,8 @@ class Scheduler:
             rows += sequence.length - sequence.computed
 
     def _place(self, sequence: Sequence) -> bool:
-        victims = self._victims(sequence)
+        fits = self._slots and sequence.length <= self.pool.free * BLOCK_SIZE
+        victims = [] if fits else self._victims(sequence)
         if not self._slots and not victims:
             return False
         # The last row is always computed, since the sample is drawn from its output.
@@ -135,8 +137,7 @@ class Scheduler:
         return True
 
     def _grow(self, sequence: Sequence) -> bool:
-        if sequence.length <= len(sequence.blocks) * BLOCK_SIZE:
-            return True
+        """Give it one more block, if one can be had."""
         while not self.pool.free:
             if not (victims := self._victims(sequence)):
                 return False
@@ -156,6 +157,6 @@ class Scheduler:
 
     def _publish(self, sequence: Sequence) -> None:
         if self._caching:
-            for digest in sequence.hashes(sequence.computed)[sequence.published :]:
+            for digest in sequence.hashes(sequence.computed, skip=sequence.published):
                 self.pool.publish(sequence.blocks[sequence.published], digest)
                 sequence.published += 1

@@ -25,7 +25,7 @@ class Sequence:
         self.end_ids = {*script.eos_ids, *asked}
         self.stop_ids = set(asked) if sampling.ignore_eos else self.end_ids
         self._check_vocabulary(self.end_ids, "stop_token_ids")
-        if sampling.logprobs and not shape.gives_logprobs:
+        if sampling.logprobs and not shape.gives_top_logprobs:
             raise InvalidRequestError(
                 f"Stage '{self.job.stage}' gives logprobs of the sampled ids alone. Set logprobs to 0.",
                 "logprobs",
@@ -36,10 +36,14 @@ class Sequence:
                 "or start with engine='native'.",
                 "logprobs_mode",
             )
-        self.prompt: list[tuple[int, ...]] = []
+        self.rows = np.zeros((0, len(shape.id_limits)), np.int32)
+        """The prompt's ids, then room for all it may generate. What has not reached the host is zero."""
+        self.prompt_rows = 0
+        """0 until the prompt is known."""
         self.limit = 0
-        self.samples: list[tuple[int, ...]] = []
-        self.feeds: list[tuple[int, ...]] = []
+        """The most samples it may draw."""
+        self.sampled = self.fed = 0
+        """Generated rows that hold their sample, and that hold their `Feed`."""
         self.embeddings: dict[int, np.ndarray] = {}
         self._digests: dict[int, bytes] = {}
         self._positions: list[list[float]] = []
@@ -50,28 +54,31 @@ class Sequence:
         """Samples launched and not yet collected."""
         self.computed = 0
         """Rows whose keys and values are in the cache, or on their way."""
+        self.queued = False
+        """Whether the scheduler has been given it."""
         self.slot: int | None = None
         self.seated = False
         """Whether the slot on the device holds its settings, its history and its newest sample."""
         self.blocks: list[int] = []
         self.published = 0
+        """Leading blocks that the prefix cache has been offered."""
         self._hashes: list[bytes] = []
 
     @property
     def launched(self) -> int:
-        return len(self.samples) + self.in_flight
+        return self.sampled + self.in_flight
 
     @property
     def length(self) -> int:
         """Rows that the next sample depends on."""
-        return len(self.prompt) + len(self.samples) + self.in_flight
+        return self.prompt_rows + self.sampled + self.in_flight
 
     @property
     def runnable(self) -> bool:
-        launched = len(self.samples) + self.in_flight
+        launched = self.sampled + self.in_flight
         return (
             launched < self.limit
-            and launched <= len(self.feeds)
+            and launched <= self.fed
             and self.job.credit > self.in_flight
             # The newest sample lives in the slot until it is collected.
             and (self.seated or not self.in_flight)
@@ -80,25 +87,29 @@ class Sequence:
     def pull(self) -> None:
         """Take from the script whatever the next step needs and has arrived. Ids are checked here,
         because a bad index on the device would end every request."""
-        if not self.prompt:
+        if not self.prompt_rows:
             if self.script.prompt is None:
                 return
             self._begin(self.script.prompt)
-        if len(self.feeds) < self.launched < self.limit:
-            if (feed := self.script.feed(len(self.feeds))) is None:
+        if self.fed < self.sampled + self.in_flight < self.limit:
+            if (feed := self.script.feed(self.fed)) is None:
                 return
-            limits = self._shape.id_limits[self._shape.codebooks :]
-            if not all(-1 <= id_ < limit for id_, limit in zip(feed.ids, limits, strict=True)):
-                raise InvalidRequestError(f"The input ids {feed.ids} are outside the model's vocabulary.")
+            row, limits = self.prompt_rows + self.fed, self._shape.id_limits
+            if self._shape.codebooks + len(feed.ids) != len(limits):
+                raise StageError(f"its script feeds the ids {feed.ids}, which do not complete a row")
+            for column, id_ in enumerate(feed.ids, self._shape.codebooks):
+                if not -1 <= id_ < limits[column]:
+                    raise InvalidRequestError(f"The input ids {feed.ids} are outside the model's vocabulary.")
+                self.rows[row, column] = id_
             if feed.embedding is not None:
-                self._embed(len(self.prompt) + len(self.feeds), feed.embedding)
-            self.feeds.append(feed.ids)
+                self._embed(row, feed.embedding)
+            self.fed += 1
 
     def close(self, reason: FinishReason) -> bool:
         """The stage before has ended. Whether that finished the request, for want of anything to say."""
         self.script.close()
         self.pull()
-        if self.prompt:
+        if self.prompt_rows:
             return False
         if not self.script.may_stay_silent:
             raise StageError("the stage before it ended without giving it a prompt")
@@ -107,28 +118,22 @@ class Sequence:
 
     def accept(self, codes: np.ndarray, logprobs: Logprobs | None) -> bool:
         """Record a sample and pass it on. Whether it finished the request."""
-        script, sample = self.script, tuple(codes.tolist())
-        self.samples.append(sample)
+        script, first = self.script, codes.item(0)
+        self.rows[self.prompt_rows + self.sampled, : len(codes)] = codes
+        self.sampled += 1
         self.job.made(self._shape.seconds_per_step)
         script.logprobs = logprobs
-        is_stop = sample[0] in self.stop_ids
+        is_stop = first in self.stop_ids
         matched = script.emit(codes, is_stop)
         stopped = is_stop or matched is not None
-        if not stopped and len(self.samples) < self.limit:
+        if not stopped and self.sampled < self.limit:
             return False
         script.flush()
-        stop = sample[0] if is_stop and sample[0] not in script.eos_ids else matched
-        self.job.finish("stop" if stopped else "length", stop, len(self.prompt), len(self.samples))
+        stop = first if is_stop and first not in script.eos_ids else matched
+        self.job.finish("stop" if stopped else "length", stop, self.prompt_rows, self.sampled)
         if is_stop and logprobs and isinstance(end := self.job.outbox[-1][1], Finished):
-            end.stop_token = sample[0], logprobs.chosen
+            end.stop_token = first, logprobs.chosen
         return True
-
-    def row(self, position: int) -> tuple[int, ...] | None:
-        """None if the row's sample has not reached the host."""
-        step = position - len(self.prompt)
-        if step < 0:
-            return self.prompt[position]
-        return self.samples[step] + self.feeds[step] if step < len(self.samples) else None
 
     def cache_row(self, position: int) -> int:
         return self.blocks[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
@@ -139,13 +144,14 @@ class Sequence:
             return self._positions[position]
         return [self._next_position + position - len(self._positions)] * 3
 
-    def hashes(self, rows: int) -> list[bytes]:
-        """A hash for each full block within `rows`, covering all that formed it and all before it."""
-        known = min(rows, len(self.prompt) + min(len(self.samples), len(self.feeds))) // BLOCK_SIZE
+    def hashes(self, rows: int, skip: int = 0) -> list[bytes]:
+        """A hash for each full block within `rows` but the first `skip`, covering all that formed it and
+        all before it."""
+        known = min(rows, self.prompt_rows + min(self.sampled, self.fed)) // BLOCK_SIZE
         while len(self._hashes) < known:
             span = range(len(self._hashes) * BLOCK_SIZE, (len(self._hashes) + 1) * BLOCK_SIZE)
             digest = hashlib.blake2b(self._hashes[-1] if self._hashes else b"", digest_size=16)
-            digest.update(array("q", chain.from_iterable(self.row(p) or () for p in span)))
+            digest.update(self.rows[span.start : span.stop].tobytes())
             for position in span:
                 if position in self.embeddings:
                     content = self._digests.get(position) or self.embeddings[position].tobytes()
@@ -153,7 +159,7 @@ class Sequence:
             if self._shape.rotary_axes > 1:
                 digest.update(array("f", chain.from_iterable(map(self.rotary, span))))
             self._hashes.append(digest.digest())
-        return self._hashes[:known]
+        return self._hashes[skip:known]
 
     def _begin(self, prompt: Rows) -> None:
         count, room = len(prompt.ids), self._max_model_len - len(prompt.ids)
@@ -178,8 +184,9 @@ class Sequence:
             self._positions = prompt.positions.tolist()
             following = prompt.next_position
             self._next_position = float(prompt.positions.max()) + 1 if following is None else following
-        self.prompt = list(map(tuple, prompt.ids.tolist()))
         self.limit = self.script.limit = min(self.job.sampling.max_tokens or room, room)
+        self.rows = np.zeros((count + self.limit, len(limits)), np.int32)
+        self.rows[:count], self.prompt_rows = prompt.ids, count
 
     def _embed(self, position: int, embedding: np.ndarray) -> None:
         width = self._shape.embedding_width or self._shape.hidden

@@ -21,8 +21,10 @@ from omni_core.runners.autoregressive.sampler import Sampler
 from omni_core.runners.autoregressive.scheduler import Work
 from omni_core.runners.autoregressive.sequence import Sequence
 
+# What precedes a row's ids. `IN_SLOT` is 1 if its sample has not reached the host, and is read from the slot.
 FIELDS = 5
-"""What precedes a row's ids: position, cache row, slot, "codes are in the slot", embedding number."""
+POSITION, CACHE_ROW, SLOT, IN_SLOT, EMBEDDING = range(FIELDS)
+NOTHING = np.zeros((0, 0), np.int64)
 
 
 @dataclass
@@ -74,8 +76,10 @@ class Step:
         self._allocate_cache(0)
 
         def largest() -> None:
-            self._decode(self._upload_rows([], [], self._max_tokens))
-            self._sample(self._upload_picks([], self._spare_slot))
+            self._upload_rows(self._max_tokens)
+            self._decode(self._max_tokens)
+            self._upload_picks(self._spare_slot)
+            self._sample(self._spare_slot)
 
         return self._device.peak_bytes(largest)
 
@@ -88,11 +92,11 @@ class Step:
         """Fix the sizes that steps are padded to. Largest first, so the others fit in its memory."""
         self._token_sizes, self._batch_sizes = buckets(self._max_tokens), buckets(self._spare_slot)
         for size in reversed(self._token_sizes):
-            self._decoders[size] = self._device.capture(
-                partial(self._decode, self._upload_rows([], [], size))
-            )
+            self._upload_rows(size)
+            self._decoders[size] = self._device.capture(partial(self._decode, size))
         for size in reversed(self._batch_sizes):
-            self._samplers[size] = self._device.capture(partial(self._sample, self._upload_picks([], size)))
+            self._upload_picks(size)
+            self._samplers[size] = self._device.capture(partial(self._sample, size))
 
     def launch(self, batch: list[Work]) -> Launched:
         """Changes no sequence unless it succeeds."""
@@ -104,46 +108,65 @@ class Step:
         picks = self._run_decoder(batch)
         if self._shape.state_width:
             self._fetch_states(batch, launched)
-        if picks:
-            size = self._upload_picks(picks, _padded(len(picks), self._batch_sizes))
-            self._samplers.get(size, partial(self._sample, size))()
-            self._fetch_logprobs(size, launched)
+        if launched.sequences:
+            size, asking = _padded(len(picks), self._batch_sizes), _asking(launched.sequences)
+            self._upload_picks(size, picks)
+            # A graph always keeps the logits, since it cannot know whether anyone will ask.
+            self._samplers.get(size, partial(self._sample, size, bool(asking)))()
+            for mode, rows in asking.items():
+                self._fetch_logprobs(mode, rows, size, launched)
             launched.samples = self._device.download(self._sampled[: len(picks)])
         if self._shape.state_width:
             for sequence, start, count, _ in batch:
                 sequence.states_sent = max(sequence.states_sent, start + count)
         return launched
 
-    def _run_decoder(self, work: list[Work]) -> list[tuple[int, int | None, int]]:
-        """Gives the row, slot and step of each sample to draw."""
-        size = _padded(sum(one.rows for one in work), self._token_sizes)
-        tile_tokens = self._tile_tokens(size)
-        rows: list[tuple[int | None, ...]] = []
-        tiles, picks = [], []
-        embeddings: list[np.ndarray] = []
-        unknown = (0,) * self._shape.codebooks
-        for sequence, start, count, samples in work:
-            slot = sequence.slot
-            for offset in range(0, count, tile_tokens):
-                tiles.append((len(rows) + offset, min(tile_tokens, count - offset), start + offset, slot))
-            for position in range(start, start + count):
-                number = 0
-                if position in sequence.embeddings:
-                    embeddings.append(sequence.embeddings[position])
-                    number = len(embeddings)
-                known = sequence.row(position)
-                ids = known or unknown + sequence.feeds[-1]
-                rows.append((position, sequence.cache_row(position), slot, not known, number, *ids))
-            if samples:
-                picks.append((len(rows) - 1, slot, sequence.launched))
-        if embeddings:
-            self._embeddings[1 : 1 + len(embeddings)] = self._device.upload(np.stack(embeddings))
+    def _run_decoder(self, work: list[Work]) -> np.ndarray:
+        """Gives `[samples, 3]`: the row, slot and step of each sample to draw."""
+        each = [
+            (start, count, samples, s.slot, s.launched, s.prompt_rows + s.sampled)
+            for s, start, count, samples in work
+        ]
+        starts, counts, samples, slots, steps, on_host = np.array(each, np.int64).T
+        ends = counts.cumsum()
+        size = _padded(int(ends[-1]), self._token_sizes)
+        owners = np.arange(len(work)).repeat(counts)
+        offsets = np.arange(len(owners)) - (ends - counts)[owners]
+
+        columns = np.empty((self._width, len(owners)), np.int64)
+        columns[POSITION] = starts[owners] + offsets
+        columns[CACHE_ROW] = [
+            s.cache_row(p) for s, start, count, _ in work for p in range(start, start + count)
+        ]
+        columns[SLOT] = slots[owners]
+        columns[IN_SLOT] = columns[POSITION] >= on_host[owners]
+        columns[EMBEDDING] = self._upload_embeddings(work)
+        columns[FIELDS:] = np.concatenate([s.rows[start : start + count] for s, start, count, _ in work]).T
         if self._rotary is not None:
             axes = [s.rotary(p) for s, start, count, _ in work for p in range(start, start + count)]
             self._device.upload(np.array(axes, np.float32), self._rotary[: len(axes)])
-        self._upload_rows(rows, tiles, size)
+
+        tile_tokens = self._tile_tokens(size)
+        [firsts] = (offsets % tile_tokens == 0).nonzero()
+        lengths = np.minimum((counts[owners] - offsets)[firsts], tile_tokens)
+        tiles = np.array([firsts, lengths, columns[POSITION, firsts], columns[SLOT, firsts]]).T
+        self._upload_rows(size, columns, tiles)
         self._decoders.get(size, partial(self._decode, size))()
-        return picks
+        return np.array([ends - 1, slots, steps]).T[samples == 1]
+
+    def _upload_embeddings(self, work: list[Work]) -> np.ndarray:
+        """Gives each row's number in `_embeddings`."""
+        found: dict[int, np.ndarray] = {}
+        rows = 0
+        for sequence, start, count, _ in work:
+            if own := sequence.embeddings:
+                found |= {rows + n: own[start + n] for n in range(count) if start + n in own}
+            rows += count
+        numbers = np.zeros(rows, np.int64)
+        if found:
+            self._embeddings[1 : 1 + len(found)] = self._device.upload(np.stack(list(found.values())))
+            numbers[list(found)] = range(1, 1 + len(found))
+        return numbers
 
     def _fetch_states(self, work: list[Work], launched: Launched) -> None:
         """Read from the cache, so a prefix hit gives its states too and a replay gives none twice."""
@@ -156,22 +179,14 @@ class Step:
         if rows:
             launched.states = self._device.download(self._states[self._device.upload(np.array(rows))].float())
 
-    def _fetch_logprobs(self, size: int, launched: Launched) -> None:
+    def _fetch_logprobs(self, mode: str, numbers: list[int], size: int, launched: Launched) -> None:
         """Outside the graph, so that only the rows that ask pay for it."""
-        by_mode: dict[str, list[int]] = {}
-        for row, sequence in enumerate(launched.sequences):
-            if sequence.job.sampling.logprobs is not None:
-                by_mode.setdefault(sequence.job.sampling.logprobs_mode, []).append(row)
-        for mode, numbers in by_mode.items():
-            asking, rows = (
-                [launched.sequences[row] for row in numbers],
-                self._device.upload(np.array(numbers)),
-            )
-            _, slots, steps = self._picks[: 3 * size].view(3, size)[:, rows]
-            top = max(sequence.job.sampling.logprobs or 0 for sequence in asking)
-            ids, processed = self._sampled[rows, :-1], mode == "processed_logprobs"
-            logprobs = self._sampler.logprobs(rows, slots, steps, ids, processed, top)
-            launched.logprobs.append((asking, self._device.download(logprobs)))
+        asking, rows = [launched.sequences[row] for row in numbers], self._device.upload(np.array(numbers))
+        _, slots, steps = self._picks[: 3 * size].view(3, size)[:, rows]
+        top = max(sequence.job.sampling.logprobs or 0 for sequence in asking)
+        ids, processed = self._sampled[rows, :-1], mode == "processed_logprobs"
+        logprobs = self._sampler.logprobs(rows, slots, steps, ids, processed, top)
+        launched.logprobs.append((asking, self._device.download(logprobs)))
 
     def _allocate_cache(self, blocks: int) -> None:
         shape, rows, empty = self._shape, (blocks + 1) * BLOCK_SIZE, self._device.memory.empty
@@ -197,22 +212,20 @@ class Step:
     def _tile_count(self, size: int) -> int:
         return min(size, size // self._tile_tokens(size) + self._spare_slot)
 
-    def _upload_rows(
-        self, rows: list[tuple[int | None, ...]], tiles: list[tuple[int, int, int, int | None]], size: int
-    ) -> int:
+    def _upload_rows(self, size: int, columns: np.ndarray = NOTHING, tiles: np.ndarray = NOTHING) -> None:
+        """Pad `columns` `[fields and ids, rows]` and `tiles` `[tiles, 4]`, and send them as one array."""
         host = np.zeros(self._width * size + 4 * self._tile_count(size), np.int64)
-        columns = host[: self._width * size].reshape(self._width, size)
-        columns[1], columns[2] = SCRATCH * BLOCK_SIZE, self._spare_slot
-        if rows:
-            columns[:, : len(rows)] = np.array(rows, np.int64).T
-            host[self._width * size :].reshape(-1, 4)[: len(tiles)] = np.array(tiles)
+        padded = host[: self._width * size].reshape(self._width, size)
+        padded[CACHE_ROW], padded[SLOT] = SCRATCH * BLOCK_SIZE, self._spare_slot
+        padded[: len(columns), : columns.shape[1]] = columns
+        host[self._width * size :][: tiles.size] = tiles.ravel()
         self._device.upload(host, self._rows[: len(host)])
-        return size
 
-    def _upload_picks(self, picks: list[tuple[int, int | None, int]], size: int) -> int:
-        padded = np.array(picks + [(0, self._spare_slot, 0)] * (size - len(picks)), np.int64)
-        self._device.upload(padded.T.flatten(), self._picks[: 3 * size])
-        return size
+    def _upload_picks(self, size: int, picks: np.ndarray = NOTHING) -> None:
+        padded = np.zeros((3, size), np.int64)
+        padded[1] = self._spare_slot
+        padded[: picks.shape[1], : len(picks)] = picks.T
+        self._device.upload(padded.ravel(), self._picks[: 3 * size])
 
     def _decode(self, size: int) -> None:
         columns = self._rows[: self._width * size].view(self._width, size)
@@ -227,11 +240,21 @@ class Step:
         if self._shape.state_width:
             self._states[cache_rows] = states
 
-    def _sample(self, size: int) -> None:
+    def _sample(self, size: int, keep_logits: bool = True) -> None:
         tokens, slots, steps = self._picks[: 3 * size].view(3, size)
-        ids, faults = self._sampler.sample(slots, steps, partial(self._model.sample, self._hidden[tokens]))
+        model = partial(self._model.sample, self._hidden[tokens])
+        ids, faults = self._sampler.sample(slots, steps, model, keep_logits)
         self._latest[slots] = ids
         torch.cat([ids, faults[:, None]], dim=1, out=self._sampled[:size])
+
+
+def _asking(sequences: list[Sequence]) -> dict[str, list[int]]:
+    """For each `logprobs_mode`, the rows that want logprobs."""
+    by_mode: dict[str, list[int]] = {}
+    for row, sequence in enumerate(sequences):
+        if sequence.job.sampling.logprobs is not None:
+            by_mode.setdefault(sequence.job.sampling.logprobs_mode, []).append(row)
+    return by_mode
 
 
 def _padded(count: int, sizes: list[int]) -> int:
