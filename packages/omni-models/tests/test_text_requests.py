@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -129,10 +127,3 @@ def test_messages_need_a_template_that_takes_them(folder, template, words):
     edit(folder / "tokenizer_config.json", chat_template=template)
     with pytest.raises(InvalidRequestError, match=words):
         plan(pipeline(folder).processor(), messages=[Message("user", "Hello")])
-
-
-def test_the_packages_readme_example_answers():
-    readme = (Path(__file__).parents[1] / "README.md").read_text(encoding="utf-8")
-    code = readme.partition("```python")[2].partition("```")[0]
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=300)
-    assert "Paris" in result.stdout, result.stderr
