@@ -106,6 +106,8 @@ class Deployment(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_field
     """Whether memory is allocated so that it can be given back. It also opens a server's lifecycle routes."""
     max_num_requests: Count = 1024
     """Requests that the workers hold at once. More wait their turn, or get 429 from a server."""
+    max_queue_wait: Annotated[float, msgspec.Meta(ge=0)] = 30
+    """Seconds that a server's request may wait for room before it gets 429. A pause does not count."""
     max_restarts: Annotated[int, msgspec.Meta(ge=0)] = 5
     """How often a worker is restarted with no request finished in between, before it is given up."""
     init_timeout: Seconds = 600

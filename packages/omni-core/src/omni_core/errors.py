@@ -6,6 +6,7 @@ __all__ = [
     "InvalidRequestError",
     "ListenerStalledError",
     "OmniError",
+    "OverloadedError",
     "RequestTimeoutError",
     "StageError",
     "StartupError",
@@ -36,6 +37,14 @@ class ConfigError(OmniError, ValueError):
     """The model or an option cannot be used."""
 
 
+class FetchError(ConfigError):
+    """A model's files could not be had. `model` is the name or path that was tried."""
+
+    def __init__(self, message: str, model: str = "") -> None:
+        super().__init__(message)
+        self.model = model
+
+
 class StartupError(OmniError, RuntimeError):
     """A stage failed, died or ran out of time before the engine was ready."""
 
@@ -62,6 +71,13 @@ class UnavailableError(OmniError, RuntimeError):
     error_type = "service_unavailable"
 
 
+class OverloadedError(OmniError, RuntimeError):
+    """A server's request found no room within `max_queue_wait`, and was never started."""
+
+    status_code = 429
+    error_type = "rate_limit_error"
+
+
 class RequestTimeoutError(OmniError, TimeoutError):
     """The request ran for longer than `request_timeout`."""
 
@@ -74,3 +90,9 @@ class ListenerStalledError(OmniError, TimeoutError):
 
     status_code = 408
     error_type = "timeout_error"
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to stand inside one of ours."""
+    line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {line:.200}"

@@ -76,6 +76,8 @@ class Add(_Tagged):
     priority: int
     legs: list[WireLeg]
     traced: bool = False
+    grace: float = 0.0
+    """Seconds until anyone needs its output, in which those who are listening go first."""
 
 
 class Abort(_Tagged):

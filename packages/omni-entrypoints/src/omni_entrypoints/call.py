@@ -9,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from omni_core import InvalidRequestError, UnavailableError
-from omni_core.orchestrator import Stream
+from omni_core.orchestrator import Stream, Terms
 from omni_core.outputs import Audio, Finished, Output
 from omni_core.request import Plan, Request
 from omni_entrypoints import long_text, stats
@@ -58,10 +58,14 @@ class Call:
         """Among the samples."""
         self._arrival = time.monotonic()
 
-    async def start(self, request: Request, priority: int = 0, series: bool = False) -> None:
+    async def start(
+        self, request: Request, series: bool = False, live: bool = False, follows: bool = False
+    ) -> None:
         """For a front whose answers have room for neither several samples nor the logprobs of codes.
 
         With `series`, `reading.request` afterwards holds what keeps more speech in the same voice.
+        `live` sound is played as it comes. Reading raises `OverloadedError` if there was no room in time,
+        unless the request `follows` another in one reply, which must not break off.
         """
         if any(sampling.n > 1 for sampling in request.sampling):
             raise InvalidRequestError("n must be 1: send the prompt once for each sample.", "n")
@@ -71,7 +75,8 @@ class Call:
                 f"Only the Python API gives logprobs of stage '{self.scored_talker}'. Leave them out.",
                 "logprobs",
             )
-        self._submit(priority)
+        live &= self._speaks and not self._whole_audio
+        self._submit(0, Terms(live, refusable=not follows, under_way=live and follows))
 
     async def start_samples(self, request: Request, priority: int) -> None:
         """Plan once, and start as many samples as stage 0's `n` says."""
@@ -89,7 +94,7 @@ class Call:
             sample._index, sample.reading = index, self.reading and self.reading.fork()
             sample.plan = sample._own(plan)
             if not self._aborted:
-                sample._submit(priority, accepted=True)
+                sample._submit(priority, Terms(), accepted=True)
 
     def abort(self) -> None:
         for sample in self.samples:
@@ -210,6 +215,13 @@ class Call:
     def record(self) -> stats.Record:
         return self._engine._observer.record(self)
 
+    @property
+    def _speaks(self) -> bool:
+        last = self.plan.legs[-1].stage
+        return any(
+            spec.name == last and spec.output == "audio" for spec in self._orchestrator.pipeline.stages
+        )
+
     async def _plan(self, request: Request, series: bool = False) -> Plan:
         request = await self._engine._voices.resolve(request)
         plan, self.reading = await asyncio.to_thread(long_text.begin, self._orchestrator, request, series)
@@ -268,9 +280,9 @@ class Call:
             async for stage, chunk in self:
                 yield News(index, stage, chunk, self.stream.weight_version)
 
-    def _submit(self, priority: int, accepted: bool = False) -> None:
+    def _submit(self, priority: int, terms: Terms, accepted: bool = False) -> None:
         if not self._aborted:
-            stream = self._orchestrator.submit(self.plan, priority, accepted)
+            stream = self._orchestrator.submit(self.plan, priority, accepted, terms)
             if self.reading and self.reading.left:
                 stream.expect_more()
             self._adopt(stream)

@@ -27,6 +27,7 @@ FAILURES = {
     errors.StageError: "stage_error",
     errors.WorkerDiedError: "worker_died",
     errors.RequestTimeoutError: "timeout",
+    errors.OverloadedError: "overloaded",
     errors.ListenerStalledError: "listener_stalled",
 }
 log = logging.getLogger("omni.requests")
@@ -95,6 +96,10 @@ class Observer:
             _log(timeline, outcome, error)
         if call.complete and self._options.log_stats:
             stats.write(stats.request_record(timeline, call.numbered, self._pipeline))
+
+    def turned_away(self) -> None:
+        """A server had no place for a request, which so never became a call."""
+        self._metrics.failed("queue_full")
 
     def record(self, call: "Call") -> stats.Record:
         for one in call.samples:

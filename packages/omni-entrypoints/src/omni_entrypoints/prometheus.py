@@ -73,7 +73,8 @@ class Metrics:
         # `rate` misses the first rise of a series that did not exist before.
         for reason in ("stop", "length", "abort"):
             self._success.labels(reason)
-        self._failed.labels("stage_error")
+        for reason in ("stage_error", "overloaded", "queue_full"):
+            self._failed.labels(reason)
         self._aborted.labels("abort")
 
     def stage_ended(self, stage: str, end: Finished, first_sample: bool) -> None:
@@ -83,6 +84,9 @@ class Metrics:
             self._generation.inc(end.tokens_out)
         if label == "0" and first_sample:
             self._prompt.inc(end.tokens_in)
+
+    def failed(self, reason: str) -> None:
+        self._failed.labels(reason).inc()
 
     def request_ended(self, timeline: Timeline, outcome: str, speaks: bool) -> None:
         whole = outcome in ("stop", "length")

@@ -20,7 +20,7 @@ from omni_core.orchestrator.blueprint import Blueprint, Fit
 from omni_core.orchestrator.launcher import Launcher, LocalLauncher
 from omni_core.orchestrator.lifecycle import Health, Lifecycle
 from omni_core.orchestrator.placement import Seat
-from omni_core.orchestrator.stream import Stream
+from omni_core.orchestrator.stream import PATIENT, Stream, Terms
 from omni_core.orchestrator.supervisor import Supervisor
 from omni_core.orchestrator.worker_state import Worker
 from omni_core.planner import BLOCK_SIZE, gib
@@ -71,6 +71,8 @@ class Orchestrator:
         }
         self.max_model_len = {name: worker.grants[name].max_model_len for name, worker in tightest.items()}
         self.options = {name: self._in_force(name, worker) for name, worker in tightest.items()}
+        batches = {worker.index: batch for worker in supervisor.workers if (batch := _largest_batch(worker))}
+        supervisor.streams.calibrate(self.pipeline.sample_rate, batches)
 
     @property
     def replica_pids(self) -> dict[str, list[int]]:
@@ -98,15 +100,15 @@ class Orchestrator:
         """Check and tokenize a request. It blocks, so an event loop calls it on a thread."""
         return self.processor.plan(self._blueprint.settled(request), self.max_model_len)
 
-    def submit(self, plan: Plan, priority: int = 0, accepted: bool = False) -> Stream:
+    def submit(self, plan: Plan, priority: int = 0, accepted: bool = False, terms: Terms = PATIENT) -> Stream:
         """Start a request, from within a running event loop. A lower `priority` goes first.
 
-        It waits its turn while the engine is paused, full or restarting a worker that it needs. One that
-        a front had `accepted` before a sleep waits that out too.
+        It waits its turn while the engine is paused, full, busy with listeners or restarting a worker that
+        it needs. One that a front had `accepted` before a sleep waits that out too.
         """
         if not isinstance(priority, int) or not -(2**63) <= priority < 2**63:
             raise InvalidRequestError("priority must be a signed 64-bit integer.", "priority")
-        return self._supervisor.streams.submit(plan, int(priority), self, accepted)
+        return self._supervisor.streams.submit(plan, int(priority), self, accepted, terms)
 
     def require_awake(self) -> None:
         """Raises what `submit` would, for a caller that has not planned its request yet."""
@@ -207,6 +209,11 @@ class Orchestrator:
             max_model_len=grant.max_model_len or None,
             max_num_seqs=need.max_num_seqs or None,
         )
+
+
+def _largest_batch(worker: Worker) -> int:
+    assert worker.loaded
+    return max(placed.need.max_num_seqs for placed in worker.loaded.stages.values())
 
 
 def _launcher(model: str, deployment: Deployment, seats: list[Seat]) -> Launcher:

@@ -1,9 +1,16 @@
-"""Which replica of each stage a request goes to."""
+"""Which replica of each stage a request goes to, and which have room for it."""
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
+from omni_core.orchestrator.admission import Admission
 from omni_core.orchestrator.placement import Seat
+from omni_core.orchestrator.stream import Terms
+
+BATCHES_HELD = 2
+"""A worker that has one batch running and one ready never idles. More would only wait there, where
+`max_queue_wait` cannot see them."""
 
 
 class Routes:
@@ -17,6 +24,9 @@ class Routes:
         """Workers that no request should wait for, and why. The others are up, or on their way."""
         self.load: Counter[int] = Counter()
         """By worker: the legs it has not finished."""
+        self.admissions = [Admission() for _ in seats]
+        self.batch: dict[int, float] = defaultdict(lambda: math.inf)
+        """By worker: the largest `max_num_seqs` of its stages."""
         self._turns: Counter[int] = Counter()
 
     def hopeless(self, stages: Iterable[str]) -> str:
@@ -25,6 +35,16 @@ class Routes:
             if all(worker in self.barred for worker in self.replicas[stage]):
                 return self.barred[self.replicas[stage][0]]
         return ""
+
+    def crowded(self, stages: Iterable[str], terms: Terms) -> set[int]:
+        """The workers of these stages that have no room for a request on these terms."""
+        workers = () if terms.under_way else {worker for stage in stages for worker in self.replicas[stage]}
+        return {
+            worker
+            for worker in workers
+            if not self.admissions[worker].has_room(terms.live)
+            or (terms.refusable and self.admissions[worker].load >= BATCHES_HELD * self.batch[worker])
+        }
 
     def choose(self, stages: Iterable[str], avoid: Collection[int], pin: int | None = None) -> dict[str, int]:
         """The least loaded replica of each stage, or `pin` where it is one. Empty if a stage has none up."""
@@ -37,6 +57,8 @@ class Routes:
             route[stage] = min(free, key=lambda worker: (self.load[worker], self._turns[worker]))
         return route
 
-    def take(self, route: dict[str, int]) -> None:
+    def take(self, route: dict[str, int]) -> list[Admission]:
+        """Count a request's legs. Gives the admissions of its workers."""
         self.load.update(route.values())
         self._turns.update(route.values())
+        return [self.admissions[worker] for worker in set(route.values())]

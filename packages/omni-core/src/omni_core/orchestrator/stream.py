@@ -3,13 +3,15 @@
 import asyncio
 import contextlib
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 import msgspec
 
 from omni_core.errors import OmniError
 from omni_core.messages import WireLeg, encode
+from omni_core.orchestrator.admission import Admission
 from omni_core.outputs import Finished, Output
 from omni_core.request import Plan
 from omni_core.sampling import SamplingParams
@@ -20,6 +22,21 @@ if TYPE_CHECKING:
 Version = int | str
 
 
+@dataclass(frozen=True)
+class Terms:
+    """How a request is admitted. By default it waits for as long as it takes, and nobody hears it live."""
+
+    live: bool = False
+    """Whether its sound is played as it comes, so that other requests must leave time for it."""
+    refusable: bool = False
+    """Whether it fails with `OverloadedError` after `max_queue_wait`."""
+    under_way: bool = False
+    """Whether it goes on from sound that is playing. It then waits for no listener's sake."""
+
+
+PATIENT = Terms()
+
+
 class Stream:
     """One request's output, as (stage, item). Every stage on its way ends with one `Finished`.
 
@@ -27,7 +44,9 @@ class Stream:
     A request that a pause or a sleep aborts gives what had arrived, and ends with `aborted` set.
     """
 
-    def __init__(self, plan: Plan, rank: tuple[int, int], table: "Streams", owner: object) -> None:
+    def __init__(
+        self, plan: Plan, rank: tuple[int, int], terms: Terms, table: "Streams", owner: object
+    ) -> None:
         self.aborted = False
         self.weight_version = self.first_weight_version = table.version
         """Of the item read last, and of the request's start."""
@@ -36,7 +55,7 @@ class Stream:
         self.ends: dict[str, tuple[float, Finished]] = {}
         """By stage, with the time of its arrival: a reader may get to it much later."""
         # The rest is the table's.
-        self.rank = rank
+        self.rank, self.terms = rank, terms
         self.stages = tuple(leg.stage for leg in plan.legs)
         self.legs = [
             WireLeg(leg.stage, encode(leg.input), _for_worker(leg.sampling), leg.output, worker=-1)
@@ -45,13 +64,17 @@ class Stream:
         """Kept for a retry, until the request has begun to answer."""
         self.id = -1
         self.route: dict[str, int] = {}
+        self.admissions: list[Admission] = []
+        """Of the workers whose load it counts in."""
+        self.is_held = False
+        """Whether its sound is kept back until there is enough of it to play on."""
         self.suspect_of: int | None = None
         """The worker that died with it."""
         self.unfinished: set[str] = set()
         self.withheld: list[tuple[str, Output, Version]] = []
         self.items: deque[tuple[str, Output, Version]] = deque()
         self.unread: Counter[str] = Counter()
-        self.age = self.stalled = self.in_doubt = 0.0
+        self.waited = self.age = self.stalled = self.in_doubt = 0.0
         self.loss: OmniError | None = None
         """How it fails for a lost chunk, unless the sender turns out to have died."""
         self.error: OmniError | None = None
@@ -89,12 +112,27 @@ class Stream:
 
     def follow(self, plan: Plan, last: bool) -> "Stream | None":
         """Start the request's next piece in its place. None if the request was aborted."""
-        stream = Stream(plan, self.rank, self._table, self._owner)
+        terms = replace(self.terms, refusable=False, under_way=True)
+        stream = Stream(plan, self.rank, terms, self._table, self._owner)
         return stream if self._table.follow(self, stream, last) else None
 
     def abort(self) -> None:
         """Stop the request in every stage, and drop what is unread. Any thread may call it, at any time."""
         self._table.abort(self)
+
+    def needs(self, stages: Collection[str]) -> bool:
+        return bool(stages) and any(stage in stages for stage in self.unfinished or self.stages)
+
+    def depends_on(self) -> set[int]:
+        """The workers of its unfinished stages, and of those before, whose chunks may be on their way."""
+        pairs = zip(self.stages, (*self.stages[1:], ""), strict=True)
+        return {self.route[stage] for stage, after in pairs if {stage, after} & self.unfinished}
+
+    def stop_counting(self) -> None:
+        """As load on its workers."""
+        for admission in self.admissions:
+            admission.leave(self)
+        self.admissions, self.is_held = [], False
 
 
 def _for_worker(sampling: SamplingParams | None) -> SamplingParams:

@@ -4,11 +4,8 @@ import contextlib
 import itertools
 import threading
 import time
-from bisect import bisect_left, insort
-from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from operator import attrgetter
 
 import msgspec
 
@@ -16,6 +13,7 @@ from omni_core.deployment import Deployment
 from omni_core.errors import (
     ListenerStalledError,
     OmniError,
+    OverloadedError,
     RequestTimeoutError,
     StageError,
     UnavailableError,
@@ -23,17 +21,19 @@ from omni_core.errors import (
 )
 from omni_core.mailbox import Mailbox
 from omni_core.messages import Abort, Add, Failure, Read, Report
+from omni_core.orchestrator.admission import CUSHION_SECONDS
 from omni_core.orchestrator.routes import Routes
-from omni_core.orchestrator.stream import Stream, Version, wake
-from omni_core.outputs import Finished
+from omni_core.orchestrator.stream import PATIENT, Stream, Terms, Version, wake
+from omni_core.orchestrator.trials import Trials
+from omni_core.orchestrator.waiting import Waiting
+from omni_core.outputs import Audio, Finished, Output
 from omni_core.request import Plan
 from omni_core.stage import UNBOUNDED
 
-RANK = attrgetter("rank")
 DOUBT_SECONDS = 2
 """How long after a chunk was lost the news of its sender's death may come."""
-MAX_STRIKES = 3
-"""After this many retries in a row have killed a worker, the fault may be its own, and no more are made."""
+PLACE_SECONDS = 1
+"""How long a piece that has ended keeps its place for the next one."""
 
 
 @dataclass(frozen=True)
@@ -56,30 +56,32 @@ class Streams:
     ) -> None:
         self.version: Version = 0
         self.traced = False
+        self._sample_rate = 1
         self._mailbox, self._routes, self._windows, self._deployment = mailbox, routes, windows, deployment
         self._gate = Gate()
         self._running: dict[int, Stream] = {}
-        self._waiting: defaultdict[tuple[str, ...], list[Stream]] = defaultdict(list)
-        """In order of rank, by their stages: those with the same stages are held up by the same things."""
+        self._waiting, self._trials = Waiting(), Trials()
         self._unfollowed: set[Stream] = set()
         """Pieces of requests that have more to come."""
-        self._suspects: dict[Stream, None] = {}
-        self._probe: Stream | None = None
-        """The suspect that is running. It has the worker that died with it to itself."""
-        self._proven: set[int] = set()
-        self._strikes: Counter[int] = Counter()
         self._ids, self._arrivals = itertools.count(), itertools.count()
         self._error: OmniError | None = None
         self._news: set[Stream] = set()
         # Reentrant, since a finalizer may abort a stream in the middle of anything.
         self._lock = threading.RLock()
 
-    def submit(self, plan: Plan, priority: int, owner: object, accepted: bool = False) -> Stream:
-        stream = Stream(plan, (priority, next(self._arrivals)), self, owner)
+    def calibrate(self, sample_rate: int, batches: Mapping[int, int]) -> None:
+        """`batches` has the largest batch of each worker that has one."""
+        self._sample_rate = sample_rate
+        self._routes.batch.update(batches)
+
+    def submit(
+        self, plan: Plan, priority: int, owner: object, accepted: bool = False, terms: Terms = PATIENT
+    ) -> Stream:
+        stream = Stream(plan, (priority, next(self._arrivals)), terms, self, owner)
         with self._changing():
             if self._error or not accepted:
                 self.require_open()
-            insort(self._waiting[stream.stages], stream, key=RANK)
+            self._waiting.add(stream)
         return stream
 
     def expect_more(self, stream: Stream) -> None:
@@ -95,13 +97,15 @@ class Streams:
             if before not in self._unfollowed:
                 return False
             self._unfollowed.remove(before)
+            if before.ended:
+                before.stop_counting()
             if not last:
                 self._unfollowed.add(stream)
-            is_draining = self._needs(stream, self._gate.held) and not self._gate.frozen
+            is_draining = stream.needs(self._gate.held) and not self._gate.frozen
             if is_draining and self._is_awaited(before) and (route := self._routes.choose(stream.stages, ())):
                 self._dispatch(stream, route)
             else:
-                insort(self._waiting[stream.stages], stream, key=RANK)
+                self._waiting.add(stream)
         return True
 
     def require_open(self) -> None:
@@ -111,32 +115,17 @@ class Streams:
             raise UnavailableError(self._gate.closed)
 
     def deliver(self, report: Report) -> None:
+        now = time.monotonic()
         with self._changing():
             for request, stage, item in report.items:
                 if (stream := self._running.get(request)) is None or stream.loss:
                     continue
-                if isinstance(item, Failure):
-                    if item.in_transit:
-                        stream.loss, stream.in_doubt = item.error(), 0.0
-                    else:
-                        self._end(stream, item.error())
-                    continue
-                # Until a request has begun to answer it may be retried, which must repeat nothing.
-                stream.withheld.append((stage, item, self.version))
-                if not isinstance(item, Finished):
-                    stream.unread[stage] += 1
-                    stream.legs = []
+                if not isinstance(item, Failure):
+                    self._take(stream, stage, item, now)
+                elif item.in_transit:
+                    stream.loss, stream.in_doubt = item.error(), 0.0
                 else:
-                    stream.ends[stage] = time.monotonic(), item
-                    stream.unfinished.remove(stage)
-                    self._routes.load[stream.route[stage]] -= 1
-                    if any(leg.stage == stage and leg.output for leg in stream.legs):
-                        stream.legs = []
-                if not stream.unfinished:
-                    self._proven.update(stream.route.values())
-                    self._end(stream)
-                elif not stream.legs:
-                    self._release(stream)
+                    self._end(stream, item.error())
 
     def read(self, stream: Stream, stage: str) -> None:
         with self._lock:
@@ -150,9 +139,7 @@ class Streams:
         with self._lock:
             if stream.ended and not stream.items and stream not in self._unfollowed:
                 return
-            self._unfollowed.discard(stream)
-            stream.aborted = True
-            self._end(stream)
+            self._abort(stream)
             stream.error = None
             stream.items.clear()
         wake([stream])
@@ -160,10 +147,8 @@ class Streams:
     def abort_all(self, stages: Collection[str]) -> None:
         with self._changing():
             for stream in {*self._open(), *self._unfollowed}:
-                if self._needs(stream, stages):
-                    self._unfollowed.discard(stream)
-                    stream.aborted = True
-                    self._end(stream)
+                if stream.needs(stages):
+                    self._abort(stream)
 
     def busy(self, stages: Collection[str]) -> bool:
         """Whether a request that needs these stages is on its way to ending."""
@@ -171,32 +156,23 @@ class Streams:
             # One that waits may be waiting for one that is held: for its room, or for its retry.
             streams = [*self._running.values()] if self._gate.held else self._open()
             streams += filter(self._is_awaited, self._unfollowed)
-            return any(
-                self._needs(one, stages) and not self._needs(one, self._gate.frozen) for one in streams
-            )
+            return any(one.needs(stages) and not one.needs(self._gate.frozen) for one in streams)
 
     def tick(self, seconds: float) -> None:
-        stall, limit = self._deployment.stall_timeout, self._deployment.request_timeout
         with self._changing():
-            for stream in list(self._unfollowed):
-                stream.stalled += seconds * (stream.ended and not self._needs(stream, self._gate.frozen))
+            for piece in list(self._unfollowed):
+                piece.stalled += seconds * (piece.ended and not piece.needs(self._gate.frozen))
+                if piece.ended and piece.stalled > PLACE_SECONDS:
+                    piece.stop_counting()
             for stream in list(self._running.values()):
-                stream.in_doubt += seconds
-                if stream.loss and stream.in_doubt > DOUBT_SECONDS:
-                    self._end(stream, stream.loss)
-                if self._needs(stream, self._gate.frozen):
-                    continue
-                stream.age += seconds
-                if any(count >= self._windows[stage] for stage, count in stream.unread.items()):
-                    stream.stalled += seconds
-                if stream.stalled > stall:
-                    message = (
-                        f"The request was aborted: its output lay unread for {stall:g} s (stall_timeout)."
-                    )
-                    self._end(stream, ListenerStalledError(message))
-                elif stream.age > limit:
-                    message = f"The request was aborted after {limit:g} s (request_timeout)."
-                    self._end(stream, RequestTimeoutError(message))
+                self._age(stream, seconds)
+            self._admit()
+            limit = self._deployment.max_queue_wait
+            for stream in [one for one in self._waiting if one.terms.refusable]:
+                stream.waited += seconds * (not stream.needs(self._gate.held))
+                if stream.waited > limit:
+                    message = f"The server had no room for {limit:g} s (--max-queue-wait). Try again shortly."
+                    self._end(stream, OverloadedError(message))
 
     def set_gate(self, gate: Gate) -> None:
         with self._changing():
@@ -217,16 +193,14 @@ class Streams:
     def trial(self, worker: int) -> tuple[bool, bool]:
         """Whether a worker has finished a request since its start, and whether a suspect has it."""
         with self._lock:
-            return worker in self._proven, self._probe is not None and self._probe.suspect_of == worker
+            return self._trials.standing(worker)
 
     def lose_worker(self, worker: int, cause: str) -> None:
         with self._changing():
-            has_served, has_suspect = self.trial(worker)
-            self._strikes[worker] = has_suspect * (1 if has_served else self._strikes[worker] + 1)
+            is_struck_out = self._trials.died(worker)
             self._routes.up.discard(worker)
-            self._proven.discard(worker)
             for stream in list(self._running.values()):
-                if worker not in _depends_on(stream):
+                if worker not in stream.depends_on():
                     continue
                 if not stream.legs:
                     self._end(stream, WorkerDiedError(cause))
@@ -234,10 +208,11 @@ class Streams:
                     self._end(stream, StageError(f"{cause} It is the second death with this request."))
                 else:
                     self._withdraw(stream)
+                    stream.stop_counting()
                     stream.suspect_of, stream.withheld, stream.loss = worker, [], None
-                    self._suspects[stream] = None
-            if self._strikes[worker] >= MAX_STRIKES:
-                for stream in [stream for stream in self._suspects if stream.suspect_of == worker]:
+                    self._trials.suspects[stream] = None
+            if is_struck_out:
+                for stream in [stream for stream in self._trials.suspects if stream.suspect_of == worker]:
                     self._end(stream, WorkerDiedError(f"{cause} It has died too often to retry more."))
 
     def fail_all(self, error: OmniError) -> None:
@@ -251,7 +226,7 @@ class Streams:
     def _changing(self) -> Iterator[None]:
         with self._lock:
             yield
-            if self._suspects and not self._probe:
+            if self._trials.suspects and not self._trials.probe:
                 self._retry()
             if self._waiting:
                 self._admit()
@@ -259,35 +234,75 @@ class Streams:
         wake(news)
 
     def _retry(self) -> None:
-        for stream in list(self._suspects):
+        for stream in list(self._trials.suspects):
             assert stream.suspect_of is not None
-            if self._needs(stream, self._gate.held):
+            if stream.needs(self._gate.held):
                 continue
             if why := self._routes.barred.get(stream.suspect_of) or self._why_not(stream):
                 self._end(stream, UnavailableError(why))
             elif route := self._routes.choose(stream.stages, (), stream.suspect_of):
-                del self._suspects[stream]
-                self._probe = stream
+                del self._trials.suspects[stream]
+                self._trials.probe = stream
                 self._dispatch(stream, route)
                 for stage, worker in route.items():  # Others wait for it, so it must not wait for its reader.
                     self._mailbox.send(worker, Read(stream.id, stage, UNBOUNDED))
                 return
 
     def _admit(self) -> None:
-        trials = {stream.suspect_of for stream in (*self._suspects, self._probe) if stream}
-        avoid = {worker for worker in trials if worker is not None}
-        queues = [queue for stages, queue in self._waiting.items() if self._gate.held.isdisjoint(stages)]
-        while queues := [queue for queue in queues if queue]:
-            queue = min(queues, key=lambda queue: queue[0].rank)
-            stream = queue[0]
-            has_room = len(self._running) < self._deployment.max_num_requests
+        avoid = self._trials.reserved
+        for stream in self._waiting.offer():
+            if stream.needs(self._gate.held):
+                continue
             if why := self._why_not(stream):
                 self._end(stream, UnavailableError(why))
-            elif has_room and (route := self._routes.choose(stream.stages, avoid)):
-                self._dequeue(stream)
-                self._dispatch(stream, route)
-            else:
-                queues.remove(queue)
+            elif len(self._running) < self._deployment.max_num_requests:
+                crowded = self._routes.crowded(stream.stages, stream.terms)
+                if route := self._routes.choose(stream.stages, avoid | crowded):
+                    self._waiting.discard(stream)
+                    self._dispatch(stream, route)
+                else:
+                    avoid |= crowded  # Or requests for other stages could keep it out for ever.
+
+    def _take(self, stream: Stream, stage: str, item: Output, now: float) -> None:
+        # Until a request has begun to answer it may be retried, which must repeat nothing.
+        stream.withheld.append((stage, item, self.version))
+        if isinstance(item, Finished):
+            stream.ends[stage] = now, item
+            stream.unfinished.remove(stage)
+            self._routes.load[stream.route[stage]] -= 1
+            if any(leg.stage == stage and leg.output for leg in stream.legs):
+                stream.legs = []
+        else:
+            stream.unread[stage] += 1
+            stream.legs = []
+            if isinstance(item, Audio):
+                for admission in stream.admissions:
+                    stream.is_held = admission.made(stream, len(item.samples) / self._sample_rate, now)
+        if not stream.unfinished:
+            self._trials.proven.update(stream.route.values())
+            self._end(stream)
+        elif not (stream.legs or stream.is_held):
+            self._release(stream)
+
+    def _age(self, stream: Stream, seconds: float) -> None:
+        """Move a running request's clocks on, and end it if one has run out."""
+        stall, limit = self._deployment.stall_timeout, self._deployment.request_timeout
+        is_frozen = stream.needs(self._gate.frozen)
+        is_unread = any(count >= self._windows[stage] for stage, count in stream.unread.items())
+        for admission in stream.admissions:
+            admission.set_idle(stream, is_frozen or is_unread)
+        stream.in_doubt += seconds
+        if not is_frozen:
+            stream.age += seconds
+            stream.stalled += seconds * is_unread
+        if stream.loss and stream.in_doubt > DOUBT_SECONDS:
+            self._end(stream, stream.loss)
+        elif stream.stalled > stall:
+            message = f"The request was aborted: its output lay unread for {stall:g} s (stall_timeout)."
+            self._end(stream, ListenerStalledError(message))
+        elif stream.age > limit:
+            message = f"The request was aborted after {limit:g} s (request_timeout)."
+            self._end(stream, RequestTimeoutError(message))
 
     def _is_awaited(self, piece: Stream) -> bool:
         """Whether its successor is due. Nobody waits for a listener that has stopped reading."""
@@ -298,8 +313,8 @@ class Streams:
 
     def _fail_unfit(self) -> None:
         for stream in list(self._running.values()):
-            reasons = [self._gate.unfit, *(self._routes.barred.get(at) for at in _depends_on(stream))]
-            if (why := next(filter(None, reasons), "")) and not self._needs(stream, self._gate.frozen):
+            reasons = [self._gate.unfit, *(self._routes.barred.get(at) for at in stream.depends_on())]
+            if (why := next(filter(None, reasons), "")) and not stream.needs(self._gate.frozen):
                 self._end(stream, UnavailableError(why))
 
     def _dispatch(self, stream: Stream, route: dict[str, int]) -> None:
@@ -308,32 +323,26 @@ class Streams:
         stream.weight_version = stream.first_weight_version = self.version
         stream.dispatched, stream.ends = stream.dispatched or time.monotonic(), {}
         self._running[stream.id] = stream
-        self._routes.take(route)
+        live, under_way = stream.terms.live, stream.terms.under_way
+        stream.admissions = self._routes.take(route)
+        gives_way = not (under_way or all(admission.is_prompt(live) for admission in stream.admissions))
+        for admission in stream.admissions:
+            admission.enter(stream, live, is_held=live and gives_way, has_lead=under_way)
         for worker in set(route.values()):
             legs = [
                 msgspec.structs.replace(leg, worker=at, input=leg.input if at == worker else b"")
                 for leg, at in zip(stream.legs, route.values(), strict=True)
             ]
-            self._mailbox.send(worker, Add(stream.id, stream.rank[0], legs, self.traced))
+            add = Add(stream.id, stream.rank[0], legs, self.traced, CUSHION_SECONDS * gives_way)
+            self._mailbox.send(worker, add)
 
     def _open(self) -> list[Stream]:
-        return [*self._running.values(), *self._suspects, *itertools.chain(*self._waiting.values())]
-
-    def _needs(self, stream: Stream, stages: Collection[str]) -> bool:
-        return any(stage in stages for stage in stream.unfinished or stream.stages)
+        return [*self._running.values(), *self._trials.suspects, *self._waiting]
 
     def _release(self, stream: Stream) -> None:
         stream.items.extend(stream.withheld)
         stream.withheld.clear()
         self._news.add(stream)
-
-    def _dequeue(self, stream: Stream) -> None:
-        queue = self._waiting.get(stream.stages, [])
-        at = bisect_left(queue, stream.rank, key=RANK)
-        if queue[at : at + 1] == [stream]:
-            del queue[at]
-            if not queue:
-                del self._waiting[stream.stages]
 
     def _withdraw(self, stream: Stream) -> None:
         """Take a request back from the workers."""
@@ -344,21 +353,21 @@ class Streams:
             self._mailbox.send(worker, Abort(stream.id))
         stream.unfinished = set()
 
+    def _abort(self, stream: Stream) -> None:
+        self._unfollowed.discard(stream)
+        stream.aborted = True
+        stream.stop_counting()
+        self._end(stream)
+
     def _end(self, stream: Stream, error: OmniError | None = None) -> None:
         if stream.ended:
             return
         if stream.id in self._running:
             self._withdraw(stream)
-        self._dequeue(stream)
-        self._suspects.pop(stream, None)
-        if self._probe is stream:
-            self._probe = None
+        if error or stream not in self._unfollowed:
+            stream.stop_counting()
+        self._waiting.discard(stream)
+        self._trials.discard(stream)
         self._release(stream)
         stream.legs, stream.error = [], error
         stream.ended = True
-
-
-def _depends_on(stream: Stream) -> set[int]:
-    """The workers of its unfinished stages, and of those before them, whose chunks may be on their way."""
-    pairs = zip(stream.stages, (*stream.stages[1:], ""), strict=True)
-    return {stream.route[stage] for stage, after in pairs if {stage, after} & stream.unfinished}

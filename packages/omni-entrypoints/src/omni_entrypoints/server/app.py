@@ -34,7 +34,8 @@ def build_app(engine: AsyncOmni, settings: Settings) -> Drain:
     keyed = require_key(app, settings.api_keys, PROBES)
     guarded = guard_origins(keyed, settings, ("/v1/audio/voices", *commands.ROUTES))
     drain = Drain(_also_for_openai(guarded), PROBES)
-    served = Served(engine, settings, Room(engine._orchestrator.deployment.max_num_requests))
+    room = Room(engine._orchestrator.deployment.max_num_requests, engine._observer.turned_away)
+    served = Served(engine, settings, room)
     listed = [
         served.post("/v1/audio/speech", speech),
         served.post("/v1/audio/speech/batch", speech_batch),

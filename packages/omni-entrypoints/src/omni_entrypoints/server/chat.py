@@ -33,7 +33,7 @@ async def chat(served: Served, data: bytes, reply: Reply) -> None:
     with engine._call() as call:
         request = await to_request(body, engine, settings.access)
         spell = None if request.sampling[0].logprobs is None else await engine._speller()
-        await call.start(request)
+        await call.start(request, live=bool(body.stream))
         reply.stream = call.stream
         only_one = body.parallel_tool_calls is False or isinstance(body.tool_choice, NamedTool)
         max_calls = 0 if not request.tools else 1 if only_one else math.inf

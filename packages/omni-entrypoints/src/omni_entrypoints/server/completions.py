@@ -44,7 +44,8 @@ async def completions(served: Served, data: bytes, reply: Reply) -> None:
     with ExitStack() as stack:
         calls = [stack.enter_context(engine._call()) for _ in prompts]
         for call, ids in zip(calls, prompts, strict=True):
-            await call.start(Request(sampling=sampling, prompt_token_ids=ids, modalities=["text"]))
+            request = Request(sampling=sampling, prompt_token_ids=ids, modalities=["text"])
+            await call.start(request, follows=call is not calls[0])
         reply.stream = calls[0].stream
         writer = _Writer(body, calls, head | {"model": model}, spell)
         if body.stream:

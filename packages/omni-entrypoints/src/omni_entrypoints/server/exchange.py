@@ -59,8 +59,9 @@ class Reply:
 class Room:
     """The places in the engine's queue. A request takes one before its body is read."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, on_refusal: Callable[[], None] = lambda: None) -> None:
         self._size = self._free = size
+        self._on_refusal = on_refusal
         self._held: dict[object, int] = {}
 
     def claim(self, holder: object, places: int) -> None:
@@ -69,6 +70,7 @@ class Room:
             raise HttpError(400, f"These are {places} requests, and {limit}. Send fewer.")
         self.release(holder)
         if places > self._free:
+            self._on_refusal()
             raise HttpError(429, f"The queue is full: {limit}. Try again shortly.")
         self._held[holder] = places
         self._free -= places

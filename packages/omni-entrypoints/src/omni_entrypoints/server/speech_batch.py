@@ -10,6 +10,7 @@ from typing import IO, Any
 import msgspec
 
 from omni_core import InvalidRequestError, OmniError
+from omni_core.errors import OverloadedError
 from omni_entrypoints.audio.writer import Writer
 from omni_entrypoints.server.body import served_name
 from omni_entrypoints.server.exchange import Reply
@@ -52,24 +53,29 @@ async def speech_batch(served: Served, data: bytes, reply: Reply) -> None:
     fetch = cache(lambda url: asyncio.ensure_future(clips(settings.access)(url)))
     with ExitStack() as stack:
         files = [stack.enter_context(spool()) for _ in body.items]
-        async with asyncio.TaskGroup() as group:
-            tasks = [
-                group.create_task(_speak(served, bytes(item), body, fetch, file))
-                for item, file in zip(body.items, files, strict=True)
-            ]
+        try:
+            async with asyncio.TaskGroup() as group:
+                tasks = [
+                    group.create_task(_speak(served, bytes(item), body, fetch, file, file is not files[0]))
+                    for item, file in zip(body.items, files, strict=True)
+                ]
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
         await _send([task.result() for task in tasks], files, reply)
 
 
 async def _speak(
-    served: Served, data: bytes, defaults: Fields, load: LoadClip, file: IO[bytes]
+    served: Served, data: bytes, defaults: Fields, load: LoadClip, file: IO[bytes], follows: bool
 ) -> dict[str, Any]:
     try:
         item = parse(data, Item).over(defaults)
         served_name(item.model, served.settings, OPENAI_MODELS)
         form = item.form("wav")
         with served.engine._call() as call:
-            await call.start(await to_request(item, item.input, served.sampling, load))
+            await call.start(await to_request(item, item.input, served.sampling, load), follows=follows)
             await Writer(form, served.engine._pipeline.sample_rate).save(call.sound(), file)
+    except OverloadedError:
+        raise  # The first item waits in the name of all.
     except OmniError as error:
         return {"status": "error", "error": str(error), "media_type": None, "usage": None}
     return {

@@ -80,6 +80,7 @@ class Utterance:
     started: int = 0
     ended: bool = False
     cancelled: bool = False
+    has_sounded: bool = False
 
     def queue(self, sentences: list[str]) -> None:
         for sentence in sentences:
@@ -230,13 +231,15 @@ class _Session:
                 self._call, writer = call, Writer(style.form, rate)
                 if utterance.cancelled:
                     call.abort()
-                await call.start(saying(style.request, text), series=True)
+                request = saying(style.request, text)
+                await call.start(request, series=True, live=style.streams, follows=utterance.has_sounded)
                 if not style.streams:
                     await writer.save(call.sound(), file)
                 async for data in writer.stream(call.sound()) if style.streams else blocks(file):
                     if utterance.cancelled:
                         break
                     await send(data)
+                    utterance.has_sounded = True
                     done["total_bytes"] += len(data)
                 if call.complete:
                     done["finish_reason"] = finish_reason(call)

@@ -137,7 +137,7 @@ class Reply:
         request = await self._dialogue.fitted(style, self._asked)
         tempo = Tempo(self._rate, style.speed, self._rate) if style.speed != 1 else None
         with engine._call() as call:
-            await call.start(request)
+            await call.start(request, live=True)
             self.audio_tokens = call.plan.audio_tokens
             answer = Answer(call, require_thinker(engine), style.max_calls if style.tools else 0)
             self._answer = answer
