@@ -13,6 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 import omni_cases
 import tiny_qwen2_5_omni
 import tiny_qwen3_omni
+import tiny_text
 import tiny_tts
 from omni_core import Deployment, StageOptions
 from omni_core.request import Request, Speech
@@ -94,21 +95,8 @@ def _write_text(folder):
     transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template).save_pretrained(
         folder
     )
-    config = transformers.LlamaConfig(
-        vocab_size=256,
-        hidden_size=128,
-        intermediate_size=128,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        tie_word_embeddings=True,
-    )
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        model = transformers.LlamaForCausalLM(config)
-        for name, tensor in model.named_parameters():
-            tensor.data.normal_(float("norm" in name), 0.2)
-    model.save_pretrained(folder, max_shard_size="300KB")
+    sizes = dict(hidden_size=128, intermediate_size=128, num_hidden_layers=2, num_attention_heads=4)
+    tiny_text.write(folder, shard="300KB", vocab_size=256, tie_word_embeddings=True, **sizes)
 
 
 def write_tts(folder, kind="base"):

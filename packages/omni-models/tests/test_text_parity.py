@@ -9,6 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import stages
+import tiny_text
 from omni_core import ConfigError, Deployment, SamplingParams, StageOptions
 from omni_core.outputs import Finished, Text
 from omni_core.stage import Job
@@ -164,26 +165,14 @@ def test_stops(thinker, prompts, expected, tokenizer):
 
 
 def write_random(folder, kind, tied):
-    """A fresh model has zero biases and unit norms, which would hide a tensor that is never read."""
-    config = transformers.AutoConfig.for_model(
-        kind,
-        vocab_size=300,
-        hidden_size=48,
-        intermediate_size=80,
-        num_hidden_layers=3,
-        num_attention_heads=6,
-        num_key_value_heads=2,
-        rope_theta=5000.0,
-        tie_word_embeddings=tied,
-        eos_token_id=None,
-        **({"head_dim": 16} if kind == "qwen3" else {}),
+    sizes = dict(
+        vocab_size=300, hidden_size=48, intermediate_size=80, num_hidden_layers=3, num_attention_heads=6
     )
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    for name, tensor in model.named_parameters():
-        tensor.data.normal_(float("norm" in name), 0.2)
-    model.save_pretrained(folder, max_shard_size="100KB" if tied else "1GB")
-    return model
+    sizes |= {"head_dim": 16} if kind == "qwen3" else {}
+    shard = "100KB" if tied else "1GB"
+    return tiny_text.write(
+        folder, kind, shard, rope_theta=5000.0, tie_word_embeddings=tied, eos_token_id=None, **sizes
+    )
 
 
 def logits_and_tokens(folder, prompt):
