@@ -9,8 +9,6 @@ from omni_core.kernels.experts import mix_experts
 from omni_models.layers.config import MoeConfig
 from omni_models.layers.decoder import GatedMLP, parameter
 
-__all__ = ["MoeConfig", "sparse"]
-
 
 class SparseMLP(nn.Module):
     def __init__(self, config: MoeConfig) -> None:

@@ -39,7 +39,7 @@ class LanguageModel(AutoregressiveModel):
         )
 
     def embed(self, ids: torch.Tensor) -> torch.Tensor:
-        # Rows that only pad a batch hold -1.
+        # The runner lets -1 through, for "no id". As an index it would end every request on a GPU.
         return self.model.embed_tokens(ids[:, 0].clamp(min=0))
 
     def forward(self, x: torch.Tensor, layout: Layout, cache: torch.Tensor) -> torch.Tensor:

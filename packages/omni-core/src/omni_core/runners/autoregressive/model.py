@@ -50,7 +50,7 @@ class AutoregressiveModel(nn.Module, ABC):
     banned: torch.Tensor | None
     """If the model has it: `[vocab]`, true for the ids of the first codebook that are never drawn."""
     banned_at_first: torch.Tensor | None = None
-    """The same, for a request's `Script.first_steps`."""
+    """The same, but only in a request's `Script.first_steps`."""
 
     @abstractmethod
     def embed(self, ids: torch.Tensor) -> torch.Tensor:

@@ -53,15 +53,18 @@ class Step:
         self._max_tokens = max_tokens
         self._width = FIELDS + len(model.shape.id_limits)
         zeros, hidden, codebooks = device.memory.zeros, model.shape.hidden, model.shape.codebooks
+        # Each step's inputs: `_width` columns of rows, then at most as many tiles as rows.
         self._rows = zeros("state", (max_tokens * (self._width + 4),), torch.int64)
-        # Number 0 stays zero.
+        # Number 0 stays zero, for the rows that have none.
         self._embeddings = zeros(
             "state", (max_tokens + 1, model.shape.embedding_width or hidden), device.dtype
         )
         self._rotary = zeros("state", (max_tokens, 3), torch.float32) if model.shape.rotary_axes > 1 else None
         self._hidden = zeros("state", (max_tokens, hidden), device.dtype)
+        # For each sample to draw: its row of `_hidden`, its slot and its step.
         self._picks = zeros("state", (3 * slots,), torch.int64)
         self._sampled = zeros("state", (slots, codebooks + 1), torch.int64)
+        # By slot: the newest sample, and the blocks. `_decode` enters a new block when it first writes to it.
         self._latest = zeros("state", (slots + 1, codebooks), torch.int64)
         self._table = zeros("state", (slots + 1, -(-max_model_len // BLOCK_SIZE)), torch.int64)
         self._sampler = Sampler(device, slots + 1, model)
