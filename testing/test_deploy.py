@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 import tomllib
@@ -34,6 +35,12 @@ def folders():
     """The image's variables that name a folder for data."""
     variables = dict(pair.split("=") for line in instructions("ENV") for pair in line.split())
     return {name: value for name, value in variables.items() if name != "PATH"}
+
+
+def sessions(*choice):
+    """Those that nox would run. It fails on a name that it does not know."""
+    command = [sys.executable, "-m", "nox", "--list", "--json", *choice]
+    return {one["session"] for one in json.loads(subprocess.check_output(command, cwd=ROOT, timeout=120))}
 
 
 @pytest.fixture(scope="module")
@@ -98,13 +105,10 @@ def test_the_image_is_pinned_and_runs_as_the_pods_user():
 
 
 def test_the_workflows_sessions_exist_and_cover_the_local_checks():
-    listed = json.loads(subprocess.check_output([sys.executable, "-m", "nox", "-l", "--json"], cwd=ROOT))
     matrix = JOBS["nox"]["strategy"]["matrix"]
     called = {*matrix["session"], *(cell["session"] for cell in matrix["include"])}
-    # As JSON, nox lists only the sessions that are selected.
-    command = [sys.executable, "-m", "nox", "-l", "--json", "-s", *called]
-    found = json.loads(subprocess.check_output(command, cwd=ROOT))
-    assert {session["session"] for session in found} == called
-    lines = re.findall(r"nox -s (.*?)(?: -- .*)?$", (ROOT / ".ci/run").read_text(), re.M)
-    local = {name.strip('"') for line in lines for name in line.split()}
-    assert "lint" in local and local | {session["session"] for session in listed} <= called
+    assert sessions("-s", *called) == called
+    lines = re.findall(r"^[^#\n]*nox -s (.*?)(?: -- .*)?$", (ROOT / ".ci/run").read_text(), re.M)
+    local = sessions() | sessions("-s", *(name for line in lines for name in shlex.split(line)))
+    # That cell is what `tests` runs.
+    assert "lint" in local and local - called <= {"matrix-3.11(pinned)"}
