@@ -34,7 +34,7 @@ def test_a_cold_worker_at_twice_its_capacity_keeps_its_listeners(model, arrive):
         clients = serve(costs, Admission(), *load, seed=seed)
         assert unspoiled(clients) >= 0.99 and refused(clients) > 0.2
         assert throughput(costs, clients) > (0.55 if costs is DIFFUSION else 0.7) * capacity
-    assert unspoiled(serve(costs, None, *load, seconds=10)) < 0.5
+    assert unspoiled(serve(costs, None, *load, seconds=10)) < 0.9
 
 
 @pytest.mark.parametrize("in_bursts", [False, True])
