@@ -19,13 +19,29 @@ def model(tmp_path_factory):
     return tiny_tts.write(tmp_path_factory.mktemp("model"))
 
 
-def test_help_imports_nothing_heavy():
-    command = [sys.executable, "-X", "importtime", *OMNI[1:], "--help"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
-    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "typer" in imported
-    assert not imported & {"torch", "numpy", "fastapi", "av", "aiohttp", "zmq", "huggingface_hub"}
-    assert all(name in result.stdout for name in ("chat", "speak", "serve", "bench"))
+HELPS = """
+import sys, typer
+from omni_entrypoints.cli import app
+
+def show(command, words):
+    app([*words, "--help"], prog_name="omni", standalone_mode=False)
+    for name, below in getattr(command, "commands", {}).items():
+        show(below, [*words, name])
+
+show(typer.main.get_command(app), [])
+print(*sys.modules, file=sys.stderr)
+"""
+
+
+def test_no_help_imports_anything_heavy():
+    result = subprocess.run(
+        [sys.executable, "-c", HELPS], capture_output=True, text=True, timeout=60, check=True
+    )
+    imported = set(result.stderr.split())
+    heavy = {"torch", "transformers", "numpy", "fastapi", "av", "aiohttp", "zmq", "huggingface_hub", "yaml"}
+    assert "typer" in imported and not imported & heavy
+    commands = ("chat", "speak", "serve", "plan", "verify", "voices add", "bench speech")
+    assert all(f"Usage: omni {name} " in result.stdout for name in commands)
 
 
 def test_the_server_imports_neither_torch_nor_pyav():

@@ -16,12 +16,14 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict
 
-from omni_core import ConfigError, OmniError, SamplingParams
-from omni_core.request import Clip, Request, Speech
+from omni_core import ConfigError, InvalidRequestError, OmniError, SamplingParams
+from omni_core.request import Clip
 from omni_entrypoints import long_text, progress
+from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.audio.writer import Form
 from omni_entrypoints.cli import journal, texts
-from omni_entrypoints.cli.record import Speaker, format_of
+from omni_entrypoints.cli.engine import rehearse, speaking
+from omni_entrypoints.cli.record import format_of, write
 from omni_entrypoints.options import translate
 from omni_entrypoints.server.body import require
 from omni_entrypoints.server.speech_body import (
@@ -66,9 +68,7 @@ class Faults:
         try:
             yield
         except OmniError as error:
-            self._found.append(
-                (number, str(error).replace("Bad request body: ", "").replace("The body", "It"))
-            )
+            self._found.append((number, str(error)))
 
     def settle(self, outcome: str = "Nothing was spoken") -> None:
         if self._found:
@@ -85,7 +85,7 @@ def speak_batch(model: str, keywords: Mapping[str, Any], path: Path, defaults: F
         raise ConfigError(f'{str(path)!r} is empty. Give lines like {{"input": "Hi.", "output": "hi.wav"}}.')
     with journal.opened(folder) as written:
         if due := [task for task in tasks if task.source not in written.sources(task.name)]:
-            with Speaker(model, deployment, options, Request(sampling=[], speech=Speech(text=""))) as engine:
+            with speaking(model, deployment, options, answers=False) as engine:
                 asyncio.run(_speak(engine, due, written, faults))
     faults.settle("The other files were written; run the command again for the rest")
     print(f"Files written: {len(due)}. Already there: {len(tasks) - len(due)}.", file=sys.stderr)
@@ -97,7 +97,7 @@ async def _read(path: Path, model: str, defaults: Fields, folder: Path, faults: 
     load = _loader()
     for number, text in texts.lines(path):
         with faults.at(number):
-            line = _located(parse(text.encode(), Line), path.expanduser().parent).over(defaults)
+            line = _located(_parse(text), path.expanduser().parent).over(defaults)
             name = _name(line.output, folder)
             form = line.form(suffix := format_of(Path(line.output)))
             twin = tasks.get(name.casefold())
@@ -115,14 +115,11 @@ async def _read(path: Path, model: str, defaults: Fields, folder: Path, faults: 
     return list(tasks.values())
 
 
-async def _speak(engine: Speaker, tasks: list[Task], written: journal.Journal, faults: Faults) -> None:
+async def _speak(engine: AsyncOmni, tasks: list[Task], written: journal.Journal, faults: Faults) -> None:
     load, sampling, queue = _loader(), engine.default_sampling_params_list, iter(tasks)
-    for task in tasks:
+    for task in tasks:  # The plans are not kept: each may hold a clip.
         with faults.at(task.number):
-            request = await engine._voices.resolve(
-                await to_request(task.line, task.line.input, sampling, load)
-            )
-            long_text.begin(engine._orchestrator, request)
+            await rehearse(engine, await to_request(task.line, task.line.input, sampling, load))
     faults.settle()
     for task in tasks:
         written.discard(task.name)
@@ -132,7 +129,7 @@ async def _speak(engine: Speaker, tasks: list[Task], written: journal.Journal, f
             draft = written.drafts / str(task.number)
             with faults.at(task.number):
                 request = await to_request(task.line, task.line.input, sampling, load)
-                _, cut_off = await engine.write(request, task.form, draft)
+                _, cut_off = await write(engine, request, task.form, draft)
                 written.finish(draft, task.name, task.source)
                 if cut_off:
                     log.warning("%r was cut off at its length limit. Raise max_new_tokens.", task.name)
@@ -140,6 +137,14 @@ async def _speak(engine: Speaker, tasks: list[Task], written: journal.Journal, f
 
     with progress.batch(len(tasks), True) as advance:
         await asyncio.gather(*(work(advance) for _ in range(AT_ONCE)))
+
+
+def _parse(text: str) -> Line:
+    """A line is the body of a speech request with one more field, so the server's parser reads it."""
+    try:
+        return parse(text.encode(), Line)
+    except InvalidRequestError as error:
+        raise ConfigError(re.sub("^The body", "It", str(error).removeprefix("Bad request body: "))) from None
 
 
 def _digest(model: str, line: Line, clip: Clip | None) -> str:

@@ -1,4 +1,4 @@
-"""The engine's keywords as flags, made from the structs that define them."""
+"""The engine's keywords as flags, made from the structs that define them, and other shared flags."""
 
 import functools
 import inspect
@@ -60,6 +60,7 @@ HELP = {
     "connector_options": 'JSON by connector, such as \'{"shm": {"pool_bytes": 268435456}}\'.',
     "enable_sleep_mode": "Allow sleep. A server then has the lifecycle and weight routes.",
     "max_num_requests": "Requests in the engine at once. A server answers more with 429.",
+    "max_queue_wait": "Seconds that a request may wait for room. A server then answers 429.",
     "max_restarts": "Restarts of a worker in a row before it is given up.",
     "request_timeout": "Seconds before a request that is still running is aborted.",
     "shm_threshold_bytes": "The size from which a chunk goes through shared memory.",
@@ -77,6 +78,11 @@ HELP = {
     "chat_template": "A Jinja file, or its text, in place of the model's.",
     "log_stats": "Log one line of JSON for each request.",
 }
+MODEL_HELP = "A hub name or a folder."
+Voice = Annotated[str | None, typer.Option(help="One of the model's speakers.")]
+Instructions = Annotated[str | None, typer.Option(help="How to speak, or the voice to design.")]
+RefAudio = Annotated[str | None, typer.Option(metavar="FILE", help="A voice to clone, 1 to 30 s.")]
+RefText = Annotated[str | None, typer.Option(help="The words spoken in --ref-audio.")]
 NOT_FLAGS = ("model",)
 LISTS = ("--api-key", "--served-model-name", "--allowed-media-domains")
 

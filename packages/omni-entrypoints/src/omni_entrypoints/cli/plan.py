@@ -5,14 +5,14 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from omni_entrypoints.cli.flags import with_engine_flags
+from omni_entrypoints.cli.flags import MODEL_HELP, with_engine_flags
 from omni_entrypoints.cli.logs import log_to_stderr
 from omni_entrypoints.options import DEFAULT_MODEL
 
 
 @with_engine_flags
 def plan(
-    model: Annotated[str, Argument(help="A hub name or a folder.")] = DEFAULT_MODEL,
+    model: Annotated[str, Argument(help=MODEL_HELP)] = DEFAULT_MODEL,
     *,
     gpu_gib: Annotated[
         float | None,

@@ -4,15 +4,14 @@ import dataclasses
 import itertools
 import math
 import pkgutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import psutil
-from msgspec import Struct
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
-from omni_core import ConfigError, Deployment, SamplingParams, StageOptions, accelerator
+from omni_core import ConfigError, Deployment, StageOptions, accelerator
 from omni_core.hub import fetch, find_family
 from omni_core.messages import Loaded, Peer, Placed
 from omni_core.orchestrator.blueprint import Blueprint
@@ -20,6 +19,8 @@ from omni_core.orchestrator.estimate import estimate, natively
 from omni_core.orchestrator.placement import CONTEXT_BYTES, DEFAULT_SHARE, Seat, grant_memory
 from omni_core.pipeline import Pipeline, StageSpec
 from omni_core.planner import BLOCK_SIZE, Grant, Need, gib
+from omni_entrypoints import progress
+from omni_entrypoints.cli.settings import changed
 from omni_entrypoints.dialects.settle import fit
 from omni_entrypoints.options import FrontOptions, translate
 from omni_models.cascade import LEFT_OUT, parts
@@ -32,9 +33,6 @@ SHOWN_APART = (
     "default_sampling_params",
     "input_connector",
 )
-NOT_SHOWN = ("defaults", "stages", "layers")
-NAMES_ONLY = ("env", "connector_options")
-"""Their values may be secrets."""
 NOTE = """
 Memory is an estimate. Weights, state and KV cache per token are counted from the model's config.
 For vLLM they are scaled from those, and shown on a thinker's first GPU only. Activations are measured
@@ -46,7 +44,8 @@ def report(model: str, keywords: Mapping[str, Any], gpu_gib: float | None) -> It
     if gpu_gib is not None and math.isnan(gpu_gib):
         raise ConfigError("--gpu-gib must be a number.")
     deployment, front = translate(keywords)
-    blueprint, buildable = _blueprint(model, deployment, front)
+    with progress.downloads():
+        blueprint, buildable = _blueprint(model, deployment, front)
     deployment, pipeline = blueprint.deployment, blueprint.pipeline
     has_gpu = bool(gpu_gib or accelerator.count())
     workers = [
@@ -62,7 +61,7 @@ def report(model: str, keywords: Mapping[str, Any], gpu_gib: float | None) -> It
         failure = error
 
     yield f"Model: {model}"
-    wide = _changed(deployment, Deployment()) + _changed(front, FrontOptions())
+    wide = changed(deployment) + changed(front)
     yield f"Engine: {', '.join(wide) or 'defaults'}"
     for spec in pipeline.stages:
         number = pipeline.number(spec.name)
@@ -78,10 +77,10 @@ def report(model: str, keywords: Mapping[str, Any], gpu_gib: float | None) -> It
                 node = f" of node {seat.node}" if seat.node else ""
                 yield f"  worker {index} on {devices or placed.device}{node}, in {placed.dtype}"
                 yield from _memory(placed.need, grants[index].get(spec.name))
-        if settings := _changed(deployment.stages[spec.name], StageOptions(), SHOWN_APART):
+        if settings := changed(deployment.stages[spec.name], SHOWN_APART):
             yield f"  settings: {', '.join(settings)}"
         if spec.numbered and spec.output != "audio":
-            yield f"  sampling: {', '.join(_changed(spec.sampling, SamplingParams()))}"
+            yield f"  sampling: {', '.join(changed(spec.sampling))}"
     if len(pipeline.stages) > 1:
         yield "\nEdges"
     for source, target in itertools.pairwise(stage.name for stage in pipeline.stages):
@@ -119,7 +118,7 @@ def _blueprint(model: str, deployment: Deployment, front: FrontOptions) -> tuple
     return Blueprint.draw(path, files, pipeline, deployment, partial(fit, model, front)), buildable
 
 
-def _each(deployment: Deployment, change: Any) -> Deployment:
+def _each(deployment: Deployment, change: Callable[[StageOptions], StageOptions]) -> Deployment:
     stages = {name: change(options) for name, options in deployment.stages.items()}
     return replace(deployment, defaults=change(deployment.defaults), stages=stages)
 
@@ -192,11 +191,3 @@ def _connector(blueprint: Blueprint, source: str, target: str) -> str:
     name = deployment.stages[target].input_connector or deployment.connector
     on_ray = deployment.distributed_executor_backend == "ray"
     return name if name != "auto" else "shm, or zmq between machines" if on_ray else "shm"
-
-
-def _changed(settings: Struct, default: Struct, but: Iterable[str] = NOT_SHOWN) -> list[str]:
-    return [
-        f"{key} {sorted(value) if key in NAMES_ONLY else value!r:.200}"
-        for key, value in asdict(settings).items()
-        if key not in but and value != getattr(default, key)
-    ]

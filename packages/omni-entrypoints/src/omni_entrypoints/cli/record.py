@@ -11,17 +11,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from msgspec.structs import replace
 
-from omni_core import ConfigError, Deployment, SamplingParams, UnavailableError
+from omni_core import ConfigError, SamplingParams, UnavailableError
 from omni_core.outputs import Audio, Text
 from omni_core.request import Request
 from omni_entrypoints import long_text, progress
 from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.audio.encode import ENCODERS
 from omni_entrypoints.audio.writer import Form, Writer
+from omni_entrypoints.cli.engine import speaking
 from omni_entrypoints.media.loader import Loader
-from omni_entrypoints.options import FrontOptions, translate
+from omni_entrypoints.options import translate
 from omni_entrypoints.prompts import Prompt, stage_sampling, to_request
 
 log = logging.getLogger("omni")
@@ -47,13 +47,17 @@ def record(
     )
     if request.speech:
         long_text.check(request.speech.text)
-    with Speaker(model, deployment, options, request) as engine, _draft(path) as (draft, target):
+    answers, hears = request.speech is None, bool(request.audio or request.videos)
+    with (
+        speaking(model, deployment, options, answers=answers, hears=hears) as engine,
+        _draft(path) as (draft, target),
+    ):
         request.sampling = stage_sampling(sampling, engine.default_sampling_params_list)
         with progress.activity() as show:
             show("Generating")
-            text, cut_off = asyncio.run(engine.write(request, form, draft, show))
+            text, cut_off = asyncio.run(write(engine, request, form, draft, show))
         put(draft, target)
-    if request.speech is None:
+    if answers:
         print(text.strip(), flush=True)
     if cut_off:
         log.warning("The output was cut off at its length limit. Raise %s.", limit_flag)
@@ -73,46 +77,34 @@ def put(draft: Path, target: Path) -> None:
     draft.replace(target)
 
 
-class Speaker(AsyncOmni):
-    """An engine for requests like `request`, which loads no more than they need."""
+async def write(
+    engine: AsyncOmni,
+    request: Request,
+    form: Form,
+    path: Path,
+    show: Callable[[str], None] = lambda line: None,
+) -> tuple[str, bool]:
+    """Gives the answer's text, and whether it was cut off."""
+    words: list[str] = []
+    rate = engine._pipeline.sample_rate
 
-    def __init__(self, model: str, deployment: Deployment, options: FrontOptions, request: Request) -> None:
-        self._start(model, _narrowed(deployment, request), options)
-        if not any(stage.output == "audio" for stage in self._pipeline.stages):
-            self.close()
-            raise ConfigError(f"{model!r} makes no audio as it was started. Choose a model that speaks.")
+    async def sound() -> AsyncIterator[np.ndarray]:
+        seconds = 0.0
+        async for _, chunk in call:
+            if isinstance(chunk, Text):
+                words.append(chunk.text)
+            elif isinstance(chunk, Audio):
+                seconds += len(chunk.samples) / rate
+                show(f"Generating: {seconds:.1f} s of audio")
+                yield chunk.samples
 
-    async def write(
-        self, request: Request, form: Form, path: Path, show: Callable[[str], None] = lambda line: None
-    ) -> tuple[str, bool]:
-        """Gives the answer's text, and whether it was cut off."""
-        words: list[str] = []
-        rate = self._pipeline.sample_rate
-
-        async def sound() -> AsyncIterator[np.ndarray]:
-            seconds = 0.0
-            async for _, chunk in call:
-                if isinstance(chunk, Text):
-                    words.append(chunk.text)
-                elif isinstance(chunk, Audio):
-                    seconds += len(chunk.samples) / rate
-                    show(f"Generating: {seconds:.1f} s of audio")
-                    yield chunk.samples
-
-        with self._call() as call, path.open("wb") as file:
-            await call.start(request)
-            await Writer(form, rate).save(sound(), file)
-            if not call.complete:
-                raise UnavailableError("The request was aborted before its end, so nothing was written.")
-            await asyncio.to_thread(os.fsync, file)
-        return "".join(words), any(end.reason == "length" for end in call.numbered.values())
-
-
-def _narrowed(deployment: Deployment, request: Request) -> Deployment:
-    limits = dict(deployment.limit_mm_per_prompt)
-    if not request.audio and not request.videos:
-        limits.setdefault("audio", 0)
-    return replace(deployment, speech_only=request.speech is not None, limit_mm_per_prompt=limits)
+    with engine._call() as call, path.open("wb") as file:
+        await call.start(request)
+        await Writer(form, rate).save(sound(), file)
+        if not call.complete:
+            raise UnavailableError("The request was aborted before its end, so nothing was written.")
+        await asyncio.to_thread(os.fsync, file)
+    return "".join(words), any(end.reason == "length" for end in call.numbered.values())
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from omni_core import ConfigError
-from omni_entrypoints.cli.flags import with_engine_flags
+from omni_entrypoints.cli import flags
 from omni_entrypoints.cli.logs import log_to_stderr
 from omni_entrypoints.options import DEFAULT_MODEL
 
@@ -15,16 +15,16 @@ FILE_HELP = "The audio file to write: .wav, .pcm, .mp3, .flac, .aac or .opus."
 Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
 
 
-@with_engine_flags
+@flags.with_engine_flags
 def chat(
     text: Annotated[str | None, Argument(help="The question.")] = None,
     *,
     output: Annotated[Path, Option("--output", "-o", help=FILE_HELP)],
-    model: Annotated[str, Option(help="A hub name or a folder.")] = DEFAULT_MODEL,
+    model: Annotated[str, Option(help=flags.MODEL_HELP)] = DEFAULT_MODEL,
     audio: Annotated[str | None, Option(metavar="FILE", help="A spoken question.")] = None,
     image: Annotated[list[str] | None, Option(metavar="FILE", help="A picture. Repeatable.")] = None,
     video: Annotated[list[str] | None, Option(metavar="FILE", help="A video. Repeatable.")] = None,
-    voice: Annotated[str | None, Option(help="One of the model's speakers.")] = None,
+    voice: flags.Voice = None,
     max_tokens: Annotated[int | None, Option(min=1, help="The longest answer, in tokens.")] = None,
     seed: Seed = None,
     keywords: dict[str, Any],
@@ -46,7 +46,7 @@ def chat(
     record(model, keywords, prompt, sampling, output, limit_flag="--max-tokens")
 
 
-@with_engine_flags
+@flags.with_engine_flags
 def speak(
     text: Annotated[str | None, Argument(help="The words to read aloud.")] = None,
     *,
@@ -57,12 +57,12 @@ def speak(
     ] = None,
     speed: Annotated[float | None, Option(help="From 0.25 to 4. The pitch stays.")] = None,
     sample_rate: Annotated[int | None, Option(help="8000 or 24000.")] = None,
-    model: Annotated[str, Option(help="A hub name or a folder.")] = DEFAULT_MODEL,
-    voice: Annotated[str | None, Option(help="One of the model's speakers.")] = None,
+    model: Annotated[str, Option(help=flags.MODEL_HELP)] = DEFAULT_MODEL,
+    voice: flags.Voice = None,
     language: Annotated[str | None, Option(help="The text's language, such as English.")] = None,
-    instructions: Annotated[str | None, Option(help="How to speak, or the voice to design.")] = None,
-    ref_audio: Annotated[str | None, Option(metavar="FILE", help="A voice to clone, 1 to 30 s.")] = None,
-    ref_text: Annotated[str | None, Option(help="The words spoken in --ref-audio.")] = None,
+    instructions: flags.Instructions = None,
+    ref_audio: flags.RefAudio = None,
+    ref_text: flags.RefText = None,
     x_vector_only_mode: Annotated[
         bool, Option("--x-vector-only-mode", help="Clone without --ref-text.")
     ] = False,

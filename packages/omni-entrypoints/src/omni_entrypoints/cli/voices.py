@@ -68,7 +68,9 @@ def delete(name: str, folder: Folder = None) -> None:
     """Remove a voice, and all that was made from it."""
     store = _store(folder)
     if not store.delete(name):
-        raise InvalidRequestError(f"No voice {name!r:.80} is saved in {store.folder}.")
+        raise InvalidRequestError(
+            f"No voice {name!r:.80} is saved in {store.folder}. See `omni voices list`."
+        )
     typer.echo(f"Deleted {name!r}.")
 
 

@@ -88,9 +88,10 @@ def _reserve(host: str, port: int) -> socket.socket:
         listener.bind((host, port))
         # With it left on, a second server could bind too until one of them listens.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
-    except OSError as error:
+    except (OSError, TypeError) as error:  # The latter for a name that cannot be encoded.
         listener.close()
+        cause = getattr(error, "strerror", error)
         raise ConfigError(
-            f"Cannot listen on {host} port {port}: {error.strerror}. Choose another --host or --port."
+            f"Cannot listen on {host} port {port}: {cause}. Choose another --host or --port."
         ) from None
     return listener

@@ -1,0 +1,53 @@
+"""What a trial leaves to be judged."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from omni_core import Deployment, StageOptions
+from omni_entrypoints.options import FrontOptions
+
+
+@dataclass
+class Take:
+    """One request's speech."""
+
+    text: str
+    """What it should say: the text that was given, or else the one that the model wrote."""
+    samples: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))
+    codes: np.ndarray | None = None
+    chunks: int = 0
+    cut_off: bool = False
+    error: str = ""
+    heard: str = ""
+    """By Whisper, which is not asked about a take that follows the same script as its single one."""
+
+    def follows(self, other: "Take") -> bool:
+        """Whether both drew the same words and codes, and so have to sound alike."""
+        return self.text == other.text and np.array_equal(self.codes, other.codes)  # type: ignore[arg-type]
+
+
+@dataclass(kw_only=True)
+class Evidence:
+    model: str
+    whisper: str
+    deployment: Deployment
+    options: FrontOptions
+    stages: dict[str, StageOptions]
+    """The settings in force."""
+    task: str
+    """What was asked of the model, in words."""
+    rate: int
+    single: list[Take]
+    """Streamed, one request at a time."""
+    batched: list[Take]
+    whole: list[tuple[Take, Take]]
+    """Takes of `single`, each with its whole counterpart."""
+    whole_method: str
+    whole_is_exact: bool = True
+    """False for a vocoder whose streamed sound only approximates its whole decode."""
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether Omni promises that a result does not depend on the batch."""
+        return all(stage.dtype == "float32" and not stage.uses_vllm for stage in self.stages.values())
