@@ -204,6 +204,8 @@ def split(run: Run) -> Rows:
     for batch in run.sizes.batches:
         served, parts = run.figures["front"][f"batch {batch}"], {}
         with eager.holding(batch):
+            if (rows := len(eager.sample.arguments[0])) != batch:
+                raise RuntimeError(f"The talker's step had {rows} rows, not {batch}")
             for name, (seconds, values, flops) in _parts(eager, timed, vocoder_flops).items():
                 limits = {
                     "memory": values * device.dtype.itemsize / ceilings["bytes_a_second"],

@@ -22,14 +22,15 @@ class Section:
     """Its deadline, which a shared server's start is not part of."""
 
 
+# A server learns from its load how much to admit, so lighter loads come first.
 SECTIONS = [
     Section("single", ".speech:single", "Qwen3-TTS, one client", TTS),
     Section("flatness", ".speech:flatness", "time and host memory from 30 s of speech to 5 minutes", TTS),
-    Section("sweep", ".speech:sweep", "1 to 640 clients", TTS, seconds=300),
     Section("rate", ".speech:rate", "20 requests a second", TTS),
+    Section("sweep", ".speech:sweep", "1 to 640 clients", TTS, seconds=300),
+    Section("front", ".speech:front", "a frame's time as served, and the front's part", TTS),
     Section("listeners", ".speech:listeners", "the most listeners with no underrun", TTS, ("sweep",)),
     Section("overload", ".speech:overload", "twice as many, for a minute", TTS, ("sweep", "listeners")),
-    Section("front", ".speech:front", "a frame's time as served, and the front's part", TTS),
     Section("start", ".speech:start", "start to ready, with warm caches"),
     Section("profile", ".frame:split", "a frame's parts against their limits; kernels", needs=("front",)),
     Section("faster-qwen3-tts", ".speech:faster_qwen3_tts", "a peer", imports="faster_qwen3_tts"),

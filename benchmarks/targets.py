@@ -59,6 +59,7 @@ TARGETS = [
     _of_load(
         "Qwen3-TTS, first audio, ms", "single/1 client", "first_audio_ms/median", at_most=FIRST_AUDIO_MS
     ),
+    Target("Qwen3-TTS, sound in the first chunk, ms", "single/1 client/first_chunk_ms/median"),
     _of_load("Qwen3-TTS, RTF", "single/1 client", "rtf/median", at_most=RTF),
     _of_load("Qwen3-TTS, audio s/s, 64 clients", "sweep/busy", "throughput", at_least=BUSY),
     Target("Qwen3-TTS, audio s/s, peak", "sweep/peak/throughput", at_least=PEAK),

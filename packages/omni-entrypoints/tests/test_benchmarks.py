@@ -125,7 +125,7 @@ def test_a_deadline_and_a_server_that_does_not_start_fail_the_run_and_it_can_be_
     assert "another setting" in command(tmp_path, "single --resume").stderr
     result = command(tmp_path, f"single rate sweep --resume {flags}")
     assert result.returncode == 1 and "int4" in result.stderr
-    assert "rate: failed. Its server did not start" in result.stdout
+    assert "sweep: failed. Its server did not start" in result.stdout
     assert [entry["status"] for entry in saved(tmp_path).values()] == ["done", "failed", "failed"]
     assert "not measured" in result.stdout
 
