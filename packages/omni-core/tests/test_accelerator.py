@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -57,6 +58,15 @@ def test_a_missing_device_is_named(machine, kind, count, name, message):
 def test_each_device_of_a_machine_has_a_memory_of_its_own():
     places = [("cpu", "a"), ("cpu", "b"), ("xpu:0", "a"), ("xpu:1", "a"), ("xpu:0", "b")]
     assert len({accelerator.memory_name(torch.device(name), machine) for name, machine in places}) == 5
+
+
+@pytest.mark.parametrize(("limit", "share"), [(None, 1), ("max\n", 1), ("{half}\n", 0.5), ("{twice}\n", 1)])
+def test_a_containers_limit_bounds_the_hosts_memory(tmp_path, monkeypatch, limit, share):
+    total = psutil.virtual_memory().total
+    monkeypatch.setattr(accelerator, "CONTAINER_LIMITS", [tmp_path / "other", tmp_path / "limit"])
+    if limit:
+        (tmp_path / "limit").write_text(limit.format(half=total // 2, twice=2 * total))
+    assert accelerator.host_memory() == total * share
 
 
 def test_sleep_mode_is_refused_where_memory_cannot_be_given_back():

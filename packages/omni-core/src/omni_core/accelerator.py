@@ -5,13 +5,18 @@ PyTorch is imported only when it is asked, since a front that leaves the devices
 """
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import psutil
 
 from omni_core.errors import ConfigError
 
 if TYPE_CHECKING:
     import torch
 
+CONTAINER_LIMITS = [Path("/sys/fs/cgroup", name) for name in ("memory.max", "memory/memory.limit_in_bytes")]
+"""Where cgroup v2 and v1 keep it."""
 Step = Callable[[], None]
 
 
@@ -88,6 +93,20 @@ def memory_name(device: "torch.device", machine: str) -> str:
     if device.type == "cuda":  # Its number holds for one process only: Ray gives each its own numbering.
         return str(torch.cuda.get_device_properties(device).uuid)
     return machine if device.type == "cpu" else f"{machine} {device}"
+
+
+def host_memory() -> int:
+    """The machine's, or its container's if that is less."""
+    limits = {path.read_text().strip() for path in CONTAINER_LIMITS if path.exists()} - {"max"}
+    return min([psutil.virtual_memory().total, *map(int, limits)])
+
+
+def description(name: str) -> str:
+    """For a bug report: the kind of card, if it is one of this machine's."""
+    import torch
+
+    is_here = name.startswith("cuda") and number(name) < count()
+    return f"{name} ({torch.cuda.get_device_name(name)}, CUDA {torch.version.cuda})" if is_here else name
 
 
 def total_memory(index: int) -> int:

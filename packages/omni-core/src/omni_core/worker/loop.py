@@ -6,7 +6,6 @@ import random
 import time
 
 import msgspec
-import psutil
 import torch
 
 from omni_core import accelerator
@@ -84,7 +83,7 @@ class Worker:
             placed[spec.name] = Placed(need, str(device.torch), dtype, memory)
         readings = {memory: gpu.reading() for memory, gpu in self._gpus.items()}
         peer = Peer(launch.index, launch.incarnation, self._mailbox.endpoint, launch.site.machine)
-        self._mailbox.send(FRONT, Loaded(placed, readings, psutil.virtual_memory().total, peer))
+        self._mailbox.send(FRONT, Loaded(placed, readings, accelerator.host_memory(), peer))
 
     def _start(self, message: Start) -> None:
         for name, stage in self._stages.items():

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-import psutil
 from msgspec.structs import replace
 
 from omni_core import ConfigError, Deployment, StageOptions, accelerator
@@ -150,7 +149,7 @@ def _load(
             if not total and number < accelerator.count():
                 total = accelerator.total_memory(number)
             gpus[memory] = total, 0, total
-    return Loaded(stages, gpus, psutil.virtual_memory().total, Peer(index, 0, "", ""))
+    return Loaded(stages, gpus, accelerator.host_memory(), Peer(index, 0, "", ""))
 
 
 def _memory(need: Need, grant: Grant | None) -> Iterator[str]:

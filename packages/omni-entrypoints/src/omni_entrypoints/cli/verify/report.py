@@ -6,8 +6,6 @@ import re
 from collections.abc import Iterable, Sequence
 from importlib import metadata
 
-import torch
-
 from omni_core import accelerator
 from omni_entrypoints.cli.settings import NESTED, changed
 from omni_entrypoints.cli.verify.checks import Result, failed, word_errors
@@ -47,18 +45,12 @@ def _setup(evidence: Evidence) -> list[tuple[str, str]]:
         ("Engine", ", ".join(wide) or "defaults"),
     ]
     for name, stage in evidence.stages.items():
-        place = f"on {stage.device}{_card(stage.device)} in {stage.dtype}"
+        place = f"on {accelerator.description(stage.device)} in {stage.dtype}"
         rows.append((f"Stage {name}", ", ".join([place, *changed(stage, ("device", "dtype"), _public)])))
     installed = [name for name in OPTIONAL if any(metadata.distributions(name=name))]
     versions = [f"{name} {metadata.version(name)}" for name in (*PACKAGES, *installed)]
     system = f"{platform.system()} {platform.machine()}, Python {platform.python_version()}"
     return [*rows, ("Versions", ", ".join(versions)), ("System", system)]
-
-
-def _card(device: str) -> str:
-    """Its name, if it is one of this machine's."""
-    is_here = device.startswith("cuda") and accelerator.number(device) < accelerator.count()
-    return f" ({torch.cuda.get_device_name(device)}, CUDA {torch.version.cuda})" if is_here else ""
 
 
 def _public(key: str, value: object) -> object:
