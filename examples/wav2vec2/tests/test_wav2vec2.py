@@ -12,6 +12,7 @@ import wav2vec2_family
 from packaging.requirements import Requirement
 
 import serving
+from omni_core import ConfigError
 from omni_core.hub import fetch
 from omni_entrypoints import Omni
 
@@ -44,6 +45,11 @@ def test_the_guides_script(question, monkeypatch, capsys):
     monkeypatch.chdir(question.parent)
     exec(block("python", 1), {})
     assert capsys.readouterr().out.splitlines()[-1] == HEARD
+
+
+def test_a_chat_template_is_refused():
+    with pytest.raises(ConfigError, match="does not chat"):
+        Omni(MODEL, chat_template="{{ messages }}", load_format="dummy")
 
 
 def test_python_refuses_bad_requests_and_wakes_from_sleep(question):

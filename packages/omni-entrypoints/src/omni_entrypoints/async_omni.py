@@ -95,9 +95,10 @@ class AsyncOmni(Lifecycle):
         self._observer = Observer(self._orchestrator, options)
 
     def _use_template(self, template: str) -> None:
-        if self._pipeline.numbered[0].output != "text":
+        writes = self._pipeline.numbered[0].output == "text"
+        tokenizer: Any = self._orchestrator.processor.tokenizer if writes else None
+        if tokenizer is None:
             raise ConfigError("This model does not chat. Leave chat_template out.", "chat_template")
-        tokenizer: Any = self._orchestrator.processor.tokenizer
         tokenizer.chat_template = template
         sampling, messages = self.default_sampling_params_list, [Message("user", "Hello.")]
         try:

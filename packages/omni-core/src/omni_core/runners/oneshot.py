@@ -23,17 +23,18 @@ CUDA_ERRORS = ("CUDA error", "cuDNN error", "Triton Error")
 
 
 class Items:
-    """Cuts one request's input into items. The default is one item: the job's input."""
+    """Cuts one request's input into items. By default each chunk from the stage before is one, or else
+    the job's input is."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
 
     def begin(self) -> Iterable[Any]:
-        return [self.job.input]
+        return () if self.job.has_upstream else [self.job.input]
 
     def receive(self, payload: Any) -> Iterable[Any]:
         """The items that a chunk from the stage before completes."""
-        raise NotImplementedError
+        return [payload]
 
     def close(self) -> Iterable[Any]:
         """The items left when the stage before has ended."""
