@@ -16,7 +16,7 @@ from omni_core.orchestrator import Orchestrator
 from omni_core.orchestrator.placement import Seat, assign_workers
 from omni_core.orchestrator.routes import Routes
 from omni_core.outputs import Audio
-from omni_core.worker.loop import _own
+from omni_core.worker.loading import _own
 
 
 def seats(tmp_path, **stages):

@@ -47,7 +47,7 @@ def workers(tmp_path):
         router.flush()
         return stage.usage().requests
 
-    return turn, post.boxes, made[0][0]._links["shm"]
+    return turn, post.boxes, made[0][0]._transfers._links["shm"]
 
 
 def add(request, count):

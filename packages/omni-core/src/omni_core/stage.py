@@ -6,7 +6,7 @@ It is provisional. Most families need not implement it: a runner in `omni_core.r
 import tempfile
 import time
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import msgspec
 
@@ -175,3 +175,13 @@ class Stage(Protocol):
         is under way must go on without its KV cache, after a sleep or with new weights."""
 
     def usage(self) -> Usage: ...
+
+
+@runtime_checkable
+class SelfStepping(Protocol):
+    """A stage that steps without being launched, as one in another process does. It is told of a halt, and
+    keeps the watch on `step_timeout` itself."""
+
+    def pause(self) -> None: ...
+
+    def resume(self) -> None: ...

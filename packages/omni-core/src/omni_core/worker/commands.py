@@ -15,7 +15,7 @@ from omni_core.keeper import Keeper, Provenance
 from omni_core.links import Links
 from omni_core.messages import Command, Launch, Outcome
 from omni_core.native_keeper import NativeKeeper
-from omni_core.stage import Stage, StageContext
+from omni_core.stage import SelfStepping, Stage, StageContext
 
 
 class Commands:
@@ -68,13 +68,13 @@ class Commands:
     def _halt(self, stages: set[str]) -> None:
         """Returns once the stages have no step in flight."""
         for name, (stage, _, _) in self._stages.items():
-            # These two are for a stage that steps without being launched.
             if name in stages - self.halted:
-                getattr(stage, "pause", lambda: None)()
+                if isinstance(stage, SelfStepping):
+                    stage.pause()
                 while stage.collect():  # The orchestrator kills a worker that takes too long to answer.
                     time.sleep(0.0005)
-            elif name in self.halted - stages:
-                getattr(stage, "resume", lambda: None)()
+            elif name in self.halted - stages and isinstance(stage, SelfStepping):
+                stage.resume()
         self.halted = stages
 
     def _in_worker(self, command: Command, outcomes: list[Outcome]) -> None:

@@ -1,34 +1,16 @@
 """The worker's loop: take messages, collect what has ended, launch the stage nearest an underrun."""
 
-import gc
 import pkgutil
-import random
 import time
 
-import msgspec
 import torch
 
-from omni_core import accelerator
-from omni_core.deployment import StageOptions
-from omni_core.device import Device
 from omni_core.links import Links
 from omni_core.mailbox import Mailbox
-from omni_core.messages import (
-    FRONT,
-    Ack,
-    Command,
-    Launch,
-    Loaded,
-    Loading,
-    Peer,
-    Placed,
-    Ready,
-    Report,
-    Start,
-)
-from omni_core.pipeline import Pipeline
-from omni_core.stage import Stage, StageContext
+from omni_core.messages import FRONT, Ack, Command, Launch, Loading, Report, Start
+from omni_core.stage import SelfStepping
 from omni_core.worker.commands import Commands
+from omni_core.worker.loading import Loader
 from omni_core.worker.router import Router
 
 HEARTBEAT_SECONDS = 0.25
@@ -38,11 +20,10 @@ MESSAGES_PER_TURN = 512
 class Worker:
     def __init__(self, launch: Launch, mailbox: Mailbox) -> None:
         self._launch, self._mailbox = launch, mailbox
-        self._stages: dict[str, Stage] = {}
-        self._gpus: dict[str, Device] = {}
-        """By the name of its memory."""
         self._links = Links(launch.deployment, launch.site)
         self._commands = Commands(launch, self._links)
+        self._loader = Loader(launch, self._commands, self._begin)
+        self._stages = self._loader.stages
         self._overdue: dict[str, float] = {}
         """By stage with a step in flight: the seconds since it last launched one."""
         self.current = ""
@@ -51,49 +32,11 @@ class Worker:
     @torch.inference_mode()
     def run(self) -> None:
         launch = self._launch
-        torch.backends.cudnn.allow_tf32 = False  # Float32 means float32. For matmuls it already does.
-        torch.set_num_threads(max(1, torch.get_num_threads() // launch.neighbours))
         pipeline = pkgutil.resolve_name(launch.family).pipeline(launch.files, launch.deployment)
         self._router = Router(launch.index, pipeline, self._stages, self._mailbox, self._links)
-        self._load(pipeline)
+        self._mailbox.send(FRONT, self._loader.load(pipeline, self._mailbox.endpoint))
         self._serve(started=False)
         self._serve(started=True)
-
-    def _load(self, pipeline: Pipeline) -> None:
-        launch, placed = self._launch, {}
-        for spec in pipeline.stages:
-            if spec.name not in launch.stages:
-                continue
-            self._begin(spec.name)
-            options = _own(launch, spec.name, pipeline.number(spec.name))
-            device = Device(
-                spec.name, "cpu" if spec.cpu_only else accelerator.resolve(options.device), options
-            )
-            memory = accelerator.memory_name(device.torch, launch.site.machine)
-            if device.is_gpu:
-                torch.accelerator.set_device_index(device.torch)
-                self._gpus[memory] = device
-            timeout, sleep_mode = launch.deployment.step_timeout, launch.deployment.enable_sleep_mode
-            context = StageContext(spec.name, options, device, launch.site.folder, timeout, sleep_mode)
-            stage = self._stages[spec.name] = spec.build(context)
-            with device.stream():
-                need = stage.load()
-            self._commands.adopt(stage, context)
-            dtype = str(device.dtype).removeprefix("torch.")
-            placed[spec.name] = Placed(need, str(device.torch), dtype, memory)
-        readings = {memory: gpu.reading() for memory, gpu in self._gpus.items()}
-        peer = Peer(launch.index, launch.incarnation, self._mailbox.endpoint, launch.site.machine)
-        self._mailbox.send(FRONT, Loaded(placed, readings, accelerator.host_memory(), peer))
-
-    def _start(self, message: Start) -> None:
-        for name, stage in self._stages.items():
-            self._begin(name)
-            stage.start(message.grants[name])
-        lost = self._commands.recall(message.provenance)
-        for gpu in self._gpus.values():
-            gpu.release_spare()
-        gc.freeze()  # A full collection over torch's modules would pause every stream.
-        self._mailbox.send(FRONT, Ready(lost, self._commands.provenance()))
 
     def _begin(self, stage: str) -> None:
         self.current = stage
@@ -109,7 +52,7 @@ class Worker:
                     break
                 match envelope.body:
                     case Start() as start:
-                        return self._start(start)
+                        return self._mailbox.send(FRONT, self._loader.start(start))
                     case Command("exit"):
                         return self._links.close()
                     case Command() as command:
@@ -130,8 +73,7 @@ class Worker:
         limit = self._launch.deployment.step_timeout
         for name in self._overdue:
             self._overdue[name] += HEARTBEAT_SECONDS
-            # A stage that steps without being launched keeps this watch itself.
-            if self._overdue[name] > limit and not hasattr(self._stages[name], "pause"):
+            if self._overdue[name] > limit and not isinstance(self._stages[name], SelfStepping):
                 self.current = name
                 raise TimeoutError(f"a step has not ended within step_timeout={limit:g} s")
         usage = {name: stage.usage() for name, stage in self._stages.items() if started}
@@ -158,15 +100,5 @@ class Worker:
             self._overdue[self.current] = 0.0
         elif self._overdue:
             # A device event and a socket cannot be waited for together.
-            time.sleep(0.00005 if self._gpus else 0.001)
+            time.sleep(0.00005 if self._loader.gpus else 0.001)
         return bool(self._overdue)
-
-
-def _own(launch: Launch, stage: str, number: int | None) -> StageOptions:
-    """A replica's settings. With one seed, replicas and restarts would repeat each other's samples."""
-    options, replica = launch.deployment.options(stage, number), launch.stages[stage]
-    device = options.replica_devices[replica] if options.replica_devices else options.device
-    seed = options.seed
-    if seed is not None and (replica or launch.incarnation):
-        seed = random.Random(f"{seed} {replica} {launch.incarnation}").getrandbits(63)
-    return msgspec.structs.replace(options, device=device, seed=seed)

@@ -1,0 +1,74 @@
+"""A worker's start: build and load its stages, and once memory is granted, make them ready."""
+
+import gc
+import random
+from collections.abc import Callable
+
+import msgspec
+import torch
+
+from omni_core import accelerator
+from omni_core.deployment import StageOptions
+from omni_core.device import Device
+from omni_core.messages import Launch, Loaded, Peer, Placed, Ready, Start
+from omni_core.pipeline import Pipeline
+from omni_core.stage import Stage, StageContext
+from omni_core.worker.commands import Commands
+
+
+class Loader:
+    """`begin` is told each stage's name before that stage is called."""
+
+    def __init__(self, launch: Launch, commands: Commands, begin: Callable[[str], None]) -> None:
+        self.stages: dict[str, Stage] = {}
+        self.gpus: dict[str, Device] = {}
+        """By the name of its memory."""
+        self._launch, self._commands, self._begin = launch, commands, begin
+
+    def load(self, pipeline: Pipeline, endpoint: str) -> Loaded:
+        launch, placed = self._launch, {}
+        torch.backends.cudnn.allow_tf32 = False  # Float32 means float32. For matmuls it already does.
+        torch.set_num_threads(max(1, torch.get_num_threads() // launch.neighbours))
+        for spec in pipeline.stages:
+            if spec.name not in launch.stages:
+                continue
+            self._begin(spec.name)
+            options = _own(launch, spec.name, pipeline.number(spec.name))
+            device = Device(
+                spec.name, "cpu" if spec.cpu_only else accelerator.resolve(options.device), options
+            )
+            memory = accelerator.memory_name(device.torch, launch.site.machine)
+            if device.is_gpu:
+                torch.accelerator.set_device_index(device.torch)
+                self.gpus[memory] = device
+            timeout, sleep_mode = launch.deployment.step_timeout, launch.deployment.enable_sleep_mode
+            context = StageContext(spec.name, options, device, launch.site.folder, timeout, sleep_mode)
+            stage = self.stages[spec.name] = spec.build(context)
+            with device.stream():
+                need = stage.load()
+            self._commands.adopt(stage, context)
+            dtype = str(device.dtype).removeprefix("torch.")
+            placed[spec.name] = Placed(need, str(device.torch), dtype, memory)
+        readings = {memory: gpu.reading() for memory, gpu in self.gpus.items()}
+        peer = Peer(launch.index, launch.incarnation, endpoint, launch.site.machine)
+        return Loaded(placed, readings, accelerator.host_memory(), peer)
+
+    def start(self, message: Start) -> Ready:
+        for name, stage in self.stages.items():
+            self._begin(name)
+            stage.start(message.grants[name])
+        lost = self._commands.recall(message.provenance)
+        for gpu in self.gpus.values():
+            gpu.release_spare()
+        gc.freeze()  # A full collection over torch's modules would pause every stream.
+        return Ready(lost, self._commands.provenance())
+
+
+def _own(launch: Launch, stage: str, number: int | None) -> StageOptions:
+    """A replica's settings. With one seed, replicas and restarts would repeat each other's samples."""
+    options, replica = launch.deployment.options(stage, number), launch.stages[stage]
+    device = options.replica_devices[replica] if options.replica_devices else options.device
+    seed = options.seed
+    if seed is not None and (replica or launch.incarnation):
+        seed = random.Random(f"{seed} {replica} {launch.incarnation}").getrandbits(63)
+    return msgspec.structs.replace(options, device=device, seed=seed)
