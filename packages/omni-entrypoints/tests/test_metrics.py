@@ -22,7 +22,7 @@ from omni_core import ConfigError
 from omni_core.meters import Meters
 from omni_core.stage import Usage
 from omni_entrypoints import Omni, SamplingParams
-from omni_entrypoints.timeline import Player
+from omni_entrypoints.playback import Player
 from omni_entrypoints.trace import Trace
 from serving import attached, until
 

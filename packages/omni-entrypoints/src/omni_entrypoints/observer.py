@@ -15,8 +15,9 @@ from omni_core.outputs import Audio, Output
 from omni_entrypoints import stats
 from omni_entrypoints.options import FrontOptions
 from omni_entrypoints.origin import ORIGIN
+from omni_entrypoints.playback import Player
 from omni_entrypoints.prometheus import Metrics
-from omni_entrypoints.timeline import Player, Span, Timeline
+from omni_entrypoints.timeline import Span, Timeline
 from omni_entrypoints.trace import Trace
 
 if TYPE_CHECKING:

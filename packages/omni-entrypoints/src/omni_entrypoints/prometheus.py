@@ -14,7 +14,8 @@ from prometheus_client.utils import floatToGoString
 from omni_core.meters import BATCHES, BYTES, SECONDS, Tally
 from omni_core.orchestrator import Orchestrator
 from omni_core.outputs import Finished
-from omni_entrypoints.timeline import Player, Timeline
+from omni_entrypoints.playback import Player
+from omni_entrypoints.timeline import Timeline
 
 PREFIX = "vllm_omni:"
 LONG = (0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2, 5, 10, 20, 30, 60, 120, 300)

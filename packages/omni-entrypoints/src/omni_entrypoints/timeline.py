@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from omni_core.outputs import Finished, Traffic
+from omni_entrypoints.playback import Player
 
 
 @dataclass(slots=True)
@@ -18,28 +19,6 @@ class Span:
     tokens_out: int = 0
     sent: Traffic = field(default_factory=Traffic)
     received: Traffic = field(default_factory=Traffic)
-
-
-class Player:
-    """Starts with a sample's first chunk, and stands still whenever the next one is late."""
-
-    __slots__ = ("due", "first", "longest_gap", "rate", "samples", "underruns")
-
-    def __init__(self, rate: int) -> None:
-        self.rate = rate
-        self.first = self.due = self.longest_gap = 0.0
-        self.samples = self.underruns = 0
-
-    def play(self, samples: int, now: float) -> None:
-        if now > self.due and samples:
-            if self.samples:
-                self.underruns += 1
-                self.longest_gap = max(self.longest_gap, now - self.due)
-            else:
-                self.first = now
-            self.due = now
-        self.samples += samples
-        self.due += samples / self.rate
 
 
 class Timeline:

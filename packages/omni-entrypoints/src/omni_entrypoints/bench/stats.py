@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from omni_entrypoints.playback import Player
+
 
 class Chunk(NamedTuple):
     arrived: float
@@ -45,13 +47,8 @@ def percentile(values: Sequence[float], fraction: float) -> float:
 
 def stalls(chunks: Sequence[Chunk]) -> list[float]:
     """The silences of a player that starts at the first chunk, and resumes as soon as a late one comes."""
-    silences = []
-    needed = chunks[0].arrived
-    for chunk in chunks:
-        if chunk.arrived > needed:
-            silences.append(chunk.arrived - needed)
-        needed = max(needed, chunk.arrived) + chunk.seconds
-    return silences
+    player = Player(rate=1)
+    return [gap for chunk in chunks if (gap := player.play(chunk.seconds, chunk.arrived))]
 
 
 def audio_between(record: Record, start: float, end: float) -> float:

@@ -1,0 +1,29 @@
+"""What an underrun is, for the server's metrics and for `omni bench` alike."""
+
+import math
+
+
+class Player:
+    """Starts with the first chunk, stands still whenever the next one is late, and goes on when it comes."""
+
+    __slots__ = ("due", "first", "longest_gap", "rate", "samples", "underruns")
+
+    def __init__(self, rate: int) -> None:
+        self.rate, self.due = rate, -math.inf
+        self.first = self.longest_gap = self.samples = 0.0
+        self.underruns = 0
+
+    def play(self, samples: float, now: float) -> float:
+        """Gives the seconds of silence before this chunk."""
+        gap = 0.0
+        if now > self.due and samples:
+            if self.samples:
+                gap = now - self.due
+                self.underruns += 1
+                self.longest_gap = max(self.longest_gap, gap)
+            else:
+                self.first = now
+            self.due = now
+        self.samples += samples
+        self.due += samples / self.rate
+        return gap
