@@ -6,14 +6,18 @@ import random
 from collections import Counter, defaultdict
 
 import numpy as np
+import pytest
 
 from omni_core import Deployment, EngineDeadError, StageError, UnavailableError, WorkerDiedError
+from omni_core.errors import OverloadedError
 from omni_core.messages import Abort, Add, Failure, Report, decode
 from omni_core.orchestrator.placement import Seat
 from omni_core.orchestrator.routes import Routes
+from omni_core.orchestrator.stream import Terms
 from omni_core.orchestrator.streams import Gate, Streams
 from omni_core.outputs import Audio, Finished
 from omni_core.request import Leg, Plan
+from toy_engine import in_loop
 
 SEEDS = int(os.environ.get("OMNI_TEST_SEEDS", 300))
 LAYOUTS = [["abc"], ["a", "b", "c"], ["ab", "c", "c"], ["a", "a", "b", "b", "c"]]
@@ -25,7 +29,9 @@ class World:
     def __init__(self, rng):
         self.rng, self.layout, self.room = rng, rng.choice(LAYOUTS), rng.choice([1, 3, 100])
         self.routes = Routes([Seat(dict.fromkeys(stages, 0), "cpu", None) for stages in self.layout])
-        limits = Deployment(max_num_requests=self.room, stall_timeout=10, request_timeout=30)
+        limits = Deployment(
+            max_num_requests=self.room, stall_timeout=10, request_timeout=30, max_queue_wait=3
+        )
         self.table, self.gate = Streams(self, self.routes, dict.fromkeys("abc", 2), limits), Gate()
         self.held = {}
         """By worker that is up, and by id: the stages that have not finished."""
@@ -53,7 +59,8 @@ class World:
         # Held, since `send` must know the stream before it is dispatched.
         self.table._gate = Gate(frozenset("abc"), closed=self.gate.closed)
         try:
-            self.streams.append(self.table.submit(plan, self.rng.randrange(2), None))
+            terms = Terms(*(self.rng.random() < 0.2 for _ in range(3)))
+            self.streams.append(self.table.submit(plan, self.rng.randrange(2), None, terms=terms))
             assert not self.gate.closed
         except UnavailableError:
             assert self.gate.closed
@@ -139,11 +146,16 @@ class World:
         for stream in retried:
             assert ids.get(stream.suspect_of, set()) <= {stream.id}
         waiting = [stream for stream in self.streams if not stream.ended and stream not in running]
-        if len(running) < self.room and not retried and not any(map(self.attempts.get, waiting)):
+        for worker, admission in enumerate(self.routes.admissions):
+            assert set(admission._requests) == {one for one in running if worker in one.route.values()}
+        crowded = any(self.routes.crowded(stream.stages, stream.terms) for stream in waiting)
+        if len(running) < self.room and not (retried or crowded or any(map(self.attempts.get, waiting))):
             for stream in waiting:
                 up = "".join(self.layout[worker] for worker in self.held if worker not in self.routes.barred)
                 assert self.gate.held.intersection(stream.stages) or not set(stream.stages) <= set(up)
         for stream in self.streams:
+            if isinstance(stream.error, OverloadedError):
+                assert stream.terms.refusable and not self.attempts[stream]
             assert len(self.attempts[stream]) <= 2 and not (stream.ended and stream in running)
             if stream.ended and not stream.aborted:
                 assert self.endings.setdefault(stream, stream.error) is stream.error
@@ -196,4 +208,78 @@ def test_every_request_ends_once_whatever_happens():
             error.add_note(f"Seed {seed}.")
             raise
     met = [(type(None), 1), (type(None), 2), (StageError, 2), (WorkerDiedError, 1), (UnavailableError, 0)]
-    assert all(outcomes[outcome] for outcome in met)
+    assert all(outcomes[outcome] for outcome in [*met, (OverloadedError, 0)])
+
+
+class Desk:
+    """A table whose workers each hold stage "a", with 100 samples a second and a clock that the test sets."""
+
+    PLAN = Plan(legs=[Leg("a", 0, output=True)])
+
+    def __init__(self, monkeypatch, workers):
+        self.now, self.adds = 0.0, []
+        monkeypatch.setattr("omni_core.orchestrator.streams.time", self)
+        routes = Routes([Seat({"a": n}, "cpu", None) for n in range(workers)])
+        self.table = Streams(self, routes, {"a": 8}, Deployment())
+        self.table.calibrate(100, {})
+        for worker in range(workers):
+            self.table.open_worker(worker)
+
+    def monotonic(self):
+        return self.now
+
+    def send(self, worker, message):
+        if isinstance(message, Add):
+            self.adds.append(message)
+
+    def listener(self):
+        return self.table.submit(self.PLAN, 0, None, terms=Terms(live=True, refusable=True))
+
+    def give(self, stream, seconds, after=0.0):
+        self.now += after
+        item = Audio(np.zeros(round(100 * seconds))) if seconds else Finished("stop")
+        self.table.deliver(Report([(stream.id, "a", item)]))
+
+
+@pytest.fixture
+def desk(monkeypatch):
+    return lambda workers=1: Desk(monkeypatch, workers)
+
+
+@in_loop
+async def test_past_the_prompt_limit_a_first_second_is_given_at_once(desk):
+    desk = desk()
+    first, second = desk.listener(), desk.listener()
+    for seconds, after in [(0.1, 0), (0.1, 0.08), (0.9, 0.01)]:
+        desk.give(first, seconds, after)
+        assert second.id < 0
+    desk.give(first, 1, 0.01)
+    assert [add.grace for add in desk.adds] == [0, 1]
+    for seconds in (0.2, 0.4, 0.8):
+        assert not second.items
+        desk.give(second, seconds, 0.1)
+    assert len(second.items) == 3
+
+
+@in_loop
+async def test_a_long_text_keeps_its_place_between_pieces_while_it_is_read(desk):
+    desk = desk()
+    piece, other = desk.listener(), desk.listener()
+    piece.expect_more()
+    desk.give(piece, 0)
+    piece = piece.follow(desk.PLAN, last=False)
+    desk.give(piece, 0)
+    assert piece.ended and len(desk.adds) == 2 and other.id < 0
+    desk.table.tick(2)
+    assert other.id >= 0
+    assert piece.follow(desk.PLAN, last=True).id >= 0
+
+
+@in_loop
+async def test_each_replica_has_limits_of_its_own(desk):
+    desk = desk(workers=2)
+    streams = [desk.listener() for _ in range(3)]
+    assert [stream.route for stream in streams] == [{"a": 0}, {"a": 1}, {}]
+    desk.give(streams[1], 0.1)
+    desk.give(streams[1], 0.1, after=0.001)
+    assert streams[2].route == {"a": 1}

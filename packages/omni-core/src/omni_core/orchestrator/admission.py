@@ -54,11 +54,13 @@ class _Request:
     head_start: float
     """How long after its first chunk the listener begins to play it."""
     is_timed: bool = True
+    """Whether its pace still tells of the load."""
     chunks: int = 0
     sound: float = 0.0
     first_sound: float = 0.0
     first_at: float = 0.0
     strain: float = 0.0
+    """The largest share of its time that a chunk has taken. At 1, a listener would have run out."""
 
 
 class Admission:
@@ -130,12 +132,12 @@ class Admission:
         """Only from a stream's start: once it is ahead it gives way to others, and may be slow."""
         elapsed, loads = now - request.first_at, (request.load, self.load)
         slowness = elapsed / (request.sound + seconds - request.first_sound)
-        if request.sound < CUSHION_SECONDS:
+        if request.sound < CUSHION_SECONDS or request.chunks == 1:
             request.strain = max(request.strain, elapsed / request.sound)
             # A second chunk is no longer than the first, but those that follow it are.
             expected = max(request.strain, min(2 * slowness, SAFE_STRAIN))
             self.prompt.learn(loads, expected / SAFE_STRAIN, now)
-        else:
+        if request.sound >= CUSHION_SECONDS:
             self.full.learn(loads, slowness * SAFE_PACE, now)
             request.is_timed = False
 
