@@ -22,7 +22,7 @@ def matrix(session: nox.Session, versions: str) -> None:
         session.install(*PACKAGES, "--group=dev")
     else:
         session.install("--no-config", "--resolution=lowest-direct", *PACKAGES, *pinned_tools())
-    session.run("uv", "pip", "tree", "--quiet", "--depth=0", "--package=torch", "--package=transformers")
+    session.run("uv", "pip", "tree", "--depth=0", "--package=torch", "--package=transformers")
     session.run("python", *PYTEST, *session.posargs, env=ENVIRONMENT)
 
 
