@@ -7,6 +7,7 @@ from livekit.agents import APIConnectionError, APIConnectOptions, APIStatusError
 from livekit.plugins.openai import TTS
 
 from client_sound import LONG, RATE, TEXT, assert_sounds_like, decoded
+from manual import names_from
 
 MODELS = ["gpt-4o-mini-tts", "tts-1"]
 """The plugin asks the first for events, and the second for raw chunks."""
@@ -14,12 +15,12 @@ MARKER = RATE // 100
 """The silent samples with which LiveKit may end a stream."""
 
 
-def speak(server, text, on_first_frame=None, **options):
+def speak(server, text, on_first_frame=None, make=None, **options):
     """The samples, and the plugin's own measurements."""
 
     async def run():
         pieces, measured = [], []
-        async with TTS(base_url=f"{server.url}/v1", api_key="none", **options) as tts:
+        async with make() if make else TTS(base_url=f"{server.url}/v1", api_key="none", **options) as tts:
             tts.on("metrics_collected", measured.append)
             async with tts.synthesize(text, conn_options=APIConnectOptions(max_retry=0)) as stream:
                 async for event in stream:
@@ -37,6 +38,11 @@ def test_its_defaults_give_the_plain_reply_as_one_mp3_with_its_usage(server, pla
     assert_sounds_like(heard, plain(TEXT, "ash"), "mp3")
     assert measured.output_tokens == len(plain(TEXT, "ash")) // 1920
     assert server.http.get(f"/v1/omni/requests/{measured.request_id}").status_code == 200
+
+
+def test_the_manuals_example(server, plain):
+    heard, _ = speak(server, TEXT, make=lambda: names_from("docs/clients.md", "livekit", server)["tts"])
+    assert_sounds_like(heard[:-MARKER] if not heard[-MARKER:].any() else heard, plain(TEXT, "ash"), "pcm")
 
 
 @pytest.mark.parametrize(("model", "format"), [(MODELS[0], "pcm"), (MODELS[1], "wav"), (MODELS[1], "aac")])

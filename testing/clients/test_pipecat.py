@@ -8,17 +8,22 @@ from pipecat.services.openai.tts import OpenAITTSService
 from pipecat.tests.utils import run_test
 
 from client_sound import RATE, TEXT, assert_sounds_like, decoded
+from manual import names_from
 
 
-def speak(server, sent, patience=60, base="/openai/v1", **settings):
+def speak(server, sent, patience=60, base="/openai/v1", make=None, **settings):
     """The samples that leave the service, and its errors."""
 
     async def run():
-        service = OpenAITTSService(
-            base_url=server.url + base,
-            api_key="none",
-            settings=OpenAITTSService.Settings(**settings),
-            stop_frame_timeout_s=patience,
+        service = (
+            make()
+            if make
+            else OpenAITTSService(
+                base_url=server.url + base,
+                api_key="none",
+                settings=OpenAITTSService.Settings(**settings),
+                stop_frame_timeout_s=patience,
+            )
         )
         return await run_test(service, frames_to_send=sent, start_timeout=60)
 
@@ -31,6 +36,13 @@ def speak(server, sent, patience=60, base="/openai/v1", **settings):
 
 def test_its_defaults_give_the_plain_reply(server, plain):
     heard, errors = speak(server, [frames.TTSSpeakFrame(TEXT)])
+    assert not errors
+    assert_sounds_like(heard, plain(TEXT, "alloy"), "pcm")
+
+
+def test_the_manuals_example(server, plain):
+    sent = [frames.TTSSpeakFrame(TEXT)]
+    heard, errors = speak(server, sent, make=lambda: names_from("docs/clients.md", "pipecat", server)["tts"])
     assert not errors
     assert_sounds_like(heard, plain(TEXT, "alloy"), "pcm")
 

@@ -1,5 +1,6 @@
-"""Every `omni` command and YAML block in the documentation is accepted. No engine starts."""
+"""The docs' links hold, and its `omni` commands and YAML are accepted, even where they cannot run."""
 
+import json
 import re
 import shlex
 from pathlib import Path
@@ -7,25 +8,21 @@ from pathlib import Path
 import pytest
 from typer.main import get_command
 
+from manual import ROOT, blocks
 from omni_entrypoints.cli import app
 from omni_entrypoints.cli.flags import EngineCommand
 from omni_entrypoints.dialects.keys import KEYWORDS
 from omni_entrypoints.dialects.yaml_file import read_yaml
 from omni_entrypoints.options import translate
 
-ROOT = Path(__file__).parents[3]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("packages/*/README.md"))]
-BLOCKS = [
-    (page.relative_to(ROOT), kind, text)
-    for page in PAGES
-    for kind, text in re.findall(r"^ *```(\w*)\n(.*?)^ *```", page.read_text(), re.M | re.S)
-]
-FILES = [pytest.param(text, id=str(page)) for page, kind, text in BLOCKS if kind in ("yaml", "yml")]
+BLOCKS = blocks("README.md") + blocks("docs/**/*.md") + blocks("packages/*/README.md")
+FILES = [pytest.param(block.text, id=block.page) for block in BLOCKS if block.kind == "yaml"]
 COMMANDS = [
-    pytest.param(line, id=str(page))
-    for page, kind, text in BLOCKS
-    if kind in ("", "sh", "bash", "console")
-    for line in re.findall(r"(?:^|[|&;] )\s*(?:\w+=\S+ )*(?:\S*/)?omni (.*)", text.replace("\\\n", " "), re.M)
+    pytest.param(arguments, id=block.page)
+    for block in BLOCKS
+    if block.kind == "sh"
+    for line in block.lines
+    for arguments in re.findall(r"(?:^|[|&;] |uv run )\s*(?:\w+=\S+ )*(?:\S*/)?omni (.*)", line)
 ]
 FOREIGN = {"scrape_configs", "services", "apiVersion"}
 """Keys by which another program's file is known."""
@@ -33,11 +30,10 @@ FOREIGN = {"scrape_configs", "services", "apiVersion"}
 
 @pytest.fixture(autouse=True)
 def among_the_named_files(tmp_path, monkeypatch):
-    """A block that begins with `# NAME.yaml` is that file."""
     monkeypatch.chdir(tmp_path)
-    for _, _, text in BLOCKS:
-        if name := re.match(r"# ([\w-]+\.yaml)", text):
-            Path(name[1]).write_text(text)
+    for block in BLOCKS:
+        if block.file:
+            Path(block.file).write_text(block.text)
 
 
 @pytest.fixture(scope="module")
@@ -83,3 +79,29 @@ def test_the_check_finds_examples_and_can_fail(omni):
     for line in ("serve m --prot 1", "serve m --dtype int4", "srve m", "plan m --deploy-config none.yaml"):
         with pytest.raises(Exception, match=r"prot|int4|srve|none\.yaml"):
             parse(omni, line)
+
+
+def test_every_block_is_of_a_kind_that_is_checked():
+    assert {block.kind for block in BLOCKS} <= {"sh", "python", "yaml", "json", "toml", "text"}
+    for block in BLOCKS:
+        assert re.fullmatch(r"|(not run:|file|POST) .+", block.remark), block
+        if block.kind == "json":
+            for one in block.text.splitlines() if block.remark.endswith(".jsonl") else [block.text]:
+                json.loads(one)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_every_link_and_file_that_a_page_names_is_there():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("packages/*/README.md")]
+    linked, broken = set(), []
+    for page in pages:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+            linked.add(target := (page.parent / path).resolve() if path else page)
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert not broken
+    assert set(ROOT.glob("docs/**/*.md")) <= linked
