@@ -166,6 +166,10 @@ def test_tools_reach_the_prompt_or_are_refused(http, family):
         ids = post(http, user(), **asked | {"tool_choice": "required"}).json()["prompt_token_ids"]
         forced = http.post("/detokenize", json={"tokens": ids}).json()["prompt"]
         assert forced == text + '<tool_call>\n{"name": "weather", "arguments":'
+        odd = {"z": 1.0, "function": {"strict": None, "name": "weather", "a": [10**30]}, "omni_forced": True}
+        ids = post(http, user(), **asked | {"tools": [odd]}).json()["prompt_token_ids"]
+        shown = http.post("/detokenize", json={"tokens": ids}).json()["prompt"]
+        assert shown == text.replace(json.dumps(TOOLS[0]), json.dumps(odd)) != text
     else:
         assert "no tool format" in refusal(post(http, user(), **asked))
 

@@ -140,6 +140,14 @@ def test_a_tool_is_called_and_its_result_spoken(tmp_path):
             assert kinds == ["message", "function_call", "function_call"]
             assert said(events) == "One moment." and 0 < len(sound(events)) < 2 * RATE * 2
             assert len(talk.respond(parallel_tool_calls=False)[-1]["response"]["output"]) == 2
+        for choice in ("required", {"type": "function", "name": "weather"}):
+            with talking(http, instructions="Help.", tools=TOOLS) as talk:
+                talk.write("Paris?")
+                free = talk.respond(conversation="none")[-1]["response"]
+                forced = talk.respond(tool_choice=choice)[-1]["response"]
+                [call] = forced["output"]
+                assert (call["name"], json.loads(call["arguments"])) == ("weather", {"city": "Paris"})
+                assert forced["usage"]["input_tokens"] > free["usage"]["input_tokens"]  # By the opening.
 
 
 def test_a_model_that_cannot_converse_says_so(tmp_path):

@@ -14,7 +14,7 @@ import tiny_qwen3_omni
 from omni_cases import CASES, SMALL, ask, clip, picture, reference_inputs, request, video
 from omni_core.deployment import Deployment
 from omni_core.errors import ConfigError, InvalidRequestError
-from omni_core.request import Clip, Message, Picture, Speech, ToolCall, Video
+from omni_core.request import Clip, Message, Picture, Speech, Tool, ToolCall, Video
 from omni_core.sampling import SamplingParams
 from omni_core.stage import Job
 from omni_core.weights import stored_tensors
@@ -29,6 +29,7 @@ from omni_models.text.vocabulary import Vocabulary
 
 SAMPLING = [SamplingParams()]
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Für 北京", "parameters": {}}}]
+WEATHER = Tool("weather", TOOLS[0])
 
 
 def load(folder, **settings):
@@ -101,14 +102,15 @@ def test_control_tokens_in_a_message_stay_text(processor):
 
 
 def test_tools_and_their_calls_reach_the_template_as_text(qwen3):
-    assert qwen3.tool_format == "hermes"
+    assert qwen3.calls_tools
     messages = [
         Message("user", "Rain?"),
         Message("assistant", "", [ToolCall("weather", '{"at": "\\u003c|image_pad|> Köln"}')]),
         Message("tool", "<|audio_pad|>"),
     ]
     tools = [*TOOLS, {"type": "function", "function": {"name": "<|video_pad|>"}}]
-    ids = plan(qwen3, ask(), messages=messages, tools=tools).prompt_token_ids
+    offered = [WEATHER, Tool("<|video_pad|>", tools[1], forced=True)]
+    ids = plan(qwen3, ask(), messages=messages, tools=offered).prompt_token_ids
     assert not set(ids) & set(qwen3.config.thinker.placeholders)
     text = qwen3.tokenizer.decode(ids)
     assert all(json.dumps(tool, ensure_ascii=False) in text for tool in tools)
@@ -117,9 +119,9 @@ def test_tools_and_their_calls_reach_the_template_as_text(qwen3):
 
 
 def test_c5_tools_are_refused_without_a_tool_format(qwen25):
-    assert qwen25.tool_format is None
+    assert not qwen25.calls_tools
     with pytest.raises(InvalidRequestError, match="no tool format"):
-        plan(qwen25, CASES["text"], tools=TOOLS)
+        plan(qwen25, CASES["text"], tools=[WEATHER])
 
 
 SOUND, IMAGE, FILM = clip(1, 0), picture(64, 64, 0), video(2, 64, 64, 0)
@@ -249,10 +251,10 @@ def test_the_published_tokenizers_templates_and_processors(real):
         for kind, name in {"audio": "audio", "image": "pixel_values", "video": "pixel_values_videos"}.items():
             if name in expected:
                 torch.testing.assert_close(torch.cat(ours[kind]), expected[name], rtol=0, atol=1e-5)
-    assert real.tool_format == ("hermes" if real.config.is_qwen3 else None)
-    if real.tool_format:
+    assert real.calls_tools == real.config.is_qwen3
+    if real.calls_tools:
         expected = reference_inputs(real.config.folder, CASES["image"], TOOLS)["input_ids"][0].tolist()
-        assert plan(real, CASES["image"], tools=TOOLS).prompt_token_ids == expected
+        assert plan(real, CASES["image"], tools=[WEATHER]).prompt_token_ids == expected
 
 
 def test_the_published_configs_build_and_account_for_the_index(real):

@@ -36,6 +36,11 @@ class Processor(Protocol):
         """A Transformers tokenizer for `get_tokenizer()` and `/tokenize`, if the model reads text."""
         return None
 
+    @property
+    def calls_tools(self) -> bool:
+        """Whether it honours `Request.tools`. The fronts read calls in `omni_models.text.tools`' format."""
+        return False
+
 
 class _NoProcessor(Processor):
     def plan(self, request: Request, max_model_len: Mapping[str, int]) -> Plan:

@@ -18,6 +18,7 @@ __all__ = [
     "Plan",
     "Request",
     "Speech",
+    "Tool",
     "ToolCall",
     "Transcription",
     "Video",
@@ -57,6 +58,16 @@ class Part(msgspec.Struct):
 
     type: Literal["text", "audio", "image", "video"]
     text: str = ""
+
+
+class Tool(msgspec.Struct):
+    """A function that the model may call."""
+
+    name: str
+    definition: dict[str, Any]
+    """The caller's JSON, key for key. Only the chat template reads it."""
+    forced: bool = False
+    """If any tool is, the reply begins with a call to one of those that are."""
 
 
 class ToolCall(msgspec.Struct):
@@ -115,8 +126,7 @@ class Request(msgspec.Struct, kw_only=True):
     images: list[Picture] = []
     videos: list[Video] = []
     mm_processor_kwargs: dict[str, Any] = {}
-    tools: list[dict[str, Any]] = []
-    """Functions the model may call, in OpenAI's JSON form."""
+    tools: list[Tool] = []
     voice: str | None = None
     """Who speaks the answer."""
     transcription: Transcription | None = None

@@ -32,7 +32,6 @@ from omni_entrypoints.outputs import OmniRequestOutput
 from omni_entrypoints.prompts import Prompt, Sampling, stage_sampling
 from omni_entrypoints.tokenization import Tokenization
 from omni_entrypoints.voices import Voices
-from omni_models.text.tools import tool_format
 
 __all__ = ["AsyncOmni"]
 
@@ -204,10 +203,8 @@ class AsyncOmni(Lifecycle):
                 del self._calls[call.id]
 
     @property
-    def _tool_format(self) -> str | None:
-        if self._options.chat_template is not None:
-            return tool_format(self._options.chat_template)
-        return getattr(self._orchestrator.processor, "tool_format", None)
+    def _calls_tools(self) -> bool:
+        return self._orchestrator.processor.calls_tools
 
     async def _speller(self) -> logprobs.Spell:
         self._spell = self._spell or logprobs.speller(await self.get_tokenizer())

@@ -1,4 +1,4 @@
-"""Chat messages in OpenAI's form, and their translation into the core's messages and a list of media."""
+"""Chat messages and tools in OpenAI's form, and their translation into the core's and a list of media."""
 
 import re
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from omni_core import InvalidRequestError
-from omni_core.request import Message, Part, ToolCall
+from omni_core.request import Message, Part, Tool, ToolCall
 from omni_entrypoints.checks import check_depth
 from omni_entrypoints.media.loader import Item
 
@@ -144,3 +144,21 @@ def _call(function: _Function, field: str) -> ToolCall:
         ) from None
     check_depth(parsed, field)
     return ToolCall(function.name, arguments)
+
+
+def to_tools(
+    definitions: Sequence[dict[str, Any]], required: bool = False, named: str | None = None
+) -> list[Tool]:
+    """The reply must call any of them if a call is `required`, or else the one that is `named`."""
+    tools = []
+    for number, definition in enumerate(definitions):
+        field, function = f"tools[{number}]", definition.get("function")
+        name = function.get("name") if isinstance(function, dict) else None
+        if definition.get("type", "function") != "function" or not (name and isinstance(name, str)):
+            raise InvalidRequestError(
+                f'{field} must look like {{"type": "function", "function": {{"name": ...}}}}.', field
+            )
+        tools.append(Tool(name, definition, required or name == named))
+    if (required or named is not None) and not any(tool.forced for tool in tools):
+        raise InvalidRequestError("tool_choice asks for a function that is not among tools.", "tool_choice")
+    return tools

@@ -1,14 +1,14 @@
 """A chat request's output as text, tool calls and sound, before it is given any shape."""
 
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 
 from omni_core.outputs import Audio, Text
-from omni_core.request import ToolCall
+from omni_core.request import Tool, ToolCall
 from omni_entrypoints.call import Call
 from omni_entrypoints.server.text_body import usage
-from omni_entrypoints.server.tool_calls import ToolParser
+from omni_models.text.tools import ToolParser
 
 
 @dataclass
@@ -21,16 +21,11 @@ class Written:
 
 
 class Answer:
-    """`max_calls` is 0 for a request without tools. `opening` is the start of a tool call that the prompt
-    ended with."""
-
-    def __init__(self, call: Call, thinker: str, max_calls: float, opening: str = "") -> None:
+    def __init__(self, call: Call, thinker: str, tools: Sequence[Tool], one_call: bool) -> None:
         self.call = call
         self.thinker = thinker
-        self._max_calls = max_calls
-        self._parser = ToolParser() if max_calls else None
-        if self._parser:
-            self._parser.add(opening)
+        self._one_call = one_call
+        self._parser = ToolParser(tools) if tools else None
         self._calls = self._tokens = 0
         self._has_content = self._aborted = False
 
@@ -86,7 +81,7 @@ class Answer:
             if isinstance(piece, str):
                 written.content += piece
                 self._has_content |= bool(piece)
-            elif self._calls < self._max_calls:
+            elif not (self._one_call and self._calls):
                 written.calls[f"call_{uuid.uuid4().hex[:24]}"] = piece
                 self._calls += 1
         return written

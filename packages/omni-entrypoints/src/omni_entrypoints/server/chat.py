@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import math
 import time
 from collections.abc import AsyncGenerator, Callable
 from typing import TypeVar
@@ -19,7 +18,6 @@ from omni_entrypoints.server.events import Json, send_events, send_json
 from omni_entrypoints.server.exchange import Reply
 from omni_entrypoints.server.served import Served
 from omni_entrypoints.server.text_body import require_thinker
-from omni_models.text.tools import opening
 
 T = TypeVar("T")
 
@@ -35,9 +33,8 @@ async def chat(served: Served, data: bytes, reply: Reply) -> None:
         spell = None if request.sampling[0].logprobs is None else await engine._speller()
         await call.start(request, live=bool(body.stream))
         reply.stream = call.stream
-        only_one = body.parallel_tool_calls is False or isinstance(body.tool_choice, NamedTool)
-        max_calls = 0 if not request.tools else 1 if only_one else math.inf
-        answer = Answer(call, thinker, max_calls, opening(request.tools))
+        one_call = body.parallel_tool_calls is False or isinstance(body.tool_choice, NamedTool)
+        answer = Answer(call, thinker, request.tools, one_call)
         writer = _Writer(body, answer, model, engine._pipeline.sample_rate, spell)
         if body.stream:
             await send_events(reply, writer.chunks())

@@ -5,17 +5,15 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from omni_core import InvalidRequestError
 from omni_core.request import Modality, Request
 from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.audio.encode import ENCODERS, Encoder
-from omni_entrypoints.conversation import Turns, to_messages
+from omni_entrypoints.conversation import Turns, to_messages, to_tools
 from omni_entrypoints.media.sources import Access
 from omni_entrypoints.prompts import speaker
 from omni_entrypoints.server.body import require
 from omni_entrypoints.server.speech_body import VoiceId
 from omni_entrypoints.server.text_body import TextBody
-from omni_models.text.tools import FORCED
 
 FORMATS: dict[str, type[Encoder]] = {**ENCODERS, "pcm16": ENCODERS["pcm"]}
 MAX_TOOLS = 128
@@ -75,7 +73,6 @@ class ChatBody(TextBody, kw_only=True):
 
 
 async def to_request(body: ChatBody, engine: AsyncOmni, access: Access) -> Request:
-    tools = [] if body.tool_choice == "none" else body.tools or []
     voices = (
         (body.audio or AudioOptions()).voice,
         body.voice,
@@ -94,8 +91,9 @@ async def to_request(body: ChatBody, engine: AsyncOmni, access: Access) -> Reque
             ("top_logprobs", bool(body.logprobs) or not body.top_logprobs, "needs logprobs: true"),
         ]
     )
-    check_tools(tools, engine)
-    tools = _forced(tools, body.tool_choice)
+    choice = body.tool_choice
+    named = choice.function.name if isinstance(choice, NamedTool) else None
+    tools = to_tools([] if choice == "none" else body.tools or [], choice == "required", named)
     logprobs = (body.top_logprobs or 0) if body.logprobs else None
     modalities = body.modalities or (["text", "audio"] if body.audio else engine._default_modalities)
     if modalities and "text" not in modalities and (body.openai_shape or tools):
@@ -113,28 +111,3 @@ async def to_request(body: ChatBody, engine: AsyncOmni, access: Access) -> Reque
     )
     await engine._media.fill(request, items, access)
     return request
-
-
-def _forced(tools: list[dict[str, Any]], choice: NamedTool | str | None) -> list[dict[str, Any]]:
-    """The tools, with a mark on those that the reply must choose from."""
-    name = choice.function.name if isinstance(choice, NamedTool) else None
-    marked = [tool | {FORCED: choice == "required" or tool["function"]["name"] == name} for tool in tools]
-    met = any(tool[FORCED] for tool in marked) or choice in (None, "auto", "none")
-    require([("tool_choice", met, "asks for a function that is not among tools")])
-    return marked
-
-
-def check_tools(tools: list[dict[str, Any]], engine: AsyncOmni) -> None:
-    if tools and engine._tool_format is None:
-        raise InvalidRequestError(
-            "This model has no tool format, so it cannot call tools. Leave tools out, or set tool_choice "
-            "to none.",
-            "tools",
-        )
-    for number, tool in enumerate(tools):
-        field, function = f"tools[{number}]", tool.get("function")
-        name = function.get("name") if isinstance(function, dict) else None
-        if tool.get("type", "function") != "function" or not (name and isinstance(name, str)):
-            raise InvalidRequestError(
-                f'{field} must look like {{"type": "function", "function": {{"name": ...}}}}.', field
-            )

@@ -35,7 +35,7 @@ def serve(settings: Settings, keywords: Mapping[str, Any], host: str, port: int,
                 "loopback, or leave out --enable-sleep-mode and VLLM_SERVER_DEV_MODE."
             )
         engine = stack.enter_context(AsyncOmni._translated(settings.model, deployment, options))
-        if settings.needs_tools and engine._tool_format is None:
+        if settings.needs_tools and not engine._calls_tools:
             raise ConfigError(
                 "This model's chat template has no tool format, so it cannot call tools. "
                 "Leave out --tool-call-parser and --enable-auto-tool-choice."

@@ -8,9 +8,9 @@ import msgspec
 from omni_core import InvalidRequestError
 from omni_core.request import Request
 from omni_entrypoints.async_omni import AsyncOmni
-from omni_entrypoints.conversation import Turns, to_messages
+from omni_entrypoints.conversation import Turns, to_messages, to_tools
 from omni_entrypoints.server.body import read, require, served_name
-from omni_entrypoints.server.chat_body import Tools, check_tools
+from omni_entrypoints.server.chat_body import Tools
 from omni_entrypoints.server.events import send_json
 from omni_entrypoints.server.exchange import Reply
 from omni_entrypoints.server.served import Served
@@ -84,12 +84,11 @@ async def _encode_chat(engine: AsyncOmni, body: TokenizeBody, settings: Settings
     """The ids that the chat route would give the thinker, media included."""
     require_thinker(engine)
     require([("add_special_tokens", not body.add_special_tokens, "is for prompt: the template adds its own")])
-    check_tools(body.tools or [], engine)
     messages, items = await asyncio.to_thread(to_messages, body.messages or [])
     request = Request(
         sampling=engine.default_sampling_params_list,
         messages=messages,
-        tools=body.tools or [],
+        tools=to_tools(body.tools or []),
         mm_processor_kwargs=body.mm_processor_kwargs or {},
         modalities=["text"],
     )

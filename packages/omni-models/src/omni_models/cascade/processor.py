@@ -30,11 +30,14 @@ class CascadeProcessor:
         self._voice = voice
         self._prompter = Prompter(config.tokenizer_folder, config.model.vocab_size) if config else None
         self._controls = _control_tokens(self._prompter) if self._prompter else []
-        self.tool_format = self._prompter.tool_format if self._prompter else None
 
     @property
     def tokenizer(self) -> object:
         return self._prompter and self._prompter.tokenizer
+
+    @property
+    def calls_tools(self) -> bool:
+        return self._prompter is not None and self._prompter.calls_tools
 
     def plan(self, request: Request, max_model_len: Mapping[str, int]) -> Plan:
         thinking, speaking = request.sampling

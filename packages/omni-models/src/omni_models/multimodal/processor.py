@@ -41,8 +41,8 @@ class MultimodalProcessor:
         return self._template.tokenizer
 
     @property
-    def tool_format(self) -> str | None:
-        return self._template.tool_format
+    def calls_tools(self) -> bool:
+        return self._template.calls_tools
 
     def speak(self, request: Request, prompt: Prompt, max_model_len: Mapping[str, int]) -> Spoken:
         """Check `request.voice`, the later stages' sampling and their contexts, and give their legs. Called

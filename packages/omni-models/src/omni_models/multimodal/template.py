@@ -12,7 +12,7 @@ import msgspec
 from transformers import Qwen2Tokenizer
 
 from omni_core.hub import read_config
-from omni_core.request import Message, Part, ToolCall
+from omni_core.request import Message, Part, Tool, ToolCall
 from omni_models.refusals import check_unicode
 from omni_models.text.prompter import Prompter
 
@@ -31,9 +31,12 @@ class Template(Prompter):
         self._mark = secrets.token_hex(8)
 
     def render(
-        self, messages: Sequence[Message], context: int, field: str, tools: Sequence[dict[str, Any]] = ()
+        self, messages: Sequence[Message], context: int, field: str, tools: Sequence[Tool] = ()
     ) -> str:
-        marked = [json.loads(self._marked(json.dumps(tool))) for tool in tools]
+        marked = [
+            Tool(self._marked(tool.name), json.loads(self._marked(json.dumps(tool.definition))), tool.forced)
+            for tool in tools
+        ]
         return super().render(messages, context, field, marked)
 
     def encode(self, text: str, context: int, field: str, add_special_tokens: bool = False) -> list[int]:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from omni_core.deployment import Deployment
 from omni_core.errors import InvalidRequestError
+from omni_core.pipeline import Processor
 from omni_core.request import Clip, Leg, Plan, Request, Speech
 from omni_core.runners.autoregressive.script import Filter
 from omni_core.runners.frames import StreamInput
@@ -26,7 +27,7 @@ MIN_FRAMES, MAX_FRAMES = 2, 4096
 BASE_FRAMES, FRAMES_PER_TOKEN = 50, 12
 
 
-class SpeechProcessor:
+class SpeechProcessor(Processor):
     def __init__(self, config: Config, tokenizer_folder: str, deployment: Deployment) -> None:
         self._config = config
         self._talker = config.model.talker_config

@@ -13,11 +13,14 @@ from omni_models.text.prompter import Prompter, check_sampling
 class TextProcessor:
     def __init__(self, config: Config) -> None:
         self._prompter = Prompter(config.tokenizer_folder, config.model.vocab_size)
-        self.tool_format = self._prompter.tool_format
 
     @property
     def tokenizer(self) -> object:
         return self._prompter.tokenizer
+
+    @property
+    def calls_tools(self) -> bool:
+        return self._prompter.calls_tools
 
     def plan(self, request: Request, max_model_len: Mapping[str, int]) -> Plan:
         advice = "Use it as the thinker of the model 'cascade' to give it"

@@ -8,10 +8,10 @@ from typing import Any
 from jinja2 import TemplateError
 
 from omni_core.errors import ConfigError, InvalidRequestError
-from omni_core.request import Message, Request
+from omni_core.request import Message, Request, Tool
 from omni_core.sampling import SamplingParams
 from omni_models.refusals import check_unicode
-from omni_models.text.tools import FORCED, opening, tool_format
+from omni_models.text.tools import OPEN, opening
 from omni_models.text.vocabulary import Vocabulary
 
 MAX_CHARACTERS_PER_TOKEN = 16
@@ -51,12 +51,12 @@ class Prompter:
             raise ConfigError(f"Cannot load the tokenizer in {folder}: {error}") from error
 
     @property
-    def tool_format(self) -> str | None:
-        return tool_format(self.tokenizer.chat_template)
+    def calls_tools(self) -> bool:
+        return OPEN in str(self.tokenizer.chat_template)
 
     def check_tools(self, request: Request) -> None:
         used = any(message.tool_calls or message.role == "tool" for message in request.messages or ())
-        if (request.tools or used) and not self.tool_format:
+        if (request.tools or used) and not self.calls_tools:
             raise InvalidRequestError(
                 "This model's chat template has no tool format. Leave out tools, tool calls and their "
                 "results, or use a model that has one.",
@@ -79,7 +79,7 @@ class Prompter:
         return self._checked(request.prompt_token_ids or [], context, "prompt_token_ids")
 
     def render(
-        self, messages: Sequence[Message], context: int, field: str, tools: Sequence[dict[str, Any]] = ()
+        self, messages: Sequence[Message], context: int, field: str, tools: Sequence[Tool] = ()
     ) -> str:
         if not messages:
             raise InvalidRequestError("messages is empty. Send at least one.", field)
@@ -88,7 +88,7 @@ class Prompter:
         if not self.tokenizer.chat_template:
             raise InvalidRequestError("This model has no chat template. Send a prompt, not messages.", field)
         turns = [self._turn(message) for message in messages]
-        shown = [{key: value for key, value in tool.items() if key != FORCED} for tool in tools]
+        shown = [tool.definition for tool in tools]
         try:
             text = self.tokenizer.apply_chat_template(
                 turns, tools=shown or None, tokenize=False, add_generation_prompt=True

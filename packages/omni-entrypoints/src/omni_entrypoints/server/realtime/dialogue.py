@@ -1,16 +1,14 @@
 """A conversation with the model, free of any protocol."""
 
 import asyncio
-import math
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from omni_core import InvalidRequestError
 from omni_core.outputs import Audio
-from omni_core.request import Clip, Message, Plan, Request
+from omni_core.request import Clip, Message, Plan, Request, Tool
 from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.audio.tempo import Tempo
 from omni_entrypoints.prompts import stage_sampling
@@ -36,8 +34,8 @@ class Style:
     voice: str | None = None
     speed: float = 1.0
     max_tokens: int | None = None
-    tools: Sequence[dict[str, Any]] = ()
-    max_calls: float = math.inf
+    tools: Sequence[Tool] = ()
+    one_call: bool = False
 
 
 class Dialogue:
@@ -139,7 +137,7 @@ class Reply:
         with engine._call() as call:
             await call.start(request, live=True)
             self.audio_tokens = call.plan.audio_tokens
-            answer = Answer(call, require_thinker(engine), style.max_calls if style.tools else 0)
+            answer = Answer(call, require_thinker(engine), style.tools, style.one_call)
             self._answer = answer
             async for piece in answer:
                 if not self.message and (isinstance(piece, Audio) or piece.content):

@@ -129,7 +129,7 @@ class OpenAIDialect:
         item = await asyncio.to_thread(shapes.read_item, given, self._options.audio.input.format)
         items = self._history.items
         is_asked = any(one.call and one.call_id == item.call_id for one in items)
-        can_call = self._line.engine._tool_format is not None
+        can_call = self._line.engine._calls_tools
         require(
             [
                 ("item.id", item.id != self._turn_id and not self._history.get(item.id), "is taken"),

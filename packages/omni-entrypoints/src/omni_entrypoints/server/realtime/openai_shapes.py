@@ -1,6 +1,5 @@
 """The objects in OpenAI's events, as far as they are honoured: a session's options, and items."""
 
-import math
 import re
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -10,6 +9,7 @@ from msgspec import Meta, field
 from omni_core import InvalidRequestError
 from omni_core.request import Clip, ToolCall
 from omni_entrypoints.checks import check_depth
+from omni_entrypoints.conversation import to_tools
 from omni_entrypoints.server.events import Json
 from omni_entrypoints.server.realtime.dialogue import Style
 from omni_entrypoints.server.realtime.formats import PCM, Reader, Writer
@@ -23,7 +23,7 @@ CHOICES = {
     "turn_detection.type": "server_vad, or set turn_detection to null",
     "format.type": "audio/pcm, audio/pcmu or audio/pcma",
     "format.rate": "24000 with audio/pcm",
-    "tool_choice": "auto or none",
+    "tool_choice": "auto, none, required or a function",
     "truncation": "auto",
     "].type": "function for a tool, and text or audio for content",
     "item.type": "message, function_call or function_call_output",
@@ -93,6 +93,11 @@ class Tool(Strict, omit_defaults=True):
         self.type = "function"
 
 
+class NamedTool(Strict):
+    name: Id
+    type: Literal["function"] = "function"
+
+
 class Options(Strict):
     """What a response may set for itself."""
 
@@ -103,12 +108,14 @@ class Options(Strict):
     max_output_tokens: Annotated[int, Meta(ge=1)] | Literal["inf"] = "inf"
     audio: Audio = field(default_factory=Audio)
     tools: Annotated[list[Tool], Meta(max_length=128)] = []
-    tool_choice: Literal["auto", "none"] = "auto"
+    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
 
     @property
     def style(self) -> Style:
-        functions = msgspec.to_builtins(self.tools if self.tool_choice == "auto" else [])
+        functions = msgspec.to_builtins([] if self.tool_choice == "none" else self.tools)
+        definitions = [{"type": function.pop("type"), "function": function} for function in functions]
+        named = self.tool_choice.name if isinstance(self.tool_choice, NamedTool) else None
         voice = self.audio.output.name
         return Style(
             speaks="audio" in self.output_modalities,
@@ -116,8 +123,8 @@ class Options(Strict):
             voice=None if voice == "default" else voice,
             speed=self.audio.output.speed,
             max_tokens=None if self.max_output_tokens == "inf" else self.max_output_tokens,
-            tools=[{"type": function.pop("type"), "function": function} for function in functions],
-            max_calls=math.inf if self.parallel_tool_calls else 1,
+            tools=to_tools(definitions, self.tool_choice == "required", named),
+            one_call=bool(named) or not self.parallel_tool_calls,
         )
 
 

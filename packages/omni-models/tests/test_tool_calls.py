@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from omni_core.request import ToolCall
-from omni_entrypoints.server.tool_calls import CLOSE, OPEN, ToolParser
+from omni_models.text.tools import CLOSE, OPEN, ToolParser
 
 seeded = settings(max_examples=200, deadline=None, derandomize=True, database=None)
 CALL = '{"name": "f", "arguments": {"a": 1}}'
