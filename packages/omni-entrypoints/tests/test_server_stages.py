@@ -113,7 +113,8 @@ def test_h1_fifty_disconnects_stop_all_work(omni, http):
         clients[-1].sendall(head + body)
         if n == 0:
             assert clients[0].recv(12) == b"HTTP/1.1 200"
-    until(lambda: max(stage.requests for stage in usage(omni)) == 50, 60)
+    until(lambda: sum(bool(call.stream) for call in list(omni._engine._calls.values())) == 50, 60)
+    until(lambda: max(stage.requests for stage in usage(omni)) > 1, 60)
     for client in clients:
         client.close()
     until(lambda: not any(stage.requests or stage.slots or stage.blocks for stage in usage(omni)), 10)
