@@ -2,6 +2,7 @@
 
 import base64
 import json
+from contextlib import nullcontext
 
 import numpy as np
 import openai
@@ -13,7 +14,10 @@ import tiny_qwen3_omni
 from media_files import image_bytes, noise, video_bytes
 from omni_entrypoints import Omni
 from omni_entrypoints.bench.cli import app as bench
+from omni_entrypoints.cli import record
 from omni_entrypoints.server.transcriptions import INSTRUCTION
+from omni_models import qwen2_5_omni
+from realtime_client import talking
 from serving import attached, data_url, events, read_wav, refusal, run, tones, wav_bytes
 from tiny_caller import TOOLS
 
@@ -200,3 +204,33 @@ def test_the_command_takes_a_model_an_image_and_a_video(tmp_path):
     result = run(*arguments.split(), "--model", folder, "--stage-overrides", talker, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert len(read_wav((tmp_path / "out.wav").read_bytes())[0]) > 1000
+
+
+def test_only_a_front_that_writes_its_own_messages_adds_the_familys_system_prompt(
+    omni, http, family, tmp_path, monkeypatch
+):
+    orchestrator, systems = omni._engine._orchestrator, []
+    needed = [qwen2_5_omni.SYSTEM_PROMPT] if family == "qwen2_5_omni" else []
+
+    def plan(request, plan=orchestrator.plan):
+        systems.append([message.content for message in request.messages if message.role == "system"])
+        for sampling in request.sampling[:2]:
+            sampling.max_tokens = 2
+        return plan(request)
+
+    assert http.get("/v1/omni/model").json().get("system_prompt") == (needed[0] if needed else None)
+    monkeypatch.setattr(orchestrator, "plan", plan)
+    post(http, user()).raise_for_status()
+    assert systems.pop() == []
+    monkeypatch.setattr(record, "speaking", lambda *_, **__: nullcontext(omni._engine))
+    record.record("tiny", {}, {"messages": user()}, {}, tmp_path / "out.wav", "--max-tokens")
+    assert systems.pop() == needed
+    with talking(http) as talk:
+        talk.write("Hello.")
+        for options, expected in (
+            ({}, needed),
+            ({"instructions": "Help."}, ["Help."]),
+            ({"output_modalities": ["text"]}, []),
+        ):
+            talk.respond(conversation="none", **options)
+            assert systems.pop() == expected

@@ -115,6 +115,13 @@ def to_messages(turns: Sequence[Turn], loose: Sequence[Item] = ()) -> tuple[list
     return messages, items
 
 
+def with_system(prompt: str, messages: list[Message]) -> list[Message]:
+    """`prompt` is a default, for messages that do not begin with one."""
+    if not prompt or (messages and messages[0].role == "system"):
+        return messages
+    return [Message("system", prompt), *messages]
+
+
 def _piece(part: _Part, field: str) -> str | Item:
     def url(value: _Url | str) -> str:
         return value if isinstance(value, str) else value.url

@@ -20,6 +20,7 @@ from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.audio.encode import ENCODERS
 from omni_entrypoints.audio.writer import Form, Writer
 from omni_entrypoints.cli.engine import speaking
+from omni_entrypoints.conversation import with_system
 from omni_entrypoints.media.loader import Loader
 from omni_entrypoints.options import translate
 from omni_entrypoints.prompts import Prompt, stage_sampling, to_request
@@ -53,6 +54,8 @@ def record(
         _draft(path) as (draft, target),
     ):
         request.sampling = stage_sampling(sampling, engine.default_sampling_params_list)
+        if request.messages:
+            request.messages = with_system(engine._pipeline.system_prompt, request.messages)
         with progress.activity() as show:
             show("Generating")
             text, cut_off = asyncio.run(write(engine, request, form, draft, show))

@@ -20,6 +20,12 @@ if TYPE_CHECKING:
 
 __all__ = ["family"]
 
+SYSTEM_PROMPT = (
+    "You are Qwen, a virtual human developed by the Qwen Team, Alibaba Group, capable of perceiving auditory "
+    "and visual inputs, as well as generating text and speech."
+)
+"""The model's card asks for this wherever it is to speak. The chat template's default is another."""
+
 
 class Qwen25Omni:
     def fetch(self, model: str, deployment: Deployment) -> Files:
@@ -52,6 +58,7 @@ class Qwen25Omni:
             processor=partial(_processor, config, speech, deployment),
             sample_rate=SAMPLE_RATE,
             voices=tuple(voice.name for voice in speech.voices),
+            system_prompt=SYSTEM_PROMPT,
         )
 
 

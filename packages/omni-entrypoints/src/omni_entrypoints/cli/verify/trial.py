@@ -19,6 +19,7 @@ from omni_entrypoints.call import join
 from omni_entrypoints.cli.engine import rehearse, speaking
 from omni_entrypoints.cli.verify import listener
 from omni_entrypoints.cli.verify.takes import Evidence, Take
+from omni_entrypoints.conversation import with_system
 from omni_entrypoints.media.sources import REFERENCE_SECONDS, load_clip
 from omni_entrypoints.options import translate
 from omni_entrypoints.prompts import stage_sampling
@@ -31,11 +32,6 @@ SENTENCES = (
     "shoes, and listened to a story about a ship that sailed around the world.",
 )
 QUESTION = "Repeat this word for word, and say nothing else: {}"
-SYSTEM_PROMPT = (
-    "You are Qwen, a virtual human developed by the Qwen Team, Alibaba Group, capable of perceiving auditory "
-    "and visual inputs, as well as generating text and speech."
-)
-"""Qwen2.5-Omni was trained to speak under this prompt alone."""
 DESIGN = "A calm adult voice that speaks clear English at an even pace."
 CLIP_TEXT = "This short recording gives the model a voice to copy."
 SPARE_TOKENS, SECONDS_PER_TOKEN = 12, 0.6
@@ -151,8 +147,9 @@ class _Script:
         return self._bounded(text, speech=replace(self._speech, text=text))
 
     def _question(self, sentence: str) -> Request:
-        system = [] if self.reads else [Message("system", SYSTEM_PROMPT)]
-        messages = [*system, Message("user", QUESTION.format(sentence))]
+        messages = with_system(
+            self._engine._pipeline.system_prompt, [Message("user", QUESTION.format(sentence))]
+        )
         return self._bounded(sentence, messages=messages, voice=self._manner.voice)
 
     def _bounded(self, text: str, **fields: Any) -> Request:

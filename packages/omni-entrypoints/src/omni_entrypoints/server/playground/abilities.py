@@ -41,4 +41,4 @@ def abilities(engine: AsyncOmni) -> dict[str, Any]:
         "instructions": instructed,
         "clones": clones,
         "sample_rate": engine._pipeline.sample_rate,
-    }
+    } | ({"system_prompt": prompt} if (prompt := engine._pipeline.system_prompt) else {})

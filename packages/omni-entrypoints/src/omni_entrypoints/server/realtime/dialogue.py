@@ -11,6 +11,7 @@ from omni_core.outputs import Audio
 from omni_core.request import Clip, Message, Plan, Request, Tool
 from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.audio.tempo import Tempo
+from omni_entrypoints.conversation import with_system
 from omni_entrypoints.prompts import stage_sampling
 from omni_entrypoints.server.answer import Answer
 from omni_entrypoints.server.realtime.history import PACE, History, Item, Sound, newer, to_messages
@@ -103,7 +104,7 @@ class Dialogue:
         changes = {} if style.max_tokens is None else {"max_tokens": style.max_tokens}
         return Request(
             sampling=stage_sampling(changes, self.engine.default_sampling_params_list),
-            messages=messages,
+            messages=with_system(self.engine._pipeline.system_prompt if style.speaks else "", messages),
             audio=clips,
             tools=list(style.tools),
             voice=style.voice if style.speaks else None,
