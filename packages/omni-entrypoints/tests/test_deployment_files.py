@@ -19,6 +19,7 @@ from omni_core.request import Request, Speech
 from omni_entrypoints import Omni
 from omni_entrypoints.dialects.settle import fit
 from omni_entrypoints.options import translate
+from omni_models import download
 from stage_files import NEW, OLD, write
 
 
@@ -361,3 +362,31 @@ def test_any_value_in_any_place_is_taken_or_refused(draw, tts, omni, seed):
         except ConfigError:
             outcomes.add(False)
     assert outcomes == {True, False}
+
+
+DUMMY = {"load_format": "dummy"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "keywords", "fetches"),
+    [
+        ("tts", {"stage_overrides": {"0": DUMMY, "code2wav": DUMMY}}, False),
+        ("tts", {"stage_overrides": {"talker": DUMMY}}, True),
+        ("tts", DUMMY | {"stage_overrides": {"1": {"load_format": "auto"}}}, True),
+        ("base", {"stage_overrides": {"0": DUMMY, "1": DUMMY}}, True),
+        ("base", {"stage_overrides": {"0": DUMMY, "1": DUMMY, "encoder": DUMMY}}, False),
+        ("omni", {"stages": [{"stage_id": number} | DUMMY for number in range(3)]}, False),
+        ("omni", {"stage_overrides": dict.fromkeys("012", DUMMY)}, True),
+        ("omni", {"stage_overrides": {"0": DUMMY, "encoder": DUMMY}, "output_modalities": ["text"]}, False),
+    ],
+)
+def test_weights_are_fetched_only_if_a_stage_reads_them(
+    kind, keywords, fetches, tts, omni, tmp_path, monkeypatch
+):
+    asked = []
+    monkeypatch.setattr(download, "fetch", lambda model, patterns, revision: asked.extend(patterns) or model)
+    model = {"tts": tts, "omni": omni}.get(kind) or str(tiny_tts.write(tmp_path, kind))
+    deployment, front = translate(keywords)
+    blueprint = Blueprint.fetch(model, deployment, partial(fit, model, front))
+    reads = set(of_stages(blueprint, "load_format")) != {"dummy"}
+    assert any("safetensors" in pattern for pattern in asked) == reads == fetches

@@ -20,7 +20,8 @@ log = logging.getLogger("omni")
 
 DEFAULT_MODEL = "cascade"
 NUMBERS = {"thinker": "0", "speaker": "1"}
-"""The stages that have the same number in every pipeline."""
+"""The stages that have the same number in every pipeline. Their settings decide what is fetched, so those
+given by name and by number must be joined before the pipeline is known."""
 MAX_TEMPLATE_BYTES = 1 << 20
 
 

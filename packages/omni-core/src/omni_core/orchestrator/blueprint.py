@@ -4,6 +4,7 @@ import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from importlib.util import find_spec
 
 import msgspec
 
@@ -16,8 +17,18 @@ from omni_core.orchestrator.placement import Seat, assign_workers
 from omni_core.pipeline import Family, Files, Pipeline, StageSpec
 from omni_core.request import Request
 
-Fit = Callable[[str, Files, Pipeline, Deployment], Deployment]
-"""A front's last word on its stages' settings, given the family's path, the files and the pipeline."""
+Fit = Callable[[str, Pipeline, Deployment], Deployment]
+"""A front's last word on its stages' settings, given the family's path and the pipeline."""
+
+
+def check_means(deployment: Deployment) -> None:
+    """Refuse a backend or a connector that cannot be had, before anything is downloaded."""
+    if deployment.distributed_executor_backend == "ray":
+        if find_spec("ray") is None:
+            raise ConfigError("The ray backend needs Ray. On every machine, run: pip install ray")
+    elif deployment.ray_address is not None:
+        raise ConfigError("ray_address needs distributed_executor_backend='ray'. Add that.", "ray_address")
+    check_connectors(deployment)
 
 
 @dataclass(frozen=True)
@@ -32,6 +43,7 @@ class Blueprint:
 
     @classmethod
     def fetch(cls, model: str, deployment: Deployment, fit: Fit | None = None) -> "Blueprint":
+        check_means(deployment)
         path = find_family(model, deployment.revision, deployment.options("thinker", 0).uses_vllm)
         family: Family = pkgutil.resolve_name(path)
         files = family.fetch(model, deployment)
@@ -42,9 +54,8 @@ class Blueprint:
         cls, family: str, files: Files, pipeline: Pipeline, deployment: Deployment, fit: Fit | None
     ) -> "Blueprint":
         if fit:
-            deployment = fit(family, files, pipeline, deployment)
+            deployment = fit(family, pipeline, deployment)
         seats = assign_workers(pipeline, deployment)
-        check_connectors(deployment)
         named = {s.name: deployment.options(s.name, pipeline.number(s.name)) for s in pipeline.stages}
         return cls(family, files, pipeline, msgspec.structs.replace(deployment, stages=named), seats)
 

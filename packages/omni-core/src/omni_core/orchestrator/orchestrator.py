@@ -221,6 +221,4 @@ def _launcher(model: str, deployment: Deployment, seats: list[Seat]) -> Launcher
         from omni_core.orchestrator.ray_launcher import RayLauncher
 
         return RayLauncher(model, deployment, seats)
-    if deployment.ray_address is not None:
-        raise ConfigError("ray_address needs distributed_executor_backend='ray'. Add that.", "ray_address")
     return LocalLauncher()

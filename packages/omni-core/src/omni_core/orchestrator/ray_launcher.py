@@ -19,11 +19,8 @@ from omni_core.orchestrator.placement import Seat
 # Ray reads these on import. It would report usage, upload a `uv run` project, and start a cluster unasked.
 for _name in ("RAY_USAGE_STATS_ENABLED", "RAY_ENABLE_UV_RUN_RUNTIME_ENV", "RAY_ENABLE_AUTO_CONNECT"):
     os.environ.setdefault(_name, "0")
-try:
-    import ray
-    from ray.exceptions import RayError, RayTaskError
-except ModuleNotFoundError as error:
-    raise ConfigError(f"The ray backend needs Ray ({error}). Install omni-core[ray].") from None
+import ray  # noqa: E402
+from ray.exceptions import RayError, RayTaskError  # noqa: E402
 
 
 class Host:

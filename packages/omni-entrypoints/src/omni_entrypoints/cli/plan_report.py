@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from omni_core import ConfigError, Deployment, StageOptions, accelerator
 from omni_core.hub import fetch, find_family
 from omni_core.messages import Loaded, Peer, Placed
-from omni_core.orchestrator.blueprint import Blueprint
+from omni_core.orchestrator.blueprint import Blueprint, check_means
 from omni_core.orchestrator.estimate import estimate, natively
 from omni_core.orchestrator.placement import CONTEXT_BYTES, DEFAULT_SHARE, Seat, grant_memory
 from omni_core.pipeline import Pipeline, StageSpec
@@ -93,6 +93,7 @@ def report(model: str, keywords: Mapping[str, Any], gpu_gib: float | None) -> It
 
 def _blueprint(model: str, deployment: Deployment, front: FrontOptions) -> tuple[Blueprint, Pipeline | None]:
     """Fetches no weights. Also gives the pipeline on the native engine, if that can run the model."""
+    check_means(deployment)
     path = find_family(model, deployment.revision, deployment.options("thinker", 0).uses_vllm)
     family: Any = pkgutil.resolve_name(path)
     light = _each(deployment, partial(replace, load_format="dummy"))
@@ -100,6 +101,8 @@ def _blueprint(model: str, deployment: Deployment, front: FrontOptions) -> tuple
     if model == "cascade":  # Its listener and its speaker have no random weights.
         listener, speaker = deployment.options("listener"), deployment.options("speaker", 1)
         speaks = speaker.model != LEFT_OUT and "audio" in (deployment.output_modalities or ["audio"])
+        if speaks:
+            parts.require_piper()
         folder = LEFT_OUT
         if listener.model != LEFT_OUT and deployment.limit_mm_per_prompt.get("audio") != 0:
             folder = fetch(listener.model or parts.LISTENER, ["*config.json", "tokenizer.json"])

@@ -15,7 +15,7 @@ from omni_entrypoints.dialects.keys import FrontOptions
 from omni_entrypoints.dialects.layer import Entries, Layer, Said, merged
 
 if TYPE_CHECKING:  # It imports numpy, which --help must not wait for.
-    from omni_core.pipeline import Files, Pipeline, StageSpec
+    from omni_core.pipeline import Pipeline, StageSpec
 
 THINKER_ONLY = "_thinker_only"
 FOLLOWED = ("dtype", "load_format", "env", "node")
@@ -40,11 +40,13 @@ def stage_options(file: Layer, given: Layer, numbers: Mapping[str, str]) -> dict
     options = {stage: _options(entries) for stage, entries in stages.items()}
     if "0" not in file.stages | _overrides(given, numbers) and options["0"] == defaults(file, given):
         del options["0"]
+    if "load_format" in file.stages.get("0", {}):  # It decides whether an encoder's weights are fetched.
+        options["encoder"] = _encoder(file, given, stages["0"])
     return options
 
 
 def fit(
-    model: str, front: FrontOptions, family: str, files: Files, pipeline: Pipeline, deployment: Deployment
+    model: str, front: FrontOptions, family: str, pipeline: Pipeline, deployment: Deployment
 ) -> Deployment:
     """Refuse what does not describe this model, and settle what needed its stages' names."""
     if not front.layers:
@@ -67,10 +69,7 @@ def fit(
             entries["silence_ban_frames"].refuse("It is for the talker of a model that clones. Set it to 0.")
     options = {stage: _options(entries) for stage, entries in stages.items()}
     if "0" in file.stages and any(spec.name == "encoder" for spec in pipeline.stages):
-        inherited = {key: said for key, said in stages["0"].items() if key in FOLLOWED}
-        inherited["devices"] = Said((options["0"].device,), "")
-        shared = _shared(file.shared, None) | _shared(given.shared, None)
-        options["encoder"] = _options(merged(shared, inherited, given.stages.get("encoder", {})))
+        options["encoder"] = _encoder(file, given, stages["0"])
     return replace(deployment, defaults=defaults(file, given), stages=options)
 
 
@@ -146,6 +145,13 @@ def _stage_entries(file: Layer, given: Layer, numbers: Mapping[str, str]) -> dic
         below, above = _shared(file.shared, stage), _shared(given.shared, stage)
         stages[stage] = merged(below, own, above, overrides.get(stage, {}))
     return stages
+
+
+def _encoder(file: Layer, given: Layer, first: Entries) -> StageOptions:
+    inherited = {key: said for key, said in first.items() if key in FOLLOWED}
+    inherited["devices"] = Said((_options(first).device,), "")
+    shared = _shared(file.shared, None) | _shared(given.shared, None)
+    return _options(merged(shared, inherited, given.stages.get("encoder", {})))
 
 
 def _options(entries: Entries) -> StageOptions:

@@ -55,14 +55,18 @@ def fetch_whisper(model: str) -> str:
     return fetch(model, [*patterns, "model*.safetensors"])
 
 
-def fetch_voice(voice: str) -> str:
-    """The path of a voice's .onnx file."""
+def require_piper() -> None:
     if find_spec("piper") is None:
         raise ConfigError(
             "The cascade speaks with piper-tts, which is GPL-3 and so not installed unasked. In Omni's "
             "source folder, run: pip install ./packages/omni-connectors ./packages/omni-core "
             '"./packages/omni-models[piper]"'
         )
+
+
+def fetch_voice(voice: str) -> str:
+    """The path of a voice's .onnx file."""
+    require_piper()
     if voice.lower().endswith(".onnx"):
         # Not resolved: a link's target may have no .onnx.json beside it.
         path = Path(voice).expanduser().absolute()

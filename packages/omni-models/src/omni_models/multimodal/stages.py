@@ -8,7 +8,7 @@ from omni_core.deployment import Deployment
 from omni_core.pipeline import Files, Pipeline, Processor, StageSpec
 from omni_core.sampling import SamplingParams
 from omni_models import vllm_shim
-from omni_models.download import fetch_checkpoint
+from omni_models.download import Stages, fetch_checkpoint
 from omni_models.multimodal import config as configs
 from omni_models.multimodal.config import Config
 from omni_models.multimodal.messages import Encoded, EncoderInput, ThinkerInput, Thought
@@ -22,7 +22,13 @@ def fetch_model(model: str, deployment: Deployment, with_weights: Sequence[str] 
     # What the deployment asks for is refused before anything is downloaded.
     vllm_shim.selected(deployment.options("thinker", 0))
     read_options(deployment)
-    return fetch_checkpoint(model, deployment, lambda folder: configs.read(folder, folder), with_weights)
+    return fetch_checkpoint(model, deployment, partial(_stages, deployment), with_weights)
+
+
+def _stages(deployment: Deployment, folder: str) -> Stages:
+    encoder: Stages = {"encoder": None} if any(item_limits(deployment).values()) else {}
+    speech: Stages = {"talker": 1, "code2wav": 2} if speaks(configs.read(folder, folder), deployment) else {}
+    return {**encoder, "thinker": 0, **speech}
 
 
 def speaks(config: Config, deployment: Deployment) -> bool:

@@ -7,7 +7,7 @@ from omni_core.deployment import Deployment
 from omni_core.pipeline import Files, Pipeline, Processor, StageSpec
 from omni_core.runners.frames import Frames, StreamInput
 from omni_core.sampling import SamplingParams
-from omni_models.download import fetch_checkpoint
+from omni_models.download import Stages, fetch_checkpoint
 from omni_models.qwen3_tts import config as configs
 from omni_models.qwen3_tts.config import Config
 from omni_models.qwen3_tts.messages import EncoderInput, TalkerInput, Voice
@@ -22,7 +22,7 @@ __all__ = ["family"]
 class Qwen3TTS:
     def fetch(self, model: str, deployment: Deployment) -> Files:
         refuse_media_options(deployment)
-        return fetch_checkpoint(model, deployment, configs.read)
+        return fetch_checkpoint(model, deployment, _stages)
 
     def pipeline(self, files: Files, deployment: Deployment) -> Pipeline:
         config = configs.read(files["model"])
@@ -62,6 +62,11 @@ class Qwen3TTS:
             voices=tuple(sorted(config.model.talker_config.spk_id)),
             task_type=config.task,
         )
+
+
+def _stages(folder: str) -> Stages:
+    encoder: Stages = {"encoder": None} if configs.read(folder).task == "Base" else {}
+    return {**encoder, "talker": 0, "code2wav": 1}
 
 
 # Imported late: the front needs no model code, and a worker no tokenizer.
