@@ -5,13 +5,11 @@ import json
 import math
 import os
 import platform
-import resource
 import shlex
 import shutil
 import signal
 import sys
 import tempfile
-from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -21,6 +19,7 @@ from benchmarks.driver import Driver
 from benchmarks.harness import nvidia_smi
 from benchmarks.sections import SECTIONS, choose
 from benchmarks.setting import Run
+from omni_entrypoints import open_files
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -80,9 +79,7 @@ def main() -> int:
     sections = choose(arguments.sections, done)
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that the servers are stopped.
-    with suppress(ValueError):  # macOS refuses its own hard limit.
-        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))  # An overloaded server has many sockets.
+    open_files.raise_limit()  # The peers' servers inherit it.
     with tempfile.TemporaryDirectory() as scratch:
         flags = tuple(shlex.split(arguments.serve_flags))
         run = Run(arguments.device, arguments.quick, arguments.checkpoints, Path(scratch), log, flags)

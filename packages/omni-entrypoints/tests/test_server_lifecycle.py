@@ -1,5 +1,6 @@
 import json
 import os
+import resource
 import signal
 import socket
 from contextlib import contextmanager, suppress
@@ -10,6 +11,10 @@ import pytest
 
 import tiny_tts
 import toy_family
+from omni_core import ConfigError
+from omni_entrypoints.media.sources import Access
+from omni_entrypoints.server.run import serve
+from omni_entrypoints.server.settings import Settings
 from serving import SMALL_FLAGS, answer, frames, is_gone, launched, posted, run, shared_files, until
 
 
@@ -49,6 +54,23 @@ def test_a_port_in_use_fails_before_the_model_is_looked_at(tmp_path):
         result = run("serve", tmp_path, "--port", taken.getsockname()[1])
     assert result.returncode == 1
     assert "already in use" in result.stderr and result.stderr.count("\n") == 1
+
+
+def test_a_server_raises_its_limit_on_open_files(tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1] - 1, limits[1]))
+    try:
+        with pytest.raises(ConfigError, match="no config"):
+            serve(
+                Settings(model=str(tmp_path), names=("none",), access=Access(None)),
+                {},
+                "127.0.0.1",
+                0,
+                "info",
+            )
+        assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] == limits[1]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def test_l1_a_stage_that_fails_to_start_never_lets_the_port_answer(model, tmp_path):

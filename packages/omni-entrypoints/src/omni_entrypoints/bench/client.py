@@ -5,7 +5,6 @@ import contextlib
 import gc
 import os
 import random
-import resource
 import signal
 import time
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ import aiohttp
 import msgspec
 import uvloop
 
+from omni_entrypoints import open_files
 from omni_entrypoints.bench.replies import BadReplyError, Heard, RefusedError, read
 from omni_entrypoints.bench.stats import Record
 from omni_entrypoints.bench.texts import text
@@ -27,9 +27,7 @@ _LEAST_PAUSE = 0.05  # seconds before a refused request is sent again, whatever 
 def main(workload: Workload, process: int, pipe: Connection) -> None:
     """Report ready, then twice wait for a start time and send back records: warm-up, and the timed run."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent gets Ctrl-C too, and ends this process
-    with contextlib.suppress(ValueError):  # macOS refuses its own hard limit
-        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))  # each stream is a socket
+    open_files.raise_limit()
     with contextlib.suppress(EOFError, ConnectionError):  # the parent is gone
         uvloop.run(_run(workload, process, pipe))
 

@@ -14,6 +14,7 @@ from typing import Any
 import uvloop
 
 from omni_core import ConfigError
+from omni_entrypoints import open_files
 from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.options import translate
 from omni_entrypoints.server.app import build_app
@@ -25,6 +26,7 @@ log = logging.getLogger("omni")
 
 
 def serve(settings: Settings, keywords: Mapping[str, Any], host: str, port: int, log_level: str) -> None:
+    open_files.raise_limit()
     with ExitStack() as stack:
         listener = stack.enter_context(_reserve(host, port))
         is_open = not (settings.api_keys or ip_address(listener.getsockname()[0]).is_loopback)
