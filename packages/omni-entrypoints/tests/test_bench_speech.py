@@ -5,7 +5,6 @@ import contextlib
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -206,14 +205,6 @@ def test_a_failed_warm_up_ends_the_run_and_the_servers_words_stay_text(server):
     result = bench(server.url, "")
     assert (result.exit_code, len(server.seen)) == (1, 1)
     assert "warm-up failed  1 × HTTP 401:  [2J[red]no key" in result.stdout
-
-
-def test_a_port_where_nothing_listens():
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        result = bench(f"http://127.0.0.1:{closed.getsockname()[1]}", "--timeout 20")
-    assert result.exit_code == 1
-    assert "Cannot connect to host 127.0.0.1" in result.stdout
 
 
 @pytest.mark.parametrize(

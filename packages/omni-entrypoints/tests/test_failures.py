@@ -145,6 +145,8 @@ CASES = [
     ("voices delete nobody", "No voice 'nobody'", "omni voices list"),
     ("voices list --custom-voice-dir hungry.py", "hungry.py", "folder"),
     ("WITHOUT=nixl bench connectors --way nixl", "nixl", "install"),
+    ("bench speech --base-url CLOSED", "Cannot connect to 127.0.0.1", "omni serve"),
+    ("bench chat --base-url CLOSED --json", "Cannot connect to 127.0.0.1", "--base-url"),
     ("serve silent/model --host " + "é" * 64, "Cannot listen", "another --host"),
 ]
 

@@ -1,11 +1,13 @@
 """Starts the client processes together and gathers their records."""
 
 import multiprocessing
+import socket
 import time
 from collections.abc import Callable
 from dataclasses import asdict
 from multiprocessing.connection import Connection, wait
 from typing import Any
+from urllib.parse import urlsplit
 
 from omni_entrypoints.bench import client
 from omni_entrypoints.bench.stats import Record, failures, summarize, summarize_text
@@ -17,6 +19,7 @@ _LEAD_SECONDS = 0.05  # for every process to learn the start time before it come
 
 def run(workload: Workload, progress: Callable[[str], None]) -> dict[str, Any]:
     """Warm up, run the load and return the report."""
+    _knock(workload)
     context = multiprocessing.get_context("spawn")
     processes, pipes = [], []
     try:
@@ -33,7 +36,7 @@ def run(workload: Workload, progress: Callable[[str], None]) -> dict[str, Any]:
         warmup = [r for batch in _phase(pipes, workload.warmup * workload.timeout) for r in batch]
         records: list[Record] = []
         cpu_seconds = 0.0
-        # A wrong address or voice is reported now, not after the whole run has failed too.
+        # A wrong path or voice is reported now, not after the whole run has failed too.
         if not warmup or any(record.succeeded for record in warmup):
             progress(f"Timing {workload.requests} requests")
             for batch, cpu in _phase(pipes, _longest_run(workload)):
@@ -57,6 +60,19 @@ def run(workload: Workload, progress: Callable[[str], None]) -> dict[str, Any]:
         "warmup_failures": failures(warmup),
         "client_cpu": cpu_seconds / figures["duration_seconds"] if records else None,
     }
+
+
+def _knock(workload: Workload) -> None:
+    url = urlsplit(workload.url)
+    try:
+        socket.create_connection(
+            (url.hostname, url.port or (443 if url.scheme == "https" else 80)), workload.timeout
+        ).close()
+    except (OSError, UnicodeError) as error:  # The latter for a name that cannot be encoded.
+        raise BenchError(
+            f"Cannot connect to {url.netloc} ({error}). Start a server with `omni serve` and wait until it "
+            "is ready, or give its address with --base-url"
+        ) from None
 
 
 def _longest_run(workload: Workload) -> float:
