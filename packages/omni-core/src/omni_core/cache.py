@@ -12,6 +12,13 @@ ENTRY_BYTES = 1024
 """Allowed for an entry's key and all in it that is not an array."""
 
 
+def array_bytes(value: object) -> int:
+    """Of an array, or of those in a struct and in the structs inside it."""
+    if isinstance(value, msgspec.Struct):
+        return sum(map(array_bytes, msgspec.structs.astuple(value)))
+    return value.nbytes if isinstance(value, np.ndarray) else 0
+
+
 class ByteCache:
     """Holds arrays, or structs of them, and forgets the least recently used. Safe to share among threads."""
 
@@ -29,8 +36,7 @@ class ByteCache:
 
     def put(self, key: Hashable, value: Any) -> None:
         """A value that is larger than the whole cache is not kept, and displaces nothing."""
-        fields = msgspec.structs.astuple(value) if isinstance(value, msgspec.Struct) else (value,)
-        size = ENTRY_BYTES + sum(field.nbytes for field in fields if isinstance(field, np.ndarray))
+        size = ENTRY_BYTES + array_bytes(value)
         with self._lock:
             if size > self.limit or key in self._entries:
                 return

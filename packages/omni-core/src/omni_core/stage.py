@@ -99,11 +99,16 @@ class Job:
         self.outbox.append((self, Consumed(count)))
 
     def finish(
-        self, reason: FinishReason, stop: int | str | None = None, tokens_in: int = 0, tokens_out: int = 0
+        self,
+        reason: FinishReason,
+        stop: int | str | None = None,
+        tokens_in: int = 0,
+        tokens_out: int = 0,
+        stop_token: tuple[int, float] | None = None,
     ) -> None:
         """The stage has made all it will. `stop` is the token or string that ended it."""
         seconds = time.monotonic() - self.arrival
-        self.outbox.append((self, Finished(reason, stop, tokens_in, tokens_out, seconds)))
+        self.outbox.append((self, Finished(reason, stop, tokens_in, tokens_out, seconds, stop_token)))
 
     def fail(self, error: Exception) -> None:
         """End this request alone. The worker then aborts it in every stage, this one included."""

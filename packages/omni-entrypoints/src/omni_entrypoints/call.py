@@ -13,6 +13,7 @@ from omni_core.orchestrator import Stream, Terms
 from omni_core.outputs import Audio, Finished, Output
 from omni_core.request import Plan, Request
 from omni_entrypoints import long_text, stats
+from omni_entrypoints.merge import merged
 
 if TYPE_CHECKING:
     from omni_entrypoints.async_omni import AsyncOmni
@@ -140,35 +141,9 @@ class Call:
                 "The request was aborted, to pause the engine or put it to sleep. Send it again."
             )
 
-    async def news(self) -> AsyncGenerator[list[News], None]:
-        """The chunks of all samples, as many at a time as have come. One left unread would stall."""
-        if not self._others:
-            async for one in self._news(0):
-                yield [one]
-            return
-        queue: asyncio.Queue[News | Exception | None] = asyncio.Queue(len(self.samples))
-
-        async def read(index: int, sample: Call) -> None:
-            try:
-                async for one in sample._news(index):
-                    await queue.put(one)
-                await queue.put(None)
-            except Exception as error:
-                await queue.put(error)
-
-        readers = [asyncio.create_task(read(*numbered)) for numbered in enumerate(self.samples)]
-        running = len(readers)
-        try:
-            while running:
-                # No deadline of its own: the engine ends every stream.
-                items = [await queue.get(), *(queue.get_nowait() for _ in range(queue.qsize()))]
-                running -= sum(item is None for item in items)
-                yield [item for item in items if isinstance(item, News)]
-                if error := next((item for item in items if isinstance(item, Exception)), None):
-                    raise error
-        finally:
-            for reader in readers:
-                reader.cancel()
+    def news(self) -> AsyncGenerator[list[News], None]:
+        """The chunks of all samples, as many at a time as have come."""
+        return merged([sample._news(index) for index, sample in enumerate(self.samples)])
 
     @property
     def samples(self) -> list["Call"]:

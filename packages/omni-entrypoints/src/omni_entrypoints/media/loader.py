@@ -6,11 +6,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, BinaryIO, Literal, NamedTuple
 
-import msgspec
-import numpy as np
-
 from omni_core import Deployment, InvalidRequestError
-from omni_core.cache import ByteCache
+from omni_core.cache import ByteCache, array_bytes
 from omni_core.request import Clip, Picture, Request, Video
 from omni_entrypoints.audio import decode as audio
 from omni_entrypoints.media import image, video
@@ -42,14 +39,6 @@ class Item(NamedTuple):
     """Where the caller put it."""
 
 
-class _Entry(msgspec.Struct):
-    """The cache counts only an entry's own arrays, so it names those inside `media` again."""
-
-    media: Media
-    content: np.ndarray
-    sound: np.ndarray | None = None
-
-
 class Loader:
     def __init__(self, deployment: Deployment) -> None:
         self._limits = deployment.limit_mm_per_prompt
@@ -78,7 +67,7 @@ class Loader:
             media = await load(
                 source, field, access, partial(self._decode, kind, options), _FROM_OBJECT[kind]
             )
-            total += sum(array.nbytes for array in _arrays(media))
+            total += array_bytes(media)
             if total > MAX_DECODED_BYTES:
                 raise InvalidRequestError(
                     f"With {field}, the decoded media take over {MAX_DECODED_BYTES >> 20} MiB. "
@@ -93,14 +82,7 @@ class Loader:
     def _decode(self, kind: Kind, options: dict[str, Any], file: BinaryIO) -> Media:
         digest = hashlib.file_digest(file, "sha256").digest()  # type: ignore[call-overload]
         key = kind, repr(options), digest
-        if (entry := self._kept.get(key)) is None:
+        if (media := self._kept.get(key)) is None:
             file.seek(0)
-            media = _FROM_FILE[kind](file, **options)
-            self._kept.put(key, entry := _Entry(media, *_arrays(media)))
-        return entry.media
-
-
-def _arrays(media: Media) -> list[np.ndarray]:
-    if isinstance(media, Video):
-        return [media.frames, media.sound.samples] if media.sound else [media.frames]
-    return [media.samples if isinstance(media, Clip) else media.pixels]
+            self._kept.put(key, media := _FROM_FILE[kind](file, **options))
+        return media

@@ -1,9 +1,8 @@
 """`POST /v1/completions`: the thinker goes on from a text as it stands."""
 
-import asyncio
 import time
 import uuid
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import ExitStack, aclosing
 
 from omni_core.outputs import Text
@@ -11,6 +10,7 @@ from omni_core.request import Request
 from omni_entrypoints import logprobs
 from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.call import Call
+from omni_entrypoints.merge import merged
 from omni_entrypoints.server.body import read, require, served_name
 from omni_entrypoints.server.events import Json, send_events, send_json
 from omni_entrypoints.server.exchange import Reply
@@ -82,23 +82,22 @@ class _Writer:
         self._offsets = [0] * len(calls)
         self._prompt_tokens = sum(len(call.plan.prompt_token_ids) for call in calls)
         self._made = 0
+        self._rounds = merged([_texts(index, call) for index, call in enumerate(calls)])
 
     async def whole(self) -> Json:
         texts: list[list[Text]] = [[] for _ in self._calls]
-        choices = {}
-        async with aclosing(_merged(self._calls)) as outputs:
-            async for index, chunk in outputs:
-                if chunk:
-                    texts[index].append(chunk)
-                else:
-                    choices[index] = self._choice(index, texts[index], ended=True)
-        return self._reply([choices[index] for index in sorted(choices)], True)
+        async with aclosing(self._rounds):
+            async for outputs in self._rounds:
+                for index, chunk in outputs:
+                    texts[index] += [chunk] if chunk else []
+        return self._reply([self._choice(index, own, ended=True) for index, own in enumerate(texts)], True)
 
     async def chunks(self) -> AsyncGenerator[Json, None]:
-        async with aclosing(_merged(self._calls)) as outputs:
-            async for index, chunk in outputs:
-                choice = self._choice(index, [chunk] if chunk else [], ended=not chunk)
-                yield self._reply([choice], self._body.usage_throughout)
+        async with aclosing(self._rounds):
+            async for outputs in self._rounds:
+                for index, chunk in outputs:
+                    choice = self._choice(index, [chunk] if chunk else [], ended=not chunk)
+                    yield self._reply([choice], self._body.usage_throughout)
         if self._body.usage_at_end:
             yield self._reply([], True)
 
@@ -128,28 +127,9 @@ class _Writer:
         return self._head | {"choices": choices, "usage": counts}
 
 
-async def _merged(calls: list[Call]) -> AsyncGenerator[tuple[int, Text | None], None]:
-    """Every call's text as it comes, and then None. One that was left unread would stall."""
-    queue: asyncio.Queue[tuple[int, Text | Exception | None]] = asyncio.Queue(len(calls))
-
-    async def pump(index: int) -> None:
-        try:
-            async for _, chunk in calls[index]:
-                if isinstance(chunk, Text):
-                    await queue.put((index, chunk))
-        except Exception as error:
-            await queue.put((index, error))
-        await queue.put((index, None))
-
-    pumps = [asyncio.create_task(pump(index)) for index in range(len(calls))]
-    try:
-        for _ in pumps:
-            # No deadline of its own: the engine ends every call.
-            while (item := await queue.get())[1] is not None:
-                if isinstance(item[1], Exception):
-                    raise item[1]
-                yield item[0], item[1]
-            yield item[0], None
-    finally:
-        for task in pumps:
-            task.cancel()
+async def _texts(index: int, call: Call) -> AsyncIterator[tuple[int, Text | None]]:
+    """The call's text as it comes, and then None."""
+    async for _, chunk in call:
+        if isinstance(chunk, Text):
+            yield index, chunk
+    yield index, None

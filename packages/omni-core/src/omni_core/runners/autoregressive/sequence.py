@@ -7,7 +7,7 @@ from itertools import chain
 import numpy as np
 
 from omni_core.errors import InvalidRequestError, StageError
-from omni_core.outputs import Finished, FinishReason, Logprobs
+from omni_core.outputs import FinishReason, Logprobs
 from omni_core.planner import BLOCK_SIZE
 from omni_core.runners.autoregressive.model import Shape
 from omni_core.runners.autoregressive.script import Rows, Script
@@ -130,9 +130,8 @@ class Sequence:
             return False
         script.flush()
         stop = first if is_stop and first not in script.eos_ids else matched
-        self.job.finish("stop" if stopped else "length", stop, self.prompt_rows, self.sampled)
-        if is_stop and logprobs and isinstance(end := self.job.outbox[-1][1], Finished):
-            end.stop_token = first, logprobs.chosen
+        stop_token = (first, logprobs.chosen) if is_stop and logprobs else None
+        self.job.finish("stop" if stopped else "length", stop, self.prompt_rows, self.sampled, stop_token)
         return True
 
     def cache_row(self, position: int) -> int:
