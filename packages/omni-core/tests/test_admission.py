@@ -79,6 +79,23 @@ def test_a_worker_that_is_too_slow_for_one_listener_serves_them_in_turn():
     assert [client.admitted for client in clients[1:]] == [client.ended for client in clients[:-1]]
 
 
+def test_a_listener_that_is_far_behind_keeps_out_only_other_listeners():
+    admission = Admission()
+    admission.enter("slow", live=True)
+    for now in (0, 0.5):
+        admission.made("slow", 0.08, now)
+        assert not admission.has_room(live=False)
+    admission.made("slow", 0.16, 1.5)
+    assert admission.has_room(live=False) and not admission.has_room(live=True)
+
+
+def test_a_worker_that_is_too_slow_keeps_no_listener_waiting_for_whole_replies():
+    world = World(TOO_SLOW, Admission())
+    together(world, 1)
+    clients = world.run([Client(world.now, 20, live) for live in (False, False, True)])
+    assert all(client.admitted == client.sent for client in clients)
+
+
 def test_without_listeners_nobody_waits_however_strained_the_worker():
     world = World(TOO_SLOW, Admission())
     together(world, 1)
@@ -106,9 +123,3 @@ def test_a_listener_that_reads_nothing_keeps_nobody_out():
     admission.made("first", 0.08, 0.0)
     admission.made("first", 0.08, 100.0)
     assert admission.prompt.cut == float("inf")
-
-
-def test_held_sound_is_given_out_before_the_credits_end():
-    admission = Admission()
-    admission.enter("held", live=True, is_held=True)
-    assert [admission.made("held", 0.01, step / 1000) for step in range(9)] == [True] * 7 + [False] * 2

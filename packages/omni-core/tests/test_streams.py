@@ -15,7 +15,7 @@ from omni_core.orchestrator.placement import Seat
 from omni_core.orchestrator.routes import Routes
 from omni_core.orchestrator.stream import Terms
 from omni_core.orchestrator.streams import Gate, Streams
-from omni_core.outputs import Audio, Finished
+from omni_core.outputs import Audio, Finished, Text
 from omni_core.request import Leg, Plan
 from toy_engine import in_loop
 
@@ -212,15 +212,16 @@ def test_every_request_ends_once_whatever_happens():
 
 
 class Desk:
-    """A table whose workers each hold stage "a", with 100 samples a second and a clock that the test sets."""
+    """A table whose workers write in stage "t" and speak in "a", at 100 samples a second, on a set clock."""
 
     PLAN = Plan(legs=[Leg("a", 0, output=True)])
+    CHAT = Plan(legs=[Leg("t", 0, output=True), *PLAN.legs])
 
     def __init__(self, monkeypatch, workers):
         self.now, self.adds = 0.0, []
         monkeypatch.setattr("omni_core.orchestrator.streams.time", self)
-        routes = Routes([Seat({"a": n}, "cpu", None) for n in range(workers)])
-        self.table = Streams(self, routes, {"a": 8}, Deployment())
+        routes = Routes([Seat({"t": n, "a": n}, "cpu", None) for n in range(workers)])
+        self.table = Streams(self, routes, {"t": 4, "a": 8}, Deployment())
         self.table.calibrate(100, {})
         for worker in range(workers):
             self.table.open_worker(worker)
@@ -232,8 +233,8 @@ class Desk:
         if isinstance(message, Add):
             self.adds.append(message)
 
-    def listener(self):
-        return self.table.submit(self.PLAN, 0, None, terms=Terms(live=True, refusable=True))
+    def listener(self, plan=PLAN):
+        return self.table.submit(plan, 0, None, terms=Terms(live=True, refusable=True))
 
     def give(self, stream, seconds, after=0.0):
         self.now += after
@@ -246,19 +247,46 @@ def desk(monkeypatch):
     return lambda workers=1: Desk(monkeypatch, workers)
 
 
-@in_loop
-async def test_past_the_prompt_limit_a_first_second_is_given_at_once(desk):
-    desk = desk()
-    first, second = desk.listener(), desk.listener()
+def held(desk, plan):
+    first, second = desk.listener(), desk.listener(plan)
     for seconds, after in [(0.1, 0), (0.1, 0.08), (0.9, 0.01)]:
         desk.give(first, seconds, after)
         assert second.id < 0
     desk.give(first, 1, 0.01)
     assert [add.grace for add in desk.adds] == [0, 1]
+    return second
+
+
+@in_loop
+async def test_past_the_prompt_limit_a_first_second_is_given_at_once(desk):
+    second = held(desk := desk(), desk.PLAN)
     for seconds in (0.2, 0.4, 0.8):
         assert not second.items
         desk.give(second, seconds, 0.1)
     assert len(second.items) == 3
+
+
+@pytest.mark.parametrize(
+    ("stage", "items"),
+    [("a", [Audio(np.zeros(1))] * 7), ("t", [Text("word")] * 4), ("a", [Finished("length")])],
+)
+@in_loop
+async def test_sound_is_not_held_for_more_that_cannot_come(desk, stage, items):
+    stream = held(desk := desk(), desk.CHAT)
+    desk.give(stream, 0.1)
+    for item in items:
+        assert not stream.items
+        desk.table.deliver(Report([(stream.id, stage, item)]))
+    assert len(stream.items) == 1 + len(items)
+
+
+@in_loop
+async def test_text_that_outlasts_its_speech_keeps_nobody_out(desk):
+    desk = desk()
+    chat, other = desk.listener(desk.CHAT), desk.listener()
+    assert other.id < 0
+    desk.give(chat, 0)
+    assert other.id >= 0
 
 
 @in_loop

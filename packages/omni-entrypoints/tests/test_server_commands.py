@@ -142,6 +142,7 @@ def test_requests_that_a_sleep_aborts_keep_what_they_have(omni, http):
     bodies = {"/v1/chat/completions": CHAT | LONG, "/v1/completions": {"prompt": "Hi.", **LONG}}
     wholes = [posted(http.base_url.port, route, body) for route, body in bodies.items()]
     submitted(omni, 2)
+    bodies["/v1/chat/completions"] |= {"modalities": ["text"]}  # A listener might have to wait for room.
     streams = [
         answer(posted(http.base_url.port, route, body | {"stream": True})) for route, body in bodies.items()
     ]

@@ -13,8 +13,6 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from omni_core.stage import OUTPUT_WINDOW
-
 CUSHION_SECONDS = 1.0
 SAFE_STRAIN = 0.6
 """The share of its time that a start may use at the prompt limit. The rest is for chance."""
@@ -55,6 +53,8 @@ class _Request:
     """How long after its first chunk the listener begins to play it."""
     is_timed: bool = True
     """Whether its pace still tells of the load."""
+    is_lost: bool = False
+    """Whether it is so far behind its listener that keeping others out would not help."""
     chunks: int = 0
     sound: float = 0.0
     first_sound: float = 0.0
@@ -85,6 +85,8 @@ class Admission:
         return not at_stake or self.load + 1 <= self.prompt.value
 
     def has_room(self, live: bool) -> bool:
+        if self.full.value == 1 and not any(self._requests[key].live for key in self._working):
+            return True  # It may be too slow even for one listener, who would then wait for nothing.
         return self.is_prompt(live) or (not self._exposed and self.load + 1 <= self.full.value)
 
     def enter(self, key: Hashable, live: bool, is_held: bool = False, has_lead: bool = False) -> None:
@@ -104,14 +106,26 @@ class Admission:
         elapsed = now - request.first_at
         if request.is_held:
             request.head_start = elapsed
-        elif request.sound and key in self._listeners:
+        elif request.sound and request.live and key in self._working:
             lead = request.head_start + request.sound - elapsed
-            (self._exposed.add if lead < CUSHION_SECONDS / 2 else self._exposed.discard)(key)
+            request.is_lost = lead < -CUSHION_SECONDS
+            self._discount(key)
+            self.set_idle(key, False)
+            if not request.is_lost and lead < CUSHION_SECONDS / 2:
+                self._exposed.add(key)
         request.sound += seconds
         request.chunks += 1
-        # Without a reader, no more than a window of chunks is made.
-        request.is_held &= request.sound < CUSHION_SECONDS and request.chunks < OUTPUT_WINDOW["audio"]
+        request.is_held &= request.sound < CUSHION_SECONDS
         return request.is_held
+
+    def release(self, key: Hashable, has_more_sound: bool) -> None:
+        """Hold a request's sound back no longer. With none to come, it has no listener either."""
+        request = self._requests[key]
+        request.is_held = False
+        if not has_more_sound:
+            request.live = False
+            self._listeners.discard(key)
+            self._exposed.discard(key)
 
     def set_idle(self, key: Hashable, is_idle: bool) -> None:
         """One that waits for its reader, or for a pause to end, is no load. Its pace then means nothing."""
@@ -121,7 +135,7 @@ class Admission:
             self._discount(key)
         else:
             self._working.add(key)
-            if request.live:
+            if request.live and not request.is_lost:
                 self._listeners.add(key)
 
     def leave(self, key: Hashable) -> None:

@@ -280,15 +280,21 @@ class Streams:
                     stream.is_held = admission.made(stream, len(item.samples) / self._sample_rate, now)
         if not stream.unfinished:
             self._trials.proven.update(stream.route.values())
-            self._end(stream)
-        elif not (stream.legs or stream.is_held):
+            return self._end(stream)
+        has_more_sound = stream.stages[-1] in stream.unfinished
+        # With a stage's credits used up, the sound that it is held for might never come.
+        if not has_more_sound or (stream.is_held and self._is_unread(stream)):
+            stream.is_held = False
+            for admission in stream.admissions:
+                admission.release(stream, has_more_sound)
+        if not (stream.legs or stream.is_held):
             self._release(stream)
 
     def _age(self, stream: Stream, seconds: float) -> None:
         """Move a running request's clocks on, and end it if one has run out."""
         stall, limit = self._deployment.stall_timeout, self._deployment.request_timeout
         is_frozen = stream.needs(self._gate.frozen)
-        is_unread = any(count >= self._windows[stage] for stage, count in stream.unread.items())
+        is_unread = self._is_unread(stream)
         for admission in stream.admissions:
             admission.set_idle(stream, is_frozen or is_unread)
         stream.in_doubt += seconds
@@ -303,6 +309,10 @@ class Streams:
         elif stream.age > limit:
             message = f"The request was aborted after {limit:g} s (request_timeout)."
             self._end(stream, RequestTimeoutError(message))
+
+    def _is_unread(self, stream: Stream) -> bool:
+        """Whether a stage has run out of credit towards the caller."""
+        return any(count >= self._windows[stage] for stage, count in stream.unread.items())
 
     def _is_awaited(self, piece: Stream) -> bool:
         """Whether its successor is due. Nobody waits for a listener that has stopped reading."""
