@@ -100,6 +100,11 @@ class Pipeline:
     def numbered(self) -> list[StageSpec]:
         return [stage for stage in self.stages if stage.numbered]
 
+    @property
+    def has_recogniser(self) -> bool:
+        """Whether an input stage turns speech into text, which the thinker reads in place of the sound."""
+        return any(stage.output == "text" and not stage.numbered for stage in self.stages)
+
     def number(self, name: str) -> int | None:
         names = [stage.name for stage in self.numbered]
         return names.index(name) if name in names else None

@@ -1,9 +1,13 @@
 """What several families refuse alike."""
 
+import numpy as np
+
 from omni_core.deployment import Deployment
 from omni_core.errors import ConfigError, InvalidRequestError
-from omni_core.request import Request
+from omni_core.request import Clip, Request
 
+MAX_SAMPLE = 100
+"""Far above any real sound, and far below what overflows in a model. Unscaled integers reach it."""
 _NO_KWARGS = "This model reads no mm_processor_kwargs. Leave them out."
 
 
@@ -29,3 +33,10 @@ def check_unicode(text: str, field: str) -> None:
         raise InvalidRequestError(
             f"{field} is not valid Unicode at character {error.start}. Send it as UTF-8.", field
         ) from None
+
+
+def checked_samples(clip: Clip, name: str, field: str) -> np.ndarray:
+    samples = np.ascontiguousarray(clip.samples, np.float32)
+    if not (peak := np.abs(samples).max()) <= MAX_SAMPLE:
+        raise InvalidRequestError(f"{name} reaches {peak:g}. Scale it to between -1 and 1.", field)
+    return samples

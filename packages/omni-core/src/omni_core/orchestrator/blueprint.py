@@ -82,8 +82,8 @@ class Blueprint:
         for one, defaults in zip(sampling, changed, strict=True):
             # A caller's whole `SamplingParams` has no say on a code predictor unless it names it.
             one.extra_args = (defaults.get("extra_args") or {}) | (one.extra_args or {}) or None
-        listens = any(stage.output and not stage.numbered for stage in self.pipeline.stages)
-        if stages[0].name == "thinker" and (request.speech or (request.transcription and listens)):
+        transcribes = request.transcription and self.pipeline.has_recogniser
+        if stages[0].name == "thinker" and (request.speech or transcribes):
             # No thinker runs, and a processor refuses settings for it that it takes for the caller's.
             for key, value in changed[0].items():
                 if getattr(sampling[0], key) == value:

@@ -10,13 +10,10 @@ from transformers.image_transforms import resize
 from transformers.image_utils import PILImageResampling
 
 from omni_core.cache import ByteCache
-from omni_core.errors import InvalidRequestError
 from omni_models.multimodal.config import Config
 from omni_models.multimodal.media import Sight, Sound
 from omni_models.multimodal.messages import Pixels, Spectrogram
-
-MAX_SAMPLE = 100
-"""Far above any real sound. Integers that were never scaled reach it."""
+from omni_models.refusals import checked_samples
 
 
 class Features:
@@ -45,11 +42,7 @@ class Features:
         return result
 
     def _spectrogram(self, sound: Sound) -> np.ndarray:
-        samples = np.ascontiguousarray(sound.clip.samples, np.float32)
-        if not (peak := np.abs(samples).max()) <= MAX_SAMPLE:
-            raise InvalidRequestError(
-                f"{sound.name} reaches {peak:g}. Scale it to between -1 and 1.", "audio"
-            )
+        samples = checked_samples(sound.clip, sound.name, "audio")
         if sound.clip.rate != self._rate:
             samples = soxr.resample(samples, sound.clip.rate, self._rate, quality="HQ")[: sound.samples]
         samples = np.pad(samples, (0, sound.samples + sound.silence - len(samples)))

@@ -10,11 +10,11 @@ from omni_core.errors import InvalidRequestError
 from omni_core.request import Clip, Leg, Plan, Speech
 from omni_models.qwen3_tts.config import Config
 from omni_models.qwen3_tts.messages import EncoderInput, Voice
+from omni_models.refusals import checked_samples
 
 SAMPLE_RATE = 24000
 MIN_SECONDS, MAX_SECONDS = 1, 30
 # Far above any real value, and far below one that overflows to NaN inside the model.
-MAX_SAMPLE = 100
 MAX_EMBEDDING_VALUE = 1000
 
 
@@ -91,9 +91,7 @@ def _resampled(clip: Clip) -> np.ndarray:
             f"ref_audio lasts {clip.seconds:g} s. Give a clip of {MIN_SECONDS} to {MAX_SECONDS} s.",
             "ref_audio",
         )
-    samples = np.ascontiguousarray(clip.samples, np.float32)
-    if not (peak := np.abs(samples).max()) <= MAX_SAMPLE:
-        raise InvalidRequestError(f"ref_audio reaches {peak:g}. Scale it to between -1 and 1.", "ref_audio")
+    samples = checked_samples(clip, "ref_audio", "ref_audio")
     if clip.rate == SAMPLE_RATE:
         return samples
     # soxr rounds the length to the nearest sample, and the reference then pads it up.

@@ -42,12 +42,8 @@ class Style:
 class Dialogue:
     def __init__(self, engine: AsyncOmni, history: History) -> None:
         self.engine, self.history = engine, history
-        stages = engine._pipeline.stages
-        self.speaks = any(stage.output == "audio" for stage in stages) and "audio" in (
-            engine._default_modalities or ["audio"]
-        )
-        self.reads_transcripts = any(stage.output == "text" and not stage.numbered for stage in stages)
-        """Whether a recogniser hears for the thinker. Each sound then goes to it once, and alone."""
+        can_speak = any(stage.output == "audio" for stage in engine._pipeline.stages)
+        self.speaks = can_speak and "audio" in (engine._default_modalities or ["audio"])
         self.language: str | None = None
         self.spelling: str | None = None
         self._listening = asyncio.Lock()
@@ -73,7 +69,7 @@ class Dialogue:
 
     async def fitted(self, style: Style, items: list[Item]) -> Request:
         """The request for an answer to `items`. The turns that it has no room for leave the history."""
-        if self.reads_transcripts:
+        if self.engine._pipeline.has_recogniser:  # Each sound goes to it once, and alone.
             for sound in [sound for item in items for sound in item.sounds]:
                 await self.words(sound)
         kept = items
@@ -94,7 +90,7 @@ class Dialogue:
         return min(filter(None, (self.engine._orchestrator.max_model_len[leg.stage] for leg in plan.legs)))
 
     def _request(self, style: Style, items: Sequence[Item]) -> Request:
-        messages, clips = to_messages(items, self.reads_transcripts)
+        messages, clips = to_messages(items, self.engine._pipeline.has_recogniser)
         if items and items[-1].sounds and not (messages and messages[-1].role in ("user", "tool")):
             raise InvalidRequestError("No speech was heard in the audio. Say it again.", "audio")
         if style.instructions:

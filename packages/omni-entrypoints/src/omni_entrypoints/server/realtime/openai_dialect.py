@@ -202,7 +202,7 @@ class OpenAIDialect:
         for verb in ("added", "done"):
             self._emit(f"conversation.item.{verb}", previous_item_id=before, item=show_item(item))
         wanted = self._options.audio.input.transcription is not None
-        if item.sounds and (wanted or self.dialogue.reads_transcripts):
+        if item.sounds and (wanted or self._line.engine._pipeline.has_recogniser):
             self._transcribing[item] = self._line.tasks.create_task(self._transcribe(item, wanted))
 
     async def _transcribe(self, item: Item, wanted: bool) -> None:
