@@ -85,9 +85,10 @@ class Admission:
         return not at_stake or self.load + 1 <= self.prompt.value
 
     def has_room(self, live: bool) -> bool:
-        if self.full.value == 1 and not any(self._requests[key].live for key in self._working):
-            return True  # It may be too slow even for one listener, who would then wait for nothing.
-        return self.is_prompt(live) or (not self._exposed and self.load + 1 <= self.full.value)
+        if self.is_prompt(live) or (not self._exposed and self.load + 1 <= self.full.value):
+            return True
+        # It may be too slow even for one listener, who would then wait for nothing.
+        return self.full.value == 1 and not any(self._requests[key].live for key in self._working)
 
     def enter(self, key: Hashable, live: bool, is_held: bool = False, has_lead: bool = False) -> None:
         """One that `has_lead` goes on from sound that is still playing."""
