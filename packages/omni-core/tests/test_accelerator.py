@@ -13,9 +13,10 @@ from omni_core.memory import Memory
 
 @pytest.fixture
 def machine(monkeypatch):
-    def have(kind, count):
+    def have(kind, count, usable=True):
         monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: kind and torch.device(kind))
         monkeypatch.setattr(torch.accelerator, "device_count", lambda: count)
+        monkeypatch.setattr(torch.accelerator, "is_available", lambda: usable and count > 0)
 
     return have
 
@@ -53,6 +54,11 @@ def test_a_missing_device_is_named(machine, kind, count, name, message):
     machine(kind, count)
     with pytest.raises(ConfigError, match=message):
         accelerator.resolve(name)
+
+
+def test_a_gpu_under_an_old_driver_is_not_chosen(machine):
+    machine("cuda", 1, usable=False)
+    assert accelerator.resolve("auto") == "cpu"
 
 
 def test_each_device_of_a_machine_has_a_memory_of_its_own():

@@ -73,8 +73,11 @@ def spelled_out(name: str) -> str:
 def resolve(name: str, purpose: str = "") -> str:
     """The device to run on, which is known to exist."""
     if name == "auto":
+        import torch
+
+        # A GPU that is counted may still be of no use, as under a driver that is too old.
         # An Apple GPU must be asked for: it is untested, and a laptop user's first command has to work.
-        name = "cpu" if kind() in (None, "mps") else "gpu"
+        name = "gpu" if torch.accelerator.is_available() and kind() != "mps" else "cpu"
     if name == "cpu":
         return name
     name, there = spelled_out(name), kind()
