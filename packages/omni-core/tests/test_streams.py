@@ -311,3 +311,29 @@ async def test_each_replica_has_limits_of_its_own(desk):
     desk.give(streams[1], 0.1)
     desk.give(streams[1], 0.1, after=0.001)
     assert streams[2].route == {"a": 1}
+
+
+@in_loop
+async def test_a_sentence_that_goes_on_from_another_passes_those_who_wait(desk):
+    desk = desk()
+    _, waiting = desk.listener(), desk.listener()
+    sentence = desk.table.submit(desk.PLAN, 0, None, terms=Terms(live=True, under_way=True))
+    assert sentence.id >= 0 > waiting.id
+
+
+@in_loop
+async def test_a_restart_is_no_waiting(desk):
+    desk = desk()
+    desk.table.lose_worker(0, "It died.")
+    stream = desk.listener()
+    desk.table.tick(2 * Deployment().max_queue_wait)
+    desk.table.open_worker(0)
+    assert stream.id >= 0 and not stream.ended
+
+
+@in_loop
+async def test_a_stream_of_one_chunk_makes_room_for_two(desk):
+    desk = desk()
+    desk.give(first := desk.listener(), 2)
+    desk.give(first, 0)
+    assert [desk.listener().id >= 0 for _ in range(3)] == [True, True, False]

@@ -66,7 +66,8 @@ def test_a_listener_of_a_cold_engine_keeps_all_others_out(http):
         assert_refused(http.post(SPEECH, json=speech(3, stream_format="audio")))
         assert_refused(http.post(SPEECH, json=speech(3, stream_format="sse")))
         assert_refused(http.post(f"{SPEECH}/batch", json={"items": [{"input": "3"}] * 3}))
-    assert figure(http, "requests_failed_total", "overloaded") == 4
+        assert_refused(http.post(f"{SPEECH}/batch", json={"items": [{"input": 3}, {"input": "3"}]}))
+    assert figure(http, "requests_failed_total", "overloaded") == 5
     assert len(http.post(SPEECH, json=speech(3, stream_format="audio")).content) == 3 * 2 * FRAME
 
 

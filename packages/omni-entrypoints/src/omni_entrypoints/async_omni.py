@@ -66,8 +66,8 @@ class AsyncOmni(Lifecycle):
         if self._options.log_stats:
             stats.enable()
         name = os.fspath(model)
-        with ThreadPoolExecutor(1) as helper:
-            begin = cache(partial(helper.submit, meanwhile))
+        with ThreadPoolExecutor(1) as pool:
+            begin = cache(partial(pool.submit, meanwhile))
 
             def report(line: str) -> None:
                 begin()  # By now this thread has made its own imports, and only waits for the workers.

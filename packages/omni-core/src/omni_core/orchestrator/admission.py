@@ -14,6 +14,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 CUSHION_SECONDS = 1.0
+AMPLE_SECONDS = 2.0
+"""While every listener has this lead, one request may pass the limits: else no higher load is ever tried."""
 SAFE_STRAIN = 0.6
 """The share of its time that a start may use at the prompt limit. The rest is for chance."""
 SAFE_PACE = 2.0
@@ -53,14 +55,19 @@ class _Request:
     """How long after its first chunk the listener begins to play it."""
     is_timed: bool = True
     """Whether its pace still tells of the load."""
-    is_lost: bool = False
-    """Whether it is so far behind its listener that keeping others out would not help."""
+    lead: float = 0.0
+    """The sound that its listener had left when the last chunk came, or else the first chunk's."""
     chunks: int = 0
     sound: float = 0.0
     first_sound: float = 0.0
     first_at: float = 0.0
     strain: float = 0.0
     """The largest share of its time that a chunk has taken. At 1, a listener would have run out."""
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether it is so far behind its listener that keeping others out would not help."""
+        return self.lead < -CUSHION_SECONDS
 
 
 class Admission:
@@ -87,8 +94,11 @@ class Admission:
     def has_room(self, live: bool) -> bool:
         if self.is_prompt(live) or (not self._exposed and self.load + 1 <= self.full.value):
             return True
-        # It may be too slow even for one listener, who would then wait for nothing.
-        return self.full.value == 1 and not any(self._requests[key].live for key in self._working)
+        leads = (request.lead for key in self._working if (request := self._requests[key]).live)
+        if self.load <= self.full.value:
+            return all(lead >= AMPLE_SECONDS for lead in leads)
+        # It may be too slow for a listener beside any other request, who would then wait for nothing.
+        return self.full.value < 2 and next(leads, None) is None
 
     def enter(self, key: Hashable, live: bool, is_held: bool = False, has_lead: bool = False) -> None:
         """One that `has_lead` goes on from sound that is still playing."""
@@ -107,12 +117,11 @@ class Admission:
         elapsed = now - request.first_at
         if request.is_held:
             request.head_start = elapsed
-        elif request.sound and request.live and key in self._working:
-            lead = request.head_start + request.sound - elapsed
-            request.is_lost = lead < -CUSHION_SECONDS
+        elif request.live and key in self._working:
+            request.lead = request.head_start + (request.sound or seconds) - elapsed
             self._discount(key)
             self.set_idle(key, False)
-            if not request.is_lost and lead < CUSHION_SECONDS / 2:
+            if not request.is_lost and request.lead < CUSHION_SECONDS / 2:
                 self._exposed.add(key)
         request.sound += seconds
         request.chunks += 1
@@ -124,6 +133,9 @@ class Admission:
         request = self._requests[key]
         request.is_held = False
         if not has_more_sound:
+            if request.live and request.chunks == 1 and request.sound >= CUSHION_SECONDS / 2:
+                # Sound that comes in one piece cannot run out. Nothing else would tell of such a model.
+                self.prompt.learn((request.load, self.load), 0.5, request.first_at)
             request.live = False
             self._listeners.discard(key)
             self._exposed.discard(key)

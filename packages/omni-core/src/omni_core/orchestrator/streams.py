@@ -169,7 +169,9 @@ class Streams:
             self._admit()
             limit = self._deployment.max_queue_wait
             for stream in [one for one in self._waiting if one.terms.refusable]:
-                stream.waited += seconds * (not stream.needs(self._gate.held))
+                # A pause and a restart are no overload, and have deadlines of their own.
+                has_workers = self._routes.choose(stream.stages, self._trials.reserved)
+                stream.waited += seconds if has_workers and not stream.needs(self._gate.held) else 0
                 if stream.waited > limit:
                     message = f"The server had no room for {limit:g} s (--max-queue-wait). Try again shortly."
                     self._end(stream, OverloadedError(message))
@@ -278,16 +280,16 @@ class Streams:
             if isinstance(item, Audio):
                 for admission in stream.admissions:
                     stream.is_held = admission.made(stream, len(item.samples) / self._sample_rate, now)
-        if not stream.unfinished:
-            self._trials.proven.update(stream.route.values())
-            return self._end(stream)
-        has_more_sound = stream.stages[-1] in stream.unfinished
+        has_more_sound = stream.stages[-1] in stream.unfinished or stream in self._unfollowed
         # With a stage's credits used up, the sound that it is held for might never come.
         if not has_more_sound or (stream.is_held and self._is_unread(stream)):
             stream.is_held = False
             for admission in stream.admissions:
                 admission.release(stream, has_more_sound)
-        if not (stream.legs or stream.is_held):
+        if not stream.unfinished:
+            self._trials.proven.update(stream.route.values())
+            self._end(stream)
+        elif not (stream.legs or stream.is_held):
             self._release(stream)
 
     def _age(self, stream: Stream, seconds: float) -> None:

@@ -3,11 +3,14 @@
 import itertools
 from bisect import bisect_left, insort
 from collections.abc import Iterator
-from operator import attrgetter
 
 from omni_core.orchestrator.stream import Stream
 
-RANK = attrgetter("rank")
+
+def _place(stream: Stream) -> tuple[int, bool, int]:
+    """Sound that is playing does not wait behind requests that are being kept out."""
+    priority, arrival = stream.rank
+    return priority, not stream.terms.under_way, arrival
 
 
 class Waiting:
@@ -22,11 +25,11 @@ class Waiting:
         return itertools.chain(*self._queues.values())
 
     def add(self, stream: Stream) -> None:
-        insort(self._queues.setdefault(stream.stages, []), stream, key=RANK)
+        insort(self._queues.setdefault(stream.stages, []), stream, key=_place)
 
     def discard(self, stream: Stream) -> None:
         queue = self._queues.get(stream.stages, [])
-        at = bisect_left(queue, stream.rank, key=RANK)
+        at = bisect_left(queue, _place(stream), key=_place)
         if queue[at : at + 1] == [stream]:
             del queue[at]
             if not queue:
@@ -36,5 +39,5 @@ class Waiting:
         """The first in line, again and again. One that is left waiting holds up those with its stages."""
         passed = set()
         while heads := [queue[0] for queue in self._queues.values() if queue[0] not in passed]:
-            passed.add(first := min(heads, key=RANK))
+            passed.add(first := min(heads, key=_place))
             yield first

@@ -11,7 +11,9 @@ import msgspec
 
 from omni_core import InvalidRequestError, OmniError
 from omni_core.errors import OverloadedError
+from omni_core.request import Request
 from omni_entrypoints.audio.writer import Writer
+from omni_entrypoints.call import Call
 from omni_entrypoints.server.body import served_name
 from omni_entrypoints.server.exchange import Reply
 from omni_entrypoints.server.served import Served
@@ -35,6 +37,21 @@ class BatchBody(Fields, kw_only=True):
     items: list[msgspec.Raw]
 
 
+class _Line:
+    """The item that starts first waits for room in the name of all, so none is refused for its siblings."""
+
+    def __init__(self) -> None:
+        self._front, self._has_head = asyncio.Lock(), False
+
+    async def start(self, call: Call, request: Request) -> None:
+        async with self._front:
+            if not self._has_head:
+                await call.start(request)
+                self._has_head = True
+                return
+        await call.start(request, follows=True)
+
+
 async def speech_batch(served: Served, data: bytes, reply: Reply) -> None:
     engine, settings = served.engine, served.settings
     if data.count(b",") > MAX_COMMAS:
@@ -51,12 +68,13 @@ async def speech_batch(served: Served, data: bytes, reply: Reply) -> None:
     reply.claim(len(body.items))
     # Items that share a clip share its download and its decoding.
     fetch = cache(lambda url: asyncio.ensure_future(clips(settings.access)(url)))
+    line = _Line()
     with ExitStack() as stack:
         files = [stack.enter_context(spool()) for _ in body.items]
         try:
             async with asyncio.TaskGroup() as group:
                 tasks = [
-                    group.create_task(_speak(served, bytes(item), body, fetch, file, file is not files[0]))
+                    group.create_task(_speak(served, bytes(item), body, fetch, file, line))
                     for item, file in zip(body.items, files, strict=True)
                 ]
         except ExceptionGroup as failures:
@@ -65,17 +83,17 @@ async def speech_batch(served: Served, data: bytes, reply: Reply) -> None:
 
 
 async def _speak(
-    served: Served, data: bytes, defaults: Fields, load: LoadClip, file: IO[bytes], follows: bool
+    served: Served, data: bytes, defaults: Fields, load: LoadClip, file: IO[bytes], line: _Line
 ) -> dict[str, Any]:
     try:
         item = parse(data, Item).over(defaults)
         served_name(item.model, served.settings, OPENAI_MODELS)
         form = item.form("wav")
         with served.engine._call() as call:
-            await call.start(await to_request(item, item.input, served.sampling, load), follows=follows)
+            await line.start(call, await to_request(item, item.input, served.sampling, load))
             await Writer(form, served.engine._pipeline.sample_rate).save(call.sound(), file)
     except OverloadedError:
-        raise  # The first item waits in the name of all.
+        raise
     except OmniError as error:
         return {"status": "error", "error": str(error), "media_type": None, "usage": None}
     return {
