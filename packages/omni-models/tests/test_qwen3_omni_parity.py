@@ -100,7 +100,6 @@ def request(pipeline, case, thinking=None, talking=None, **fields):
     return omni_cases.request(case, [thinker, talker, vocoder], **fields)
 
 
-@torch.inference_mode()
 class Direct:
     """The stages, called one after the other."""
 
