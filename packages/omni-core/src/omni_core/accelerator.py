@@ -70,14 +70,19 @@ def spelled_out(name: str) -> str:
     return f"{kind() or 'cuda' if asked == 'gpu' else asked}:{number(name)}"
 
 
+def preferred() -> str:
+    """What "auto" stands for, as far as can be told without starting a GPU's driver in this process."""
+    # An Apple GPU must be asked for: it is untested, and a laptop user's first command has to work.
+    return "cpu" if kind() in (None, "mps") else "gpu"
+
+
 def resolve(name: str, purpose: str = "") -> str:
     """The device to run on, which is known to exist."""
     if name == "auto":
         import torch
 
         # A GPU that is counted may still be of no use, as under a driver that is too old.
-        # An Apple GPU must be asked for: it is untested, and a laptop user's first command has to work.
-        name = "gpu" if torch.accelerator.is_available() and kind() != "mps" else "cpu"
+        name = preferred() if torch.accelerator.is_available() else "cpu"
     if name == "cpu":
         return name
     name, there = spelled_out(name), kind()

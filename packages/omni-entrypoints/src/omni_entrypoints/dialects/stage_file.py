@@ -212,5 +212,5 @@ def _transport(connector: Entries) -> tuple[Said, Entries, dict[str, Any]]:
 def _platform(layer: Layer, devices: Said | None) -> str:
     """The kind of the GPUs named, so that a machine without them can plan for them; else this machine's."""
     said = [devices] if devices else [one.get("devices") for one in (layer.shared, *layer.stages.values())]
-    names = {name for one in said if one for name in one.value} - {"auto"} or {accelerator.resolve("auto")}
+    names = {name for one in said if one for name in one.value} - {"auto"} or {accelerator.preferred()}
     return accelerator.spelled_out(min(names - {"cpu"}, default="cpu")).partition(":")[0]
