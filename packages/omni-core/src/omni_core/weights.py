@@ -54,9 +54,10 @@ class Part:
         if self.is_dummy:
             has_experts = any(".experts." in name for name in self.views)
             for name in names:
-                view = _randomize(name, self.views[name])
+                values = _random_values(name, self.views[name])
                 if has_experts:
-                    _keep_tokens_apart(name, view)
+                    _keep_tokens_apart(name, values)
+                self.views[name].copy_(values)
         else:
             self.put(self.shards.read(names))
 
@@ -126,7 +127,7 @@ def derive(model: nn.Module) -> None:
         getattr(module, "derive", lambda: None)()
 
 
-def _randomize(name: str, view: torch.Tensor) -> torch.Tensor:
+def _random_values(name: str, view: torch.Tensor) -> torch.Tensor:
     """Values that keep activations near unit size, the same in every process for one kind of device."""
     seed = int.from_bytes(hashlib.blake2b(name.encode(), digest_size=7).digest())
     generator = torch.Generator(view.device).manual_seed(seed)
@@ -136,17 +137,17 @@ def _randomize(name: str, view: torch.Tensor) -> torch.Tensor:
         noise -= noise.mean(2, keepdim=True) * (view.shape[2] > 1)
         noise *= 0.76
     if view.dim() > 1:
-        return view.copy_(noise.mul_(view[0].numel() ** -0.5))
-    return view.copy_(noise.mul_(0.1).add_(int(name.endswith(("weight", "usage")))))
+        return noise.mul_(view[0].numel() ** -0.5)
+    return noise.mul_(0.1).add_(int(name.endswith(("weight", "usage"))))
 
 
-def _keep_tokens_apart(name: str, view: torch.Tensor) -> None:
+def _keep_tokens_apart(name: str, values: torch.Tensor) -> None:
     """Scale what adds to the residual stream down to the size of an embedding, so that experts are chosen
     evenly. At full size, biases and attention's averages add much the same vector to every token, each layer
     amplifies it, and all tokens go to a few experts. A step then reads too few weights to be worth timing."""
     if name.endswith("bias"):
-        view.zero_()
+        values.zero_()
     elif name.endswith("down_proj.weight"):
-        view.mul_(len(view) ** -0.5)
+        values.mul_(len(values) ** -0.5)
     elif name.endswith("o_proj.weight"):
-        view.mul_(0.15 * len(view) ** -0.5)
+        values.mul_(0.15 * len(values) ** -0.5)
