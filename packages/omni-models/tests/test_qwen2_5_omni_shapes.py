@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+import equality
 import published
 import stages
 import tiny_qwen2_5_omni
@@ -50,10 +51,14 @@ def test_the_published_3b_has_the_references_names_and_shapes(tmp_path):
     ]
 
 
-def run(folder, name, work, **options):
+def build(folder, name):
     deployment = Deployment(defaults=StageOptions(load_format="dummy"))
     pipeline = family.pipeline(family.fetch(str(folder), deployment), deployment)
-    return stages.run(pipeline.numbered[pipeline.number(name)], work, **options)
+    return pipeline.numbered[pipeline.number(name)].build
+
+
+def run(folder, name, work, **options):
+    return stages.run(build(folder, name), work, **options)
 
 
 def test_padded_talker_steps_give_the_eager_codes(folder):
@@ -78,6 +83,21 @@ def test_padded_talker_steps_give_the_eager_codes(folder):
     eager, fast = (run(folder, "talker", work, fast=fast, **limits) for fast in (False, True))
     assert [len(codes) for codes in eager] == [12] * 7
     assert fast == eager
+
+
+def test_bf16_thinker_logits_are_within_twice_the_eager_error(folder):
+    thinker = build(folder, "thinker")
+    equality.assert_logits_within_twice_eager_error("thinker", thinker, equality.thinker_request)
+
+
+def test_bf16_talker_logits_are_within_twice_the_eager_error(folder):
+    def request(stage, id):
+        rng = np.random.default_rng(id)
+        heard, reply = rng.integers(-1, 200, 5 + id % 29).tolist(), rng.integers(200, size=8).tolist()
+        states = rng.standard_normal((len(heard + reply), stage.model.shape.embedding_width), np.float32)
+        return Job(id, TalkerInput(heard=heard, voice_token=1), has_downstream=True), [Thought(reply, states)]
+
+    equality.assert_logits_within_twice_eager_error("talker", build(folder, "talker"), request)
 
 
 def speak(stage):

@@ -1,15 +1,17 @@
-"""Qwen3-Omni's padded, static-shape speech steps against the plain eager ones.
+"""Qwen3-Omni's padded, static-shape steps against the plain eager ones.
 
 On a CPU the padded steps run on a tiny model. On a GPU they are real graphs over Triton kernels, at the
-published size with random weights.
+published size with random weights, but for a thinker of 8 layers.
 """
 
+import json
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
+import equality
 import published
 import stages
 import tiny_qwen3_omni
@@ -30,15 +32,24 @@ GPU = torch.cuda.is_available()
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
-    if GPU:
-        return str(published.assemble("Qwen3-Omni-30B-A3B-Instruct", folder))
-    return str(tiny_qwen3_omni.write(folder, weights=False))
+    if not GPU:
+        return str(tiny_qwen3_omni.write(folder, weights=False))
+    file = published.assemble("Qwen3-Omni-30B-A3B-Instruct", folder) / "config.json"
+    config = json.loads(file.read_text())
+    # In float32, the thinker's 48 layers would take 120 GB.
+    config["thinker_config"]["text_config"]["num_hidden_layers"] = 8
+    config["talker_config"]["accept_hidden_layer"] = 4
+    file.write_text(json.dumps(config))
+    return str(folder)
+
+
+def build(folder, name):
+    pipeline = family.pipeline({"model": folder, "tokenizer": folder}, Deployment())
+    return next(stage.build for stage in pipeline.stages if stage.name == name)
 
 
 def run(folder, name, work, fast, **options):
-    pipeline = family.pipeline({"model": folder, "tokenizer": folder}, Deployment())
-    [spec] = (stage for stage in pipeline.stages if stage.name == name)
-    return stages.run(spec, work, fast=fast, **options)
+    return stages.run(build(folder, name), work, fast=fast, **options)
 
 
 def talk(width, frames, stage):
@@ -83,16 +94,38 @@ def test_padded_talker_steps_give_the_eager_codes(folder):
     assert fast == eager
 
 
-def vocode(frames, stage):
-    """Five requests of different lengths, whose frames arrive at different paces."""
+def test_bf16_thinker_logits_are_within_twice_the_eager_error(folder):
+    thinker = build(folder, "thinker")
+    equality.assert_logits_within_twice_eager_error(
+        "thinker", thinker, equality.thinker_request, equality.median_step_error
+    )
+
+
+def test_bf16_talker_logits_are_within_twice_the_eager_error(folder):
+    def request(stage, id):
+        rng, media = np.random.default_rng(id), 7 * (id % 2)
+        heard = [*rng.integers(200, size=4 + id % 17).tolist(), *[-1] * media]
+        states = rng.standard_normal((media, stage.model.shape.embedding_width), np.float32)
+        input = TalkerInput(
+            heard=heard, role=[1, 2, 3], speaker_id=2302, residual_filter=Filter(0.9, 50, 0.8)
+        )
+        return Job(id, input, has_downstream=True), [Thought(rng.integers(200, size=8).tolist(), states)]
+
+    equality.assert_logits_within_twice_eager_error(
+        "talker", build(folder, "talker"), request, equality.median_step_error
+    )
+
+
+def vocode(stage, count, frames):
+    """Requests of different lengths, whose frames arrive at different paces."""
     rng = np.random.default_rng(0)
-    jobs = [Job(n, StreamInput(n), has_upstream=True) for n in range(5)]
-    codes = [rng.integers(0, 2048, (frames - n, 16)) for n in range(5)]
+    jobs = [Job(100 * count + n, StreamInput(n % 5), has_upstream=True) for n in range(count)]
+    codes = [rng.integers(0, 2048, (frames - n % 5, 16)) for n in range(count)]
     stages.drive(stage, jobs)
     for turn in range(frames // 3 + 1):
-        for n in range(5):
+        for n, job in enumerate(jobs):
             pace = 3 + n % 3
-            stage.feed(n, Frames(codes[n][turn * pace : (turn + 1) * pace]))
+            stage.feed(job.id, Frames(codes[n][turn * pace : (turn + 1) * pace]))
         stages.drive(stage)
     for job in jobs:
         stage.end(job.id, "stop")
@@ -103,7 +136,12 @@ def vocode(frames, stage):
 
 
 def test_padded_vocoder_steps_give_the_eager_waveform(folder):
-    work = partial(vocode, 100 if GPU else 30)
+    work = partial(vocode, count=5, frames=100 if GPU else 30)
     eager, fast = (run(folder, "code2wav", work, fast, max_num_seqs=3) for fast in (False, True))
     assert eager.std() > 0.02 and (eager.abs() == 1).float().mean() < 0.25
     assert (fast - eager).abs().max() <= 1e-4 * eager.abs().max()
+
+
+def test_bf16_waveforms_are_within_twice_the_eager_error(folder):
+    work = partial(vocode, frames=90 if GPU else 6)
+    equality.assert_within_twice_eager_error("waveform", build(folder, "code2wav"), work, max_num_seqs=64)

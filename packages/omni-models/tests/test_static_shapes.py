@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 
+import equality
 import published
 import stages
 import tiny_tts
@@ -33,7 +34,6 @@ from stages import run
 
 GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
-BATCHES = (1, 3, 64)
 
 
 @pytest.fixture(scope="module")
@@ -44,39 +44,13 @@ def config(tmp_path_factory):
     )
 
 
-class Forced(Talker):
-    """Records each codebook's logits, and goes on with the given codes whatever they say."""
-
-    def allocate(self, memory, max_batch):
-        super().allocate(memory, max_batch)
-        self.codes = memory.zeros("state", (max_batch, 16), torch.int64)
-        self.logits = memory.zeros("state", (max_batch, 16, 2048), torch.float32)
-
-    def sample(self, hidden, draw):
-        def forced(logits, book):
-            self.logits[: len(logits), book] = logits[:, :2048]
-            return self.codes[: len(logits), book]
-
-        return super().sample(hidden, forced)
-
-
-def as_if_stored_in_bf16(model):
-    for weight in model.parameters():
-        weight.copy_(weight.bfloat16())
-    for module in model.modules():
-        getattr(module, "derive", lambda: None)()
-    return model
-
-
-def talker(config, kind, context):
-    def load():
-        return as_if_stored_in_bf16(load_model(lambda: kind(config), Checkpoint("", "talker."), context))
-
+def talker(config, context):
+    load = partial(load_model, partial(Talker, config), Checkpoint("", "talker."), context)
     return AutoregressiveRunner(context, load, partial(TalkerScript, config))
 
 
 def vocoder(config, context):
-    return GenerationRunner(context, lambda: as_if_stored_in_bf16(load_vocoder(config, context)))
+    return GenerationRunner(context, partial(load_vocoder, config, context))
 
 
 def talker_jobs(count, frames, temperature=0.0):
@@ -136,7 +110,7 @@ def test_padded_talker_steps_give_the_eager_codes(config):
     limits = dict(
         max_num_seqs=6, max_num_batched_tokens=48, max_model_len=96, kv_cache_memory_bytes=12 * block
     )
-    eager, fast = (run(partial(talker, config, Talker), work, fast=fast, **limits) for fast in (False, True))
+    eager, fast = (run(partial(talker, config), work, fast=fast, **limits) for fast in (False, True))
     assert [len(frames) for frames in eager] == [18] * 7
     assert fast == eager
 
@@ -175,9 +149,9 @@ def assert_logprobs_are_the_eager_ones(config):
         return results
 
     limits = dict(max_num_seqs=6, max_num_batched_tokens=256, max_model_len=96)
-    codes, logprobs = run(partial(talker, config, Talker), scored, fast=False, **limits)
+    codes, logprobs = run(partial(talker, config), scored, fast=False, **limits)
     for work in (scored, disturbed) if GPU else (disturbed,):
-        fast = run(partial(talker, config, Talker), work, fast=True, **limits)
+        fast = run(partial(talker, config), work, fast=True, **limits)
         np.testing.assert_array_equal(fast[0], codes)
         np.testing.assert_allclose(fast[1], logprobs, atol=1e-4, rtol=0)
     assert not logprobs[0].any() and (logprobs[1:] < 0).any(2).all()
@@ -205,7 +179,7 @@ def test_processed_logprobs_of_every_codebook_are_of_the_filtered_logits(config)
         stages.drive(stage, [job])
         return [sent.payload for sent in stages.notices(job, Sent)], iter(seen)
 
-    frames, seen = run(partial(talker, config, Talker), work, fast=False, max_model_len=96)
+    frames, seen = run(partial(talker, config), work, fast=False, max_model_len=96)
     said = torch.zeros(1, 0, dtype=torch.long)
     for frame in frames:
         first = processors.RepetitionPenaltyLogitsProcessor(1.05)(said, next(seen)[:, :2048])
@@ -247,48 +221,37 @@ def test_a_kept_voice_sounds_the_same_in_any_slot_and_starts_in_one_step(config,
     np.testing.assert_array_equal(*run(partial(vocoder, config), work, fast=fast, max_num_seqs=4))
 
 
-def assert_within_twice_eager_error(name, build, work, **options):
-    exact = run(build, work, fast=False, **options)
-    eager, fast = (run(build, work, fast=fast, dtype="bfloat16", **options) for fast in (False, True))
-    for batch, truth, *results in zip(BATCHES, exact, eager, fast, strict=True):
-        allowed, error = (float((result - truth).norm() / truth.norm()) for result in results)
-        print(f"{name}, batch {batch}: relative error {error:.4f} fast, {allowed:.4f} eager")
-        assert error <= 2 * allowed < 0.2
+def preset_request(stage, id):
+    text = random.Random(id).choices(range(200), k=3 + id % 37)
+    input = TalkerInput(
+        text=text,
+        role=[1, 2, 3],
+        speaker_id=3066,
+        streaming_text=id % 2 == 0,
+        residual_filter=Filter(0.9, 50, 0.9),
+    )
+    return Job(id, input, has_downstream=True), None
 
 
-@needs_gpu
 def test_bf16_logits_are_within_twice_the_eager_error(config):
-    def logits(stage, count, frames=12):
-        seen = []
-        for job in talker_jobs(count, frames):
-            stage.add(job)
-        for step in range(frames):
-            stage.model.codes.copy_(
-                torch.randint(2048, (64, 16), generator=torch.Generator().manual_seed(step))
-            )
-            torch.cuda.synchronize()
-            stage.launch()
-            torch.cuda.synchronize()
-            stage.collect()
-            seen.append(stage.model.logits[:count].cpu())
-        assert stage.usage().requests == 0
-        return torch.stack(seen)
-
-    assert_within_twice_eager_error(
-        "logits",
-        partial(talker, config, Forced),
-        lambda stage: [logits(stage, count) for count in BATCHES],
-        max_num_seqs=64,
-        max_num_batched_tokens=2048,
-        max_model_len=128,
-    )
+    equality.assert_logits_within_twice_eager_error("logits", partial(talker, config), preset_request)
 
 
-@needs_gpu
+@pytest.mark.skipif(GPU, reason="it tests the rule, which is the same on a CPU")
+@pytest.mark.parametrize("measure", [equality.whole_error, equality.median_step_error])
+def test_the_bf16_rule_fails_a_fast_path_that_loses_precision(config, measure, monkeypatch):
+    monkeypatch.setattr(equality, "BATCHES", (3,))
+
+    def coarsen(stage, context):
+        if not context.options.enforce_eager:
+            for weight in stage.model.code_predictor.lm_head.parameters():
+                weight.copy_(weight.to(torch.float8_e5m2))
+
+    coarse = equality.after_loading(partial(talker, config), coarsen)
+    with pytest.raises(AssertionError, match="the fast path is further off"):
+        equality.assert_logits_within_twice_eager_error("logits", coarse, preset_request, measure)
+
+
 def test_bf16_waveforms_are_within_twice_the_eager_error(config):
-    assert_within_twice_eager_error(
-        "waveform",
-        partial(vocoder, config),
-        lambda stage: [speak(stage, count, 90) for count in BATCHES],
-        max_num_seqs=64,
-    )
+    work = partial(speak, frames=90 if GPU else 8)
+    equality.assert_within_twice_eager_error("waveform", partial(vocoder, config), work, max_num_seqs=64)
