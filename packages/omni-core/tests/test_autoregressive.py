@@ -353,22 +353,6 @@ def test_presence_and_frequency_penalties_count_sampled_ids():
     assert [tokens(job) for job in jobs] == [[0, 0, 0], [0, 0, 0], [0, 0, 1], [0, 1, 3]]
 
 
-def test_a_cpu_penalizes_as_a_graph_does():
-    stage = runner()
-    settings = dict(repetition_penalty=1.5, presence_penalty=0.7, frequency_penalty=0.4, temperature=5.0)
-    jobs = [greedy(n, [n + 1], seed=n, min_tokens=16, job={"output_credit": 9}, **settings) for n in range(3)]
-    stages.drive(stage, jobs)
-    sampler, logits, early = (
-        stage.step._sampler,
-        torch.randn(3, VOCAB),
-        torch.tensor([[True, False, True]] * 2),
-    )
-    slots = torch.tensor([sequence.slot for sequence in stage._scheduler.running])
-    history = sampler._history[slots]
-    whole = sampler._weigh(logits, slots, history, early[0])
-    assert sampler._penalize(logits, slots, history, early).equal(whole) and not whole.equal(logits)
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [

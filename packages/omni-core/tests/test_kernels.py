@@ -6,13 +6,14 @@ import pytest
 import torch
 
 from omni_core.kernels import diffusion
-from omni_core.kernels.attention import attend, rotate_and_store
+from omni_core.kernels.attention import attend, rotate_and_attend, rotate_and_store
 from omni_core.kernels.conv import carry, convolve
 from omni_core.kernels.draw import draw
+from omni_core.kernels.embedding import sum_rows
 from omni_core.kernels.experts import mix_experts
-from omni_core.kernels.gate import silu_gate
 from omni_core.kernels.layout import Layout, Streams
-from omni_core.kernels.linear import SMALLEST_WEIGHT, add_linear, linear
+from omni_core.kernels.linear import SMALLEST_WEIGHT, add_projected, linear, normalize, project, silu_gate
+from omni_core.kernels.penalty import penalize
 
 pytest.importorskip("triton")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -94,6 +95,26 @@ def test_attention_matches_the_definition_and_reads_no_other_row(
         assert_near(function(torch.stack(queries), layout, cache), torch.stack(expected))
 
 
+@pytest.mark.parametrize(
+    ("size", "normed", "width", "starts"), [(128, True, 1, [0, 1, 15]), (24, False, 70, [0, 32, 1100])]
+)
+def test_single_tokens_attend_in_one_kernel_and_read_no_other_row(dtype, size, normed, width, starts):
+    layout = paged([(start, 1) for start in starts], width, 1)
+    layout.single = True
+    qkv, frequencies = torch.randn(3, 4 + 2 * 2, size, dtype=dtype), torch.rand(size // 2)
+    norms = torch.randn(2, size, dtype=dtype) if normed else None
+    if not normed:
+        layout.rotary, frequencies = 50 * torch.rand(3, 3), torch.rand(3, size // 2)
+    cache = torch.full((2, 3 * width * 16, 2, size), torch.nan, dtype=dtype)
+    for blocks, start in zip(layout.table, starts, strict=True):
+        past = torch.arange(start)
+        cache[:, blocks[past // 16] * 16 + past % 16] = torch.randn(2, start, 2, size, dtype=dtype)
+    copy = cache.clone()
+    expected = rotate_and_attend.plain(qkv, norms, 1e-6, frequencies, layout, cache)
+    assert_near(rotate_and_attend.triton(qkv, norms, 1e-6, frequencies, layout, copy), expected)
+    assert_near(copy.nan_to_num(1), cache.nan_to_num(1))
+
+
 def test_one_long_sequence_does_not_pad_the_short_ones_beside_it():
     layout = paged([(2000, 1), *[(20 + n, 1) for n in range(15)]], 126, 1)
     assert sum(gather.cache_rows.numel() for gather in layout.gathers) == 2001 + 15 * 35
@@ -104,9 +125,65 @@ def test_linear_reads_the_weights_as_they_are_now(outputs):
     x, weight, bias = torch.randn(6, 256)[::2], torch.empty(outputs, 256), torch.randn(outputs)
     for _ in range(2):
         expected, total = (x.double() @ weight.normal_().double().T + bias).float(), bias.repeat(3, 1)
-        add_linear(total, x, weight)
+        add_projected.plain(total, x, weight)
         assert_near(total, expected)
         assert_near(linear(x, weight, bias), expected)
+
+
+def random_norm(size, dtype):
+    norm = torch.nn.RMSNorm(size, 0.5, dtype=dtype).requires_grad_(False)
+    norm.weight.normal_()
+    return norm
+
+
+PRODUCTS = [(1, 22, 1100), (2, 16, 2048), (3, 22, 72), (18, 3100, 40)]
+if DEVICE == "cuda":
+    PRODUCTS += [(rows, *size) for rows in (1, 16, 64, 128, 256) for size in ((3072, 1024), (6144, 2048))]
+
+
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), PRODUCTS)
+@pytest.mark.parametrize("extras", ["", "bias norm", "norm gate"])
+def test_project(dtype, rows, outputs, inputs, extras):
+    x, gated = torch.randn(2 * rows, inputs, dtype=dtype)[1::2], "gate" in extras
+    weight = torch.randn(outputs << gated, inputs, dtype=dtype) / inputs**0.5
+    bias = torch.randn(outputs, dtype=dtype) if "bias" in extras else None
+    arguments = x, weight, bias, random_norm(inputs, dtype) if "norm" in extras else None, gated
+    assert_near(project.triton(*arguments), project.plain(*arguments))
+
+
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), PRODUCTS)
+@pytest.mark.parametrize("scaled", [False, True])
+def test_add_projected(dtype, rows, outputs, inputs, scaled):
+    x, weight = (
+        torch.randn(rows, inputs, dtype=dtype),
+        torch.randn(outputs, inputs, dtype=dtype) / inputs**0.5,
+    )
+    scale = torch.randn(outputs, dtype=dtype) if scaled else None
+    expected, got = torch.randn(rows, outputs, dtype=dtype).repeat(2, 1, 1)
+    add_projected.plain(expected, x, weight, scale)
+    add_projected.triton(got, x, weight, scale)
+    assert_near(got, expected)
+
+
+def test_normalize(dtype):
+    x, norm = torch.randn(6, 72, dtype=dtype)[::2], random_norm(72, dtype)
+    assert_near(normalize.triton(x, norm), normalize.plain(x, norm))
+
+
+def test_sum_rows_skips_missing_ids(dtype):
+    tables, ids = torch.randn(3, 5, 1100, dtype=dtype), torch.tensor([[9, 0, 4, 2], [9, -1, 1, -1]])[:, 1:]
+    expected = torch.stack([tables[0, 0] + tables[1, 4] + tables[2, 2], tables[1, 1]])
+    for function in (sum_rows.plain, sum_rows.triton):
+        assert_near(function(tables, ids), expected)
+
+
+@pytest.mark.parametrize("bans", [False, True])
+def test_penalize(dtype, bans):
+    history = (torch.randint(16, (4, 600)) * (torch.rand(600) < 0.5)).int()
+    early = torch.tensor([[True, True, False, False], [True, False, True, False]])
+    banned = torch.rand(2, 600) < 0.1 if bans else (None, None)
+    arguments = torch.randn(4, 600, dtype=dtype), history, torch.rand(4, 3) + 0.5, early, *banned
+    torch.testing.assert_close(penalize.triton(*arguments), penalize.plain(*arguments))
 
 
 @pytest.mark.parametrize(
@@ -142,7 +219,7 @@ def test_carry(dtype, tail, activated, start):
     assert_near(others, tails)
 
 
-@pytest.mark.parametrize("time", [13, 4000] if DEVICE == "cuda" else [13])
+@pytest.mark.parametrize("time", [13, 700, 4000] if DEVICE == "cuda" else [13])
 @pytest.mark.parametrize(
     ("taps", "spacing", "channels", "outputs", "biases", "extra"),
     [

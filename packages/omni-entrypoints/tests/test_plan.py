@@ -58,6 +58,21 @@ def test_a_plan_for_gpus_that_are_not_there(tmp_path):
     assert "give its size with --gpu-gib" in plan(model, "--devices", 99).stdout
 
 
+@pytest.mark.parametrize(
+    ("flags", "batches"),
+    [
+        (("--gpu-gib", 80), ["512", "512"]),
+        (("--gpu-gib", 24), ["128", "128"]),
+        (("--gpu-gib", 80, "--gpu-memory-utilization", 0.3), ["128", "128"]),
+        (("--gpu-gib", 80, "--kv-cache-memory-bytes", 1 << 30), ["128", "128"]),
+        (("--gpu-gib", 80, "--max-num-seqs", 8), ["8", "8"]),
+    ],
+)
+def test_qwen3_tts_batches_more_by_default_only_on_a_gpu_with_room(tmp_path, flags, batches):
+    shown = plan(tiny_tts.write(tmp_path), "--devices", 0, *flags).stdout
+    assert re.findall(r"state .*, max_num_seqs (\d+)", shown) == batches
+
+
 def test_a_plan_shows_no_secret(tmp_path):
     options = '{"zmq": {"secret": "hush"}}'
     file = write(tmp_path, NEW.replace("OMNI_EXAMPLE: 7", "TOKEN: hush"))

@@ -100,10 +100,10 @@ def test_bf16_talker_logits_are_within_twice_the_eager_error(folder):
     equality.assert_logits_within_twice_eager_error("talker", build(folder, "talker"), request)
 
 
-def speak(stage):
+def speak(stage, lengths=(100, 31, 5) if GPU else (50, 17, 5)):
     """Streamed and whole requests in one batch."""
     rng, jobs = np.random.default_rng(0), []
-    for n, count in enumerate([100, 31, 5] if GPU else [50, 17, 5]):
+    for n, count in enumerate(lengths):
         jobs.append(
             Job(n, VocoderInput(voice=n % 2, whole=n == 1), SamplingParams(seed=n), has_upstream=True)
         )
@@ -130,11 +130,17 @@ def test_padded_vocoder_steps_give_the_eager_waveform(folder, eager_sound):
 
 
 @pytest.mark.skipif(not GPU, reason="needs a GPU")
-def test_half_precision_waveforms_are_within_twice_the_eager_error(folder, eager_sound):
-    results = (run(folder, "code2wav", speak, fast=fast, dtype="auto") for fast in (False, True))
-    allowed, error = (float((result - eager_sound).norm() / eager_sound.norm()) for result in results)
-    print(f"waveform in float16: relative error {error:.4f} fast, {allowed:.4f} eager")
-    assert error <= 2 * allowed < 0.2
+def test_half_precision_waveforms_are_within_twice_the_eager_error(folder):
+    def work(stage):
+        return [speak(stage, [100, 31, 5, *range(6, 67)][:batch]) for batch in equality.BATCHES]
+
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        exact = run(folder, "code2wav", work, fast=False)
+    eager, fast = (run(folder, "code2wav", work, fast=fast, dtype="auto") for fast in (False, True))
+    for batch, truth, *rounded in zip(equality.BATCHES, exact, eager, fast, strict=True):
+        allowed, error = (float(equality.whole_error(result, truth)) for result in rounded)
+        print(f"waveform in float16, batch {batch}: relative error {error:.4f} fast, {allowed:.4f} eager")
+        assert error <= 2 * allowed < 0.2
 
 
 @pytest.mark.skipif(not GPU, reason="needs a GPU")

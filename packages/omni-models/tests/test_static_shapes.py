@@ -15,6 +15,7 @@ import equality
 import published
 import stages
 import tiny_tts
+from omni_core.kernels import dispatch
 from omni_core.outputs import Audio
 from omni_core.runners.autoregressive.runner import AutoregressiveRunner
 from omni_core.runners.autoregressive.script import Filter
@@ -113,6 +114,24 @@ def test_padded_talker_steps_give_the_eager_codes(config):
     eager, fast = (run(partial(talker, config), work, fast=fast, **limits) for fast in (False, True))
     assert [len(frames) for frames in eager] == [18] * 7
     assert fast == eager
+
+
+@pytest.mark.skipif(GPU, reason="the test above runs the kernels there")
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's NumPy sees the hash overflow.
+def test_a_lone_request_gets_the_same_codes_from_the_interpreted_kernels(config, monkeypatch):
+    pytest.importorskip("triton")
+
+    def work(stage):
+        [job] = talker_jobs(1, 2, temperature=0.9)
+        stages.drive(stage, [job])
+        return [sent.payload.codes.tolist() for sent in stages.notices(job, Sent)]
+
+    def interpreted(stage):
+        monkeypatch.setattr(dispatch, "PORTS", {"cpu"})
+        return work(stage)
+
+    expected = run(partial(talker, config), work, fast=False, max_model_len=96)
+    assert run(partial(talker, config), interpreted, fast=True, max_model_len=96) == expected
 
 
 def scored(stage):

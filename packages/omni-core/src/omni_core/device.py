@@ -43,6 +43,11 @@ class Device:
         self._stream = torch.Stream(self.torch) if self.is_gpu else None
         self._graphs: CudaGraphs | None = None
 
+    def hurry(self) -> None:
+        """Have the GPU start this stage's kernels before other stages'. Call it before any work."""
+        if self.is_ported:
+            self._stream = torch.Stream(self.torch, priority=-1)
+
     @contextmanager
     def stream(self) -> Iterator[None]:
         """Each stage has its own stream, so a vocoder's step does not queue behind a talker's."""
@@ -114,8 +119,11 @@ class Device:
 
 
 def buckets(largest: int, fine: bool = True) -> list[int]:
-    """The sizes that get a graph: powers of two, with `fine` the halfway points from 24, and `largest`."""
+    """The sizes that get a graph: powers of two, and `largest`. `fine` adds the halfway points from 24, and
+    the quarters from 160, where padding begins to cost its share of the time."""
     sizes = {1 << n for n in range(largest.bit_length())}
     if fine:
-        sizes |= {size * 3 // 2 for size in sizes if size >= 16}
+        sizes = {
+            n * size // 4 for size in sizes for n in (4, 6, 5, 7)[: 4 if size >= 128 else 1 + (size >= 16)]
+        }
     return sorted({size for size in sizes if size < largest} | {largest})

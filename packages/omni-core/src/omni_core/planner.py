@@ -4,11 +4,13 @@ from collections.abc import Mapping
 
 import msgspec
 
+from omni_core.deployment import Deployment
 from omni_core.errors import ConfigError
 
 __all__ = ["Grant", "Need"]
 
 BLOCK_SIZE = 16
+ROOMY_BYTES = 48 << 30
 """Tokens in a block of a KV cache."""
 SHORTEST_CONTEXT = 256
 """A default context is never shrunk below this."""
@@ -52,6 +54,14 @@ class Grant(msgspec.Struct):
 
 def gib(size: float) -> str:
     return f"{size / 2**30:.2f} GiB"
+
+
+def is_roomy(deployment: Deployment, free: int, total: int) -> bool:
+    """Whether a GPU has memory to spare, and none of it is spoken for by a stage's own settings."""
+    stages = deployment.defaults, *deployment.stages.values()
+    if any(stage.gpu_memory_utilization or stage.kv_cache_memory_bytes for stage in stages):
+        return False
+    return min(free, total * (deployment.gpu_memory_utilization or 1)) >= ROOMY_BYTES
 
 
 def plan_memory(

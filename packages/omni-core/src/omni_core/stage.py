@@ -141,6 +141,8 @@ class StageContext:
     """For a stage that steps in another process, whose hang the worker's heartbeat would hide."""
     sleep_mode: bool = False
     """`Deployment.enable_sleep_mode`."""
+    is_roomy: bool = False
+    """Whether its GPU is so large that a small model may take more memory by default."""
 
 
 class Stage(Protocol):

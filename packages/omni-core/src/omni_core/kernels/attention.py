@@ -52,3 +52,16 @@ def attend(q: torch.Tensor, layout: Layout, cache: torch.Tensor) -> torch.Tensor
         )
         out[tokens] = mixed.transpose(1, 2)
     return out
+
+
+@Kernel
+def rotate_and_attend(
+    qkv: torch.Tensor,
+    norms: torch.Tensor | None,
+    eps: float,
+    frequencies: torch.Tensor,
+    layout: Layout,
+    cache: torch.Tensor,
+) -> torch.Tensor:
+    """Both of the above, which a `single` layout allows in one kernel."""
+    return attend.plain(rotate_and_store.plain(qkv, norms, eps, frequencies, layout, cache), layout, cache)

@@ -2,6 +2,8 @@ import torch
 import triton
 import triton.language as tl
 
+from omni_core.kernels.attention_single_triton import attend_single
+from omni_core.kernels.chain_triton import chained, follow
 from omni_core.kernels.layout import Layout
 from omni_core.planner import BLOCK_SIZE
 
@@ -21,35 +23,37 @@ def _rotate_and_store(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
     HALF: tl.constexpr,
 ) -> None:
-    token, head = tl.program_id(0), tl.program_id(1)
-    i = tl.arange(0, HALF)
-    inside = i < SIZE // 2
+    """`BLOCK` heads of a token, be they queries, keys or values."""
+    token, head = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    i = tl.arange(0, HALF)[None, :]
+    inside = (head < HEADS + 2 * KV_HEADS) & (i < SIZE // 2)
+    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * SIZE + i
-    low = tl.load(source, inside, 0.0).to(tl.float32)
-    high = tl.load(source + SIZE // 2, inside, 0.0).to(tl.float32)
+    follow()
+    given_low, given_high = tl.load(source, inside, 0.0), tl.load(source + SIZE // 2, inside, 0.0)
     row = tl.load(cache_rows + token) * KV_HEADS
-    if head < HEADS + KV_HEADS:
-        if norms is not None:
-            scale = tl.rsqrt(tl.sum(low * low + high * high) / SIZE + eps)
-            weights = norms + tl.where(head < HEADS, 0, SIZE) + i
-            low *= scale * tl.load(weights, inside, 0.0).to(tl.float32)
-            high *= scale * tl.load(weights + SIZE // 2, inside, 0.0).to(tl.float32)
-        angles = tl.zeros([HALF], tl.float32)
-        for axis in tl.static_range(AXES):
-            position = tl.load(positions + token * AXES + axis).to(tl.float32)
-            angles += position * tl.load(frequencies + axis * (SIZE // 2) + i, inside, 0.0)
-        cos, sin = tl.cos(angles), tl.sin(angles)
-        low, high = low * cos - high * sin, high * cos + low * sin
-    if head < HEADS:
-        target = out + (token * HEADS + head) * SIZE
-    elif head < HEADS + KV_HEADS:
-        target = keys + (row + head - HEADS) * SIZE
-    else:
-        target = values + (row + head - HEADS - KV_HEADS) * SIZE
-    tl.store(target + i, low, inside)
-    tl.store(target + SIZE // 2 + i, high, inside)
+    low, high = given_low.to(tl.float32), given_high.to(tl.float32)
+    angles = tl.zeros([BLOCK, HALF], tl.float32)
+    for axis in tl.static_range(AXES):
+        position = tl.load(positions + token * AXES + axis).to(tl.float32)
+        angles += position * tl.load(frequencies + axis * (SIZE // 2) + i + 0 * head, inside, 0.0)
+    if norms is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / SIZE + eps)[:, None]
+        weights = norms + tl.where(is_query, 0, SIZE) + i
+        low *= scale * tl.load(weights, inside, 0.0).to(tl.float32)
+        high *= scale * tl.load(weights + SIZE // 2, inside, 0.0).to(tl.float32)
+    cos, sin = tl.cos(angles), tl.sin(angles)
+    low, high = low * cos - high * sin, high * cos + low * sin
+    query, key = out + (token * HEADS + head) * SIZE + i, keys + (row + head - HEADS) * SIZE + i
+    value = values + (row + head - HEADS - KV_HEADS) * SIZE + i
+    for half in tl.static_range(2):
+        at = half * (SIZE // 2)
+        tl.store(query + at, high if half else low, inside & is_query)
+        tl.store(key + at, high if half else low, inside & ~is_query & ~is_value)
+        tl.store(value + at, given_high if half else given_low, inside & is_value)
 
 
 def rotate_and_store(
@@ -65,10 +69,10 @@ def rotate_and_store(
     heads = all_heads - 2 * kv_heads
     out = qkv.new_empty(tokens, heads, size)
     positions, axes = (layout.positions, 1) if layout.rotary is None else (layout.rotary, 3)
-    _rotate_and_store[tokens, all_heads](
+    _rotate_and_store[tokens, triton.cdiv(all_heads, 16)](
         *(qkv, out, norms, frequencies, positions, layout.cache_rows, cache[0], cache[1], eps),
-        *(axes, heads, kv_heads, size, triton.next_power_of_2(size // 2)),
-        num_warps=1,
+        *(axes, heads, kv_heads, size, 16, triton.next_power_of_2(size // 2)),
+        **chained(),
     )
     return out
 
@@ -95,12 +99,12 @@ def _attend(
     """One program takes a tile's tokens with all query heads of one KV head, and walks only the
     blocks that the tile can see."""
     tile, kv_head = tiles + 4 * tl.program_id(0), tl.program_id(1)
-    count = tl.load(tile + 1).to(tl.int32)
+    follow()
+    first, count = tl.load(tile), tl.load(tile + 1).to(tl.int32)
+    first_position, blocks = tl.load(tile + 2).to(tl.int32), table + tl.load(tile + 3) * width
     if count > 0:
-        first_position = tl.load(tile + 2).to(tl.int32)
-        blocks = table + tl.load(tile + 3) * width
         m, d = tl.arange(0, QUERIES), tl.arange(0, DIMS)
-        heads = ((tl.load(tile) + m // GROUP) * KV_HEADS + kv_head) * GROUP + m % GROUP
+        heads = ((first + m // GROUP) * KV_HEADS + kv_head) * GROUP + m % GROUP
         spots = heads[:, None] * SIZE + d[None, :]
         live = (m // GROUP < count)[:, None] & (d < SIZE)[None, :]
         query = tl.load(q + spots, live, 0.0)
@@ -133,7 +137,12 @@ def attend(q: torch.Tensor, layout: Layout, cache: torch.Tensor) -> torch.Tensor
     group, width = q.shape[1] // kv_heads, layout.table.shape[1]
     out = torch.empty_like(q)
     queries = max(16, triton.next_power_of_2(layout.tile_tokens * group))
-    keys = min(32 if q.dtype == torch.float32 else 64, triton.next_power_of_2(width * BLOCK_SIZE))
+    # Few programs hide their loads behind long runs of keys, and many behind each other.
+    is_crowded = len(layout.tiles) >= 64
+    keys = min(
+        32 if is_crowded or q.dtype == torch.float32 else 128 if queries == 16 else 64,
+        triton.next_power_of_2(width * BLOCK_SIZE),
+    )
     _attend[len(layout.tiles), kv_heads](
         *(q, out, cache[0], cache[1], layout.tiles, layout.table, width, size**-0.5),
         *(
@@ -147,5 +156,20 @@ def attend(q: torch.Tensor, layout: Layout, cache: torch.Tensor) -> torch.Tensor
             max(16, triton.next_power_of_2(size)),
         ),
         num_stages=2,
+        num_warps=1 if is_crowded and queries == 16 and q.dtype != torch.float32 else 4,
+        **chained(),
     )
     return out
+
+
+def rotate_and_attend(
+    qkv: torch.Tensor,
+    norms: torch.Tensor | None,
+    eps: float,
+    frequencies: torch.Tensor,
+    layout: Layout,
+    cache: torch.Tensor,
+) -> torch.Tensor:
+    if layout.single and not layout.window:
+        return attend_single(qkv, norms, eps, frequencies, layout, cache)
+    return attend(rotate_and_store(qkv, norms, eps, frequencies, layout, cache), layout, cache)

@@ -2,7 +2,9 @@ import torch
 import triton
 import triton.language as tl
 
+from omni_core.kernels.chain_triton import chained, follow
 from omni_core.kernels.layout import Streams
+from omni_core.kernels.tiling_triton import Tiling
 
 
 @triton.jit
@@ -38,6 +40,7 @@ def _join(
     channel = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     c, row = channel[None, :], tl.program_id(2).to(tl.int64)
     inside = (t < tail + time) & (c < channels)
+    follow()
     offset = tl.load(offsets + row)
     begun = (t >= tail) & (offset * rate + t - tail >= start)
     new = tl.load(x + (row * time + t - tail) * channels + c, inside & begun, 0.0)
@@ -61,6 +64,7 @@ def _save(
     BLOCK: tl.constexpr,
 ) -> None:
     i, row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.program_id(1).to(tl.int64)
+    follow()
     start = (row * (tail + time) + tl.load(lengths + row) * rate) * channels
     kept = tl.load(joined + start + i, i < tail * channels)
     tl.store(tails + tl.load(slots + row) * tail * channels + i, kept, i < tail * channels)
@@ -75,15 +79,39 @@ def carry(
     _join[triton.cdiv(tail + time, 32), triton.cdiv(channels, 32), batch](
         *(x.contiguous(), snake, tails, streams.slots, streams.offsets, out),
         *(time, tail, rate, start, channels, 32, 32),
+        **chained(),
     )
     # A launch of its own: the first still reads the tails that this one overwrites.
     _save[triton.cdiv(tail * channels, 1024), batch](
-        out, tails, streams.slots, streams.lengths, time, tail, rate, channels, 1024
+        out, tails, streams.slots, streams.lengths, time, tail, rate, channels, 1024, **chained()
     )
     return out
 
 
-@triton.jit(do_not_specialize=["rows", "time", "reach", "first", "spacing", "taps", "biases"])
+@triton.jit
+def _finish(
+    total: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    bias: tl.tensor,
+    snake: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    rows: int,
+    biases: int,
+    outputs: int,
+) -> None:
+    total += tl.load(bias + n % biases).to(tl.float32)[None, :]
+    if snake is not None:
+        total = _snake(total, snake, n, outputs)
+    spots = m.to(tl.int64)[:, None] * outputs + n[None, :]
+    inside = (m < rows)[:, None] & (n < outputs)[None, :]
+    if residual is not None:
+        total += tl.load(residual + spots, inside, 0.0).to(tl.float32)
+    tl.store(out + spots, total, inside)
+
+
+@triton.jit(do_not_specialize=["rows", "time", "reach", "first", "spacing", "taps"])
 def _convolve(
     x: tl.tensor,
     weight: tl.tensor,
@@ -98,34 +126,57 @@ def _convolve(
     spacing: int,
     taps: int,
     biases: int,
-    channels: int,
     outputs: int,
+    channels: int,
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
+    EVEN: tl.constexpr,
 ) -> None:
+    """`N` may be three times a power of two, as the vocoders' widths are. It is then two tiles."""
+    WIDE: tl.constexpr = N // 3 * 2 if N % 3 == 0 else N
     # Neighbouring programs share rows of `x`, so all but the first read them from the cache.
     across = tl.cdiv(outputs, N)
-    m = tl.program_id(0) // across * M + tl.arange(0, M)
-    n = tl.program_id(0) % across * N + tl.arange(0, N)
-    starts = (m + m // time * reach + first).to(tl.int64)
-    pieces = tl.cdiv(channels, K)
-    total = tl.zeros([M, N], tl.float32)
-    for step in range(taps * pieces):
-        tap, k = step // pieces, step % pieces * K + tl.arange(0, K)
-        a_at = x + (starts + tap * spacing)[:, None] * channels + k[None, :]
-        b_at = weight + (tap * outputs + n)[None, :] * channels + k[:, None]
-        a = tl.load(a_at, (m < rows)[:, None] & (k < channels)[None, :], 0.0)
-        b = tl.load(b_at, (n < outputs)[None, :] & (k < channels)[:, None], 0.0)
-        total = tl.dot(a, b, total, input_precision="ieee")
-    total += tl.load(bias + n % biases).to(tl.float32)[None, :]
-    if snake is not None:
-        total = _snake(total, snake, n, outputs)
-    spots = m.to(tl.int64)[:, None] * outputs + n[None, :]
-    inside = (m < rows)[:, None] & (n < outputs)[None, :]
-    if residual is not None:
-        total += tl.load(residual + spots, inside, 0.0).to(tl.float32)
-    tl.store(out + spots, total, inside)
+    band, column = tl.program_id(0) // across, tl.program_id(0) % across * N
+    m, n, rest = (
+        band * M + tl.arange(0, M),
+        column + tl.arange(0, WIDE),
+        column + WIDE + tl.arange(0, WIDE // 2),
+    )
+    # Rows and columns past the end repeat the last, so that the loop needs no mask for them.
+    row = tl.minimum(m, rows - 1)
+    steps = x + (row + row // time * reach + first).to(tl.int64)[:, None] * channels
+    columns = weight + tl.minimum(n, outputs - 1)[None, :] * channels
+    others = weight + tl.minimum(rest, outputs - 1)[None, :] * channels
+    total, more = tl.zeros([M, WIDE], tl.float32), tl.zeros([M, WIDE // 2], tl.float32)
+    follow()
+    tap, piece, pieces = 0, 0, tl.cdiv(channels, K)
+    for _ in range(taps * pieces):
+        k = piece * K + tl.arange(0, K)
+        held, at = (k < channels) | EVEN, (tap * outputs * channels + k)[:, None]
+        a = tl.load(steps + (tap * spacing * channels + k)[None, :], held[None, :], 0.0)
+        total = tl.dot(a, tl.load(columns + at, held[:, None], 0.0), total, input_precision="ieee")
+        if WIDE < N:
+            more = tl.dot(a, tl.load(others + at, held[:, None], 0.0), more, input_precision="ieee")
+        tap, piece = tl.where(piece + 1 < pieces, tap, tap + 1), tl.where(piece + 1 < pieces, piece + 1, 0)
+    _finish(total, m, n, bias, snake, residual, out, rows, biases, outputs)
+    if WIDE < N:
+        _finish(more, m, rest, bias, snake, residual, out, rows, biases, outputs)
+
+
+def _tiling(rows: int, weight: torch.Tensor) -> Tiling:
+    """The largest tiles that still give every multiprocessor a program."""
+    taps, outputs, channels = weight.shape
+    n, k = 96 if outputs % 128 and not outputs % 96 else 128, 32 if channels % 64 else 64
+    if weight.dtype == torch.float32:
+        return Tiling(32, 48 if n == 96 else 32, 32, stages=3)
+    if outputs <= 16:
+        return Tiling(128, 16, 32)
+    if rows * outputs >= 90 * 128 * n:
+        return Tiling(128, n, k, 8 if taps > 2 and k == 64 else 4, 3 if k == 64 else 4)
+    if rows * outputs >= 100 * 64 * 64 and not outputs % 64:
+        return Tiling(64, 64, k, stages=5)
+    return Tiling(64, 32, 32 if channels % 128 else 128) if rows >= 64 else Tiling(16, 32, 256)
 
 
 def convolve(
@@ -141,15 +192,10 @@ def convolve(
     time = x.shape[1] - reach
     rows = len(x) * time
     out = x.new_empty(len(x), time, outputs)
-    if x.dtype == torch.float32:
-        m, n, k, warps = 32, 32, 32, 4
-    elif rows * outputs < 64 * 128 * 128:
-        m, n, k, warps = 32, 32, 128, 4  # Too little work to fill the GPU with large tiles.
-    else:
-        m, n, k, warps = 128, 128 if outputs > 16 else 16, 32 if channels % 64 else 64, 8
-    _convolve[(triton.cdiv(rows, m) * triton.cdiv(outputs, n),)](
+    tiling = _tiling(rows, weight)
+    _convolve[tiling.grid(rows, outputs)](
         *(x.contiguous(), weight, bias, snake, residual, out, rows, time, reach, reach if spacing < 0 else 0),
-        *(spacing, taps, len(bias), channels, outputs, m, n, k),
-        num_warps=warps,
+        *(spacing, taps, len(bias), outputs, channels, *tiling[:3], channels % tiling.k == 0),
+        **tiling.options(x),
     )
     return out

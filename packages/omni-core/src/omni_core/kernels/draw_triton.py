@@ -3,6 +3,7 @@ import triton
 import triton.language as tl
 
 from omni_core.kernels import draw as plain
+from omni_core.kernels.chain_triton import chained, follow
 
 LARGEST_VOCAB = 16384
 """A row must fit one program's registers."""
@@ -21,14 +22,32 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _keep_heaviest(weights: tl.tensor, worth: tl.tensor, goal: tl.tensor) -> tl.tensor:
-    """Zero all but the fewest heaviest weights whose `worth` reaches `goal`. No sort is needed:
+def _among_top(x: tl.tensor, count: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """Whether each is one of the `count` largest, or equal to one. The threshold is built bit by bit, from
+    the `BITS` that can differ, until exactly so many pass."""
+    bits = tl.where(x == 0, 0, x.to(tl.uint32, bitcast=True))
+    ranks = tl.where(x < 0, bits ^ 0xFFFFFFFF, bits | 0x80000000) >> (32 - BITS)
+    floor, bit, passed = (
+        tl.full([], 0, tl.uint32),
+        tl.full([], 1 << (BITS - 1), tl.uint32),
+        tl.full([], x.numel, tl.int32),
+    )
+    while (bit > 0) & (passed > count):
+        found = tl.sum((ranks >= floor | bit).to(tl.int32))
+        floor, passed = tl.where(found >= count, floor | bit, floor), tl.where(found >= count, found, passed)
+        bit >>= 1
+    return ranks >= floor
+
+
+@triton.jit
+def _keep_heaviest(weights: tl.tensor, goal: tl.tensor) -> tl.tensor:
+    """Zero all but the fewest heaviest weights that add up to `goal`. No sort is needed:
     floats in [0, 1] are ordered as their 30 bits are, so the threshold is built bit by bit."""
     bits = weights.to(tl.int32, bitcast=True)
     floor = 0
     for shift in range(29, -1, -1):
         trial = floor | (1 << shift)
-        floor = tl.where(tl.sum(tl.where(bits >= trial, worth, 0.0)) >= goal, trial, floor)
+        floor = tl.where(tl.sum(tl.where(bits >= trial, weights, 0.0)) >= goal, trial, floor)
     return tl.where(bits >= floor, weights, 0.0)
 
 
@@ -45,9 +64,11 @@ def _draw(
     BLOCK: tl.constexpr,
 ) -> None:
     row, i = tl.program_id(0), tl.arange(0, BLOCK)
+    follow()
     x = tl.load(logits + row * VOCAB + i, i < VOCAB, float("-inf")).to(tl.float32)
     temperature, top_k = tl.load(filters + 4 * row), tl.load(filters + 4 * row + 1)
     top_p, min_p = tl.load(filters + 4 * row + 2), tl.load(filters + 4 * row + 3)
+    key = _mix(_mix(tl.load(seeds + row)) + tl.load(steps + row) * MAX_CODEBOOKS + codebook)
     best = tl.max(tl.where(x == x, x, float("inf")))
     chosen = 0
     if tl.abs(best) == float("inf"):
@@ -57,11 +78,12 @@ def _draw(
         if temperature > 0:
             weights = tl.exp((x - best) / tl.maximum(temperature, 1e-6))
             if top_k > 0:
-                weights = _keep_heaviest(weights, tl.full([BLOCK], 1.0, tl.float32), top_k)
+                weights = tl.where(
+                    _among_top(x, top_k, 16 if logits.dtype.element_ty == tl.bfloat16 else 32), weights, 0.0
+                )
             if top_p < 1:
-                weights = _keep_heaviest(weights, weights, top_p * tl.sum(weights))
+                weights = _keep_heaviest(weights, top_p * tl.sum(weights))
             weights = tl.where(weights >= min_p, weights, 0.0)
-            key = _mix(_mix(tl.load(seeds + row)) + tl.load(steps + row) * MAX_CODEBOOKS + codebook)
             goal = (key & (2**24 - 1)).to(tl.float32) / 2**24 * tl.sum(weights)
             first = tl.min(tl.where((tl.cumsum(weights, 0) > goal) & (weights > 0), i, BLOCK))
             chosen = tl.where(first < BLOCK, first, chosen)
@@ -83,6 +105,16 @@ def draw(
     block = triton.next_power_of_2(vocab)
     warps = max(4, block // 1024)
     _draw[(batch,)](
-        logits.contiguous(), filters, seeds, steps, faults, out, codebook, vocab, block, num_warps=warps
+        logits.contiguous(),
+        filters,
+        seeds,
+        steps,
+        faults,
+        out,
+        codebook,
+        vocab,
+        block,
+        num_warps=warps,
+        **chained(),
     )
     return out

@@ -4,7 +4,7 @@ import torch
 from torch.nn import functional as F
 
 from omni_core.kernels.dispatch import Kernel
-from omni_core.kernels.gate import silu_gate
+from omni_core.kernels.linear import silu_gate
 
 
 @Kernel

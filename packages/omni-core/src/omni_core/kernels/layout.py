@@ -40,6 +40,8 @@ class Layout:
     """How many positions a token sees, itself included; 0 for all."""
     rotary: torch.Tensor | None = None
     """Float32 `[tokens, 3]`: time, height and width, for a model that rotates by those, not `positions`."""
+    single: bool = False
+    """Whether token `n` is tile `n`, and no two are of one sequence."""
 
     @cached_property
     def gathers(self) -> list[Gather]:

@@ -1,10 +1,14 @@
-"""A decoder's matrix products, for `x` of `[tokens, inputs]` and `weight` of `[outputs, inputs]`.
+"""A decoder's matrix products, for `x` of `[tokens, inputs]` and `weight` of `[outputs, inputs]`, with what
+comes just before and after them.
 
 PyTorch gives a CPU's float32 products to MKL, which takes up to twice as long as oneDNN on an AMD processor.
 """
 
 import torch
+from torch import nn
 from torch.nn import functional as F
+
+from omni_core.kernels.dispatch import Kernel
 
 HAS_BOTH = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 SMALLEST_WEIGHT = 1 << 18
@@ -21,9 +25,39 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
     return F.linear(x, weight, bias)
 
 
-def add_linear(total: torch.Tensor, x: torch.Tensor, weight: torch.Tensor) -> None:
-    """`total += linear(x, weight)`, which a GPU does in one kernel."""
-    if _suits_onednn(weight):
+@Kernel
+def normalize(x: torch.Tensor, norm: nn.RMSNorm) -> torch.Tensor:
+    return norm(x)
+
+
+@Kernel
+def silu_gate(x: torch.Tensor) -> torch.Tensor:
+    """`[tokens, 2 * width]`, the gate's half first, to `[tokens, width]`."""
+    gate, up = x.chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
+@Kernel
+def project(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    norm: nn.RMSNorm | None = None,
+    gated: bool = False,
+) -> torch.Tensor:
+    """`silu_gate(linear(norm(x)))`. A gated product has no bias."""
+    out = linear(norm(x) if norm else x, weight, bias)
+    return silu_gate.plain(out) if gated else out
+
+
+@Kernel
+def add_projected(
+    total: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor | None = None
+) -> None:
+    """`total += linear(x, weight) * scale`"""
+    if scale is not None:
+        total.addcmul_(linear(x, weight), scale)
+    elif _suits_onednn(weight):
         total += linear(x, weight)
     else:
         total.addmm_(x, weight.T)

@@ -20,13 +20,15 @@ def natively(options: StageOptions) -> StageOptions:
 
 
 @torch.inference_mode()
-def estimate(spec: StageSpec, options: StageOptions, on_gpu: bool) -> tuple[Need, str]:
+def estimate(
+    spec: StageSpec, options: StageOptions, on_gpu: bool, is_roomy: bool = False
+) -> tuple[Need, str]:
     """The need on each of its devices, without activations, and the dtype. vLLM's is scaled from ours."""
     own = replace(natively(options), load_format="dummy")
     device = _MetaDevice(spec.name, own, on_gpu)
     # The runners choose their batch sizes by this. An encoder would warm its kernels up.
     device.is_gpu = on_gpu and spec.numbered
-    need = spec.build(StageContext(spec.name, own, device)).load()
+    need = spec.build(StageContext(spec.name, own, device, is_roomy=is_roomy)).load()
     ranks, itemsize = options.tensor_parallel_size, device.dtype.itemsize
     need.weights //= ranks * (itemsize if options.quantization else 1)
     need.block_bytes //= ranks * (itemsize if "8" in options.kv_cache_dtype else 1)

@@ -12,6 +12,7 @@ from omni_core.deployment import StageOptions
 from omni_core.device import Device
 from omni_core.messages import Launch, Loaded, Peer, Placed, Ready, Start
 from omni_core.pipeline import Pipeline
+from omni_core.planner import is_roomy
 from omni_core.stage import Stage, StageContext
 from omni_core.worker.commands import Commands
 
@@ -26,7 +27,7 @@ class Loader:
         self._launch, self._commands, self._begin = launch, commands, begin
 
     def load(self, pipeline: Pipeline, endpoint: str) -> Loaded:
-        launch, placed = self._launch, {}
+        launch, placed, roomy = self._launch, {}, {}
         torch.backends.cudnn.allow_tf32 = False  # Float32 means float32. For matmuls it already does.
         torch.set_num_threads(max(1, torch.get_num_threads() // launch.neighbours))
         for spec in pipeline.stages:
@@ -40,9 +41,14 @@ class Loader:
             memory = accelerator.memory_name(device.torch, launch.site.machine)
             if device.is_gpu:
                 torch.accelerator.set_device_index(device.torch)
+                if memory not in self.gpus:  # Once, so that a talker and its vocoder agree.
+                    free, _, total = device.reading()
+                    roomy[memory] = is_roomy(launch.deployment, free, total)
                 self.gpus[memory] = device
             timeout, sleep_mode = launch.deployment.step_timeout, launch.deployment.enable_sleep_mode
-            context = StageContext(spec.name, options, device, launch.site.folder, timeout, sleep_mode)
+            context = StageContext(
+                spec.name, options, device, launch.site.folder, timeout, sleep_mode, roomy.get(memory, False)
+            )
             stage = self.stages[spec.name] = spec.build(context)
             with device.stream():
                 need = stage.load()

@@ -17,7 +17,7 @@ from omni_core.orchestrator.blueprint import Blueprint, check_means
 from omni_core.orchestrator.estimate import estimate, natively
 from omni_core.orchestrator.placement import CONTEXT_BYTES, DEFAULT_SHARE, Seat, grant_memory
 from omni_core.pipeline import Pipeline, StageSpec
-from omni_core.planner import BLOCK_SIZE, Grant, Need, gib
+from omni_core.planner import BLOCK_SIZE, Grant, Need, gib, is_roomy
 from omni_entrypoints import progress
 from omni_entrypoints.cli.settings import changed
 from omni_entrypoints.dialects.settle import fit
@@ -141,17 +141,18 @@ def _load(
             (accelerator.spelled_out("gpu") if has_gpu else "cpu") if seat.device == "auto" else seat.device
         )
         device = "cpu" if specs[name].cpu_only else device
-        options = blueprint.deployment.stages[name]
-        need, dtype = (
-            estimate(specs[name], options, device != "cpu") if buildable else (Need(), options.dtype)
-        )
+        options, total = blueprint.deployment.stages[name], 0
         memory = f"{device} of node {seat.node}" if seat.node else device
-        stages[name] = Placed(need, device, dtype, memory)
         if device != "cpu":
             number, total = accelerator.number(device), int((gpu_gib or 0) * 2**30)
             if not total and number < accelerator.count():
                 total = accelerator.total_memory(number)
             gpus[memory] = total, 0, total
+        roomy = is_roomy(blueprint.deployment, total, total)
+        need, dtype = (
+            estimate(specs[name], options, device != "cpu", roomy) if buildable else (Need(), options.dtype)
+        )
+        stages[name] = Placed(need, device, dtype, memory)
     return Loaded(stages, gpus, accelerator.host_memory(), Peer(index, 0, "", ""))
 
 

@@ -7,10 +7,9 @@ import torch
 from torch import nn
 
 from omni_core.errors import ConfigError
-from omni_core.kernels.attention import attend, rotate_and_store
-from omni_core.kernels.gate import silu_gate
+from omni_core.kernels.attention import rotate_and_attend
 from omni_core.kernels.layout import Layout
-from omni_core.kernels.linear import add_linear, linear
+from omni_core.kernels.linear import add_projected, normalize, project
 from omni_core.runners.autoregressive.model import Shape
 from omni_models.layers.config import DecoderConfig
 
@@ -29,6 +28,13 @@ def shape(config: DecoderConfig, **others: Any) -> Shape:
 
 def parameter(*size: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(size))
+
+
+class Linear(nn.Linear):
+    """For `[tokens, inputs]`, on the kernel that can apply a norm first."""
+
+    def forward(self, input: torch.Tensor, norm: nn.RMSNorm | None = None) -> torch.Tensor:
+        return project(input, self.weight, self.bias, norm)
 
 
 class Attention(nn.Module):
@@ -52,11 +58,15 @@ class Attention(nn.Module):
         return views
 
     def forward(
-        self, x: torch.Tensor, frequencies: torch.Tensor, layout: Layout, cache: torch.Tensor
+        self,
+        x: torch.Tensor,
+        norm: nn.RMSNorm,
+        frequencies: torch.Tensor,
+        layout: Layout,
+        cache: torch.Tensor,
     ) -> torch.Tensor:
-        qkv = linear(x, self.qkv, self.bias).unflatten(1, (-1, self.size))
-        q = rotate_and_store(qkv, self.norms, self.eps, frequencies, layout, cache)
-        return attend(q, layout, cache).flatten(1)
+        qkv = project(x, self.qkv, self.bias, norm).unflatten(1, (-1, self.size))
+        return rotate_and_attend(qkv, self.norms, self.eps, frequencies, layout, cache).flatten(1)
 
 
 class GatedMLP(nn.Module):
@@ -70,8 +80,8 @@ class GatedMLP(nn.Module):
     def stored(self) -> dict[str, torch.Tensor]:
         return dict(zip(("gate_proj.weight", "up_proj.weight"), self.gate_up.chunk(2), strict=True))
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return silu_gate(linear(x, self.gate_up))
+    def forward(self, x: torch.Tensor, norm: nn.RMSNorm | None = None) -> torch.Tensor:
+        return project(x, self.gate_up, norm=norm, gated=True)
 
 
 class Layer(nn.Module):
@@ -94,19 +104,13 @@ class Layer(nn.Module):
         self, x: torch.Tensor, frequencies: torch.Tensor, layout: Layout, cache: torch.Tensor
     ) -> None:
         """Updates `x` in place."""
-        heads = self.self_attn(self.input_layernorm(x), frequencies, layout, cache)
-        self._add(x, heads, self.self_attn.o_proj, 0)
-        branch = self.mlp(self.post_attention_layernorm(x))
+        first, second = (None, None) if self.scales is None else self.scales
+        heads = self.self_attn(x, self.input_layernorm, frequencies, layout, cache)
+        add_projected(x, heads, self.self_attn.o_proj.weight, first)
         if isinstance(self.mlp, GatedMLP):
-            self._add(x, branch, self.mlp.down_proj, 1)
+            add_projected(x, self.mlp(x, self.post_attention_layernorm), self.mlp.down_proj.weight, second)
         else:
-            x += branch
-
-    def _add(self, x: torch.Tensor, branch: torch.Tensor, projection: nn.Linear, which: int) -> None:
-        if self.scales is None:
-            add_linear(x, branch, projection.weight)
-        else:
-            x.addcmul_(projection(branch), self.scales[which])
+            x += self.mlp(normalize(x, self.post_attention_layernorm))
 
 
 def rotary_frequencies(theta: float, half: int, axes: str | None, sections: object) -> torch.Tensor:
@@ -159,10 +163,11 @@ class Decoder(nn.Module):
         layout: Layout,
         cache: torch.Tensor,
         after_layer: Callable[[int, torch.Tensor], None] | None = None,
+        normed: bool = True,
     ) -> torch.Tensor:
-        """The final normed states. `x` is overwritten; `cache` is `[layers, 2, rows, kv_heads, head_dim]`."""
+        """The final states. `x` is overwritten; `cache` is `[layers, 2, rows, kv_heads, head_dim]`."""
         for number, (layer, own_cache) in enumerate(zip(self.layers, cache, strict=True)):
             layer(x, self.frequencies, layout, own_cache)
             if after_layer:
                 after_layer(number, x)
-        return self.norm(x)
+        return normalize(x, self.norm) if normed else x

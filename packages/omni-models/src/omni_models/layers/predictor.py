@@ -3,12 +3,13 @@
 import torch
 from torch import nn
 
+from omni_core.kernels.embedding import sum_rows
 from omni_core.kernels.layout import Layout
 from omni_core.memory import Memory
 from omni_core.planner import BLOCK_SIZE
 from omni_core.runners.autoregressive.model import Draw
 from omni_models.layers.config import DecoderConfig
-from omni_models.layers.decoder import Decoder, parameter
+from omni_models.layers.decoder import Decoder, Linear, parameter
 
 
 class CodePredictor(nn.Module):
@@ -17,15 +18,19 @@ class CodePredictor(nn.Module):
         self.config, self.codebooks = config, codebooks
         self.model = Decoder(config, qk_norm=True)
         self.tables = parameter(codebooks - 1, vocab, talker_width)
-        self.lm_head = nn.ModuleList(nn.Linear(config.hidden_size, vocab, bias=False) for _ in self.tables)
-        self.small_to_mtp_projection = (
-            nn.Identity()
-            if talker_width == config.hidden_size
-            else nn.Linear(talker_width, config.hidden_size)
-        )
+        self.lm_head = nn.ModuleList(Linear(config.hidden_size, vocab, bias=False) for _ in self.tables)
+        projects = talker_width != config.hidden_size
+        self.small_to_mtp_projection = Linear(talker_width, config.hidden_size) if projects else nn.Identity()
+        self.inputs = parameter(codebooks - 2, vocab, config.hidden_size) if projects else None
+        """Derived: `tables` at the predictor's width. The last codebook is never an input."""
 
     def stored(self) -> dict[str, torch.Tensor]:
         return {f"model.codec_embedding.{n}.weight": table for n, table in enumerate(self.tables)}
+
+    def derive(self) -> None:
+        if self.inputs is not None:
+            for table, inputs in zip(self.tables, self.inputs, strict=False):
+                inputs.copy_(self.small_to_mtp_projection(table))
 
     def allocate(self, memory: Memory, max_batch: int) -> None:
         """Each row of a batch owns its blocks for the length of a step, so every pass's layout is fixed."""
@@ -50,22 +55,26 @@ class CodePredictor(nn.Module):
 
     def embed(self, codes: torch.Tensor) -> torch.Tensor:
         """The summed embeddings of `[tokens, codebooks - 1]`, where -1 adds nothing."""
-        books = torch.arange(codes.shape[1], device=codes.device)
-        return (self.tables[books, codes] * (codes >= 0)[..., None]).sum(1)
+        return sum_rows(self.tables, codes)
 
     def forward(self, hidden: torch.Tensor, first: torch.Tensor, draw: Draw) -> list[torch.Tensor]:
         """Codes 1 and up, each `[batch]`, from the talker's state and its embedding of code 0."""
-        batch = len(hidden)
-        x = torch.stack([hidden, first], dim=1).flatten(0, 1)
+        batch, inputs = len(hidden), self.tables if self.inputs is None else self.inputs
+        x = self.small_to_mtp_projection(torch.stack([hidden, first], dim=1).flatten(0, 1))
         codes: list[torch.Tensor] = []
         for book, (head, full) in enumerate(zip(self.lm_head, self.layouts, strict=True)):
             if codes:
-                x = self.tables[book - 1].index_select(0, codes[-1])
+                x = sum_rows(inputs[book - 1 : book], codes[-1][:, None])
             count = full.tile_tokens
             tokens = batch * count
             layout = Layout(
-                full.positions[:tokens], full.cache_rows[:tokens], full.tiles[:batch], full.table, count
+                full.positions[:tokens],
+                full.cache_rows[:tokens],
+                full.tiles[:batch],
+                full.table,
+                count,
+                single=count == 1,
             )
-            x = self.model(self.small_to_mtp_projection(x), layout, self.cache)
-            codes.append(draw(head(x[count - 1 :: count]), book + 1))
+            x = self.model(x, layout, self.cache, normed=False)
+            codes.append(draw(head(x[count - 1 :: count], self.model.norm), book + 1))
         return codes

@@ -6,18 +6,19 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from omni_core.kernels.embedding import sum_rows
 from omni_core.kernels.layout import Layout
 from omni_core.memory import Memory
 from omni_core.runners.autoregressive.model import AutoregressiveModel, Draw
 from omni_models.layers.config import DecoderConfig, PredictorConfig
-from omni_models.layers.decoder import Decoder
+from omni_models.layers.decoder import Decoder, Linear
 from omni_models.layers.predictor import CodePredictor
 
 
 class Projection(nn.Module):
     def __init__(self, inputs: int, inner: int, outputs: int) -> None:
         super().__init__()
-        self.linear_fc1, self.linear_fc2 = nn.Linear(inputs, inner), nn.Linear(inner, outputs)
+        self.linear_fc1, self.linear_fc2 = Linear(inputs, inner), Linear(inner, outputs)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.linear_fc2(F.silu(self.linear_fc1(x)))
@@ -39,7 +40,7 @@ class FrameTalker(AutoregressiveModel):
         vocab, width = model.codec_embedding.weight.shape
         self.model, self.codebook_size, self.end_id = model, codebook_size, end_id
         self.code_limits = (vocab, *[predictor.vocab_size] * (codebooks - 1))
-        self.codec_head = nn.Linear(width, vocab, bias=False)
+        self.codec_head = Linear(width, vocab, bias=False)
         self.code_predictor = CodePredictor(predictor, predictor.vocab_size, codebooks, width)
         self.register_buffer("banned", torch.empty(vocab, dtype=torch.bool), persistent=False)
 
@@ -53,7 +54,7 @@ class FrameTalker(AutoregressiveModel):
 
     def embed_codes(self, codes: torch.Tensor) -> torch.Tensor:
         """The summed embeddings of `[tokens, codebooks]`, where -1 adds nothing."""
-        first = self.model.codec_embedding.weight[codes[:, 0]] * (codes[:, :1] >= 0)
+        first = sum_rows(self.model.codec_embedding.weight[None], codes[:, :1])
         return first + self.code_predictor.embed(codes[:, 1:])
 
     def forward(self, x: torch.Tensor, layout: Layout, cache: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,10 @@
 """Qwen3-TTS 12 Hz: reference-audio encoder (Base only), talker with code predictor, vocoder."""
 
+import dataclasses
 from functools import partial
 from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from omni_core.deployment import Deployment
 from omni_core.pipeline import Files, Pipeline, Processor, StageSpec
@@ -17,6 +20,9 @@ if TYPE_CHECKING:
     from omni_core.stage import Stage, StageContext
 
 __all__ = ["family"]
+
+ROOMY_BATCH = 512
+"""The default `max_num_seqs` on a large GPU. Its slots take 2 GiB more than those of 128."""
 
 
 class Qwen3TTS:
@@ -69,6 +75,13 @@ def _stages(folder: str) -> Stages:
     return {**encoder, "talker": 0, "code2wav": 1}
 
 
+def _batched(context: "StageContext") -> "StageContext":
+    options = context.options
+    if not context.is_roomy or options.max_num_seqs or options.max_num_batched_tokens:
+        return context
+    return dataclasses.replace(context, options=replace(options, max_num_seqs=ROOMY_BATCH))
+
+
 # Imported late: the front needs no model code, and a worker no tokenizer.
 
 
@@ -91,14 +104,14 @@ def _talker(config: Config, context: "StageContext") -> "Stage":
     from omni_models.qwen3_tts.talker import load_talker
 
     script = partial(TalkerScript, config, silence_ban_frames=context.options.silence_ban_frames)
-    return AutoregressiveRunner(context, partial(load_talker, config, context), script)
+    return AutoregressiveRunner(_batched(context), partial(load_talker, config, context), script)
 
 
 def _vocoder(config: Config, context: "StageContext") -> "Stage":
     from omni_core.runners.generation import GenerationRunner
     from omni_models.qwen3_tts.vocoder import load_vocoder
 
-    return GenerationRunner(context, partial(load_vocoder, config, context))
+    return GenerationRunner(_batched(context), partial(load_vocoder, config, context))
 
 
 family = Qwen3TTS()

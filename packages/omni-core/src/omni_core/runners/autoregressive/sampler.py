@@ -7,11 +7,9 @@ import torch
 
 from omni_core.device import Device
 from omni_core.kernels.draw import draw, drawn_from
+from omni_core.kernels.penalty import ENDS, IN_PROMPT, SAMPLED, penalize
 from omni_core.runners.autoregressive.model import AutoregressiveModel, Draw
 from omni_core.runners.autoregressive.sequence import Sequence
-
-# What `history` holds for each id: two flags, and above them how often it was sampled.
-IN_PROMPT, ENDS, SAMPLED = 1, 2, 4
 
 
 class Sampler:
@@ -28,7 +26,7 @@ class Sampler:
         self._logits = zeros("state", (slots, width), device.dtype)
         """The last step's, by row of the batch, as the model gave them: one codebook's after another."""
 
-    def admit(self, slots: torch.Tensor, sequences: list[Sequence]) -> None:
+    def admit(self, sequences: list[Sequence]) -> None:
         floats, integers, marks = [], [], []
         for sequence in sequences:
             p, rest = sequence.job.sampling, sequence.script.residual_filter
@@ -47,6 +45,7 @@ class Sampler:
                 history[id_] = history.get(id_, 0) + SAMPLED
             marks += [(sequence.slot, id_, mark) for id_, mark in history.items()]
         upload = self._device.upload
+        slots = upload(np.array([sequence.slot for sequence in sequences], np.int64))
         settings = upload(np.array(floats, np.float32))
         self._filters[:, slots] = settings[:, :8].unflatten(1, (2, 4)).transpose(0, 1)
         self._penalties[slots] = settings[:, 8:]
@@ -70,7 +69,7 @@ class Sampler:
             if keep:
                 given.append(logits)
             if codebook == 0:
-                logits = self._penalize(logits.float(), slots, self._history[slots], steps < integers[1:])
+                logits = self._penalize(logits, slots, self._history[slots], steps < integers[1:])
             return draw(logits, filters[min(codebook, 1)], integers[0], steps, codebook, faults)
 
         ids = model(one)
@@ -111,25 +110,4 @@ class Sampler:
     def _penalize(
         self, logits: torch.Tensor, slots: torch.Tensor, history: torch.Tensor, early: torch.Tensor
     ) -> torch.Tensor:
-        """`early` is `[2, batch]`: whether a row is short of its `min_tokens`, and in its first steps."""
-        if logits.is_cpu:  # A CPU can look, and visit only the ids that some row has met. A graph cannot.
-            met = history.amax(0).nonzero()[:, 0]
-            logits = logits.index_copy(1, met, self._weigh(logits[:, met], slots, history[:, met], early[0]))
-        else:
-            logits = self._weigh(logits, slots, history, early[0])
-        if self._banned is not None:
-            logits = logits.masked_fill(self._banned, float("-inf"))
-        if self._banned_at_first is not None:
-            logits = logits.masked_fill(self._banned_at_first & early[1, :, None], float("-inf"))
-        return logits
-
-    def _weigh(
-        self, logits: torch.Tensor, slots: torch.Tensor, history: torch.Tensor, too_short: torch.Tensor
-    ) -> torch.Tensor:
-        """Apply the three penalties and `min_tokens`. An id without a history keeps its logit."""
-        repetition, presence, frequency = self._penalties[slots].T.unsqueeze(-1)
-        counts = history // SAMPLED
-        penalized = torch.where(logits < 0, logits * repetition, logits / repetition)
-        logits = torch.where((history & ~ENDS) != 0, penalized, logits)
-        logits = logits - counts * frequency - (counts > 0) * presence
-        return logits.masked_fill(((history & ENDS) != 0) & too_short[:, None], float("-inf"))
+        return penalize(logits, history, self._penalties[slots], early, self._banned, self._banned_at_first)

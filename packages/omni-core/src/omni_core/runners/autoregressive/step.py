@@ -106,9 +106,14 @@ class Step:
         launched = Launched([work.sequence for work in batch if work.samples])
         if not batch:
             return launched
-        if new := [work.sequence for work in batch if not work.sequence.seated]:
-            self._admit(new)
+        new = [work for work in batch if not work.sequence.seated]
+        for sequence, start, _, _ in new:
+            if start:
+                blocks = np.array(sequence.blocks, np.int64)
+                self._device.upload(blocks, self._table[sequence.slot, : len(blocks)])
         picks = self._run_decoder(batch)
+        if new:  # Only now, so that the device need not wait for it.
+            self._sampler.admit([work.sequence for work in new])
         if self._shape.state_width:
             self._fetch_states(batch, launched)
         if launched.sequences:
@@ -198,19 +203,16 @@ class Step:
         )
         self._states = empty("kv_cache", (rows, shape.state_width), self._device.dtype)
 
-    def _admit(self, sequences: list[Sequence]) -> None:
-        slots = self._device.upload(np.array([sequence.slot for sequence in sequences], np.int64))
-        table = np.zeros((len(sequences), max(len(sequence.blocks) for sequence in sequences)), np.int64)
-        for row, sequence in zip(table, sequences, strict=True):
-            row[: len(sequence.blocks)] = sequence.blocks
-        self._table[slots, : table.shape[1]] = self._device.upload(table)
-        self._sampler.admit(slots, sequences)
-
     def _tile_tokens(self, size: int) -> int:
         if not (self._device.is_ported or self._token_sizes):
             return size  # Plain attention takes a request's rows whole.
         # Small steps are mostly decodes, which would leave a tall tile empty.
-        return max(1, (16 if size <= 256 else 64) * self._shape.kv_heads // self._shape.heads)
+        return max(
+            1,
+            (16 if size <= max(256, 2 * self._spare_slot) else 64)
+            * self._shape.kv_heads
+            // self._shape.heads,
+        )
 
     def _tile_count(self, size: int) -> int:
         return min(size, size // self._tile_tokens(size) + self._spare_slot)
@@ -238,7 +240,9 @@ class Step:
         ids[:, : self._shape.codebooks] += self._latest[slots] * in_slot[:, None]
         self._table[slots, positions // BLOCK_SIZE] = cache_rows // BLOCK_SIZE
         rotary = None if self._rotary is None else self._rotary[:size]
-        layout = Layout(positions, cache_rows, tiles, self._table, self._tile_tokens(size), rotary=rotary)
+        layout = Layout(
+            positions, cache_rows, tiles, self._table, self._tile_tokens(size), 0, rotary, size == 1
+        )
         self._hidden[:size], states = self._model.step(ids, self._embeddings[numbers], layout, self._cache)
         if self._shape.state_width:
             self._states[cache_rows] = states

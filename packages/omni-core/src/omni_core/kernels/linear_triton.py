@@ -1,0 +1,243 @@
+from typing import Any  # noqa: F401 (Triton takes no annotation on a variable)
+
+import torch
+import triton
+import triton.language as tl
+from torch import nn
+from torch.nn import functional as F
+
+from omni_core.kernels import linear as plain
+from omni_core.kernels.chain_triton import chained, follow
+from omni_core.kernels.tiling_triton import Tiling
+
+MOST_VECTOR_WEIGHTS = 1 << 15
+"""Of one output. They must fit a program's registers."""
+
+
+@triton.jit
+def _normalize(
+    x: tl.tensor,
+    norm: tl.tensor,
+    out: tl.tensor,
+    stride: int,
+    eps: float,
+    SIZE: tl.constexpr,
+    K: tl.constexpr,
+) -> None:
+    row, k = tl.program_id(0).to(tl.int64), tl.arange(0, K)
+    gain = tl.load(norm + k, k < SIZE, 0.0)
+    follow()
+    a = tl.load(x + row * stride + k, k < SIZE, 0.0).to(tl.float32)
+    tl.store(out + row * SIZE + k, a * tl.rsqrt(tl.sum(a * a) / SIZE + eps) * gain.to(tl.float32), k < SIZE)
+
+
+def normalize(x: torch.Tensor, norm: nn.RMSNorm) -> torch.Tensor:
+    out, size = x.new_empty(x.shape), x.shape[1]
+    _normalize[(len(x),)](
+        x, norm.weight, out, x.stride(0), norm.eps, size, triton.next_power_of_2(size), **chained()
+    )
+    return out
+
+
+@triton.jit
+def _silu_gate(x: tl.tensor, out: tl.tensor, width: int, BLOCK: tl.constexpr) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    follow()
+    gate = tl.load(x + 2 * token * width + i, i < width, 0.0).to(tl.float32)
+    up = tl.load(x + (2 * token + 1) * width + i, i < width, 0.0).to(tl.float32)
+    tl.store(out + token * width + i, gate * tl.sigmoid(gate) * up, i < width)
+
+
+def silu_gate(x: torch.Tensor) -> torch.Tensor:
+    tokens, width = x.shape[0], x.shape[1] // 2
+    out = x.new_empty(tokens, width)
+    _silu_gate[tokens, triton.cdiv(width, 1024)](x, out, width, 1024, **chained())
+    return out
+
+
+@triton.jit
+def _below(i: tl.tensor, LIMIT: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """A mask that the compiler can drop where the blocks fit."""
+    return (i < LIMIT) | (LIMIT % BLOCK == 0)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _times_vector(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    norm: tl.tensor,
+    scale: tl.tensor,
+    out: tl.tensor,
+    rows: int,
+    stride: int,
+    eps: float,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    ADDS: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+) -> None:
+    """`N` outputs of one row. All their weights are in registers by the time the row is known."""
+    row, block = tl.program_id(0) % rows, tl.program_id(0) // rows
+    n = block * N + tl.arange(0, N)
+    wanted = _below(n, OUTPUTS, N)
+    firsts, seconds, gains = (), (), ()  # type: Any, Any, Any
+    for start in tl.static_range(0, INPUTS, K):
+        k = start + tl.arange(0, K)[None, :]
+        at, inside = weight + n[:, None] * INPUTS + k, wanted[:, None] & _below(k, INPUTS, K)
+        firsts += (tl.load(at, inside, 0.0, eviction_policy="evict_first"),)
+        if GATED:
+            seconds += (tl.load(at + OUTPUTS * INPUTS, inside, 0.0, eviction_policy="evict_first"),)
+        if norm is not None:
+            gains += (tl.load(norm + k, _below(k, INPUTS, K), 0.0),)
+    offset = 0.0 if bias is None else tl.load(bias + n, wanted).to(tl.float32)
+    factor = 1.0 if scale is None else tl.load(scale + n, wanted).to(tl.float32)
+    follow()
+    if ADDS:
+        offset += tl.load(out + row * OUTPUTS + n, wanted).to(tl.float32)
+    first, second, squares = (
+        tl.zeros([N, K], tl.float32),
+        tl.zeros([N, K], tl.float32),
+        tl.zeros([1, K], tl.float32),
+    )
+    for piece in tl.static_range(len(firsts)):
+        k = piece * K + tl.arange(0, K)[None, :]
+        a = tl.load(x + row * stride + k, _below(k, INPUTS, K), 0.0).to(tl.float32)
+        if norm is not None:
+            squares += a * a
+            a *= gains[piece].to(tl.float32)
+        first += a * firsts[piece].to(tl.float32)
+        if GATED:
+            second += a * seconds[piece].to(tl.float32)
+    if norm is not None:
+        factor = tl.rsqrt(tl.sum(squares) / INPUTS + eps)
+    if GATED:
+        gate, up = tl.split(tl.sum(tl.join(first, second), 1) * factor)
+        total = gate * tl.sigmoid(gate) * up
+    else:
+        total = tl.sum(first, 1) * factor + offset
+    tl.store(out + row * OUTPUTS + n, total, wanted)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _times_matrix(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    rows: int,
+    stride: int,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+) -> None:
+    down = tl.cdiv(rows, M)
+    m, n = tl.program_id(0) % down * M + tl.arange(0, M), tl.program_id(0) // down * N + tl.arange(0, N)
+    wanted = _below(n, OUTPUTS, N)[None, :]
+    total, up = tl.zeros([M, N], tl.float32), tl.zeros([M, N], tl.float32)
+    follow()
+    for start in range(0, INPUTS, K):
+        k = start + tl.arange(0, K)
+        held = _below(k, INPUTS, K)
+        a = tl.load(x + m[:, None] * stride + k[None, :], (m < rows)[:, None] & held[None, :], 0.0)
+        at, inside = weight + n[None, :] * INPUTS + k[:, None], held[:, None] & wanted
+        total = tl.dot(a, tl.load(at, inside, 0.0), total, input_precision="ieee")
+        if GATED:
+            up = tl.dot(a, tl.load(at + OUTPUTS * INPUTS, inside, 0.0), up, input_precision="ieee")
+    if bias is not None:
+        total += tl.load(bias + n[None, :], wanted).to(tl.float32)
+    if GATED:
+        total *= tl.sigmoid(total) * up
+    tl.store(out + m[:, None] * OUTPUTS + n[None, :], total, (m < rows)[:, None] & wanted)
+
+
+def _vector_tiling(inputs: int, outputs: int, gated: bool) -> Tiling:
+    """A thread takes 8 inputs at a time, and holds up to 128 weights if it can."""
+    warps = 2 if inputs << gated <= 1024 or (gated and inputs <= 4096) else 4
+    n = next((n for n in (4, 2) if n * inputs << gated <= 128 * 32 * warps), 1)
+    return Tiling(1, n, 8 * 32 * warps, warps, 1)
+
+
+def _each_row(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    out: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    norm: nn.RMSNorm | None = None,
+    scale: torch.Tensor | None = None,
+    adds: bool = False,
+) -> None:
+    (rows, inputs), outputs = x.shape, out.shape[1]
+    gated = len(weight) > outputs
+    tiling = _vector_tiling(inputs, outputs, gated)
+    _times_vector[tiling.grid(rows, outputs)](
+        *(x, weight, bias, norm and norm.weight, scale, out, rows, x.stride(0), norm.eps if norm else 0.0),
+        *(inputs, outputs, gated, adds, tiling.n, tiling.k),
+        num_warps=tiling.warps,
+        **chained(),
+    )
+
+
+def _matrix_tiling(x: torch.Tensor, outputs: int, gated: bool) -> Tiling | None:
+    """None where cuBLAS is faster."""
+    rows, is_narrow = len(x), x.shape[1] <= 1024
+    if rows > (256 if is_narrow else 128) or outputs < 3072:
+        return None
+    if x.dtype == torch.float32:
+        return Tiling(16, 32, 32)
+    if rows <= 16:
+        return Tiling(16, 64, 128) if gated else Tiling(16, 32, 128, stages=5)
+    if rows <= 64 and not gated:
+        return Tiling(64, 32, 256)
+    if rows <= 64 and is_narrow:
+        return Tiling(64, 32, 128)
+    if rows <= 128 and not gated:
+        return Tiling(64, 64, 128)
+    return Tiling(64, 64, 64, stages=5) if rows <= (128 if is_narrow else 64) else Tiling(128, 64, 64, 8, 5)
+
+
+def project(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    norm: nn.RMSNorm | None = None,
+    gated: bool = False,
+) -> torch.Tensor:
+    (rows, inputs), outputs = x.shape, len(weight) >> gated
+    if rows <= 2 and inputs << gated <= MOST_VECTOR_WEIGHTS:
+        _each_row(x, weight, out := x.new_empty(rows, outputs), bias, norm)
+        return out
+    x = normalize(x, norm) if norm else x
+    if tiling := _matrix_tiling(x, outputs, gated):
+        out = x.new_empty(rows, outputs)
+        _times_matrix[tiling.grid(rows, outputs)](
+            x,
+            weight,
+            bias,
+            out,
+            rows,
+            x.stride(0),
+            inputs,
+            outputs,
+            gated,
+            *tiling[:3],
+            **tiling.options(x, 1 + gated),
+        )
+        return out
+    out = F.linear(x, weight, bias)
+    return silu_gate(out) if gated else out
+
+
+def add_projected(
+    total: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor | None = None
+) -> None:
+    if len(x) <= (4 if x.shape[1] <= 4096 else 2) and x.shape[1] <= MOST_VECTOR_WEIGHTS:
+        _each_row(x, weight, total, scale=scale, adds=True)
+    else:
+        plain.add_projected.plain(total, x, weight, scale)

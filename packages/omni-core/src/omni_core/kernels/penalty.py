@@ -1,0 +1,47 @@
+"""What a request's settings and past do to its logits before a draw."""
+
+import torch
+
+from omni_core.kernels.dispatch import Kernel
+
+# What a history holds for each id: two flags, and above them how often it was sampled.
+IN_PROMPT, ENDS, SAMPLED = 1, 2, 4
+
+
+@Kernel
+def penalize(
+    logits: torch.Tensor,
+    history: torch.Tensor,
+    penalties: torch.Tensor,
+    early: torch.Tensor,
+    banned: torch.Tensor | None,
+    banned_at_first: torch.Tensor | None,
+) -> torch.Tensor:
+    """Float32 logits `[batch, vocab]`, given int32 `history` of that shape.
+
+    `penalties` is `[batch, 3]`: repetition, presence and frequency. `early` is `[2, batch]`: whether a row is
+    short of its `min_tokens`, and whether it is in its first steps. The bans are `[vocab]`.
+    """
+    logits = logits.float()
+    if logits.is_cpu:  # A CPU can look, and visit only the ids that some row has met.
+        met = history.amax(0).nonzero()[:, 0]
+        logits = logits.index_copy(1, met, _weigh(logits[:, met], history[:, met], penalties, early[0]))
+    else:
+        logits = _weigh(logits, history, penalties, early[0])
+    if banned is not None:
+        logits = logits.masked_fill(banned, float("-inf"))
+    if banned_at_first is not None:
+        logits = logits.masked_fill(banned_at_first & early[1, :, None], float("-inf"))
+    return logits
+
+
+def _weigh(
+    logits: torch.Tensor, history: torch.Tensor, penalties: torch.Tensor, too_short: torch.Tensor
+) -> torch.Tensor:
+    """An id without a history keeps its logit."""
+    repetition, presence, frequency = penalties.T.unsqueeze(-1)
+    counts = history // SAMPLED
+    penalized = torch.where(logits < 0, logits * repetition, logits / repetition)
+    logits = torch.where((history & ~ENDS) != 0, penalized, logits)
+    logits = logits - counts * frequency - (counts > 0) * presence
+    return logits.masked_fill(((history & ENDS) != 0) & too_short[:, None], float("-inf"))
