@@ -2,9 +2,10 @@
 
 Each stage is loaded twice. The eager copy shows what its model is called with in a real step; each such
 call is then captured in a graph of its own, and timed. The copy with graphs gives the host's time and the
-kernels. On a CPU there are no graphs, and operators stand in for kernels, each with those inside it.
+kernels. On a CPU there are no graphs, and operators stand in for kernels.
 """
 
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -85,6 +86,21 @@ class _Speaking:
             seconds += self._step(self.vocoder)
         return seconds - sum(one.seconds for one in watched)
 
+    def begin(self, number: int) -> tuple[float, float]:
+        """A lone request: the seconds until its first frame is on the host, and then until its sound is."""
+        talk, sound = self._stages.plan({}, speech=Speech(text=text(0, number)))
+        marks = [time.perf_counter()]
+        [job] = add(self.talker, [talk], has_downstream=True)
+        add(self.vocoder, [sound], has_upstream=True)
+        self._step(self.talker)
+        marks.append(time.perf_counter())
+        self.vocoder.feed(job.id, notices(job, Sent)[0].payload)
+        self._step(self.vocoder)
+        marks.append(time.perf_counter())
+        self.talker.abort(job.id)
+        self.vocoder.abort(job.id)
+        return marks[1] - marks[0], marks[2] - marks[1]
+
     def _step(self, stage: Any) -> float:
         """Seconds in `launch` and `collect`, without the wait for the device between them."""
         began = time.perf_counter()
@@ -141,7 +157,7 @@ def _parts(
     shape, predictor, batch = model.shape, model.code_predictor, len(hidden)
     talker = _weights(model.model.layers, model.text_projection)
     cached = int(eager.step.arguments[2].positions.sum()) * shape.layers * 2 * shape.kv_heads * shape.head_dim
-    one_pass = _weights(predictor.model.layers, predictor.small_to_mtp_projection)
+    one_pass = _weights(predictor.model.layers)
     heads = _weights(model.codec_head, predictor.lm_head)
     undrawn = torch.zeros(batch, dtype=torch.int64, device=hidden.device)
     predicting = timed(eager.sample.method, hidden, lambda *_: undrawn)
@@ -172,9 +188,12 @@ def _kernels(speaking: _Speaking) -> dict[str, Any]:
         speaking.speak()
     totals: dict[str, list[float]] = {}
     # The raw events: `key_averages` first makes a tree of them, in Python, which is slow.
-    for event in profiler.profiler.kineto_results.events():
+    before = 0
+    for event in sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.end_ns()):
         if event.device_type() == (DeviceType.CUDA if on_gpu else DeviceType.CPU):
-            totals.setdefault(event.name(), []).append(event.duration_ns() / 1e6)
+            # A chained kernel starts early and waits, so it counts only from the end of the one before.
+            totals.setdefault(event.name(), []).append((event.end_ns() - max(event.start_ns(), before)) / 1e6)
+            before = event.end_ns()
     if not totals:
         raise RuntimeError("The profiler saw no kernel")
     longest = sorted(totals.items(), key=lambda item: -sum(item[1]))[:KERNELS_SHOWN]
@@ -201,6 +220,10 @@ def split(run: Run) -> Rows:
 
     yield "ceilings", (ceilings := _ceilings(device, repeats))
     yield "vocoder_flops", (vocoder_flops := _vocoder_flops(run))
+    talker, vocoder = (
+        1000 * statistics.median(part) for part in zip(*map(graphs.begin, range(repeats)), strict=True)
+    )
+    yield "first audio", {"talker_ms": talker, "vocoder_ms": vocoder}
     for batch in run.sizes.batches:
         served, parts = run.figures["front"][f"batch {batch}"], {}
         with eager.holding(batch):

@@ -51,6 +51,8 @@ def _profile(sections: dict[str, Any]) -> Iterator[str]:
             yield f"{part:<19}" + "".join(f"{_part(**row[part]):>26}" for row in batches.values())
         counts = [find(sections, f"profile/kernels at {name}/count") for name in batches]
         yield f"{'kernels':<19}" + "".join(f"{_number(count):>26}" for count in counts)
+        if first := find(sections, "profile/first audio"):
+            yield "a first chunk, ms: talker {talker_ms:.2f}, vocoder {vocoder_ms:.2f}".format(**first)
         yield ""
 
 

@@ -12,6 +12,8 @@ import stages
 from omni_core.sampling import SamplingParams
 from omni_core.stage import Job
 from omni_core.weights import derive
+from omni_models.layers.decoder import Layer
+from omni_models.layers.moe import SparseMLP
 from omni_models.multimodal.messages import Encoded, Placement, ThinkerInput
 
 BATCHES = (1, 3, 64)
@@ -23,13 +25,7 @@ def whole_error(result, truth):
     return (result - truth).norm() / truth.norm()
 
 
-def median_step_error(result, truth):
-    """For models with experts. Rounding flips a close choice of expert now and then, on either path, and
-    that one step would outweigh all the others. Every request still counts."""
-    return ((result - truth).norm(dim=2) / truth.norm(dim=2)).median(1).values.mean()
-
-
-def assert_within_twice_eager_error(name, build, work, measure=whole_error, **options):
+def assert_within_twice_eager_error(name, build, work, **options):
     """`work(stage, count)` gives a tensor for a batch of `count` requests."""
 
     def results(**path):
@@ -45,13 +41,13 @@ def assert_within_twice_eager_error(name, build, work, measure=whole_error, **op
     exact = results(fast=False)
     eager, fast = (results(fast=fast, dtype="bfloat16") for fast in (False, True))
     for batch, truth, *rounded in zip(BATCHES, exact, eager, fast, strict=True):
-        allowed, error = (float(measure(result, truth)) for result in rounded)
+        allowed, error = (float(whole_error(result, truth)) for result in rounded)
         print(f"{name}, batch {batch}: relative error {error:.4f} fast, {allowed:.4f} eager")
         assert 0 < allowed < 0.1, "the plain path's own error leaves nothing to compare with"
         assert error <= 2 * allowed, f"{name}, batch {batch}: the fast path is further off than it may be"
 
 
-def assert_logits_within_twice_eager_error(name, build, request, measure=whole_error):
+def assert_logits_within_twice_eager_error(name, build, request):
     """`request(stage, id)` gives a job for an autoregressive stage, and what the stage before sends it."""
 
     def logits(stage, count):
@@ -69,7 +65,8 @@ def assert_logits_within_twice_eager_error(name, build, request, measure=whole_e
         assert seen.isfinite().all()
         return seen
 
-    assert_within_twice_eager_error(name, after_loading(build, _force_codes), logits, measure, **LIMITS)
+    forced = after_loading(after_loading(build, _force_codes), _force_experts)
+    assert_within_twice_eager_error(name, forced, logits, **LIMITS)
 
 
 def thinker_request(stage, id):
@@ -109,6 +106,20 @@ def _round_weights(stage, context):
         for view in part.views.values():
             view.copy_(view.bfloat16())
         derive(model)
+
+
+def _force_experts(stage, context):
+    """Choose a token's experts by its position; their weights are still the router's. Rounding flips a close
+    choice now and then, on either path, and that would outweigh all other error."""
+    generator, layouts = torch.Generator().manual_seed(0), {}
+    for layer in stage.model.modules():
+        if isinstance(layer, Layer) and isinstance(mlp := layer.mlp, SparseMLP):
+            ranks = torch.rand(LIMITS["max_model_len"], len(mlp.down), generator=generator).argsort()
+            barred = (ranks >= mlp.top_k).to(mlp.down.device)
+            layer.register_forward_pre_hook(lambda _, given: layouts.update(now=given[2]))
+            mlp.gate.register_forward_hook(
+                lambda _, __, logits, barred=barred: logits.masked_fill(barred[layouts["now"].positions], -30)
+            )
 
 
 def _force_codes(stage, context):

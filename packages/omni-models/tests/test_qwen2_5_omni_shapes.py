@@ -132,7 +132,7 @@ def test_padded_vocoder_steps_give_the_eager_waveform(folder, eager_sound):
 @pytest.mark.skipif(not GPU, reason="needs a GPU")
 def test_half_precision_waveforms_are_within_twice_the_eager_error(folder):
     def work(stage):
-        return [speak(stage, [100, 31, 5, *range(6, 67)][:batch]) for batch in equality.BATCHES]
+        return [speak(stage, [50, 31, *[*range(5, 13)] * 8][:batch]) for batch in equality.BATCHES]
 
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         exact = run(folder, "code2wav", work, fast=False)

@@ -96,9 +96,7 @@ def test_padded_talker_steps_give_the_eager_codes(folder):
 
 def test_bf16_thinker_logits_are_within_twice_the_eager_error(folder):
     thinker = build(folder, "thinker")
-    equality.assert_logits_within_twice_eager_error(
-        "thinker", thinker, equality.thinker_request, equality.median_step_error
-    )
+    equality.assert_logits_within_twice_eager_error("thinker", thinker, equality.thinker_request)
 
 
 def test_bf16_talker_logits_are_within_twice_the_eager_error(folder):
@@ -111,9 +109,7 @@ def test_bf16_talker_logits_are_within_twice_the_eager_error(folder):
         )
         return Job(id, input, has_downstream=True), [Thought(rng.integers(200, size=8).tolist(), states)]
 
-    equality.assert_logits_within_twice_eager_error(
-        "talker", build(folder, "talker"), request, equality.median_step_error
-    )
+    equality.assert_logits_within_twice_eager_error("talker", build(folder, "talker"), request)
 
 
 def vocode(stage, count, frames):

@@ -257,8 +257,7 @@ def test_bf16_logits_are_within_twice_the_eager_error(config):
 
 
 @pytest.mark.skipif(GPU, reason="it tests the rule, which is the same on a CPU")
-@pytest.mark.parametrize("measure", [equality.whole_error, equality.median_step_error])
-def test_the_bf16_rule_fails_a_fast_path_that_loses_precision(config, measure, monkeypatch):
+def test_the_bf16_rule_fails_a_fast_path_that_loses_precision(config, monkeypatch):
     monkeypatch.setattr(equality, "BATCHES", (3,))
 
     def coarsen(stage, context):
@@ -268,7 +267,7 @@ def test_the_bf16_rule_fails_a_fast_path_that_loses_precision(config, measure, m
 
     coarse = equality.after_loading(partial(talker, config), coarsen)
     with pytest.raises(AssertionError, match="the fast path is further off"):
-        equality.assert_logits_within_twice_eager_error("logits", coarse, preset_request, measure)
+        equality.assert_logits_within_twice_eager_error("logits", coarse, preset_request)
 
 
 def test_bf16_waveforms_are_within_twice_the_eager_error(config):
