@@ -27,8 +27,7 @@ OUTPUT_WINDOW = {"text": 256, "audio": 8}
 UNBOUNDED = 1 << 60
 
 
-@dataclass(slots=True)
-class Sent:
+class Sent(msgspec.Struct):
     """A chunk for the next stage."""
 
     payload: Any

@@ -1,7 +1,7 @@
 """The generation runner for streaming vocoders: codec frames in, sound out, state carried in slots."""
 
 from abc import ABC, abstractmethod
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from itertools import islice
@@ -43,12 +43,31 @@ class StreamingModel(nn.Module, ABC):
         """`[batch, frames, codebooks]` to `[batch, frames * samples_per_frame]`. Captured in graphs."""
 
 
+class _Backlog:
+    """Frames that wait for a step. They come one at a time, and are joined only when a chunk is cut."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._parts: list[np.ndarray] = []
+
+    def add(self, codes: np.ndarray) -> None:
+        self._parts.append(codes)
+        self.count += len(codes)
+
+    def first(self, count: int) -> np.ndarray:
+        self._parts = [np.concatenate(self._parts)]
+        return self._parts[0][:count]
+
+    def drop(self, count: int) -> None:
+        self.count -= count
+        self._parts = [np.concatenate(self._parts)[count:]] if self.count else []
+
+
 class _Request(Voicing):
     def __init__(self, job: Job, first_chunk: int) -> None:
         super().__init__(job)
         self.first_chunk = first_chunk
-        self.silent: deque[np.ndarray] = deque()
-        self.frames: deque[np.ndarray] = deque()
+        self.silent, self.frames = _Backlog(), _Backlog()
         self.offset = self.spoken = 0
         """Frames that have been launched: all, and those that are not silent."""
         self.slot: int | None = None
@@ -59,7 +78,7 @@ class _Request(Voicing):
 
     def extend(self, frames: Frames) -> None:
         super().extend(frames)
-        (self.silent if frames.silent else self.frames).extend(frames.codes)
+        (self.silent if frames.silent else self.frames).add(frames.codes)
 
 
 class _Chunk(NamedTuple):
@@ -120,12 +139,11 @@ class GenerationRunner(VocoderStage[_Request, _Chunk]):
         self._requests[job.id] = _Request(job, first)
 
     def feed(self, request: int, payload: Frames) -> None:
-        state = self._requests[request]
-        is_first = not state.received
         super().feed(request, payload)
         if payload.silent:
+            state = self._requests[request]
             state.primer = None
-            if is_first and state.silent and self._caches:
+            if self._caches and 0 < len(payload.codes) == state.received:
                 self._prime(state, payload.codes.astype(np.int64, copy=False).tobytes())
 
     def abort(self, request: int) -> None:
@@ -159,7 +177,7 @@ class GenerationRunner(VocoderStage[_Request, _Chunk]):
         for request in requests:
             if request.slot is None:
                 self._seat(request, requests)
-            if request.primer and not request.silent:
+            if request.primer and not request.silent.count:
                 self._primed[request.primer], request.primer = self._download_state(request), None
                 if len(self._primed) > MAX_PRIMED:
                     self._primed.popitem(last=False)
@@ -183,8 +201,7 @@ class GenerationRunner(VocoderStage[_Request, _Chunk]):
 
     def _advance(self, piece: _Chunk) -> None:
         request = piece.request
-        for _ in piece.codes:
-            (request.silent if piece.silent else request.frames).popleft()
+        (request.silent if piece.silent else request.frames).drop(piece.size)
         request.offset += piece.size
         request.spoken += 0 if piece.silent else piece.size
 
@@ -201,16 +218,15 @@ class GenerationRunner(VocoderStage[_Request, _Chunk]):
         return buckets(min(self._max_batch, self._step_frames // frames), fine=False)
 
     def _available(self, request: _Request) -> int:
-        most = min(self._max_frames, self._allowance.size)
-        if request.silent:
-            return min(len(request.silent), most)
-        return min(len(request.frames), most, most if request.spoken else request.first_chunk)
+        count = request.frames.count if request.spoken else min(request.frames.count, request.first_chunk)
+        return min(request.silent.count or count, self._max_frames, self._allowance.size)
 
     def _settle(self, request: _Request) -> None:
         request.release(request.offset)
         # Chunks double, so each one is made while the sound before it is still playing.
-        wanted = 1 if request.ended else min(self._max_frames, max(request.first_chunk, request.spoken))
-        if request.silent or len(request.frames) >= wanted:
+        count = request.frames.count
+        is_enough = count >= self._max_frames or request.first_chunk <= count >= request.spoken
+        if is_enough or request.silent.count or (count and request.ended):
             self._due.add(request)
             return
         self._due.discard(request)
@@ -218,8 +234,9 @@ class GenerationRunner(VocoderStage[_Request, _Chunk]):
             self._finish(request, request.ended)
 
     def _cut(self, request: _Request, row: int) -> _Chunk:
-        codes = np.stack(list(islice(request.silent or request.frames, self._available(request))))
-        return _Chunk(request, codes, bool(request.silent), not request.offset, row)
+        is_silent = request.silent.count > 0
+        codes = (request.silent if is_silent else request.frames).first(self._available(request))
+        return _Chunk(request, codes, is_silent, not request.offset, row)
 
     def _prime(self, request: _Request, primer: bytes) -> None:
         """A clip takes several steps before the first sound. One that was seen before is only swapped in."""
@@ -228,7 +245,7 @@ class GenerationRunner(VocoderStage[_Request, _Chunk]):
             return
         self._primed.move_to_end(primer)
         request.swapped, request.offset = self._primed[primer], request.received
-        request.silent.clear()
+        request.silent.drop(request.received)
         self._cache_hits += request.received
         self._settle(request)
 

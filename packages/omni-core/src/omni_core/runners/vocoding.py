@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections import deque
+from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
 import numpy as np
@@ -19,6 +20,7 @@ from omni_core.stage import Job
 __all__ = ["VocoderStage", "Voicing"]
 
 STEPS_IN_FLIGHT = 2
+URGENCY = attrgetter("job.priority", "job.deadline")
 
 
 class Voicing:
@@ -117,12 +119,14 @@ class VocoderStage(ABC, Generic[R, P]):
 
     def feed(self, request: int, payload: Frames) -> None:
         codes, books, size = payload.codes, self._codebooks, self._codebook_size
-        if codes.shape[1:] != (books,) or (len(codes) and not 0 <= codes.min() <= codes.max() < size):
+        ids = sorted(codes.ravel().tolist())  # For one frame, several times faster than NumPy's min and max.
+        if codes.shape[1:] != (books,) or (ids and not 0 <= ids[0] <= ids[-1] < size):
             raise StageError(
                 f"it was sent a frame that is not one id below {size} for each of {books} codebooks"
             )
-        self._requests[request].extend(payload)
-        self._settle(self._requests[request])
+        state = self._requests[request]
+        state.extend(payload)
+        self._settle(state)
 
     def end(self, request: int, reason: FinishReason) -> None:
         self._requests[request].ended = reason
@@ -135,10 +139,10 @@ class VocoderStage(ABC, Generic[R, P]):
     def deadline(self) -> float | None:
         if len(self._in_flight) == STEPS_IN_FLIGHT:
             return None
-        return min((request.job.deadline for request in self._ready()), default=None)
+        return min([request.job.deadline for request in self._ready()], default=None)
 
     def launch(self) -> int:
-        ready = sorted(self._ready(), key=lambda request: (request.job.priority, request.job.deadline))
+        ready = sorted(self._ready(), key=URGENCY)
         if not ready:
             return 0
         pieces = self._choose(ready)

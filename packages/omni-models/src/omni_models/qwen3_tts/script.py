@@ -59,8 +59,12 @@ def lay_out(config: Config, input: TalkerInput, voice: Voice | None) -> tuple[Ro
     else:
         rows += [(id_, [talker.codec_pad_id]) for id_ in text] + [(pad, codes) for codes in sound]
         queue = []
-    ids = [[*codes, *[-1] * (talker.num_code_groups - len(codes)), id_] for id_, codes in rows]
-    return Rows(np.array(ids), embeddings), queue
+    ids = np.full((len(rows), talker.num_code_groups + 1), -1)
+    ids[:, -1] = [id_ for id_, _ in rows]
+    ids[:, 0] = [codes[0] if codes else -1 for _, codes in rows]
+    if voice and voice.codes is not None:  # The only whole frames, and the last rows.
+        ids[len(rows) - len(voice.codes) :, :-1] = voice.codes
+    return Rows(ids, embeddings), queue
 
 
 class TalkerScript(FrameScript):
@@ -70,6 +74,7 @@ class TalkerScript(FrameScript):
             self.first_steps = silence_ban_frames
         self._config = config
         self._queue: list[int] = []
+        self._pad = Feed((config.model.tts_pad_token_id,))
         self.eos_ids = (config.model.talker_config.codec_eos_token_id,)
         self.residual_filter = job.input.residual_filter
         if not job.has_upstream:
@@ -80,7 +85,7 @@ class TalkerScript(FrameScript):
         self.job.consumed()
 
     def feed(self, step: int) -> Feed:
-        return Feed((self._queue[step] if step < len(self._queue) else self._config.model.tts_pad_token_id,))
+        return Feed((self._queue[step],)) if step < len(self._queue) else self._pad
 
     def _begin(self, voice: Voice | None) -> None:
         self.prompt, self._queue = lay_out(self._config, self.job.input, voice)
