@@ -1,5 +1,6 @@
 """The worker's loop: take messages, collect what has ended, launch the stage nearest an underrun."""
 
+import os
 import pkgutil
 import time
 
@@ -7,7 +8,9 @@ import torch
 
 from omni_core.links import Links
 from omni_core.mailbox import Mailbox
-from omni_core.messages import FRONT, Ack, Command, Launch, Loading, Report, Start
+from omni_core.messages import FRONT, Ack, Add, Command, Launch, Loading, Report, Start
+from omni_core.runners.autoregressive.runner import AutoregressiveRunner
+from omni_core.runners.vocoding import VocoderStage
 from omni_core.stage import SelfStepping
 from omni_core.worker.commands import Commands
 from omni_core.worker.loading import Loader
@@ -15,6 +18,10 @@ from omni_core.worker.router import Router
 
 HEARTBEAT_SECONDS = 0.25
 MESSAGES_PER_TURN = 512
+SPIN_SECONDS = 0.02
+"""For so long after a request has come, the loop does not sleep while a GPU works: its first sound would
+wait for each waking. Later, the next step is always queued behind the one that runs."""
+THREADLESS = (AutoregressiveRunner, VocoderStage)
 
 
 class Worker:
@@ -26,6 +33,7 @@ class Worker:
         self._stages = self._loader.stages
         self._overdue: dict[str, float] = {}
         """By stage with a step in flight: the seconds since it last launched one."""
+        self._spin_until = 0.0
         self.current = ""
         """The stage being called, which an exception is blamed on."""
 
@@ -63,6 +71,8 @@ class Worker:
                         self._mailbox.send(FRONT, Ack(command.id, outcomes))
                     case message:
                         self._router.receive(message, (envelope.sender, envelope.incarnation))
+                        if isinstance(message, Add) and len({leg.worker for leg in message.legs}) == 1:
+                            self._spin_until = time.monotonic() + SPIN_SECONDS
             idle = not (started and self._turn())
             if time.monotonic() > beat:
                 beat = time.monotonic() + HEARTBEAT_SECONDS
@@ -99,6 +109,16 @@ class Worker:
             self._router.meters.launched(self.current, time.monotonic(), self._stages[self.current].launch())
             self._overdue[self.current] = 0.0
         elif self._overdue:
-            # A device event and a socket cannot be waited for together.
-            time.sleep(0.00005 if self._loader.gpus else 0.001)
+            self._wait()
         return bool(self._overdue)
+
+    def _wait(self) -> None:
+        """A device event and a socket cannot be waited for together. Spinning would keep the GIL from the
+        threads of other kinds of stage, and from those that carry chunks between workers."""
+        busy = (self._stages[name] for name in self._overdue)
+        if not self._loader.gpus:
+            time.sleep(0.001)
+        elif time.monotonic() < self._spin_until and all(isinstance(stage, THREADLESS) for stage in busy):
+            os.sched_yield()
+        else:
+            time.sleep(0.00005)
