@@ -81,6 +81,17 @@ def test_a_format_streams_early_and_to_the_length_of_the_whole_file(omni, http, 
     until(lambda: not open_streams(omni))
 
 
+def test_only_short_live_speech_is_planned_on_the_loop(omni, http, monkeypatch):
+    orchestrator, loops = omni._engine._orchestrator, []
+    plan = orchestrator.plan
+    monkeypatch.setattr(
+        orchestrator, "plan", lambda one: loops.append(asyncio._get_running_loop()) or plan(one)
+    )
+    for fields in ({"stream_format": "audio"}, {}, {"stream_format": "audio", "input": "La. " * 150}):
+        speak(http, frames(2, **fields))
+    assert [loop is not None for loop in loops] == [True, False, False]
+
+
 def test_speed_and_sample_rate(http):
     body = frames(10, speed=0.25, sample_rate=8000)
     samples, rate = read_wav(speak(http, body | {"response_format": "wav"}).content)

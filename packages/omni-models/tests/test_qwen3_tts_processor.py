@@ -60,6 +60,24 @@ def plan(processors):
     return plan
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        CLONE,
+        GOING_ON,
+        {"speaker_embedding": EMBEDDING},
+        *(
+            {name: "a" * 501}
+            for name in ("text", "instructions", "ref_text", "language", "voice", "task_type")
+        ),
+    ],
+)
+def test_only_a_little_text_without_a_voice_to_clone_is_quick(processors, fields):
+    is_quick = processors["base"].is_quick
+    assert is_quick(Request(sampling=[], speech=Speech(text="Hello")))
+    assert not is_quick(Request(sampling=[], speech=Speech(**{"text": "Hello", **fields})))
+
+
 def talker(plan):
     return plan.legs[-2]
 

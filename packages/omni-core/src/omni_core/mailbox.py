@@ -23,6 +23,8 @@ class Mailbox:
             self._inbox.bind(f"tcp://{site.host}:*")
         else:
             self._inbox.bind(f"ipc://{socket_path(site, address, incarnation)}")
+        self._poller = zmq.Poller()  # `Socket.poll` would build one for each message.
+        self._poller.register(self._inbox, zmq.POLLIN)
         self.endpoint = self._inbox.getsockopt_string(zmq.LAST_ENDPOINT)
         self._peers: dict[int, zmq.Socket[bytes]] = {}
         self._lock = threading.RLock()
@@ -48,7 +50,7 @@ class Mailbox:
                 socket.send(data, zmq.NOBLOCK)
 
     def receive(self, timeout_ms: int) -> Envelope | None:
-        return decode(self._inbox.recv(), Envelope) if self._inbox.poll(timeout_ms) else None
+        return decode(self._inbox.recv(), Envelope) if self._poller.poll(timeout_ms) else None
 
     def close(self) -> None:
         with self._lock:

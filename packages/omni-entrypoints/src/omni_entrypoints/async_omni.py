@@ -2,9 +2,9 @@
 
 import asyncio
 import os
+import secrets
 import sys
 import time
-import uuid
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -190,7 +190,7 @@ class AsyncOmni(Lifecycle):
     def _call(self, request_id: str = "") -> Iterator[Call]:
         """A request that can be aborted by its id, and that ends with the block."""
         self._orchestrator.require_awake()
-        call = Call(self, request_id or uuid.uuid4().hex)
+        call = Call(self, request_id or secrets.token_hex(16))
         if self._calls.setdefault(call.id, call) is not call:
             raise InvalidRequestError(f"A request with the id {call.id!r} is running already.", "request_id")
         self._observer.began(call)

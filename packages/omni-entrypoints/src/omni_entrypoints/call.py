@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -70,7 +71,7 @@ class Call:
         """
         if any(sampling.n > 1 for sampling in request.sampling):
             raise InvalidRequestError("n must be 1: send the prompt once for each sample.", "n")
-        self.plan = await self._plan(request, series)
+        self.plan = await self._plan(request, series, live)
         if self.scored_talker:
             raise InvalidRequestError(
                 f"Only the Python API gives logprobs of stage '{self.scored_talker}'. Leave them out.",
@@ -197,9 +198,12 @@ class Call:
             spec.name == last and spec.output == "audio" for spec in self._orchestrator.pipeline.stages
         )
 
-    async def _plan(self, request: Request, series: bool = False) -> Plan:
+    async def _plan(self, request: Request, series: bool = False, live: bool = False) -> Plan:
         request = await self._engine._voices.resolve(request)
-        plan, self.reading = await asyncio.to_thread(long_text.begin, self._orchestrator, request, series)
+        begin = partial(long_text.begin, self._orchestrator, request, series)
+        # Only for a listener: the many requests of a batch would together hold up the loop.
+        is_quick = live and self._orchestrator.is_quick(request)
+        plan, self.reading = begin() if is_quick else await asyncio.to_thread(begin)
         return plan
 
     def _own(self, plan: Plan) -> Plan:

@@ -25,6 +25,8 @@ def typed(value: object, kind: Any, field: str) -> Any:
 
 
 def check_depth(value: object, field: str) -> None:
+    if not isinstance(value, (dict, list)):
+        return
     level = [value]
     for _ in range(MAX_DEPTH):
         nests = [

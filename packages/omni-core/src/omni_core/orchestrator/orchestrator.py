@@ -97,8 +97,12 @@ class Orchestrator:
         return self._supervisor.error
 
     def plan(self, request: Request) -> Plan:
-        """Check and tokenize a request. It blocks, so an event loop calls it on a thread."""
+        """Check and tokenize a request. An event loop calls it on a thread, unless it `is_quick`."""
         return self.processor.plan(self._blueprint.settled(request), self.max_model_len)
+
+    def is_quick(self, request: Request) -> bool:
+        """Whether `plan` takes about as long as going to a thread and back. A processor need not say."""
+        return hasattr(self.processor, "is_quick") and self.processor.is_quick(request)
 
     def submit(self, plan: Plan, priority: int = 0, accepted: bool = False, terms: Terms = PATIENT) -> Stream:
         """Start a request, from within a running event loop. A lower `priority` goes first.

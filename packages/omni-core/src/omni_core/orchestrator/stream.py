@@ -100,7 +100,8 @@ class Stream:
                 self.arrived.clear()
             else:
                 if not isinstance(item, Finished):
-                    self._table.read(self, stage)
+                    # Not at once: the item would wait while the credit is sent.
+                    self.loop.call_soon(self._table.read, self, stage)
                 return stage, item
         if self.error:
             raise self.error

@@ -10,7 +10,9 @@ UNKNOWN_SIZE = 0xFFFFFFFF
 
 
 def _int16(samples: np.ndarray) -> np.ndarray:
-    return np.rint(samples.clip(-1, 1) * 32767).astype("<i2")
+    scaled = samples.clip(-1, 1)
+    scaled *= 32767
+    return np.rint(scaled, out=scaled).astype("<i2")
 
 
 class Encoder:

@@ -31,4 +31,4 @@ def require_key(app: ASGIApp, keys: Collection[str], probes: Collection[str]) ->
             error = HttpError(401, "Missing or wrong API key. Send it as `Authorization: Bearer KEY`.")
             await error_response(error, {"www-authenticate": "Bearer"})(scope, receive, send)
 
-    return guarded
+    return guarded if keys else app

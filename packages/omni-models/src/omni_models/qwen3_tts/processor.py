@@ -22,6 +22,7 @@ from omni_models.refusals import check_unicode, refuse_media
 
 DEFAULT_VOICE = "vivian"
 MAX_CHARACTERS = 4096
+QUICK_CHARACTERS = 500
 MIN_FRAMES, MAX_FRAMES = 2, 4096
 # The model sometimes misses its end token. This allows 4 s, and about a second more for each token.
 BASE_FRAMES, FRAMES_PER_TOKEN = 50, 12
@@ -39,6 +40,21 @@ class SpeechProcessor(Processor):
     @cached_property
     def tokenizer(self) -> object:
         return self._tokenizer.for_transformers()
+
+    def is_quick(self, request: Request) -> bool:
+        """Whether it has little text and no voice to clone, so that an event loop may plan it itself."""
+        if (speech := request.speech) is None:
+            return False
+        voices = speech.ref_audio, speech.ref_codes, speech.speaker_embedding
+        texts = (
+            speech.text,
+            speech.instructions,
+            speech.ref_text,
+            speech.language,
+            speech.voice,
+            speech.task_type,
+        )
+        return all(one is None for one in voices) and sum(map(len, filter(None, texts))) <= QUICK_CHARACTERS
 
     def plan(self, request: Request, max_model_len: Mapping[str, int]) -> Plan:
         speech, sampling = _speech(request), request.sampling[0]
