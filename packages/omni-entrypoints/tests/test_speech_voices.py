@@ -54,9 +54,9 @@ def test_a_designed_voice_goes_on_from_the_first_piece(tmp_path, monkeypatch):
             text, done = {"type": "input.text", "text": TEXT}, {"type": "input.done"}
             first = config | {"split_granularity": "sentence"}
             other = [config, text | {"text": "Anew."}, done, {"type": "session.close"}]
+            planned.clear()
             for message in (first, text, done, text | {"text": "More."}, done, *other):
                 socket.send(json.dumps(message))
-            planned.clear()
             assert sum(isinstance(message, bytes) for message in socket) == 5
         spoken = [one for one in planned if one.text != "Hello."]
         assert [one.ref_text for one in spoken] == [None, *[PIECES[0]] * 3, None]
