@@ -146,6 +146,22 @@ def test_a_voice_that_was_heard_before_takes_as_few_steps_as_a_preset(monkeypatc
     assert [say(uncached, [2] * 125) for _ in range(2)] == [(251, 9)] * 2
 
 
+def test_known_voices_are_swapped_in_before_their_first_frames_while_slots_are_to_spare():
+    stage = runner(max_num_seqs=4)
+    say(stage, [2] * 20)
+    jobs = [Job(n, StreamInput(), has_upstream=True) for n in range(6)]
+    for job in jobs:
+        stage.add(job)
+        stage.feed(job.id, frames(*[2] * 20, silent=True))
+    stage.abort(5)
+    stages.drive(stage)
+    assert stage.usage().slots == 3
+    for job in jobs[:5]:
+        stage.feed(job.id, frames(1))
+    stages.drive(stage)
+    assert [stages.notices(job, Audio)[0].samples.tolist() for job in jobs[:5]] == [[41]] * 5
+
+
 def test_no_state_from_before_new_weights_is_kept():
     stage, job = runner(), Job(0, StreamInput(), has_upstream=True)
     say(stage, [2] * 20)

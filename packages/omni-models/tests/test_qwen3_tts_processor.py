@@ -64,17 +64,18 @@ def plan(processors):
     "fields",
     [
         CLONE,
-        GOING_ON,
-        {"speaker_embedding": EMBEDDING},
+        GOING_ON | {"ref_codes": np.zeros((401, 16), int)},
         *(
             {name: "a" * 501}
             for name in ("text", "instructions", "ref_text", "language", "voice", "task_type")
         ),
     ],
 )
-def test_only_a_little_text_without_a_voice_to_clone_is_quick(processors, fields):
+def test_only_a_little_text_without_a_clip_is_quick(processors, fields):
     is_quick = processors["base"].is_quick
-    assert is_quick(Request(sampling=[], speech=Speech(text="Hello")))
+    assert is_quick(
+        Request(sampling=[], speech=Speech(text="Hello", speaker_embedding=EMBEDDING, **GOING_ON))
+    )
     assert not is_quick(Request(sampling=[], speech=Speech(**{"text": "Hello", **fields})))
 
 

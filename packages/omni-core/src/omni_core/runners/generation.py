@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from typing import NamedTuple
@@ -110,6 +111,8 @@ class GenerationRunner(VocoderStage[_Request, _Chunk]):
         self._holders: set[_Request] = set()
         self._primed: OrderedDict[bytes, list[Download]] = OrderedDict()
         """The state after a voice's silent frames, least recently used first."""
+        self._arriving: set[_Request] = set()
+        """Primed, and best swapped in while the talker still reads their prompts."""
         self._caches, self._cache_hits = options.enable_prefix_caching, 0
 
     def load(self) -> Need:
@@ -149,7 +152,22 @@ class GenerationRunner(VocoderStage[_Request, _Chunk]):
     def abort(self, request: int) -> None:
         if state := self._requests.get(request):
             self._vacate(state)
+            self._arriving.discard(state)
         super().abort(request)
+
+    def deadline(self) -> float | None:
+        due = super().deadline()
+        return min((request.job.deadline for request in self._arriving), default=None) if due is None else due
+
+    def launch(self) -> int:
+        if not self._arriving or super().deadline() is not None:
+            return super().launch()
+        request = self._arriving.pop()
+        # Only with slots to spare, since it may have long to wait for the talker. Else its step does it.
+        if request.slot is None and len(self._free_slots) > self._slot_count // 2:
+            with self._device.stream(), suppress(torch.OutOfMemoryError):
+                self._seat(request, [])
+        return 0
 
     def reset_cache(self) -> None:
         self._primed.clear()
@@ -215,7 +233,10 @@ class GenerationRunner(VocoderStage[_Request, _Chunk]):
             piece.request.speak(samples, piece.codes, seconds)
 
     def _batch_sizes(self, frames: int) -> list[int]:
-        return buckets(min(self._max_batch, self._step_frames // frames), fine=False)
+        most = min(self._max_batch, self._step_frames // frames)
+        # Most of the work is in chunks of the full length, so they are padded least.
+        between = [size for size in (3, 6, 12) if size < most and frames == self._max_frames]
+        return sorted([*buckets(most, fine=False), *between])
 
     def _available(self, request: _Request) -> int:
         count = request.frames.count if request.spoken else min(request.frames.count, request.first_chunk)
@@ -225,7 +246,7 @@ class GenerationRunner(VocoderStage[_Request, _Chunk]):
         request.release(request.offset)
         # Chunks double, so each one is made while the sound before it is still playing.
         count = request.frames.count
-        is_enough = count >= self._max_frames or request.first_chunk <= count >= request.spoken
+        is_enough = count >= self._max_frames or count >= max(request.first_chunk, request.spoken)
         if is_enough or request.silent.count or (count and request.ended):
             self._due.add(request)
             return
@@ -247,6 +268,7 @@ class GenerationRunner(VocoderStage[_Request, _Chunk]):
         request.swapped, request.offset = self._primed[primer], request.received
         request.silent.drop(request.received)
         self._cache_hits += request.received
+        self._arriving.add(request)
         self._settle(request)
 
     def _seat(self, request: _Request, batch: list[_Request]) -> None:

@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from functools import cached_property
 
+import numpy as np
+
 from omni_core.deployment import Deployment
 from omni_core.errors import InvalidRequestError
 from omni_core.pipeline import Processor
@@ -22,7 +24,7 @@ from omni_models.refusals import check_unicode, refuse_media
 
 DEFAULT_VOICE = "vivian"
 MAX_CHARACTERS = 4096
-QUICK_CHARACTERS = 500
+QUICK_CHARACTERS, QUICK_FRAMES = 500, 400
 MIN_FRAMES, MAX_FRAMES = 2, 4096
 # The model sometimes misses its end token. This allows 4 s, and about a second more for each token.
 BASE_FRAMES, FRAMES_PER_TOKEN = 50, 12
@@ -42,10 +44,14 @@ class SpeechProcessor(Processor):
         return self._tokenizer.for_transformers()
 
     def is_quick(self, request: Request) -> bool:
-        """Whether it has little text and no voice to clone, so that an event loop may plan it itself."""
-        if (speech := request.speech) is None:
+        """Whether it has little text and no clip, so that an event loop may plan it itself."""
+        if (speech := request.speech) is None or speech.ref_audio is not None:
             return False
-        voices = speech.ref_audio, speech.ref_codes, speech.speaker_embedding
+        if (
+            speech.ref_codes is not None
+            and np.size(speech.ref_codes) > QUICK_FRAMES * self._talker.num_code_groups
+        ):
+            return False
         texts = (
             speech.text,
             speech.instructions,
@@ -54,7 +60,7 @@ class SpeechProcessor(Processor):
             speech.voice,
             speech.task_type,
         )
-        return all(one is None for one in voices) and sum(map(len, filter(None, texts))) <= QUICK_CHARACTERS
+        return sum(map(len, filter(None, texts))) <= QUICK_CHARACTERS
 
     def plan(self, request: Request, max_model_len: Mapping[str, int]) -> Plan:
         speech, sampling = _speech(request), request.sampling[0]

@@ -79,7 +79,8 @@ class Sequence:
         return (
             launched < self.limit
             and launched <= self.fed
-            and self.job.send_credit > self.in_flight < self.job.output_credit
+            and self.in_flight < self.job.send_credit
+            and self.in_flight < self.job.output_credit
             # The newest sample lives in the slot until it is collected.
             and (self.seated or not self.in_flight)
         )
