@@ -134,6 +134,22 @@ def test_a_lone_request_gets_the_same_codes_from_the_interpreted_kernels(config,
     assert run(partial(talker, config), interpreted, fast=True, max_model_len=96) == expected
 
 
+@pytest.mark.parametrize(("count", "ahead"), [(1, [False, True]), (2, [True, True])])
+def test_only_a_lone_first_frame_has_no_step_queued_behind_it(config, count, ahead):
+    def work(stage):
+        for job in talker_jobs(count, 4):
+            stage.add(job)
+        for _ in range(2):
+            stage.launch()
+            yield stage.deadline() is not None
+            while stage.collect():
+                pass
+
+    assert (
+        run(partial(talker, config), lambda stage: list(work(stage)), fast=False, max_model_len=96) == ahead
+    )
+
+
 def scored(stage):
     """Codes and logprobs of greedy and sampled requests in both modes, beside some that ask for none."""
     jobs = talker_jobs(2, 6) + talker_jobs(3, 6, temperature=0.9)

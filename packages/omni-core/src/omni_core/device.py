@@ -43,11 +43,6 @@ class Device:
         self._stream = torch.Stream(self.torch) if self.is_gpu else None
         self._graphs: CudaGraphs | None = None
 
-    def hurry(self) -> None:
-        """Have the GPU start this stage's kernels before other stages'. Call it before any work."""
-        if self.is_ported:
-            self._stream = torch.Stream(self.torch, priority=-1)
-
     @contextmanager
     def stream(self) -> Iterator[None]:
         """Each stage has its own stream, so a vocoder's step does not queue behind a talker's."""

@@ -129,7 +129,7 @@ def _merge(
     SPLITS: tl.constexpr,
     DIMS: tl.constexpr,
 ) -> None:
-    head, d = tl.program_id(0), tl.arange(0, DIMS)
+    head, d = tl.program_id(0), tl.program_id(1) * DIMS + tl.arange(0, DIMS)
     split = tl.arange(0, SPLITS)
     part, ran = head * SPLITS + split, (split == 0) | (split * PAGE < tl.load(positions + head // HEADS))
     follow()
@@ -162,17 +162,9 @@ def attend_single(
         **chained(),
     )
     if splits > 1:
-        _merge[(tokens * heads,)](
-            parts,
-            sums,
-            layout.positions,
-            out,
-            heads,
-            BLOCK_SIZE,
-            size,
-            splits,
-            dims,
-            num_warps=4,
+        _merge[tokens * heads, triton.cdiv(size, 16)](
+            *(parts, sums, layout.positions, out, heads, BLOCK_SIZE, size, splits, 16),
+            num_warps=1,
             **chained(),
         )
     return out

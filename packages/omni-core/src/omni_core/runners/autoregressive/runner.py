@@ -90,7 +90,8 @@ class AutoregressiveRunner:
             self._scheduler.remove(sequence)
 
     def deadline(self) -> float | None:
-        return self._scheduler.deadline() if len(self._in_flight) < STEPS_IN_FLIGHT else None
+        most = 1 if self._is_first_frame() else STEPS_IN_FLIGHT
+        return self._scheduler.deadline() if len(self._in_flight) < most else None
 
     def launch(self) -> int:
         batch = self._scheduler.schedule()
@@ -152,6 +153,13 @@ class AutoregressiveRunner:
                 f"chunked prefill is off. Got {self._max_tokens}."
             )
         return max_model_len
+
+    def _is_first_frame(self) -> bool:
+        """Of a lone request. A step queued behind it would compete with the vocoder for the first sound."""
+        if len(self._sequences) != 1 or self.model.shape.codebooks == 1:
+            return False
+        [sequence] = self._sequences.values()
+        return sequence.in_flight > 0 and not sequence.sampled
 
     def _queue(self, sequence: Sequence) -> None:
         """Not before it has a prompt: the scheduler would pass over it in every step until then."""
