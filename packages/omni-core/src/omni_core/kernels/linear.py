@@ -1,5 +1,5 @@
 """A decoder's matrix products, for `x` of `[tokens, inputs]` and `weight` of `[outputs, inputs]`, with what
-comes just before and after them.
+comes just before and after them. A row of `x` is contiguous, and so is all of every other tensor.
 
 PyTorch gives a CPU's float32 products to MKL, which takes up to twice as long as oneDNN on an AMD processor.
 """

@@ -166,6 +166,7 @@ class Decoder(nn.Module):
         normed: bool = True,
     ) -> torch.Tensor:
         """The final states. `x` is overwritten; `cache` is `[layers, 2, rows, kv_heads, head_dim]`."""
+        x = x.contiguous()
         for number, (layer, own_cache) in enumerate(zip(self.layers, cache, strict=True)):
             layer(x, self.frequencies, layout, own_cache)
             if after_layer:
