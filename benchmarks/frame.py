@@ -5,6 +5,7 @@ call is then captured in a graph of its own, and timed. The copy with graphs giv
 kernels. On a CPU there are no graphs, and operators stand in for kernels.
 """
 
+import gc
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -211,6 +212,7 @@ def split(run: Run) -> Rows:
     """Every figure is for one frame of each request in the batch."""
     eager, graphs, repeats = _Speaking(run, True), _Speaking(run, False), 2 * run.sizes.rounds
     device = graphs.device
+    gc.freeze()  # As a worker does.
 
     def timed(method: Callable[..., Any], *arguments: Any) -> float:
         device.synchronize()
@@ -237,7 +239,7 @@ def split(run: Run) -> Rows:
                 bound = max(limits, key=limits.__getitem__)
                 parts[name] = {"ms": 1000 * seconds, "limit_ms": 1000 * limits[bound], "bound": bound}
         with graphs.holding(batch):
-            parts["host"] = {"ms": 1000 * graphs.speak() / CHUNK}
+            parts["host"] = {"ms": 1000 * statistics.median(graphs.speak() for _ in range(3)) / CHUNK}
         yield (
             f"batch {batch}",
             parts | {"http": {"ms": served["http_ms"]}, "served": {"ms": served["served_ms"]}},
