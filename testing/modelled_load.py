@@ -38,9 +38,9 @@ class Costs:
 
 
 H100 = Costs(0.08, 128, 0.0046, 25e-6, 4e-4, 8e-4, 23e-6, 256)
-"""Like Qwen3-TTS 1.7B in docs/performance.md."""
+"""Like Qwen3-TTS 1.7B on an H100 with 128 slots, but at 5 ms a frame."""
 DIFFUSION = Costs(0.02, 128, 0.001, 4e-6, 1e-3, 0.03, 1.7e-4, 768, 12, 192, 48, 10)
-"""Like Qwen2.5-Omni there: a vocoder that is costly, and most so for the first chunks."""
+"""Like Qwen2.5-Omni: a vocoder that is costly, and most so for the first chunks."""
 CPU = Costs(0.08, 16, 0.008, 0.002, 0.01, 0.002, 0.001, 32, prefills=4, is_gpu=False)
 TOO_SLOW = Costs(0.08, 16, 0.1, 0.01, 0.3, 0.01, 0.01, 32, prefills=4, is_gpu=False)
 

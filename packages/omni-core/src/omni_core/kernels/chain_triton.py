@@ -14,7 +14,7 @@ from triton.language.target_info import cuda_capability_geq
 
 
 def chained() -> dict[str, Any]:
-    """The launch options of a kernel in which every program calls `follow`."""
+    """The launch options of a kernel whose programs call `follow`, but for some that do nothing."""
     return {"launch_pdl": True} if cuda_capability_geq(9) else {}
 
 

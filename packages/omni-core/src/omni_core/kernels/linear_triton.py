@@ -157,7 +157,7 @@ def _times_matrix(
     tl.store(out + m[:, None] * OUTPUTS + n[None, :], total, (m < rows)[:, None] & wanted)
 
 
-def _vector_tiling(inputs: int, outputs: int, gated: bool) -> Tiling:
+def _vector_tiling(inputs: int, gated: bool) -> Tiling:
     """A thread takes 8 inputs at a time, and holds up to 128 weights if it can."""
     warps = 2 if inputs << gated <= 1024 or (gated and inputs <= 4096) else 4
     n = next((n for n in (4, 2) if n * inputs << gated <= 128 * 32 * warps), 1)
@@ -175,7 +175,7 @@ def _each_row(
 ) -> None:
     (rows, inputs), outputs = x.shape, out.shape[1]
     gated = len(weight) > outputs
-    tiling = _vector_tiling(inputs, outputs, gated)
+    tiling = _vector_tiling(inputs, gated)
     _times_vector[tiling.grid(rows, outputs)](
         *(x, weight, bias, norm and norm.weight, scale, out, rows, x.stride(0), norm.eps if norm else 0.0),
         *(inputs, outputs, gated, adds, tiling.n, tiling.k),
