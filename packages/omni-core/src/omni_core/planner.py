@@ -10,8 +10,8 @@ from omni_core.errors import ConfigError
 __all__ = ["Grant", "Need"]
 
 BLOCK_SIZE = 16
-ROOMY_BYTES = 48 << 30
 """Tokens in a block of a KV cache."""
+ROOMY_BYTES = 48 << 30
 SHORTEST_CONTEXT = 256
 """A default context is never shrunk below this."""
 
