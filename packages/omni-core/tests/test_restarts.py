@@ -41,6 +41,21 @@ async def test_a_request_that_had_begun_fails_and_the_others_are_retried(start, 
 
 
 @in_loop
+async def test_a_restarted_stage_is_as_large_as_the_one_that_memory_was_granted_for(start):
+    engine = start()
+
+    def placed():
+        return {name: one for w in engine._supervisor.workers for name, one in w.loaded.stages.items()}
+
+    before = placed()
+    before["singer"].is_roomy = True  # As on a GPU that was empty at the start.
+    for stage in before:
+        await kill(engine, stage)
+        assert await weights(engine) == FIRST and placed()[stage] is not before[stage]
+    assert {name: one.is_roomy for name, one in placed().items()} == {"counter": False, "singer": True}
+
+
+@in_loop
 async def test_health_is_told_by_stage_and_a_begun_request_does_not_wait_for_the_restart(start):
     engine = start(stage_init_timeout=600)
     answering = await begun(engine)

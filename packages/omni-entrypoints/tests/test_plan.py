@@ -66,6 +66,8 @@ def test_a_plan_for_gpus_that_are_not_there(tmp_path):
         (("--gpu-gib", 80, "--gpu-memory-utilization", 0.3), ["128", "128"]),
         (("--gpu-gib", 80, "--kv-cache-memory-bytes", 1 << 30), ["128", "128"]),
         (("--gpu-gib", 80, "--max-num-seqs", 8), ["8", "8"]),
+        (("--gpu-gib", 80, "--stage-overrides", '{"0": {"num_replicas": 2}}'), ["128"] * 3),
+        (("--gpu-gib", 80, "--stage-overrides", '{"0": {"num_replicas": 2, "devices": "0,1"}}'), ["512"] * 3),
     ],
 )
 def test_qwen3_tts_batches_more_by_default_only_on_a_gpu_with_room(tmp_path, flags, batches):

@@ -37,6 +37,8 @@ class Launch(msgspec.Struct, kw_only=True):
     parent: int = 0
     neighbours: int = 1
     """Workers that share this machine's cores, itself included."""
+    roomy: dict[str, bool] = {}
+    """By stage, what the first incarnation found. Less or more may be free now, but the grant is the same."""
 
 
 class _Tagged(msgspec.Struct, tag=True, array_like=True):
@@ -164,6 +166,7 @@ class Placed(msgspec.Struct):
     dtype: str
     memory: str
     """Names the GPU or the machine whose memory it takes, alike for all who share it."""
+    is_roomy: bool = False
 
 
 class Loaded(_Tagged):

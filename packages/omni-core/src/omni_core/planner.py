@@ -57,10 +57,11 @@ def gib(size: float) -> str:
 
 
 def is_roomy(deployment: Deployment, free: int, total: int) -> bool:
-    """Whether a GPU has memory to spare, and none of it is spoken for by a stage's own settings."""
-    stages = deployment.defaults, *deployment.stages.values()
-    if any(stage.gpu_memory_utilization or stage.kv_cache_memory_bytes for stage in stages):
-        return False
+    """Whether a GPU has memory to spare, which neither a stage's settings nor its replicas have claimed."""
+    for stage in deployment.defaults, *deployment.stages.values():
+        is_shared = stage.num_replicas > max(1, len(set(stage.replica_devices)))
+        if is_shared or stage.gpu_memory_utilization or stage.kv_cache_memory_bytes:
+            return False
     return min(free, total * (deployment.gpu_memory_utilization or 1)) >= ROOMY_BYTES
 
 

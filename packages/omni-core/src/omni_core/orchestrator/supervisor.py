@@ -182,6 +182,8 @@ class Supervisor:
         launch = msgspec.structs.replace(
             self._template, index=worker.index, incarnation=worker.incarnation, stages=worker.seat.stages
         )
+        if worker.loaded:
+            launch.roomy = {name: placed.is_roomy for name, placed in worker.loaded.stages.items()}
         try:
             worker.process = process = self._launcher.start(launch, worker.seat)
         except OSError as error:

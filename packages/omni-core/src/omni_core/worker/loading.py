@@ -46,15 +46,14 @@ class Loader:
                     roomy[memory] = is_roomy(launch.deployment, free, total)
                 self.gpus[memory] = device
             timeout, sleep_mode = launch.deployment.step_timeout, launch.deployment.enable_sleep_mode
-            context = StageContext(
-                spec.name, options, device, launch.site.folder, timeout, sleep_mode, roomy.get(memory, False)
-            )
+            room = launch.roomy.get(spec.name, roomy.get(memory, False))
+            context = StageContext(spec.name, options, device, launch.site.folder, timeout, sleep_mode, room)
             stage = self.stages[spec.name] = spec.build(context)
             with device.stream():
                 need = stage.load()
             self._commands.adopt(stage, context)
             dtype = str(device.dtype).removeprefix("torch.")
-            placed[spec.name] = Placed(need, str(device.torch), dtype, memory)
+            placed[spec.name] = Placed(need, str(device.torch), dtype, memory, context.is_roomy)
         readings = {memory: gpu.reading() for memory, gpu in self.gpus.items()}
         peer = Peer(launch.index, launch.incarnation, endpoint, launch.site.machine)
         return Loaded(placed, readings, accelerator.host_memory(), peer)
