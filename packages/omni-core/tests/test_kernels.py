@@ -10,7 +10,7 @@ from omni_core.kernels.attention import attend, rotate_and_attend, rotate_and_st
 from omni_core.kernels.conv import carry, convolve
 from omni_core.kernels.draw import draw
 from omni_core.kernels.embedding import sum_rows
-from omni_core.kernels.experts import mix_experts
+from omni_core.kernels.experts import add_experts
 from omni_core.kernels.layout import Layout, Streams
 from omni_core.kernels.linear import SMALLEST_WEIGHT, add_projected, linear, normalize, project, silu_gate
 from omni_core.kernels.penalty import penalize
@@ -186,19 +186,27 @@ def test_penalize(dtype, bans):
     torch.testing.assert_close(penalize.triton(*arguments), penalize.plain(*arguments))
 
 
-@pytest.mark.parametrize(
-    ("tokens", "normalize"), [(1, True), (50, False), (300, True)][: 3 if DEVICE == "cuda" else 2]
-)
-def test_experts_match_the_definition_beside_a_broken_row(dtype, tokens, normalize):
-    x, logits = torch.randn(tokens + 1, 72, dtype=dtype), torch.rand(tokens + 1, 6).argsort().to(dtype)
-    gate_up, down = torch.randn(6, 80, 72, dtype=dtype) / 8, torch.randn(6, 72, 40, dtype=dtype) / 6
-    weights, chosen = logits.float().softmax(-1).topk(3)
+MIXTURES = [(1, 72, 40, True, False), (2, 520, 136, False, True), (50, 72, 40, False, True)]
+if DEVICE == "cuda":
+    MIXTURES += [(tokens, 1024, 384, True, tokens > 1) for tokens in (1, 15, 63, 300)]
+
+
+@pytest.mark.parametrize(("tokens", "hidden", "width", "normalize", "shares"), MIXTURES)
+def test_experts_match_the_definition_beside_a_broken_row(dtype, tokens, hidden, width, normalize, shares):
+    x, before, extra = torch.randn(3, tokens + 1, hidden, dtype=dtype)
+    logits, extra_logit = torch.rand(tokens + 1, 6).argsort().to(dtype), torch.randn(tokens + 1, 1).to(dtype)
+    gate_up = torch.randn(6, 2 * width, hidden, dtype=dtype) / hidden**0.5
+    down = torch.randn(6, hidden, width, dtype=dtype) / width**0.5
+    weights = logits.float().softmax(-1) * (logits >= 3)
     weights = weights / weights.sum(-1, keepdim=True) if normalize else weights
-    gate, up = torch.einsum("tkwh,th->tkw", gate_up[chosen].float(), x.float()).chunk(2, -1)
-    expected = torch.einsum("tkhw,tkw,tk->th", down[chosen].float(), gate * gate.sigmoid() * up, weights)
+    gate, up = torch.einsum("ewh,th->tew", gate_up.float(), x.float()).chunk(2, -1)
+    expected = torch.einsum("ehw,tew->th", down.float(), gate * gate.sigmoid() * up * weights[..., None])
+    expected += before + shares * extra * extra_logit.float().sigmoid()
     x[-1] = logits[-1] = torch.nan
-    for function in (mix_experts.plain, mix_experts.triton):
-        assert_near(function(x, logits, gate_up, down, 3, normalize)[:-1], expected[:-1].to(dtype))
+    for function in (add_experts.plain, add_experts.triton):
+        total = before.clone()
+        function(total, x, logits, gate_up, down, 3, normalize, (extra, extra_logit) if shares else None)
+        assert_near(total[:-1], expected[:-1].to(dtype))
 
 
 def test_silu_gate(dtype):

@@ -8,18 +8,21 @@ from omni_core.kernels.linear import silu_gate
 
 
 @Kernel
-def mix_experts(
+def add_experts(
+    total: torch.Tensor,
     x: torch.Tensor,
     logits: torch.Tensor,
     gate_up: torch.Tensor,
     down: torch.Tensor,
     top_k: int,
     normalize: bool,
-) -> torch.Tensor:
-    """Each token of `x` `[tokens, hidden]` through the `top_k` experts that its `logits` favour.
+    shared: tuple[torch.Tensor, torch.Tensor] | None = None,
+) -> None:
+    """Add to `total` each token of `x` `[tokens, hidden]`, through the `top_k` experts its `logits` favour.
 
     `gate_up` is `[experts, 2 * width, hidden]` and `down` `[experts, hidden, width]`. With `normalize`
-    the chosen experts' weights add up to 1.
+    the chosen experts' weights add up to 1. `shared` is one more expert's output, and the logit
+    `[tokens, 1]` whose sigmoid is its weight. All are contiguous.
     """
     weights, experts = logits.float().softmax(-1).topk(top_k)
     if normalize:
@@ -28,4 +31,7 @@ def mix_experts(
     ends = torch.searchsorted(experts, torch.arange(len(down), device=x.device), right=True, out_int32=True)
     inner = silu_gate.plain(F.grouped_mm(x[order // top_k], gate_up.mT, offs=ends))
     outputs = F.grouped_mm(inner, down.mT, offs=ends)[order.argsort()].unflatten(0, (-1, top_k))
-    return (outputs * weights[..., None].to(x.dtype)).sum(1)
+    mixed = (outputs * weights[..., None].to(x.dtype)).sum(1)
+    if shared:
+        mixed.addcmul_(shared[0], shared[1].sigmoid())
+    total += mixed

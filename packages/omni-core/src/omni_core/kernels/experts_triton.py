@@ -1,42 +1,93 @@
+"""A pair is a token and one of its choices. A few tokens' pairs each read their expert as a product with a
+vector; more are queued by expert, so that each expert is read once."""
+
 import torch
 import triton
 import triton.language as tl
+
+from omni_core.kernels.chain_triton import chained, follow
+from omni_core.kernels.tiling_triton import Tiling, below
+
+FEW_TOKENS = 4
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _route(
     logits: tl.tensor,
     weights: tl.tensor,
+    choices: tl.tensor,
     counts: tl.tensor,
-    queues: tl.tensor,
     tokens: int,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     NORMALIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Put each (token, choice) pair in its expert's queue, in any order: the result is the same."""
+    """`choices` gets each pair's expert. With `counts` it gets each expert's pairs instead, in any order:
+    the result is the same."""
     token, expert = tl.program_id(0), tl.arange(0, BLOCK)
+    follow()
     x = tl.load(logits + token * EXPERTS + expert, expert < EXPERTS, 0.0).to(tl.float32)
     # Even a row of NaN must choose distinct experts, or a queue would overflow.
     x = tl.where(expert < EXPERTS, tl.where(tl.abs(x) < 1e30, x, 0.0), float("-inf"))
-    ahead = (x[None, :] > x[:, None]) | ((x[None, :] == x[:, None]) & (expert[None, :] < expert[:, None]))
-    rank = tl.sum(ahead.to(tl.int32), 1)
-    chosen, share = rank < TOP_K, tl.exp(x - tl.max(x))
+    rank = tl.full([BLOCK], TOP_K, tl.int32)
+    for choice in tl.static_range(TOP_K):
+        rank = tl.where(expert == tl.argmax(tl.where(rank < TOP_K, float("-inf"), x), 0), choice, rank)
+    chosen, share, pair = rank < TOP_K, tl.exp(x - tl.max(x)), token * TOP_K + rank
     share /= tl.sum(tl.where(chosen, share, 0.0) if NORMALIZE else share)
-    tl.store(weights + token * TOP_K + rank, share, chosen)
-    place = tl.atomic_add(counts + expert, 1, chosen, sem="relaxed")
-    tl.store(queues + expert * tokens + place, token * TOP_K + rank, chosen)
+    tl.store(weights + pair, share, chosen)
+    if counts is None:
+        tl.store(choices + pair, expert, chosen)
+    else:
+        place = tl.atomic_add(counts + expert, 1, chosen, sem="relaxed")
+        tl.store(choices + expert * tokens + place, pair, chosen)
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _project(
+@triton.jit
+def _project_pair(
     x: tl.tensor,
     matrices: tl.tensor,
     weights: tl.tensor,
-    counts: tl.tensor,
+    choices: tl.tensor,
+    out: tl.tensor,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    GATED: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+) -> None:
+    """`N` outputs of one pair."""
+    n, pair = tl.program_id(0) * N + tl.arange(0, N), tl.program_id(1)
+    wanted, row = below(n, OUTPUTS, N), x + (pair // TOP_K if GATED else pair) * INPUTS
+    follow()
+    expert = tl.load(choices + pair).to(tl.int64)
+    rows = matrices + expert * ((2 if GATED else 1) * OUTPUTS * INPUTS) + n[:, None] * INPUTS
+    first, second = tl.zeros([N, K], tl.float32), tl.zeros([N, K], tl.float32)
+    for start in tl.static_range(0, INPUTS, K):
+        k = start + tl.arange(0, K)[None, :]
+        inside = wanted[:, None] & below(k, INPUTS, K)
+        a = tl.load(row + k + 0 * n[:, None], inside, 0.0).to(tl.float32)  # In the weights' own layout.
+        first += a * tl.load(rows + k, inside, 0.0, eviction_policy="evict_first").to(tl.float32)
+        if GATED:
+            at = rows + OUTPUTS * INPUTS + k
+            second += a * tl.load(at, inside, 0.0, eviction_policy="evict_first").to(tl.float32)
+    if GATED:
+        gate, up = tl.split(tl.sum(tl.join(first, second), 1))
+        total = gate * tl.sigmoid(gate) * up
+    else:
+        total = tl.sum(first, 1) * tl.load(weights + pair)
+    tl.store(out + pair * OUTPUTS + n, total, wanted)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _project_queue(
+    x: tl.tensor,
+    matrices: tl.tensor,
+    weights: tl.tensor,
     queues: tl.tensor,
     out: tl.tensor,
+    counts: tl.tensor,
     tokens: int,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -46,8 +97,9 @@ def _project(
     N: tl.constexpr,
     K: tl.constexpr,
 ) -> None:
-    """Some columns of one expert, for all of its queue. An expert that nobody chose is never read."""
+    """`N` outputs of all pairs of one expert. An expert that nobody chose is never read."""
     n, expert = tl.program_id(0) * N + tl.arange(0, N), tl.program_id(1)
+    follow()
     count = tl.load(counts + expert)
     columns = matrices + expert.to(tl.int64) * ((2 if GATED else 1) * OUTPUTS * INPUTS) + n[None, :] * INPUTS
     for first in range(0, count, M):
@@ -57,8 +109,8 @@ def _project(
         total, up = tl.zeros([M, N], tl.float32), tl.zeros([M, N], tl.float32)
         for start in range(0, INPUTS, K):
             k = start + tl.arange(0, K)
-            a = tl.load(rows + k[None, :], (m < count)[:, None] & (k < INPUTS)[None, :], 0.0)
-            inside = (k < INPUTS)[:, None] & (n < OUTPUTS)[None, :]
+            a = tl.load(rows + k[None, :], (m < count)[:, None] & below(k, INPUTS, K)[None, :], 0.0)
+            inside = below(k, INPUTS, K)[:, None] & below(n, OUTPUTS, N)[None, :]
             total = tl.dot(a, tl.load(columns + k[:, None], inside, 0.0), total, input_precision="ieee")
             if GATED:
                 b = tl.load(columns + OUTPUTS * INPUTS + k[:, None], inside, 0.0)
@@ -72,42 +124,68 @@ def _project(
         )
 
 
-def mix_experts(
+@triton.jit
+def _add_pairs(
+    total: tl.tensor,
+    pairs: tl.tensor,
+    shared: tl.tensor,
+    shared_logits: tl.tensor,
+    HIDDEN: tl.constexpr,
+    TOP_K: tl.constexpr,
+    N: tl.constexpr,
+) -> None:
+    token, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * N + tl.arange(0, N)
+    wanted = below(n, HIDDEN, N)
+    follow()
+    mixed = tl.load(total + token * HIDDEN + n, wanted).to(tl.float32)
+    for choice in tl.static_range(TOP_K):
+        mixed += tl.load(pairs + (token * TOP_K + choice) * HIDDEN + n, wanted).to(tl.float32)
+    if shared is not None:
+        weight = tl.sigmoid(tl.load(shared_logits + token).to(tl.float32))
+        mixed += weight * tl.load(shared + token * HIDDEN + n, wanted).to(tl.float32)
+    tl.store(total + token * HIDDEN + n, mixed, wanted)
+
+
+def _tiling(x: torch.Tensor, tokens: int, gated: bool) -> Tiling:
+    if tokens <= FEW_TOKENS:
+        return Tiling(1, 2, 512, 2) if gated else Tiling(1, 8, 128, 4)
+    if x.dtype == torch.float32:
+        return Tiling(16, 32, 32)
+    return Tiling(16, 32, 128) if tokens <= 128 else Tiling(64, 64, 64)
+
+
+def add_experts(
+    total: torch.Tensor,
     x: torch.Tensor,
     logits: torch.Tensor,
     gate_up: torch.Tensor,
     down: torch.Tensor,
     top_k: int,
     normalize: bool,
-) -> torch.Tensor:
+    shared: tuple[torch.Tensor, torch.Tensor] | None = None,
+) -> None:
     tokens, (experts, hidden, width) = len(x), down.shape
-    weights = x.new_empty(tokens * top_k, dtype=torch.float32)
-    counts = x.new_zeros(experts, dtype=torch.int32)
-    queues = x.new_empty(experts, tokens, dtype=torch.int32)
+    pairs, is_few = tokens * top_k, tokens <= FEW_TOKENS
+    weights = x.new_empty(pairs, dtype=torch.float32)
+    choices = x.new_empty(pairs if is_few else experts * tokens, dtype=torch.int32)
+    counts = None if is_few else x.new_zeros(experts, dtype=torch.int32)
     block = triton.next_power_of_2(experts)
-    _route[(tokens,)](logits, weights, counts, queues, tokens, experts, top_k, normalize, block)
-    if x.dtype == torch.float32:
-        m, n, k = 16, 32, 32
-    else:
-        m, n, k = (16, 32, 128) if tokens <= 128 else (64, 64, 64)
+    _route[(tokens,)](
+        logits, weights, choices, counts, tokens, experts, top_k, normalize, block, num_warps=1, **chained()
+    )
     for matrices, inputs, outputs, gated in ((gate_up, hidden, width, True), (down, width, hidden, False)):
-        out = x.new_empty(tokens * top_k, outputs)
-        _project[triton.cdiv(outputs, n), experts](
-            x,
-            matrices,
-            weights,
-            counts,
-            queues,
-            out,
-            tokens,
-            inputs,
-            outputs,
-            top_k,
-            gated,
-            m,
-            n,
-            k,
-            num_stages=4,
-        )
+        out, tiling = x.new_empty(pairs, outputs), _tiling(x, tokens, gated)
+        tensors, sizes = (x, matrices, weights, choices, out), (inputs, outputs, top_k, gated)
+        across = triton.cdiv(outputs, tiling.n)
+        if is_few:
+            _project_pair[across, pairs](
+                *tensors, *sizes, tiling.n, tiling.k, num_warps=tiling.warps, **chained()
+            )
+        else:
+            _project_queue[across, experts](
+                *tensors, counts, tokens, *sizes, *tiling[:3], **tiling.options(x, 1 + gated)
+            )
         x = out
-    return x.view(tokens, top_k, hidden).sum(1)
+    _add_pairs[tokens, triton.cdiv(hidden, 512)](
+        total, x, *(shared or (None, None)), hidden, top_k, 512, **chained()
+    )

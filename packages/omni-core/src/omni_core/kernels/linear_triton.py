@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from omni_core.kernels import linear as plain
 from omni_core.kernels.chain_triton import chained, follow
-from omni_core.kernels.tiling_triton import Tiling
+from omni_core.kernels.tiling_triton import Tiling, below
 
 MOST_VECTOR_WEIGHTS = 1 << 15
 """Of one output. They must fit a program's registers."""
@@ -56,12 +56,6 @@ def silu_gate(x: torch.Tensor) -> torch.Tensor:
     return out
 
 
-@triton.jit
-def _below(i: tl.tensor, LIMIT: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    """A mask that the compiler can drop where the blocks fit."""
-    return (i < LIMIT) | (LIMIT % BLOCK == 0)
-
-
 @triton.jit(do_not_specialize=["rows"])
 def _times_vector(
     x: tl.tensor,
@@ -83,16 +77,16 @@ def _times_vector(
     """`N` outputs of one row. All their weights are in registers by the time the row is known."""
     row, block = tl.program_id(0) % rows, tl.program_id(0) // rows
     n = block * N + tl.arange(0, N)
-    wanted = _below(n, OUTPUTS, N)
+    wanted = below(n, OUTPUTS, N)
     firsts, seconds, gains = (), (), ()  # type: Any, Any, Any
     for start in tl.static_range(0, INPUTS, K):
         k = start + tl.arange(0, K)[None, :]
-        at, inside = weight + n[:, None] * INPUTS + k, wanted[:, None] & _below(k, INPUTS, K)
+        at, inside = weight + n[:, None] * INPUTS + k, wanted[:, None] & below(k, INPUTS, K)
         firsts += (tl.load(at, inside, 0.0, eviction_policy="evict_first"),)
         if GATED:
             seconds += (tl.load(at + OUTPUTS * INPUTS, inside, 0.0, eviction_policy="evict_first"),)
         if norm is not None:
-            gains += (tl.load(norm + k, _below(k, INPUTS, K), 0.0),)
+            gains += (tl.load(norm + k, below(k, INPUTS, K), 0.0),)
     offset = 0.0 if bias is None else tl.load(bias + n, wanted).to(tl.float32)
     factor = 1.0 if scale is None else tl.load(scale + n, wanted).to(tl.float32)
     follow()
@@ -105,7 +99,7 @@ def _times_vector(
     )
     for piece in tl.static_range(len(firsts)):
         k = piece * K + tl.arange(0, K)[None, :]
-        a = tl.load(x + row * stride + k, _below(k, INPUTS, K), 0.0).to(tl.float32)
+        a = tl.load(x + row * stride + k, below(k, INPUTS, K), 0.0).to(tl.float32)
         if norm is not None:
             squares += a * a
             a *= gains[piece].to(tl.float32)
@@ -139,12 +133,12 @@ def _times_matrix(
 ) -> None:
     down = tl.cdiv(rows, M)
     m, n = tl.program_id(0) % down * M + tl.arange(0, M), tl.program_id(0) // down * N + tl.arange(0, N)
-    wanted = _below(n, OUTPUTS, N)[None, :]
+    wanted = below(n, OUTPUTS, N)[None, :]
     total, up = tl.zeros([M, N], tl.float32), tl.zeros([M, N], tl.float32)
     follow()
     for start in range(0, INPUTS, K):
         k = start + tl.arange(0, K)
-        held = _below(k, INPUTS, K)
+        held = below(k, INPUTS, K)
         a = tl.load(x + m[:, None] * stride + k[None, :], (m < rows)[:, None] & held[None, :], 0.0)
         at, inside = weight + n[None, :] * INPUTS + k[:, None], held[:, None] & wanted
         total = tl.dot(a, tl.load(at, inside, 0.0), total, input_precision="ieee")

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
+import triton.language as tl
 
 from omni_core.kernels.chain_triton import chained
 
@@ -26,6 +27,12 @@ class Tiling(NamedTuple):
         stage = (self.m + weights * self.n) * self.k * x.element_size()
         stages = self.stages if x.is_cpu else min(self.stages, _shared_bytes(x.device.index) // stage)
         return {"num_warps": self.warps, "num_stages": stages, **chained()}
+
+
+@triton.jit
+def below(i: tl.tensor, LIMIT: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """A mask that the compiler can drop where the blocks fit."""
+    return (i < LIMIT) | (LIMIT % BLOCK == 0)
 
 
 @cache

@@ -75,7 +75,7 @@ class GatedMLP(nn.Module):
     def __init__(self, hidden: int, width: int) -> None:
         super().__init__()
         self.gate_up = parameter(2 * width, hidden)
-        self.down_proj = nn.Linear(width, hidden, bias=False)
+        self.down_proj = Linear(width, hidden, bias=False)
 
     def stored(self) -> dict[str, torch.Tensor]:
         return dict(zip(("gate_proj.weight", "up_proj.weight"), self.gate_up.chunk(2), strict=True))
@@ -110,7 +110,7 @@ class Layer(nn.Module):
         if isinstance(self.mlp, GatedMLP):
             add_projected(x, self.mlp(x, self.post_attention_layernorm), self.mlp.down_proj.weight, second)
         else:
-            x += self.mlp(normalize(x, self.post_attention_layernorm))
+            self.mlp(x, normalize(x, self.post_attention_layernorm))
 
 
 def rotary_frequencies(theta: float, half: int, axes: str | None, sections: object) -> torch.Tensor:

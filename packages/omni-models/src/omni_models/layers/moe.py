@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from omni_core.kernels.experts import mix_experts
+from omni_core.kernels.experts import add_experts
 from omni_models.layers.config import MoeConfig
-from omni_models.layers.decoder import GatedMLP, parameter
+from omni_models.layers.decoder import GatedMLP, Linear, parameter
 
 
 class SparseMLP(nn.Module):
@@ -15,11 +15,11 @@ class SparseMLP(nn.Module):
         super().__init__()
         experts, hidden, width = config.experts, config.hidden_size, config.moe_intermediate_size
         self.top_k, self.normalize = config.num_experts_per_tok, config.norm_topk_prob
-        self.gate = nn.Linear(hidden, experts, bias=False)
+        self.gate = Linear(hidden, experts, bias=False)
         self.gate_up, self.down = parameter(experts, 2 * width, hidden), parameter(experts, hidden, width)
         shared = config.shared_expert_intermediate_size
         self.shared_expert = GatedMLP(hidden, shared) if shared else None
-        self.shared_expert_gate = nn.Linear(hidden, 1, bias=False) if shared else None
+        self.shared_expert_gate = Linear(hidden, 1, bias=False) if shared else None
 
     def stored(self) -> dict[str, torch.Tensor]:
         stacks = zip(("gate", "up", "down"), (*self.gate_up.chunk(2, dim=1), self.down), strict=True)
@@ -27,12 +27,12 @@ class SparseMLP(nn.Module):
             f"experts.{n}.{name}_proj.weight": one for name, stack in stacks for n, one in enumerate(stack)
         }
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        out = mix_experts(x, self.gate(x), self.gate_up, self.down, self.top_k, self.normalize)
+    def forward(self, total: torch.Tensor, x: torch.Tensor) -> None:
+        """Adds its output for `x` to `total`."""
+        shared = None
         if self.shared_expert and self.shared_expert_gate:
-            shared = self.shared_expert.down_proj(self.shared_expert(x))
-            out.addcmul_(shared, self.shared_expert_gate(x).sigmoid())
-        return out
+            shared = self.shared_expert.down_proj(self.shared_expert(x)), self.shared_expert_gate(x)
+        add_experts(total, x, self.gate(x), self.gate_up, self.down, self.top_k, self.normalize, shared)
 
 
 def sparse(config: MoeConfig) -> Callable[[int], nn.Module | None]:
