@@ -1,51 +1,68 @@
 """Models that answer aloud, through /v1/chat/completions, and Transformers on the same workload."""
 
-from collections.abc import Sequence
+import base64
+import json
+from collections.abc import Iterator
 from typing import Any
 
+from benchmarks.flatness import over_a_reply
 from benchmarks.harness import Rows, Server, peer
 from benchmarks.setting import QWEN2_5_OMNI, QWEN3_OMNI, Run
+from omni_entrypoints.bench.texts import text
+from omni_entrypoints.bench.workload import Chat, chat_body
 
 STEPS_A_FRAME = {QWEN3_OMNI: 1, QWEN2_5_OMNI: 4}
 """A talker's steps in 80 ms of speech."""
+SECTION = {QWEN3_OMNI: "qwen3-omni", QWEN2_5_OMNI: "qwen2.5-omni"}
 
 
-def _ours(run: Run, server: Server, model: str, crowds: Sequence[int]) -> Rows:
+def _bench(run: Run, server: Server, media: str = "none", **options: object) -> Any:
+    steps = run.sizes.frames * STEPS_A_FRAME[server.model]
+    return server.bench("chat", tokens=run.sizes.tokens, frames=steps, media=media, **options)
+
+
+def flatness(run: Run, server: Server) -> Rows:
+    def reply(frames: int) -> Iterator[bytes]:
+        chat = Chat(media=(), items=0, size=0, seconds=0, speaks=True, tokens=run.sizes.tokens)
+        body = chat_body(None, None, frames * STEPS_A_FRAME[server.model], chat, {})
+        body["messages"] = [{"role": "user", "content": text(0, frames)}]
+        with server.http() as http, http.stream("POST", "/v1/chat/completions", json=body) as response:
+            for line in response.raise_for_status().iter_lines():
+                event = json.loads(line.removeprefix("data: ")) if line.startswith("data: {") else {}
+                if event.get("modality") == "audio":
+                    yield from (base64.b64decode(c["delta"].get("content") or "") for c in event["choices"])
+
+    return over_a_reply(run, server, reply)
+
+
+def loads(run: Run, server: Server) -> Rows:
     sizes = run.sizes
-
-    def bench(**options: object) -> Any:
-        return server.bench(
-            "chat", tokens=sizes.tokens, frames=sizes.frames * STEPS_A_FRAME[model], **options
-        )
-
-    yield "1 client", bench(media="none", requests=max(1, sizes.requests // 2))
-    yield "an image", bench(media="image", items=1, requests=max(1, sizes.requests // 4))
-    for clients in crowds:
-        name = "busy" if clients == sizes.busy else f"{clients} clients"
-        yield name, bench(media="none", concurrency=clients, requests=2 * clients)
+    yield "1 client", _bench(run, server, requests=max(1, sizes.requests // 2))
+    yield "an image", _bench(run, server, "image", items=1, requests=max(1, sizes.requests // 4))
+    for name, clients in (("a quarter as busy", max(1, sizes.busy // 4)), ("busy", sizes.busy)):
+        yield name, _bench(run, server, concurrency=clients, requests=2 * clients)
 
 
-def _transformers(run: Run, model: str, ours: str) -> Rows:
+def crowd(run: Run, server: Server) -> Rows:
+    """The loads before it have warmed the server up."""
+    clients, busy = max(run.sizes.clients), run.figures[SECTION[server.model]]["busy"]
+    yield "crowd", (report := _bench(run, server, concurrency=clients, requests=clients, warmup=0))
+    yield "against_busy", report["throughput"] / busy["throughput"]
+
+
+def _transformers(run: Run, model: str) -> Rows:
     lengths = "--tokens", run.sizes.tokens, "--steps", run.sizes.frames * STEPS_A_FRAME[model]
     report = peer("peer_transformers", run.folder(model), *lengths)
     yield from report.items()
-    yield "speedup", report["rtf"] / run.figures[ours]["1 client"]["rtf"]["median"]
-
-
-def qwen3_omni(run: Run, server: Server) -> Rows:
-    return _ours(run, server, QWEN3_OMNI, [run.sizes.busy])
+    yield "speedup", report["rtf"] / run.figures[SECTION[model]]["1 client"]["rtf"]["median"]
 
 
 def qwen3_omni_transformers(run: Run) -> Rows:
-    return _transformers(run, QWEN3_OMNI, "qwen3-omni")
-
-
-def qwen2_5_omni(run: Run, server: Server) -> Rows:
-    return _ours(run, server, QWEN2_5_OMNI, [max(1, run.sizes.busy // 4), run.sizes.busy])
+    return _transformers(run, QWEN3_OMNI)
 
 
 def qwen2_5_omni_transformers(run: Run) -> Rows:
-    return _transformers(run, QWEN2_5_OMNI, "qwen2.5-omni")
+    return _transformers(run, QWEN2_5_OMNI)
 
 
 def cascade(run: Run, server: Server) -> Rows:

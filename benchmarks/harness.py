@@ -14,10 +14,10 @@ import httpx
 import psutil
 
 from benchmarks import ROOT
-from benchmarks.setting import CASCADE, CASCADE_PARTS, Run
+from benchmarks.setting import CASCADE, CASCADE_PARTS, QWEN2_5_OMNI, Run
 
 OMNI = [sys.executable, "-m", "omni_entrypoints"]
-START_SECONDS, STOP_SECONDS, REQUEST_SECONDS = 300, 15, 120
+START_SECONDS, STOP_SECONDS, REQUEST_SECONDS = 300, 15, 200
 
 Rows = Iterator[tuple[str, Any]]
 """A section gives each figure, under its name, as soon as it has it."""
@@ -25,6 +25,7 @@ Rows = Iterator[tuple[str, Any]]
 
 @dataclass(frozen=True)
 class Server:
+    model: str
     url: str
     pid: int
     ready_seconds: float
@@ -52,6 +53,8 @@ def serve(run: Run, model: str, *flags: object, seconds: float = START_SECONDS) 
     else:
         words = [run.folder(model), "--device", run.device, "--load-format", "dummy", *run.serve_flags]
         words += ["--custom-voice-dir", str(run.scratch / "voices")]
+    if model == QWEN2_5_OMNI:  # Five minutes are 15,000 codes, more than its talker holds by default.
+        words += ["--stage-overrides", json.dumps({"talker": {"max_model_len": 16384}})]
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [
@@ -75,7 +78,7 @@ def serve(run: Run, model: str, *flags: object, seconds: float = START_SECONDS) 
                 if time.monotonic() > started + seconds:
                     raise TimeoutError(f"The server was not ready in {seconds:.0f} s")
                 time.sleep(0.05)
-        yield Server(url, process.pid, time.monotonic() - started)
+        yield Server(model, url, process.pid, time.monotonic() - started)
     finally:
         if process.poll() is None:
             family = family_of(process.pid)

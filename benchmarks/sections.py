@@ -22,6 +22,14 @@ class Section:
     """Its deadline, which a shared server's start is not part of."""
 
 
+def _answering(name: str, model: str) -> list[Section]:
+    return [
+        Section(f"{name}-flatness", ".chat:flatness", "from 30 s of speech to 5 minutes", model),
+        Section(name, ".chat:loads", "one client, 16 and 64", model),
+        Section(f"{name}-crowd", ".chat:crowd", "640 clients", model, (name,)),
+    ]
+
+
 # A server learns from its load how much to admit, so lighter loads come first.
 SECTIONS = [
     Section("single", ".speech:single", "Qwen3-TTS, one client", TTS),
@@ -37,10 +45,10 @@ SECTIONS = [
     Section("small-card", ".speech:small_card", "8 clients within 8 GB"),
     Section("voices", ".cloning:saved_voices", "200 saved voices", TTS_BASE, ("single",), "av"),
     Section("clips", ".cloning:new_clips", "a new 10 s clip in each request", TTS_BASE, imports="av"),
-    Section("qwen3-omni", ".chat:qwen3_omni", "one client, and 64", QWEN3_OMNI),
-    Section("experts", ".experts:reached", "how evenly its experts are hit"),
+    *_answering("qwen3-omni", QWEN3_OMNI),
     Section("qwen3-omni-peer", ".chat:qwen3_omni_transformers", "Transformers", needs=("qwen3-omni",)),
-    Section("qwen2.5-omni", ".chat:qwen2_5_omni", "one client, 16 and 64", QWEN2_5_OMNI),
+    Section("experts", ".experts:reached", "how evenly its experts are hit"),
+    *_answering("qwen2.5-omni", QWEN2_5_OMNI),
     Section("qwen2.5-omni-peer", ".chat:qwen2_5_omni_transformers", "Transformers", needs=("qwen2.5-omni",)),
     Section("eager", ".speech:eager", "a seeded reply, against --enforce-eager's", needs=("single",)),
     Section("sleep", ".sleep:cycles", "what a sleep frees, and how fast Qwen3-TTS wakes", seconds=300),

@@ -3,15 +3,16 @@
 import hashlib
 import math
 import threading
-import time
 from bisect import bisect_left
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import psutil
 
-from benchmarks.harness import Rows, Server, family_of, nvidia_smi, peer, resident_mib, serve, used_mib
-from benchmarks.setting import FRAME_SAMPLES, FRAME_SECONDS, TTS, Run
+from benchmarks.flatness import over_a_reply
+from benchmarks.harness import Rows, Server, nvidia_smi, peer, serve, used_mib
+from benchmarks.setting import FRAME_SECONDS, TTS, Run
 from benchmarks.targets import is_spoiled
 from omni_entrypoints.bench.texts import text
 
@@ -52,29 +53,12 @@ def single(run: Run, server: Server) -> Rows:
 
 
 def flatness(run: Run, server: Server) -> Rows:
-    """One long reply, cut into windows. The same request at one window's length warms up."""
-    window, (front, *workers) = run.sizes.window, family_of(server.pid)
+    def reply(frames: int) -> Iterator[bytes]:
+        body = _body(frames, stream_format="audio")
+        with server.http() as http, http.stream("POST", ROUTE, json=body) as response:
+            yield from response.raise_for_status().iter_raw()
 
-    def marks(windows: int) -> list[tuple[float, float, float, float]]:
-        """Frames, time and memory at the first audio and at the end of each window."""
-        found, size = [], 0
-        body = _body(window * windows, stream_format="audio")
-        with server.http() as http, http.stream("POST", ROUTE, json=body) as reply:
-            for data in reply.raise_for_status().iter_raw():
-                size += len(data)
-                if (frames := size / (2 * FRAME_SAMPLES)) >= len(found) * window:
-                    found.append((frames, time.monotonic(), resident_mib([front]), resident_mib(workers)))
-        if size != 2 * FRAME_SAMPLES * window * windows or len(found) != windows + 1:
-            raise RuntimeError(f"Expected {windows} windows of {window} frames; got {size} bytes")
-        return found
-
-    marks(1)
-    frames, times, fronts, behind = zip(*marks(run.sizes.windows), strict=True)
-    paces = [1000 * (times[n] - times[n - 1]) / (frames[n] - frames[n - 1]) for n in range(1, len(frames))]
-    yield "speech_seconds", [count * FRAME_SECONDS for count in frames[1:]]
-    yield from {"frame_ms": paces, "front_mib": fronts[1:], "workers_mib": behind[1:]}.items()
-    yield "time_growth", paces[-1] / paces[0]
-    yield "memory_growth", max(fronts[-1] / fronts[1], behind[-1] / behind[1])
+    return over_a_reply(run, server, reply)
 
 
 def sweep(run: Run, server: Server) -> Rows:

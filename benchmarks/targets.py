@@ -55,6 +55,13 @@ def _of_load(label: str, load: str, keys: str, **bound: float) -> Target:
     return Target(label, f"{load}/{keys}", load=load, **bound)
 
 
+def _flat(model: str, section: str) -> list[Target]:
+    return [
+        Target(f"{model}, frame's time, 5 minutes / 30 s", f"{section}/time_growth", at_most=1.1),
+        Target(f"{model}, host memory, 5 minutes / 30 s", f"{section}/memory_growth", at_most=1.05),
+    ]
+
+
 TARGETS = [
     _of_load(
         "Qwen3-TTS, first audio, ms", "single/1 client", "first_audio_ms/median", at_most=FIRST_AUDIO_MS
@@ -71,8 +78,7 @@ TARGETS = [
     Target("Qwen3-TTS, overload: % admitted, no underrun", "overload/percent_unspoiled", at_least=99),
     Target("Qwen3-TTS, overload: 429s", "overload/open loop/refusals"),
     Target("Qwen3-TTS, start to ready, s", "start/ready_seconds", at_most=20),
-    Target("Qwen3-TTS, frame's time, 5 minutes / 30 s", "flatness/time_growth", at_most=1.1),
-    Target("Qwen3-TTS, host memory, 5 minutes / 30 s", "flatness/memory_growth", at_most=1.05),
+    *_flat("Qwen3-TTS", "flatness"),
     Target("Qwen3-TTS, GB for 8 clients", "small-card/peak_gb", at_most=8, load="small-card/clients"),
     Target("Qwen3-TTS, first audio, saved voice / preset", "voices/later use/against_preset", at_most=1.25),
     Target("Qwen3-TTS, the same at a voice's first use", "voices/first use/against_preset"),
@@ -82,10 +88,14 @@ TARGETS = [
     _of_load("Qwen3-Omni, first audio, ms", "qwen3-omni/1 client", "first_audio_ms/median", at_most=60),
     _of_load("Qwen3-Omni, RTF", "qwen3-omni/1 client", "rtf/median", at_most=0.06),
     _of_load("Qwen3-Omni, audio s/s, 64 clients", "qwen3-omni/busy", "throughput", at_least=200),
+    Target("Qwen3-Omni, at 640 clients / at 64", "qwen3-omni-crowd/against_busy", at_least=1),
+    *_flat("Qwen3-Omni", "qwen3-omni-flatness"),
     Target("Qwen3-Omni, thinker's experts hit / if even", "experts/thinker/evenness"),
     Target("Qwen3-Omni, talker's experts hit / if even", "experts/talker/evenness"),
     Target("Qwen3-Omni, speed / Transformers'", "qwen3-omni-peer/speedup"),
     Target("Qwen2.5-Omni, speed / Transformers'", "qwen2.5-omni-peer/speedup", at_least=8),
+    Target("Qwen2.5-Omni, at 640 clients / at 64", "qwen2.5-omni-crowd/against_busy", at_least=1),
+    *_flat("Qwen2.5-Omni", "qwen2.5-omni-flatness"),
     Target("CPU runner, speed / Transformers'", "runner/ratio", at_least=1),
     Target("Cascade, first audio / end of text", "cascade/audio_against_text", at_most=1),
     Target("Interruption, ms", "interruption/speech_started/median_ms"),

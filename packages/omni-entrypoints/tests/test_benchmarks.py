@@ -24,7 +24,7 @@ from benchmarks.targets import TARGETS, find  # noqa: E402
 
 REHEARSALS = {
     "speech": "flatness sweep rate listeners overload front start profile small-card voices clips eager",
-    "omni": "qwen3-omni experts qwen3-omni-peer qwen2.5-omni qwen2.5-omni-peer",
+    "omni": " ".join(["experts", *(section.name for section in SECTIONS if "omni" in section.name)]),
     "others": "sleep cpu",
 }
 
@@ -82,6 +82,10 @@ def test_omni(tmp_path):
     figures = rehearse(tmp_path, "omni")
     for name in ("qwen3-omni", "qwen2.5-omni"):
         assert figures[name]["busy"]["tokens"] == 2 * QUICK.busy * QUICK.tokens
+        assert figures[f"{name}-crowd"]["crowd"]["succeeded"] == max(QUICK.clients)
+        assert figures[f"{name}-flatness"]["speech_seconds"][-1] == pytest.approx(
+            QUICK.windows * QUICK.window * 0.08
+        )
         assert figures[f"{name}-peer"]["audio_seconds"] > 0
     assert all(0 < stage["mean_reached"] <= stage["experts"] for stage in figures["experts"].values())
 

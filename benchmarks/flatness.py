@@ -1,0 +1,34 @@
+"""Whether a frame's time and the host's memory stay as they are over one long reply."""
+
+import math
+import time
+from collections.abc import Callable, Iterable
+
+from benchmarks.harness import Rows, Server, family_of, resident_mib
+from benchmarks.setting import FRAME_SAMPLES, FRAME_SECONDS, Run
+
+
+def over_a_reply(run: Run, server: Server, reply: Callable[[int], Iterable[bytes]]) -> Rows:
+    """`reply(frames)` streams pcm, which is cut into windows. A reply of one window warms up."""
+    window, (front, *workers) = run.sizes.window, family_of(server.pid)
+
+    def marks(windows: int) -> list[tuple[int, float, float, float]]:
+        """Frames, time and memory at the first audio and at the end of each window."""
+        found, size, frames = [], 0, 0
+        for data in reply(window * windows):
+            size += len(data)
+            # Qwen3-Omni's first frame is short.
+            if (frames := math.ceil(size / (2 * FRAME_SAMPLES))) >= len(found) * window:
+                found.append((frames, time.monotonic(), resident_mib([front]), resident_mib(workers)))
+        if frames != window * windows or len(found) != windows + 1:
+            raise RuntimeError(f"Expected {windows} windows of {window} frames; got {size} bytes")
+        return found
+
+    marks(1)
+    frames, times, fronts, behind = zip(*marks(run.sizes.windows), strict=True)
+    paces = [1000 * (times[n] - times[n - 1]) / (frames[n] - frames[n - 1]) for n in range(1, len(frames))]
+    yield "speech_seconds", [count * FRAME_SECONDS for count in frames[1:]]
+    yield from {"frame_ms": paces, "front_mib": fronts[1:], "workers_mib": behind[1:]}.items()
+    # Not against the first, which a thinker's steps and small chunks make slower.
+    yield "time_growth", paces[-1] / min(paces[:-1])
+    yield "memory_growth", max(fronts[-1] / fronts[1], behind[-1] / behind[1])
