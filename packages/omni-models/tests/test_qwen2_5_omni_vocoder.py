@@ -131,7 +131,7 @@ def test_streamed_sound_depends_on_neither_pace_nor_neighbours_and_waits_for_its
     assert stage.usage().requests == 0
 
 
-@pytest.mark.parametrize("codes", [[[CODEBOOK]], [[8292]], [[-1]], [[1, 2]]])
+@pytest.mark.parametrize("codes", [[[CODEBOOK]], [[8292]], [[-1]], [[1, 2]], [[0], [CODEBOOK]], [[-1], [0]]])
 def test_an_id_outside_the_table_is_refused(stage, codes):
     job = begin(stage, 1, draw(3))
     with pytest.raises(StageError, match=f"one id below {CODEBOOK}"):

@@ -95,7 +95,7 @@ class Speech(msgspec.Struct, kw_only=True):
     """`[frames, codebooks]`: speech that says `ref_text`, already encoded, in place of `ref_audio`."""
     ref_text: str | None = None
     x_vector_only_mode: bool | None = None
-    speaker_embedding: list[float] | None = None
+    speaker_embedding: list[float] | np.ndarray | None = None
     max_new_tokens: int | None = None
     non_streaming_mode: bool | None = None
     initial_codec_chunk_frames: int | None = None

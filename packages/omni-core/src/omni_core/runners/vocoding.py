@@ -119,8 +119,9 @@ class VocoderStage(ABC, Generic[R, P]):
 
     def feed(self, request: int, payload: Frames) -> None:
         codes, books, size = payload.codes, self._codebooks, self._codebook_size
-        ids = sorted(codes.ravel().tolist())  # For one frame, several times faster than NumPy's min and max.
-        if codes.shape[1:] != (books,) or (ids and not 0 <= ids[0] <= ids[-1] < size):
+        # For one frame, a list is several times faster than NumPy's min and max.
+        ids = codes.ravel().tolist() if codes.size <= books else [codes.min(), codes.max()]
+        if codes.shape[1:] != (books,) or (ids and (min(ids) < 0 or max(ids) >= size)):
             raise StageError(
                 f"it was sent a frame that is not one id below {size} for each of {books} codebooks"
             )

@@ -29,7 +29,7 @@ class _Ready(msgspec.Struct):
         return replace(
             speech,
             voice=None,
-            speaker_embedding=self.embedding.tolist(),
+            speaker_embedding=self.embedding,
             ref_codes=self.codes if words else None,
             ref_text=words,
             x_vector_only_mode=not words,

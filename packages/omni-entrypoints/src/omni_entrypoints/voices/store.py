@@ -14,6 +14,7 @@ import uuid
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 
 import msgspec
@@ -179,6 +180,7 @@ class Store:
             ) from None
 
 
+@lru_cache(DEFAULT_CAPACITY)
 def _file_name(name: str) -> str:
     """The hash tells names apart, and the rest helps a person. Like `fold`, it must never change."""
     folded = fold(name)

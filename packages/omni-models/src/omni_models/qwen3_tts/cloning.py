@@ -71,7 +71,7 @@ def _codes(speech: Speech, config: Config) -> np.ndarray:
     return codes.astype(np.int64, copy=False)
 
 
-def _embedding(embedding: list[float], width: int) -> np.ndarray:
+def _embedding(embedding: list[float] | np.ndarray, width: int) -> np.ndarray:
     if len(embedding) != width:
         raise InvalidRequestError(
             f"speaker_embedding has {len(embedding)} values, and this model takes {width}.",

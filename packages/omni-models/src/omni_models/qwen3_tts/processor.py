@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from omni_models.refusals import check_unicode, refuse_media
 DEFAULT_VOICE = "vivian"
 MAX_CHARACTERS = 4096
 QUICK_CHARACTERS, QUICK_FRAMES = 500, 400
+KEPT_TRANSCRIPTS = 256
 MIN_FRAMES, MAX_FRAMES = 2, 4096
 # The model sometimes misses its end token. This allows 4 s, and about a second more for each token.
 BASE_FRAMES, FRAMES_PER_TOKEN = 50, 12
@@ -37,6 +38,7 @@ class SpeechProcessor(Processor):
         self._task = config.task
         self.cloner = cloning.Cloner() if self._task == "Base" else None
         self._tokenizer = SpeechTokenizer(tokenizer_folder)
+        self._transcribed = lru_cache(KEPT_TRANSCRIPTS)(self._tokenizer.spoken)
         self._max_instructions = deployment.tts_max_instructions_length
 
     @cached_property
@@ -76,7 +78,7 @@ class SpeechProcessor(Processor):
         if codes is not None:
             reference_frames = len(codes)
         if codes is not None or (clip and clip.wants_codes):
-            _, transcript = self._tokenizer.spoken(_text(speech.ref_text or "", "ref_text", MAX_CHARACTERS))
+            transcript = [*self._transcribed(_text(speech.ref_text or "", "ref_text", MAX_CHARACTERS))[1]]
         role, text = self._tokenizer.spoken(_text(speech.text, "input", MAX_CHARACTERS))
         whole_text = self._task != "Base" if speech.non_streaming_mode is None else speech.non_streaming_mode
         talker = TalkerInput(

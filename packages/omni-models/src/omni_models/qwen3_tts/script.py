@@ -1,8 +1,5 @@
 """Lays out the talker's prompt, feeds it the rest of the text, and passes its frames on."""
 
-from collections.abc import Sequence
-from itertools import zip_longest
-
 import numpy as np
 
 from omni_core.runners.autoregressive.script import Feed, FrameScript, Rows
@@ -11,8 +8,8 @@ from omni_core.stage import Job
 from omni_models.qwen3_tts.config import Config
 from omni_models.qwen3_tts.messages import TalkerInput, Voice
 
-Row = tuple[int, Sequence[int]]
-"""A text id and up to a frame's worth of codes, whose embeddings are summed."""
+Row = tuple[int, int]
+"""A text id, and an id of the first codebook or -1. Their embeddings are summed."""
 
 
 def prompt_length(input: TalkerInput, reference_frames: int) -> int:
@@ -38,32 +35,29 @@ def lay_out(config: Config, input: TalkerInput, voice: Voice | None) -> tuple[Ro
             input.language_id,
             talker.codec_think_eos_id,
         ]
-    rows: list[Row] = [(id_, ()) for id_ in input.instruction + input.role]
-    rows += [(pad, [tag]) for tag in tags]
+    rows: list[Row] = [(id_, -1) for id_ in input.instruction + input.role]
+    rows += [(pad, tag) for tag in tags]
     embeddings = {}
     if voice is not None and voice.speaker is not None:
         embeddings[len(rows)] = voice.speaker
-        rows.append((pad, ()))
+        rows.append((pad, -1))
     elif input.speaker_id is not None:
-        rows.append((pad, [input.speaker_id]))
-    rows.append((model.tts_bos_token_id, [talker.codec_pad_id]))
+        rows.append((pad, input.speaker_id))
+    rows.append((model.tts_bos_token_id, talker.codec_pad_id))
 
-    # Cloning in context is the general case: without a clip, the sound so far is the start token alone.
     text = [*input.transcript, *input.text, model.tts_eos_token_id]
-    sound = [[talker.codec_bos_id], *(voice.codes.tolist() if voice and voice.codes is not None else ())]
-    if input.streaming_text:
-        rows += [
-            (pad if id_ is None else id_, codes) for id_, codes in zip_longest(text[: len(sound)], sound)
-        ]
-        queue = text[len(sound) :]
-    else:
-        rows += [(id_, [talker.codec_pad_id]) for id_ in text] + [(pad, codes) for codes in sound]
-        queue = []
-    ids = np.full((len(rows), talker.num_code_groups + 1), -1)
-    ids[:, -1] = [id_ for id_, _ in rows]
-    ids[:, 0] = [codes[0] if codes else -1 for _, codes in rows]
-    if voice and voice.codes is not None:  # The only whole frames, and the last rows.
-        ids[len(rows) - len(voice.codes) :, :-1] = voice.codes
+    if not input.streaming_text:
+        rows += [(id_, talker.codec_pad_id) for id_ in text]
+        text = []
+    # Cloning in context is the general case: without a clip, the sound so far is the start token alone.
+    clip = voice.codes if voice else None
+    sound = 1 if clip is None else 1 + len(clip)
+    beside, queue = text[:sound], text[sound:]
+    ids = np.full((len(rows) + sound, talker.num_code_groups + 1), -1)
+    ids[:, -1] = [*(id_ for id_, _ in rows), *beside, *[pad] * (sound - len(beside))]
+    ids[: len(rows) + 1, 0] = [*(code for _, code in rows), talker.codec_bos_id]
+    if clip is not None:
+        ids[len(rows) + 1 :, :-1] = clip
     return Rows(ids, embeddings), queue
 
 
