@@ -26,7 +26,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         description=__doc__,
-        epilog="sections:\n" + "\n".join(f"  {s.name:<23}{s.group}  {s.about}" for s in SECTIONS),
+        epilog="sections:\n" + "\n".join(f"  {s.name:<24}{s.group}  {s.about}" for s in SECTIONS),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument

@@ -1,7 +1,8 @@
 """A pipeline's stages in this process, called directly, with no worker around them."""
 
 import pkgutil
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -69,3 +70,14 @@ def notices(job: Job, kind: Any) -> list[Any]:
         if isinstance(notice, Exception):
             raise notice
     return [notice for _, notice in job.outbox if isinstance(notice, kind)]
+
+
+def seconds_of(device: Device, call: Callable[[], Any], repeats: int) -> float:
+    with device.stream():
+        call()
+        device.synchronize()
+        began = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        device.synchronize()
+    return (time.perf_counter() - began) / repeats

@@ -8,6 +8,12 @@ from benchmarks.harness import Rows, Server, family_of, resident_mib
 from benchmarks.setting import FRAME_SAMPLES, FRAME_SECONDS, Run
 
 
+def growth(paces: list[float]) -> float:
+    """The slower of the last two windows against the fastest before. The first has a thinker's steps and
+    small chunks in it, and the last gains from what the talker had made ahead."""
+    return max(paces[1:][-2:]) / min(paces[:-1])
+
+
 def over_a_reply(run: Run, server: Server, reply: Callable[[int], Iterable[bytes]]) -> Rows:
     """`reply(frames)` streams pcm, which is cut into windows. A reply of one window warms up."""
     window, (front, *workers) = run.sizes.window, family_of(server.pid)
@@ -29,6 +35,5 @@ def over_a_reply(run: Run, server: Server, reply: Callable[[int], Iterable[bytes
     paces = [1000 * (times[n] - times[n - 1]) / (frames[n] - frames[n - 1]) for n in range(1, len(frames))]
     yield "speech_seconds", [count * FRAME_SECONDS for count in frames[1:]]
     yield from {"frame_ms": paces, "front_mib": fronts[1:], "workers_mib": behind[1:]}.items()
-    # Not against the first, which a thinker's steps and small chunks make slower.
-    yield "time_growth", paces[-1] / min(paces[:-1])
+    yield "time_growth", growth(paces)
     yield "memory_growth", max(fronts[-1] / fronts[1], behind[-1] / behind[1])

@@ -19,7 +19,7 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.direct import Stages, add, finish, notices
+from benchmarks.direct import Stages, add, finish, notices, seconds_of
 from benchmarks.harness import Rows
 from benchmarks.setting import TTS, Run
 from omni_core.device import Device
@@ -113,25 +113,14 @@ class _Speaking:
         return launching + time.perf_counter() - began
 
 
-def _seconds(device: Device, call: Callable[[], Any], repeats: int) -> float:
-    with device.stream():
-        call()
-        device.synchronize()
-        began = time.perf_counter()
-        for _ in range(repeats):
-            call()
-        device.synchronize()
-    return (time.perf_counter() - began) / repeats
-
-
 def _ceilings(device: Device, repeats: int) -> dict[str, float]:
     size, side = (1 << 30, 8192) if device.is_gpu else (1 << 26, 512)  # More bytes than any cache holds.
     source, target = torch.zeros(2, size, dtype=torch.uint8, device=device.torch)
     matrix = torch.randn(side, side, dtype=device.dtype, device=device.torch)
     device.synchronize()
     return {
-        "bytes_a_second": 2 * size / _seconds(device, partial(target.copy_, source), repeats),
-        "flops": 2 * side**3 / _seconds(device, partial(torch.mm, matrix, matrix), repeats),
+        "bytes_a_second": 2 * size / seconds_of(device, partial(target.copy_, source), repeats),
+        "flops": 2 * side**3 / seconds_of(device, partial(torch.mm, matrix, matrix), repeats),
     }
 
 
@@ -218,7 +207,7 @@ def split(run: Run) -> Rows:
         device.synchronize()
         with device.stream():
             replay = device.capture(partial(method, *arguments))
-        return _seconds(device, replay, repeats)
+        return seconds_of(device, replay, repeats)
 
     yield "ceilings", (ceilings := _ceilings(device, repeats))
     yield "vocoder_flops", (vocoder_flops := _vocoder_flops(run))

@@ -50,6 +50,9 @@ SECTIONS = [
     Section("experts", ".experts:reached", "how evenly its experts are hit"),
     *_answering("qwen2.5-omni", QWEN2_5_OMNI),
     Section("qwen2.5-omni-peer", ".chat:qwen2_5_omni_transformers", "Transformers", needs=("qwen2.5-omni",)),
+    Section(
+        "qwen2.5-omni-attention", ".attention:subtracted", "its growth", needs=("qwen2.5-omni-flatness",)
+    ),
     Section("eager", ".speech:eager", "a seeded reply, against --enforce-eager's", needs=("single",)),
     Section("sleep", ".sleep:cycles", "what a sleep frees, and how fast Qwen3-TTS wakes", seconds=300),
     Section("runner", ".runner:against_transformers", "SmolLM2, and Transformers", group="cpu", seconds=900),

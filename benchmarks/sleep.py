@@ -55,6 +55,8 @@ async def speed(run: Run, engine: AsyncOmni) -> dict[str, float]:
 
 
 async def cycle(run: Run, engine: AsyncOmni, level: int, count: int, bare: float) -> dict[str, Any]:
+    # A sleep empties the cache, and in bfloat16 a prompt that is read in part is rounded otherwise.
+    await engine.reset_prefix_cache()
     _, before = await speak(run, engine)
     rows = []
     for _ in range(count):
@@ -76,7 +78,7 @@ async def cycle(run: Run, engine: AsyncOmni, level: int, count: int, bare: float
         sleep_s=statistics.median(fallings),
         wake_to_audio_s=statistics.median(wakings),
         slowest_wake_to_audio_s=max(wakings),
-        equal=f"{sum(equals)} of {count}",
+        share_equal=sum(equals) / count,
     )
 
 

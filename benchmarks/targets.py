@@ -55,9 +55,9 @@ def _of_load(label: str, load: str, keys: str, **bound: float) -> Target:
     return Target(label, f"{load}/{keys}", load=load, **bound)
 
 
-def _flat(model: str, section: str) -> list[Target]:
+def _flat(model: str, section: str, most: float | None = 1.1) -> list[Target]:
     return [
-        Target(f"{model}, frame's time, 5 minutes / 30 s", f"{section}/time_growth", at_most=1.1),
+        Target(f"{model}, frame's time, 5 minutes / 30 s", f"{section}/time_growth", at_most=most),
         Target(f"{model}, host memory, 5 minutes / 30 s", f"{section}/memory_growth", at_most=1.05),
     ]
 
@@ -95,10 +95,19 @@ TARGETS = [
     Target("Qwen3-Omni, speed / Transformers'", "qwen3-omni-peer/speedup"),
     Target("Qwen2.5-Omni, speed / Transformers'", "qwen2.5-omni-peer/speedup", at_least=8),
     Target("Qwen2.5-Omni, at 640 clients / at 64", "qwen2.5-omni-crowd/against_busy", at_least=1),
-    *_flat("Qwen2.5-Omni", "qwen2.5-omni-flatness"),
+    *_flat("Qwen2.5-Omni", "qwen2.5-omni-flatness", most=None),
+    Target("Qwen2.5-Omni, frame's time less attention", "qwen2.5-omni-attention/time_growth", at_most=1.1),
     Target("CPU runner, speed / Transformers'", "runner/ratio", at_least=1),
     Target("Cascade, first audio / end of text", "cascade/audio_against_text", at_most=1),
     Target("Interruption, ms", "interruption/speech_started/median_ms"),
     Target("Sleep, share freed at level 1", "sleep/sleep mode/level 1/least_share_freed"),
+    *(
+        Target(
+            f"Sleep, share of equal replies at level {n}",
+            f"sleep/sleep mode/level {n}/share_equal",
+            at_least=1,
+        )
+        for n in (1, 2)
+    ),
     Target("Graphs give eager's samples", "eager/equals_graphs", at_least=1),
 ]

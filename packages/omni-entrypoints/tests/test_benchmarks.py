@@ -87,6 +87,7 @@ def test_omni(tmp_path):
             QUICK.windows * QUICK.window * 0.08
         )
         assert figures[f"{name}-peer"]["audio_seconds"] > 0
+    assert len(figures["qwen2.5-omni-attention"]["attention_ms"]) == QUICK.windows
     assert all(0 < stage["mean_reached"] <= stage["experts"] for stage in figures["experts"].values())
 
 
@@ -94,7 +95,7 @@ def test_others(tmp_path):
     figures = rehearse(tmp_path, "others")
     assert figures["runner"]["equal_answers"] == "16 of 16"
     assert figures["cascade"]["1 client"]["tokens"] == QUICK.rounds * QUICK.text_tokens
-    assert figures["sleep"]["sleep mode"]["level 2"]["equal"] == "4 of 4"
+    assert figures["sleep"]["sleep mode"]["level 2"]["share_equal"] == 1
 
 
 def test_a_section_that_fails_keeps_its_rows_and_costs_no_other(tmp_path):
