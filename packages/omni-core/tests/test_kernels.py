@@ -120,8 +120,10 @@ def test_one_long_sequence_does_not_pad_the_short_ones_beside_it():
     assert sum(gather.cache_rows.numel() for gather in layout.gathers) == 2001 + 15 * 35
 
 
+@pytest.mark.parametrize("few_rows", [0, 32])
 @pytest.mark.parametrize("outputs", [8, SMALLEST_WEIGHT // 256])
-def test_linear_reads_the_weights_as_they_are_now(outputs):
+def test_linear_reads_the_weights_as_they_are_now(outputs, few_rows, monkeypatch):
+    monkeypatch.setattr("omni_core.kernels.linear.FEW_ROWS", few_rows)
     x, weight, bias = torch.randn(6, 256)[::2], torch.empty(outputs, 256), torch.randn(outputs)
     for _ in range(2):
         expected, total = (x.double() @ weight.normal_().double().T + bias).float(), bias.repeat(3, 1)

@@ -13,6 +13,8 @@ from omni_core.kernels.dispatch import Kernel
 HAS_BOTH = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 SMALLEST_WEIGHT = 1 << 18
 """In elements. Below it, calling oneDNN costs more than it saves."""
+FEW_ROWS = 32 if torch.backends.cpu.get_cpu_capability() == "AVX2" else 0
+"""With AVX2, a product of so few rows is faster if the weights are oneDNN's first operand."""
 
 
 def _suits_onednn(weight: torch.Tensor) -> bool:
@@ -20,9 +22,13 @@ def _suits_onednn(weight: torch.Tensor) -> bool:
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    if _suits_onednn(weight):
+    if not _suits_onednn(weight):
+        return F.linear(x, weight, bias)
+    if len(x) > FEW_ROWS:
         return F.linear(x.to_mkldnn(), weight, bias).to_dense()
-    return F.linear(x, weight, bias)
+    # Unlike `to_mkldnn`, this operator reads its first operand in place.
+    out = torch.ops.mkldnn._linear_pointwise(weight, x.contiguous(), None, "none", [], "").T.contiguous()
+    return out if bias is None else out.add_(bias)
 
 
 @Kernel
