@@ -13,6 +13,8 @@ from omni_entrypoints.bench.workload import Chat, chat_body
 
 STEPS_A_FRAME = {QWEN3_OMNI: 1, QWEN2_5_OMNI: 4}
 """A talker's steps in 80 ms of speech."""
+LEAD = {QWEN3_OMNI: 555, QWEN2_5_OMNI: 0}
+"""Samples that a reply's first frame lacks."""
 SECTION = {QWEN3_OMNI: "qwen3-omni", QWEN2_5_OMNI: "qwen2.5-omni"}
 
 
@@ -32,7 +34,7 @@ def flatness(run: Run, server: Server) -> Rows:
                 if event.get("modality") == "audio":
                     yield from (base64.b64decode(c["delta"].get("content") or "") for c in event["choices"])
 
-    return over_a_reply(run, server, reply)
+    return over_a_reply(run, server, reply, LEAD[server.model])
 
 
 def loads(run: Run, server: Server) -> Rows:

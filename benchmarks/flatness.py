@@ -1,6 +1,5 @@
 """Whether a frame's time and the host's memory stay as they are over one long reply."""
 
-import math
 import time
 from collections.abc import Callable, Iterable
 
@@ -14,17 +13,16 @@ def growth(paces: list[float]) -> float:
     return max(paces[1:][-2:]) / min(paces[:-1])
 
 
-def over_a_reply(run: Run, server: Server, reply: Callable[[int], Iterable[bytes]]) -> Rows:
-    """`reply(frames)` streams pcm, which is cut into windows. A reply of one window warms up."""
+def over_a_reply(run: Run, server: Server, reply: Callable[[int], Iterable[bytes]], lead: int = 0) -> Rows:
+    """`reply(frames)` streams pcm, `lead` samples short, which is cut into windows. One window warms up."""
     window, (front, *workers) = run.sizes.window, family_of(server.pid)
 
-    def marks(windows: int) -> list[tuple[int, float, float, float]]:
+    def marks(windows: int) -> list[tuple[float, float, float, float]]:
         """Frames, time and memory at the first audio and at the end of each window."""
         found, size, frames = [], 0, 0
         for data in reply(window * windows):
             size += len(data)
-            # Qwen3-Omni's first frame is short.
-            if (frames := math.ceil(size / (2 * FRAME_SAMPLES))) >= len(found) * window:
+            if (frames := (size / 2 + lead) / FRAME_SAMPLES) >= len(found) * window:
                 found.append((frames, time.monotonic(), resident_mib([front]), resident_mib(workers)))
         if frames != window * windows or len(found) != windows + 1:
             raise RuntimeError(f"Expected {windows} windows of {window} frames; got {size} bytes")

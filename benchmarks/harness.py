@@ -51,10 +51,10 @@ def serve(run: Run, model: str, *flags: object, seconds: float = START_SECONDS) 
     if model == CASCADE:
         words = [model, "--device", "cpu", "--stage-overrides", json.dumps(CASCADE_PARTS)]
     else:
-        words = [run.folder(model), "--device", run.device, "--load-format", "dummy", *run.serve_flags]
-        words += ["--custom-voice-dir", str(run.scratch / "voices")]
-    if model == QWEN2_5_OMNI:  # Five minutes are 15,000 codes, more than its talker holds by default.
-        words += ["--stage-overrides", json.dumps({"talker": {"max_model_len": 16384}})]
+        words = [run.folder(model), "--device", run.device, "--load-format", "dummy"]
+        if model == QWEN2_5_OMNI:  # Five minutes are 15,000 codes, more than its talker holds by default.
+            words += ["--stage-overrides", json.dumps({"talker": {"max_model_len": 16384}})]
+        words += [*run.serve_flags, "--custom-voice-dir", str(run.scratch / "voices")]
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [

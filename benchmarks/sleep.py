@@ -78,6 +78,7 @@ async def cycle(run: Run, engine: AsyncOmni, level: int, count: int, bare: float
         sleep_s=statistics.median(fallings),
         wake_to_audio_s=statistics.median(wakings),
         slowest_wake_to_audio_s=max(wakings),
+        equal=f"{sum(equals)} of {count}",
         share_equal=sum(equals) / count,
     )
 

@@ -95,7 +95,7 @@ def test_others(tmp_path):
     figures = rehearse(tmp_path, "others")
     assert figures["runner"]["equal_answers"] == "16 of 16"
     assert figures["cascade"]["1 client"]["tokens"] == QUICK.rounds * QUICK.text_tokens
-    assert figures["sleep"]["sleep mode"]["level 2"]["share_equal"] == 1
+    assert figures["sleep"]["sleep mode"]["level 2"]["equal"] == "4 of 4"
 
 
 def test_a_section_that_fails_keeps_its_rows_and_costs_no_other(tmp_path):
