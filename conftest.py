@@ -1,4 +1,8 @@
 import os
+import signal
+
+# A shell's background job ignores Ctrl-C, and so would every process that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Most tests compare in float32 on the CPU, where an engine's defaults would pick a GPU and bfloat16.
 if not os.environ.get("OMNI_TEST_GPU"):

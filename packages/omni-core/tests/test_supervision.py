@@ -145,9 +145,8 @@ asyncio.run(main())
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill -9"])
 def test_nothing_outlives_the_parent(tmp_path, sockets, how):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    script = f"import signal; signal.signal(2, signal.default_int_handler)\n{PARENT}"
     with subprocess.Popen(
-        [sys.executable, "-c", script, tmp_path], stdout=subprocess.PIPE, env=environment
+        [sys.executable, "-c", PARENT, tmp_path], stdout=subprocess.PIPE, env=environment
     ) as parent:
         try:
             assert parent.stdout.readline() == b"streaming\n"

@@ -147,12 +147,9 @@ def test_ctrl_c_aborts_the_batch_and_leaves_the_engine_open(omni):
         until(lambda: held(omni._engine))
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
-    # A shell ignores SIGINT in the jobs it puts in the background.
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Thread(target=interrupt).start()
     with pytest.raises(KeyboardInterrupt):
         omni.generate([prompt(3000)] * 6)
-    signal.signal(signal.SIGINT, previous)
     until(lambda: not held(omni._engine), 5)
     assert omni.generate(prompt(2))[0].error is None
 
