@@ -72,8 +72,9 @@ def test_h3_a_streamed_wav_has_one_header_and_the_pcm_replys_samples(server):
 
 @pytest.mark.parametrize("name", ["pcm", "wav", "mp3"])
 def test_events_join_into_the_raw_stream(server, name):
-    raw = server.speak(frames(20, response_format=name, stream=True, stream_format="audio"))
-    response = server.speak(frames(20, response_format=name, stream=True))
+    # Two chunks. Smaller ones are cut by the stages' pace, and other cuts round the samples otherwise.
+    body = frames(20, response_format=name, stream=True, initial_codec_chunk_frames=16)
+    raw, response = server.speak(body | {"stream_format": "audio"}), server.speak(body)
     assert response.headers["content-type"] == "text/event-stream"
     *deltas, done = events(response)
     assert {(delta["type"], delta["response_format"]) for delta in deltas} == {("speech.audio.delta", name)}
@@ -105,8 +106,8 @@ def test_s4_a_missed_end_token_stops_at_the_limit_and_every_client_can_tell(serv
 
 def test_fields_reach_the_model(server):
     def sound(**fields):
-        body = frames(4, extra_params={"min_tokens": 4}, seed=1, voice="ryan") | fields
-        return server.speak(body).raise_for_status().content
+        body = frames(4, extra_params={"min_tokens": 4}, seed=1, voice="ryan", initial_codec_chunk_frames=4)
+        return server.speak(body | fields).raise_for_status().content
 
     same = [
         {"voice": "RYAN", "model": "tts-1", "speed": 1.0, "sample_rate": 24000, "word_timestamps": False},

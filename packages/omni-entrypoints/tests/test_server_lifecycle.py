@@ -17,6 +17,9 @@ from omni_entrypoints.server.run import serve
 from omni_entrypoints.server.settings import Settings
 from serving import SMALL_FLAGS, answer, frames, is_gone, launched, posted, run, shared_files, until
 
+ONE_CHUNK = frames(3, initial_codec_chunk_frames=3)
+"""Its bytes do not depend on the stages' pace."""
+
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
@@ -136,7 +139,7 @@ def test_l4_a_killed_worker_is_restarted_until_the_limit_is_spent(model, tmp_pat
         return state, health.status_code, server.http.get("/health/live").status_code
 
     with launched(tmp_path, model, *SMALL_FLAGS, "--max-restarts", 1) as server:
-        before = server.wait_ready().speak(frames(3)).raise_for_status().content
+        before = server.wait_ready().speak(ONE_CHUNK).raise_for_status().content
         with (
             server.stream(frames(4096, stream_format="audio")) as raw,
             server.stream(frames(4096, stream_format="sse")) as events,
@@ -152,7 +155,7 @@ def test_l4_a_killed_worker_is_restarted_until_the_limit_is_spent(model, tmp_pat
         last = json.loads([line for line in lines if line][-1].removeprefix("data: "))
         assert last["type"] == "speech.audio.error" and "talker" in last["error"]["message"]
         assert (last["error"]["partial_audio"], last["error"]["action"]) == (True, "discard")
-        assert server.speak(frames(3)).content == before
+        assert server.speak(ONE_CHUNK).content == before
         assert probes() == ("ready", 200, 200)
         stage = server.http.get("/health").json()["stages"][0]
         assert stage["restarts"] == 1 and "signal 9" in stage["cause"]
@@ -166,9 +169,9 @@ def test_l5_sigterm_fails_readiness_and_lets_a_request_finish(model, tmp_path):
         leaving_nothing(server.wait_ready()),
     ):
         # Half a body keeps this request in flight for as long as the test needs.
-        body = json.dumps(frames(3)).encode()
+        body = json.dumps(ONE_CHUNK).encode()
         with posted(server.port, "/v1/audio/speech", body[:9], len(body)) as client:
-            expected = server.speak(frames(3)).content
+            expected = server.speak(ONE_CHUNK).content
             server.process.terminate()
             until(lambda: server.http.get("/health").status_code == 503)
             assert server.http.get("/health").json()["draining"]
