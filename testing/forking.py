@@ -1,6 +1,7 @@
 """Workers that start in a moment, for tests that restart many: forks of a process that has imported torch."""
 
 import contextlib
+import importlib
 import io
 import os
 import runpy
@@ -13,10 +14,18 @@ from pathlib import Path
 from unittest import mock
 
 import msgspec
+import pytest
 
 from omni_core.messages import Launch, decode, encode
 from omni_core.orchestrator.launcher import LocalLauncher
 from omni_core.process_group import kill_group
+
+FAMILIES = (
+    "omni_models.multimodal.features",
+    "omni_models.multimodal.template",
+    "omni_models.cascade.listener",
+)
+"""These bring Transformers, which takes longer to import than torch."""
 
 
 class Fork:
@@ -39,8 +48,8 @@ class Fork:
 
 
 @contextlib.contextmanager
-def forked_workers():
-    """Engines that are started and closed in this block get such workers."""
+def forked_workers(*modules):
+    """Engines that are started and closed in this block get such workers, with `modules` imported too."""
     with (
         tempfile.TemporaryDirectory() as folder,
         socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as door,
@@ -51,12 +60,19 @@ def forked_workers():
         def start(launcher, launch, seat):
             return Fork(path, msgspec.structs.replace(launch, site=launcher.site))
 
-        command = [sys.executable, __file__, str(door.fileno())]
+        command = [sys.executable, __file__, str(door.fileno()), *modules]
         with (
             subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[door.fileno()]),
             mock.patch.object(LocalLauncher, "start", start),
         ):
             yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def forked_families():
+    """For every test of a module that imports this."""
+    with forked_workers(*FAMILIES):
+        yield
 
 
 def _attend(line):
@@ -72,13 +88,15 @@ def _attend(line):
     line.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1]))
 
 
-def _serve(door):
+def _serve(door, modules):
     import select
 
     import omni_core.runners.oneshot
     import omni_core.worker.loop  # noqa: F401
     import toy_family  # noqa: F401
 
+    for name in modules:
+        importlib.import_module(name)
     while sys.stdin not in select.select([door, sys.stdin], [], [])[0]:
         with door.accept()[0] as line:
             if not os.fork():
@@ -92,4 +110,4 @@ def _serve(door):
 
 
 if __name__ == "__main__":
-    _serve(socket.socket(fileno=int(sys.argv[1])))
+    _serve(socket.socket(fileno=int(sys.argv[1])), sys.argv[2:])

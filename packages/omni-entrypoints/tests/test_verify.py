@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import tiny_qwen2_5_omni
 import tiny_qwen3_omni
 import tiny_tts
-from forking import forked_workers
+from forking import FAMILIES, forked_workers
 from omni_core import ConfigError
 from omni_core.outputs import Audio
 from omni_entrypoints.call import Call
@@ -28,7 +28,7 @@ WHISPER = "openai/whisper-tiny"
 
 @pytest.fixture(scope="module", autouse=True)
 def briefly():
-    with pytest.MonkeyPatch.context() as patch, forked_workers():
+    with pytest.MonkeyPatch.context() as patch, forked_workers(*FAMILIES):
         patch.setattr(trial, "SENTENCES", trial.SENTENCES[:2])
         patch.setattr(sys.modules["omni_entrypoints.cli.verify"], "log_to_stderr", lambda level: None)
         yield
@@ -77,8 +77,9 @@ def test_random_weights_fail_the_words_alone_and_nothing_private_is_shown(tmp_pa
 @pytest.mark.parametrize(
     ("kind", "spoils", "verdicts", "task"),
     [
-        ("voice_design", lambda engine, sound: len(sound.codes) == 2, "FAIL FAIL PASS", "A calm adult voice"),
-        ("base", lambda engine, sound: len(engine._calls) > 1, "FAIL PASS FAIL", "cloned from Piper"),
+        # Only a first chunk's size does not depend on the stages' pace.
+        ("voice_design", lambda engine, sizes: sizes == [1], "FAIL FAIL PASS", "A calm adult voice"),
+        ("base", lambda engine, sizes: len(engine._calls) > 1, "FAIL PASS FAIL", "cloned from Piper"),
     ],
     ids=["a chunk of a stream", "a request in company"],
 )
@@ -86,9 +87,12 @@ def test_spoiled_sound_fails_its_own_check(kind, spoils, verdicts, task, tmp_pat
     chunks = Call.__aiter__
 
     async def spoiled(call):
+        sizes = []
         async for stage, chunk in chunks(call):
-            if isinstance(chunk, Audio) and chunk.codes is not None and spoils(call._engine, chunk):
-                chunk = replace(chunk, samples=chunk.samples * 0.99)
+            if isinstance(chunk, Audio) and chunk.codes is not None:
+                sizes.append(len(chunk.codes))
+                if spoils(call._engine, sizes):
+                    chunk = replace(chunk, samples=chunk.samples * 0.99)
             yield stage, chunk
 
     monkeypatch.setattr(Call, "__aiter__", spoiled)
