@@ -39,6 +39,13 @@ def reference(session: nox.Session) -> None:
 
 
 @nox.session(venv_backend="none")
+def rehearsal(session: nox.Session) -> None:
+    """Every section of the benchmarks that a CPU can run, on small checkpoints."""
+    tests = ("-m", "rehearsal", "packages/omni-entrypoints/tests/test_benchmarks.py")
+    session.run(sys.executable, "-m", "pytest", "-q", *tests, *session.posargs, env=ENVIRONMENT)
+
+
+@nox.session(venv_backend="none")
 def lint(session: nox.Session) -> None:
     """Style, types and the direction of imports."""
     session.run("ruff", "check", ".")

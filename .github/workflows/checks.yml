@@ -29,6 +29,7 @@ jobs:
           - lint
           - tests
           - reference
+          - rehearsal
           - packages
           - family
           - deploy

@@ -57,6 +57,7 @@ def test_every_section_is_rehearsed_but_the_peer_that_needs_a_gpu():
     assert {target.path.partition("/")[0] for target in TARGETS} <= {section.name for section in SECTIONS}
 
 
+@pytest.mark.rehearsal
 def test_speech(tmp_path):
     figures = rehearse(tmp_path, "speech")
     shared = [section.name for section in SECTIONS if section.server == TTS]
@@ -78,6 +79,7 @@ def test_speech(tmp_path):
         assert kernels["count"] >= sum(kernel["count"] for kernel in kernels["top"]) > 0
 
 
+@pytest.mark.rehearsal
 def test_omni(tmp_path):
     figures = rehearse(tmp_path, "omni")
     for name in ("qwen3-omni", "qwen2.5-omni"):
@@ -91,6 +93,7 @@ def test_omni(tmp_path):
     assert all(0 < stage["mean_reached"] <= stage["experts"] for stage in figures["experts"].values())
 
 
+@pytest.mark.rehearsal
 def test_others(tmp_path):
     figures = rehearse(tmp_path, "others")
     assert figures["runner"]["equal_answers"] == "16 of 16"
