@@ -1,7 +1,6 @@
 """Workers that start in a moment, for tests that restart many: forks of a process that has imported torch."""
 
 import contextlib
-import importlib
 import io
 import os
 import runpy
@@ -14,18 +13,10 @@ from pathlib import Path
 from unittest import mock
 
 import msgspec
-import pytest
 
 from omni_core.messages import Launch, decode, encode
 from omni_core.orchestrator.launcher import LocalLauncher
 from omni_core.process_group import kill_group
-
-FAMILIES = (
-    "omni_models.multimodal.features",
-    "omni_models.multimodal.template",
-    "omni_models.cascade.listener",
-)
-"""These bring Transformers, which takes longer to import than torch."""
 
 
 class Fork:
@@ -48,8 +39,8 @@ class Fork:
 
 
 @contextlib.contextmanager
-def forked_workers(*modules):
-    """Engines that are started and closed in this block get such workers, with `modules` imported too."""
+def forked_workers():
+    """Engines that are started and closed in this block get such workers."""
     with (
         tempfile.TemporaryDirectory() as folder,
         socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as door,
@@ -60,19 +51,12 @@ def forked_workers(*modules):
         def start(launcher, launch, seat):
             return Fork(path, msgspec.structs.replace(launch, site=launcher.site))
 
-        command = [sys.executable, __file__, str(door.fileno()), *modules]
+        command = [sys.executable, __file__, str(door.fileno())]
         with (
             subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[door.fileno()]),
             mock.patch.object(LocalLauncher, "start", start),
         ):
             yield
-
-
-@pytest.fixture(scope="module", autouse=True)
-def forked_families():
-    """For every test of a module that imports this."""
-    with forked_workers(*FAMILIES):
-        yield
 
 
 def _attend(line):
@@ -88,15 +72,13 @@ def _attend(line):
     line.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1]))
 
 
-def _serve(door, modules):
+def _serve(door):
     import select
 
     import omni_core.runners.oneshot
     import omni_core.worker.loop  # noqa: F401
     import toy_family  # noqa: F401
 
-    for name in modules:
-        importlib.import_module(name)
     while sys.stdin not in select.select([door, sys.stdin], [], [])[0]:
         with door.accept()[0] as line:
             if not os.fork():
@@ -110,4 +92,4 @@ def _serve(door, modules):
 
 
 if __name__ == "__main__":
-    _serve(socket.socket(fileno=int(sys.argv[1])), sys.argv[2:])
+    _serve(socket.socket(fileno=int(sys.argv[1])))

@@ -12,7 +12,6 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import tiny_qwen2_5_omni
 import tiny_tts
-from forking import forked_families as forked_families
 from omni_core import InvalidRequestError, SamplingParams, UnavailableError
 from omni_core.request import Request, Speech
 from omni_entrypoints import Omni

@@ -11,7 +11,6 @@ import transformers
 
 import omni_cases
 import trained
-from forking import forked_families as forked_families
 from omni_core import InvalidRequestError
 from omni_entrypoints import Omni
 from omni_models.cascade import parts
@@ -56,8 +55,8 @@ def succeeded(acks):
     return acks
 
 
-def resident(omni):
-    return sum(psutil.Process(pid).memory_info().rss for pid in {*omni._engine._orchestrator.pids.values()})
+def resident():
+    return sum(child.memory_info().rss for child in psutil.Process().children(recursive=True))
 
 
 @pytest.fixture(scope="module", params=[*trained.FAMILIES, "cascade"])
@@ -84,7 +83,7 @@ def test_twenty_sleeps_change_nothing(family, level):
         succeeded(omni.wake_up())
         if cycle in (1, 19):
             assert same(answer(omni, family.prompt), family.before)
-            sizes.append(resident(omni))
+            sizes.append(resident())
     weights = sum(tensor.nbytes for tensor in trained.stored(family.old).values())
     assert freed > (0.9 * weights if level == 2 else 0)
     assert sizes[1] < 1.05 * sizes[0]
@@ -130,9 +129,9 @@ def test_the_cascades_listener_sleeps_and_takes_whispers_names(family):
     tensors = transformers.WhisperForConditionalGeneration.from_pretrained(folder).state_dict()
     (said,) = omni.generate({"additional_information": {"text": family.prompt}}, use_tqdm=False)
     spoken = {"multi_modal_data": {"audio": (said.multimodal_output["audio"], 24000)}}
-    awake, stored = resident(omni), trained.stored(folder)
+    awake, stored = resident(), trained.stored(folder)
     omni.sleep(2)
-    assert awake - resident(omni) > 0.9 * sum(tensor.nbytes for tensor in stored.values())
+    assert awake - resident() > 0.9 * sum(tensor.nbytes for tensor in stored.values())
     succeeded(omni.wake_up(["weights"]))
     succeeded(omni.update_weights(tensors))
     succeeded(omni.wake_up())

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import tiny_qwen2_5_omni
 import tiny_qwen3_omni
 import tiny_tts
-from forking import FAMILIES, forked_workers
+from forking import forked_workers
 from omni_core import ConfigError
 from omni_core.outputs import Audio
 from omni_entrypoints.call import Call
@@ -28,7 +28,7 @@ WHISPER = "openai/whisper-tiny"
 
 @pytest.fixture(scope="module", autouse=True)
 def briefly():
-    with pytest.MonkeyPatch.context() as patch, forked_workers(*FAMILIES):
+    with pytest.MonkeyPatch.context() as patch, forked_workers():
         patch.setattr(trial, "SENTENCES", trial.SENTENCES[:2])
         patch.setattr(sys.modules["omni_entrypoints.cli.verify"], "log_to_stderr", lambda level: None)
         yield

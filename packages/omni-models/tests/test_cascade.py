@@ -9,7 +9,6 @@ import pytest
 import soxr
 
 import stages
-from forking import forked_families as forked_families
 from omni_core import Deployment, InvalidRequestError, StageOptions
 from omni_core.orchestrator import Orchestrator
 from omni_core.outputs import Audio, Finished, Text

@@ -8,7 +8,6 @@ import psutil
 import pytest
 
 import tiny_qwen3_omni
-from forking import forked_families as forked_families
 from omni_answers import answers, assert_equal, read, submit
 from omni_core import Deployment, StageOptions, WorkerDiedError
 from omni_core.orchestrator import Orchestrator

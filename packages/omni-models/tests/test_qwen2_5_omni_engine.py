@@ -14,7 +14,6 @@ import torch
 import omni_cases
 import stages
 import tiny_qwen2_5_omni
-from forking import forked_families as forked_families
 from omni_cases import CASES, OTHER_IMAGE, ask, clip, picture, video
 from omni_core import Deployment, StageOptions
 from omni_core.errors import ConfigError, InvalidRequestError

@@ -16,7 +16,6 @@ from transformers import Qwen3OmniMoeForConditionalGeneration
 import omni_cases
 import stages
 import tiny_qwen3_omni as tiny
-from forking import forked_families as forked_families
 from omni_cases import SMALL, ask, clip, picture, video
 from omni_core import Deployment, StageOptions
 from omni_core.orchestrator import Orchestrator
