@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import time
 
 import pytest
 
@@ -88,6 +89,17 @@ async def test_a_pause_of_one_stage_holds_only_the_requests_that_need_it(start, 
     kept, other = await begun(engine), engine.submit(counting_only(2000))
     engine.lifecycle.pause("abort", False, SINGER)
     assert len([item async for item in other]) == 1 and kept.aborted and not other.aborted
+
+
+@in_loop
+async def test_an_abort_reaches_the_requests_that_arrived_before_it_and_need_its_stages(start):
+    engine, before = start(), time.monotonic()
+    engine.lifecycle.pause("abort", False, SINGER)
+    engine.resume()
+    asked = [(plan(2), before), (counting_only(2), before), (plan(2), time.monotonic())]
+    streams = [engine.submit(one, arrival=arrival) for one, arrival in asked]
+    assert [await heard(stream) for stream in streams] == [[], [], [FIRST] * 2]
+    assert [stream.aborted for stream in streams] == [True, False, False]
 
 
 @in_loop

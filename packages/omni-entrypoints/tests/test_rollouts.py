@@ -4,6 +4,7 @@ import asyncio
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -147,24 +148,22 @@ def test_an_aborted_batch_returns_what_it_has(tts, how, monkeypatch):
     monkeypatch.setattr(
         tts._engine, "_options", replace(tts._engine._options, async_chunk=how != "abort whole")
     )
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor() as pool, ExitStack() as afterwards:
+        afterwards.callback(tts.wake_up)
+        afterwards.callback(tts.resume_generation)
         steps = usage(tts, "code2wav").steps
         # Two prompts run, and up to four more wait with a plan. The seventh has none yet.
         batch = pool.submit(tts.generate, [speech(3000, n=2)] * 7)
         until(lambda: usage(tts, "code2wav").steps > steps + 6, 120)
         if how == "sleep":
             tts.sleep()
-            outputs = batch.result(60)
             with pytest.raises(UnavailableError, match="asleep"):
                 tts.generate("Hello.")
-            tts.wake_up()
         elif how == "pause":
             tts.pause_generation()
-            outputs = batch.result(60)
-            tts.resume_generation()
         else:
             tts.abort(list(tts._engine._calls)[::-1])
-            outputs = batch.result(60)
+        outputs = batch.result(60)
     assert [[one.finish_reason for one in output.outputs] for output in outputs] == [["abort"] * 2] * len(
         outputs
     )

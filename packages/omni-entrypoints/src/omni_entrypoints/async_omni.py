@@ -189,15 +189,17 @@ class AsyncOmni(Lifecycle):
     @contextmanager
     def _call(self, request_id: str = "") -> Iterator[Call]:
         """A request that can be aborted by its id, and that ends with the block."""
-        self._orchestrator.require_awake()
         call = Call(self, request_id or secrets.token_hex(16))
         if self._calls.setdefault(call.id, call) is not call:
             raise InvalidRequestError(f"A request with the id {call.id!r} is running already.", "request_id")
-        self._observer.began(call)
         try:
-            yield call
+            self._orchestrator.require_awake()  # Only now, so that a sleep either refuses it or finds it.
+            self._observer.began(call)
+            try:
+                yield call
+            finally:
+                self._observer.ended(call, sys.exception())
         finally:
-            self._observer.ended(call, sys.exception())
             call.abort()
             if self._calls.get(call.id) is call:
                 del self._calls[call.id]

@@ -94,6 +94,7 @@ class Call:
         self._others = [Call(self._engine, self.id) for _ in range(first.n - 1)]
         for index, sample in enumerate(self.samples):
             sample._index, sample.reading = index, self.reading and self.reading.fork()
+            sample._arrival = self._arrival
             sample.plan = sample._own(plan)
             if not self._aborted:
                 sample._submit(priority, Terms(), accepted=True)
@@ -261,7 +262,7 @@ class Call:
 
     def _submit(self, priority: int, terms: Terms, accepted: bool = False) -> None:
         if not self._aborted:
-            stream = self._orchestrator.submit(self.plan, priority, accepted, terms)
+            stream = self._orchestrator.submit(self.plan, priority, accepted, terms, self._arrival)
             if self.reading and self.reading.left:
                 stream.expect_more()
             self._adopt(stream)

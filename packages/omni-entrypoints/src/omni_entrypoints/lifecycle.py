@@ -3,7 +3,7 @@
 import asyncio
 import os
 import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -148,16 +148,22 @@ class Lifecycle(Running):
         return await asyncio.wrap_future(self._commands.submit(call, *arguments))
 
     def _sleep(self, level: Literal[0, 1, 2], mode: Mode, stages: Stages) -> list[Outcome]:
-        outcomes = self._orchestrator.lifecycle.sleep(level, mode, stages)
+        outcomes = self._orchestrator.lifecycle.sleep(level, mode, stages, self._has_backlog)
         if mode == "abort" and (level or stages is None):
             self._abort_unstarted()
         return outcomes
 
     def _abort_unstarted(self) -> None:
-        """The orchestrator's abort misses the requests that were waiting for room, or being planned."""
-        for call in list(self._calls.values()):
-            if call.stream is None or not call.stream.route:
-                call.abort()
+        """Those that no worker has yet: at once, without a plan, and whichever stages they need."""
+        for sample in self._samples():
+            if sample.stream is None or not sample.stream.route:
+                sample.abort()
+
+    def _has_backlog(self) -> bool:
+        return any(sample.stream is None and not sample.aborted for sample in self._samples())
+
+    def _samples(self) -> Iterator[Call]:
+        return (sample for call in list(self._calls.values()) for sample in call.samples)
 
     def _stages(self, stage_ids: StageIds) -> Stages:
         if (numbers := typed(stage_ids, list[int], "stage_ids")) is None:

@@ -98,12 +98,21 @@ class Lifecycle:
         with self._turn():
             self._paused -= stages or self._all
 
-    def sleep(self, level: Literal[0, 1, 2], mode: Mode, stages: Stages = None) -> list[Outcome]:
+    def sleep(
+        self,
+        level: Literal[0, 1, 2],
+        mode: Mode,
+        stages: Stages = None,
+        has_backlog: Callable[[], bool] = lambda: False,
+    ) -> list[Outcome]:
+        """`has_backlog` tells whether the front has accepted requests that it has yet to submit."""
         stages = stages or self._all
         with self._turn():
             if level:
                 self._require_sleep_mode(stages)
                 self._apply(closed="The engine is falling asleep. Call wake_up first.")
+                if mode == "wait" and not (self.is_paused or self.is_sleeping):
+                    self._await_backlog(has_backlog)
             else:
                 self._apply(hold=stages)
             self._end_requests(mode, stages)
@@ -210,6 +219,15 @@ class Lifecycle:
         if mode == "abort":
             self._streams.abort_all(stages)
         while mode == "wait" and self._streams.busy(stages):  # Each request has its own deadline.
+            time.sleep(0.01)
+
+    def _await_backlog(self, has_backlog: Callable[[], bool]) -> None:
+        """Not for ever, since a request's event loop may have stopped."""
+        moved = time.monotonic()
+        while has_backlog() and time.monotonic() - moved < self._links.deployment.stall_timeout:
+            self._supervisor.require_running()
+            if self._streams.busy(self._all):
+                moved = time.monotonic()
             time.sleep(0.01)
 
     def _command(self, command: Command) -> list[Outcome]:

@@ -3,6 +3,7 @@
 import atexit
 import itertools
 import logging
+import math
 import os
 import weakref
 from collections import defaultdict
@@ -104,15 +105,23 @@ class Orchestrator:
         """Whether `plan` takes about as long as going to a thread and back. A processor need not say."""
         return hasattr(self.processor, "is_quick") and self.processor.is_quick(request)
 
-    def submit(self, plan: Plan, priority: int = 0, accepted: bool = False, terms: Terms = PATIENT) -> Stream:
+    def submit(
+        self,
+        plan: Plan,
+        priority: int = 0,
+        accepted: bool = False,
+        terms: Terms = PATIENT,
+        arrival: float = math.inf,
+    ) -> Stream:
         """Start a request, from within a running event loop. A lower `priority` goes first.
 
         It waits its turn while the engine is paused, full, busy with listeners or restarting a worker that
-        it needs. One that a front had `accepted` before a sleep waits that out too.
+        it needs. One that a front had `accepted` before a sleep waits that out too. A pause or a sleep
+        that has aborted requests since its `arrival` at the front, by `time.monotonic`, aborts it as well.
         """
         if not isinstance(priority, int) or not -(2**63) <= priority < 2**63:
             raise InvalidRequestError("priority must be a signed 64-bit integer.", "priority")
-        return self._supervisor.streams.submit(plan, int(priority), self, accepted, terms)
+        return self._supervisor.streams.submit(plan, int(priority), self, accepted, terms, arrival)
 
     def require_awake(self) -> None:
         """Raises what `submit` would, for a caller that has not planned its request yet."""

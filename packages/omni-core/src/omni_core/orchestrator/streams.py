@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import threading
 import time
 from collections.abc import Collection, Iterator, Mapping
@@ -63,6 +64,8 @@ class Streams:
         self._waiting, self._trials = Waiting(), Trials()
         self._unfollowed: set[Stream] = set()
         """Pieces of requests that have more to come."""
+        self._last_abort: dict[str, float] = {}
+        """By stage: when all its requests were aborted."""
         self._ids, self._arrivals = itertools.count(), itertools.count()
         self._error: OmniError | None = None
         self._news: set[Stream] = set()
@@ -75,13 +78,22 @@ class Streams:
         self._routes.batch.update(batches)
 
     def submit(
-        self, plan: Plan, priority: int, owner: object, accepted: bool = False, terms: Terms = PATIENT
+        self,
+        plan: Plan,
+        priority: int,
+        owner: object,
+        accepted: bool = False,
+        terms: Terms = PATIENT,
+        arrival: float = math.inf,
     ) -> Stream:
         stream = Stream(plan, (priority, next(self._arrivals)), terms, self, owner)
         with self._changing():
             if self._error or not accepted:
                 self.require_open()
-            self._waiting.add(stream)
+            if stream.needs([stage for stage, when in self._last_abort.items() if when > arrival]):
+                self._abort(stream)
+            else:
+                self._waiting.add(stream)
         return stream
 
     def expect_more(self, stream: Stream) -> None:
@@ -146,6 +158,7 @@ class Streams:
 
     def abort_all(self, stages: Collection[str]) -> None:
         with self._changing():
+            self._last_abort |= dict.fromkeys(stages, time.monotonic())
             for stream in {*self._open(), *self._unfollowed}:
                 if stream.needs(stages):
                     self._abort(stream)
