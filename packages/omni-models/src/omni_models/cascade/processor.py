@@ -5,19 +5,17 @@ from collections.abc import Mapping
 import msgspec
 
 from omni_core.errors import ConfigError, InvalidRequestError
-from omni_core.request import Leg, Message, Plan, Request, Speech, Transcription
+from omni_core.request import Leg, Message, Plan, Request, Transcription
 from omni_core.sampling import SamplingParams
 from omni_models.cascade.messages import ListenerInput
 from omni_models.cascade.parts import SAMPLING, SYSTEM_PROMPT, Voice
+from omni_models.cascade.speech_plan import check_choice, plan_speech
 from omni_models.cascade.windows import windows
-from omni_models.markdown import spoken
-from omni_models.refusals import check_unicode, refuse_media
+from omni_models.refusals import refuse_media
 from omni_models.text.config import Config
 from omni_models.text.messages import ThinkerInput, Words
 from omni_models.text.prompter import Prompter, check_sampling, prompt_field, text_of
 
-MAX_SPEECH = 4096
-"""Characters."""
 TRANSCRIPT = "\0transcript\0"
 """Stands in the chat template for what the listener will hear."""
 HARMLESS = {"seed", "output_kind", "max_tokens", "detokenize"}
@@ -47,7 +45,9 @@ class CascadeProcessor:
             return self._plan_transcription(request, request.transcription)
         if request.speech is not None:
             _refuse_sampling(thinking, SAMPLING)
-            return self._plan_speech(request, request.speech)
+            if not self._voice:
+                raise _left_out("speaker", "input")
+            return plan_speech(request, request.speech, self._voice)
         wanted = request.modalities
         if wanted is None:
             wanted = ["text", "audio"] if self._voice else ["text"]
@@ -58,7 +58,7 @@ class CascadeProcessor:
         if request.voice is not None:
             if not self._voice:
                 raise _left_out("speaker", "voice")
-            _choose("voice", request.voice, ["default", self._voice.name])
+            check_choice("voice", request.voice, ["default", self._voice.name])
         if request.audio and not self._listens:
             raise _left_out("listener", "audio")
         check_sampling(thinking)
@@ -120,33 +120,6 @@ class CascadeProcessor:
         heard = ListenerInput(windows(request.audio), transcription.language)
         return Plan(legs=[Leg("listener", heard, output=True)])
 
-    def _plan_speech(self, request: Request, speech: Speech) -> Plan:
-        if not (voice := self._voice):
-            raise _left_out("speaker", "input")
-        if other := prompt_field(request) or next(
-            (f for f in ("audio", "tools", "voice") if getattr(request, f)), None
-        ):
-            raise InvalidRequestError(f"Give either text to read aloud or {other}, not both.", other)
-        if request.modalities is not None and "audio" not in request.modalities:
-            raise InvalidRequestError("Speech is audio: modalities must hold 'audio'.", "modalities")
-        for name, value in msgspec.structs.asdict(speech).items():
-            is_blank = value is None or (isinstance(value, str) and not value)
-            if name not in ("text", "voice", "language") and not is_blank:
-                raise InvalidRequestError(
-                    f"The cascade's Piper voice has no {name}. Leave it out, or use a Qwen3-TTS model.", name
-                )
-        _choose("voice", speech.voice, ["default", voice.name])
-        _choose("language", speech.language, ["Auto", *voice.languages])
-        if len(speech.text) > MAX_SPEECH:
-            raise InvalidRequestError(
-                f"The text has {len(speech.text)} characters; the limit is {MAX_SPEECH}. Send it in parts.",
-                "input",
-            )
-        check_unicode(speech.text, "input")
-        if not spoken(speech.text):
-            raise InvalidRequestError("The text is empty, or has no letter or digit to read aloud.", "input")
-        return Plan(legs=[Leg("speaker", Words(speech.text.removeprefix("\ufeff")), output=True)])
-
 
 def _control_tokens(prompter: Prompter) -> list[str]:
     """The special tokens that the chat template writes."""
@@ -166,15 +139,6 @@ def _left_out(stage: str, field: str) -> InvalidRequestError:
         f"This request needs the {stage}, which was left out (model 'none'). Start with a model for it.",
         field,
     )
-
-
-def _choose(field: str, value: str | None, choices: list[str]) -> None:
-    if value is not None and value.casefold() not in (choice.casefold() for choice in choices):
-        raise InvalidRequestError(
-            f"Unknown {field} {value!r:.80}. Choose one of: {', '.join(choices)}; or start with another "
-            "Piper voice as the speaker's model.",
-            field,
-        )
 
 
 def _refuse_sampling(given: SamplingParams, default: SamplingParams) -> None:

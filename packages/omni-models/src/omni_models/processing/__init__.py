@@ -1,0 +1,1 @@
+"""Host code that the families share: text on its way into a model, and out of it."""
