@@ -46,13 +46,13 @@ class Reference:
             ids, waveform = self.model.generate(
                 **inputs,
                 speaker=voice,
-                thinker_max_new_tokens=tokens,
+                thinker_max_new_tokens=tokens + 1,  # It never speaks the last one.
                 thinker_repetition_penalty=1.1,
                 talker_max_new_tokens=codes,
                 talker_do_sample=False,
                 talker_logits_processor=[mask],
             )
-        reply = ids[0, inputs["input_ids"].shape[1] :].tolist()
+        reply = ids[0, inputs["input_ids"].shape[1] :].tolist()[:tokens]
         return Answer(reply, spoken[0].numpy(), waveform.numpy(), torch.stack(logits).numpy())
 
     @torch.inference_mode()

@@ -1,4 +1,4 @@
-"""A small Qwen2 chat model, trained on the spot to call a tool and to answer from its result."""
+"""A small Qwen2 chat model, trained on the spot to reason, to call a tool and to answer from its result."""
 
 import json
 
@@ -12,11 +12,14 @@ TEMPLATE = (
     "{% for call in turn.tool_calls or [] %}"
     "{{ '<tool_call>' ~ call.function.name ~ (call.function.arguments | tojson) ~ '</tool_call>' }}"
     "{% endfor %}{{ '<|im_end|>' }}{% endfor %}{% if add_generation_prompt %}<|im_start|>a{% endif %}"
+    "{% if enable_thinking %}<think>{% endif %}"
 )
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
 SYSTEM = {"role": "system", "content": "Help."}
 ONE, TWO, HELLO = ([SYSTEM, {"role": "user", "content": text}] for text in ("Paris?", "Both?", "Hi"))
 GREETING = "Hello there. How are you today?"
+WHY = [SYSTEM, {"role": "user", "content": "Why?"}]
+REASONING, BECAUSE = "Hm. Wet.", "It rains."
 
 
 def _call(city):
@@ -28,6 +31,7 @@ def _lessons():
     function = {"name": "weather", "arguments": {"city": "Paris"}}
     called = {"role": "assistant", "content": "", "tool_calls": [{"function": function}]}
     yield HELLO, None, GREETING
+    yield WHY, None, f"<think>\n{REASONING}\n</think>\n\n{BECAUSE}"
     yield ONE, TOOLS, _call("Paris")
     yield TWO, TOOLS, f"One moment.\n{_call('Rome')}\n{_call('Oslo')}"
     for result, reply in (("sun", "It is sunny."), ("rain", "Take an umbrella.")):
@@ -39,7 +43,7 @@ def write(folder):
     core = Tokenizer(models.BPE({piece: id for id, piece in enumerate(alphabet)}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     core.add_special_tokens(["<|im_start|>", "<|im_end|>"])
-    core.add_tokens(["<tool_call>", "</tool_call>"])
+    core.add_tokens(["<tool_call>", "</tool_call>", "<think>", "</think>"])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|im_end|>", chat_template=TEMPLATE)
     tokenizer.save_pretrained(folder)
 

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import math
+import re
 
 import numpy as np
 import openai
@@ -18,7 +19,7 @@ from media_files import image_bytes, noise
 from omni_entrypoints import Omni
 from omni_entrypoints.audio.decode import decode
 from serving import attached, data_url, events, read_wav, refusal, until
-from tiny_caller import GREETING, HELLO, ONE, SYSTEM, TOOLS, TWO
+from tiny_caller import BECAUSE, GREETING, HELLO, ONE, REASONING, SYSTEM, TOOLS, TWO, WHY
 from words import word_error_rate
 
 PLAIN = {"repetition_penalty": 1}
@@ -159,6 +160,36 @@ def test_a_forced_call_goes_on_from_its_opening(client, stream, forced):
     [call] = choice.message.tool_calls
     assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
     assert (call.function.name, json.loads(call.function.arguments)) == ("weather", {"city": "Paris"})
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("messages", "fields", "prose"),
+    [(TWO, {"tools": TOOLS}, "One moment."), (WHY, {}, BECAUSE), (HELLO, {"stop": "re. H"}, "Hello the")],
+    ids=["calls", "reasoning", "stop"],
+)
+def test_only_the_prose_is_spoken(client, http, stream, messages, fields, prose):
+    audio = ask(client, messages, stream, audio={"voice": "default", "format": "pcm16"}, **SPOKEN, **fields)
+    read_aloud = http.post("/v1/audio/speech", json={"input": prose, "response_format": "pcm"}).content
+    assert audio.message.content == audio.message.audio.transcript == prose
+    data = audio.message.audio.data
+    assert b"".join(map(base64.b64decode, re.findall("[^=]+=*", data))) == read_aloud
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("opened", [False, True], ids=["by the model", "by the template"])
+def test_reasoning_has_a_field_of_its_own_and_may_come_back(client, stream, opened):
+    def reply(messages, max_tokens=None, **fields):
+        body = PLAIN | {"chat_template_kwargs": {"enable_thinking": opened}, **fields}
+        return ask(client, messages, stream, modalities=["text"], max_tokens=max_tokens, extra_body=body)
+
+    message = reply(WHY).message
+    assert (message.reasoning, message.content) == (REASONING, BECAUSE)
+    assert reply([*WHY, message, *HELLO[1:]], max_tokens=1).finish_reason
+    hidden = reply(WHY, include_reasoning=False).message
+    assert (hidden.model_extra, hidden.content) == ({}, BECAUSE)
+    cut = reply(WHY, max_tokens=5 - opened)
+    assert (cut.message.reasoning, cut.message.content or "", cut.finish_reason) == ("Hm.", "", "length")
 
 
 @pytest.mark.parametrize("format", ["flac", "opus", "aac"])

@@ -140,6 +140,10 @@ def test_a_tool_is_called_and_its_result_spoken(tmp_path):
             assert kinds == ["message", "function_call", "function_call"]
             assert said(events) == "One moment." and 0 < len(sound(events)) < 2 * RATE * 2
             assert len(talk.respond(parallel_tool_calls=False)[-1]["response"]["output"]) == 2
+        with talking(http, instructions="Help.") as talk:
+            talk.write("Why?")
+            events = talk.respond()
+            assert said(events) == tiny_caller.BECAUSE and 0 < len(sound(events)) < 1.5 * RATE * 2
         for choice in ("required", {"type": "function", "name": "weather"}):
             with talking(http, instructions="Help.", tools=TOOLS) as talk:
                 talk.write("Paris?")

@@ -44,7 +44,7 @@ class Answer(NamedTuple):
     tokens: list
     logits: np.ndarray
     states: np.ndarray
-    """Of every row but the last token's."""
+    """Of every row."""
 
 
 class Reading(MultimodalProcessor):
@@ -73,7 +73,7 @@ class Rig:
         with torch.inference_mode():
             result = self.reference.generate(
                 **reference_inputs(self.folder, ALL[name]),
-                max_new_tokens=TOKENS,
+                max_new_tokens=TOKENS + 1,  # For the last token's state.
                 do_sample=False,
                 eos_token_id=None,
                 pad_token_id=0,
@@ -83,7 +83,9 @@ class Rig:
             )
         states = torch.cat([step[self.layer][0] for step in result.hidden_states])
         return Answer(
-            result.sequences[0, -TOKENS:].tolist(), torch.cat(result.logits).numpy(), states.numpy()
+            result.sequences[0, -TOKENS - 1 : -1].tolist(),
+            torch.cat(result.logits[:-1]).numpy(),
+            states.numpy(),
         )
 
     def run(self, *cases, processor=None, sampling=None, **fields):
@@ -117,7 +119,7 @@ class Rig:
             ids, values = zip(*own.top, strict=True)
             assert np.abs(step[list(ids)] - values).max() < TOLERANCE * np.abs(expected.logits).max()
         tokens, states = thoughts(job)
-        assert tokens == expected.tokens[:-1]
+        assert tokens == expected.tokens
         assert error(states, expected.states) < TOLERANCE
 
 
@@ -196,7 +198,7 @@ def test_all_logits(rig):
     model, seen = rig.thinker.model, []
     with model.lm_head.register_forward_hook(lambda _, __, logits: seen.append(logits[0].clone())):
         rig.run(ALL["mixed"])
-    assert error(torch.stack(seen[-TOKENS:]).numpy(), rig.expected("mixed").logits) < TOLERANCE
+    assert error(torch.stack(seen[-TOKENS - 1 : -1]).numpy(), rig.expected("mixed").logits) < TOLERANCE
 
 
 def test_after_a_prefix_hit_and_after_another_image_of_the_same_size(rig):
@@ -243,20 +245,20 @@ def test_c3_media_do_not_depend_on_what_came_before(rig):
         rig.check(*rig.run(ALL[name]), name)
 
 
-def test_the_last_token_never_reaches_the_talker(rig):
+def test_the_talker_gets_the_token_at_a_limit_but_no_stop(rig):
     tokens, _, states = rig.expected("text")
-    prompt = len(states) - TOKENS + 1
+    prompt = len(states) - TOKENS
     end = next(n for n in range(2, TOKENS) if tokens[n] not in tokens[:n])
     letters = [rig.processor.tokenizer.decode([token]) for token in tokens]
     word = next(n for n, letter in enumerate(letters) if letter.isascii() and letter)
-    for count, settings in [
-        (0, {"max_tokens": 1}),
-        (end, {"stop_token_ids": [tokens[end]]}),
-        (word, {"stop": letters[word]}),
+    for count, drawn, settings in [
+        (1, 1, {"max_tokens": 1}),
+        (end, end + 1, {"stop_token_ids": [tokens[end]]}),
+        (word, word + 1, {"stop": letters[word]}),
     ]:
         (job,) = rig.run(ALL["text"], sampling=SamplingParams(temperature=0, ignore_eos=True, **settings))
         sent, own = thoughts(job)
-        assert stages.notices(job, Finished)[0].tokens_out == count + 1
+        assert stages.notices(job, Finished)[0].tokens_out == drawn
         assert sent == tokens[:count]
         assert error(own, states[: prompt + count]) < TOLERANCE
 

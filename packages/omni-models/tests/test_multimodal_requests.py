@@ -231,9 +231,7 @@ def real(request, tmp_path_factory):
 
 
 def test_the_published_tokenizers_templates_and_processors(real):
-    words = ask(
-        "It's an iPhone 15: 你好,  e\u0301 😀\r\n\n", "<think>WE'LL</think> see ", video(3, 90, 70, 0)
-    )
+    words = ask("It's an iPhone 15: 你好,  e\u0301 😀\r\n\n", "<b>WE'LL</b> see ", video(3, 90, 70, 0))
     for case in (*CASES.values(), words):
         expected, made = reference_inputs(real.config.folder, case), plan(real, case)
         assert made.prompt_token_ids == expected["input_ids"][0].tolist()

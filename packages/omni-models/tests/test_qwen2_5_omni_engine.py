@@ -190,13 +190,20 @@ def test_a_reply_of_one_token_and_its_end_is_the_references(engine, expected):
     assert_same(answer(engine, CASES["text"], thinker={"max_tokens": 2}), expected("text", tokens=2))
 
 
-@pytest.mark.parametrize("reason", ["stop", "length"])
-def test_a_reply_that_ends_with_its_first_token_is_silent(engine, expected, reason):
-    thinker = {"stop_token_ids": expected("text").tokens[:1]} if reason == "stop" else {"max_tokens": 1}
+def test_a_reply_cut_after_one_token_is_spoken_and_counts_one_token(engine, expected):
+    chunks = asyncio.run(chunks_of(engine, request(engine.pipeline, CASES["text"], {"max_tokens": 1})))
+    assert_same(join(chunks), expected("text", 1))
+    [end] = [chunk for stage, chunk in chunks if stage == "thinker" and isinstance(chunk, Finished)]
+    assert (end.reason, end.tokens_out) == ("length", 1)
+    assert_clean(engine)
+
+
+def test_a_reply_that_ends_with_its_first_token_is_silent(engine, expected):
+    thinker = {"stop_token_ids": expected("text").tokens[:1]}
     chunks = asyncio.run(chunks_of(engine, request(engine.pipeline, CASES["text"], thinker)))
     assert not any(isinstance(chunk, Audio) for _, chunk in chunks)
     endings = {stage: chunk.reason for stage, chunk in chunks if isinstance(chunk, Finished)}
-    assert endings == dict.fromkeys(["thinker", "talker", "code2wav"], reason)
+    assert endings == dict.fromkeys(["thinker", "talker", "code2wav"], "stop")
     assert_clean(engine)
 
 

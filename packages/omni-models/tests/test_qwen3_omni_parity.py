@@ -66,7 +66,7 @@ class Reference:
         return self.model.code2wav(torch.tensor(codes).T[None])[0, 0].numpy()
 
     def run(self, case, tokens=TOKENS, stop=tiny.EOS, voice="Ethan", then=()):
-        """`then` are ids that follow the prompt."""
+        """`then` are ids that follow the prompt. It never speaks the last token, so it draws one more."""
         inputs, talker = omni_cases.reference_inputs(self.folder, case), self.model.talker
         inputs["input_ids"] = torch.cat([inputs["input_ids"], torch.tensor([then], dtype=torch.long)], 1)
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
@@ -79,14 +79,14 @@ class Reference:
             ids, _ = self.model.generate(
                 **inputs,
                 speaker=voice,
-                thinker_max_new_tokens=tokens,
+                thinker_max_new_tokens=tokens + 1,
                 thinker_eos_token_id=stop,
                 talker_do_sample=False,
                 talker_max_new_tokens=FRAMES + 1,  # It completes a frame at the start of the next step.
             )
         frames = codes[0][0].T.numpy()
         return Answer(
-            ids[0, inputs["input_ids"].shape[1] :].tolist(),
+            ids[0, inputs["input_ids"].shape[1] :].tolist()[:tokens],
             Spoken(frames, self.decode(frames)),
             torch.stack(first).numpy()[:FRAMES],
             torch.stack(rest).numpy().reshape(len(frames), 15, -1),
@@ -354,12 +354,15 @@ def test_speech_starts_before_the_text_ends(engine):
 
 @pytest.mark.parametrize("name", ["text", "image"])
 def test_an_empty_reply_has_no_speech(engine, reference, name):
-    endings = {"stop": {"stop_token_ids": reference.of(name).tokens[:1]}, "length": {"max_tokens": 1}}
-    results = submit(engine, [request(engine.pipeline, CASES[name], ending) for ending in endings.values()])
-    for reason, outputs in zip(endings, results, strict=True):
-        assert not outputs["code2wav", Audio]
-        assert [outputs[stage, Finished][0].reason for stage in ("thinker", "code2wav")] == [reason] * 2
+    ending = {"stop_token_ids": reference.of(name).tokens[:1]}
+    [outputs] = submit(engine, [request(engine.pipeline, CASES[name], ending)])
+    assert not outputs["code2wav", Audio]
+    assert [outputs[stage, Finished][0].reason for stage in ("thinker", "code2wav")] == ["stop"] * 2
     assert_clean(engine)
+
+
+def test_a_reply_cut_after_one_token_is_spoken(direct, reference):
+    assert_agree(direct.run(CASES["text"], thinking={"max_tokens": 1}), reference.run(CASES["text"], 1))
 
 
 def test_S5_a_seed_fixes_the_codes_whatever_shares_the_batch(engine):

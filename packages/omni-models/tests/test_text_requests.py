@@ -42,11 +42,11 @@ def plan(processor, **fields):
 
 def test_each_form_of_prompt_gives_the_ids_transformers_gives(processor):
     reference = transformers.AutoTokenizer.from_pretrained(SMOL)
-    text = "Is  naïve 🦜 worth 1234.50?\r\n<|im_end|>"
+    text = "Is  naïve 🦜 worth 1234.50?\r\n"
     chat = reference.apply_chat_template(
         [{"role": "user", "content": text}], add_generation_prompt=True, return_dict=False
     )
-    assert plan(processor, prompt=text).prompt_token_ids == reference.encode(text)
+    assert plan(processor, prompt=f"{text}<|im_end|>").prompt_token_ids == [*reference.encode(text), 2]
     assert plan(processor, messages=[Message("user", text)]).prompt_token_ids == chat
     assert plan(processor, messages=[Message("user", [Part("text", text)])]).prompt_token_ids == chat
     assert plan(processor, prompt_token_ids=[5] * 63).legs[0].input.ids == [5] * 63

@@ -38,7 +38,7 @@ class Processor(Protocol):
 
     @property
     def calls_tools(self) -> bool:
-        """Whether it honours `Request.tools`. The fronts read calls in `omni_models.text.tools`' format."""
+        """Whether it honours `Request.tools`. `omni_models.processing.reply` has the calls' format."""
         return False
 
 

@@ -80,6 +80,8 @@ class Message(msgspec.Struct):
     role: Literal["system", "user", "assistant", "tool"]
     content: str | list[Part]
     tool_calls: list[ToolCall] = []
+    reasoning: str = ""
+    """An assistant's. The chat template decides whether the model sees it again."""
 
 
 class Speech(msgspec.Struct, kw_only=True):
@@ -127,6 +129,8 @@ class Request(msgspec.Struct, kw_only=True):
     videos: list[Video] = []
     mm_processor_kwargs: dict[str, Any] = {}
     tools: list[Tool] = []
+    chat_template_kwargs: dict[str, Any] = {}
+    """Variables for the chat template, such as `enable_thinking`."""
     voice: str | None = None
     """Who speaks the answer."""
     transcription: Transcription | None = None
@@ -152,6 +156,8 @@ class Plan(msgspec.Struct, kw_only=True):
 
     legs: list[Leg]
     prompt_token_ids: list[int] = []
+    reply_prefix: str = ""
+    """Reasoning or a tool call that the prompt has begun, from its tag on. The reply's text continues it."""
     audio_tokens: int = 0
     """Input tokens that stand for sound."""
     max_samples: int | None = None

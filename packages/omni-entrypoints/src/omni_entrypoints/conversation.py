@@ -73,6 +73,9 @@ class Turn(_Strict):
     content: str | Annotated[list[_Part], msgspec.Meta(max_length=MAX_PARTS)] | None = None
     tool_calls: Annotated[list[_Call], msgspec.Meta(max_length=MAX_PARTS)] | None = None
     audio: _Spoken | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    """The name that DeepSeek's clients and vLLM's older ones have for `reasoning`."""
     # Labels that no template reads, and what a client's copy of a reply holds empty.
     name: str | None = None
     tool_call_id: str | None = None
@@ -91,11 +94,13 @@ def to_messages(turns: Sequence[Turn], loose: Sequence[Item] = ()) -> tuple[list
         turns = [*turns, Turn("user", [])]
     messages, items = [], []
     for number, turn in enumerate(turns):
-        where = f"messages[{number}]"
-        if turn.role != "assistant" and (turn.tool_calls is not None or turn.audio):
-            raise InvalidRequestError(f"{where}: only an assistant has tool_calls or audio.", where)
+        where, reasoning = f"messages[{number}]", turn.reasoning or turn.reasoning_content or ""
+        if turn.role != "assistant" and (turn.tool_calls is not None or turn.audio or reasoning):
+            raise InvalidRequestError(
+                f"{where}: only an assistant has tool_calls, audio or reasoning.", where
+            )
         content = turn.content or (turn.audio and turn.audio.transcript) or ""
-        if turn.content is None and not (content or turn.tool_calls):
+        if turn.content is None and not (content or turn.tool_calls or reasoning):
             raise InvalidRequestError(f"{where} has no content. Send its text: none is stored here.", where)
         given = [_Text(content)] if isinstance(content, str) else content
         pieces = [_piece(part, f"{where}.content[{index}]") for index, part in enumerate(given)]
@@ -110,6 +115,7 @@ def to_messages(turns: Sequence[Turn], loose: Sequence[Item] = ()) -> tuple[list
                 "system" if turn.role == "developer" else turn.role,
                 "\n".join(part.text for part in parts) if plain else parts,
                 [_call(c.function, f"{where}.tool_calls[{i}]") for i, c in enumerate(turn.tool_calls or ())],
+                reasoning,
             )
         )
     return messages, items

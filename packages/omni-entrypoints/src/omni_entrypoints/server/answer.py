@@ -1,4 +1,4 @@
-"""A chat request's output as text, tool calls and sound, before it is given any shape."""
+"""A chat request's output as text, reasoning, tool calls and audio, before it is given any shape."""
 
 import uuid
 from collections.abc import AsyncIterator, Sequence
@@ -8,16 +8,21 @@ from omni_core.outputs import Audio, Text
 from omni_core.request import Tool, ToolCall
 from omni_entrypoints.call import Call
 from omni_entrypoints.server.text_body import usage
-from omni_models.text.tools import ToolParser
+from omni_models.processing.reply import Prose, RawCall, Reasoning, ReplyParser, ReplyPart
 
 
 @dataclass
 class Written:
+    """What one chunk of the thinker's text adds to each field of the answer."""
+
+    tokens: Text
+    """The chunk, for its ids and logprobs."""
     content: str = ""
+    transcript: str = ""
+    """What is spoken of `content`: all but the calls that were not parsed."""
+    reasoning: str = ""
     calls: dict[str, ToolCall] = field(default_factory=dict)
     """By a new id."""
-    tokens: Text = field(default_factory=lambda: Text(""))
-    """The chunk that brought them, for its ids and logprobs."""
 
 
 class Answer:
@@ -25,32 +30,24 @@ class Answer:
         self.call = call
         self.thinker = thinker
         self._one_call = one_call
-        self._parser = ToolParser(tools) if tools else None
+        self._parser = ReplyParser(call.plan.reply_prefix, parse_calls=bool(tools))
         self._calls = self._tokens = 0
-        self._has_content = self._aborted = False
+        self._aborted = False
 
     async def __aiter__(self) -> AsyncIterator[Written | Audio]:
-        """With tools, sound waits for the first content: a reply of calls alone is not read aloud."""
-        held: list[Audio] = []
+        text_ended = False
         async for stage, chunk in self.call:
             if isinstance(chunk, Audio):
-                held.append(chunk)
+                yield chunk
             elif isinstance(chunk, Text):
                 self._tokens += len(chunk.token_ids)
-                written = self._written(self._parser.add(chunk.text) if self._parser else [chunk.text])
-                written.tokens = chunk
-                yield written
-            elif stage == self.thinker and self._parser:
-                yield self._written(self._parser.finish())
-                if self._calls and not self._has_content:
-                    return
-                self._parser = None
-            if self._has_content or not self._parser:
-                while held:
-                    yield held.pop(0)
+                yield self._written(self._parser.add(chunk.text), chunk)
+            elif stage == self.thinker:
+                text_ended = True
+                yield self._written(self._parser.finish(), Text(""))
         self._aborted = not self.call.complete
-        if self._parser:
-            yield self._written(self._parser.finish())
+        if not text_ended:
+            yield self._written(self._parser.finish(), Text(""))
 
     @property
     def text_reason(self) -> str:
@@ -75,13 +72,18 @@ class Answer:
             return usage(end.tokens_in, end.tokens_out)
         return usage(len(self.call.plan.prompt_token_ids), self._tokens)
 
-    def _written(self, pieces: list[str | ToolCall]) -> Written:
-        written = Written()
-        for piece in pieces:
-            if isinstance(piece, str):
-                written.content += piece
-                self._has_content |= bool(piece)
-            elif not (self._one_call and self._calls):
-                written.calls[f"call_{uuid.uuid4().hex[:24]}"] = piece
-                self._calls += 1
+    def _written(self, parts: list[ReplyPart], tokens: Text) -> Written:
+        written = Written(tokens)
+        for part in parts:
+            match part:
+                case Prose(text):
+                    written.content += text
+                    written.transcript += text
+                case RawCall(text):
+                    written.content += text
+                case Reasoning(text):
+                    written.reasoning += text
+                case ToolCall() if not (self._one_call and self._calls):
+                    written.calls[f"call_{uuid.uuid4().hex[:24]}"] = part
+                    self._calls += 1
         return written

@@ -58,7 +58,11 @@ class _Writer:
         texts = [piece for piece in pieces if isinstance(piece, Written)]
         content = "".join(text.content for text in texts)
         calls = [call for text in texts for call in _tool_calls(text)]
+        transcript = "".join(text.transcript for text in texts)
+        reasoning = "".join(text.reasoning for text in texts)
         message: Json = {"role": "assistant", "content": content or (None if calls else "")}
+        if reasoning and body.include_reasoning is not False:
+            message["reasoning"] = reasoning
         if calls:
             message["tool_calls"] = calls
         choice = {"index": 0, "message": message, "stop_reason": answer.stop_reason} | self._tokens(texts)
@@ -70,7 +74,7 @@ class _Writer:
             file = await asyncio.to_thread(self._file, samples)
             audio = {"id": self._audio_id, "data": file, "expires_at": self._head["created"]}
             if body.openai_shape:
-                message["audio"] = audio | {"transcript": content}
+                message["audio"] = audio | {"transcript": transcript}
             else:
                 choices.append(self._audio_choice(audio | {"transcript": ""}, len(samples)))
         reply = self._head | {"object": "chat.completion", "choices": choices, "usage": answer.usage}
@@ -108,8 +112,10 @@ class _Writer:
         has_tokens = written.tokens.token_ids and (self._spell or self._body.return_token_ids)
         if self._body.gives_text and (written.content or has_tokens):
             delta["content"] = written.content
-        if written.content and self._body.openai_shape and self._speaks:
-            delta["audio"] = {"id": self._audio_id, "transcript": written.content}
+        if written.reasoning and self._body.gives_text and self._body.include_reasoning is not False:
+            delta["reasoning"] = written.reasoning
+        if written.transcript and self._body.openai_shape and self._speaks:
+            delta["audio"] = {"id": self._audio_id, "transcript": written.transcript}
         return delta
 
     def _chunk(self, delta: Json, modality: str, **fields: object) -> Json:

@@ -55,6 +55,8 @@ class ChatBody(TextBody, kw_only=True):
     parallel_tool_calls: bool | None = None
     response_format: ResponseFormat | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    include_reasoning: bool | None = None
     additional_information: dict[str, Any] | None = None
     return_stage_metrics: bool | None = None
 
@@ -108,6 +110,7 @@ async def to_request(body: ChatBody, engine: AsyncOmni, access: Access) -> Reque
         tools=tools,
         voice=names[0] if names else None,
         mm_processor_kwargs=body.mm_processor_kwargs or {},
+        chat_template_kwargs=body.chat_template_kwargs or {},
     )
     await engine._media.fill(request, items, access)
     return request

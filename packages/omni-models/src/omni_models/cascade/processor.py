@@ -4,20 +4,19 @@ from collections.abc import Mapping
 
 import msgspec
 
-from omni_core.errors import ConfigError, InvalidRequestError
-from omni_core.request import Leg, Message, Plan, Request, Transcription
+from omni_core.errors import InvalidRequestError
+from omni_core.request import Leg, Plan, Request, Transcription
 from omni_core.sampling import SamplingParams
 from omni_models.cascade.messages import ListenerInput
-from omni_models.cascade.parts import SAMPLING, SYSTEM_PROMPT, Voice
+from omni_models.cascade.parts import SAMPLING, Voice
+from omni_models.cascade.questions import Questions
 from omni_models.cascade.speech_plan import check_choice, plan_speech
 from omni_models.cascade.windows import windows
 from omni_models.refusals import refuse_media
 from omni_models.text.config import Config
-from omni_models.text.messages import ThinkerInput, Words
-from omni_models.text.prompter import Prompter, check_sampling, prompt_field, text_of
+from omni_models.text.messages import Words
+from omni_models.text.prompter import Prompter, check_sampling, prompt_field
 
-TRANSCRIPT = "\0transcript\0"
-"""Stands in the chat template for what the listener will hear."""
 HARMLESS = {"seed", "output_kind", "max_tokens", "detokenize"}
 """Sampling fields that speech honours as it is: it repeats exactly, and no token limit cuts a waveform."""
 
@@ -27,7 +26,7 @@ class CascadeProcessor:
         self._listens = listens
         self._voice = voice
         self._prompter = Prompter(config.tokenizer_folder, config.model.vocab_size) if config else None
-        self._controls = _control_tokens(self._prompter) if self._prompter else []
+        self._questions = Questions(self._prompter) if self._prompter else None
 
     @property
     def tokenizer(self) -> object:
@@ -62,47 +61,14 @@ class CascadeProcessor:
         if request.audio and not self._listens:
             raise _left_out("listener", "audio")
         check_sampling(thinking)
-        prompt = self._prompt(request, max_model_len["thinker"])
+        if not self._questions:
+            raise _left_out("thinker", prompt_field(request) or "prompt")
+        prompt = self._questions.thinker_input(request, max_model_len["thinker"])
         legs = [Leg("listener", ListenerInput(windows(request.audio)))] if request.audio else []
         legs.append(Leg("thinker", prompt, thinking, output="text" in wanted))
         if "audio" in wanted:
             legs.append(Leg("speaker", Words(""), output=True))
-        return Plan(legs=legs, prompt_token_ids=prompt.ids)
-
-    def _prompt(self, request: Request, context: int) -> ThinkerInput:
-        field = prompt_field(request) or "prompt"
-        if not (prompter := self._prompter):
-            raise _left_out("thinker", field)
-        prompter.check_tools(request)
-        question = request.prompt or ""
-        if field == "prompt_token_ids" or any(control in question for control in self._controls):
-            if request.audio:
-                raise InvalidRequestError(
-                    f"With the chat template already applied, {field} has no place for the audio. "
-                    "Send the bare text as prompt, or send messages.",
-                    field,
-                )
-            return ThinkerInput(ids=prompter.ids(request, context, add_special_tokens=False))
-        turns = list(request.messages or [Message("user", question)])
-        if not request.audio and not any(text_of(turn).strip() for turn in turns):
-            raise InvalidRequestError(f"{field} is empty. Ask something, in text or in audio.", field)
-        earlier = turns[:-1] if turns[-1].role == "user" else turns
-        if any(p.type == "audio" for t in earlier if not isinstance(t.content, str) for p in t.content):
-            raise InvalidRequestError(
-                "The cascade hears audio only in the last message, a user's. Send earlier turns as text.",
-                field,
-            )
-        if turns[0].role != "system":
-            turns.insert(0, Message("system", SYSTEM_PROMPT))
-        if request.audio:
-            typed = text_of(turns.pop()) if turns[-1].role == "user" else ""
-            turns.append(Message("user", f"{typed}\n{TRANSCRIPT}".lstrip()))
-        text = prompter.render(turns, context, field, request.tools)
-        if not request.audio:
-            return ThinkerInput(ids=prompter.encode(text, context, field))
-        before, _, after = text.rpartition(TRANSCRIPT)
-        prompter.encode(before + after, context, field)  # What cannot fit is refused before anyone listens.
-        return ThinkerInput(around=(before, after))
+        return Plan(legs=legs, prompt_token_ids=prompt.ids, reply_prefix=prompt.reply_prefix)
 
     def _plan_transcription(self, request: Request, transcription: Transcription) -> Plan:
         if not self._listens:
@@ -119,19 +85,6 @@ class CascadeProcessor:
             )
         heard = ListenerInput(windows(request.audio), transcription.language)
         return Plan(legs=[Leg("listener", heard, output=True)])
-
-
-def _control_tokens(prompter: Prompter) -> list[str]:
-    """The special tokens that the chat template writes."""
-    try:
-        text = prompter.render(
-            [Message("system", SYSTEM_PROMPT), Message("user", "Hello.")], 4096, "messages"
-        )
-    except InvalidRequestError as error:
-        raise ConfigError(
-            "The thinker needs a chat template that takes a system message. Choose an instruct model."
-        ) from error
-    return [token for token in prompter.vocabulary.special.values() if token in text]
 
 
 def _left_out(stage: str, field: str) -> InvalidRequestError:

@@ -48,17 +48,19 @@ class ThinkerInput(msgspec.Struct, kw_only=True):
     state_rows: list[int] = []
     """The rows of the prompt whose states the talker reads, ascending."""
     reply_states: bool = False
-    """Whether it reads the state of every reply token too."""
+    """Whether it reads the state of every spoken token too."""
+    reply_prefix: str = ""
+    """As in `Plan`."""
 
 
 class Thought(msgspec.Struct):
-    """What the thinker tells a talker. Each field goes on from the chunk before, at its own pace: a token is
-    sent when it is sampled, and its state one step later. The prompt's states all come in the first chunk.
+    """What the thinker tells a talker. Each field goes on from the chunk before, at its own pace: a token's
+    state may come a step after the token. The prompt's states all come in the first chunk.
 
-    A reply of one token sends no token, and so no chunk at all unless states were asked for.
+    A reply without prose sends no token, and so no chunk at all unless states were asked for.
     """
 
     token_ids: list[int]
-    """Tokens of the reply, but never the last one sampled: the end token, or the one at a limit or stop."""
+    """The tokens of the reply's prose: no reasoning, tool call, stop string or end token."""
     states: np.ndarray | None = None
     """Float32 `[rows, hidden]`: of `ThinkerInput.state_rows`, then of the tokens if `reply_states`."""

@@ -66,14 +66,18 @@ class MultimodalProcessor:
         check_sampling(request.sampling[0])
         prompt = self.prepare(request, max_model_len["thinker"])
         spoken = self.speak(request, prompt, max_model_len) if "audio" in modalities else Spoken(legs=[])
+        prefix = self._template.reply_prefix(request, prompt.short_ids)
         return Plan(
-            legs=[*self._think(request, prompt, spoken, "text" in modalities), *spoken.legs],
+            legs=[*self._think(request, prompt, spoken, "text" in modalities, prefix), *spoken.legs],
             prompt_token_ids=prompt.ids,
+            reply_prefix=prefix,
             audio_tokens=sum(span.audio_rows for span in prompt.spans),
             max_samples=spoken.max_samples,
         )
 
-    def _think(self, request: Request, prompt: Prompt, spoken: Spoken, output: bool) -> list[Leg]:
+    def _think(
+        self, request: Request, prompt: Prompt, spoken: Spoken, output: bool, prefix: str
+    ) -> list[Leg]:
         """The legs up to and with the thinker's. This is where media are processed."""
         items = [self._features.of(item) for item, _ in prompt.items]
         input = ThinkerInput(
@@ -82,6 +86,7 @@ class MultimodalProcessor:
             media=[Placement(item.digest, rows) for item, (_, rows) in zip(items, prompt.items, strict=True)],
             state_rows=list(map(int, spoken.state_rows)),
             reply_states=spoken.reply_states,
+            reply_prefix=prefix,
         )
         thinker = Leg("thinker", input, request.sampling[0], output)
         return [Leg("encoder", EncoderInput(items)), thinker] if items else [thinker]

@@ -1,5 +1,6 @@
 """One request in the thinker: its prompt, which waits for the encoder, its text, and the talker's share."""
 
+from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +10,8 @@ from omni_core.runners.autoregressive.script import Rows
 from omni_core.stage import Job
 from omni_models.multimodal.config import Config
 from omni_models.multimodal.messages import Encoded, ThinkerInput, Thought
+from omni_models.multimodal.spoken_tokens import SpokenTokens
+from omni_models.processing.reply import Prose
 from omni_models.text.script import TextScript
 from omni_models.text.vocabulary import Vocabulary
 
@@ -32,9 +35,15 @@ class MultimodalScript(TextScript):
         if self._input.positions is not None:
             # The reference goes on from the last row, even where a wide video has reached further.
             self._rows.next_position = float(self._input.positions[-1].max()) + 1
-        self._arrived = self._sampled = 0
-        self._states: list[np.ndarray] = []
+        self._arrived = 0
+        self._spoken = SpokenTokens(vocabulary, starts_in_prose=not self._input.reply_prefix)
+        self._prompt_states: list[np.ndarray] = []
+        self._prompt_states_left = len(self._input.state_rows)
+        self._reply_states: list[np.ndarray] = []
+        self._awaited = deque[int]()
+        """Indices into `_reply_states`, of the tokens that were sent without their state."""
         if job.has_downstream:
+            self.reads_last_state = self._input.reply_states
             reply = len(self._input.ids) if self._input.reply_states else None
             self.state_rows = _Wanted(frozenset(self._input.state_rows), reply)
         self._begin_if_whole()
@@ -54,17 +63,24 @@ class MultimodalScript(TextScript):
         self._begin_if_whole()
 
     def states(self, states: np.ndarray) -> None:
-        self._states.append(states)
+        if count := min(self._prompt_states_left, len(states)):
+            self._prompt_states.append(states[:count])
+            self._prompt_states_left -= count
+        # A copy, because a view would keep the whole batch's states alive.
+        self._reply_states.extend(states[count:].copy())
 
-    def emit(self, codes: np.ndarray, is_stop: bool) -> str | None:
-        stop = super().emit(codes, is_stop)
-        self._sampled += 1
-        is_last = is_stop or stop is not None or self._sampled == self.limit
-        if self._states or not is_last:
-            states = np.concatenate(self._states) if self._states else None
-            self._states = []
-            self.job.send(Thought([] if is_last else [int(codes[0])], states))
-        return stop
+    def _speak(self, prose: list[Prose], tokens: list[int], last: bool) -> None:
+        spoken = self._spoken.add(tokens, self._detokenizer.newest, prose)
+        if last:
+            spoken += self._spoken.finish()
+        if self._input.reply_states:
+            self._awaited.extend(index for _, index in spoken)
+        states, self._prompt_states = self._prompt_states, []
+        while self._awaited and self._awaited[0] < len(self._reply_states):
+            states.append(self._reply_states[self._awaited.popleft()][None])
+        if spoken or states:
+            ids = [token for token, _ in spoken]
+            self.job.send(Thought(ids, np.concatenate(states) if states else None))
 
     def _begin_if_whole(self) -> None:
         if self._arrived == len(self._input.media):

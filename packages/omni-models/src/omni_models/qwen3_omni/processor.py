@@ -13,6 +13,7 @@ from omni_models.frame_sampling import refuse_text_options, residual_filter, tal
 from omni_models.multimodal.config import Config
 from omni_models.multimodal.processor import MultimodalProcessor, Spoken
 from omni_models.multimodal.prompt import Prompt
+from omni_models.processing.reply import prose_of
 from omni_models.qwen3_omni.config import MAX_FRAMES, SpeechConfig
 from omni_models.qwen3_omni.messages import TAIL_ROWS, TalkerInput
 
@@ -39,7 +40,7 @@ class SpeakingProcessor(MultimodalProcessor):
             heard=heard.ids,
             positions=heard.positions,
             role=self._role,
-            opening=prompt.ids[opening:],
+            opening=self._spoken_opening(prompt.ids[opening:]),
             speaker_id=speakers[preset(request.voice, speakers, DEFAULT_VOICE)],
             residual_filter=residual_filter(sampling, PREDICTOR_SAMPLING),
         )
@@ -52,6 +53,12 @@ class SpeakingProcessor(MultimodalProcessor):
             ],
             state_rows=prompt.media_rows[is_user[prompt.media_rows]].tolist(),
         )
+
+    def _spoken_opening(self, ids: list[int]) -> list[int]:
+        """The prose of a reply that the prompt has begun. Templates put empty reasoning there."""
+        vocabulary = self._template.vocabulary
+        text = vocabulary.decode(ids)
+        return ids if (prose := prose_of(text)) == text else vocabulary.encode(vocabulary.escape(prose))
 
     def _turns(self, ids: np.ndarray) -> tuple[np.ndarray, int]:
         """Whether each row is in a turn of the user's, and the row at which the reply begins."""

@@ -7,6 +7,8 @@ class ThinkerInput(msgspec.Struct, kw_only=True):
     ids: list[int] = []
     around: tuple[str, str] | None = None
     """In place of `ids`: the prompt's text before and after the words that the stage before will send."""
+    reply_prefix: str = ""
+    """As in `Plan`."""
 
 
 class Words(msgspec.Struct):

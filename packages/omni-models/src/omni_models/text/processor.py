@@ -38,4 +38,8 @@ class TextProcessor:
         (sampling,) = request.sampling
         check_sampling(sampling)
         ids = self._prompter.ids(request, max_model_len["thinker"])
-        return Plan(legs=[Leg("thinker", ThinkerInput(ids=ids), sampling, output=True)], prompt_token_ids=ids)
+        return Plan(
+            legs=[Leg("thinker", ThinkerInput(ids=ids), sampling, output=True)],
+            prompt_token_ids=ids,
+            reply_prefix=self._prompter.reply_prefix(request, ids),
+        )

@@ -1,21 +1,26 @@
 """Checks a request's prompt, in any of its three forms, and makes it ids that fit the thinker."""
 
+import inspect
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
 
 from omni_core.errors import ConfigError, InvalidRequestError
-from omni_core.request import Message, Request, Tool
+from omni_core.request import Message, Request
 from omni_core.sampling import SamplingParams
+from omni_models.processing.reply import CALL, END_THINK, THINK, forced_call
 from omni_models.refusals import check_unicode
-from omni_models.text.tools import OPEN, opening
 from omni_models.text.vocabulary import Vocabulary
 
 MAX_CHARACTERS_PER_TOKEN = 16
 """A prompt with more characters than this for each token of the context is not even tokenized."""
+GENERATION_PROMPT_TOKENS = 16
+"""The end of a chat prompt in which a template may have opened the reasoning."""
+_OPENED = re.compile(f"{THINK}|{CALL}")
 
 
 def prompt_field(request: Request) -> str | None:
@@ -42,6 +47,16 @@ def text_of(message: Message) -> str:
     return "\n".join(part.text for part in message.content if part.type == "text")
 
 
+def _reasoning_apart(message: Message) -> Message:
+    """An earlier reply that came back with its reasoning in its text. A template would split it at the tag,
+    but cannot find the tag once it is escaped."""
+    if message.reasoning or not isinstance(message.content, str) or END_THINK not in message.content:
+        return message
+    reasoning, _, content = message.content.partition(END_THINK)
+    reasoning = reasoning.rpartition(THINK)[2].strip("\n")
+    return Message(message.role, content.lstrip("\n"), message.tool_calls, reasoning)
+
+
 class Prompter:
     def __init__(self, folder: Path, vocab_size: int) -> None:
         self.vocabulary, self._vocab_size = Vocabulary(folder), vocab_size
@@ -52,7 +67,7 @@ class Prompter:
 
     @property
     def calls_tools(self) -> bool:
-        return OPEN in str(self.tokenizer.chat_template)
+        return CALL in str(self.tokenizer.chat_template)
 
     def check_tools(self, request: Request) -> None:
         used = any(message.tool_calls or message.role == "tool" for message in request.messages or ())
@@ -71,32 +86,50 @@ class Prompter:
             raise InvalidRequestError("Give one of prompt, prompt_token_ids and messages.", "prompt")
         self.check_tools(request)
         if request.messages is not None:
-            text = self.render(request.messages, context, "messages", request.tools)
-            return self.encode(text, context, "messages")
+            return self.encode(self.render(request, context, "messages"), context, "messages")
+        if request.chat_template_kwargs:
+            raise InvalidRequestError(
+                "chat_template_kwargs go with messages: this prompt is used as it is.", "chat_template_kwargs"
+            )
         if request.prompt is not None:
             self._check_size(len(request.prompt), context, "prompt")
             return self.encode(request.prompt, context, "prompt", add_special_tokens)
         return self._checked(request.prompt_token_ids or [], context, "prompt_token_ids")
 
-    def render(
-        self, messages: Sequence[Message], context: int, field: str, tools: Sequence[Tool] = ()
-    ) -> str:
-        if not messages:
+    def reply_prefix(self, request: Request, ids: list[int]) -> str:
+        """`Plan.reply_prefix`, for a request and the ids of its prompt."""
+        if request.messages is not None:
+            thinks = self.vocabulary.decode(ids[-GENERATION_PROMPT_TOKENS:]).rstrip().endswith(THINK)
+            return forced_call(request.tools) or THINK * thinks
+        # In a prompt that the caller wrote, the reply begins after the last special token.
+        starts = (at + 1 for at in reversed(range(len(ids))) if ids[at] in self.vocabulary.special)
+        begun = self.vocabulary.decode(ids[next(starts, len(ids)) :])
+        return begun[match.start() :] if (match := _OPENED.search(begun)) else ""
+
+    def render(self, request: Request, context: int, field: str) -> str:
+        """The request's messages in the chat template. Only the template itself can write a control token:
+        all that the caller sent is escaped."""
+        if not (messages := request.messages):
             raise InvalidRequestError("messages is empty. Send at least one.", field)
         # The template gives even an empty message a token.
         self._check_size(sum(len(text_of(m)) or MAX_CHARACTERS_PER_TOKEN for m in messages), context, field)
         if not self.tokenizer.chat_template:
             raise InvalidRequestError("This model has no chat template. Send a prompt, not messages.", field)
         turns = [self._turn(message) for message in messages]
-        shown = [tool.definition for tool in tools]
+        tools = self._escaped([tool.definition for tool in request.tools])
+        variables = self._variables(request.chat_template_kwargs)
         try:
             text = self.tokenizer.apply_chat_template(
-                turns, tools=shown or None, tokenize=False, add_generation_prompt=True
+                turns, tools=tools or None, tokenize=False, add_generation_prompt=True, **variables
             )
         except (TemplateError, TypeError) as error:  # The second is how a template for text meets parts.
             raise InvalidRequestError(f"The chat template refuses the messages: {error}", field) from None
         self._check_size(len(text), context, field)  # Tools and their calls count too.
-        return text + opening(tools)
+        if call := forced_call(request.tools):
+            if text.rstrip().endswith(THINK):
+                text += f"\n{END_THINK}\n\n"
+            text += CALL + self.vocabulary.escape(call.removeprefix(CALL))
+        return text
 
     def encode(self, text: str, context: int, field: str, add_special_tokens: bool = False) -> list[int]:
         check_unicode(text, field)
@@ -110,14 +143,49 @@ class Prompter:
         return PreTrainedTokenizerFast.from_pretrained(folder)
 
     def _turn(self, message: Message) -> dict[str, Any]:
-        turn: dict[str, Any] = {"role": message.role, "content": text_of(message)}
+        if message.role == "assistant" and END_THINK in str(self.tokenizer.chat_template):
+            message = _reasoning_apart(message)
+        turn: dict[str, Any] = {"role": message.role, "content": self._content(message)}
+        if message.reasoning:
+            # Templates differ in which name they read.
+            turn["reasoning"] = turn["reasoning_content"] = self.vocabulary.escape(message.reasoning)
         if message.tool_calls:
             # Some templates would quote arguments that are JSON text a second time.
             calls = [
                 {"name": call.name, "arguments": json.loads(call.arguments)} for call in message.tool_calls
             ]
-            turn["tool_calls"] = [{"type": "function", "function": call} for call in calls]
+            turn["tool_calls"] = [{"type": "function", "function": call} for call in self._escaped(calls)]
         return turn
+
+    def _content(self, message: Message) -> str | list[dict[str, str]]:
+        return self.vocabulary.escape(text_of(message))
+
+    def _escaped(self, value: Any) -> Any:
+        """JSON data, with its strings and keys escaped."""
+        match value:
+            case str():
+                return self.vocabulary.escape(value)
+            case list():
+                return [self._escaped(item) for item in value]
+            case dict():
+                return {self._escaped(key): self._escaped(item) for key, item in value.items()}
+        return value
+
+    def _variables(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        if not kwargs:
+            return {}
+        # These are no variables. One of them would have the server run the caller's own Jinja.
+        taken = {
+            "messages",
+            "conversations",
+            *inspect.signature(self.tokenizer.apply_chat_template).parameters,
+        }
+        if reserved := sorted(taken.intersection(kwargs)):
+            raise InvalidRequestError(
+                f"chat_template_kwargs cannot set {reserved[0]}, which Omni sets itself. Leave it out.",
+                "chat_template_kwargs",
+            )
+        return self._escaped(dict(kwargs))
 
     def _check_size(self, characters: int, context: int, field: str) -> None:
         if characters > (limit := context * MAX_CHARACTERS_PER_TOKEN):

@@ -1,5 +1,6 @@
 """One request in the thinker: its prompt, which may arrive late, and its text."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,34 +9,46 @@ from omni_core.errors import InvalidRequestError
 from omni_core.outputs import Text
 from omni_core.runners.autoregressive.script import Rows, Script
 from omni_core.stage import Job
+from omni_models.processing.reply import Prose, ReplyParser, ReplyPart
 from omni_models.text.detokenizer import Detokenizer
 from omni_models.text.messages import ThinkerInput, Words
 from omni_models.text.vocabulary import Vocabulary
 
 
 class TextScript(Script):
-    """Gives the caller tokens and their text, once `_begin` has been given the prompt."""
+    """Gives the caller tokens and their text, and `_speak` the prose among them, once `_begin` has been
+    given the prompt."""
 
     def __init__(self, vocabulary: Vocabulary, eos_ids: Sequence[int], job: Job) -> None:
         super().__init__(job)
         self.eos_ids = eos_ids
         self._vocabulary = vocabulary
+        self._parser = ReplyParser(job.input.reply_prefix) if job.has_downstream else None
 
     def emit(self, codes: np.ndarray, is_stop: bool) -> str | None:
         token = int(codes[0])
-        self._pass_on(self._detokenizer.flush() if is_stop else self._detokenizer.add(token), [token])
+        text = self._detokenizer.flush() if is_stop else self._detokenizer.add(token)
+        self._output(text, [token])
+        if self._parser:
+            self._speak(_prose(self._parser.add(text)), [] if is_stop else [token], last=False)
         return self._detokenizer.stop
 
     def flush(self) -> None:
         if text := self._detokenizer.flush():
-            self._pass_on(text, [])
+            self._output(text, [])
+        if self._parser:
+            self._speak(_prose([*self._parser.add(text), *self._parser.finish()]), [], last=True)
+
+    @abstractmethod
+    def _speak(self, prose: list[Prose], tokens: list[int], last: bool) -> None:
+        """Send the next stage the prose that has become final with `tokens`, which hold no end token."""
 
     def _begin(self, ids: list[int], rows: Rows | None = None) -> None:
         self.prompt = rows or Rows(np.array(ids, dtype=np.int64)[:, None])
         self.penalized_ids = ids
         self._detokenizer = Detokenizer(self._vocabulary, self.job.sampling, ids)
 
-    def _pass_on(self, text: str, tokens: list[int]) -> None:
+    def _output(self, text: str, tokens: list[int]) -> None:
         logprobs = [self.logprobs] if tokens and self.logprobs else []
         self.job.output(Text(text if self.job.sampling.detokenize else "", tokens, logprobs))
 
@@ -61,9 +74,12 @@ class ThinkerScript(TextScript):
                 "audio",
             )
         before, after = self._input.around
-        self._begin(self._vocabulary.encode(before + " ".join(self._heard) + after))
+        self._begin(self._vocabulary.encode(before + self._vocabulary.escape(" ".join(self._heard)) + after))
 
-    def _pass_on(self, text: str, tokens: list[int]) -> None:
-        super()._pass_on(text, tokens)
-        if text:
-            self.job.send(Words(text))
+    def _speak(self, prose: list[Prose], tokens: list[int], last: bool) -> None:
+        if prose:
+            self.job.send(Words("".join(part.text for part in prose)))
+
+
+def _prose(parts: list[ReplyPart]) -> list[Prose]:
+    return [part for part in parts if isinstance(part, Prose)]

@@ -62,8 +62,9 @@ class Script(ABC):
     """How many samples may not be among the model's `banned_at_first`."""
     state_rows: Container[int] = ()
     """The rows whose states `states` is given. A `range` may reach past the prompt."""
-    limit = 0
-    """Set by the runner once the prompt is known: the most samples that `emit` will be given."""
+    reads_last_state = False
+    """Whether `states` also needs the row of a last sample that is no end token. That costs one more step,
+    whose sample is discarded."""
     logprobs: Logprobs | None = None
     """Set by the runner before each `emit`, if the request asked for them."""
 

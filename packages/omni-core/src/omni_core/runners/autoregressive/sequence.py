@@ -2,6 +2,8 @@
 
 import hashlib
 from array import array
+from collections.abc import Callable
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -41,7 +43,9 @@ class Sequence:
         self.prompt_rows = 0
         """0 until the prompt is known."""
         self.limit = 0
-        """The most samples it may draw."""
+        """The most samples it may draw, counting the one that `Script.reads_last_state` adds."""
+        self._ending: Callable[[], None] | None = None
+        """Finishes the job. Set once the last sample is known."""
         self.sampled = self.fed = 0
         """Generated rows that hold their sample, and that hold their `Feed`."""
         self.embeddings: dict[int, np.ndarray] = {}
@@ -122,17 +126,22 @@ class Sequence:
         script, first = self.script, codes.item(0)
         self.rows[self.prompt_rows + self.sampled, : len(codes)] = codes
         self.sampled += 1
-        self.job.made(self._shape.seconds_per_step)
-        script.logprobs = logprobs
-        is_stop = first in self.stop_ids
-        matched = script.emit(codes, is_stop)
-        stopped = is_stop or matched is not None
-        if not stopped and self.sampled < self.limit:
-            return False
+        if self._ending is None:
+            self.job.made(self._shape.seconds_per_step)
+            script.logprobs = logprobs
+            is_stop = first in self.stop_ids
+            matched = script.emit(codes, is_stop)
+            stopped = is_stop or matched is not None
+            if not stopped and self.sampled < self.limit - script.reads_last_state:
+                return False
+            stop = first if is_stop and first not in script.eos_ids else matched
+            stop_token = (first, logprobs.chosen) if is_stop and logprobs else None
+            reason: FinishReason = "stop" if stopped else "length"
+            self._ending = partial(self.job.finish, reason, stop, self.prompt_rows, self.sampled, stop_token)
+            if script.reads_last_state and not is_stop:
+                return False
         script.flush()
-        stop = first if is_stop and first not in script.eos_ids else matched
-        stop_token = (first, logprobs.chosen) if is_stop and logprobs else None
-        self.job.finish("stop" if stopped else "length", stop, self.prompt_rows, self.sampled, stop_token)
+        self._ending()
         return True
 
     def cache_row(self, position: int) -> int:
@@ -162,7 +171,8 @@ class Sequence:
         return self._hashes[skip:known]
 
     def _begin(self, prompt: Rows) -> None:
-        count, room = len(prompt.ids), self._max_model_len - len(prompt.ids)
+        count, extra = len(prompt.ids), self.script.reads_last_state
+        room = self._max_model_len - count - extra
         if count == 0:
             raise InvalidRequestError("The prompt is empty.", "prompt")
         if room < 1:
@@ -184,7 +194,7 @@ class Sequence:
             self._positions = prompt.positions.tolist()
             following = prompt.next_position
             self._next_position = float(prompt.positions.max()) + 1 if following is None else following
-        self.limit = self.script.limit = min(self.job.sampling.max_tokens or room, room)
+        self.limit = min(self.job.sampling.max_tokens or room, room) + extra
         self.rows = np.zeros((count + self.limit, len(limits)), np.int32)
         self.rows[:count], self.prompt_rows = prompt.ids, count
 

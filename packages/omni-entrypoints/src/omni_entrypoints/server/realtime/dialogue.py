@@ -137,7 +137,8 @@ class Reply:
             answer = Answer(call, require_thinker(engine), style.tools, style.one_call)
             self._answer = answer
             async for piece in answer:
-                if not self.message and (isinstance(piece, Audio) or piece.content):
+                text = "" if isinstance(piece, Audio) else piece.transcript if style.speaks else piece.content
+                if not self.message and (isinstance(piece, Audio) or text):
                     message = Item("assistant", [""], status="in_progress", pace=PACE * style.speed)
                     message.seconds = 0.0 if style.speaks else None
                     self.message = self._begin(message)
@@ -147,9 +148,9 @@ class Reply:
                         samples = piece.samples[start : start + step]
                         yield self._counted(tempo.change(samples) if tempo else samples)
                     continue
-                if self.message and piece.content:
-                    self.message.parts = [self.message.text + piece.content]
-                    yield piece.content
+                if self.message and text:
+                    self.message.parts = [self.message.text + text]
+                    yield text
                 for id, called in piece.calls.items():
                     yield self._begin(Item("assistant", [], call=called, call_id=id))
             if answer.reason == "abort":
