@@ -17,11 +17,12 @@ PUBLISHED = ROOT.parent / "shared" / "checkpoints"
 CHECKPOINTS = {
     "custom": ("custom_voice", "1b7"),
     "custom_small": ("custom_voice", "0b6"),
-    "design": ("voice_design", "1b7"),
+    "design": ("voice_design", "1b7", ["iPhone", "YouTube"]),
     "base": ("base", "1b7"),
     "base_small": ("base", "0b6"),
 }
-"""The small ones favour their end token, so their cases stop before the frame limit."""
+"""Each one's kind, size, and words that are one token under Qwen's rule for splitting words.
+The small ones favour their end token, so their cases stop before the frame limit."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ CASES = {
     **{f"small_{name}": Case("custom_small", LONG, 40, voice=name) for name in ("ono_anna", "ryan", "eric")},
     "design": Case("design", max_new_tokens=12, instructions="A low, slow voice."),
     "design_streaming": Case("design", language="French", instructions="Vive.", non_streaming_mode=False),
+    "mixed_case_words": Case("design", "iPhone\nYouTube", instructions="YouTube voice."),
     "x_vector": Case("base", max_new_tokens=14, ref_audio=Sound(1, 1.5), x_vector_only_mode=True),
     "x_vector_whole": Case("base", ref_audio=Sound(2, 1), x_vector_only_mode=True, non_streaming_mode=True),
     "embedding": Case("base", language="Korean", speaker_embedding=EMBEDDING),
@@ -102,6 +104,7 @@ RECORDINGS = {
 
 TEXTS = [
     "My iPhone's eSIM won't work on macOS, and I'LL ask McDonald's.",
+    "Watch YouTube on an iPad, or read JavaScript on GitHub.",
     "\nA line break first",
     "\n\n \r\n  and several, then blanks  \n",
     "   Blanks first",

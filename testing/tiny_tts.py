@@ -45,10 +45,10 @@ CONTROL_TOKENS = [
 ]
 
 
-def write(folder, kind="custom_voice", *, size="1b7", predictor_layers=1):
+def write(folder, kind="custom_voice", *, size="1b7", predictor_layers=1, words=()):
     """`kind` is "custom_voice", "voice_design" or "base". With `size` "0b6" the code predictor is as
-    wide as the talker, and so has no projection. Text is about one token a byte."""
-    vocab, merges = byte_pairs(["assistant", "user", "\n\n"])
+    wide as the talker, and so has no projection. A token is a byte, or one of `words`."""
+    vocab, merges = byte_pairs(["assistant", "user", "\n\n", *words])
     control = {token: len(vocab) + n for n, token in enumerate(CONTROL_TOKENS)}
     files = {
         "config.json": _model(kind, size, predictor_layers, vocab | control),

@@ -60,9 +60,9 @@ def redraw(model):
             tensor.mul_(tensor[0].numel() ** -0.5)
 
 
-def write_checkpoint(folder, kind, size):
+def write_checkpoint(folder, kind, size, words=()):
     torch.manual_seed(zlib.crc32(folder.name.encode()))
-    model, codec = build(tiny_tts.write(folder, kind, size=size, predictor_layers=2))
+    model, codec = build(tiny_tts.write(folder, kind, size=size, predictor_layers=2, words=words))
     redraw(model)
     redraw(codec)
     if size == "0b6":
@@ -81,7 +81,7 @@ def write_checkpoint(folder, kind, size):
     model.save_pretrained(folder)
     codec.save_pretrained(folder / "speech_tokenizer")
     # Saving rewrote config.json in a form that the reference itself cannot read.
-    tiny_tts.write(folder, kind, size=size, predictor_layers=2)
+    tiny_tts.write(folder, kind, size=size, predictor_layers=2, words=words)
 
 
 def generate(tts, case, clip_path):
@@ -156,7 +156,9 @@ def write_published(out, tts):
     (out / "tokenizer").mkdir(exist_ok=True)
     for path in [*folder.glob("*.json"), *(PUBLISHED / "tokenizer").iterdir()]:
         shutil.copyfile(path, out / "tokenizer" / path.name)
-    tts.processor = AutoProcessor.from_pretrained(out / "tokenizer", fix_mistral_regex=True)
+    # Qwen's own word rule, which the reference has when it loads by hub name. Given a folder, it passes
+    # `fix_mistral_regex=True`, and this Transformers then takes so large a vocabulary for Mistral's.
+    tts.processor = AutoProcessor.from_pretrained(out / "tokenizer", fix_mistral_regex=False)
     wrappers = {
         "text": tts._build_assistant_text,
         "transcript": tts._build_ref_text,

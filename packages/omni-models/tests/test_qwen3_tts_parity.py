@@ -228,4 +228,5 @@ def test_the_published_tokenizer_gives_the_references_ids():
         assert tokenizer.spoken(text)[1] == theirs["transcript"][3:-2]
         assert tokenizer.instruction(text) == theirs["instruction"]
         assert public.encode(f"<|im_start|>user\n{text}<|im_end|>\n") == theirs["instruction"]
-    assert public.convert_ids_to_tokens(tokenizer.spoken("iPhone")[1]) == ["i", "Phone"]
+    assert public.convert_ids_to_tokens(tokenizer.spoken("iPhone")[1]) == ["iPhone"]
+    assert public.convert_ids_to_tokens(tokenizer.spoken("YouTube")[1]) == ["YouTube"]
