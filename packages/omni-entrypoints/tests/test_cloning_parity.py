@@ -13,7 +13,8 @@ pytestmark = pytest.mark.reference
 
 @pytest.fixture(scope="module")
 def omni():
-    with Omni(WRITTEN / "base", dtype="float32") as omni:
+    no_ban = {"talker": {"silence_ban_frames": 0}}  # The reference has no ban on silence.
+    with Omni(WRITTEN / "base", dtype="float32", stage_overrides=no_ban) as omni:
         yield omni
 
 

@@ -17,21 +17,23 @@ pytestmark = pytest.mark.reference
 
 BASE = [name for name, case in CASES.items() if case.checkpoint == "base"]
 CLONES = ["x_vector", "text_shorter_than_clip", "long_clip", "in_context_whole"]
+AS_REFERENCE = {"device": "cpu", "silence_ban_frames": 0}
+"""The reference has no ban on silence."""
 SEEDED = {"temperature": 0.9, "seed": 7}
 GREEDY_AND_SEEDED = pytest.mark.parametrize("sampling", [{}, SEEDED], ids=["greedy", "seeded"])
 
 
 @pytest.fixture(scope="module")
 def engine():
-    with Orchestrator(str(WRITTEN / "base"), Deployment(defaults=StageOptions(device="cpu"))) as engine:
+    with Orchestrator(str(WRITTEN / "base"), Deployment(defaults=StageOptions(**AS_REFERENCE))) as engine:
         yield engine
 
 
 @pytest.fixture(scope="module")
 def split():
     """A worker for each stage, and a talker whose cache holds 192 positions."""
-    options = StageOptions(device="cpu", process=True)
-    talker = StageOptions(device="cpu", process=True, max_model_len=192, kv_cache_memory_bytes=192 * 512)
+    options = StageOptions(**AS_REFERENCE, process=True)
+    talker = StageOptions(**AS_REFERENCE, process=True, max_model_len=192, kv_cache_memory_bytes=192 * 512)
     with Orchestrator(
         str(WRITTEN / "base"), Deployment(defaults=options, stages={"talker": talker})
     ) as engine:

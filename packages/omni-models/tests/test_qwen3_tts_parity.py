@@ -49,6 +49,7 @@ class Model:
         self.pipeline = family.pipeline({"model": folder, "tokenizer": folder}, Deployment())
         self.processor = self.pipeline.processor()
         options = {"max_num_seqs": 2, "max_model_len": 512, "enable_prefix_caching": False}
+        options["silence_ban_frames"] = 0  # The reference has no such ban.
         self.stages = {spec.name: stages.start(spec, **options) for spec in self.pipeline.stages}
 
     def run(self, case, **sampling):

@@ -58,8 +58,8 @@ class StageOptions(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fie
     initial_codec_chunk_frames: Annotated[int, msgspec.Meta(ge=0)] = 1
     decode_batch_max_size: Annotated[int, msgspec.Meta(ge=0, le=4096)] = 0
     """Requests in one step of a vocoder. 0 leaves it to `max_num_seqs`."""
-    silence_ban_frames: Annotated[int, msgspec.Meta(ge=0, le=4096)] = 0
-    """First frames of a voice cloned from its embedding alone, which may not be silence."""
+    silence_ban_frames: Annotated[int, msgspec.Meta(ge=0, le=4096)] | None = None
+    """First frames of a voice cloned from its embedding alone, which may not be silence. 0 bans none."""
 
     @property
     def vllm_settings(self) -> list[str]:

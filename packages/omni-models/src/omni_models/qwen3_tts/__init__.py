@@ -23,6 +23,9 @@ __all__ = ["family"]
 
 ROOMY_BATCH = 512
 """The default `max_num_seqs` on a large GPU. Its slots take 2 GiB more than those of 128."""
+SILENCE_BAN_FRAMES = 2
+"""The default `silence_ban_frames` of a Base checkpoint. Without a transcript, a clone mostly opens with half
+a second of silence. SGLang-Omni measured that two frames cut the median to 155 ms, and a third no further."""
 
 
 class Qwen3TTS:
@@ -103,7 +106,11 @@ def _talker(config: Config, context: "StageContext") -> "Stage":
     from omni_models.qwen3_tts.script import TalkerScript
     from omni_models.qwen3_tts.talker import load_talker
 
-    script = partial(TalkerScript, config, silence_ban_frames=context.options.silence_ban_frames)
+    frames = context.options.silence_ban_frames
+    if frames is None:
+        frames = SILENCE_BAN_FRAMES if config.task == "Base" else 0
+    context = dataclasses.replace(context, options=replace(context.options, silence_ban_frames=frames))
+    script = partial(TalkerScript, config, silence_ban_frames=frames)
     return AutoregressiveRunner(_batched(context), partial(load_talker, config, context), script)
 
 

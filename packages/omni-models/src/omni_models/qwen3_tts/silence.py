@@ -9,8 +9,22 @@ from omni_models.qwen3_tts.config import Config
 from omni_models.qwen3_tts.encoder import codec_checkpoint
 from omni_models.qwen3_tts.mimi import Mimi
 
-LEVELS = (0.0, 1e-5, 1e-4, 1e-3)
-"""Of noise, up to that of a quiet room."""
+LEVELS_DBFS = (-80, -70, -60, -50)
+"""The levels of noise that count as silence, up to that of a quiet room."""
+SLOPES = (0.0, 0.5, 1.0)
+"""The powers of the frequency by which the amplitude of white, pink and brown noise falls."""
+
+
+def quiet_clips() -> torch.Tensor:
+    """`[clips, samples]`: a second of digital silence, and of each noise at each level."""
+    white = torch.randn(SAMPLE_RATE, generator=torch.Generator().manual_seed(0))
+    spectrum = torch.fft.rfft(white)
+    frequencies = torch.arange(len(spectrum)).clamp(min=1)
+    noises = [torch.fft.irfft(spectrum / frequencies**slope) for slope in SLOPES]
+    scaled = [
+        10 ** (dbfs / 20) * noise / noise.square().mean().sqrt() for noise in noises for dbfs in LEVELS_DBFS
+    ]
+    return torch.stack([torch.zeros(SAMPLE_RATE), *scaled])
 
 
 class Silence(Mimi):
@@ -22,10 +36,9 @@ class Silence(Mimi):
         self.register_buffer("mask", torch.empty(vocab, dtype=torch.bool), persistent=False)
 
     def derive(self) -> None:
-        noise = torch.randn(2 * SAMPLE_RATE, generator=torch.Generator().manual_seed(0)).to(self.mask.device)
         self.mask.zero_()
-        for level in LEVELS:
-            self.mask[self(level * noise)[:, 0]] = True
+        for clip in quiet_clips().to(self.mask.device):
+            self.mask[self(clip)[:, 0]] = True
 
 
 def silent_codes(config: Config, context: StageContext) -> torch.Tensor:
