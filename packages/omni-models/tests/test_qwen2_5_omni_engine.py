@@ -343,8 +343,8 @@ def test_only_real_speech_needs_the_file_of_voices(tmp_path):
     folder = tiny_qwen2_5_omni.describe(tmp_path)
     assert [stage.name for stage in describe(folder, output_modalities=("text",)).numbered] == ["thinker"]
     assert describe(folder, defaults=StageOptions(load_format="dummy")).voices == ("chelsie", "ethan")
-    with pytest.raises(ConfigError, match=r"Cannot read the voices in .*spk_dict.pt"):
-        describe(folder)
+    with pytest.raises(ConfigError, match=r"has no spk_dict.pt.*copy it from"):
+        describe(folder, output_modalities=("text", "audio"))
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def test_every_published_tensor_is_loaded(tmp_path, monkeypatch):
         """Stands in for the files alone: the loader still refuses a stray, missing or misshapen tensor."""
 
         def __init__(self, folder):
-            self.folder, self.files = folder, index
+            self.folder, self.files, self.stacks = folder, index, {}
 
         def read(self, names):
             return ((name, tensors[name]) for name in names)

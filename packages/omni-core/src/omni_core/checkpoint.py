@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from omni_core.errors import ConfigError
 from omni_core.hub import read_config
+from omni_core.weight_files import read_index, weight_files
 
 __all__ = ["Checkpoint", "Shards"]
 
@@ -24,6 +25,9 @@ _NO_EFFECT = re.compile(
 """Settings that training or saving may change, and that no forward pass reads."""
 _PLAIN_ROPE = (None, "default", "mrope", "axial")
 _ABSENT_IS_OFF = re.compile(r"(.*\.)?(rope_type|quantization_config\..*)")
+_STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
+"""A layer's experts as Transformers 5 holds them, each one's gate above its up projection. A trainer that
+saves the state dict itself stores them so."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +94,14 @@ def _flatten(config: dict[str, Any], path: str) -> dict[str, Any]:
     return flat
 
 
+class _Slice(NamedTuple):
+    """One expert's projection within a stack: part `part` of the `parts` that its rows are cut into."""
+
+    expert: int
+    part: int
+    parts: int
+
+
 class Shards:
     """The names in a folder's safetensors files, as the files were when this was made."""
 
@@ -98,9 +110,13 @@ class Shards:
         self.folder = folder
         self.stamp = stamp or _stamp(folder)
         self.files: dict[str, Path] = {}
-        for path in sorted(folder.glob("model*.safetensors")) if self.is_intact else ():
+        self.stacks: dict[str, dict[str, _Slice]] = {}
+        """Each tensor of stacked experts, with the names that the published checkpoints give its parts."""
+        for path in weight_files(folder) if self.is_intact else ():
             with _opened(path) as file:
                 self.files |= dict.fromkeys(file.keys(), path)
+                for match in filter(None, map(_STACKED_EXPERTS.fullmatch, file.keys())):
+                    self.stacks[match[0]] = _slices(match, file.get_slice(match[0]).get_shape()[0])
 
     @property
     def is_intact(self) -> bool:
@@ -108,28 +124,40 @@ class Shards:
         return _stamp(self.folder) == self.stamp
 
     def read(self, names: Collection[str]) -> Iterator[tuple[str, torch.Tensor]]:
-        """The tensors are mapped from their files, so they cost no reading until they are used."""
-        for path in sorted({self.files[name] for name in names}):
+        """The tensors are mapped from their files, so they cost no reading until they are used. A name may
+        be that of a part of a stack."""
+        stack_of = {part: stack for stack, parts in self.stacks.items() for part in parts}
+        stored = {name if name in self.files else stack_of[name] for name in names}
+        for path in sorted({self.files[name] for name in stored}):
             with _opened(path) as file:
                 for name in file.offset_keys():
-                    if name in names and self.files[name] == path:
-                        yield name, file.get_tensor(name)
+                    if name not in stored or self.files[name] != path:
+                        continue
+                    tensor = file.get_tensor(name)
+                    if name in names:
+                        yield name, tensor
+                    for part, place in self.stacks.get(name, {}).items():
+                        if part in names and part not in self.files:
+                            yield part, tensor[place.expert].chunk(place.parts)[place.part]
 
     def check_whole(self) -> None:
         """Without one of its shards, a checkpoint could seem to hold nothing for a stage."""
-        index = self.folder / "model.safetensors.index.json"
-        if index.exists() and not (self.folder / "model.safetensors").exists():
-            for name, file in read_config(index, _Index).weight_map.items():
-                if name not in self.files:
-                    raise ConfigError(f"{self.folder} lacks {name}, which its index puts in {file}.")
+        for name, file in read_index(self.folder).items():
+            if name not in self.files:
+                raise ConfigError(f"{self.folder} lacks {name}, which its index puts in {file}.")
 
 
-class _Index(msgspec.Struct):
-    weight_map: dict[str, str]
+def _slices(stack: re.Match[str], experts: int) -> dict[str, _Slice]:
+    kinds = stack[2].split("_")
+    return {
+        f"{stack[1]}.{expert}.{kind}_proj.weight": _Slice(expert, part, len(kinds))
+        for expert in range(experts)
+        for part, kind in enumerate(kinds)
+    }
 
 
 def _stamp(folder: Path) -> str:
-    files = [(path.name, path.stat()) for path in sorted(folder.glob("model*.safetensors")) if path.exists()]
+    files = [(path.name, path.stat()) for path in weight_files(folder)]
     return hashlib.sha256(repr([(n, s.st_size, s.st_mtime_ns) for n, s in files]).encode()).hexdigest()
 
 

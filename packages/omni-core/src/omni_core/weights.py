@@ -30,6 +30,7 @@ class Part:
 
     def __init__(self, checkpoint: Checkpoint, views: Mapping[str, torch.Tensor], is_dummy: bool) -> None:
         self.checkpoint, self.views = checkpoint, views
+        self._has_experts = any(".experts." in name for name in views)
         self.key = str(Path(checkpoint.subfolder, checkpoint.prefix))
         folder = Path(checkpoint.folder, checkpoint.subfolder)
         try:
@@ -52,34 +53,37 @@ class Part:
 
     def read(self, names: Collection[str]) -> None:
         if self.is_dummy:
-            has_experts = any(".experts." in name for name in self.views)
             for name in names:
                 values = _random_values(name, self.views[name])
-                if has_experts:
+                if self._has_experts:
                     _keep_tokens_apart(name, values)
                 self.views[name].copy_(values)
         else:
             self.put(self.shards.read(names))
 
     def is_unused(self, name: str) -> bool:
-        return name.startswith(tuple(self.checkpoint.prefix + start for start in self.checkpoint.unused))
+        starts = tuple(self.checkpoint.prefix + start for start in self.checkpoint.unused)
+        # Older versions of Transformers saved each layer's rotary frequencies, which the config determines.
+        return name.startswith(starts) or name.endswith("rotary_emb.inv_freq")
 
     def check_shards(self, shards: Shards) -> None:
         """Refuse files that do not hold exactly this model's tensors."""
         where = f"{shards.folder} does not match the model's config.json"
-        for name in shards.files:
+        stacks = {n: parts for n, parts in shards.stacks.items() if self._has_experts and n not in self.views}
+        names = dict.fromkeys(part for name in shards.files for part in stacks.get(name, [name])).keys()
+        for name in names:
             if (
                 name.startswith(self.checkpoint.prefix)
                 and name not in self.views
                 and not self.is_unused(name)
             ):
                 raise ConfigError(f"{where}: the model has no tensor {name}.")
-        for name, tensor in shards.read(self.views.keys() & shards.files.keys()):
+        for name, tensor in shards.read(self.views.keys() & names):
             if tensor.shape != self.views[name].shape:
                 raise ConfigError(
                     f"{where}: {name} is {list(tensor.shape)}, not {list(self.views[name].shape)}."
                 )
-        if missing := self.views.keys() - shards.files.keys():
+        if missing := self.views.keys() - names:
             raise ConfigError(f"{where}: {len(missing)} tensors are missing, first {min(missing)}.")
 
 

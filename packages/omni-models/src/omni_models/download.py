@@ -12,22 +12,28 @@ TOKENIZER_FILES = [
     "special_tokens_map.json",
     "vocab.json",
     "merges.txt",
+    "added_tokens.json",
     "chat_template.*",
+    "processor_config.json",
+    "preprocessor_config.json",
 ]
+WEIGHT_FILES = "model*.safetensors*"
+"""With their index. Not those of a subfolder, where a trainer keeps its earlier checkpoints."""
 Stages = dict[str, int | None]
 """The names of those that will run, with their numbers."""
 
 
 def fetch_checkpoint(
-    model: str, deployment: Deployment, stages: Callable[[str], Stages], with_weights: Sequence[str] = ()
+    model: str, deployment: Deployment, stages: Callable[[Files], Stages], with_weights: Sequence[str] = ()
 ) -> Files:
-    """The folders "model" and "tokenizer". `stages` reads the configs in a folder, and may refuse them
+    """The folders "model" and "tokenizer". `stages` reads the configs in them, and may refuse them
     before any weights are fetched. None are if every stage draws its own."""
     patterns = ["*config.json", *([] if deployment.tokenizer else TOKENIZER_FILES)]
     folder = fetch(model, patterns, deployment.revision)
-    # A stage may still have two entries, by name and by number, and either may ask for the weights.
-    settings = [*starmap(deployment.options, stages(folder).items()), *deployment.stages.values()]
     tokenizer = fetch(deployment.tokenizer, TOKENIZER_FILES) if deployment.tokenizer else folder
+    running = stages({"model": folder, "tokenizer": tokenizer})
+    # A stage may still have two entries, by name and by number, and either may ask for the weights.
+    settings = [*starmap(deployment.options, running.items()), *deployment.stages.values()]
     if any(options.load_format != "dummy" for options in settings):
-        folder = fetch(model, [*patterns, "*model*.safetensors*", *with_weights], deployment.revision)
+        folder = fetch(model, [*patterns, WEIGHT_FILES, *with_weights], deployment.revision)
     return {"model": folder, "tokenizer": tokenizer}

@@ -43,7 +43,8 @@ class DecoderConfig(msgspec.Struct, kw_only=True):
 
     @property
     def theta(self) -> float:
-        return (self.rope_parameters and self.rope_parameters.rope_theta) or self.rope_theta
+        rope = self.rope_parameters or self.rope_scaling
+        return (rope and rope.rope_theta) or self.rope_theta
 
 
 class MoeConfig(DecoderConfig, kw_only=True):

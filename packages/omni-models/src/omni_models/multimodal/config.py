@@ -7,14 +7,19 @@ import msgspec
 
 from omni_core.errors import ConfigError
 from omni_core.hub import read_config
+from omni_core.weight_files import tensor_names
 from omni_models.layers.config import MoeConfig
+from omni_models.multimodal.preprocessor_config import PreprocessorConfig, read_preprocessor
+from omni_models.processing.generation_config import GenerationConfig, read_generation_config
+from omni_models.text.byte_pairs import read_token_id
 
 Kind = Literal["audio", "image", "video"]
+DEFAULT_CONTEXT, DEFAULT_ANSWER_TOKENS = 8192, 2048
 
 
 class TextConfig(MoeConfig, kw_only=True):
     vocab_size: int
-    tie_word_embeddings: Literal[False] = False
+    tie_word_embeddings: bool = False
 
 
 class AudioConfig(msgspec.Struct):
@@ -48,6 +53,7 @@ class ThinkerConfig(msgspec.Struct, kw_only=True):
     eos_token_id: int
     position_id_per_seconds: float
     seconds_per_chunk: float = 2.0
+    tie_word_embeddings: bool = False
 
     @property
     def embedding_width(self) -> int:
@@ -59,55 +65,88 @@ class ThinkerConfig(msgspec.Struct, kw_only=True):
         return {self.audio_token_id: "audio", self.image_token_id: "image", self.video_token_id: "video"}
 
 
-class PreprocessorConfig(msgspec.Struct, kw_only=True):
-    sampling_rate: int
-    hop_length: int
-    n_fft: int
-    feature_size: int
-    chunk_length: int = 30
-    """The most seconds of a clip that Qwen2.5-Omni takes."""
-    image_mean: tuple[float, float, float]
-    image_std: tuple[float, float, float]
-    min_pixels: int
-    max_pixels: int
+class TensorLayout(msgspec.Struct, frozen=True):
+    """Where a checkpoint keeps its thinker."""
+
+    prefix: str
+    """Of the tensors' names."""
+    section: tuple[str, ...]
+    """The keys that lead to its settings in config.json."""
+
+
+WHOLE_MODEL = TensorLayout("thinker.", ("thinker_config",))
+THINKER_ALONE = TensorLayout("", ())
+"""As Transformers' thinker class saves itself."""
 
 
 class _ModelConfig(msgspec.Struct):
-    model_type: Literal["qwen3_omni_moe", "qwen2_5_omni"]
-    thinker_config: dict[str, Any]
+    model_type: Literal["qwen3_omni_moe", "qwen3_omni_moe_thinker", "qwen2_5_omni", "qwen2_5_omni_thinker"]
+    thinker_config: dict[str, Any] | None = None
     im_end_token_id: int | None = None
     enable_audio_output: bool = True
     talker_config: dict[str, Any] | None = None
+    quantization_config: dict[str, Any] | None = None
+
+    @property
+    def layout(self) -> TensorLayout:
+        return THINKER_ALONE if self.model_type.endswith("_thinker") else WHOLE_MODEL
 
 
 class Config(msgspec.Struct, kw_only=True):
     folder: Path
     tokenizer_folder: Path
+    layout: TensorLayout
     is_qwen3: bool
+    is_quantized: bool
     has_talker: bool
+    """Whether config.json describes one."""
+    lacks_talker_weights: bool
+    """Whether there are weights, but none of a talker: `disable_talker()` leaves config.json as it was."""
+    ties_head: bool
+    """Whether the embedding table also serves as the output head."""
     thinker: ThinkerConfig
     preprocessor: PreprocessorConfig
+    generation: GenerationConfig
+    """The thinker's."""
     published: dict[str, Any]
     """`thinker_config` as it stands in the file, for Transformers' encoders."""
 
+    @property
+    def default_context(self) -> int:
+        """The thinker's default `max_model_len`. It grows to hold an answer of the length that the
+        checkpoint asks for, as one that reasons at length does."""
+        answer = self.generation.max_new_tokens or 0
+        return DEFAULT_CONTEXT + (answer if answer > DEFAULT_ANSWER_TOKENS else 0)
+
 
 def read(folder: str | Path, tokenizer_folder: str | Path) -> Config:
-    path = Path(folder, "config.json")
+    folder, tokenizer_folder, path = Path(folder), Path(tokenizer_folder), Path(folder, "config.json")
     model = read_config(path, _ModelConfig)
+    published = read_config(path, dict) if model.layout == THINKER_ALONE else model.thinker_config or {}
     # Qwen2.5-Omni writes `audio_token_index` where Qwen3-Omni writes `audio_token_id`.
-    fields = {name.replace("_token_index", "_token_id"): v for name, v in model.thinker_config.items()}
+    fields = {name.replace("_token_index", "_token_id"): value for name, value in published.items()}
     if model.im_end_token_id is not None:
         fields["eos_token_id"] = model.im_end_token_id
+    elif not isinstance(fields.get("eos_token_id"), int):
+        fields["eos_token_id"] = read_token_id(tokenizer_folder, "<|im_end|>")
     try:
         thinker = msgspec.convert(fields, ThinkerConfig)
     except msgspec.ValidationError as error:
         raise ConfigError(f"{path} describes a thinker that Omni cannot run: {error}.") from None
+    stored = tensor_names(folder)
+    may_tie = thinker.tie_word_embeddings or thinker.text_config.tie_word_embeddings
     return Config(
-        folder=Path(folder),
-        tokenizer_folder=Path(tokenizer_folder),
-        is_qwen3=model.model_type == "qwen3_omni_moe",
+        folder=folder,
+        tokenizer_folder=tokenizer_folder,
+        layout=model.layout,
+        is_qwen3=model.model_type.startswith("qwen3"),
+        is_quantized=bool(model.quantization_config),
         has_talker=model.enable_audio_output and bool(model.talker_config),
+        lacks_talker_weights=bool(stored) and not any(name.startswith("talker.") for name in stored),
+        # Transformers 4 sets the flag in sections that it does not apply to, so a stored head overrules it.
+        ties_head=may_tie and f"{model.layout.prefix}lm_head.weight" not in stored,
         thinker=thinker,
-        preprocessor=read_config(Path(folder, "preprocessor_config.json"), PreprocessorConfig),
-        published=model.thinker_config,
+        preprocessor=read_preprocessor(folder, tokenizer_folder),
+        generation=read_generation_config(folder, "", "thinker_"),
+        published=published,
     )

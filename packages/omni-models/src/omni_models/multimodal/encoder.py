@@ -10,11 +10,10 @@ import torch
 from torch import nn
 
 from omni_core.deployment import Deployment
-from omni_core.runners.autoregressive.model import Shape
 from omni_core.runners.oneshot import Items, OneShotModel
 from omni_core.stage import Job, StageContext
 from omni_core.weights import Checkpoint, load_model
-from omni_models.multimodal.config import Config
+from omni_models.multimodal.config import DEFAULT_CONTEXT, Config
 from omni_models.multimodal.messages import Encoded, Pixels, Spectrogram
 from omni_models.multimodal.options import item_limits
 from omni_models.multimodal.towers import audio_tower, vision_tower
@@ -31,7 +30,10 @@ class MediaItems(Items):
 class MediaEncoder(OneShotModel):
     def __init__(self, config: Config, deployment: Deployment, context: StageContext) -> None:
         self._config, self._device = config, context.device
-        self._context_rows = deployment.options("thinker", 0).max_model_len or Shape.default_max_model_len
+        # A context that has grown for long answers is far more than the largest image takes.
+        image_rows = config.preprocessor.max_pixels // config.thinker.vision_config.row_side**2
+        default_rows = min(config.default_context, max(DEFAULT_CONTEXT, image_rows))
+        self._context_rows = deployment.options("thinker", 0).max_model_len or default_rows
         limits = item_limits(deployment)
         self._towers = nn.ModuleDict()
         with context.device.stream():
@@ -39,8 +41,8 @@ class MediaEncoder(OneShotModel):
             towers = ("audio_tower", audio_tower, limits["audio"]), ("visual", vision_tower, limits["image"])
             for name, build, limit in towers:
                 if limit or limits["video"]:
-                    section = "thinker_config", "vision_config" if name == "visual" else "audio_config"
-                    checkpoint = Checkpoint(config.folder, f"thinker.{name}.", section=section)
+                    section = *config.layout.section, "vision_config" if name == "visual" else "audio_config"
+                    checkpoint = Checkpoint(config.folder, f"{config.layout.prefix}{name}.", section=section)
                     self._towers[name] = load_model(partial(build, config), checkpoint, context)
             if context.device.is_gpu:
                 # cuDNN's attention compiles a kernel for each new length, and media come in all lengths.

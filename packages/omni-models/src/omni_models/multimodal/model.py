@@ -12,8 +12,8 @@ from omni_core.weights import Checkpoint, load_model
 from omni_models.layers import decoder
 from omni_models.layers.config import MoeConfig
 from omni_models.layers.moe import sparse
-from omni_models.multimodal.config import Config
-from omni_models.text.model import SECONDS_PER_TOKEN
+from omni_models.multimodal.config import WHOLE_MODEL, Config, TensorLayout
+from omni_models.text.model import SECONDS_PER_TOKEN, TIED_HEAD
 
 
 class Backbone(decoder.Decoder):
@@ -33,7 +33,7 @@ class Thinker(AutoregressiveModel):
         super().__init__()
         text = config.thinker.text_config
         self.model = Backbone(config)
-        self.lm_head = nn.Linear(text.hidden_size, text.vocab_size, bias=False)
+        self.lm_head = None if config.ties_head else nn.Linear(text.hidden_size, text.vocab_size, bias=False)
         self.state_layer = state_layer
         self.shape = decoder.shape(
             text,
@@ -43,6 +43,7 @@ class Thinker(AutoregressiveModel):
             state_width=0 if state_layer is None else text.hidden_size,
             rotary_axes=3,
             gives_top_logprobs=True,
+            default_max_model_len=config.default_context,
             seconds_per_step=SECONDS_PER_TOKEN,
         )
 
@@ -71,16 +72,28 @@ class Thinker(AutoregressiveModel):
         return hidden, hidden if states is None else states
 
     def sample(self, hidden: torch.Tensor, draw: Draw) -> torch.Tensor:
+        if self.lm_head is None:
+            return draw(nn.functional.linear(hidden, self.model.embed_tokens.weight), 0)[:, None]
         return draw(self.lm_head(hidden), 0)[:, None]
 
 
-def thinker_checkpoint(folder: Path) -> Checkpoint:
-    section = "thinker_config", "text_config"
-    return Checkpoint(folder, "thinker.", ("audio_tower.", "visual."), section=section, schema=MoeConfig)
+def thinker_checkpoint(
+    folder: Path, layout: TensorLayout = WHOLE_MODEL, ties_head: bool = False
+) -> Checkpoint:
+    tied = {layout.prefix + head: layout.prefix + table for head, table in TIED_HEAD.items() if ties_head}
+    return Checkpoint(
+        folder,
+        layout.prefix,
+        ("audio_tower.", "visual.", *(TIED_HEAD if ties_head else ())),
+        tied=tied,
+        section=(*layout.section, "text_config"),
+        schema=MoeConfig,
+    )
 
 
 def load_thinker(config: Config, state_layer: int | None, context: StageContext) -> Thinker:
-    return load_model(lambda: Thinker(config, state_layer), thinker_checkpoint(config.folder), context)
+    checkpoint = thinker_checkpoint(config.folder, config.layout, config.ties_head)
+    return load_model(lambda: Thinker(config, state_layer), checkpoint, context)
 
 
 def load_text_table(folder: str | Path, vocab: int, width: int, context: StageContext) -> nn.Embedding:

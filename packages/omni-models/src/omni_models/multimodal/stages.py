@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from omni_core.deployment import Deployment
+from omni_core.deployment import Deployment, StageOptions
+from omni_core.errors import ConfigError
 from omni_core.pipeline import Files, Pipeline, Processor, StageSpec
 from omni_core.sampling import SamplingParams
 from omni_models import vllm_shim
 from omni_models.download import Stages, fetch_checkpoint
 from omni_models.multimodal import config as configs
-from omni_models.multimodal.config import Config
+from omni_models.multimodal.config import WHOLE_MODEL, Config
 from omni_models.multimodal.messages import Encoded, EncoderInput, ThinkerInput, Thought
 from omni_models.multimodal.options import cache_bytes, item_limits, read_options
 
@@ -25,15 +26,31 @@ def fetch_model(model: str, deployment: Deployment, with_weights: Sequence[str] 
     return fetch_checkpoint(model, deployment, partial(_stages, deployment), with_weights)
 
 
-def _stages(deployment: Deployment, folder: str) -> Stages:
+def _stages(deployment: Deployment, files: Files) -> Stages:
+    config = configs.read(files["model"], files["tokenizer"])
+    _check_engine(config, deployment.options("thinker", 0))
     encoder: Stages = {"encoder": None} if any(item_limits(deployment).values()) else {}
-    speech: Stages = {"talker": 1, "code2wav": 2} if speaks(configs.read(folder, folder), deployment) else {}
+    speech: Stages = {"talker": 1, "code2wav": 2} if speaks(config, deployment) else {}
     return {**encoder, "thinker": 0, **speech}
+
+
+def _check_engine(config: Config, thinker: StageOptions) -> None:
+    if thinker.uses_vllm and config.layout != WHOLE_MODEL:
+        raise ConfigError(
+            f"{config.folder} holds a thinker that was saved alone, which runs only on the native engine. "
+            "Leave out the settings that select vLLM, or save the whole model."
+        )
+    if config.is_quantized and not thinker.uses_vllm and thinker.load_format != "dummy":
+        raise ConfigError(
+            f"{config.folder} is quantized, and the native engine reads only plain weights. Set "
+            "engine='vllm', or use the unquantized checkpoint."
+        )
 
 
 def speaks(config: Config, deployment: Deployment) -> bool:
     wanted = deployment.output_modalities
-    return config.has_talker and (wanted is None or "audio" in wanted)
+    can_load = not config.lacks_talker_weights or deployment.options("talker", 1).load_format == "dummy"
+    return config.has_talker and can_load and (wanted is None or "audio" in wanted)
 
 
 def thinker_alone(config: Config, deployment: Deployment, sampling: SamplingParams) -> Pipeline:

@@ -1,15 +1,18 @@
 """Qwen2.5-Omni: media encoder, thinker, talker, and a vocoder made of a DiT and BigVGAN."""
 
+import logging
 from functools import partial
 from typing import TYPE_CHECKING
 
 from omni_core.deployment import Deployment
+from omni_core.errors import ConfigError
 from omni_core.pipeline import Files, Pipeline, Processor, StageSpec
 from omni_core.runners.frames import Frames
 from omni_core.sampling import SamplingParams
 from omni_models.multimodal import config as thinker_configs
-from omni_models.multimodal.config import Config
+from omni_models.multimodal.config import DEFAULT_ANSWER_TOKENS, Config
 from omni_models.multimodal.stages import fetch_model, speaks, thinker_alone, thinker_specs
+from omni_models.processing.generation_config import read_generation_config
 from omni_models.qwen2_5_omni import config as configs
 from omni_models.qwen2_5_omni import voices
 from omni_models.qwen2_5_omni.config import MAX_CODES, SAMPLE_RATE, SpeechConfig
@@ -25,30 +28,45 @@ SYSTEM_PROMPT = (
     "and visual inputs, as well as generating text and speech."
 )
 """The model's card asks for this wherever it is to speak. The chat template's default is another."""
+THINKER_SAMPLING = SamplingParams(
+    temperature=0.0, repetition_penalty=1.1, max_tokens=DEFAULT_ANSWER_TOKENS, seed=42
+)
+TALKER_SAMPLING = SamplingParams(
+    temperature=0.9, top_p=0.8, top_k=40, repetition_penalty=1.05, max_tokens=MAX_CODES, seed=42
+)
+"""The defaults for what the checkpoint's generation_config.json leaves out."""
+
+logger = logging.getLogger("omni")
 
 
 class Qwen25Omni:
     def fetch(self, model: str, deployment: Deployment) -> Files:
-        return fetch_model(model, deployment, [voices.FILE])
+        files = fetch_model(model, deployment, [voices.FILE])
+        config = thinker_configs.read(files["model"], files["tokenizer"])
+        if speaks(config, deployment) and not _has_voices(config, deployment):
+            problem = (
+                f"{model!r} has no {voices.FILE}, which holds the voices and which save_pretrained does not "
+                "write. For speech, copy it from the checkpoint that this one was trained from."
+            )
+            if deployment.output_modalities:
+                raise ConfigError(problem)
+            logger.warning("%s Until then, the model answers in text only.", problem)
+        return files
 
     def pipeline(self, files: Files, deployment: Deployment) -> Pipeline:
         config = thinker_configs.read(files["model"], files["tokenizer"])
-        sampling = SamplingParams(temperature=0.0, repetition_penalty=1.1, max_tokens=2048, seed=42)
-        if not speaks(config, deployment):
+        sampling = config.generation.over(THINKER_SAMPLING)
+        if not (speaks(config, deployment) and _has_voices(config, deployment)):
             return thinker_alone(config, deployment, sampling)
         text = config.thinker.text_config
-        stages = deployment.options("talker", 1), deployment.options("code2wav", 2)
-        dummy = all(options.load_format == "dummy" for options in stages)
-        speech = configs.read(config.folder, text.vocab_size, dummy)
+        speech = configs.read(config.folder, text.vocab_size, _is_dummy(deployment))
         thinking = thinker_specs(config, deployment, sampling, text.num_hidden_layers)
         talker = StageSpec(
             name="talker",
             build=partial(_talker, speech),
             input=TalkerInput,
             sends=Frames,
-            sampling=SamplingParams(
-                temperature=0.9, top_p=0.8, top_k=40, repetition_penalty=1.05, max_tokens=MAX_CODES, seed=42
-            ),
+            sampling=read_generation_config(config.folder, "talker_").over(TALKER_SAMPLING),
         )
         vocoder = StageSpec(
             name="code2wav", build=partial(_vocoder, speech), input=VocoderInput, output="audio"
@@ -60,6 +78,16 @@ class Qwen25Omni:
             voices=tuple(voice.name for voice in speech.voices),
             system_prompt=SYSTEM_PROMPT,
         )
+
+
+def _is_dummy(deployment: Deployment) -> bool:
+    """Whether both speech stages have random weights, and so may have random voices."""
+    stages = deployment.options("talker", 1), deployment.options("code2wav", 2)
+    return all(options.load_format == "dummy" for options in stages)
+
+
+def _has_voices(config: Config, deployment: Deployment) -> bool:
+    return _is_dummy(deployment) or (config.folder / voices.FILE).exists()
 
 
 # Imported late: the front needs no model code, and a worker no chat template.

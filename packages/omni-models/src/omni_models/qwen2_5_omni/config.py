@@ -11,7 +11,7 @@ from omni_models.qwen2_5_omni import voices
 from omni_models.qwen2_5_omni.voices import Voice
 
 SAMPLE_RATE = 24000
-MAX_CODES = 2048
+MAX_CODES = 4096
 """Unless the request sets the talker's `max_tokens`."""
 STEPS, CALLS = 9, 4
 """The steps of the DiT's ODE, and the network's calls in each."""

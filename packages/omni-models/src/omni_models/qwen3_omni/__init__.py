@@ -8,8 +8,9 @@ from omni_core.pipeline import Files, Pipeline, Processor, StageSpec
 from omni_core.runners.frames import Frames, StreamInput
 from omni_core.sampling import SamplingParams
 from omni_models.multimodal import config as thinker_configs
-from omni_models.multimodal.config import Config
+from omni_models.multimodal.config import DEFAULT_ANSWER_TOKENS, Config
 from omni_models.multimodal.stages import fetch_model, speaks, thinker_alone, thinker_specs
+from omni_models.processing.generation_config import read_generation_config
 from omni_models.qwen3_omni import config as configs
 from omni_models.qwen3_omni.config import MAX_FRAMES, SAMPLE_RATE, SpeechConfig
 from omni_models.qwen3_omni.messages import TalkerInput
@@ -19,6 +20,12 @@ if TYPE_CHECKING:
 
 __all__ = ["family"]
 
+THINKER_SAMPLING = SamplingParams(temperature=0.0, max_tokens=DEFAULT_ANSWER_TOKENS)
+TALKER_SAMPLING = SamplingParams(
+    temperature=0.9, top_k=50, repetition_penalty=1.05, max_tokens=MAX_FRAMES, seed=42
+)
+"""The defaults for what the checkpoint's generation_config.json leaves out."""
+
 
 class Qwen3Omni:
     def fetch(self, model: str, deployment: Deployment) -> Files:
@@ -27,7 +34,7 @@ class Qwen3Omni:
     def pipeline(self, files: Files, deployment: Deployment) -> Pipeline:
         folder = files["model"]
         config = thinker_configs.read(folder, files["tokenizer"])
-        sampling = SamplingParams(temperature=0.0, max_tokens=2048)
+        sampling = config.generation.over(THINKER_SAMPLING)
         if not speaks(config, deployment):
             return thinker_alone(config, deployment, sampling)
         speech = configs.read(folder)
@@ -38,9 +45,7 @@ class Qwen3Omni:
             input=TalkerInput,
             sends=Frames,
             has_predictor=True,
-            sampling=SamplingParams(
-                temperature=0.9, top_k=50, repetition_penalty=1.05, max_tokens=MAX_FRAMES, seed=42
-            ),
+            sampling=read_generation_config(folder, "talker_").over(TALKER_SAMPLING),
         )
         vocoder = StageSpec(
             name="code2wav", build=partial(_vocoder, folder, speech), input=StreamInput, output="audio"

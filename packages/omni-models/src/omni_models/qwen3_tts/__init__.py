@@ -10,7 +10,7 @@ from omni_core.deployment import Deployment
 from omni_core.pipeline import Files, Pipeline, Processor, StageSpec
 from omni_core.runners.frames import Frames, StreamInput
 from omni_core.sampling import SamplingParams
-from omni_models.download import Stages, fetch_checkpoint
+from omni_models.download import WEIGHT_FILES, Stages, fetch_checkpoint
 from omni_models.qwen3_tts import config as configs
 from omni_models.qwen3_tts.config import Config
 from omni_models.qwen3_tts.messages import EncoderInput, TalkerInput, Voice
@@ -31,7 +31,7 @@ a second of silence. SGLang-Omni measured that two frames cut the median to 155 
 class Qwen3TTS:
     def fetch(self, model: str, deployment: Deployment) -> Files:
         refuse_media_options(deployment)
-        return fetch_checkpoint(model, deployment, _stages)
+        return fetch_checkpoint(model, deployment, _stages, [f"{configs.CODEC_FOLDER}/{WEIGHT_FILES}"])
 
     def pipeline(self, files: Files, deployment: Deployment) -> Pipeline:
         config = configs.read(files["model"])
@@ -73,8 +73,8 @@ class Qwen3TTS:
         )
 
 
-def _stages(folder: str) -> Stages:
-    encoder: Stages = {"encoder": None} if configs.read(folder).task == "Base" else {}
+def _stages(files: Files) -> Stages:
+    encoder: Stages = {"encoder": None} if configs.read(files["model"]).task == "Base" else {}
     return {**encoder, "talker": 0, "code2wav": 1}
 
 

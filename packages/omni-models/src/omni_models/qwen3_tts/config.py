@@ -1,7 +1,7 @@
 """The parts of a Qwen3-TTS checkpoint's JSON files that Omni reads."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -96,6 +96,7 @@ class GenerationConfig(msgspec.Struct):
     top_k: int = 50
     top_p: float = 1.0
     repetition_penalty: float = 1.05
+    max_new_tokens: Annotated[int, msgspec.Meta(ge=1)] | None = None
     subtalker_dosample: bool = True
     subtalker_temperature: float = 0.9
     subtalker_top_k: int = 50

@@ -100,7 +100,8 @@ class SpeechProcessor(Processor):
                 f"max_model_len of {context}. Shorten the input, or raise max_model_len.",
                 "input",
             )
-        frames = min(_frame_limit(speech, sampling, len(text)), context - rows)
+        most = self._config.generation.max_new_tokens or MAX_FRAMES
+        frames = min(_frame_limit(speech, sampling, len(text), most), context - rows)
         legs = [Leg("encoder", clip)] if clip else []
         legs.append(
             Leg("talker", talker, talker_sampling(sampling, self._talker.vocab_size, frames, MIN_FRAMES))
@@ -216,14 +217,14 @@ def _text(text: str, field: str, limit: int) -> str:
     return text
 
 
-def _frame_limit(speech: Speech, sampling: SamplingParams, text_tokens: int) -> int:
+def _frame_limit(speech: Speech, sampling: SamplingParams, text_tokens: int, checkpoint_limit: int) -> int:
     if speech.max_new_tokens is not None:
         if not 1 <= speech.max_new_tokens <= MAX_FRAMES:
             raise InvalidRequestError(
                 f"max_new_tokens must be from 1 to {MAX_FRAMES} frames.", "max_new_tokens"
             )
         return speech.max_new_tokens
-    by_length = max(sampling.min_tokens, BASE_FRAMES + FRAMES_PER_TOKEN * text_tokens)
+    by_length = max(sampling.min_tokens, min(BASE_FRAMES + FRAMES_PER_TOKEN * text_tokens, checkpoint_limit))
     return sampling.max_tokens or min(MAX_FRAMES, by_length)
 
 

@@ -19,15 +19,7 @@ class TextFamily:
 
     def pipeline(self, files: Files, deployment: Deployment) -> Pipeline:
         config = read_thinker(files, deployment)
-        published = config.generation
-        sampling = SamplingParams(
-            temperature=0.0 if published.do_sample is False else published.temperature,
-            top_k=published.top_k or 0,
-            top_p=published.top_p,
-            min_p=published.min_p or 0.0,
-            repetition_penalty=published.repetition_penalty,
-            max_tokens=published.max_new_tokens,
-        )
+        sampling = config.generation.over(SamplingParams(max_tokens=None))
         return Pipeline(stages=(thinker_spec(config, sampling),), processor=partial(_processor, config))
 
 

@@ -7,7 +7,9 @@ import msgspec
 
 from omni_core.errors import ConfigError
 from omni_core.hub import read_config
+from omni_core.weight_files import stores_different_values
 from omni_models.layers.config import DecoderConfig
+from omni_models.processing.generation_config import GenerationConfig, read_generation_config
 
 
 class ModelConfig(DecoderConfig, kw_only=True):
@@ -29,17 +31,6 @@ class ForeignConfig(msgspec.Struct):
 
     vocab_size: int
     eos_token_id: int | list[int] | None = None
-
-
-class GenerationConfig(msgspec.Struct):
-    eos_token_id: int | list[int] | None = None
-    do_sample: bool | None = None
-    temperature: float = 1.0
-    top_k: int | None = None
-    top_p: float = 1.0
-    min_p: float | None = None
-    repetition_penalty: float = 1.0
-    max_new_tokens: int | None = None
 
 
 class Config(msgspec.Struct):
@@ -70,10 +61,9 @@ def read_model(folder: str | Path, on_vllm: bool = False) -> ModelConfig | Forei
 
 
 def read(folder: str | Path, tokenizer_folder: str | Path, on_vllm: bool = False) -> Config:
-    generation = Path(folder, "generation_config.json")
-    return Config(
-        Path(folder),
-        Path(tokenizer_folder),
-        read_model(folder, on_vllm),
-        read_config(generation, GenerationConfig) if generation.exists() else GenerationConfig(),
-    )
+    model = read_model(folder, on_vllm)
+    if isinstance(model, ModelConfig) and model.tie_word_embeddings:
+        # Merging an adapter that trained the head leaves the flag set. Transformers then unties the two.
+        tensors = "lm_head.weight", "model.embed_tokens.weight"
+        model.tie_word_embeddings = not stores_different_values(Path(folder), *tensors)
+    return Config(Path(folder), Path(tokenizer_folder), model, read_generation_config(folder))
