@@ -12,7 +12,6 @@ TOKENIZER_FILES = [
     "special_tokens_map.json",
     "vocab.json",
     "merges.txt",
-    "added_tokens.json",
     "chat_template.*",
     "processor_config.json",
     "preprocessor_config.json",
