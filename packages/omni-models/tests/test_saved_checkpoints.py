@@ -3,6 +3,7 @@
 import json
 import shutil
 from fnmatch import fnmatch
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,13 +13,16 @@ from safetensors.torch import load_file, save_file
 import omni_cases
 import tiny_qwen2_5_omni
 import tiny_qwen3_omni
+import tiny_text
 import tiny_tts
 import trained
 from omni_core import ConfigError, Deployment, StageOptions
+from omni_core.hub import fetch
 from omni_core.request import Speech
 from omni_models import download, qwen3_omni, qwen3_tts
 from omni_models.multimodal import config as configs
 from omni_models.qwen3_tts.tokenizer import SpeechTokenizer
+from omni_models.text.vocabulary import Vocabulary
 from stages import Chain
 from trained import same
 
@@ -182,6 +186,22 @@ def test_the_files_that_the_index_names_overrule_those_left_beside_them(text, tm
         lambda i: i.update(weight_map=dict.fromkeys(tensors, "a.safetensors")),
     )
     assert answer("text", folder)[0] == answer("text", new)[0] != answer("text", old)[0]
+
+
+def test_a_qwen_text_model_without_tokenizer_json(tmp_path):
+    folder = tiny_qwen3_omni.write(tmp_path, weights=False)
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
+    tiny_text.write(folder, "qwen2", vocab_size=296, **sizes)
+    assert answer("text", folder)[0] == greedy(folder)
+
+
+def test_a_whisper_without_tokenizer_json(tmp_path):
+    files = ["tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"]
+    published = Path(fetch("openai/whisper-tiny", files))
+    for name in files[1:]:
+        shutil.copy(published / name, tmp_path)
+    text = " Grüße, 世界!<|endoftext|><|en|>"
+    assert Vocabulary(tmp_path).decode(Vocabulary(published).encode(text)) == text
 
 
 # Qwen3-TTS.

@@ -140,6 +140,10 @@ class Prompter:
         # Late, for a cascade without a thinker; and not `AutoTokenizer`, which takes seconds more to import.
         from transformers import PreTrainedTokenizerFast
 
+        if not (folder / "tokenizer.json").exists():
+            from transformers import Qwen2Tokenizer
+
+            return Qwen2Tokenizer.from_pretrained(folder)
         return PreTrainedTokenizerFast.from_pretrained(folder)
 
     def _turn(self, message: Message) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The thinker stage, for any pipeline that has one: its files and its description."""
 
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from omni_core.deployment import Deployment
@@ -28,6 +29,9 @@ def fetch_thinker(model: str, deployment: Deployment) -> Files:
     folder = fetch(model, patterns, deployment.revision)
     read_model(folder, on_vllm)  # Refuses a model before its weights are downloaded.
     tokenizer = fetch(deployment.tokenizer, TOKENIZER_FILES) if deployment.tokenizer else folder
+    if not Path(tokenizer, "tokenizer.json").exists():
+        revision = None if deployment.tokenizer else deployment.revision
+        fetch(deployment.tokenizer or model, ["vocab.json", "merges.txt"], revision)
     if deployment.options("thinker", 0).load_format != "dummy":
         folder = fetch(model, [*patterns, "model*.safetensors"], deployment.revision)
     return {"thinker": folder, "tokenizer": tokenizer}
