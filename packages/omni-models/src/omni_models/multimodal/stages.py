@@ -115,6 +115,7 @@ def _thinker(config: Config, state_layer: int | None, context: "StageContext") -
             seconds_per_token=SECONDS_PER_TOKEN,
             media_width=config.thinker.embedding_width,
             state_layer=state_layer,
+            default_max_model_len=config.default_context,
         )
         return vllm_shim.build(context, thinker, script)
     return AutoregressiveRunner(context, partial(load_thinker, config, state_layer, context), script)

@@ -28,6 +28,8 @@ class Thinker:
     """Of a media row's embedding, in an Omni thinker. 0 is a text model, which runs on vLLM's own class."""
     state_layer: int | None = None
     """A talker reads the residual stream after this many layers; after all of them, it is normed."""
+    default_max_model_len: int | None = None
+    """None is the native runner's default."""
 
 
 def selected(options: StageOptions) -> bool:

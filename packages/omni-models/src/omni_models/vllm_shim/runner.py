@@ -79,7 +79,8 @@ class VllmRunner:
             max_positions=model.max_model_len,
             seconds_per_step=self._thinker.seconds_per_token,
         )
-        length = self._arguments.max_model_len or min(model.max_model_len, self._shape.default_max_model_len)
+        default = self._thinker.default_max_model_len or self._shape.default_max_model_len
+        length = self._arguments.max_model_len or min(model.max_model_len, default)
         self._need = memory.need(self._context, self._thinker, model, length, self._arguments.max_num_seqs)
         self.keeper = VllmKeeper(self._context, _checkpoint(self._thinker, model), self._in_workers)
         return self._need
