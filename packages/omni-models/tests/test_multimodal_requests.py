@@ -174,14 +174,15 @@ def test_qwen2_5_refuses_a_clip_that_its_reference_would_cut(qwen25):
 
 
 def test_a_prompt_past_the_context_is_refused_from_its_sizes(processor, monkeypatch):
-    length = len(plan(processor, CASES["mixed"]).prompt_token_ids)
-    plan(processor, CASES["mixed"], context=length + 1)
+    case = ask(SOUND, IMAGE, FILM, min_pixels=96 * 96, fps=2)
+    length = len(plan(processor, case).prompt_token_ids)
+    plan(processor, case, context=length + 1)
     monkeypatch.delattr(Features, "of")
     with pytest.raises(InvalidRequestError, match=f"has {length} tokens.* context of {length} "):
-        plan(processor, CASES["mixed"], context=length)
+        plan(processor, case, context=length)
     endless = Video(np.broadcast_to(np.uint8(0), (10**7, 2160, 3840, 3)))
     with pytest.raises(InvalidRequestError, match="of them for video 0"):
-        plan(processor, ask(IMAGE, endless))
+        plan(processor, ask(IMAGE, endless, fps=2))
 
 
 def test_limits_and_options_of_the_deployment(qwen3):

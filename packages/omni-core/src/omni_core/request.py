@@ -43,6 +43,8 @@ class Picture(msgspec.Struct):
     """RGB uint8 `[height, width, 3]`."""
 
     pixels: np.ndarray
+    full_size: tuple[int, int] | None = None
+    """The height and width that it stands for, if it was scaled down while it was decoded."""
 
 
 class Video(msgspec.Struct):
@@ -51,6 +53,8 @@ class Video(msgspec.Struct):
     fps: float = 2.0
     """The rate of `frames`, not of the file they were sampled from."""
     sound: Clip | None = None
+    full_size: tuple[int, int] | None = None
+    """The height and width that a frame stands for, if it was scaled down while it was decoded."""
 
 
 class Part(msgspec.Struct):

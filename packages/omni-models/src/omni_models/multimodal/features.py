@@ -30,9 +30,9 @@ class Features:
             clip, hop, n_fft = item.clip, self._extractor.hop_length, self._extractor.n_fft
             # Silence after silence changes no feature, so such a clip is the same beside any other.
             settled = clip.rate == self._rate and not (item.samples % hop or clip.samples[-n_fft:].any())
-            digest = _digest(clip.samples, clip.rate, 0 if settled else item.silence, item.width)
+            digest = _digest([clip.samples], clip.rate, 0 if settled else item.silence, item.width)
         else:
-            digest = _digest(item.frames, item.kind, item.size)
+            digest = _digest(item.kept, item.kind, item.size)
         if (result := self.cache.get(digest)) is None:
             if isinstance(item, Sound):
                 result = Spectrogram(digest, self._spectrogram(item), item.frames)
@@ -51,16 +51,18 @@ class Features:
         return np.pad(features, ((0, 0), (0, sound.width - sound.frames)))
 
 
-def _digest(content: np.ndarray, *settings: object) -> bytes:
-    digest = hashlib.sha256(repr((content.shape, content.dtype, settings)).encode())
-    digest.update(np.ascontiguousarray(content).data)
+def _digest(arrays: list[np.ndarray], *settings: object) -> bytes:
+    """The arrays share a shape and a type."""
+    digest = hashlib.sha256(repr((len(arrays), arrays[0].shape, arrays[0].dtype, settings)).encode())
+    for array in arrays:
+        digest.update(np.ascontiguousarray(array).data)
     return digest.digest()
 
 
 def _resized(sight: Sight) -> np.ndarray:
     """Always a new array: the caller may go on to write in its own."""
-    result = np.empty((len(sight.frames), *sight.size, 3), np.uint8)
-    for frame, into in zip(sight.frames, result, strict=True):
+    result = np.empty((sight.kept_frames, *sight.size, 3), np.uint8)
+    for frame, into in zip(sight.kept, result, strict=True):
         if sight.kind == "image":
             into[:] = resize(frame, sight.size, PILImageResampling.BICUBIC, input_data_format="channels_last")
         else:

@@ -37,14 +37,25 @@ class Sight:
     kind: Kind
     frames: np.ndarray
     """RGB uint8 `[frames, height, width, 3]`, as they came."""
+    full_size: tuple[int, int]
+    """The height and width that a frame stands for. Its decoder may have scaled it down."""
+    min_pixels: int
     size: tuple[int, int]
     """The height and width to resize to."""
+    kept_frames: int
+    frames_per_step: int
     grid: tuple[int, int, int]
-    seconds_per_grid: float = 0.0
+    """Steps in time, and rows along the height and the width."""
+    seconds_per_grid: float
 
     @property
     def rows(self) -> int:
         return math.prod(self.grid)
+
+    @property
+    def kept(self) -> list[np.ndarray]:
+        """The frames that the model sees, evenly spaced."""
+        return [self.frames[n * len(self.frames) // self.kept_frames] for n in range(self.kept_frames)]
 
 
 def measure_sound(config: Config, name: str, clip: Clip, beside: Sequence[Clip]) -> Sound:
@@ -73,7 +84,7 @@ def measure_sound(config: Config, name: str, clip: Clip, beside: Sequence[Clip])
 
 def measure_image(config: Config, options: Options, name: str, image: Picture) -> Sight:
     areas = options.areas(config.preprocessor.min_pixels, config.preprocessor.max_pixels)
-    return _sight(config, name, "image", image.pixels[None], areas, 0.0)
+    return _sight(config, name, "image", image.pixels[None], image.full_size, areas, 0.0)
 
 
 def measure_video(config: Config, options: Options, name: str, video: Video) -> Sight:
@@ -85,7 +96,8 @@ def measure_video(config: Config, options: Options, name: str, video: Video) -> 
     # The reference's processors fix these bounds in their code; the checkpoint's are for images.
     square = 32 * 32 if config.is_qwen3 else 28 * 28
     seconds = config.thinker.vision_config.temporal_patch_size / fps
-    return _sight(config, name, "video", video.frames, options.areas(128 * square, 768 * square), seconds)
+    areas = options.areas(128 * square, 768 * square)
+    return _sight(config, name, "video", video.frames, video.full_size, areas, seconds)
 
 
 def _samples(clip: Clip, rate: int) -> int:
@@ -93,19 +105,25 @@ def _samples(clip: Clip, rate: int) -> int:
 
 
 def _sight(
-    config: Config, name: str, kind: Kind, frames: np.ndarray, areas: tuple[int, int], seconds: float
+    config: Config,
+    name: str,
+    kind: Kind,
+    frames: np.ndarray,
+    full_size: tuple[int, int] | None,
+    areas: tuple[int, int],
+    seconds: float,
 ) -> Sight:
     if not frames.size:
         raise InvalidRequestError(f"{name} is empty. Send at least one pixel.", kind)
     if frames.dtype != np.uint8 or frames.shape[3:] != (3,):
         raise InvalidRequestError(f"{name} must be RGB with 8 bits a channel, the channels last.", kind)
-    count, height, width, _ = frames.shape
+    count, (height, width) = len(frames), full_size or frames.shape[1:3]
     if max(height, width) > MAX_ASPECT * min(height, width):
         raise InvalidRequestError(
             f"{name} is {width}x{height}. Crop it until neither side is over {MAX_ASPECT} times the other.",
             kind,
         )
     vision = config.thinker.vision_config
-    height, width = smart_resize(height, width, vision.row_side, *areas)
-    grid = -(-count // vision.temporal_patch_size), height // vision.row_side, width // vision.row_side
-    return Sight(name, kind, frames, (height, width), grid, seconds)
+    size, depth = smart_resize(height, width, vision.row_side, *areas), vision.temporal_patch_size
+    grid = -(-count // depth), size[0] // vision.row_side, size[1] // vision.row_side
+    return Sight(name, kind, frames, (height, width), areas[0], size, count, depth, grid, seconds)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any
 
 import msgspec
+import numpy as np
 
 from omni_core.deployment import Deployment
 from omni_core.errors import ConfigError, InvalidRequestError
@@ -37,8 +38,10 @@ class Options(msgspec.Struct, forbid_unknown_fields=True):
 
 def read_options(deployment: Deployment, request: Mapping[str, Any] | None = None) -> Options:
     """A request's options over the deployment's, or the deployment's alone."""
+    given = {**deployment.mm_processor_kwargs, **(request or {})}
+    plain = {key: value.item() if isinstance(value, np.generic) else value for key, value in given.items()}
     try:
-        return msgspec.convert({**deployment.mm_processor_kwargs, **(request or {})}, Options)
+        return msgspec.convert(plain, Options)
     except msgspec.ValidationError as error:
         raise (ConfigError if request is None else InvalidRequestError)(
             f"Bad mm_processor_kwargs: {error}. The options are {', '.join(Options.__struct_fields__)}.",

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from omni_core.deployment import Deployment
 from omni_core.errors import InvalidRequestError
 from omni_core.request import Leg, Plan, Request
@@ -10,9 +12,12 @@ from omni_models.multimodal.config import Config
 from omni_models.multimodal.features import Features
 from omni_models.multimodal.messages import EncoderInput, Placement, ThinkerInput
 from omni_models.multimodal.options import cache_bytes, item_limits, read_options
-from omni_models.multimodal.prompt import Prompt, lay_out
+from omni_models.multimodal.prompt import Prompt, Reader, lay_out
 from omni_models.multimodal.template import Template
 from omni_models.text.prompter import check_sampling
+
+FRAMES_PER_TOKEN = 32
+"""More than either talker takes to speak a token of text."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +32,8 @@ class Spoken:
 
 
 class MultimodalProcessor:
-    """As it stands, it serves a thinker alone. A family with a talker sets `speaks` and has `speak`."""
+    """As it stands, it serves a thinker alone. A family with a talker sets `speaks`, and has `speak` and
+    `talker_rows`."""
 
     speaks = False
 
@@ -49,22 +55,41 @@ class MultimodalProcessor:
         only if audio is asked for, and before any media are processed."""
         raise NotImplementedError
 
-    def prepare(self, request: Request, context: int) -> Prompt:
+    def talker_rows(self, ids: np.ndarray) -> tuple[np.ndarray, int]:
+        """For each of a prompt's ids, whether the talker reads it; and how many rows the talker adds."""
+        raise NotImplementedError
+
+    def prepare(
+        self, request: Request, context: int, talker_context: int | None = None, limit: int | None = None
+    ) -> Prompt:
+        """The prompt, with its images and videos fitted to the thinker's context and, if given, the talker's.
+        It is refused if it reaches `limit` tokens, which is the thinker's context by default."""
         counts = {"audio": len(request.audio), "image": len(request.images), "video": len(request.videos)}
-        for kind, limit in item_limits(self.deployment).items():
-            if counts[kind] > limit:
+        for kind, most in item_limits(self.deployment).items():
+            if counts[kind] > most:
                 raise InvalidRequestError(
-                    f"The request has {counts[kind]} {kind} items and the limit is {limit}, so "
-                    f"{kind} {limit} is one too many. Send fewer, or raise limit_mm_per_prompt.",
+                    f"The request has {counts[kind]} {kind} items and the limit is {most}, so "
+                    f"{kind} {most} is one too many. Send fewer, or raise limit_mm_per_prompt.",
                     kind,
                 )
         options = read_options(self.deployment, request.mm_processor_kwargs)
-        return lay_out(self.config, options, self._template.ids(request, context), request, context)
+        ids = self._template.ids(request, limit or context)
+        readers = (
+            self._readers(request, ids, context, talker_context) if request.images or request.videos else []
+        )
+        return lay_out(self.config, options, ids, request, readers, limit or context)
+
+    def tokenize(self, request: Request, max_model_len: Mapping[str, int], limit: int) -> list[int]:
+        """The ids that `plan` gives the thinker, without processing any media. A prompt that `plan` would
+        refuse as too long is still tokenized, up to `limit` tokens."""
+        talker = max_model_len["talker"] if "audio" in self._modalities(request) else None
+        return self.prepare(request, max_model_len["thinker"], talker, limit).ids
 
     def plan(self, request: Request, max_model_len: Mapping[str, int]) -> Plan:
         modalities = self._modalities(request)
         check_sampling(request.sampling[0])
-        prompt = self.prepare(request, max_model_len["thinker"])
+        talker = max_model_len["talker"] if "audio" in modalities else None
+        prompt = self.prepare(request, max_model_len["thinker"], talker)
         spoken = self.speak(request, prompt, max_model_len) if "audio" in modalities else Spoken(legs=[])
         prefix = self._template.reply_prefix(request, prompt.short_ids)
         return Plan(
@@ -74,6 +99,20 @@ class MultimodalProcessor:
             audio_tokens=sum(span.audio_rows for span in prompt.spans),
             max_samples=spoken.max_samples,
         )
+
+    def _readers(
+        self, request: Request, ids: list[int], context: int, talker_context: int | None
+    ) -> list[Reader]:
+        answer = request.sampling[0].max_tokens if request.sampling else None
+        readers = [Reader(context, answer, np.ones(len(ids), bool))]
+        if talker_context is not None:
+            # A talker's default limit is far more than most answers take to speak.
+            talking = request.sampling[1]
+            limits = talking.max_tokens, answer and answer * FRAMES_PER_TOKEN, talker_context // 4
+            frames = max(min(filter(None, limits), default=1), talking.min_tokens)
+            reads, added = self.talker_rows(np.array(ids))
+            readers.append(Reader(talker_context - added, frames, reads))
+        return readers
 
     def _think(
         self, request: Request, prompt: Prompt, spoken: Spoken, output: bool, prefix: str

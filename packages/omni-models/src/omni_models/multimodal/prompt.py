@@ -1,5 +1,6 @@
 """Gives each placeholder of a prompt its media and its rows. Only the media's sizes are read."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -9,9 +10,23 @@ import numpy as np
 from omni_core.errors import InvalidRequestError
 from omni_core.request import Clip, Request
 from omni_models.multimodal.config import Config, Kind
+from omni_models.multimodal.fit import Room, fit
 from omni_models.multimodal.media import Sight, Sound, measure_image, measure_sound, measure_video
 from omni_models.multimodal.options import Options
 from omni_models.multimodal.positions import Span, positions, weave
+
+Media = tuple[Sight | None, Sound | None]
+"""Of one placeholder. A video with sound has both."""
+
+
+class Reader(NamedTuple):
+    """A stage whose context must hold the prompt, or a part of it, and then the stage's own output."""
+
+    context: int
+    """Less the rows that the stage adds to the prompt."""
+    max_tokens: int | None
+    reads: np.ndarray
+    """For each of `Prompt.short_ids`, whether the stage reads it."""
 
 
 class Heard(NamedTuple):
@@ -63,12 +78,21 @@ class Prompt:
         return Heard(ids[kept].tolist(), places, context - rows)
 
 
-def lay_out(config: Config, options: Options, short_ids: list[int], request: Request, context: int) -> Prompt:
+def lay_out(
+    config: Config,
+    options: Options,
+    short_ids: list[int],
+    request: Request,
+    readers: Sequence[Reader],
+    limit: int,
+) -> Prompt:
+    """Images and videos are fitted to the `readers`. A prompt of `limit` tokens or more is refused."""
     thinker = config.thinker
     placeholders = thinker.placeholders
     slots = [(at, placeholders[id]) for at, id in enumerate(short_ids) if id in placeholders]
     media = _measure(config, options, [kind for _, kind in slots], request)
-    _check_fit(len(short_ids), media, context)
+    media = _fitted(media, [at for at, _ in slots], readers, options)
+    _check_fit(len(short_ids), media, limit, options)
     ids: list[int] = []
     spans, items = [], []
     done = 0
@@ -98,9 +122,7 @@ def lay_out(config: Config, options: Options, short_ids: list[int], request: Req
     return Prompt(config, short_ids, ids + short_ids[done:], spans, items)
 
 
-def _measure(
-    config: Config, options: Options, kinds: list[Kind], request: Request
-) -> list[tuple[Sight | None, Sound | None]]:
+def _measure(config: Config, options: Options, kinds: list[Kind], request: Request) -> list[Media]:
     """The media of each placeholder. Clips are handed out in the prompt's order, to videos too."""
     takers = _videos_that_take_a_clip(options, request, len(request.audio) - kinds.count("audio"))
     given = {"audio": len(request.audio) - len(takers), "image": len(request.images)}
@@ -139,15 +161,40 @@ def _videos_that_take_a_clip(options: Options, request: Request, spare_clips: in
     return []
 
 
-def _check_fit(short: int, media: list[tuple[Sight | None, Sound | None]], context: int) -> None:
-    items = [item for pair in media for item in pair if item]
-    # A placeholder gives way to its rows; a video with sound also gains two markers.
-    total = short - len(media) + sum(item.rows for item in items) + 2 * (len(items) - len(media))
-    if items and total >= context:
-        largest = max(items, key=lambda item: item.rows)
+def _added_rows(sight: Sight | None, sound: Sound | None) -> int:
+    """A placeholder gives way to its rows; a video with sound also gains two markers."""
+    return sum(item.rows for item in (sight, sound) if item) - 1 + (2 if sight and sound else 0)
+
+
+def _fitted(
+    media: list[Media], places: list[int], readers: Sequence[Reader], options: Options
+) -> list[Media]:
+    """`places` are those of the media's placeholders in the short ids."""
+    sights = [sight for sight, _ in media if sight]
+    if not sights:
+        return media
+    # What each placeholder adds that cannot be scaled.
+    fixed = np.array([_added_rows(sight, sound) - (sight.rows if sight else 0) for sight, sound in media])
+    visual = [at for at, (sight, _) in zip(places, media, strict=True) if sight]
+    rooms = [
+        Room(context - int(reads.sum() + fixed[reads[places]].sum()), max_tokens, reads[visual].tolist())
+        for context, max_tokens, reads in readers
+    ]
+    fitted = iter(fit(sights, rooms, options))
+    return [(sight and next(fitted), sound) for sight, sound in media]
+
+
+def _check_fit(short: int, media: list[Media], context: int, options: Options) -> None:
+    total = short + sum(_added_rows(*pair) for pair in media)
+    if media and total >= context:
+        largest = max((item for pair in media for item in pair if item), key=lambda item: item.rows)
+        fixed = {"min_pixels": largest.kind != "audio", "fps": largest.kind == "video"}
+        given = " or ".join(name for name, applies in fixed.items() if applies and getattr(options, name))
+        advice = (
+            f"Lower {given} in mm_processor_kwargs or leave it out" if given else "Send less text or audio"
+        )
         raise InvalidRequestError(
             f"The prompt has {total} tokens, {largest.rows} of them for {largest.name}, and the context of "
-            f"{context} must also hold the answer. Send less or shorter media, lower max_pixels in "
-            "mm_processor_kwargs, or raise max_model_len.",
+            f"{context} must also hold the answer. {advice}, or raise max_model_len.",
             largest.kind,
         )

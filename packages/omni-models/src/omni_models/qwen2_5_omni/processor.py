@@ -25,6 +25,9 @@ class SpeakingProcessor(MultimodalProcessor):
         super().__init__(config, deployment)
         self._speech = speech
 
+    def talker_rows(self, ids: np.ndarray) -> tuple[np.ndarray, int]:
+        return np.ones(len(ids), bool), TAIL_ROWS
+
     def speak(self, request: Request, prompt: Prompt, max_model_len: Mapping[str, int]) -> Spoken:
         _, sampling, vocoding = request.sampling
         refuse_text_options(sampling, vocoding)
@@ -32,7 +35,7 @@ class SpeakingProcessor(MultimodalProcessor):
             raise InvalidRequestError("Stage 'talker' takes no extra_args. Leave them out.", "extra_args")
         names = [known.name for known in self._speech.voices]
         voice = names.index(preset(request.voice, names, DEFAULT))
-        heard = prompt.heard(np.ones(len(prompt.ids), bool), TAIL_ROWS, max_model_len["talker"])
+        heard = prompt.heard(*self.talker_rows(np.array(prompt.ids)), max_model_len["talker"])
         input = TalkerInput(
             heard=heard.ids, positions=heard.positions, voice_token=self._speech.voices[voice].token
         )

@@ -30,6 +30,9 @@ class SpeakingProcessor(MultimodalProcessor):
         [newline] = self._template.vocabulary.encode("\n")
         self._role = [speech.im_start_token_id, speech.assistant_token_id, newline]
 
+    def talker_rows(self, ids: np.ndarray) -> tuple[np.ndarray, int]:
+        return self._turns(ids)[0], TAIL_ROWS
+
     def speak(self, request: Request, prompt: Prompt, max_model_len: Mapping[str, int]) -> Spoken:
         _, sampling, vocoding = request.sampling
         refuse_text_options(sampling, vocoding)
