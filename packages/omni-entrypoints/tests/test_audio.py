@@ -52,15 +52,18 @@ def loudest_pitches(clip):
 
 @pytest.mark.parametrize("rate", [8000, 16000, 44100, 48000])
 @pytest.mark.parametrize("channels", [1, 2, 6, 8])
-def test_files_and_arrays_give_the_mean_of_their_channels_at_their_own_rate(rate, channels, tmp_path):
+def test_files_and_arrays_give_the_mix_of_their_channels_at_their_own_rate(rate, channels, tmp_path):
     samples = tones(0.5, rate, channels)
     path = tmp_path / "a clip: 100%.WAV"
     path.write_bytes(wav_bytes(samples, rate))
     arrays = [(samples, rate), (samples.T / 32768, np.int64(rate)), [(samples / 32768).tolist(), float(rate)]]
+    mean = samples.mean(axis=1) / 32768
+    # Beyond stereo, the mean of unrelated channels is raised to the level of one.
+    expected, tolerance = (mean, 1e-7) if channels <= 2 else (mean * channels**0.5, 5e-3)
     for source in [path, str(path), path.as_uri(), data_url(path.read_bytes(), "audio/mpeg"), *arrays]:
         clip = load(source)
         assert (clip.rate, clip.samples.dtype) == (rate, np.float32)
-        np.testing.assert_allclose(clip.samples, samples.mean(axis=1) / 32768, atol=1e-7)
+        np.testing.assert_allclose(clip.samples, expected, atol=tolerance)
 
 
 @pytest.mark.parametrize(

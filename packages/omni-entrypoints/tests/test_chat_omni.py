@@ -160,6 +160,22 @@ def test_a_prompt_past_either_context_is_refused_with_its_length_and_the_limit(h
     assert last["choices"][0]["finish_reason"] == "length"
 
 
+LARGE = {
+    "image": image_bytes(noise().repeat(60, 0).repeat(80, 1), "JPEG"),
+    "video": video_bytes(24, 2, sound=True),
+}
+
+
+@pytest.mark.parametrize("kinds", [["image"], ["video"], ["image", "video"]])
+def test_large_media_are_fitted_to_both_contexts(http, family, kinds):
+    messages = user(*(part(kind, LARGE[kind]) for kind in kinds))
+    options = {"use_audio_in_video": True, "max_pixels": 10**7}
+    reply = post(http, messages, mm_processor_kwargs=options).raise_for_status().json()
+    assert TALKER / 2 < len(reply["prompt_token_ids"]) < TALKER
+    audio = base64.b64decode(reply["choices"][-1]["message"]["audio"]["data"])
+    assert len(read_wav(audio)[0]) == SAMPLES[family]
+
+
 def test_tools_reach_the_prompt_or_are_refused(http, family):
     asked = {"tools": TOOLS, "tool_choice": "auto", "modalities": ["text"]}
     if family == "qwen3_omni":

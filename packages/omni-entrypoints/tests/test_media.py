@@ -128,9 +128,9 @@ def test_frames_in_memory_are_all_kept():
         ("video", lambda: b"words", "not a readable video"),
         ("video", lambda: video_bytes(30, 10)[:900], "not a readable video"),
         ("video", lambda: wav_bytes(tones(1, 8000), 8000), "no video track"),
-        ("video", lambda: video_bytes(3, Fraction(1, 50)), "limit of 120 s"),
+        ("video", lambda: video_bytes(3, Fraction(1, 400)), "limit of 600 s"),
         ("video", lambda: video_bytes(1, 1, height=2400, width=4096, codec="mpeg4"), "4096x2400"),
-        ("video", lambda: np.zeros((241, 4, 4, 3), np.uint8), "241 frames"),
+        ("video", lambda: np.zeros((0, 4, 4, 3), np.uint8), "no frames"),
         ("video", lambda: [noise(), noise(8, 8)], "differ in size"),
         ("audio", lambda: PNG, "no audio track"),
     ],
@@ -146,12 +146,12 @@ def test_a_video_whose_header_lies_is_refused_while_it_is_decoded():
     )
     with pytest.raises(InvalidRequestError, match="4096x2400"):
         load("video", small + large)
-    long = video_bytes(130, 1, format="matroska")
-    short = long.replace(struct.pack(">d", 130_000), struct.pack(">d", 1000))
+    long = video_bytes(61, Fraction(1, 11), format="matroska")
+    short = long.replace(struct.pack(">d", 671_000), struct.pack(">d", 1000))
     with av.open(io.BytesIO(short)) as container:
         assert container.duration == av.time_base
-    with pytest.raises(InvalidRequestError, match="limit of 120 s"):
-        load("video", short, mm_processor_kwargs={"fps": 1})
+    with pytest.raises(InvalidRequestError, match="limit of 600 s"):
+        load("video", short)
 
 
 def test_too_many_items_are_refused_before_any_is_read():
@@ -168,7 +168,9 @@ def test_a_requests_decoded_bytes_are_bounded(monkeypatch):
 def test_files_are_decoded_off_the_loop_and_kept_by_content_within_the_bound(monkeypatch):
     threads = []
     monkeypatch.setitem(
-        loader._FROM_FILE, "image", lambda file: threads.append(threading.get_ident()) or image.decode(file)
+        loader._FROM_FILE,
+        "image",
+        lambda file, **_: threads.append(threading.get_ident()) or image.decode(file),
     )
     media = Loader(Deployment(mm_processor_cache_gb=9000 / 2**30))  # Room for two.
     a, b, c = (image_bytes(noise(seed=seed)) for seed in range(3))

@@ -11,6 +11,7 @@ from omni_core.cache import ByteCache, array_bytes
 from omni_core.request import Clip, Picture, Request, Video
 from omni_entrypoints.audio import decode as audio
 from omni_entrypoints.media import image, video
+from omni_entrypoints.media.pixel_budget import PixelBudget
 from omni_entrypoints.media.sources import QUESTION_SECONDS, Access, load, sound_from_object
 
 Kind = Literal["audio", "image", "video"]
@@ -25,7 +26,7 @@ _FROM_FILE: dict[Kind, Callable[..., Media]] = {
     "image": image.decode,
     "video": video.decode,
 }
-_FROM_OBJECT: dict[Kind, Callable[[Any], Media]] = {
+_FROM_OBJECT: dict[Kind, Callable[..., Media]] = {
     "audio": partial(sound_from_object, max_seconds=QUESTION_SECONDS),
     "image": image.from_object,
     "video": video.from_object,
@@ -42,7 +43,7 @@ class Item(NamedTuple):
 class Loader:
     def __init__(self, deployment: Deployment) -> None:
         self._limits = deployment.limit_mm_per_prompt
-        self._fps = deployment.mm_processor_kwargs.get("fps")
+        self._deployment = deployment
         self._kept = ByteCache(int(deployment.mm_processor_cache_gb * 2**30))
 
     async def fill(self, request: Request, items: Sequence[Item], access: Access | None = None) -> None:
@@ -61,12 +62,14 @@ class Loader:
             "image": request.images,
             "video": request.videos,
         }
-        total, fps = 0, request.mm_processor_kwargs.get("fps", self._fps)
+        total = 0
         for kind, source, field in items:
-            options = {"fps": fps} if kind == "video" and fps is not None else {}
-            media = await load(
-                source, field, access, partial(self._decode, kind, options), _FROM_OBJECT[kind]
+            options = self._options(kind, request)
+            from_file, from_object = (
+                partial(self._decode, kind, options),
+                partial(_FROM_OBJECT[kind], **options),
             )
+            media = await load(source, field, access, from_file, from_object)
             total += array_bytes(media)
             if total > MAX_DECODED_BYTES:
                 raise InvalidRequestError(
@@ -78,6 +81,19 @@ class Loader:
 
     def clear(self) -> None:
         self._kept.clear()
+
+    def _options(self, kind: Kind, request: Request) -> dict[str, Any]:
+        """The keywords for decoding the request's next item of this kind."""
+        if kind == "audio":
+            return {}
+        given = {**self._deployment.mm_processor_kwargs, **request.mm_processor_kwargs}
+        budget = PixelBudget(self._deployment, given)
+        if kind == "image":
+            return {"useful_pixels": budget.for_image(request.images)}
+        needs_sound = given.get("use_audio_in_video") is True
+        return {
+            "options": video.Options(budget.for_video(), given.get("fps"), budget.max_pixels, needs_sound)
+        }
 
     def _decode(self, kind: Kind, options: dict[str, Any], file: BinaryIO) -> Media:
         digest = hashlib.file_digest(file, "sha256").digest()  # type: ignore[call-overload]
