@@ -89,7 +89,8 @@ def to_8_bits(values: np.ndarray, black: float, white: float) -> np.ndarray:
 def frame_to_rgb(frame: "VideoFrame", height: int, width: int, scaler: "VideoReformatter") -> np.ndarray:
     """Uint8 `[height, width, 3]`. Transparency becomes white, and HDR is tone-mapped."""
     if frame.color_trc in (PQ, HLG):
-        light = _light(frame.color_trc)[scaler.reformat(frame, width, height, "rgb48le").to_ndarray()]
+        codes: np.ndarray = scaler.reformat(frame, width, height, "rgb48le").to_ndarray()
+        light = _light(frame.color_trc)[codes]
         if frame.color_primaries == BT2020:
             light = np.einsum("hwc,oc->hwo", light, BT2020_TO_BT709, optimize=True)
         light = light.clip(0, None)

@@ -202,7 +202,7 @@ def _references(iref: bytes) -> dict[tuple[bytes, int], list[int]]:
 def _properties(iprp: bytes) -> dict[int, list[tuple[bytes, bytes]]]:
     """By item, in the order in which they apply."""
     listed = list(_boxes(dict(_boxes(iprp))[b"ipco"]))
-    properties = defaultdict(list)
+    properties: dict[int, list[tuple[bytes, bytes]]] = defaultdict(list)
     for body in (body for name, body in _boxes(iprp) if name == b"ipma"):
         fields = _Fields(body)
         id_size = 4 if fields.version() else 2

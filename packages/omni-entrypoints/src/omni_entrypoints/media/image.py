@@ -148,7 +148,7 @@ def _float_tiff(file: BinaryIO, useful_pixels: float) -> Picture:
         is_float = set(tags.get(TiffImagePlugin.SAMPLEFORMAT, ())) == {TIFF_FLOAT}
         if is_float and (layout := re.fullmatch("(rgba?)f32(le|be)", frame.format.name)):
             channels, order = len(layout[1]), "<" if layout[2] == "le" else ">"
-            rows = np.frombuffer(frame.planes[0], f"{order}f4").reshape(frame.height, -1)
+            rows = np.frombuffer(bytes(frame.planes[0]), f"{order}f4").reshape(frame.height, -1)
             values = rows[:, : frame.width * channels].reshape(frame.height, frame.width, channels)
             black, white = color.value_range(values)
             return from_object(

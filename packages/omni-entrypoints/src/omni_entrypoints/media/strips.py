@@ -32,6 +32,6 @@ def assemble(strips: Iterable[Image.Image], full_height: int, height: int, width
     for strip in strips:
         read += strip.height
         if (bottom := round(read * height / full_height)) > top:
-            result[top:bottom] = strip.resize((width, bottom - top), Image.Resampling.HAMMING)
+            result[top:bottom] = np.asarray(strip.resize((width, bottom - top), Image.Resampling.HAMMING))
         top = bottom
     return result
