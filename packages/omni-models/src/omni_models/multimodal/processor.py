@@ -82,13 +82,13 @@ class MultimodalProcessor:
     def tokenize(self, request: Request, max_model_len: Mapping[str, int], limit: int) -> list[int]:
         """The ids that `plan` gives the thinker, without processing any media. A prompt that `plan` would
         refuse as too long is still tokenized, up to `limit` tokens."""
-        talker = max_model_len["talker"] if "audio" in self._modalities(request) else None
+        talker = max_model_len.get("talker") if "audio" in self._modalities(request) else None
         return self.prepare(request, max_model_len["thinker"], talker, limit).ids
 
     def plan(self, request: Request, max_model_len: Mapping[str, int]) -> Plan:
         modalities = self._modalities(request)
         check_sampling(request.sampling[0])
-        talker = max_model_len["talker"] if "audio" in modalities else None
+        talker = max_model_len.get("talker") if "audio" in modalities else None
         prompt = self.prepare(request, max_model_len["thinker"], talker)
         spoken = self.speak(request, prompt, max_model_len) if "audio" in modalities else Spoken(legs=[])
         prefix = self._template.reply_prefix(request, prompt.short_ids)
