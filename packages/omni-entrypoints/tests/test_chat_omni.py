@@ -176,6 +176,13 @@ def test_large_media_are_fitted_to_both_contexts(http, family, kinds):
     assert len(read_wav(audio)[0]) == SAMPLES[family]
 
 
+def test_tokenize_fits_media_as_the_chat_route_does(http):
+    messages = user(part("image", LARGE["image"]))
+    counted = http.post("/tokenize", json={"messages": messages}).json()["tokens"]
+    default_length = [{}, SHORT[1], {}]
+    assert counted == post(http, messages, sampling_params_list=default_length).json()["prompt_token_ids"]
+
+
 def test_tools_reach_the_prompt_or_are_refused(http, family):
     asked = {"tools": TOOLS, "tool_choice": "auto", "modalities": ["text"]}
     if family == "qwen3_omni":
