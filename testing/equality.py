@@ -1,13 +1,19 @@
-"""The rule for bfloat16: fed the same codes, the fast path may be twice as far from float32 as the plain one.
+"""The rule for 16 bits: fed the same codes, the fast path may be twice as far from float32 as the plain one.
 
 A CPU has neither graphs nor kernels, so there the rule holds only the padding, on tiny models.
+On a GPU it is also held on weights with outliers, and in float16 on weights that overflow it.
 """
 
 import gc
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
+import pytest
 import torch
 
+import outliers
 import stages
 from omni_core.sampling import SamplingParams
 from omni_core.stage import Job
@@ -21,17 +27,37 @@ STEPS = 12
 LIMITS = dict(max_num_seqs=max(BATCHES), max_num_batched_tokens=2048, max_model_len=128)
 
 
+class Case(NamedTuple):
+    dtype: str = "bfloat16"
+    plant: Callable | None = None
+
+    def __str__(self):
+        return f"{self.dtype}-{self.plant.__name__.removeprefix('plant_') if self.plant else 'even'}"
+
+
+EVEN = Case()
+CASES = [EVEN]
+if torch.cuda.is_available():
+    CASES = [Case("float16", outliers.plant_overflow)]
+    if torch.cuda.get_device_capability() >= (8, 0):
+        CASES += [EVEN, Case(plant=outliers.plant_outliers)]
+    else:
+        CASES += [Case("float16", outliers.plant_outliers)]
+each_case = pytest.mark.parametrize("case", CASES, ids=str)
+
+
 def whole_error(result, truth):
     return (result - truth).norm() / truth.norm()
 
 
-def assert_within_twice_eager_error(name, build, work, **options):
+def assert_within_twice_eager_error(name, build, work, case=EVEN, **options):
     """`work(stage, count)` gives a tensor for a batch of `count` requests."""
 
     def results(**path):
         gc.collect()  # The stage before may still hold its weights.
+        torch.cuda.empty_cache()
         batches = stages.run(
-            after_loading(build, _round_weights),
+            after_loading(build, partial(_prepare_weights, case)),
             lambda stage: [work(stage, count) for count in BATCHES],
             **path,
             **options,
@@ -39,15 +65,18 @@ def assert_within_twice_eager_error(name, build, work, **options):
         return [result.float() for result in batches]
 
     exact = results(fast=False)
-    eager, fast = (results(fast=fast, dtype="bfloat16") for fast in (False, True))
+    eager, fast = (results(fast=fast, dtype=case.dtype) for fast in (False, True))
     for batch, truth, *rounded in zip(BATCHES, exact, eager, fast, strict=True):
         allowed, error = (float(whole_error(result, truth)) for result in rounded)
-        print(f"{name}, batch {batch}: relative error {error:.4f} fast, {allowed:.4f} eager")
+        print(f"{name}, {case}, batch {batch}: relative error {error:.4f} fast, {allowed:.4f} eager")
+        if case.dtype == "float16" and name == "waveform":  # A streaming vocoder stays in float32.
+            assert error < 1e-3
+            continue
         assert 0 < allowed < 0.1, "the plain path's own error leaves nothing to compare with"
         assert error <= 2 * allowed, f"{name}, batch {batch}: the fast path is further off than it may be"
 
 
-def assert_logits_within_twice_eager_error(name, build, request):
+def assert_logits_within_twice_eager_error(name, build, request, case=EVEN):
     """`request(stage, id)` gives a job for an autoregressive stage, and what the stage before sends it."""
 
     def logits(stage, count):
@@ -66,7 +95,7 @@ def assert_logits_within_twice_eager_error(name, build, request):
         return seen
 
     forced = after_loading(after_loading(build, _force_codes), _force_experts)
-    assert_within_twice_eager_error(name, forced, logits, **LIMITS)
+    assert_within_twice_eager_error(name, forced, logits, case, **LIMITS)
 
 
 def thinker_request(stage, id):
@@ -100,12 +129,20 @@ def after_loading(build, change):
     return changed
 
 
-def _round_weights(stage, context):
-    """As if read from a bfloat16 checkpoint, so that only the arithmetic differs between the paths."""
+def _prepare_weights(case, stage, context):
+    """As if read from a checkpoint in the case's dtype, so that only the arithmetic differs between the
+    paths."""
     for model, part in context.device.memory.models:
-        for view in part.views.values():
-            view.copy_(view.bfloat16())
+        _round(part.views.values(), case.dtype)
+        if case.plant:
+            case.plant(model)
+            _round(part.views.values(), case.dtype)
         derive(model)
+
+
+def _round(tensors, dtype):
+    for tensor in tensors:
+        tensor.copy_(tensor.to(getattr(torch, dtype)))
 
 
 def _force_experts(stage, context):

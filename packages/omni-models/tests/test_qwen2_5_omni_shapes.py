@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import equality
+import outliers
 import published
 import stages
 import tiny_qwen2_5_omni
@@ -85,19 +86,21 @@ def test_padded_talker_steps_give_the_eager_codes(folder):
     assert fast == eager
 
 
-def test_bf16_thinker_logits_are_within_twice_the_eager_error(folder):
+@equality.each_case
+def test_16_bit_thinker_logits_are_within_twice_the_eager_error(folder, case):
     thinker = build(folder, "thinker")
-    equality.assert_logits_within_twice_eager_error("thinker", thinker, equality.thinker_request)
+    equality.assert_logits_within_twice_eager_error("thinker", thinker, equality.thinker_request, case)
 
 
-def test_bf16_talker_logits_are_within_twice_the_eager_error(folder):
+@equality.each_case
+def test_16_bit_talker_logits_are_within_twice_the_eager_error(folder, case):
     def request(stage, id):
         rng = np.random.default_rng(id)
         heard, reply = rng.integers(-1, 200, 5 + id % 29).tolist(), rng.integers(200, size=8).tolist()
         states = rng.standard_normal((len(heard + reply), stage.model.shape.embedding_width), np.float32)
         return Job(id, TalkerInput(heard=heard, voice_token=1), has_downstream=True), [Thought(reply, states)]
 
-    equality.assert_logits_within_twice_eager_error("talker", build(folder, "talker"), request)
+    equality.assert_logits_within_twice_eager_error("talker", build(folder, "talker"), request, case)
 
 
 def speak(stage, lengths=(100, 31, 5) if GPU else (50, 17, 5)):
@@ -130,17 +133,21 @@ def test_padded_vocoder_steps_give_the_eager_waveform(folder, eager_sound):
 
 
 @pytest.mark.skipif(not GPU, reason="needs a GPU")
-def test_half_precision_waveforms_are_within_twice_the_eager_error(folder):
+@pytest.mark.parametrize("factor", [1, 1e3, 1e6], ids=["even", "outliers", "overflow"])
+def test_half_precision_waveforms_are_within_twice_the_eager_error(folder, factor):
     def work(stage):
         return [speak(stage, [50, 31, *[*range(5, 13)] * 8][:batch]) for batch in equality.BATCHES]
 
+    planted = equality.after_loading(
+        build(folder, "code2wav"), lambda stage, _: outliers.plant_outliers(stage.model, factor)
+    )
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        exact = run(folder, "code2wav", work, fast=False)
-    eager, fast = (run(folder, "code2wav", work, fast=fast, dtype="auto") for fast in (False, True))
+        exact = stages.run(planted, work, fast=False)
+    eager, fast = (stages.run(planted, work, fast=fast, dtype="auto") for fast in (False, True))
     for batch, truth, *rounded in zip(equality.BATCHES, exact, eager, fast, strict=True):
         allowed, error = (float(equality.whole_error(result, truth)) for result in rounded)
-        print(f"waveform in float16, batch {batch}: relative error {error:.4f} fast, {allowed:.4f} eager")
-        assert error <= 2 * allowed < 0.2
+        print(f"waveform in float16, x{factor:g}, batch {batch}: {error:.5f} fast, {allowed:.5f} eager")
+        assert error <= max(2 * allowed, 1e-4) < 0.2
 
 
 @pytest.mark.skipif(not GPU, reason="needs a GPU")

@@ -94,12 +94,14 @@ def test_padded_talker_steps_give_the_eager_codes(folder):
     assert fast == eager
 
 
-def test_bf16_thinker_logits_are_within_twice_the_eager_error(folder):
+@equality.each_case
+def test_16_bit_thinker_logits_are_within_twice_the_eager_error(folder, case):
     thinker = build(folder, "thinker")
-    equality.assert_logits_within_twice_eager_error("thinker", thinker, equality.thinker_request)
+    equality.assert_logits_within_twice_eager_error("thinker", thinker, equality.thinker_request, case)
 
 
-def test_bf16_talker_logits_are_within_twice_the_eager_error(folder):
+@equality.each_case
+def test_16_bit_talker_logits_are_within_twice_the_eager_error(folder, case):
     def request(stage, id):
         rng, media = np.random.default_rng(id), 7 * (id % 2)
         heard = [*rng.integers(200, size=4 + id % 17).tolist(), *[-1] * media]
@@ -109,7 +111,7 @@ def test_bf16_talker_logits_are_within_twice_the_eager_error(folder):
         )
         return Job(id, input, has_downstream=True), [Thought(rng.integers(200, size=8).tolist(), states)]
 
-    equality.assert_logits_within_twice_eager_error("talker", build(folder, "talker"), request)
+    equality.assert_logits_within_twice_eager_error("talker", build(folder, "talker"), request, case)
 
 
 def vocode(stage, count, frames):
@@ -138,6 +140,9 @@ def test_padded_vocoder_steps_give_the_eager_waveform(folder):
     assert (fast - eager).abs().max() <= 1e-4 * eager.abs().max()
 
 
-def test_bf16_waveforms_are_within_twice_the_eager_error(folder):
+@equality.each_case
+def test_16_bit_waveforms_are_within_twice_the_eager_error(folder, case):
     work = partial(vocode, frames=90 if GPU else 6)
-    equality.assert_within_twice_eager_error("waveform", build(folder, "code2wav"), work, max_num_seqs=64)
+    equality.assert_within_twice_eager_error(
+        "waveform", build(folder, "code2wav"), work, case, max_num_seqs=64
+    )

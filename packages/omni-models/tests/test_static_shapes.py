@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import equality
+import outliers
 import published
 import stages
 import tiny_tts
@@ -129,7 +130,7 @@ def test_a_lone_request_gets_the_same_codes_from_the_interpreted_kernels(config,
         return [sent.payload.codes.tolist() for sent in stages.notices(job, Sent)]
 
     def interpreted(stage):
-        monkeypatch.setattr(dispatch, "PORTS", {"cpu"})
+        monkeypatch.setattr(dispatch, "runs_triton", lambda device: True)
         return work(stage)
 
     expected = run(partial(talker, config), work, fast=False, max_model_len=96)
@@ -270,8 +271,17 @@ def preset_request(stage, id):
     return Job(id, input, has_downstream=True), None
 
 
-def test_bf16_logits_are_within_twice_the_eager_error(config):
-    equality.assert_logits_within_twice_eager_error("logits", partial(talker, config), preset_request)
+@equality.each_case
+def test_16_bit_logits_are_within_twice_the_eager_error(config, case):
+    equality.assert_logits_within_twice_eager_error("logits", partial(talker, config), preset_request, case)
+
+
+@pytest.mark.skipif(GPU, reason="the test above runs it there, at the published size")
+@pytest.mark.parametrize("plant", [outliers.plant_outliers, outliers.plant_overflow])
+def test_float16_logits_stay_near_float32s_on_weights_with_large_channels(config, monkeypatch, plant):
+    monkeypatch.setattr(equality, "BATCHES", (3,))
+    case = equality.Case("float16", plant)
+    equality.assert_logits_within_twice_eager_error("logits", partial(talker, config), preset_request, case)
 
 
 @pytest.mark.skipif(GPU, reason="it tests the rule, which is the same on a CPU")
@@ -288,6 +298,9 @@ def test_the_bf16_rule_fails_a_fast_path_that_loses_precision(config, monkeypatc
         equality.assert_logits_within_twice_eager_error("logits", coarse, preset_request)
 
 
-def test_bf16_waveforms_are_within_twice_the_eager_error(config):
+@equality.each_case
+def test_16_bit_waveforms_are_within_twice_the_eager_error(config, case):
     work = partial(speak, frames=90 if GPU else 8)
-    equality.assert_within_twice_eager_error("waveform", partial(vocoder, config), work, max_num_seqs=64)
+    equality.assert_within_twice_eager_error(
+        "waveform", partial(vocoder, config), work, case, max_num_seqs=64
+    )

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from omni_core import accelerator
 from omni_core.accelerator import PORTS, CudaGraphs, Step
 from omni_core.deployment import StageOptions
+from omni_core.errors import ConfigError
 from omni_core.memory import Memory
 
 __all__ = ["Device"]
@@ -34,14 +36,18 @@ class Device:
     def __init__(self, stage: str, name: str, options: StageOptions) -> None:
         self.torch = torch.device(name)
         self.is_gpu = self.torch.type not in ("cpu", "meta")
-        self.is_ported = self.torch.type in PORTS
+        if self.is_gpu and (reason := accelerator.why_unusable(accelerator.number(name))):
+            raise ConfigError(f"Stage '{stage}' cannot run on {name}: {reason} Or choose 'cpu'.", "devices")
+        self.is_ported = accelerator.runs_triton(self.torch)
         """Whether steps run the Triton kernels, and are padded to the sizes that graphs are made for."""
-        default = "bfloat16" if self.is_gpu else "float32"
-        self.dtype: torch.dtype = getattr(torch, default if options.dtype == "auto" else options.dtype)
+        self.dtype = choose_dtype(options.dtype, accelerator.number(name) if self.is_gpu else None)
         self.uses_graphs = self.is_ported and not options.enforce_eager
         self.memory = Memory(stage, self.torch)
         self._stream = torch.Stream(self.torch) if self.is_gpu else None
         self._graphs: CudaGraphs | None = None
+        if self.is_gpu and not self.is_ported:
+            # Plain attention meets a new shape in every step, and cuDNN's would compile for each.
+            torch.backends.cuda.enable_cudnn_sdp(False)
 
     @contextmanager
     def stream(self) -> Iterator[None]:
@@ -111,6 +117,20 @@ class Device:
             return self._graphs.capture(step)
         except RuntimeError as error:
             raise RuntimeError("Graph capture failed. Set enforce_eager to run without graphs.") from error
+
+
+def choose_dtype(asked: str, gpu: int | None) -> torch.dtype:
+    """A stage's dtype on the GPU of this number, or with None on the CPU."""
+    if gpu is None:
+        return torch.float32 if asked == "auto" else getattr(torch, asked)
+    has_bfloat16 = accelerator.has_bfloat16(gpu)
+    if asked == "auto":
+        return torch.bfloat16 if has_bfloat16 else torch.float16
+    if asked == "bfloat16" and not has_bfloat16:
+        raise ConfigError(
+            f"GPU {gpu} has no bfloat16, which needs compute capability 8.0. Set dtype to 'auto'.", "dtype"
+        )
+    return getattr(torch, asked)
 
 
 def buckets(largest: int, fine: bool = True) -> list[int]:

@@ -13,6 +13,7 @@ from torch import nn
 from omni_core.errors import ConfigError, InvalidRequestError
 from omni_core.keeper import Tag
 from omni_core.pages import HostPages, Pages
+from omni_core.precision import with_range
 
 if TYPE_CHECKING:
     from omni_core.weights import Part
@@ -45,10 +46,14 @@ class Memory:
         return self.empty(kind, shape, dtype).zero_()
 
     def materialize(self, model: nn.Module, dtype: torch.dtype) -> None:
-        """Give storage to a model built on the meta device. Parameters take `dtype`; buffers keep theirs."""
+        """Give storage to a model built on the meta device. Parameters take `dtype`; buffers keep theirs.
+        A module that sets `overflows_float16` gets float32 in place of float16, and so do its children."""
+        marked = (module for module in model.modules() if getattr(module, "overflows_float16", False))
+        widened = {child for module in marked for child in module.modules()}
         for module in model.modules():
+            own = with_range(dtype) if module in widened else dtype
             for name, meta in module.named_parameters(recurse=False):
-                setattr(module, name, nn.Parameter(self.empty("weights", meta.shape, dtype), False))
+                setattr(module, name, nn.Parameter(self.empty("weights", meta.shape, own), False))
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, self.empty("weights", buffer.shape, buffer.dtype))
 
@@ -81,7 +86,7 @@ class Memory:
         if kind not in self._pages:
             if self.device.type == "cpu":
                 self._pages[kind] = HostPages()
-            elif self.device.type == "cuda":
+            elif self.device.type == "cuda" and not torch.version.hip:
                 # Its bindings come with PyTorch's CUDA builds only.
                 from omni_core.pages_cuda import CudaPages
 

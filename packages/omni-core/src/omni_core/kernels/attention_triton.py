@@ -5,6 +5,7 @@ import triton.language as tl
 from omni_core.kernels.attention_single_triton import attend_single
 from omni_core.kernels.chain_triton import chained, follow
 from omni_core.kernels.layout import Layout
+from omni_core.kernels.tiling_triton import card, on_tensor_cores
 from omni_core.planner import BLOCK_SIZE
 
 
@@ -138,25 +139,20 @@ def attend(q: torch.Tensor, layout: Layout, cache: torch.Tensor) -> torch.Tensor
     out = torch.empty_like(q)
     queries = max(16, triton.next_power_of_2(layout.tile_tokens * group))
     # Few programs hide their loads behind long runs of keys, and many behind each other.
-    is_crowded = len(layout.tiles) >= 64
+    is_crowded, is_fast = len(layout.tiles) >= 64, on_tensor_cores(q)
     keys = min(
-        32 if is_crowded or q.dtype == torch.float32 else 128 if queries == 16 else 64,
+        32 if is_crowded or not is_fast else 128 if queries == 16 else 64,
         triton.next_power_of_2(width * BLOCK_SIZE),
     )
+    # Shared memory holds the queries, a run of keys and of values, and their scores.
+    dims, room = max(16, triton.next_power_of_2(size)), card(q).shared_bytes // (2 if is_fast else 4)
+    while keys > 16 and (queries + 2 * keys) * dims + queries * keys > room:
+        keys //= 2
     _attend[len(layout.tiles), kv_heads](
         *(q, out, cache[0], cache[1], layout.tiles, layout.table, width, size**-0.5),
-        *(
-            layout.window,
-            group,
-            kv_heads,
-            size,
-            BLOCK_SIZE,
-            queries,
-            keys,
-            max(16, triton.next_power_of_2(size)),
-        ),
+        *(layout.window, group, kv_heads, size, BLOCK_SIZE, queries, keys, dims),
         num_stages=2,
-        num_warps=1 if is_crowded and queries == 16 and q.dtype != torch.float32 else 4,
+        num_warps=1 if is_crowded and queries == 16 and is_fast else 4,
         **chained(),
     )
     return out

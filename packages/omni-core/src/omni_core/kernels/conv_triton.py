@@ -4,7 +4,7 @@ import triton.language as tl
 
 from omni_core.kernels.chain_triton import chained, follow
 from omni_core.kernels.layout import Streams
-from omni_core.kernels.tiling_triton import Tiling
+from omni_core.kernels.tiling_triton import Tiling, on_tensor_cores
 
 
 @triton.jit
@@ -168,7 +168,7 @@ def _tiling(rows: int, weight: torch.Tensor) -> Tiling:
     """The largest tiles that still give every multiprocessor a program."""
     taps, outputs, channels = weight.shape
     n, k = 96 if outputs % 128 and not outputs % 96 else 128, 32 if channels % 64 else 64
-    if weight.dtype == torch.float32:
+    if not on_tensor_cores(weight):
         return Tiling(32, 48 if n == 96 else 32, 32, stages=3)
     if outputs <= 16:
         return Tiling(128, 16, 32)

@@ -39,7 +39,8 @@ def modulate(
 @Kernel
 def attend(qkv: torch.Tensor, blocks: Blocks, behind: bool, ahead: bool) -> torch.Tensor:
     """`[blocks, frames, 3, heads, head_dim]` to `[blocks, frames, heads * head_dim]`. A block sees itself
-    and the neighbours asked for. Only the first head is rotated."""
+    and the neighbours asked for. Only the first head is rotated. A query or key that has overflowed gives
+    NaN, and never a weight of zero that would hide it."""
     count, frames, _, _, size = qkv.shape
     wide = qkv.to(torch.float32, copy=True)
     first, (cos, sin) = wide[:, :, :2, 0], blocks.rotation[:, :, :, None]
@@ -49,6 +50,7 @@ def attend(qkv: torch.Tensor, blocks: Blocks, behind: bool, ahead: bool) -> torc
     # A missing neighbour is the block itself: masking would not hide another request's NaN.
     keys, values = wide[:, :, 1:][seen.where(seen >= 0, blocks.neighbours[:, 1:2])].flatten(1, 2).unbind(2)
     scores = torch.einsum("bqhd,bkhd->bhqk", wide[:, :, 0], keys) * size**-0.5
+    scores.masked_fill_(scores.isneginf(), torch.nan)
     weights = scores.masked_fill(~visible.view(count, 1, 1, -1), -1e30).softmax(-1)
     return torch.einsum("bhqk,bkhd->bqhd", weights, values).flatten(2).to(qkv.dtype)
 

@@ -73,7 +73,8 @@ def _attend(
     if head == 0:
         q = _rotate(q, q_at + (d ^ 1), cos + q_rows * size + d, sin + q_rows * size + d, q_inside)
         k = _rotate(k, k_at + (d ^ 1), cos + k_rows * size + d, sin + k_rows * size + d, k_inside)
-    scores = tl.where(visible[None, :], tl.dot(q, tl.trans(k), input_precision="ieee") * scale, -1e30)
+    scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+    scores = tl.where(visible[None, :], tl.where(scores == float("-inf"), float("nan"), scores), -1e30)
     weights = tl.exp(scores - tl.max(scores, 1)[:, None])
     v = tl.load(k_at + width + d, k_inside, 0.0)
     mixed = tl.dot(weights.to(v.dtype), v, input_precision="ieee") / tl.sum(weights, 1)[:, None]

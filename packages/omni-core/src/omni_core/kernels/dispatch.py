@@ -1,4 +1,4 @@
-"""Picks the Triton kernel for tensors on a ported device and the plain function for all others."""
+"""Picks the Triton kernel for tensors on a device that runs Triton, and the plain function for all others."""
 
 import importlib
 from collections.abc import Callable, Iterator
@@ -8,7 +8,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from omni_core.accelerator import PORTS
+from omni_core.accelerator import runs_triton
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -28,7 +28,7 @@ class Kernel(Generic[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         first: Any = args[0]
-        return (self.triton if first.device.type in PORTS and Kernel.enabled else self.plain)(*args, **kwargs)
+        return (self.triton if Kernel.enabled and runs_triton(first.device) else self.plain)(*args, **kwargs)
 
 
 @contextmanager

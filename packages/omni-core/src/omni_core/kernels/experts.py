@@ -22,15 +22,16 @@ def add_experts(
 
     `gate_up` is `[experts, 2 * width, hidden]` and `down` `[experts, hidden, width]`. With `normalize`
     the chosen experts' weights add up to 1. `shared` is one more expert's output, and the logit
-    `[tokens, 1]` whose sigmoid is its weight. All are contiguous.
+    `[tokens, 1]` whose sigmoid is its weight. All are contiguous. `x` and `total` may be float32 where
+    the weights are float16.
     """
     weights, experts = logits.float().softmax(-1).topk(top_k)
     if normalize:
         weights = weights / weights.sum(-1, keepdim=True)
     experts, order = experts.flatten().sort()
     ends = torch.searchsorted(experts, torch.arange(len(down), device=x.device), right=True, out_int32=True)
-    inner = silu_gate.plain(F.grouped_mm(x[order // top_k], gate_up.mT, offs=ends))
-    outputs = F.grouped_mm(inner, down.mT, offs=ends)[order.argsort()].unflatten(0, (-1, top_k))
+    inner = silu_gate.plain(F.grouped_mm(x[order // top_k], gate_up.to(x.dtype).mT, offs=ends))
+    outputs = F.grouped_mm(inner, down.to(x.dtype).mT, offs=ends)[order.argsort()].unflatten(0, (-1, top_k))
     mixed = (outputs * weights[..., None].to(x.dtype)).sum(1)
     if shared:
         mixed.addcmul_(shared[0], shared[1].sigmoid())

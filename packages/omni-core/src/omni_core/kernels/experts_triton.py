@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from omni_core.kernels.chain_triton import chained, follow
-from omni_core.kernels.tiling_triton import Tiling, below
+from omni_core.kernels.tiling_triton import Tiling, below, on_tensor_cores
 
 FEW_TOKENS = 4
 
@@ -80,6 +80,16 @@ def _project_pair(
     tl.store(out + pair * OUTPUTS + n, total, wanted)
 
 
+@triton.jit
+def _add_product(a: tl.tensor, weights: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """Float32 rows meet float16 weights in TF32, which has float32's range and float16's precision."""
+    if a.dtype == weights.dtype:
+        total = tl.dot(a, weights, total, input_precision="ieee")
+    else:
+        total = tl.dot(a, weights.to(tl.float32), total, input_precision="tf32")
+    return total
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _project_queue(
     x: tl.tensor,
@@ -111,10 +121,9 @@ def _project_queue(
             k = start + tl.arange(0, K)
             a = tl.load(rows + k[None, :], (m < count)[:, None] & below(k, INPUTS, K)[None, :], 0.0)
             inside = below(k, INPUTS, K)[:, None] & below(n, OUTPUTS, N)[None, :]
-            total = tl.dot(a, tl.load(columns + k[:, None], inside, 0.0), total, input_precision="ieee")
+            total = _add_product(a, tl.load(columns + k[:, None], inside, 0.0), total)
             if GATED:
-                b = tl.load(columns + OUTPUTS * INPUTS + k[:, None], inside, 0.0)
-                up = tl.dot(a, b, up, input_precision="ieee")
+                up = _add_product(a, tl.load(columns + OUTPUTS * INPUTS + k[:, None], inside, 0.0), up)
         if GATED:
             total *= tl.sigmoid(total) * up
         else:
@@ -149,7 +158,7 @@ def _add_pairs(
 def _tiling(x: torch.Tensor, tokens: int, gated: bool) -> Tiling:
     if tokens <= FEW_TOKENS:
         return Tiling(1, 2, 512, 2) if gated else Tiling(1, 8, 128, 4)
-    if x.dtype == torch.float32:
+    if not on_tensor_cores(x):
         return Tiling(16, 32, 32)
     return Tiling(16, 32, 128) if tokens <= 128 else Tiling(64, 64, 64)
 

@@ -1,5 +1,6 @@
 """A decoder's matrix products, for `x` of `[tokens, inputs]` and `weight` of `[outputs, inputs]`, with what
 comes just before and after them. A row of `x` is contiguous, and so is all of every other tensor.
+Results have the dtype of `x`, which may be float32 where the weights are float16.
 
 PyTorch gives a CPU's float32 products to MKL, which takes up to twice as long as oneDNN on an AMD processor.
 """
@@ -22,6 +23,8 @@ def _suits_onednn(weight: torch.Tensor) -> bool:
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    if x.dtype != weight.dtype:
+        weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
     if not _suits_onednn(weight):
         return F.linear(x, weight, bias)
     if len(x) > FEW_ROWS:
@@ -33,7 +36,7 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
 
 @Kernel
 def normalize(x: torch.Tensor, norm: nn.RMSNorm) -> torch.Tensor:
-    return norm(x)
+    return F.rms_norm(x, norm.normalized_shape, norm.weight.to(x.dtype), norm.eps)
 
 
 @Kernel
@@ -52,7 +55,7 @@ def project(
     gated: bool = False,
 ) -> torch.Tensor:
     """`silu_gate(linear(norm(x)))`. A gated product has no bias."""
-    out = linear(norm(x) if norm else x, weight, bias)
+    out = linear(normalize.plain(x, norm) if norm else x, weight, bias)
     return silu_gate.plain(out) if gated else out
 
 
@@ -63,7 +66,7 @@ def add_projected(
     """`total += linear(x, weight) * scale`"""
     if scale is not None:
         total.addcmul_(linear(x, weight), scale)
-    elif _suits_onednn(weight):
+    elif _suits_onednn(weight) or x.dtype != weight.dtype:
         total += linear(x, weight)
     else:
         total.addmm_(x, weight.T)

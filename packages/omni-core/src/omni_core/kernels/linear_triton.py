@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from omni_core.kernels import linear as plain
 from omni_core.kernels.chain_triton import chained, follow
-from omni_core.kernels.tiling_triton import Tiling, below
+from omni_core.kernels.tiling_triton import Tiling, below, card
 
 MOST_VECTOR_WEIGHTS = 1 << 15
 """Of one output. They must fit a program's registers."""
@@ -54,6 +54,32 @@ def silu_gate(x: torch.Tensor) -> torch.Tensor:
     out = x.new_empty(tokens, width)
     _silu_gate[tokens, triton.cdiv(width, 1024)](x, out, width, 1024, **chained())
     return out
+
+
+@triton.jit
+def _shrink(
+    x: tl.tensor, out: tl.tensor, scales: tl.tensor, stride: int, size: int, BLOCK: tl.constexpr
+) -> None:
+    """Scale a row so that its largest value lies near the top of float16's range."""
+    row, k = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    follow()
+    peaks = tl.full([BLOCK], 1e-20, tl.float32)
+    for start in range(0, size, BLOCK):
+        peaks = tl.maximum(peaks, tl.abs(tl.load(x + row * stride + start + k, start + k < size, 0.0)))
+    scale = tl.max(peaks) / 2**15
+    tl.store(scales + row, scale)
+    for start in range(0, size, BLOCK):
+        a = tl.load(x + row * stride + start + k, start + k < size, 0.0)
+        tl.store(out + row * size + start + k, a / scale, start + k < size)
+
+
+def _times_float16(x: torch.Tensor, weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Float32 rows of any size by float16 weights, on tensor cores. The product is the two results'."""
+    rows, scales = x.new_empty(x.shape, dtype=weight.dtype), x.new_empty(len(x), 1)
+    _shrink[(len(x),)](x, rows, scales, x.stride(0), x.shape[1], 2048, **chained())
+    if x.is_cpu:  # Triton's interpreter. A CPU has no product of mixed dtypes.
+        return F.linear(rows.float(), weight.float()), scales
+    return torch.mm(rows, weight.T, out_dtype=x.dtype), scales
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -178,10 +204,10 @@ def _each_row(
     )
 
 
-def _matrix_tiling(x: torch.Tensor, outputs: int, gated: bool) -> Tiling | None:
-    """None where cuBLAS is faster."""
-    rows, is_narrow = len(x), x.shape[1] <= 1024
-    if rows > (256 if is_narrow else 128) or outputs < 3072:
+def _matrix_tiling(x: torch.Tensor, weight: torch.Tensor, gated: bool) -> Tiling | None:
+    """None where cuBLAS is faster. It also has tensor cores on the cards where Triton has none."""
+    rows, outputs, is_narrow = len(x), len(weight) >> gated, x.shape[1] <= 1024
+    if rows > (256 if is_narrow else 128) or outputs < 3072 or x.dtype != weight.dtype or not card(x).has_mma:
         return None
     if x.dtype == torch.float32:
         return Tiling(16, 32, 32)
@@ -208,7 +234,7 @@ def project(
         _each_row(x, weight, out := x.new_empty(rows, outputs), bias, norm)
         return out
     x = normalize(x, norm) if norm else x
-    if tiling := _matrix_tiling(x, outputs, gated):
+    if tiling := _matrix_tiling(x, weight, gated):
         out = x.new_empty(rows, outputs)
         _times_matrix[tiling.grid(rows, outputs)](
             x,
@@ -224,7 +250,11 @@ def project(
             **tiling.options(x, 1 + gated),
         )
         return out
-    out = F.linear(x, weight, bias)
+    if x.dtype == weight.dtype:
+        out = F.linear(x, weight, bias)
+    else:
+        out, scales = _times_float16(x, weight)
+        out = out.mul_(scales) if bias is None else torch.addcmul(bias, out, scales)
     return silu_gate(out) if gated else out
 
 
@@ -233,5 +263,8 @@ def add_projected(
 ) -> None:
     if len(x) <= (4 if x.shape[1] <= 4096 else 2) and x.shape[1] <= MOST_VECTOR_WEIGHTS:
         _each_row(x, weight, total, scale=scale, adds=True)
+    elif x.dtype != weight.dtype:
+        out, scales = _times_float16(x, weight)
+        total.addcmul_(out if scale is None else out.mul_(scale), scales)
     else:
         plain.add_projected.plain(total, x, weight, scale)

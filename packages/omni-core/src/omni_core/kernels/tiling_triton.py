@@ -1,5 +1,7 @@
-"""How a matrix product is cut into programs. The kernels' choices were measured on an H100."""
+"""How a matrix product is cut into programs. The kernels' choices were measured on an H100, and shrink to
+what another card holds."""
 
+import sys
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -8,6 +10,31 @@ import triton
 import triton.language as tl
 
 from omni_core.kernels.chain_triton import chained
+
+
+class Card(NamedTuple):
+    shared_bytes: int
+    """The shared memory that one program may have."""
+    has_mma: bool
+    """Whether Triton uses its tensor cores, which it does from Ampere on."""
+
+
+def card(x: torch.Tensor) -> Card:
+    """The card that `x` is on. Triton's interpreter, on a CPU, has no limit."""
+    return Card(sys.maxsize, True) if x.is_cpu else _card(x.device.index)
+
+
+@cache
+def _card(device: int) -> Card:
+    driver = triton.runtime.driver.active
+    shared_bytes = driver.utils.get_device_properties(device)["max_shared_mem"]
+    return Card(shared_bytes, driver.get_current_target().arch >= 80)
+
+
+def on_tensor_cores(x: torch.Tensor) -> bool:
+    """Whether `tl.dot` multiplies `x` on tensor cores. If not it computes in float32 registers, which hold
+    only small tiles."""
+    return x.dtype != torch.float32 and card(x).has_mma
 
 
 class Tiling(NamedTuple):
@@ -25,7 +52,7 @@ class Tiling(NamedTuple):
     def options(self, x: torch.Tensor, weights: int = 1) -> dict[str, Any]:
         """For a chained launch, with no more stages than the card's shared memory holds."""
         stage = (self.m + weights * self.n) * self.k * x.element_size()
-        stages = self.stages if x.is_cpu else min(self.stages, _shared_bytes(x.device.index) // stage)
+        stages = min(self.stages, card(x).shared_bytes // stage)
         return {"num_warps": self.warps, "num_stages": stages, **chained()}
 
 
@@ -33,8 +60,3 @@ class Tiling(NamedTuple):
 def below(i: tl.tensor, LIMIT: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     """A mask that the compiler can drop where the blocks fit."""
     return (i < LIMIT) | (LIMIT % BLOCK == 0)
-
-
-@cache
-def _shared_bytes(device: int) -> int:
-    return triton.runtime.driver.active.utils.get_device_properties(device)["max_shared_mem"]

@@ -7,8 +7,9 @@ import torch
 from msgspec.structs import replace
 from torch import nn
 
+from omni_core import accelerator
 from omni_core.deployment import THINKER_KEYS, StageOptions
-from omni_core.device import Device
+from omni_core.device import Device, choose_dtype
 from omni_core.memory import Memory
 from omni_core.pipeline import StageSpec
 from omni_core.planner import Need
@@ -46,8 +47,13 @@ class _MetaDevice(Device):
     def __init__(self, stage: str, options: StageOptions, on_gpu: bool) -> None:
         super().__init__(stage, "meta", options)
         self.memory = _MetaMemory(stage, self.torch)
-        if on_gpu and options.dtype == "auto":
-            self.dtype = torch.bfloat16
+        if on_gpu:
+            # A GPU that this machine lacks, or cannot use, is taken to be a recent one.
+            number = accelerator.number(options.device)
+            if number < accelerator.count() and not accelerator.why_unusable(number):
+                self.dtype = choose_dtype(options.dtype, number)
+            elif options.dtype == "auto":
+                self.dtype = torch.bfloat16
 
     def upload(self, array: np.ndarray, into: torch.Tensor | None = None) -> torch.Tensor:
         return torch.from_numpy(array).to(self.torch) if into is None else into

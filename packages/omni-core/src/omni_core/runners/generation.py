@@ -17,6 +17,7 @@ from omni_core.errors import StageError
 from omni_core.kernels.layout import Streams
 from omni_core.memory import Memory
 from omni_core.planner import Need
+from omni_core.precision import with_range
 from omni_core.runners.frames import Frames
 from omni_core.runners.vocoding import VocoderStage, Voicing, padded
 from omni_core.stage import Job, StageContext, Usage
@@ -97,6 +98,8 @@ class _Chunk(NamedTuple):
 class GenerationRunner(VocoderStage[_Request, _Chunk]):
     def __init__(self, context: StageContext, load: Callable[[], StreamingModel]) -> None:
         options, is_gpu = context.options, context.device.is_gpu
+        # A step overwrites the state that it starts from, so one that overflowed could not be redone.
+        context.device.dtype = with_range(context.device.dtype)
         self._load = load
         self._max_frames, self._first_chunk = options.codec_chunk_frames, options.initial_codec_chunk_frames
         self._max_batch = options.max_num_seqs or (128 if is_gpu else 16)

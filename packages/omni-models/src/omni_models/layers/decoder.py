@@ -10,6 +10,7 @@ from omni_core.errors import ConfigError
 from omni_core.kernels.attention import rotate_and_attend
 from omni_core.kernels.layout import Layout
 from omni_core.kernels.linear import add_projected, normalize, project
+from omni_core.precision import with_range
 from omni_core.runners.autoregressive.model import Shape
 from omni_models.layers.config import DecoderConfig
 
@@ -65,8 +66,8 @@ class Attention(nn.Module):
         layout: Layout,
         cache: torch.Tensor,
     ) -> torch.Tensor:
-        qkv = project(x, self.qkv, self.bias, norm).unflatten(1, (-1, self.size))
-        return rotate_and_attend(qkv, self.norms, self.eps, frequencies, layout, cache).flatten(1)
+        qkv = project(x, self.qkv, self.bias, norm).unflatten(1, (-1, self.size)).to(cache.dtype)
+        return rotate_and_attend(qkv, self.norms, self.eps, frequencies, layout, cache).flatten(1).to(x.dtype)
 
 
 class GatedMLP(nn.Module):
@@ -165,10 +166,11 @@ class Decoder(nn.Module):
         after_layer: Callable[[int, torch.Tensor], None] | None = None,
         normed: bool = True,
     ) -> torch.Tensor:
-        """The final states. `x` is overwritten; `cache` is `[layers, 2, rows, kv_heads, head_dim]`."""
-        x = x.contiguous()
+        """The final states. `x` may be overwritten; `cache` is `[layers, 2, rows, kv_heads, head_dim]`.
+        With float16 weights, the residual stream and the MLPs' activations are float32."""
+        x = x.to(with_range(x.dtype)).contiguous()
         for number, (layer, own_cache) in enumerate(zip(self.layers, cache, strict=True)):
             layer(x, self.frequencies, layout, own_cache)
             if after_layer:
                 after_layer(number, x)
-        return normalize(x, self.norm) if normed else x
+        return normalize(x, self.norm).to(cache.dtype) if normed else x

@@ -13,6 +13,9 @@ from omni_models.layers.decoder import Decoder, Linear, parameter
 
 
 class CodePredictor(nn.Module):
+    overflows_float16 = True
+    """With trained weights, its attention scores and gated activations do."""
+
     def __init__(self, config: DecoderConfig, vocab: int, codebooks: int, talker_width: int) -> None:
         super().__init__()
         self.config, self.codebooks = config, codebooks
@@ -60,7 +63,7 @@ class CodePredictor(nn.Module):
     def forward(self, hidden: torch.Tensor, first: torch.Tensor, draw: Draw) -> list[torch.Tensor]:
         """Codes 1 and up, each `[batch]`, from the talker's state and its embedding of code 0."""
         batch, inputs = len(hidden), self.tables if self.inputs is None else self.inputs
-        x = self.small_to_mtp_projection(torch.stack([hidden, first], dim=1).flatten(0, 1))
+        x = self.small_to_mtp_projection(torch.stack([hidden, first], dim=1).flatten(0, 1).to(inputs.dtype))
         codes: list[torch.Tensor] = []
         for book, (head, full) in enumerate(zip(self.lm_head, self.layouts, strict=True)):
             if codes:

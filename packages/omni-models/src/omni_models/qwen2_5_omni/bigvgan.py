@@ -14,20 +14,20 @@ from omni_core.kernels.conv import convolve
 from omni_core.kernels.diffusion import TAPS, activate
 from omni_models.layers.streaming import Snake
 from omni_models.qwen2_5_omni.config import BigVganConfig
+from omni_models.qwen2_5_omni.matrices import Matrices
 
 FLOOR_DB, REFERENCE_DB = -115, 20
 
 
-class Convolution(nn.Module):
+class Convolution(Matrices):
     weight: torch.Tensor
     bias: torch.Tensor
 
     def __init__(
         self, inputs: int, outputs: int, taps: int, dtype: torch.dtype, spacing: int = 1, biased: bool = True
     ) -> None:
-        super().__init__()
+        super().__init__(dtype, weight=(taps, outputs, inputs))
         self.spacing, self.biased, self.padding = spacing, biased, taps // 2 * abs(spacing)
-        self.register_buffer("weight", torch.empty(taps, outputs, inputs, dtype=dtype))
         self.register_buffer("bias", torch.empty(outputs))
 
     def stored(self) -> dict[str, torch.Tensor]:
@@ -36,15 +36,16 @@ class Convolution(nn.Module):
     def derive(self) -> None:
         if not self.biased:
             self.bias.zero_()
+        super().derive()
 
     def forward(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
         """`x` comes with `padding` rows at both ends."""
-        return convolve(x[None], self.weight, self.bias, self.spacing, None, residual)[0]
+        return convolve(x[None], self.matching("weight", x), self.bias, self.spacing, None, residual)[0]
 
     def within(self, x: torch.Tensor, inside: torch.Tensor) -> torch.Tensor:
         """The same for an `x` that is neither padded nor zero outside the frames marked `inside`."""
         x = x.unflatten(0, (len(inside), -1)).masked_fill(~inside[:, None, None], 0).flatten(0, 1)
-        return self(F.pad(x.to(self.weight.dtype), (0, 0, self.padding, self.padding)))
+        return self(F.pad(x, (0, 0, self.padding, self.padding)))
 
 
 class Upsampler(Convolution):
@@ -67,6 +68,7 @@ class Upsampler(Convolution):
     def derive(self) -> None:
         self.kernel[: self.used.start].zero_()
         self.kernel[self.used.stop :].zero_()
+        super().derive()
 
 
 class Activation(nn.Module):
@@ -125,13 +127,15 @@ class BigVgan(nn.Module):
         taps = window * torch.sinc((torch.arange(TAPS) - (TAPS - 1) / 2) / 2)
         self.taps.copy_(taps / taps.sum())
 
-    def forward(self, mel: torch.Tensor, nearest: torch.Tensor) -> torch.Tensor:
+    def forward(
+        self, mel: torch.Tensor, nearest: torch.Tensor, dtype: torch.dtype = torch.float32
+    ) -> torch.Tensor:
         """Log-mel `[frames, mel_dim]` to float32 samples `[frames, samples a frame]`. `nearest` gives
-        each frame the nearest one that is inside a window."""
+        each frame the nearest one that is inside a window. Activations are `dtype`."""
         frames = torch.arange(len(mel), device=mel.device)
         inside = nearest == frames
         decibels = (mel * (20 / math.log(10))).clamp(min=FLOOR_DB) - REFERENCE_DB
-        x = self.conv_pre.within((1 - 2 * decibels / FLOOR_DB).clamp(-1, 1), inside)
+        x = self.conv_pre.within((1 - 2 * decibels / FLOOR_DB).clamp(-1, 1).to(dtype), inside)
         blocks = iter(self.resblocks)
         for upsampler in self.upsamplers:
             x = upsampler.within(x, inside).view(-1, len(upsampler.bias))

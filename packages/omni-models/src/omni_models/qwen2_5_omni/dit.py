@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from omni_core.kernels.diffusion import Blocks, attend, modulate
 from omni_models.layers.ecapa import Ecapa
 from omni_models.qwen2_5_omni.config import CALLS, STEPS, DitConfig
+from omni_models.qwen2_5_omni.matrices import Matrices
 from omni_models.qwen2_5_omni.voices import Voice
 
 GUIDANCE = 0.5
@@ -36,19 +37,15 @@ class Batch(NamedTuple):
     """`[blocks, codes a block]`"""
 
 
-class Dense(nn.Module):
-    """A linear layer whose tensors are buffers, and so keep their dtype in a float32 model."""
-
+class Dense(Matrices):
     weight: torch.Tensor
     bias: torch.Tensor
 
     def __init__(self, inputs: int, outputs: int, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.register_buffer("weight", torch.empty(outputs, inputs, dtype=dtype))
-        self.register_buffer("bias", torch.empty(outputs, dtype=dtype))
+        super().__init__(dtype, weight=(outputs, inputs), bias=(outputs,))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return F.linear(x, self.weight, self.bias)
+        return F.linear(x, self.matching("weight", x), self.matching("bias", x))
 
 
 class Attention(Dense):
@@ -62,7 +59,7 @@ class Attention(Dense):
     def stored(self) -> dict[str, torch.Tensor]:
         return {
             f"to_{name}.{kind}": view
-            for kind, tensor in self.named_buffers(recurse=False)
+            for kind, tensor in (("weight", self.weight), ("bias", self.bias))
             for name, view in zip("qkv", tensor.chunk(3), strict=True)
         }
 
@@ -97,7 +94,7 @@ class Dit(nn.Module):
 
     def __init__(self, config: DitConfig, voices: Sequence[Voice], dtype: torch.dtype) -> None:
         super().__init__()
-        self.config, self.voices, self.dtype = config, voices, dtype
+        self.config, self.voices = config, voices
         width, depth = config.hidden_size, config.num_hidden_layers
         self.inputs = [config.mel_dim, config.enc_dim, config.emb_dim, config.enc_emb_dim]
         time_mlp = nn.Sequential(nn.Linear(TIME_WIDTH, width), nn.SiLU(), nn.Linear(width, width))
@@ -145,8 +142,9 @@ class Dit(nn.Module):
                 term = of_mel @ self.input_embed.spk_encoder(mel.T) + of_vector @ vector
                 self.voice_terms[side, number] = term + self.input_embed.proj.bias
 
-    def forward(self, y: torch.Tensor, batch: Batch) -> torch.Tensor:
-        """Float32 `[blocks, frames, mel_dim]`, one step on by Runge and Kutta's 3/8 rule."""
+    def forward(self, y: torch.Tensor, batch: Batch, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """Float32 `[blocks, frames, mel_dim]`, one step on by Runge and Kutta's 3/8 rule. The layers'
+        products run in `dtype`."""
         of_y, _, of_code, _ = self.input_embed.proj.weight.split(self.inputs, 1)
         codes = self.text_embed["codec_embed"](torch.stack([batch.codes, torch.zeros_like(batch.codes)]))
         fixed = F.linear(codes, of_code) + self.voice_terms.index_select(1, batch.voices)[:, :, None]
@@ -155,7 +153,7 @@ class Dit(nn.Module):
 
         def slope(call: int, y: torch.Tensor) -> torch.Tensor:
             x = (fixed + F.linear(y, of_y)).flatten(0, 1)
-            guided, free = self._network(x, blocks, first_call + call).chunk(2)
+            guided, free = self._network(x, blocks, first_call + call, dtype).chunk(2)
             return guided + (guided - free) * GUIDANCE
 
         span = self.spans[batch.steps][:, None, None]
@@ -165,11 +163,13 @@ class Dit(nn.Module):
         k4 = slope(3, y + span * (k1 - k2 + k3))
         return y + (k1 + 3 * (k2 + k3) + k4) * span / 8
 
-    def _network(self, x: torch.Tensor, blocks: Blocks, calls: torch.Tensor) -> torch.Tensor:
-        branch, tables = torch.zeros_like(x, dtype=self.dtype), iter(self.modulation)
+    def _network(
+        self, x: torch.Tensor, blocks: Blocks, calls: torch.Tensor, dtype: torch.dtype
+    ) -> torch.Tensor:
+        branch, tables = torch.zeros_like(x, dtype=dtype), iter(self.modulation)
         for layer in self.layers:
-            branch = layer.attn.mix(modulate(x, branch, next(tables), calls, self.dtype), blocks)
-            branch = layer.ff["ff"](modulate(x, branch, next(tables), calls, self.dtype))
+            branch = layer.attn.mix(modulate(x, branch, next(tables), calls, dtype), blocks)
+            branch = layer.ff["ff"](modulate(x, branch, next(tables), calls, dtype))
         return self.proj_out(modulate(x, branch, next(tables), calls, torch.float32))
 
     def _blocks(self, batch: Batch) -> Blocks:

@@ -1,11 +1,13 @@
 """The code2wav stage. A step is one step of the DiT's ODE, or one run of BigVGAN, over packed windows.
 
 Requests keep their state on the host, so the device's memory depends on neither their count nor length.
+A step changes none of its inputs, so a window that overflows float16 is simply run again in float32.
 """
 
 import random
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +36,7 @@ class Placed(NamedTuple):
     window: Flow | Sound
     start: int
     stop: int
+    dtype: torch.dtype
     size: int = 1
 
 
@@ -61,9 +64,13 @@ class Token2WavStage(VocoderStage[Utterance, Placed]):
         self._max_batch = min(self._max_batch, options.decode_batch_max_size or self._max_batch)
         super().__init__(device, self._max_batch)
         self._codebooks, self._codebook_size = 1, self._dit.codebook_size
-        self._sizes = buckets(self._capacity)
+        self._sizes = {device.dtype: buckets(self._capacity)}
+        """For each dtype that a step may run in, the counts of blocks that get a graph."""
+        if device.dtype == torch.float16:
+            # Few, since they are seldom used and each adds to the start's time.
+            self._sizes[torch.float32] = [size for size in buckets(self._capacity, fine=False) if size >= 8]
         self._seeds = random.Random(options.seed)
-        self._graphs: dict[tuple[type, int], Callable[[], None]] = {}
+        self._graphs: dict[tuple[type, int, torch.dtype], Callable[[], None]] = {}
 
     def load(self) -> Need:
         dit, device, zeros = self._dit, self._device, self._device.memory.zeros
@@ -83,14 +90,17 @@ class Token2WavStage(VocoderStage[Utterance, Placed]):
             self._samples = zeros("state", (frames, self._vocoder.samples_per_frame), torch.float32)
             self._columns = zeros("state", (self._capacity, COLUMNS + dit.codes_per_block), torch.int64)
             self._nearest = zeros("state", (frames,), torch.int64)
-            working = max(device.peak_bytes(self._step(kind, self._capacity)) for kind in (Flow, Sound))
+            steps = [
+                self._step(kind, self._capacity, dtype) for kind in (Flow, Sound) for dtype in self._sizes
+            ]
+            working = max(map(device.peak_bytes, steps))
         return self._need(working, self._max_batch)
 
     def capture(self) -> None:
         with self._device.stream():
-            for blocks in reversed(self._sizes):
-                for kind in (Sound, Flow):
-                    self._graphs[kind, blocks] = self._device.capture(self._step(kind, blocks))
+            for dtype, sizes in reversed(self._sizes.items()):
+                for blocks, kind in product(reversed(sizes), (Sound, Flow)):
+                    self._graphs[kind, blocks, dtype] = self._device.capture(self._step(kind, blocks, dtype))
 
     def add(self, job: Job) -> None:
         if not 0 <= job.input.voice < len(self._config.voices):
@@ -111,27 +121,30 @@ class Token2WavStage(VocoderStage[Utterance, Placed]):
             self._finish(request, request.ended)
 
     def _choose(self, ready: list[Utterance]) -> list[Placed]:
-        # The most urgent request chooses between the DiT and BigVGAN; others join while there is room.
-        kind, block = type(ready[0].due[0]), self._dit.block_size
+        # The most urgent request chooses the DiT or BigVGAN, and the dtype; others join while there is room.
+        kind, dtype, block = type(ready[0].due[0]), self._dtype(ready[0]), self._dit.block_size
         placed = []
         used = gap = self._vocoder.gap if kind is Sound else 0
         for request in ready:
             window = request.due[0]
             stop = used + gap + (len(window.y) * block if isinstance(window, Flow) else len(window.mel))
-            if type(window) is kind and stop <= self._capacity * block:
-                placed.append(Placed(request, window, used, stop))
+            if type(window) is kind and self._dtype(request) == dtype and stop <= self._capacity * block:
+                placed.append(Placed(request, window, used, stop, dtype))
                 used = stop
                 if len(placed) == self._allowance.size:
                     break
         return placed
 
+    def _dtype(self, request: Utterance) -> torch.dtype:
+        return torch.float32 if request.overflowed else self._device.dtype
+
     def _enqueue(self, pieces: list[Placed]) -> Download:
-        kind, used = type(pieces[0].window), pieces[-1].stop
+        kind, dtype, used = type(pieces[0].window), pieces[0].dtype, pieces[-1].stop
         blocks = -(-used // self._dit.block_size)
         if self._graphs:
-            blocks = padded(blocks, self._sizes)
+            blocks = padded(blocks, self._sizes[dtype])
         (self._upload_flows if kind is Flow else self._upload_sounds)(pieces, blocks)
-        self._graphs.get((kind, blocks), self._step(kind, blocks))()
+        self._graphs.get((kind, blocks, dtype), self._step(kind, blocks, dtype))()
         return self._device.download((self._mel if kind is Flow else self._samples)[:used])
 
     def _advance(self, piece: Placed) -> None:
@@ -144,8 +157,11 @@ class Token2WavStage(VocoderStage[Utterance, Placed]):
         else:
             own = frames[window.skip :][: len(window.codes) * self._dit.repeats].flatten()
         if not np.isfinite(own).all():
-            raise StageError("the model's output is not finite; try dtype float32")
-        if isinstance(window, Sound):
+            if piece.dtype != torch.float16:
+                raise StageError("the model's output is not finite")
+            piece.request.overflowed = True
+            piece.request.due.append(window)
+        elif isinstance(window, Sound):
             piece.request.speak(own, window.codes, len(own) / SAMPLE_RATE)
 
     def _upload_flows(self, placed: list[Placed], blocks: int) -> None:
@@ -173,15 +189,16 @@ class Token2WavStage(VocoderStage[Utterance, Placed]):
         self._device.upload(mel, self._mel[: len(frames)])
         self._device.upload(nearest, self._nearest[: len(frames)])
 
-    def _step(self, kind: type, blocks: int) -> Callable[[], None]:
-        return partial(self._flow if kind is Flow else self._sound, blocks)
+    def _step(self, kind: type, blocks: int, dtype: torch.dtype) -> Callable[[], None]:
+        return partial(self._flow if kind is Flow else self._sound, blocks, dtype)
 
-    def _flow(self, blocks: int) -> None:
+    def _flow(self, blocks: int, dtype: torch.dtype) -> None:
         y, columns = self._mel.unflatten(0, (self._capacity, -1))[:blocks], self._columns[:blocks]
         numbers, lengths, follows, steps, speakers = columns[:, :COLUMNS].T.contiguous()
         batch = Batch(numbers, lengths, follows, steps, speakers, columns[:, COLUMNS:])
-        y.copy_(self.model.code2wav_dit_model(y, batch))
+        y.copy_(self.model.code2wav_dit_model(y, batch, dtype))
 
-    def _sound(self, blocks: int) -> None:
+    def _sound(self, blocks: int, dtype: torch.dtype) -> None:
         frames = blocks * self._dit.block_size
-        self._samples[:frames] = self.model.code2wav_bigvgan_model(self._mel[:frames], self._nearest[:frames])
+        bigvgan = self.model.code2wav_bigvgan_model
+        self._samples[:frames] = bigvgan(self._mel[:frames], self._nearest[:frames], dtype)

@@ -65,6 +65,8 @@ class Utterance(Voicing):
         """How many codes came before `_codes`. No window needs them again."""
         self.due: deque[Flow | Sound] = deque()
         """Windows that may be launched, in any order."""
+        self.overflowed = False
+        """Whether a window has overflowed float16. From then on the request's windows run in float32."""
         self.is_done = False
         self._wanted = 0.0
         """How many codes the pass needs, from the start."""

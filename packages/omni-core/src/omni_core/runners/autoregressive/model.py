@@ -65,8 +65,10 @@ class AutoregressiveModel(nn.Module, ABC):
         self, ids: torch.Tensor, embeddings: torch.Tensor, layout: Layout, cache: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The final normed states, and those for a later stage. `embeddings` is zero where a row has
-        none. A model that does more with them than add them overrides this."""
-        hidden = self(self.embed(ids) + embeddings, layout, cache)
+        none, and float32 in a float16 model. A model that does more with them than add them overrides
+        this."""
+        x = self.embed(ids)
+        hidden = self(x + embeddings.to(x.dtype), layout, cache)
         return hidden, hidden
 
     @abstractmethod

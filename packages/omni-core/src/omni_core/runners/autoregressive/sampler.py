@@ -8,6 +8,7 @@ import torch
 from omni_core.device import Device
 from omni_core.kernels.draw import draw, drawn_from
 from omni_core.kernels.penalty import ENDS, IN_PROMPT, SAMPLED, penalize
+from omni_core.precision import with_range
 from omni_core.runners.autoregressive.model import AutoregressiveModel, Draw
 from omni_core.runners.autoregressive.sequence import Sequence
 
@@ -23,7 +24,7 @@ class Sampler:
         self._integers = zeros("state", (3, slots), torch.int64)  # Seed, min_tokens, first steps.
         self._history = zeros("state", (slots, shape.vocab), torch.int32)
         width = shape.vocab + sum(shape.id_limits[1 : shape.codebooks])
-        self._logits = zeros("state", (slots, width), device.dtype)
+        self._logits = zeros("state", (slots, width), with_range(device.dtype))
         """The last step's, by row of the batch, as the model gave them: one codebook's after another."""
 
     def admit(self, sequences: list[Sequence]) -> None:

@@ -15,6 +15,7 @@ import torch
 from omni_core.device import Device, Download, buckets
 from omni_core.kernels.layout import Layout
 from omni_core.planner import BLOCK_SIZE
+from omni_core.precision import with_range
 from omni_core.runners.autoregressive.blocks import SCRATCH
 from omni_core.runners.autoregressive.model import AutoregressiveModel
 from omni_core.runners.autoregressive.sampler import Sampler
@@ -57,7 +58,7 @@ class Step:
         self._rows = zeros("state", (max_tokens * (self._width + 4),), torch.int64)
         # Number 0 stays zero, for the rows that have none.
         self._embeddings = zeros(
-            "state", (max_tokens + 1, model.shape.embedding_width or hidden), device.dtype
+            "state", (max_tokens + 1, model.shape.embedding_width or hidden), with_range(device.dtype)
         )
         self._rotary = zeros("state", (max_tokens, 3), torch.float32) if model.shape.rotary_axes > 1 else None
         self._hidden = zeros("state", (max_tokens, hidden), device.dtype)
@@ -201,7 +202,9 @@ class Step:
         self._cache = empty(
             "kv_cache", (shape.layers, 2, rows, shape.kv_heads, shape.head_dim), self._device.dtype
         )
-        self._states = empty("kv_cache", (rows, shape.state_width), self._device.dtype)
+        # States may come from the residual stream, beyond float16's range. Any card can store bfloat16.
+        dtype = torch.bfloat16 if self._device.dtype == torch.float16 else self._device.dtype
+        self._states = empty("kv_cache", (rows, shape.state_width), dtype)
 
     def _tile_tokens(self, size: int) -> int:
         if not (self._device.is_ported or self._token_sizes):
@@ -245,7 +248,7 @@ class Step:
         )
         self._hidden[:size], states = self._model.step(ids, self._embeddings[numbers], layout, self._cache)
         if self._shape.state_width:
-            self._states[cache_rows] = states
+            self._states[cache_rows] = states.to(self._states.dtype)
 
     def _sample(self, size: int, keep_logits: bool = True) -> None:
         tokens, slots, steps = self._picks[: 3 * size].view(3, size)
