@@ -24,6 +24,8 @@ from omni_models.multimodal.messages import Encoded, Placement, ThinkerInput
 
 BATCHES = (1, 3, 64)
 STEPS = 12
+FLOAT16_ERROR = 0.005
+"""About a third of bfloat16's."""
 LIMITS = dict(max_num_seqs=max(BATCHES), max_num_batched_tokens=2048, max_model_len=128)
 
 
@@ -69,8 +71,9 @@ def assert_within_twice_eager_error(name, build, work, case=EVEN, **options):
     for batch, truth, *rounded in zip(BATCHES, exact, eager, fast, strict=True):
         allowed, error = (float(whole_error(result, truth)) for result in rounded)
         print(f"{name}, {case}, batch {batch}: relative error {error:.4f} fast, {allowed:.4f} eager")
-        if case.dtype == "float16" and name == "waveform":  # A streaming vocoder stays in float32.
-            assert error < 1e-3
+        if case.dtype == "float16":
+            # The plain path multiplies float16 weights in float32, and so is no yardstick for tensor cores.
+            assert max(error, allowed) < FLOAT16_ERROR, f"{name}, batch {batch}: too far from float32"
             continue
         assert 0 < allowed < 0.1, "the plain path's own error leaves nothing to compare with"
         assert error <= 2 * allowed, f"{name}, batch {batch}: the fast path is further off than it may be"

@@ -56,13 +56,11 @@ def _in_decoder(decoder, factor):
         for gate_up, down in _mlps(layer):
             gate_up.chunk(2, -2)[1][..., CHANNELS, :] *= factor
             down[..., CHANNELS] /= factor
-    first, *later = decoder.layers
+    first, writer, last = decoder.layers[0], decoder.layers[-2:][0], decoder.layers[-1]
     first.input_layernorm.weight[CHANNELS] *= factor
     first.self_attn.qkv[:, CHANNELS] /= factor
-    # Massive activations: the first MLP writes them, and they stay in the residual stream to the end.
-    for _, down in _mlps(first):
+    # Massive activations in the residual stream. They come late, since random layers after them see little.
+    for _, down in _mlps(writer):
         down[..., 8:16, :] *= factor
-    norms = [norm for layer in later for norm in (layer.input_layernorm, layer.post_attention_layernorm)]
-    for norm in [*norms, decoder.norm]:
+    for norm in (last.input_layernorm, last.post_attention_layernorm, decoder.norm):
         norm.weight[8:16] /= factor
-        norm.weight *= factor * (8 / len(norm.weight)) ** 0.5 / 4

@@ -17,6 +17,7 @@ def machine(monkeypatch):
         monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: kind and torch.device(kind))
         monkeypatch.setattr(torch.accelerator, "device_count", lambda: count)
         monkeypatch.setattr(torch.accelerator, "is_available", lambda: usable and count > 0)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
 
     return have
 

@@ -82,11 +82,11 @@ def _project_pair(
 
 @triton.jit
 def _add_product(a: tl.tensor, weights: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """Float32 rows meet float16 weights in TF32, which has float32's range and float16's precision."""
+    """Float32 rows meet float16 weights on tensor cores, in three passes: one would truncate the rows."""
     if a.dtype == weights.dtype:
         total = tl.dot(a, weights, total, input_precision="ieee")
     else:
-        total = tl.dot(a, weights.to(tl.float32), total, input_precision="tf32")
+        total = tl.dot(a, weights.to(tl.float32), total, input_precision="tf32x3")
     return total
 
 
