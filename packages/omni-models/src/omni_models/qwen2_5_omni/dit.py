@@ -1,7 +1,7 @@
 """The DiT, which turns noise into a mel spectrogram along an ODE, guided by codes and a voice.
 
 Attention stays within blocks of frames and their neighbours, so a batch is a row of blocks, from any
-requests and at any step of the ODE. Only the layers' matrices take the stage's dtype.
+requests and at any step of the ODE. Only the layers' products take the step's dtype.
 """
 
 import math
