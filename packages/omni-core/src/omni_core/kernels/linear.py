@@ -24,6 +24,9 @@ def _suits_onednn(weight: torch.Tensor) -> bool:
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     if x.dtype != weight.dtype:
+        # A CPU can look for an overflow without waiting, which costs far less than converting the weights.
+        if x.is_cpu and (out := F.linear(x.to(weight.dtype), weight, bias).to(x.dtype)).sum().isfinite():
+            return out
         weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
     if not _suits_onednn(weight):
         return F.linear(x, weight, bias)
