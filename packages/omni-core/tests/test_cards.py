@@ -113,6 +113,12 @@ def test_a_card_without_triton_runs_plain_pytorch_and_says_so_once(
     assert not overrides.triton.enabled
 
 
+def test_windows_gets_one_message():
+    code = "import sys; sys.platform = 'win32'; import omni_core"
+    error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert error.endswith("ImportError: Omni needs Linux or macOS. On Windows, install it inside WSL 2.\n")
+
+
 def test_rocm_runs_plain_pytorch(card, caplog):
     card((9, 4), ["gfx942"], hip="7.0")
     chosen = device()

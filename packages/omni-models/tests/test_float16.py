@@ -38,8 +38,6 @@ def checkpoints(request, tmp_path_factory):
     for path in (path for folder in folders for path in folder.rglob("*.safetensors")):
         tensors = load_file(path)
         for name, tensor in tensors.items():
-            if ".visual." in name or ".audio_tower." in name:
-                continue
             if name.endswith(("gate_proj.weight", "up_proj.weight")):
                 tensor[0] *= 3000
             elif name.endswith("down_proj.weight"):

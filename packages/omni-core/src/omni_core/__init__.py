@@ -1,5 +1,10 @@
 """Omni's engine: stages, workers, the orchestrator and the runners. It knows no model by name."""
 
+import sys
+
+if sys.platform == "win32":
+    raise ImportError("Omni needs Linux or macOS. On Windows, install it inside WSL 2.")
+
 from omni_core.bucket import WeightBucket
 from omni_core.deployment import Deployment, StageOptions
 from omni_core.errors import (

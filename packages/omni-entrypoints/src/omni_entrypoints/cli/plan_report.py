@@ -46,7 +46,7 @@ def report(model: str, keywords: Mapping[str, Any], gpu_gib: float | None) -> It
     with progress.downloads():
         blueprint, buildable = _blueprint(model, deployment, front)
     deployment, pipeline = blueprint.deployment, blueprint.pipeline
-    has_gpu = bool(gpu_gib or accelerator.count())
+    has_gpu = bool(gpu_gib) or accelerator.resolve("auto") != "cpu"
     workers = [
         _load(blueprint, buildable, seat, index, has_gpu, gpu_gib)
         for index, seat in enumerate(blueprint.seats)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 from omni_core.deployment import Deployment
+from omni_core.precision import Float32Activations
 from omni_core.runners.oneshot import Items, OneShotModel
 from omni_core.stage import Job, StageContext
 from omni_core.weights import Checkpoint, load_model
@@ -65,7 +67,8 @@ class MediaEncoder(OneShotModel):
         return Pixels(b"", np.zeros((1, side, side, 3), np.uint8))
 
     def run(self, item: Spectrogram | Pixels) -> Encoded:
-        return Encoded(self._hear(item) if isinstance(item, Spectrogram) else self._see(item.frames))
+        with Float32Activations() if self._device.dtype == torch.float16 else nullcontext():
+            return Encoded(self._hear(item) if isinstance(item, Spectrogram) else self._see(item.frames))
 
     def deliver(self, job: Job, result: Encoded) -> None:
         job.send(result)
