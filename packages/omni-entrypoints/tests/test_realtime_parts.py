@@ -15,7 +15,6 @@ from omni_entrypoints.server.realtime import history, microphone
 from omni_entrypoints.server.realtime.formats import LAWS, PCM, Reader, Writer
 from omni_entrypoints.server.realtime.history import History, Item, Sound
 from omni_entrypoints.server.realtime.microphone import FRAME, RATE, Detection, Microphone
-from omni_models.markdown import spoken
 
 
 @pytest.mark.parametrize(("kind", "codec"), [("audio/pcmu", "pcm_mulaw"), ("audio/pcma", "pcm_alaw")])
@@ -134,7 +133,3 @@ def test_the_history_drops_half_its_turns_and_no_system_message(monkeypatch):
     with pytest.raises(InvalidRequestError, match="32 MiB"):
         held.add(Item("user", [Sound(Clip(np.zeros(9 << 20, np.float32), RATE))]))
     assert len(held.items) == 6
-
-
-def test_the_cascade_does_not_read_a_tool_call_aloud():
-    assert spoken('Wait <tool_call>\n{"name": "a"}\n</tool_call> now <tool_call>{"na') == "Wait now"

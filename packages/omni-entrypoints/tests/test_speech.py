@@ -19,7 +19,7 @@ from omni_entrypoints.server import speech_reply, speech_socket
 from serving import FRAME, SMALL, attached, frames, read_wav, refusal, until
 
 LONG = "".join(f"This is sentence number {n} of a long text. " for n in range(55))
-PIECES = long_text.split(LONG)
+PIECES = [piece.text for piece in long_text.split(LONG)]
 
 
 @pytest.fixture(scope="module")
@@ -118,6 +118,13 @@ def test_a_long_text_is_its_pieces_in_a_row_with_their_counts_summed(http, monke
     for name in ("x-vllm-omni-input-tokens", "x-vllm-omni-output-tokens"):
         assert int(whole.headers[name]) == sum(int(one.headers[name]) for one in alone)
     assert whole.headers["x-omni-finish-reason"] == "length"
+
+
+def test_a_heading_and_an_empty_line_bring_a_pause_into_a_long_text(http):
+    title, end, pause = "# The title", "The end", bytes(24000)
+    sounds = [speak(http, frames(3, input=piece)).content for piece in (title, *PIECES, end)]
+    whole = speak(http, frames(3, input=f"{title}\n{LONG}\n\n{end}")).content
+    assert_same_sound(whole, b"".join([sounds[0], pause, *sounds[1:-1], pause, sounds[-1]]))
 
 
 def test_python_reads_long_text_for_each_sample_and_keeps_short_text_whole(omni):
@@ -302,6 +309,20 @@ def test_a_socket_speaks_before_the_text_ends(http, granularity, said):
     assert [(one["sentence_index"], one["sentence_text"]) for one in starts] == list(enumerate(said))
     assert {one["sample_rate"] for one in starts} == {8000} and messages[-1]["total_sentences"] == len(said)
     assert sum(len(one) for one in messages if isinstance(one, bytes)) == len(said) * 2 * FRAME
+
+
+@pytest.mark.parametrize("size", [1, 5, 100])
+def test_a_socket_finds_the_same_sentences_in_any_chunks(http, size):
+    said = ["Capt. Brandt came on Nov. 3 to No. 7.", '"Why?" she asked.', "Nobody knew"]
+    text = f"{said[0]} {said[1]}\n\n🎉\n\n{said[2]}"
+    with session(http, 2, stream_audio=True, split_granularity="sentence") as client:
+        for start in range(0, len(text), size):
+            client.send("input.text", text=text[start : start + size])
+        client.send("input.done")
+        events = [one for one in client.until("session.done") if isinstance(one, dict)]
+    assert [one["sentence_text"] for one in events if one["type"] == "audio.start"] == said
+    samples = [one["total_bytes"] // 2 for one in events if one["type"] == "audio.done"]
+    assert samples == [2 * FRAME, 2 * FRAME, 12000 + 2 * FRAME]
 
 
 def test_a_cancel_stops_every_stage_and_keeps_the_socket(omni, http):

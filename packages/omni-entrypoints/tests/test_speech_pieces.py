@@ -13,49 +13,46 @@ from omni_entrypoints import long_text
 from omni_entrypoints.audio.decode import decode
 from omni_entrypoints.audio.tempo import Tempo
 from omni_entrypoints.audio.writer import Form, Writer
-from omni_models import sentences
-from omni_models.sentences import MAX_PIECE, Splitter
+from omni_models.processing.speech.sentences import MAX_SENTENCE
 
 WORDS = ["sky ", "Blue ", "Dr. Who ", "3.14 ", "你好。", "天空", "end. ", "Why? ", "so, ", "\n\n", "x" * 70]
 TONE = (0.3 * np.sin(np.arange(48_000) * 2 * np.pi * 220 / 24000)).astype(np.float32)
+
+
+def texts(text):
+    return [piece.text for piece in long_text.split(text)]
 
 
 def test_pieces_are_bounded_and_hold_every_word_once():
     rng = random.Random(0)
     for _ in range(100):
         text = "Go " + "".join(rng.choices(rng.sample(WORDS, rng.randint(1, 6)), k=rng.randint(1, 400)))
-        pieces = long_text.split(text)
+        pieces = texts(text)
         assert "".join("".join(pieces).split()) == "".join(text.split())
-        assert all(len(one.encode()) <= long_text.PIECE_BYTES or len(one) <= MAX_PIECE for one in pieces)
+        assert all(len(one.encode()) <= long_text.PIECE_BYTES or len(one) <= MAX_SENTENCE for one in pieces)
 
 
 @pytest.mark.parametrize("sentence", ["The sky is blue today. ", "今天的天空很蓝。"])
 def test_pieces_end_with_sentences_and_are_full(sentence):
-    *pieces, _ = long_text.split(sentence * 300)
+    *pieces, _ = texts(sentence * 300)
     assert set(pieces) == {(sentence * (long_text.PIECE_BYTES // len(sentence.encode()))).strip()}
 
 
 def test_a_stretch_with_nothing_to_say_is_no_piece():
-    pieces = long_text.split("Before. " + "=" * 3000 + " After.")
+    pieces = texts("Before. " + "=" * 3000 + " After.")
     assert [piece.strip("= ") for piece in pieces] == ["Before.", "After."]
 
 
-@pytest.mark.parametrize("unit", ["a", " ", "word ", ". ", "你", "Dr. "])
-def test_the_work_for_a_character_is_bounded(unit, monkeypatch):
-    looked, ends_before = [], sentences._ends_before
-    monkeypatch.setattr(sentences, "_ends_before", lambda *a: looked.append(len(a[0])) or ends_before(*a))
-    long_text.split(text := unit * 3000)
-    assert len(looked) == len(text) and max(looked) <= MAX_PIECE
-
-
-def test_clauses_and_sentences_that_look_whole():
-    splitter = Splitter(clauses=True)
-    assert splitter.add("Well,  1,000 ran; 好，再见") == ["Well,  ", "1,000 ran; ", "好，"]
-    ripe = []
-    for text in ("Done. ", "你好。", "It is 3.", "Ask Dr. ", "Well, "):
-        (splitter := Splitter()).add(text)
-        ripe.append(splitter.ripe())
-    assert ripe == ["Done. ", "你好。", "", "", ""]
+def test_a_paragraph_starts_a_piece_after_a_pause():
+    text = (
+        "\n# Title\nOne. Two\n\n* * *\n\nChapter 2\nIt was late, and the line was wrapped at its end by\nBob."
+    )
+    assert long_text.split(text) == [
+        ("# Title", False),
+        ("One. Two", True),
+        ("Chapter 2", True),
+        ("It was late, and the line was wrapped at its end by\nBob.", True),
+    ]
 
 
 @pytest.mark.parametrize("rate", [8000, 24000])

@@ -46,6 +46,11 @@ def test_a_designed_voice_goes_on_from_the_first_piece(tmp_path, monkeypatch):
         later = [(one.text, one.ref_text, one.ref_codes.tolist()) for one in planned[-2:]]
         assert later == [(piece, PIECES[0], codes[:3]) for piece in PIECES[1:]]
 
+        codes = read(
+            omni, f"# Hi\n{TEXT}", instruct="Deep."
+        )  # A heading alone is too short to keep a voice by.
+        assert (planned[-1].ref_text, planned[-1].ref_codes.tolist()) == (f"# Hi {PIECES[0]}", codes[:6])
+
         with (
             attached(omni, "tiny") as http,
             connect(f"ws://127.0.0.1:{http.base_url.port}/v1/audio/speech/stream", proxy=None) as socket,

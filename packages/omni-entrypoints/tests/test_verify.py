@@ -4,6 +4,7 @@ import copy
 import json
 import re
 import sys
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -17,9 +18,10 @@ import tiny_tts
 from forking import forked_workers
 from omni_core import ConfigError
 from omni_core.outputs import Audio
+from omni_entrypoints import Omni
 from omni_entrypoints.call import Call
 from omni_entrypoints.cli import app
-from omni_entrypoints.cli.verify import checks, trial
+from omni_entrypoints.cli.verify import checks, numbers, trial
 from omni_entrypoints.cli.verify.takes import Take
 from serving import SMALL_FLAGS
 
@@ -29,6 +31,7 @@ WHISPER = "openai/whisper-tiny"
 @pytest.fixture(scope="module", autouse=True)
 def briefly():
     with pytest.MonkeyPatch.context() as patch, forked_workers():
+        patch.setattr(numbers, "Speller", cache(numbers.Speller))
         patch.setattr(trial, "SENTENCES", trial.SENTENCES[:2])
         patch.setattr(sys.modules["omni_entrypoints.cli.verify"], "log_to_stderr", lambda level: None)
         yield
@@ -41,7 +44,7 @@ def babbling(monkeypatch):
 
 
 def verify(*arguments):
-    """The exit code, the three verdicts and the output."""
+    """The exit code, the four verdicts and the output."""
     result = CliRunner().invoke(
         app, ["verify", *map(str, arguments), "--whisper", WHISPER], catch_exceptions=False
     )
@@ -59,16 +62,34 @@ def cascade():
 
 def test_the_cascade_passes(cascade):
     code, verdicts, shown, evidence = cascade
-    assert (code, verdicts) == (0, "PASS PASS PASS") and shown.startswith("### omni verify cascade: PASS")
+    assert (code, verdicts) == (0, "PASS PASS PASS PASS")
+    assert shown.startswith("### omni verify cascade: PASS")
     assert len(evidence.single) == 4 and len(evidence.whole) == 2
     assert "| Stage thinker | on cpu in float32" in shown and re.search(r"omni-core \d.*torch \d", shown)
 
 
-def test_random_weights_fail_the_words_alone_and_nothing_private_is_shown(tmp_path, babbling):
+def test_a_wrong_reading_of_a_number_fails(cascade):
+    evidence, speller = copy.deepcopy(cascade[-1]), numbers.Speller(cascade[-1].wav2vec2)
+    verdicts = {
+        "three fifty in nineteen eighty-four": "PASS",
+        "dollar three point five zero in nineteen eighty-four": "FAIL",
+        "three point five dollars in nineteen eighty-four": "FAIL",
+        "three dollars and fifty cents in nineteen hundred eighty-four": "FAIL",
+    }
+    left_out = {"listener": {"model": "none"}, "thinker": {"model": "none"}}
+    with Omni("cascade", stage_overrides=left_out) as omni:
+        for reading, verdict in verdicts.items():
+            prompt = {"additional_information": {"text": f"The ticket cost {reading}."}}
+            sound = omni.generate(prompt, use_tqdm=False)[0].multimodal_output["audio"].numpy()
+            evidence.numbers.heard = speller.hear(sound, evidence.rate)
+            assert checks.judge(evidence)[-1].verdict == verdict, evidence.numbers.heard
+
+
+def test_random_weights_fail_only_by_ear_and_nothing_private_is_shown(tmp_path, babbling):
     model = tiny_tts.write(tmp_path / "tiny")
     private = ["--env", '{"KEY": "hush"}', "--tokenizer", model, "--custom-voice-dir", tmp_path / "hush"]
     code, verdicts, shown = verify(model, "--voice", "ryan", *private, *SMALL_FLAGS)
-    assert (code, verdicts) == (1, "FAIL PASS PASS"), shown
+    assert (code, verdicts) == (1, "FAIL PASS PASS FAIL"), shown
     assert "2 of 2 cut off" in shown and "chunks against 2," in shown and "voice ryan" in shown
     assert shown.startswith("### omni verify .../tiny: FAIL") and "load_format 'dummy'" in shown
     assert not any(word in shown for word in ("hush", tmp_path.name, f"{Path.home()}/"))
@@ -78,8 +99,8 @@ def test_random_weights_fail_the_words_alone_and_nothing_private_is_shown(tmp_pa
     ("kind", "spoils", "verdicts", "task"),
     [
         # Only a first chunk's size does not depend on the stages' pace.
-        ("voice_design", lambda engine, sizes: sizes == [1], "FAIL FAIL PASS", "A calm adult voice"),
-        ("base", lambda engine, sizes: len(engine._calls) > 1, "FAIL PASS FAIL", "cloned from Piper"),
+        ("voice_design", lambda engine, sizes: sizes == [1], "FAIL FAIL PASS FAIL", "A calm adult voice"),
+        ("base", lambda engine, sizes: len(engine._calls) > 1, "FAIL PASS FAIL FAIL", "cloned from Piper"),
     ],
     ids=["a chunk of a stream", "a request in company"],
 )
@@ -111,7 +132,7 @@ def test_spoiled_sound_fails_its_own_check(kind, spoils, verdicts, task, tmp_pat
 def test_a_model_that_answers_is_scored_against_its_own_text(save, method, tmp_path, babbling):
     no_media = json.dumps({"image": 0, "video": 0})
     _, verdicts, shown = verify(save(tmp_path), "--limit-mm-per-prompt", no_media, *SMALL_FLAGS)
-    assert verdicts == "FAIL PASS PASS" and method in shown, shown
+    assert verdicts == "FAIL PASS PASS SKIP" and method in shown, shown
     assert "scored by its own text" in shown and trial.SENTENCES[0] not in shown
 
 
@@ -150,7 +171,7 @@ def test_a_comparison_allows_only_what_the_dtype_explains(cascade, change, in_fl
             evidence.stages["thinker"] = replace(evidence.stages["thinker"], dtype=dtype)
             take = evidence.whole[-1][1] if row == 1 else evidence.batched[-1]
             vars(take).update(change(take))
-            wanted = [verdict if at == row else "PASS" for at in range(3)]
+            wanted = [verdict if at == row else "PASS" for at in range(4)]
             assert [result.verdict for result in checks.judge(evidence)] == wanted
 
 
@@ -160,7 +181,7 @@ def test_what_cannot_be_compared_does_not_pass(cascade):
     evidence.whole, evidence.single[0].heard = [], ""
     for take in evidence.batched:
         take.text += " And more."
-    assert [result.verdict for result in checks.judge(evidence)] == ["FAIL", "SKIP", "SKIP"]
+    assert [result.verdict for result in checks.judge(evidence)] == ["FAIL", "SKIP", "SKIP", "PASS"]
 
 
 @pytest.mark.parametrize(

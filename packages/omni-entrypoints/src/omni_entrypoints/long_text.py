@@ -2,7 +2,7 @@
 
 import copy
 from collections import deque
-from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -11,9 +11,9 @@ from omni_core import InvalidRequestError
 from omni_core.orchestrator import Orchestrator
 from omni_core.outputs import Audio, Finished, Output
 from omni_core.request import Plan, Request, Speech
-from omni_models.markdown import spoken
+from omni_models.processing.speech import sentences
+from omni_models.processing.speech.plain import has_speech
 from omni_models.refusals import check_unicode
-from omni_models.sentences import Splitter
 
 MAX_CHARACTERS = 200_000
 # In bytes of UTF-8, which follow the time that a text takes to say more closely than its characters do.
@@ -21,6 +21,11 @@ SHORT_BYTES = 2048
 """A text up to this long stays whole."""
 PIECE_BYTES = 400
 """Short enough for a piece to serve as a clip to clone."""
+
+
+class Piece(NamedTuple):
+    text: str
+    after_pause: bool = False
 
 
 def check(text: str) -> None:
@@ -32,14 +37,18 @@ def check(text: str) -> None:
     check_unicode(text, "input")
 
 
-def split(text: str) -> list[str]:
-    """As many sentences in each piece as fit. A piece with nothing to say is left out, unless all are."""
-    splitter, pieces = Splitter(), [""]
-    for sentence in (*splitter.add(text), splitter.flush()):
-        if pieces[-1] and _size(pieces[-1] + sentence) > PIECE_BYTES:
-            pieces.append("")
-        pieces[-1] += sentence
-    return [piece.strip() for piece in pieces if spoken(piece)] or pieces[:1]
+def split(text: str) -> list[Piece]:
+    """As many sentences of one paragraph in each piece as fit. A piece with nothing to say is left out,
+    unless all are."""
+    pieces: list[Piece] = []
+    for sentence, starts_paragraph in sentences.split(text):
+        if pieces and not starts_paragraph and _size(pieces[-1].text + sentence) <= PIECE_BYTES:
+            pieces[-1] = Piece(pieces[-1].text + sentence, pieces[-1].after_pause)
+        else:
+            pieces.append(Piece(sentence, starts_paragraph))
+    spoken = (piece for piece in pieces if has_speech(piece.text))
+    kept = [Piece(piece.text.strip(), piece.after_pause and n > 0) for n, piece in enumerate(spoken)]
+    return kept or pieces[:1]
 
 
 def saying(request: Request, text: str) -> Request:
@@ -50,23 +59,28 @@ def saying(request: Request, text: str) -> Request:
 class Reading:
     """The pieces of one text that are still to be spoken, and the voice to speak them in."""
 
-    def __init__(self, planner: Callable[[Request], Plan], request: Request, speech: Speech) -> None:
-        self._planner, self._request, self._speech = planner, request, speech
+    def __init__(self, orchestrator: Orchestrator, request: Request, speech: Speech) -> None:
+        self._planner, self._request, self._speech = orchestrator.plan, request, speech
+        self._pause_samples = round(sentences.PARAGRAPH_PAUSE * orchestrator.pipeline.sample_rate)
+        self.owes_pause = False
+        """Whether silence is to come before the next audio."""
         self._codes: list[np.ndarray] = []
         self._designs = False
         """Whether the piece being spoken draws the voice, and so is the model for the rest."""
+        self._model_text = ""
+        """What `_codes` say."""
         self.ends: dict[str, Finished] = {}
         """Over the pieces so far."""
         check(speech.text)
         is_short = not _is_long(speech.text)
-        self.left = deque([speech.text] if is_short else split(speech.text))
+        self.left = deque([Piece(speech.text)] if is_short else split(speech.text))
         self.first = self.plan_next()
         if is_short and self._designs and _size(speech.text) > PIECE_BYTES:
             self.left = deque(split(speech.text))
             self.first = self.plan_next()
         if self.left:
             # What cannot fit fails before any sound.
-            self._planner(saying(self.request, max(self.left, key=_size)))
+            self._planner(saying(self.request, max((piece.text for piece in self.left), key=_size)))
             self.first.max_samples = None
 
     @property
@@ -75,13 +89,18 @@ class Reading:
 
     def plan_next(self) -> Plan:
         """It blocks."""
-        self._said = self.left.popleft()
+        self._said, self.owes_pause = self.left.popleft()
         plan = self._planner(saying(self.request, self._said))
         self._speech = replace(self._speech, ref_audio=plan.ref_audio or self._speech.ref_audio)
-        self._designs = plan.draws_voice
+        # A heading alone is too little to keep a voice by, so what follows it is added.
+        is_too_short = 0 < _size(self._model_text) < PIECE_BYTES // 4
+        self._designs = plan.draws_voice or is_too_short
         return plan
 
     def note(self, stage: str, chunk: Output) -> None:
+        """Take account of a chunk. A paragraph's first audio gets its pause here, in place."""
+        if isinstance(chunk, Audio) and self.owes_pause:
+            chunk.samples, self.owes_pause = np.pad(chunk.samples, (self._pause_samples, 0)), False
         if isinstance(chunk, Audio) and self._designs and chunk.codes is not None:
             self._codes.append(chunk.codes.copy())
         elif isinstance(chunk, Finished):
@@ -94,9 +113,10 @@ class Reading:
             )
 
     def end_piece(self) -> None:
-        if self._codes:
-            self._speech = replace(self._speech, ref_codes=np.concatenate(self._codes), ref_text=self._said)
-            self._codes = []
+        if self._designs and self._codes:
+            self._model_text = f"{self._model_text} {self._said}".lstrip()
+            codes = np.concatenate(self._codes)
+            self._speech = replace(self._speech, ref_codes=codes, ref_text=self._model_text)
 
     def fork(self) -> "Reading":
         """For another sample, before anything is spoken."""
@@ -115,7 +135,7 @@ def begin(orchestrator: Orchestrator, request: Request, series: bool = False) ->
         request = replace(request, speech=Speech(text=text, voice=request.voice), prompt=None, voice=None)
     if not (request.speech and (is_long or series)):
         return orchestrator.plan(request), None
-    reading = Reading(orchestrator.plan, request, request.speech)
+    reading = Reading(orchestrator, request, request.speech)
     return reading.first, reading
 
 

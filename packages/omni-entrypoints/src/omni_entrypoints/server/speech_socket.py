@@ -24,8 +24,8 @@ from omni_entrypoints.server.speech_body import (
     to_request,
 )
 from omni_entrypoints.server.speech_reply import blocks, finish_reason, spool
-from omni_models.markdown import spoken
-from omni_models.sentences import Splitter
+from omni_models.processing.speech.plain import plain_text
+from omni_models.processing.speech.sentences import Sentence, Splitter
 
 CONFIG_SECONDS = 10
 MAX_CONFIG_BYTES, MAX_TEXT_BYTES = 4 << 20, 128 << 10
@@ -74,20 +74,33 @@ class Utterance:
     splitter: Splitter
     text: str = ""
     """What is held until the end, if nothing is split."""
-    sentences: deque[str] = field(default_factory=deque)
+    sentences: deque[Sentence] = field(default_factory=deque)
     characters: int = 0
     """Taken, and not yet spoken."""
+    has_speech: bool = False
+    """Whether `text` has anything to say."""
     started: int = 0
     ended: bool = False
     cancelled: bool = False
     has_sounded: bool = False
 
-    def queue(self, sentences: list[str]) -> None:
+    def queue(self, sentences: list[Sentence]) -> None:
+        if self.style.granularity == "none":
+            self.has_speech = self.has_speech or any(plain_text(sentence.text) for sentence in sentences)
+            return
         for sentence in sentences:
-            if spoken(sentence):
+            if plain_text(sentence.text):
                 self.sentences.append(sentence)
             else:
-                self.characters -= len(sentence)
+                self.characters -= len(sentence.text)
+
+    def end(self) -> None:
+        self.queue(self.splitter.flush())
+        if self.has_speech:
+            self.sentences.append(Sentence(self.text))
+        else:
+            self.characters -= len(self.text)
+        self.ended = True
 
 
 async def speech_socket(served: Served, socket: Socket) -> None:
@@ -147,9 +160,7 @@ class _Session:
             return await self._add(decode(data, Words).text)
         decode(data, Signal)
         if kind == "input.done":
-            utterance = self._open()
-            utterance.queue([utterance.text + utterance.splitter.flush()])
-            utterance.ended = True
+            self._open().end()
         elif kind == "input.cancel":
             for utterance in self._utterances or [self._open()]:
                 utterance.sentences.clear()
@@ -191,11 +202,11 @@ class _Session:
         utterance.characters += len(text)
         if utterance.style.granularity == "none":
             utterance.text += text
-            return
         for start in range(0, len(text), SLICE):
+            if utterance.has_speech:
+                break
             utterance.queue(utterance.splitter.add(text[start : start + SLICE]))
             await asyncio.sleep(0)
-        utterance.queue([utterance.splitter.ripe()])
 
     async def _speak(self) -> None:
         idle = self._settings.socket_idle_timeout
@@ -218,7 +229,8 @@ class _Session:
                         return await self._give_up(f"No message came for {idle:g} s (--socket-idle-timeout).")
 
     async def _say(self, utterance: Utterance) -> None:
-        text, style, send = utterance.sentences.popleft(), utterance.style, self._socket.send
+        text, starts_paragraph = utterance.sentences.popleft()
+        style, send = utterance.style, self._socket.send
         utterance.characters -= len(text)
         place = {"utterance_index": utterance.index, "sentence_index": utterance.started}
         utterance.started += 1
@@ -233,6 +245,8 @@ class _Session:
                     call.abort()
                 request = saying(style.request, text)
                 await call.start(request, series=True, live=style.streams, follows=utterance.has_sounded)
+                if call.reading:
+                    call.reading.owes_pause = starts_paragraph and utterance.has_sounded
                 if not style.streams:
                     await writer.save(call.sound(), file)
                 async for data in writer.stream(call.sound()) if style.streams else blocks(file):

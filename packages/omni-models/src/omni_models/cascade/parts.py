@@ -32,7 +32,12 @@ class _Language(msgspec.Struct):
     family: str = ""
 
 
+class _Espeak(msgspec.Struct):
+    voice: str = ""
+
+
 class _VoiceConfig(msgspec.Struct):
+    espeak: _Espeak = msgspec.field(default_factory=_Espeak)
     language: _Language = msgspec.field(default_factory=_Language)
     # Piper's other phonemizers need further packages, and one downloads a model when first used.
     phoneme_type: Literal["espeak", "text"] = "espeak"
@@ -43,6 +48,17 @@ class Voice(msgspec.Struct):
     name: str
     languages: list[str]
     """Names for the one language it speaks."""
+    locale: str
+    """In lower case, such as "en-us" or "de"."""
+
+    @property
+    def is_english(self) -> bool:
+        return self.locale.partition("-")[0] == "en"
+
+    @property
+    def day_first(self) -> bool:
+        """Whether its listeners take 03/04/2025 for the third of April."""
+        return self.locale not in ("en", "en-us")
 
 
 def fetch_whisper(model: str) -> str:
@@ -86,5 +102,8 @@ def fetch_voice(voice: str) -> str:
 
 
 def read_voice(path: str) -> Voice:
-    language = read_config(f"{path}.json", _VoiceConfig).language
-    return Voice(path, Path(path).stem, [name for name in msgspec.structs.astuple(language) if name])
+    config = read_config(f"{path}.json", _VoiceConfig)
+    names = [name for name in msgspec.structs.astuple(config.language) if name]
+    # A voice that someone trained at home names only espeak's language.
+    locale = (config.language.code or config.espeak.voice).lower().replace("_", "-")
+    return Voice(path, Path(path).stem, names, locale)

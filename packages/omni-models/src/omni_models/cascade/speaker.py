@@ -14,30 +14,39 @@ from omni_core.runners.oneshot import Items, OneShotModel
 from omni_core.stage import Job, StageContext
 from omni_models.cascade.messages import SAMPLE_RATE
 from omni_models.cascade.parts import Voice
-from omni_models.markdown import spoken
-from omni_models.sentences import Splitter
+from omni_models.cascade.phonemes import passes, to_phonemes
+from omni_models.processing.speech.english import spoken_form
+from omni_models.processing.speech.plain import plain_text
+from omni_models.processing.speech.sentences import PARAGRAPH_PAUSE, Sentence, Splitter
 from omni_models.text.messages import Words
 
 PEAK = 0.9
-PAUSE = SAMPLE_RATE // 5
+SENTENCE_PAUSE = SAMPLE_RATE // 5
 """Samples of silence after a sentence."""
-MAX_PHONEMES = 500
-"""In one pass, whose memory grows with the square. Digits and symbols have many phonemes each."""
 
 
 class Sentences(Items):
+    """A request's sentences that have something to say, as plain text."""
+
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._splitter = Splitter()
+        self._has_spoken = False
 
-    def begin(self) -> Iterable[str]:
+    def begin(self) -> Iterable[Sentence]:
         return self.receive(self.job.input)
 
-    def receive(self, payload: Words) -> Iterable[str]:
-        return filter(None, map(spoken, self._splitter.add(payload.text)))
+    def receive(self, payload: Words) -> Iterable[Sentence]:
+        return self._plain(self._splitter.add(payload.text))
 
-    def close(self) -> Iterable[str]:
-        return filter(None, [spoken(self._splitter.flush())])
+    def close(self) -> Iterable[Sentence]:
+        return self._plain(self._splitter.flush())
+
+    def _plain(self, sentences: list[Sentence]) -> Iterator[Sentence]:
+        for sentence in sentences:
+            if text := plain_text(sentence.text):
+                yield Sentence(text, sentence.starts_paragraph and self._has_spoken)
+                self._has_spoken = True
 
 
 class Speaker(OneShotModel):
@@ -55,31 +64,25 @@ class Speaker(OneShotModel):
         # The noise is drawn inside the ONNX graph, where no request can seed it. Without it, sound repeats.
         self._settings = SynthesisConfig(noise_scale=0.0, noise_w_scale=0.0)
         context.device.memory.allocated["weights"] += Path(voice.path).stat().st_size
-        self.run("a")  # A voice that cannot speak fails the start, not a request.
+        self._voice = voice
+        self.run(Sentence("a"))  # A voice that cannot speak fails the start, not a request.
 
     def items(self, job: Job) -> Items:
         return Sentences(job)
 
-    def run(self, item: str) -> np.ndarray:
-        sounds = [np.zeros(0, np.float32)]
-        for sentence in self._piper.phonemize(item):
-            for phonemes in _passes(sentence):
-                ids = self._piper.phonemes_to_ids(phonemes)
-                sound = self._piper.phoneme_ids_to_audio(ids, self._settings)
-                sound = soxr.resample(sound, self._piper.config.sample_rate, SAMPLE_RATE)
-                sounds.append(np.pad(sound * (PEAK / max(float(np.abs(sound).max()), 1e-2)), (0, PAUSE)))
-        return np.concatenate(sounds)
+    def run(self, item: Sentence) -> np.ndarray:
+        text = spoken_form(item.text, self._voice.day_first) if self._voice.is_english else item.text
+        sounds = [
+            self._piper.phoneme_ids_to_audio(self._piper.phonemes_to_ids(phonemes), self._settings)
+            for phonemes in passes(to_phonemes(text, self._piper.phonemize))
+        ]
+        if not sounds:
+            return np.zeros(0, np.float32)
+        sound = soxr.resample(np.concatenate(sounds), self._piper.config.sample_rate, SAMPLE_RATE)
+        pause = round(PARAGRAPH_PAUSE * SAMPLE_RATE) * item.starts_paragraph
+        return np.pad(sound * (PEAK / max(float(np.abs(sound).max()), 1e-2)), (pause, SENTENCE_PAUSE))
 
     def deliver(self, job: Job, result: np.ndarray) -> None:
         if len(result):
             job.output(Audio(result))
             job.made(len(result) / SAMPLE_RATE)
-
-
-def _passes(phonemes: list[str]) -> Iterator[list[str]]:
-    while len(phonemes) > MAX_PHONEMES:
-        cut = next((i for i in range(MAX_PHONEMES, 0, -1) if phonemes[i - 1] == " "), MAX_PHONEMES)
-        yield phonemes[:cut]
-        phonemes = phonemes[cut:]
-    if phonemes:
-        yield phonemes

@@ -5,7 +5,7 @@ import msgspec
 from omni_core.errors import InvalidRequestError
 from omni_core.request import Leg, Plan, Request, Speech
 from omni_models.cascade.parts import Voice
-from omni_models.markdown import spoken
+from omni_models.processing.speech.plain import has_speech
 from omni_models.refusals import check_unicode
 from omni_models.text.messages import Words
 from omni_models.text.prompter import prompt_field
@@ -35,8 +35,12 @@ def plan_speech(request: Request, speech: Speech, voice: Voice) -> Plan:
             "input",
         )
     check_unicode(speech.text, "input")
-    if not spoken(speech.text):
-        raise InvalidRequestError("The text is empty, or has no letter or digit to read aloud.", "input")
+    if not has_speech(speech.text):
+        raise InvalidRequestError(
+            "The text is empty, or has no letter, digit or sign to read aloud. Emoji and Markdown's marks "
+            "are silent.",
+            "input",
+        )
     return Plan(legs=[Leg("speaker", Words(speech.text.removeprefix("\ufeff")), output=True)])
 
 

@@ -1,5 +1,5 @@
-"""`omni verify`. `trial` has the model speak, `listener` writes down what it hears, `checks` judges, and
-`report` makes the table."""
+"""`omni verify`. `trial` has the model speak, `listener` and `numbers` write down what they hear, `checks`
+judges, and `report` makes the table."""
 
 import logging
 from typing import Annotated, Any
@@ -11,6 +11,7 @@ from omni_entrypoints.cli.logs import log_to_stderr
 from omni_entrypoints.options import DEFAULT_MODEL
 
 WHISPER = "openai/whisper-small"
+WAV2VEC2 = "facebook/wav2vec2-base-960h"
 
 
 @flags.with_engine_flags
@@ -18,6 +19,7 @@ def verify(
     model: Annotated[str, Argument(help=flags.MODEL_HELP)] = DEFAULT_MODEL,
     *,
     whisper: Annotated[str, Option(help="The Whisper model that listens. It runs on the CPU.")] = WHISPER,
+    wav2vec2: Annotated[str, Option(help="The wav2vec2 model that listens to numbers.")] = WAV2VEC2,
     voice: flags.Voice = None,
     instructions: flags.Instructions = None,
     ref_audio: flags.RefAudio = None,
@@ -30,7 +32,7 @@ def verify(
 
     log_to_stderr(logging.WARNING)
     evidence = trial.run(
-        model, keywords, whisper, trial.Manner(voice, instructions, ref_audio, ref_text, seed)
+        model, keywords, whisper, wav2vec2, trial.Manner(voice, instructions, ref_audio, ref_text, seed)
     )
     results = checks.judge(evidence)
     print(report.markdown(evidence, results), flush=True)

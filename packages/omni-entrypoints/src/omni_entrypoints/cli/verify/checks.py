@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from omni_entrypoints.cli.verify import numbers
 from omni_entrypoints.cli.verify.takes import Evidence, Take
 
 WORD_ERRORS, WORD_ERRORS_IN_ONE = 0.1, 0.5
@@ -39,6 +40,7 @@ def judge(evidence: Evidence) -> list[Result]:
             "Streamed against whole", evidence.whole_method, evidence.whole, exact, whole_is_exact, is_clear
         ),
         _alike("Batched against single", batch_method, batch, exact, True, is_clear),
+        _numbers(evidence.numbers),
     ]
 
 
@@ -53,12 +55,29 @@ def word_errors(take: Take) -> tuple[int, int]:
 
     normalize = EnglishTextNormalizer({})
     wanted, heard = normalize(take.text).split(), normalize(take.heard).split()
+    return edit_distance(wanted, heard), len(wanted)
+
+
+def edit_distance(wanted: Sequence[str], heard: Sequence[str]) -> int:
     edits = list(range(len(heard) + 1))
     for count, word in enumerate(wanted, 1):
         above, edits = edits, [count]
         for at, other in enumerate(heard):
             edits.append(min(above[at + 1] + 1, edits[-1] + 1, above[at] + (word != other)))
-    return edits[-1], len(wanted)
+    return edits[-1]
+
+
+def _numbers(take: Take) -> Result:
+    compared = f'what wav2vec2 heard of "{numbers.SENTENCE}" against the ways to say it'
+    if take.error:
+        return Result("Numbers", "FAIL", compared, f"the request failed: {take.error}")
+    if take.text.strip('" \n.') != numbers.SENTENCE.strip("."):
+        return Result("Numbers", "SKIP", compared, "the model wrote another text")
+    heard = numbers.letters(take.heard)
+    wrong = min(edit_distance(numbers.letters(reading), heard) for reading in numbers.READINGS)
+    verdict: Literal["PASS", "FAIL"] = "PASS" if wrong <= numbers.WRONG_LETTERS else "FAIL"
+    found = f'"{take.heard}", with {wrong} letters wrong'
+    return Result("Numbers", verdict, compared, found, f"{numbers.WRONG_LETTERS} letters")
 
 
 def _by_ear(takes: Sequence[Take]) -> tuple[bool, str]:

@@ -42,6 +42,7 @@ def _setup(evidence: Evidence) -> list[tuple[str, str]]:
     rows = [
         ("Task", evidence.task),
         ("Listener", f"{_public('model', evidence.whisper)} on cpu in float32"),
+        ("Listener for numbers", str(_public("model", evidence.wav2vec2))),
         ("Engine", ", ".join(wide) or "defaults"),
     ]
     for name, stage in evidence.stages.items():

@@ -31,6 +31,7 @@ class Take:
 class Evidence:
     model: str
     whisper: str
+    wav2vec2: str
     deployment: Deployment
     options: FrontOptions
     stages: dict[str, StageOptions]
@@ -44,6 +45,8 @@ class Evidence:
     whole: list[tuple[Take, Take]]
     """Takes of `single`, each with its whole counterpart."""
     whole_method: str
+    numbers: Take
+    """A sentence with a price and a year, heard by a recogniser that writes letters only."""
     whole_is_exact: bool = True
     """False for a vocoder whose streamed sound only approximates its whole decode."""
 

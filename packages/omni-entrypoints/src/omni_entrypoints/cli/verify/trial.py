@@ -17,7 +17,7 @@ from omni_entrypoints import progress
 from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.call import join
 from omni_entrypoints.cli.engine import rehearse, speaking
-from omni_entrypoints.cli.verify import listener
+from omni_entrypoints.cli.verify import listener, numbers
 from omni_entrypoints.cli.verify.takes import Evidence, Take
 from omni_entrypoints.conversation import with_system
 from omni_entrypoints.media.sources import REFERENCE_SECONDS, load_clip
@@ -50,7 +50,7 @@ class Manner:
     seed: int
 
 
-def run(model: str, keywords: Mapping[str, Any], whisper: str, manner: Manner) -> Evidence:
+def run(model: str, keywords: Mapping[str, Any], whisper: str, wav2vec2: str, manner: Manner) -> Evidence:
     deployment, options = translate(keywords)
     clip = (
         asyncio.run(load_clip(manner.ref_audio, "ref_audio", REFERENCE_SECONDS)) if manner.ref_audio else None
@@ -58,12 +58,14 @@ def run(model: str, keywords: Mapping[str, Any], whisper: str, manner: Manner) -
     with speaking(model, deployment, options, answers=True) as engine:
         script = _Script(engine, manner, clip)
         with listener.start(whisper, speaks=script.lacks_clip) as ears:
+            speller = numbers.Speller(wav2vec2)
             script.prepare(ears)
             requests = script.requests()
             single = _record(engine, requests, "one at a time")
             evidence = Evidence(
                 model=model,
                 whisper=whisper,
+                wav2vec2=wav2vec2,
                 deployment=deployment,
                 options=options,
                 stages=engine._orchestrator.options,
@@ -73,9 +75,11 @@ def run(model: str, keywords: Mapping[str, Any], whisper: str, manner: Manner) -
                 batched=_record(engine, requests, "all at once", together=True),
                 whole=[],
                 whole_method="",
+                numbers=_record(engine, [script.numbers()], "numbers")[0],
             )
             _record_whole(engine, script, evidence)
             _listen(ears, evidence)
+            evidence.numbers.heard = speller.hear(evidence.numbers.samples, evidence.rate)
     return evidence
 
 
@@ -142,6 +146,9 @@ class _Script:
     def requests(self) -> list[Request]:
         kinds = [self.reading] * self.reads + [self._question] * self.answers
         return [make(sentence) for make in kinds for sentence in SENTENCES]
+
+    def numbers(self) -> Request:
+        return (self.reading if self.reads else self._question)(numbers.SENTENCE)
 
     def reading(self, text: str) -> Request:
         return self._bounded(text, speech=replace(self._speech, text=text))
