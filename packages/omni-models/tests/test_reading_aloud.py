@@ -14,6 +14,7 @@ from transformers import Wav2Vec2ForCTC, Wav2Vec2Processor
 
 import speech_fuzz
 import stages
+from manual import ROOT
 from omni_core import Deployment, StageOptions
 from omni_core.stage import Job
 from omni_models.cascade import family, parts, phonemes
@@ -197,3 +198,11 @@ def test_text_that_overflows_the_phonemizer_is_spoken(speaker, given, text):
 
 def test_fuzzed_text_crashes_nothing():
     assert speech_fuzz.run(450) == []
+
+
+def test_the_manuals_table_is_what_is_said():
+    table = (ROOT / "docs/reading-aloud.md").read_text().partition("## English")[2]
+    rows = re.findall(r"^\| [\w ]+ \| (`.+`) \| (.+) \|$", table, re.MULTILINE)
+    assert len(rows) == 12
+    for written, said in rows:
+        assert ", ".join(spoken_form(one) for one in re.findall("`(.+?)`", written)).rstrip(".") == said
