@@ -164,8 +164,8 @@ So 3 × 4 = 12, 10 - 5 = 5 and 2*3*4 ≥ 20.
 so three times four equals twelve ten minus five equals five and two times three times four
 greater than or equal to twenty
 
-Then x² is 6.02e23 ± 5%.
-then x squared is six point zero two times ten to the power of twenty three plus or minus five percent
+Then x² is 6.02e-23 ± 5%.
+then x squared is six point zero two times ten to the power of minus twenty three plus or minus five percent
 
 Arsenal won 3-1 in the 89th minute.
 arsenal won three to one in the eighty ninth minute

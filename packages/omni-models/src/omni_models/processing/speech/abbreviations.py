@@ -65,13 +65,13 @@ OTHERS = table("""
     inst institute, bldg building, misc miscellaneous, avg average, qty quantity, amt amount, acct account,
     appt appointment, pkg package, mfg manufacturing, pmt payment, bal balance, ea each, yr year, yrs years,
     hr hour, hrs hours, mins minutes, wks weeks, mtg meeting, abbr abbreviation, orig originally,
-    tbsp tablespoon, tsp teaspoon, pls please, thx thanks
+    tbsp tablespoon, tsp teaspoon, hosp hospital, pls please, thx thanks
 """)
 """In lower case. They may end a sentence, and then its full stop is theirs too."""
 
 UNEXPANDED = words("""
     al oz lb lbs ft yd mi gal qt pt doz sq cu fl deg mo mos secs ibid seq resp eds ph.d
-    adj adv anon appx attr cal cont contd dia diam dist elem encl eng freq hosp illus
+    adj adv anon appx attr cal cont contd dia diam dist elem encl eng freq illus
     lat lib med mil neg obj opp phys pos prev ret sci soc subj temp tbs trans transl
     bzw usw ggf evtl inkl vgl sog bspw str abs sra srta dra ud uds pág núm av avda ej sig dott ing avv
     ecc pag env chap тыс млн млрд руб коп ул стр др пр см им гг проф рис

@@ -34,6 +34,8 @@ def _numeral(match: Match) -> str | None:
     value, is_small = _value(numeral), set(numeral) <= set("IVX")
     if is_small and _is_regnal(match):
         return f"the {words.ordinal(value)}"
+    if is_small and precedes(match, "[Cc]entury"):
+        return words.ordinal(value)
     if follows(match, _COUNTED) and (is_small or numeral not in ("CD", "DC", "MD", "CV", "CI", "MIX")):
         return words.cardinal(value) if numeral != "I" or _is_one(match) else None
     if len(numeral) == 1:
@@ -43,7 +45,7 @@ def _numeral(match: Match) -> str | None:
     if numeral == "IV":  # Or intravenous.
         name = re.search(r"\b([A-Z][a-z]+) \Z", earlier)
         is_named = name and name[1] not in STARTERS and name[1] not in ("Give", "Start", "Administer")
-        is_listed = re.search(r"(?:II|two|three)(?:,| and| to| or|, and) \Z", earlier)
+        is_listed = follows(match, "(?:two|three|II|III)(?:,| and| to| or|, and)")
         is_item = not earlier and after(match).startswith(". ")
         return "four" if is_named or is_listed or is_item else "I-V"
     if is_small:

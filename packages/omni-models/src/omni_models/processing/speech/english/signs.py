@@ -40,7 +40,7 @@ def _chain(match: Match) -> str:
 )
 def _range(match: Match) -> str | None:
     first, unit, dash, last, is_fraction = match.groups()
-    if is_fraction and dash == "-" and first.isdecimal():  # 1-1/2
+    if unit in ("e", "E") or (is_fraction and dash == "-" and first.isdecimal()):  # 1e-5, 1-1/2
         return None
     if re.search(r"[A-Z]\w*-\Z", before(match)):  # Llama-3.1-8B
         return f"{first}{unit} "
