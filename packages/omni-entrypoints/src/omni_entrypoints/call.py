@@ -1,6 +1,5 @@
 """One request in flight, as every front sees it."""
 
-import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from functools import partial
@@ -14,6 +13,7 @@ from omni_core.orchestrator import Stream, Terms
 from omni_core.outputs import Audio, Finished, Output
 from omni_core.request import Plan, Request
 from omni_entrypoints import long_text, stats
+from omni_entrypoints.engine.threads import offload, planning_seconds
 from omni_entrypoints.merge import merged
 
 if TYPE_CHECKING:
@@ -71,7 +71,11 @@ class Call:
         """
         if any(sampling.n > 1 for sampling in request.sampling):
             raise InvalidRequestError("n must be 1: send the prompt once for each sample.", "n")
-        self.plan = await self._plan(request, series, live)
+        request = await self._engine._voices.resolve(request)
+        begin = partial(long_text.begin, self._orchestrator, request, series)
+        # Only for a listener: the many requests of a batch would together hold up the loop.
+        is_quick = live and self._orchestrator.is_quick(request)
+        self.plan, self.reading = begin() if is_quick else await offload(planning_seconds(request), begin)
         if self.scored_talker:
             raise InvalidRequestError(
                 f"Only the Python API gives logprobs of stage '{self.scored_talker}'. Leave them out.",
@@ -90,7 +94,10 @@ class Call:
                 "n",
             )
         request = replace(request, sampling=[first, *(replace(sampling, n=1) for sampling in later)])
-        plan = await self._plan(request)
+        request = await self._engine._voices.resolve(request)
+        if (begun := await offload(planning_seconds(request), self._begin_unless_aborted, request)) is None:
+            return
+        plan, self.reading = begun
         self._others = [Call(self._engine, self.id) for _ in range(first.n - 1)]
         for index, sample in enumerate(self.samples):
             sample._index, sample.reading = index, self.reading and self.reading.fork()
@@ -199,13 +206,9 @@ class Call:
             spec.name == last and spec.output == "audio" for spec in self._orchestrator.pipeline.stages
         )
 
-    async def _plan(self, request: Request, series: bool = False, live: bool = False) -> Plan:
-        request = await self._engine._voices.resolve(request)
-        begin = partial(long_text.begin, self._orchestrator, request, series)
-        # Only for a listener: the many requests of a batch would together hold up the loop.
-        is_quick = live and self._orchestrator.is_quick(request)
-        plan, self.reading = begin() if is_quick else await asyncio.to_thread(begin)
-        return plan
+    def _begin_unless_aborted(self, request: Request) -> tuple[Plan, long_text.Reading | None] | None:
+        """An abort may come while the request waits for a thread."""
+        return None if self._aborted else long_text.begin(self._orchestrator, request)
 
     def _own(self, plan: Plan) -> Plan:
         """With this sample's seeds."""
@@ -247,7 +250,7 @@ class Call:
                 yield end
 
     async def _next_piece(self, reading: long_text.Reading, before: Stream) -> Stream | None:
-        plan = self._own(await asyncio.to_thread(reading.plan_next))
+        plan = self._own(await offload(0, reading.plan_next))  # A piece is short, and its stream is playing.
         if (stream := before.follow(plan, last=not reading.left)) is None:
             return None
         self._adopt(stream)

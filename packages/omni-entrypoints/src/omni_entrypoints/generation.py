@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from omni_core import SamplingParams
 from omni_core.request import Request
 from omni_entrypoints.call import Call
+from omni_entrypoints.engine.threads import offload, planning_seconds
 from omni_entrypoints.outputs import Collector, OmniRequestOutput, output_kind
 from omni_entrypoints.prompts import Prompt, fill, outline
 from omni_entrypoints.tokenization import Tokenization
@@ -93,7 +94,8 @@ async def _begin(
         engine._require_running()
         await fill(request, given, engine._media)
         if tokenization:
-            await asyncio.to_thread(tokenization.apply, request, await engine.get_tokenizer())
+            tokenizer = await engine.get_tokenizer()
+            await offload(planning_seconds(request), tokenization.apply, request, tokenizer)
         await call.start_samples(request, priority)
 
 

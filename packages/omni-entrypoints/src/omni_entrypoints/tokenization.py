@@ -1,4 +1,4 @@
-"""`tokenization_kwargs`: how a prompt's text becomes ids, if not in the model's own way."""
+"""Text to ids outside a processor: for `tokenization_kwargs`, `/tokenize` and `/v1/completions`."""
 
 from typing import Any
 
@@ -11,7 +11,18 @@ from omni_core.request import Request
 MAX_CHARACTERS = 1 << 20
 
 
+def encode(tokenizer: Any, text: str, add_special_tokens: bool) -> list[int]:
+    """`tokenizer.encode` without the offsets and token strings that it builds. They double its time, and are
+    freed with the GIL held. It blocks."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is None or backend.truncation or backend.padding:  # Transformers' own call turns these off.
+        return tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+    return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+
 class Tokenization(msgspec.Struct, forbid_unknown_fields=True):
+    """`tokenization_kwargs`."""
+
     add_special_tokens: bool = True
     truncation: bool | None = None
     """As in Transformers, `max_length` cuts unless this is false."""
@@ -23,7 +34,7 @@ class Tokenization(msgspec.Struct, forbid_unknown_fields=True):
                 f"tokenization_kwargs go with a thinker's `prompt`, of at most {MAX_CHARACTERS} characters.",
                 "tokenization_kwargs",
             )
-        ids = tokenizer.encode(request.prompt, add_special_tokens=self.add_special_tokens, verbose=False)
+        ids = encode(tokenizer, request.prompt, self.add_special_tokens)
         request.prompt, request.prompt_token_ids = (
             None,
             ids if self.truncation is False else ids[: self.max_length],

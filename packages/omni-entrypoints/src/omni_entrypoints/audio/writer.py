@@ -1,6 +1,5 @@
 """Speech as a file: at its speed and sample rate, in its format, and never all in memory."""
 
-import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable
 from dataclasses import dataclass
 from typing import IO
@@ -9,10 +8,13 @@ import numpy as np
 
 from omni_core import InvalidRequestError
 from omni_entrypoints.audio.encode import ENCODERS
-from omni_entrypoints.audio.tempo import Tempo
+from omni_entrypoints.audio.tempo import BLOCK, Tempo
+from omni_entrypoints.engine.threads import PER_SAMPLE, offload
 
 MIN_SPEED, MAX_SPEED = 0.25, 4
 SAMPLE_RATES = (8000, 24000)
+SLICE = 100 * BLOCK
+"""Samples encoded in one job. A long chunk becomes short jobs, so a stream never waits behind long work."""
 
 
 @dataclass(frozen=True)
@@ -55,11 +57,12 @@ class Writer:
     async def stream(self, chunks: AsyncIterable[np.ndarray]) -> AsyncGenerator[bytes, None]:
         """The file's bytes as they are made, never none at a time."""
         slow = self._kind.slow or self._changes
-        await asyncio.to_thread(self._open) if slow else self._open()
+        await offload(0, self._open) if slow else self._open()
         async for samples in chunks:
-            if data := await asyncio.to_thread(self._encode, samples) if slow else self._encode(samples):
+            is_quick = not slow and len(samples) <= SLICE
+            if data := self._encode(samples) if is_quick else await self._encode_slices(samples):
                 yield data
-        if data := await asyncio.to_thread(self._finish) if slow else self._finish():
+        if data := await offload(0, self._finish) if slow else self._finish():
             yield data
 
     async def save(self, chunks: AsyncIterable[np.ndarray], file: IO[bytes]) -> int:
@@ -75,6 +78,10 @@ class Writer:
     def _open(self) -> None:
         self._encoder = self._kind(self._rates[1])
         self._tempo = Tempo(self._rates[0], self._speed, self._rates[1]) if self._changes else None
+
+    async def _encode_slices(self, samples: np.ndarray) -> bytes:
+        slices = (samples[start : start + SLICE] for start in range(0, len(samples), SLICE))
+        return b"".join([await offload(len(one) * PER_SAMPLE, self._encode, one) for one in slices])
 
     def _encode(self, samples: np.ndarray) -> bytes:
         samples = self._tempo.change(samples) if self._tempo else samples

@@ -1,28 +1,30 @@
 """What the JSON bodies of all routes share."""
 
-import asyncio
 import codecs
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 import msgspec
 
 from omni_core import InvalidRequestError
 from omni_entrypoints.checks import MAX_DEPTH, check_depth
+from omni_entrypoints.engine.threads import PER_BYTE, offload
 from omni_entrypoints.server.errors import HttpError
 from omni_entrypoints.server.settings import Settings
 
 T = TypeVar("T", bound=msgspec.Struct)
 SMALL_BYTES = 1 << 16
-MAX_BRACKETS = 1 << 18
-"""Millions of empty lists fit in a body, and building them would hold up every stream for seconds."""
+MAX_MARKS = {"opening brackets": (b"[{", 1 << 18), "colons": (b":", 1 << 18), "commas": (b",", 1 << 21)}
+"""Millions of lists, keys or numbers fit in a body. msgspec builds them with the GIL held, which on any
+thread would hold up every stream for seconds."""
 
 
 def decode(data: bytes, kind: type[T], unlisted: Sequence[str] = (), strict: bool = True) -> T:
     """The error for an unknown field lists the others, but for `unlisted`."""
-    if data.count(b"[") + data.count(b"{") > MAX_BRACKETS:
-        raise InvalidRequestError(f"The body has over {MAX_BRACKETS:,} opening brackets. Send less at once.")
+    for name, (marks, limit) in MAX_MARKS.items():
+        if len(data) > limit and sum(map(data.count, marks)) > limit:
+            raise InvalidRequestError(f"The body has over {limit:,} {name}. Send less at once.")
     try:
         body = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=kind, strict=strict)
     except msgspec.ValidationError as error:
@@ -45,8 +47,11 @@ def _misfit(cause: str, fields: Sequence[str]) -> InvalidRequestError:
     return InvalidRequestError(message, match[1] if match else None)
 
 
-async def read(data: bytes, kind: type[T]) -> T:
-    return decode(data, kind) if len(data) < SMALL_BYTES else await asyncio.to_thread(decode, data, kind)
+async def read(data: bytes, kind: type[T], parse: Callable[[bytes, type[T]], T] = decode) -> T:
+    """Parse a body: on a thread, unless that would take longer than the parsing."""
+    if len(data) < SMALL_BYTES:
+        return parse(data, kind)
+    return await offload(len(data) * PER_BYTE, parse, data, kind)
 
 
 def served_name(model: str | None, settings: Settings, aliases: Sequence[str] = ()) -> str:

@@ -4,12 +4,15 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import ExitStack, aclosing
+from typing import Any
 
+from omni_core import InvalidRequestError
 from omni_core.outputs import Text
 from omni_core.request import Request
 from omni_entrypoints import logprobs
 from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.call import Call
+from omni_entrypoints.engine.threads import offload
 from omni_entrypoints.merge import merged
 from omni_entrypoints.server.body import read, require, served_name
 from omni_entrypoints.server.events import Json, send_events, send_json
@@ -17,9 +20,12 @@ from omni_entrypoints.server.exchange import Reply
 from omni_entrypoints.server.served import Served
 from omni_entrypoints.server.text_body import TextBody, require_thinker, usage
 from omni_entrypoints.server.tokens import encode
+from omni_models.text.prompter import MAX_CHARACTERS_PER_TOKEN
 
 MAX_PROMPTS = 64
 DEFAULT_TOKENS = 16
+PER_LOGPROB = 1e-6
+"""Rough CPU seconds to put one in a reply."""
 
 
 class CompletionBody(TextBody, kw_only=True):
@@ -57,11 +63,16 @@ async def completions(served: Served, data: bytes, reply: Reply) -> None:
 async def _prompts(body: CompletionBody, engine: AsyncOmni, reply: Reply) -> list[list[int]]:
     """Ids, so that no model takes a text for a question to put in its chat template."""
     given = [body.prompt] if isinstance(body.prompt, str) else body.prompt
-    ids = [item for item in given if isinstance(item, int)]
-    prompts = [item for item in given if not isinstance(item, int)]
+    kinds = set(map(type, given))  # No loop in Python: there may be a million ids.
+    is_mixed = int in kinds and len(kinds) > 1
+    prompts: list[Any] = [given] if kinds == {int} else given
     require(
         [
-            ("prompt", not (ids and prompts), "must be a text, a list of ids, or a list of those"),
+            (
+                "prompt",
+                not is_mixed,
+                "must be a text, a list of ids, or a list of those",
+            ),
             ("prompt", len(prompts) <= MAX_PROMPTS, f"may list at most {MAX_PROMPTS} prompts"),
             ("prompt", bool(given) and all(prompts), "is empty: give the model something to go on from"),
             ("echo", not body.echo, "is not supported: leave it out"),
@@ -69,9 +80,29 @@ async def _prompts(body: CompletionBody, engine: AsyncOmni, reply: Reply) -> lis
             ("best_of", body.best_of in (None, 1), "must be 1"),
         ]
     )
-    reply.claim(len(prompts) or 1)
-    special = body.add_special_tokens is not False
-    return [await encode(engine, p, special) if isinstance(p, str) else p for p in prompts or [ids]]
+    reply.claim(len(prompts))
+    context = engine._orchestrator.max_model_len[require_thinker(engine)]
+    names = ["The prompt"] if len(prompts) == 1 else [f"prompt[{index}]" for index in range(len(prompts))]
+    for name, prompt in zip(names, prompts, strict=True):
+        _check_length(name, prompt, context)
+    encoded = []
+    for name, prompt in zip(names, prompts, strict=True):
+        if isinstance(prompt, str):
+            prompt = await encode(engine, prompt, body.add_special_tokens is not False)
+            _check_length(name, prompt, context)
+        encoded.append(prompt)
+    return encoded
+
+
+def _check_length(name: str, prompt: str | list[int], context: int) -> None:
+    """The thinker's own rules, applied here so that no further prompt is tokenized in vain."""
+    if isinstance(prompt, str) and len(prompt) > (limit := context * MAX_CHARACTERS_PER_TOKEN):
+        cause = f"{len(prompt)} characters; the limit is {limit} for a context of {context} tokens"
+    elif isinstance(prompt, list) and len(prompt) >= context:
+        cause = f"{len(prompt)} tokens, and the context of {context} must also hold the answer"
+    else:
+        return
+    raise InvalidRequestError(f"{name} has {cause}. Shorten it, or raise max_model_len.", "prompt")
 
 
 class _Writer:
@@ -90,7 +121,14 @@ class _Writer:
             async for outputs in self._rounds:
                 for index, chunk in outputs:
                     texts[index] += [chunk] if chunk else []
-        return self._reply([self._choice(index, own, ended=True) for index, own in enumerate(texts)], True)
+
+        def choices() -> list[Json]:
+            return [self._choice(index, own, ended=True) for index, own in enumerate(texts)]
+
+        if self._body.logprobs is None:
+            return self._reply(choices(), True)
+        count = (1 + self._body.logprobs) * sum(len(text.token_ids) for own in texts for text in own)
+        return self._reply(await offload(count * PER_LOGPROB, choices), True)
 
     async def chunks(self) -> AsyncGenerator[Json, None]:
         async with aclosing(self._rounds):

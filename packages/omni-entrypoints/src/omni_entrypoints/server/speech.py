@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator
 from omni_core import OmniError
 from omni_entrypoints.audio.writer import Form, Writer
 from omni_entrypoints.call import Call
-from omni_entrypoints.server.body import served_name
+from omni_entrypoints.server.body import read, served_name
 from omni_entrypoints.server.errors import describe
 from omni_entrypoints.server.events import SSE, data_line, send_stream
 from omni_entrypoints.server.exchange import Reply
@@ -23,7 +23,7 @@ from omni_entrypoints.server.speech_reply import blocks, finish_reason, spool, u
 
 async def speech(served: Served, data: bytes, reply: Reply) -> None:
     engine, settings = served.engine, served.settings
-    body = parse(data, SpeechBody)
+    body = await read(data, SpeechBody, parse)
     served_name(body.model, settings, OPENAI_MODELS)
     form = body.form(default_format(reply.scope["openai"]))
     mode = body.stream_format or (settings.stream_default if body.stream else None)

@@ -7,6 +7,7 @@ import msgspec
 
 from omni_core import InvalidRequestError, SamplingParams
 from omni_core.request import Clip, Request, Speech
+from omni_entrypoints import long_text
 from omni_entrypoints.audio.writer import Form
 from omni_entrypoints.media.sources import REFERENCE_SECONDS, Access, load_clip
 from omni_entrypoints.prompts import overlay
@@ -157,5 +158,6 @@ async def to_request(body: Fields, text: str, defaults: list[SamplingParams], lo
         initial_codec_chunk_frames=body.initial_codec_chunk_frames,
     )
     if url is not None:
+        long_text.check(text)  # Before the clip is fetched and decoded.
         speech.ref_audio = await load(url)
     return Request(sampling=sampling, speech=speech)

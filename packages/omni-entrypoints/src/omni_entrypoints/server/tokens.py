@@ -1,14 +1,22 @@
 """`POST /tokenize` and `POST /detokenize`."""
 
-import asyncio
 from typing import Annotated, Any
 
 import msgspec
 
 from omni_core import InvalidRequestError
 from omni_core.request import Request
+from omni_entrypoints import tokenization
 from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.conversation import Turns, to_messages, to_tools
+from omni_entrypoints.engine.threads import (
+    PER_BYTE,
+    PER_CHARACTER,
+    PER_TOKEN,
+    characters,
+    offload,
+    planning_seconds,
+)
 from omni_entrypoints.server.body import read, require, served_name
 from omni_entrypoints.server.chat_body import Tools
 from omni_entrypoints.server.events import send_json
@@ -16,10 +24,12 @@ from omni_entrypoints.server.exchange import Reply
 from omni_entrypoints.server.served import Served
 from omni_entrypoints.server.settings import Settings
 from omni_entrypoints.server.text_body import require_thinker
+from omni_entrypoints.tokenization import MAX_CHARACTERS
 
 MAX_TOKENS = 1 << 18
-"""Beyond the context too, since a client counts tokens to learn whether a prompt fits."""
-MAX_CHARACTERS = 1 << 20
+"""To detokenize, and in messages with media."""
+MAX_TEXT_TOKENS = 8 * MAX_CHARACTERS
+"""More than text within the limit on characters can give, so it is never refused after it was tokenized."""
 
 
 class TokenizeBody(msgspec.Struct, forbid_unknown_fields=True):
@@ -48,10 +58,10 @@ async def tokenize(served: Served, data: bytes, reply: Reply) -> None:
         require((name, not getattr(body, name), "goes with messages") for name in chat_only)
         ids = await encode(engine, body.prompt, body.add_special_tokens is not False)
     else:
-        ids = await _encode_chat(engine, body, settings)
+        ids = await _encode_chat(engine, body, settings, len(data))
     names = None
     if body.return_token_strs:
-        names = await asyncio.to_thread((await _tokenizer(engine)).convert_ids_to_tokens, ids)
+        names = await offload(len(ids) * PER_TOKEN, (await _tokenizer(engine)).convert_ids_to_tokens, ids)
     context = engine._orchestrator.max_model_len[engine._pipeline.numbered[0].name]
     await send_json(reply, {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": names})
 
@@ -68,23 +78,21 @@ async def detokenize(served: Served, data: bytes, reply: Reply) -> None:
             raise InvalidRequestError(f"tokens holds {wrong[0]}, which is no token's id.", "tokens")
         return tokenizer.decode(body.tokens)
 
-    await send_json(reply, {"prompt": await asyncio.to_thread(decode)})
+    await send_json(reply, {"prompt": await offload(len(body.tokens) * PER_TOKEN, decode)})
 
 
 async def encode(engine: AsyncOmni, text: str, add_special_tokens: bool) -> list[int]:
     rule = f"has {len(text)} characters, and the limit is {MAX_CHARACTERS}"
     require([("prompt", len(text) <= MAX_CHARACTERS, rule)])
     tokenizer = await _tokenizer(engine)
-    return await asyncio.to_thread(
-        tokenizer.encode, text, add_special_tokens=add_special_tokens, verbose=False
-    )
+    return await offload(len(text) * PER_CHARACTER, tokenization.encode, tokenizer, text, add_special_tokens)
 
 
-async def _encode_chat(engine: AsyncOmni, body: TokenizeBody, settings: Settings) -> list[int]:
-    """The ids that the chat route would give the thinker, media included."""
+async def _encode_chat(engine: AsyncOmni, body: TokenizeBody, settings: Settings, size: int) -> list[int]:
+    """The ids that the chat route would give the thinker, media included. `size` is the body's."""
     require_thinker(engine)
     require([("add_special_tokens", not body.add_special_tokens, "is for prompt: the template adds its own")])
-    messages, items = await asyncio.to_thread(to_messages, body.messages or [])
+    messages, items = await offload(size * PER_BYTE, to_messages, body.messages or [])
     request = Request(
         sampling=engine.default_sampling_params_list,
         messages=messages,
@@ -92,13 +100,18 @@ async def _encode_chat(engine: AsyncOmni, body: TokenizeBody, settings: Settings
         mm_processor_kwargs=body.mm_processor_kwargs or {},
         modalities=["text"],
     )
+    count = characters(request)
+    rule = f"and tools have {count} characters, and the limit is {MAX_CHARACTERS}"
+    require([("messages", count <= MAX_CHARACTERS, rule)])
     await engine._media.fill(request, items, settings.access)
     orchestrator = engine._orchestrator
-    contexts = dict.fromkeys(orchestrator.max_model_len, MAX_TOKENS)
-    ids = (await asyncio.to_thread(orchestrator.processor.plan, request, contexts)).prompt_token_ids
+    # Beyond the context too, since a client counts tokens to learn whether a prompt fits.
+    contexts = dict.fromkeys(orchestrator.max_model_len, MAX_TOKENS if items else MAX_TEXT_TOKENS)
+    plan = await offload(planning_seconds(request), orchestrator.processor.plan, request, contexts)
+    ids = plan.prompt_token_ids
     require([("messages", bool(ids), "hold audio, whose tokens this model knows only once it has listened")])
     if body.add_generation_prompt is False:
-        ids = ids[: len(ids) - await asyncio.to_thread(_opening_length, await _tokenizer(engine))]
+        ids = ids[: len(ids) - await offload(0, _opening_length, await _tokenizer(engine))]
     return ids
 
 

@@ -1,6 +1,5 @@
 """The routes that list, save and delete voices."""
 
-import asyncio
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route
 
 from omni_core import InvalidRequestError
+from omni_entrypoints.engine.threads import PER_BYTE, offload
 from omni_entrypoints.server.body import require
 from omni_entrypoints.server.errors import HttpError
 from omni_entrypoints.server.events import send_json
@@ -35,7 +35,7 @@ def routes(served: Served) -> list[BaseRoute]:
         return JSONResponse(body | ({"unreadable_voices": faults} if faults else {}))
 
     async def upload(served: Served, data: bytes, reply: Reply) -> None:
-        form = await asyncio.to_thread(read_form, data, reply.scope, FORM)
+        form = await offload(len(data) * PER_BYTE, read_form, data, reply.scope, FORM)
         sources = [source for source, field in FIELDS.items() if field in form]
         require([("audio_sample", len(sources) == 1, "or speaker_embedding must be given, and not both")])
         try:

@@ -1,6 +1,5 @@
 """Has the model encode a voice, and knows which weights its encoder has."""
 
-import asyncio
 from typing import Protocol
 
 import numpy as np
@@ -9,6 +8,7 @@ from omni_core import UnavailableError
 from omni_core.orchestrator import Orchestrator
 from omni_core.outputs import Audio, Output, Text
 from omni_core.request import Clip, Plan, Request, Speech
+from omni_entrypoints.engine.threads import PER_SAMPLE, offload
 from omni_entrypoints.voices.store import Encoding
 
 
@@ -42,7 +42,8 @@ class Encoder:
 
     async def encode(self, clip: Clip) -> tuple[str, Encoding]:
         """With the fingerprint of the weights that made it."""
-        fingerprint, chunks = await self._run(await asyncio.to_thread(self._cloner.plan, clip))
+        plan = await offload(len(clip.samples) * PER_SAMPLE, self._cloner.plan, clip)
+        fingerprint, chunks = await self._run(plan)
         [made] = (chunk for chunk in chunks if isinstance(chunk, Audio))
         # Copies, so that the cache does not hold on to the whole message.
         return fingerprint, Encoding(np.array(made.samples), np.array(made.codes))

@@ -11,6 +11,7 @@ import msgspec
 from omni_core import InvalidRequestError
 from omni_core.request import Clip
 from omni_entrypoints.audio.decode import decode, media_type
+from omni_entrypoints.engine.threads import BOUNDS, PER_FILE_BYTE
 from omni_entrypoints.media.sources import REFERENCE_SECONDS
 from omni_models.refusals import check_unicode
 
@@ -58,6 +59,8 @@ def describe(
     if any(unicodedata.category(character) == "Cc" for character in name):
         raise InvalidRequestError("name must be one line, without control characters.", "name")
     consent = _text(consent, "consent", MAX_TEXT, required=True)
+    ref_text = _text(ref_text, "ref_text", MAX_TEXT)
+    speaker_description = _text(speaker_description, "speaker_description", MAX_TEXT)
     content = decode_sample(sample, source)
     record = Record(
         name=name,
@@ -67,11 +70,16 @@ def describe(
         mime_type=media_type(BytesIO(sample)) if isinstance(content, Clip) else "application/json",
         embedding_source=source,
         embedding_dim=None if isinstance(content, Clip) else len(content),
-        ref_text=_text(ref_text, "ref_text", MAX_TEXT) or None,
-        speaker_description=_text(speaker_description, "speaker_description", MAX_TEXT) or None,
+        ref_text=ref_text or None,
+        speaker_description=speaker_description or None,
         sha256=hashlib.sha256(sample).hexdigest(),
     )
     return record, content
+
+
+def decoding_seconds(sample: bytes) -> float:
+    """An estimate for `decode_sample`. It never counts as short work, since a small file can hold a lot."""
+    return BOUNDS[0] + len(sample) * PER_FILE_BYTE
 
 
 def decode_sample(sample: bytes, source: Source) -> Clip | list[float]:

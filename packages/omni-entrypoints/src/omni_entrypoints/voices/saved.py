@@ -11,8 +11,9 @@ from msgspec.structs import replace
 from omni_core import InvalidRequestError, OmniError
 from omni_core.cache import ByteCache
 from omni_core.request import Clip, Speech
+from omni_entrypoints.engine.threads import offload
 from omni_entrypoints.voices.encoder import Encoder, EncodingInterruptedError
-from omni_entrypoints.voices.record import FIELDS, Record, decode_sample, fold
+from omni_entrypoints.voices.record import FIELDS, Record, decode_sample, decoding_seconds, fold
 from omni_entrypoints.voices.store import Encoding, Store
 
 CACHE_BYTES = 64 << 20
@@ -54,12 +55,12 @@ class SavedVoices:
                         return None
                     self._cache.put(key, ready)
                 return ready.speak(speech)
-        return await asyncio.to_thread(self._unencoded, name, speech)
+        return await self._unencoded(name, speech)
 
     async def add(self, record: Record, sample: bytes, content: Clip | list[float]) -> None:
         try:
             fingerprint, encoding = await self._encode(content)
-            await asyncio.to_thread(self._checked, record, encoding)
+            await offload(0, self._checked, record, encoding)
         except InvalidRequestError as error:
             message = f"The model cannot speak in this voice: {error}"
             raise InvalidRequestError(message, FIELDS[record.embedding_source]) from None
@@ -67,25 +68,24 @@ class SavedVoices:
         await self._keep(record, fingerprint, encoding)
 
     async def _load(self, name: str, fingerprint: str) -> _Ready | None:
-        if (found := await asyncio.to_thread(self._store.read, name)) is None:
+        if (found := await offload(0, self._store.read, name)) is None:
             return None
         record, sample = found
         try:
-            if (encoding := await asyncio.to_thread(self._store.encoding, record, fingerprint)) is None:
-                content = await asyncio.to_thread(decode_sample, sample, record.embedding_source)
-                fingerprint, encoding = await self._encode(content)
+            if (encoding := await offload(0, self._store.encoding, record, fingerprint)) is None:
+                fingerprint, encoding = await self._encode(await _decoded(record, sample))
                 await self._keep(record, fingerprint, encoding)
-            return await asyncio.to_thread(self._checked, record, encoding)
+            return await offload(0, self._checked, record, encoding)
         except InvalidRequestError as error:
             message = f"This model cannot speak in the saved voice {record.name!r:.80}: {error}"
             raise InvalidRequestError(message, "voice") from None
 
-    def _unencoded(self, name: str, speech: Speech) -> Speech | None:
+    async def _unencoded(self, name: str, speech: Speech) -> Speech | None:
         """The request takes the clip along, and so gets it encoded by whichever weights it runs on."""
-        if (found := self._store.read(name)) is None:
+        if (found := await offload(0, self._store.read, name)) is None:
             return None
         record, sample = found
-        content = decode_sample(sample, record.embedding_source)
+        content = await _decoded(record, sample)
         if not isinstance(content, Clip):
             return _Ready(np.array(content), None, None).speak(speech)
         words = _words(speech, record.ref_text)
@@ -107,6 +107,10 @@ class SavedVoices:
                 await asyncio.to_thread(self._store.keep, record, fingerprint, encoding)
         except OmniError as error:  # A folder that is read-only or full still serves its voices.
             log.warning("The voice %r will be encoded again after a restart: %s", record.name, error)
+
+
+async def _decoded(record: Record, sample: bytes) -> Clip | list[float]:
+    return await offload(decoding_seconds(sample), decode_sample, sample, record.embedding_source)
 
 
 def _words(speech: Speech, saved: str | None) -> str | None:

@@ -1,0 +1,120 @@
+"""Threads for a request's CPU work, on which long work never queues ahead of short work.
+
+A caller estimates its job's time from the size of the input. Each order of magnitude has its own threads, so
+a job waits only for jobs of about its size, and an estimate need only be rough. Among those, the shortest
+goes first.
+
+`asyncio.to_thread` remains for calls that wait (for a lock, a worker or an import) and do not compute.
+"""
+
+import asyncio
+import contextvars
+import itertools
+import os
+import time
+from bisect import bisect
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from queue import PriorityQueue
+from typing import Any, ParamSpec, TypeVar
+
+import msgspec
+
+from omni_core.request import Request
+
+P = ParamSpec("P")
+T = TypeVar("T")
+_Queue = PriorityQueue[tuple[float, int, Future[Any], list[Callable[[], Any]]]]
+
+# Rough CPU seconds for each unit of input.
+PER_CHARACTER = 1e-6
+"""To tokenize text."""
+PER_MESSAGE = 2e-5
+"""To render a chat template."""
+PER_TOKEN = 2e-7
+"""To check or detokenize ids."""
+PER_BYTE = 3e-8
+"""To parse a body, or to resize pixels."""
+PER_SAMPLE = 2e-7
+"""To encode or resample audio, or to compute its features."""
+PER_FILE_BYTE = 1e-7
+"""To decode a media file."""
+
+BOUNDS = (0.01, 0.1, 1.0)
+"""The estimates, in seconds, at which the next queue begins."""
+CPUS = os.cpu_count() or 1
+LONG_THREADS = min(max(CPUS // 2, 1), 8)
+"""For each queue but the first. More would take the event loop's and the workers' cores, and much memory."""
+PATIENCE = 100
+"""A job that has waited this many times its own length is overtaken no more, so none waits for ever."""
+
+
+class SizedPool:
+    """A thread pool with one queue for each size of job. Any event loop may use it."""
+
+    def __init__(self, name: str, max_threads: int) -> None:
+        self._name, self._max_threads = name, max_threads
+        self._order = itertools.count()
+        self._open()
+        os.register_at_fork(after_in_child=self._open)  # The child has none of the parent's threads.
+
+    async def run(self, seconds: float, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run `work`, which takes about `seconds`. If the caller is cancelled first, it never starts."""
+        queue, executor = self._queues[bisect(BOUNDS, seconds)]
+        job: list[Callable[[], Any]] = [partial(contextvars.copy_context().run, work, *args, **kwargs)]
+        result: Future[T] = Future()
+        queue.put((time.monotonic() + PATIENCE * seconds, next(self._order), result, job))
+        executor.submit(_run_next, queue)
+        try:
+            return await asyncio.wrap_future(result)
+        finally:
+            del result  # Its error's traceback leads back here, and the cycle would keep the input alive.
+            job.clear()  # A cancelled job stays in the queue, and must not keep its input alive.
+
+    def _open(self) -> None:
+        counts = [self._max_threads, *[min(self._max_threads, LONG_THREADS)] * len(BOUNDS)]
+        self._queues = [(_Queue(), ThreadPoolExecutor(count, self._name)) for count in counts]
+
+
+def _run_next(queue: _Queue) -> None:
+    *_, result, job = queue.get_nowait()
+    if result.set_running_or_notify_cancel():
+        try:
+            result.set_result(job[0]())
+        except BaseException as error:
+            result.set_exception(error)
+            del result  # As in `run`.
+
+
+offload = SizedPool("omni-work", min(CPUS + 4, 32)).run
+
+
+def characters(request: Request) -> int:
+    """The length of all the text in a request that is tokenized."""
+    texts = [request.prompt, request.transcription and request.transcription.context]
+    if speech := request.speech:
+        texts += [speech.text, speech.instructions, speech.ref_text]
+    for message in request.messages or ():
+        content = message.content
+        texts += [content] if isinstance(content, str) else [part.text for part in content]
+        texts += [text for call in message.tool_calls for text in (call.name, call.arguments)]
+    texts += [msgspec.json.encode(tool.definition).decode() for tool in request.tools]
+    return sum(len(text) for text in texts if text)
+
+
+def planning_seconds(request: Request) -> float:
+    """An estimate of the time that a processor takes over a request."""
+    clips = [*request.audio, *(video.sound for video in request.videos)]
+    clips.append(request.speech.ref_audio if request.speech else None)
+    frames = [*(image.pixels[None] for image in request.images), *(video.frames for video in request.videos)]
+    # A small image may be scaled up. The processor refuses a bad value.
+    min_pixels = request.mm_processor_kwargs.get("min_pixels")
+    scaled_bytes = 3 * min(min_pixels, 1 << 30) if isinstance(min_pixels, int) else 0
+    return (
+        characters(request) * PER_CHARACTER
+        + len(request.messages or ()) * PER_MESSAGE
+        + len(request.prompt_token_ids or ()) * PER_TOKEN
+        + sum(len(clip.samples) for clip in clips if clip) * PER_SAMPLE
+        + sum(max(array.nbytes, len(array) * scaled_bytes) for array in frames) * PER_BYTE
+    )
