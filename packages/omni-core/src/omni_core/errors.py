@@ -22,8 +22,8 @@ class OmniError(Exception):
     error_type = "server_error"
 
     def __init__(self, message: str, param: str | None = None) -> None:
-        super().__init__(message)
-        self.param = param
+        super().__init__(_encodable(message))
+        self.param = param and _encodable(param)
 
 
 class InvalidRequestError(OmniError, ValueError):
@@ -90,6 +90,19 @@ class ListenerStalledError(OmniError, TimeoutError):
 
     status_code = 408
     error_type = "timeout_error"
+
+
+def _encodable(text: str) -> str:
+    """An error may quote a caller's lone surrogate, which could be neither printed nor sent."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def shown(value: object) -> str:
+    """A caller's value, short enough to stand inside an error."""
+    try:
+        return f"{value!r:.80}"
+    except ValueError:  # Python writes no integer of over 4,300 digits.
+        return "a huge number"
 
 
 def first_line(error: BaseException) -> str:

@@ -3,17 +3,22 @@
 import copy
 import math
 import random
+import re
+from contextlib import suppress
 from typing import Any, Literal, Self
 
 import msgspec
 
-from omni_core.errors import InvalidRequestError
+from omni_core.arrays import unpack_arrays
+from omni_core.errors import InvalidRequestError, shown
 
 __all__ = ["SamplingParams"]
 
 MAX_STOPS = 16
 MAX_LOGPROBS = 20
 MAX_SAMPLES = 128
+_LISTS = ("stop", "stop_token_ids")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class SamplingParams(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -57,12 +62,9 @@ class SamplingParams(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 
     def checked(self) -> Self:
         """A copy whose types and ranges are known to be right. Fields can be set at any time, so
-        this runs when a request is made, not at construction."""
-        try:
-            p = msgspec.convert(msgspec.structs.asdict(self), type(self))
-        except msgspec.ValidationError as error:
-            raise InvalidRequestError(f"Bad sampling parameter: {error}") from None
-        stops = p.stop_strings
+        this runs when a request is made, not at construction. NumPy and torch values become Python's."""
+        p = self._converted()
+        stops, stop_ids = p.stop_strings, p.stop_token_ids or ()
         rules = [
             ("temperature", 0 <= p.temperature <= 1e4, "from 0 to 10000"),
             ("top_p", 0 < p.top_p <= 1, "above 0 and at most 1"),
@@ -79,11 +81,37 @@ class SamplingParams(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
                 len(stops) <= MAX_STOPS and all(0 < len(s) <= 256 for s in stops),
                 f"at most {MAX_STOPS} strings of 1 to 256 characters",
             ),
-            ("stop_token_ids", len(p.stop_token_ids or ()) <= MAX_STOPS, f"at most {MAX_STOPS} ids"),
+            # These two keep out what a message to a worker cannot hold.
+            ("stop", not any(map(_SURROGATE.search, stops)), "valid Unicode"),
+            ("stop_token_ids", all(0 <= id < 2**31 for id in stop_ids), "ids from the model's vocabulary"),
+            ("stop_token_ids", len(stop_ids) <= MAX_STOPS, f"at most {MAX_STOPS} ids"),
             ("logprobs", 0 <= (p.logprobs or 0) <= MAX_LOGPROBS, f"None, or from 0 to {MAX_LOGPROBS}"),
             ("n", 1 <= p.n <= MAX_SAMPLES, f"from 1 to {MAX_SAMPLES}"),
         ]
         for name, holds, rule in rules:
             if not holds:
-                raise InvalidRequestError(f"{name} must be {rule}; got {getattr(p, name)!r:.80}.", name)
+                raise InvalidRequestError(f"{name} must be {rule}; got {shown(getattr(p, name))}.", name)
         return p
+
+    def _converted(self) -> Self:
+        given = msgspec.structs.asdict(self)
+        # The usual case takes one call, which would let NumPy's values through in these two fields.
+        if self.stop is None and self.extra_args is None:
+            with suppress(ValueError):
+                return msgspec.convert(given, type(self))
+        fields = msgspec.structs.fields(self)
+        p = type(self)(**{field.name: _typed(given[field.name], field.type, field.name) for field in fields})
+        # Exact copies of a subclass of str, such as an enum's member, which msgspec takes but cannot send.
+        stops = list(map(str.__str__, p.stop_strings))
+        p.stop = stops[0] if isinstance(p.stop, str) else p.stop and stops
+        return p
+
+
+def _typed(value: object, kind: Any, name: str) -> Any:
+    try:
+        plain = unpack_arrays(value)
+        if hasattr(value, "shape") and isinstance(plain, list) and len(plain) == 1 and name not in _LISTS:
+            plain = plain[0]  # As from `torch.randint(100, (1,))`.
+        return msgspec.convert(plain, kind)
+    except (ValueError, RuntimeError) as error:  # Broken Unicode and recursion are among these.
+        raise InvalidRequestError(f"Bad sampling parameter {name}: {error!s:.200}.", name) from None

@@ -59,6 +59,7 @@ class AsyncOmni(Lifecycle):
     ) -> None:
         self._options = options
         self._media = Loader(deployment)
+        self._tokenizer: Any = None
         self._spell: logprobs.Spell | None = None
         self._calls: dict[str, Call] = {}
         self._commands = ThreadPoolExecutor(1, "omni-lifecycle")
@@ -136,14 +137,13 @@ class AsyncOmni(Lifecycle):
         for name, value in (("lora_request", lora_request), ("data_parallel_rank", data_parallel_rank)):
             if value is not None:
                 raise InvalidRequestError(f"{name} is not supported: leave it out.", name)
-        if not -(2**31) <= typed(priority or 0, int, "priority") < 2**31:
+        label, priority = typed(request_id, str, "request_id"), typed(priority, int, "priority") or 0
+        if not -(2**31) <= priority < 2**31:
             raise InvalidRequestError("priority must be a signed 32-bit integer.", "priority")
         given = sampling_params_list if sampling_params is None else sampling_params
         sampling = stage_sampling(given, self.default_sampling_params_list)
         tokenization = typed(tokenization_kwargs or None, Tokenization, "tokenization_kwargs")
-        return self._generate(
-            prompt, sampling, request_id, output_modalities, int(priority or 0), prompt_text, tokenization
-        )
+        return self._generate(prompt, sampling, label, output_modalities, priority, prompt_text, tokenization)
 
     async def abort(self, request_id: str | Iterable[str], timeout: float | None = None) -> None:
         """End requests in every stage. It never waits, so any `timeout` is met."""
@@ -164,7 +164,9 @@ class AsyncOmni(Lifecycle):
         self._require_running()
 
     async def get_tokenizer(self) -> Any:
-        return await asyncio.to_thread(lambda: self._orchestrator.processor.tokenizer)
+        if self._tokenizer is None:  # The first call may import Transformers.
+            self._tokenizer = await asyncio.to_thread(lambda: self._orchestrator.processor.tokenizer)
+        return self._tokenizer
 
     async def reset_prefix_cache(self) -> bool:
         """Empty every cache of every stage."""

@@ -13,14 +13,15 @@ MAX_DEPTH = 64
 
 
 def typed(value: object, kind: Any, field: str) -> Any:
-    """`value` as a `kind`, or None. Passing through JSON unpacks arrays and catches broken Unicode."""
+    """`value` as a `kind`, or None. Passing through MessagePack unpacks arrays and catches broken Unicode.
+    JSON would do so too, but it would make base64 text of bytes, and None of NaN."""
     if value is None:
         return None
     try:
-        return msgspec.json.decode(msgspec.json.encode(value, enc_hook=lambda v: v.tolist()), type=kind)
+        return msgspec.msgpack.decode(msgspec.msgpack.encode(value, enc_hook=lambda v: v.tolist()), type=kind)
     except AttributeError:
         raise InvalidRequestError(f"Bad {field}: it must hold plain values or arrays.", field) from None
-    except (ValueError, TypeError, RecursionError) as error:
+    except (ValueError, TypeError, OverflowError, RuntimeError) as error:
         raise InvalidRequestError(f"Bad {field}: {error!s:.200}.", field) from None
 
 

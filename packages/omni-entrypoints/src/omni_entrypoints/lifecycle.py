@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from omni_core import InvalidRequestError, WeightBucket
+from omni_core.arrays import unpack_arrays
 from omni_core.messages import Outcome
 from omni_core.orchestrator.lifecycle import Mode, Stages, WakeTag
 from omni_core.orchestrator.updates import Source
@@ -53,7 +54,8 @@ class Lifecycle(Running):
         self, *first: Any, level: int | None = None, stage_ids: StageIds = None, mode: str | None = None
     ) -> list[OmniACK]:
         """Give memory back: `sleep(level=1, mode="abort")` or `sleep(stage_ids, level, mode)`."""
-        order = ["level", "mode"] if first and isinstance(first[0], int) else ["stage_ids", "level", "mode"]
+        has_level = bool(first) and isinstance(unpack_arrays(first[0]), int)
+        order = ["level", "mode"] if has_level else ["stage_ids", "level", "mode"]
         given = _bind(first, order, level=level, stage_ids=stage_ids, mode=mode)
         depth = typed(1 if given["level"] is None else given["level"], Literal[0, 1, 2], "level")
         how, stages = typed(given["mode"] or "abort", Mode, "mode"), self._stages(given["stage_ids"])

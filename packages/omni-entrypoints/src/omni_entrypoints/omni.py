@@ -14,6 +14,7 @@ from contextlib import closing
 from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, overload
 
 from omni_core import EngineDeadError, OmniError, SamplingParams
+from omni_core.errors import first_line
 from omni_entrypoints import progress, stats
 from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.lifecycle import OmniACK, StageIds, Weights, as_source
@@ -161,6 +162,9 @@ class Omni(Running):
             ]
         except OmniError as error:
             return [self._failure(request_id, error)]
+        except Exception as error:  # Whatever it is, the other prompts' outputs must not be lost to it.
+            log.exception("Request %s met an internal error.", request_id)
+            return [self._failure(request_id, OmniError(f"Internal error: {first_line(error)}"))]
         for output in outputs:
             output.metrics, output.stage_durations = outputs[-1].metrics, outputs[-1].stage_durations
         return sorted(outputs, key=lambda output: output.stage_id)

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from omni_core import ConfigError, Deployment
+from omni_core.arrays import unpack_arrays
 from omni_entrypoints.dialects import settle
 from omni_entrypoints.dialects.keys import KEYWORDS, SOURCES, FrontOptions
 from omni_entrypoints.dialects.layer import Layer
@@ -30,7 +31,7 @@ def translate(keywords: Mapping[str, Any]) -> tuple[Deployment, FrontOptions]:
     deployment once the model is known."""
     ignored: set[str] = set()
     screen = Screen("", ignored)
-    plain = screen.pick(_one_backend(keywords), "", KEYWORDS)
+    plain = screen.pick(_one_backend(_unpacked(keywords)), "", KEYWORDS)
     sources = {key: plain.pop(key) for key in SOURCES if key in plain}
     overrides = _overrides(plain.pop("stage_overrides", {}))
     given = Layer(screen.entries(plain, ""))
@@ -65,6 +66,16 @@ def _source(sources: dict[str, Any], given: Layer, ignored: set[str]) -> Layer:
         raise ConfigError(f"{key} must be the path of a YAML file. Inline, pass a list as stages.", key)
     settle.split_single_stage(file)
     return file
+
+
+def _unpacked(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    unpacked = {}
+    for key, value in keywords.items():
+        try:
+            unpacked[key] = unpack_arrays(value)
+        except RecursionError:
+            raise ConfigError(f"{key} is nested too deeply, or holds itself.", key) from None
+    return unpacked
 
 
 def _one_backend(keywords: Mapping[str, Any]) -> dict[str, Any]:

@@ -84,8 +84,9 @@ class OmniRequestOutput:
 
 def output_kind(sampling: SamplingParams) -> str:
     """The name of `output_kind`, which may be a string or a member of vLLM's enum."""
-    kind = str(getattr(sampling.output_kind, "name", sampling.output_kind or "CUMULATIVE")).upper()
-    if kind not in OUTPUT_KINDS:
+    given = sampling.output_kind
+    kind = "" if given is None else getattr(given, "name", given)
+    if not isinstance(kind, str) or (kind := kind.upper() or "CUMULATIVE") not in OUTPUT_KINDS:
         raise InvalidRequestError(f"output_kind must be one of {', '.join(OUTPUT_KINDS)}.", "output_kind")
     return kind
 

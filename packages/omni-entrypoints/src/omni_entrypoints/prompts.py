@@ -7,6 +7,7 @@ import msgspec
 from PIL.Image import Image
 
 from omni_core import InvalidRequestError, SamplingParams
+from omni_core.errors import shown
 from omni_core.request import Modality, Request, Speech
 from omni_entrypoints.checks import typed, unknown
 from omni_entrypoints.conversation import Turns, to_messages
@@ -59,9 +60,11 @@ def stage_sampling(given: Sampling, defaults: list[SamplingParams]) -> list[Samp
 
 def overlay(base: SamplingParams, changes: object) -> SamplingParams:
     changes = _mapping(changes, "sampling_params", SAMPLING_KEYS)
-    if isinstance(limit := changes.get("max_tokens"), int) and "min_tokens" not in changes:
-        changes["min_tokens"] = min(base.min_tokens, limit)
-    return msgspec.structs.replace(base, **changes).checked()
+    if "max_tokens" not in changes or "min_tokens" in changes:
+        return msgspec.structs.replace(base, **changes).checked()
+    sampling = msgspec.structs.replace(base, **changes, min_tokens=0).checked()
+    sampling.min_tokens = min(base.min_tokens, sampling.max_tokens or base.min_tokens)
+    return sampling
 
 
 async def to_request(
@@ -97,7 +100,7 @@ async def fill(request: Request, given: dict[str, Any], media: Loader) -> None:
         request.speech = await _speech(information)
     if request.speech is None:  # Beside a text to speak, these two are placeholders.
         request.prompt = typed(given.get("prompt"), str, "prompt")
-        request.prompt_token_ids = typed(given.get("prompt_token_ids"), list[int], "prompt_token_ids")
+        request.prompt_token_ids = typed(_row(given.get("prompt_token_ids")), list[int], "prompt_token_ids")
     items = _items(given.get("multi_modal_data"))
     if (turns := typed(given.get("messages"), Turns, "messages")) is not None:
         request.messages, items = to_messages(turns, items)
@@ -116,8 +119,10 @@ def _mapping(value: object, where: str, valid: Sequence[str]) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise InvalidRequestError(f"Expected a dict for {where}; got {type(value).__name__}.")
     for key in value:
+        if not isinstance(key, str):
+            raise InvalidRequestError(f"The keys of {where} must be strings; got {shown(key)}.")
         if key not in valid:
-            raise InvalidRequestError(unknown(f"key of {where}", key, valid), str(key))
+            raise InvalidRequestError(unknown(f"key of {where}", key, valid), key[:80])
     return dict(value)
 
 
@@ -132,7 +137,7 @@ async def _speech(information: object) -> Speech | None:
     if fields["text"] is None:
         raise InvalidRequestError("additional_information needs `text`, the words to speak.", "text")
     clone = _mapping(given.get("voice_clone_prompt"), "voice_clone_prompt", ["ref_spk_embedding"])
-    embedding = _bare(clone.get("ref_spk_embedding"))
+    embedding = _row(_bare(clone.get("ref_spk_embedding")))
     speech = Speech(**fields, speaker_embedding=typed(embedding, list[float], "ref_spk_embedding"))
     if given.get("ref_audio") is not None:
         speech.ref_audio = await load_clip(given["ref_audio"], "ref_audio", REFERENCE_SECONDS)
@@ -140,7 +145,14 @@ async def _speech(information: object) -> Speech | None:
 
 
 def _bare(value: Any) -> Any:
-    return value[0] if isinstance(value, list) and len(value) == 1 else value
+    """The item of a list or an array of one."""
+    is_single = len(value) == 1 if isinstance(value, list) else getattr(value, "shape", None) == (1,)
+    return value[0] if is_single else value
+
+
+def _row(value: Any) -> Any:
+    """The row of a batch of one, as tokenizers and speaker encoders give it."""
+    return value[0] if getattr(value, "ndim", 0) == 2 and len(value) == 1 else value
 
 
 def _items(data: object) -> list[Item]:
