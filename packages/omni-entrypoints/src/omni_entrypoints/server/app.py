@@ -13,7 +13,7 @@ from omni_entrypoints.server.api_key import require_key
 from omni_entrypoints.server.chat import chat
 from omni_entrypoints.server.completions import completions
 from omni_entrypoints.server.drain import Drain
-from omni_entrypoints.server.errors import HttpError, error_response
+from omni_entrypoints.server.errors import INTERNAL, HttpError, error_response
 from omni_entrypoints.server.exchange import Room
 from omni_entrypoints.server.origins import guard_origins
 from omni_entrypoints.server.realtime import converse
@@ -67,7 +67,7 @@ def build_app(engine: AsyncOmni, settings: Settings) -> Drain:
 
     @app.exception_handler(Exception)
     async def unexpected(request: Request, error: Exception) -> Response:
-        return error_response(HttpError(500, "Internal error. The server's log has the cause."))
+        return error_response(HttpError(500, INTERNAL))
 
     return drain
 

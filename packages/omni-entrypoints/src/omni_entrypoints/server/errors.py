@@ -9,6 +9,7 @@ from fastapi import Response
 from omni_core import OmniError
 
 SHUTTING_DOWN = "The server is shutting down."
+INTERNAL = "Internal error. The server's log has the cause."
 RETRY_SECONDS = 1
 
 

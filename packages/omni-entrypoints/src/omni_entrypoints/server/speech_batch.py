@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import logging
 import uuid
 from contextlib import ExitStack
 from functools import cache
@@ -14,7 +15,8 @@ from omni_core.errors import OverloadedError
 from omni_core.request import Request
 from omni_entrypoints.audio.writer import Writer
 from omni_entrypoints.call import Call
-from omni_entrypoints.server.body import served_name
+from omni_entrypoints.server.body import read, served_name
+from omni_entrypoints.server.errors import INTERNAL
 from omni_entrypoints.server.exchange import Reply
 from omni_entrypoints.server.served import Served
 from omni_entrypoints.server.speech_body import (
@@ -29,8 +31,7 @@ from omni_entrypoints.server.speech_body import (
 )
 from omni_entrypoints.server.speech_reply import blocks, finish_reason, spool, usage
 
-MAX_COMMAS = 1 << 20
-"""Millions of items fit in a body, and listing them would hold up every stream."""
+log = logging.getLogger("omni")
 
 
 class BatchBody(Fields, kw_only=True):
@@ -54,9 +55,7 @@ class _Line:
 
 async def speech_batch(served: Served, data: bytes, reply: Reply) -> None:
     engine, settings = served.engine, served.settings
-    if data.count(b",") > MAX_COMMAS:
-        raise InvalidRequestError(f"The body has over {MAX_COMMAS:,} commas. Send less at once.", "items")
-    body, limit = parse(data, BatchBody), engine._options.tts_batch_max_items
+    body, limit = await read(data, BatchBody, parse), engine._options.tts_batch_max_items
     served_name(body.model, settings, OPENAI_MODELS)
     if not 1 <= len(body.items) <= limit:
         raise InvalidRequestError(
@@ -86,7 +85,7 @@ async def _speak(
     served: Served, data: bytes, defaults: Fields, load: LoadClip, file: IO[bytes], line: _Line
 ) -> dict[str, Any]:
     try:
-        item = parse(data, Item).over(defaults)
+        item = (await read(data, Item, parse)).over(defaults)
         served_name(item.model, served.settings, OPENAI_MODELS)
         form = item.form("wav")
         with served.engine._call() as call:
@@ -95,7 +94,10 @@ async def _speak(
     except OverloadedError:
         raise
     except OmniError as error:
-        return {"status": "error", "error": str(error), "media_type": None, "usage": None}
+        return _failure(str(error))
+    except Exception:
+        log.exception("An item of a speech batch failed.")
+        return _failure(INTERNAL)
     return {
         "status": "success",
         "error": None,
@@ -103,6 +105,10 @@ async def _speak(
         "usage": usage(call),
         "finish_reason": finish_reason(call),
     }
+
+
+def _failure(message: str) -> dict[str, Any]:
+    return {"status": "error", "error": message, "media_type": None, "usage": None}
 
 
 async def _send(results: list[dict[str, Any]], files: list[IO[bytes]], reply: Reply) -> None:
