@@ -15,20 +15,24 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from omni_entrypoints.server.connection import Connection
 from omni_entrypoints.server.errors import SHUTTING_DOWN, HttpError, error_response
-from omni_entrypoints.server.sockets import MAX_MESSAGE_BYTES
+from omni_entrypoints.server.sockets import MAX_MESSAGE_BYTES, SERVICE_RESTART
 
 GRACE_SECONDS = 1
 """For the errors that end the rest to reach their clients."""
-SERVICE_RESTART = 1012
 log = logging.getLogger("omni")
 
 
 class Drain:
-    """Wraps an ASGI app and knows its open work, of any scope type. The paths in `probes` are no work."""
+    """Wraps an ASGI app and knows its open work, of any scope type. The paths in `probes` are no work.
+
+    It is in each scope as `drain`, since a WebSocket's handler must itself refuse new work, and close.
+    """
 
     def __init__(self, app: ASGIApp, probes: Collection[str] = ()) -> None:
         self.begun = False
         self.open: set[asyncio.Task[Any]] = set()
+        self.announced = asyncio.Event()
+        """Set soon after `begun`, which a signal handler sets."""
         self._app, self._probes = app, probes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -40,6 +44,7 @@ class Drain:
         task = asyncio.current_task()
         assert task is not None
         self.open.add(task)
+        scope["drain"] = self
         try:
             await self._app(scope, receive, send)
         except asyncio.CancelledError:
@@ -84,6 +89,8 @@ class Server(uvicorn.Server):
         self._drain.begun = True
 
     async def on_tick(self, counter: int) -> bool:
+        if self._drain.begun:
+            self._drain.announced.set()
         # A reply that the app has finished may still be on its way to a slow reader.
         unsent = (
             connection.transport.get_write_buffer_size() for connection in self.server_state.connections

@@ -14,6 +14,7 @@ from omni_entrypoints.server.exchange import Room
 
 MAX_MESSAGE_BYTES = 16 << 20
 POLICY_VIOLATION = 1008
+SERVICE_RESTART = 1012
 
 
 class Socket:
@@ -26,6 +27,14 @@ class Socket:
         self.close_code = 1000
         """What the socket is closed with when its handler returns."""
         self._websocket, self._stall_timeout = websocket, stall_timeout
+
+    @property
+    def is_draining(self) -> bool:
+        """Whether the server is stopping, so that no new work may start."""
+        return self._websocket.scope["drain"].begun
+
+    async def wait_for_drain(self) -> None:
+        await self._websocket.scope["drain"].announced.wait()
 
     async def receive(self, timeout: float | None) -> bytes:
         """A text or binary message. Raises `TimeoutError`. With None, the caller has its own deadline."""

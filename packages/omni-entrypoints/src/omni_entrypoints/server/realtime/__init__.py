@@ -9,17 +9,20 @@ import msgspec
 
 from omni_core import InvalidRequestError, OmniError
 from omni_entrypoints.server.body import read
+from omni_entrypoints.server.errors import SHUTTING_DOWN, HttpError
 from omni_entrypoints.server.realtime.dialogue import Style
 from omni_entrypoints.server.realtime.line import Line, Refusal, reported
 from omni_entrypoints.server.realtime.openai_dialect import EVENTS, OpenAIDialect
 from omni_entrypoints.server.realtime.openai_response import emit
 from omni_entrypoints.server.realtime.vllm_dialect import APPEND, COMMIT, UPDATE, VllmDialect
 from omni_entrypoints.server.served import Served
-from omni_entrypoints.server.sockets import POLICY_VIOLATION, Socket
+from omni_entrypoints.server.sockets import POLICY_VIOLATION, SERVICE_RESTART, Socket
 
 IDLE_SECONDS = 900
 BACKLOG = 8
 """Unsent events. Below this the client is still heard, so a slow link delays no interruption."""
+NEW_WORK = (COMMIT, "conversation.item.create", "response.create")
+"""The events that are refused while the server drains."""
 
 
 class Head(msgspec.Struct):
@@ -33,7 +36,7 @@ class Head(msgspec.Struct):
 
 async def converse(served: Served, socket: Socket) -> None:
     async with asyncio.TaskGroup() as tasks:
-        await _Session(Line(served, socket, tasks), socket).run()
+        await _Session(Line(served, socket, tasks), socket).run(tasks)
 
 
 class _Session:
@@ -46,7 +49,7 @@ class _Session:
         self._early = None if socket.openai else bytearray()
         """The audio that has come while its rate is in doubt; None once the dialect is known."""
 
-    async def run(self) -> None:
+    async def run(self, group: asyncio.TaskGroup) -> None:
         line = self._line
         try:
             await self._check()
@@ -54,6 +57,21 @@ class _Session:
             return await self._end(error, POLICY_VIOLATION)
         session = self._openai.session
         emit(line, "session.created", id=session["id"], created=int(time.time()), session=session)
+        endings = [group.create_task(self._listen()), group.create_task(self._drain())]
+        done, _ = await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        for task in endings:
+            task.cancel()
+        await self._end(*await done.pop())
+
+    async def _drain(self) -> tuple[OmniError, int]:
+        """Returns once the server is stopping and the session has nothing in flight."""
+        await self._socket.wait_for_drain()
+        await self._line.tasks.wait_until_idle()
+        return HttpError(503, SHUTTING_DOWN), SERVICE_RESTART
+
+    async def _listen(self) -> tuple[OmniError, int]:
+        """Handles events until the client has been silent for too long."""
+        line = self._line
         patience = max(IDLE_SECONDS, line.settings.socket_idle_timeout)
         while True:
             await line.flush(BACKLOG)
@@ -61,8 +79,8 @@ class _Session:
                 data = await self._socket.receive(patience)
             except TimeoutError:
                 message = f"Nothing was sent for {patience:g} s, so the session ends. Connect again."
-                return await self._end(Refusal("session_expired", message), 1000)
-            with reported(self._fail):
+                return Refusal("session_expired", message), 1000
+            with line.tasks.busy(), reported(self._fail):
                 head = await read(data, Head)
                 with reported(partial(self._fail, event_id=head.event_id)):
                     await self._handle(head, data)
@@ -82,6 +100,11 @@ class _Session:
             raise Refusal("unsupported", message, "model") from None
 
     async def _handle(self, head: Head, data: bytes) -> None:
+        if self._socket.is_draining:
+            if head.type == APPEND:  # A microphone sends these all the time, and an error would end the call.
+                return
+            if head.type in NEW_WORK:
+                raise HttpError(503, SHUTTING_DOWN)
         if self._is_openais(head):
             self._vllm.close()
             early, self._dialect, self._early = self._early, self._openai, None

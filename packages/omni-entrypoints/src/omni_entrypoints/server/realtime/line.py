@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from omni_core import InvalidRequestError, OmniError
+from omni_entrypoints.server.errors import INTERNAL
 from omni_entrypoints.server.events import Json
 from omni_entrypoints.server.served import Served
 from omni_entrypoints.server.sockets import Socket
@@ -21,11 +23,41 @@ class Refusal(InvalidRequestError):
         self.code = code
 
 
+class Tasks:
+    """A session's work in flight: its responses and transcriptions, and the event that it is handling."""
+
+    def __init__(self, group: asyncio.TaskGroup) -> None:
+        self._group, self._count, self._changed = group, 0, asyncio.Event()
+
+    def create_task(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = self._group.create_task(work)
+        self._count += 1
+        task.add_done_callback(lambda _: self._end_one())
+        return task
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        self._count += 1
+        try:
+            yield
+        finally:
+            self._end_one()
+
+    async def wait_until_idle(self) -> None:
+        while self._count:
+            self._changed.clear()
+            await self._changed.wait()
+
+    def _end_one(self) -> None:
+        self._count -= 1
+        self._changed.set()
+
+
 class Line:
     """`post` never waits, so a change of state and its events are one step that no other task can split."""
 
     def __init__(self, served: Served, socket: Socket, tasks: asyncio.TaskGroup) -> None:
-        self.engine, self.settings, self.tasks = served.engine, served.settings, tasks
+        self.engine, self.settings, self.tasks = served.engine, served.settings, Tasks(tasks)
         self._socket = socket
         self._unsent: asyncio.Queue[Json] = asyncio.Queue()
         self._sender = tasks.create_task(self._send())
@@ -57,4 +89,4 @@ def reported(report: Callable[[OmniError], None]) -> Iterator[None]:
         report(error)
     except Exception:
         log.exception("A realtime session failed.")
-        report(OmniError("Internal error. The server's log has the cause."))
+        report(OmniError(INTERNAL))
