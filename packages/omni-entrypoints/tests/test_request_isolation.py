@@ -273,6 +273,15 @@ def test_a_bad_value_in_any_field_fails_its_prompt_alone_with_an_error_that_can_
     assert "seed" in named.error
 
 
+def test_half_an_emoji_in_one_item_of_a_batch_fails_it_alone(tts_http):
+    texts = ["Hi \U0001f600", "Hi \ud83d", "Type \\ud83d", "\ude00 there", "\ud83d\U0001f600"]
+    body = json.dumps({"items": [frames(2, input=text) for text in texts]})
+    results = tts_http.post("/v1/audio/speech/batch", content=body).json()["results"]
+    assert [result["status"] for result in results] == ["success", "error", "success", "error", "error"]
+    alone = refusal(tts_http.post("/v1/audio/speech", content=json.dumps(frames(2, input=texts[1]))))
+    assert "half of a surrogate pair" in alone and results[1]["error"] == alone
+
+
 def test_an_error_that_quotes_a_lone_surrogate_can_be_encoded():
     error = InvalidRequestError(f"Bad {SURROGATE}.", SURROGATE)
     assert (str(error), error.param) == ("Bad a\\ud800.", "a\\ud800")

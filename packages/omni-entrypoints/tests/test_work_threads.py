@@ -44,7 +44,7 @@ def test_a_job_runs_while_every_thread_for_longer_jobs_is_taken(index):
 
 def test_the_shortest_job_goes_first_unless_another_has_waited_long(monkeypatch):
     async def main():
-        pool, order, tasks = SizedPool("test", 1), [], []
+        pool, order, tasks = SizedPool("test", 1, 1), [], []
         async with blocked(pool.run, 1, jobs=1):
             for name, seconds in [("long", 9), ("short", 2), ("middle", 5), ("also short", 2)]:
                 tasks.append(asyncio.create_task(pool.run(seconds, order.append, name)))
@@ -59,7 +59,7 @@ def test_the_shortest_job_goes_first_unless_another_has_waited_long(monkeypatch)
 
 def test_a_cancelled_job_never_runs_and_lets_go_of_its_input():
     async def main():
-        pool, ran, body = SizedPool("test", 1), [], np.zeros(1)
+        pool, ran, body = SizedPool("test", 1, 1), [], np.zeros(1)
         async with blocked(pool.run, 1, jobs=1):
             task, held = asyncio.create_task(pool.run(2, ran.append, body)), weakref.ref(body)
             await asyncio.sleep(0)
@@ -84,7 +84,7 @@ def test_every_job_that_is_not_cancelled_runs_once_and_gets_its_own_result(seed)
         return number
 
     async def main():
-        pool, tasks, cancelled = SizedPool("test", 3), [], set()
+        pool, tasks, cancelled = SizedPool("test", 3, 2), [], set()
         for number in range(300):
             tasks.append(asyncio.create_task(pool.run(rng.choice(SIZES) * rng.random(), work, number)))
             if rng.random() < 0.3:

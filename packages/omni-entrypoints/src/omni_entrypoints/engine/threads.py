@@ -53,8 +53,8 @@ PATIENCE = 100
 class SizedPool:
     """A thread pool with one queue for each size of job. Any event loop may use it."""
 
-    def __init__(self, name: str, max_threads: int) -> None:
-        self._name, self._max_threads = name, max_threads
+    def __init__(self, name: str, short_threads: int, long_threads: int) -> None:
+        self._name, self._counts = name, [short_threads, *[long_threads] * len(BOUNDS)]
         self._order = itertools.count()
         self._open()
         os.register_at_fork(after_in_child=self._open)  # The child has none of the parent's threads.
@@ -73,8 +73,7 @@ class SizedPool:
             job.clear()  # A cancelled job stays in the queue, and must not keep its input alive.
 
     def _open(self) -> None:
-        counts = [self._max_threads, *[min(self._max_threads, LONG_THREADS)] * len(BOUNDS)]
-        self._queues = [(_Queue(), ThreadPoolExecutor(count, self._name)) for count in counts]
+        self._queues = [(_Queue(), ThreadPoolExecutor(count, self._name)) for count in self._counts]
 
 
 def _run_next(queue: _Queue) -> None:
@@ -87,7 +86,9 @@ def _run_next(queue: _Queue) -> None:
             del result  # As in `run`.
 
 
-offload = SizedPool("omni-work", min(CPUS + 4, 32)).run
+offload = SizedPool("omni-work", min(CPUS + 4, 32), LONG_THREADS).run
+decoders = SizedPool("omni-decode", 4, min(max(LONG_THREADS, 2), 4))
+"""For media files. A small one can take long, and must then delay no request that has none."""
 
 
 def characters(request: Request) -> int:
@@ -118,3 +119,11 @@ def planning_seconds(request: Request) -> float:
         + sum(len(clip.samples) for clip in clips if clip) * PER_SAMPLE
         + sum(max(array.nbytes, len(array) * scaled_bytes) for array in frames) * PER_BYTE
     )
+
+
+def source_seconds(source: Any) -> float:
+    """An estimate of the time to decode an item of media: bytes, a URL, a path or an array."""
+    if isinstance(source, bytes) or (isinstance(source, str) and source[:5].lower() == "data:"):
+        return len(source) * PER_FILE_BYTE
+    # Only the machine's own files and a Python caller's objects have a size that is not at hand.
+    return BOUNDS[0]

@@ -18,6 +18,11 @@ SMALL_BYTES = 1 << 16
 MAX_MARKS = {"opening brackets": (b"[{", 1 << 18), "colons": (b":", 1 << 18), "commas": (b",", 1 << 21)}
 """Millions of lists, keys or numbers fit in a body. msgspec builds them with the GIL held, which on any
 thread would hold up every stream for seconds."""
+LONE_SURROGATE = re.compile(
+    rb"\\u(?<!\\\\u)(?:d[89ab]\w\w(?!\\ud[c-f])|(?<!\\ud[89ab]..\\u)d[c-f]\w\w)", re.IGNORECASE
+)
+"""An escaped half of a pair, as JavaScript writes a string that was cut inside an emoji."""
+MAX_SURROGATES = 1024
 
 
 def decode(data: bytes, kind: type[T], unlisted: Sequence[str] = (), strict: bool = True) -> T:
@@ -26,16 +31,33 @@ def decode(data: bytes, kind: type[T], unlisted: Sequence[str] = (), strict: boo
         if len(data) > limit and sum(map(data.count, marks)) > limit:
             raise InvalidRequestError(f"The body has over {limit:,} {name}. Send less at once.")
     try:
-        body = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=kind, strict=strict)
+        body = _parse(data.removeprefix(codecs.BOM_UTF8), kind, strict)
     except msgspec.ValidationError as error:
         raise _misfit(f"{error!s:.300}", [f for f in kind.__struct_fields__ if f not in unlisted]) from None
     except RecursionError:
         raise InvalidRequestError(f"The body is nested over {MAX_DEPTH} levels deep.") from None
+    except UnicodeDecodeError:
+        raise InvalidRequestError(
+            "The body must be JSON in UTF-8, but a string holds other bytes or half of a surrogate pair. "
+            "Cut text only between characters."
+        ) from None
     except ValueError as error:
         raise InvalidRequestError(f"The body must be JSON in UTF-8: {error!s:.300}.") from None
     for name in kind.__struct_fields__:
         check_depth(getattr(body, name), name)
     return body
+
+
+def _parse(data: bytes, kind: type[T], strict: bool) -> T:
+    try:
+        return msgspec.json.decode(data, type=kind, strict=strict)
+    except msgspec.ValidationError:
+        raise
+    except msgspec.DecodeError:
+        # msgspec fails on a lone surrogate even in a part that it only skips, such as an item of a batch. A
+        # byte that is not UTF-8 fails only once that part is read.
+        marked = LONE_SURROGATE.sub(b"\xff", data, MAX_SURROGATES)
+        return msgspec.json.decode(marked, type=kind, strict=strict)
 
 
 def _misfit(cause: str, fields: Sequence[str]) -> InvalidRequestError:

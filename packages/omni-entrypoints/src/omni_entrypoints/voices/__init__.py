@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from omni_core import InvalidRequestError, OmniError
 from omni_core.orchestrator import Orchestrator
 from omni_core.request import Request, Speech
-from omni_entrypoints.engine.threads import offload
+from omni_entrypoints.engine.threads import decoders, offload, source_seconds
 from omni_entrypoints.voices.encoder import Encoder
-from omni_entrypoints.voices.record import Record, Source, decoding_seconds, describe
+from omni_entrypoints.voices.record import Record, Source, describe
 from omni_entrypoints.voices.saved import SavedVoices
 from omni_entrypoints.voices.store import Store
 from omni_models.aliases import ALIASES
@@ -51,7 +51,7 @@ class Voices:
     async def add(self, sample: bytes, source: Source, **texts: str) -> Record:
         if not self._saved:
             raise InvalidRequestError(NO_CLONING, "model")
-        record, content = await offload(decoding_seconds(sample), describe, sample, source, **texts)
+        record, content = await decoders.run(source_seconds(sample), describe, sample, source, **texts)
         await self._saved.add(record, sample, content)
         return record
 

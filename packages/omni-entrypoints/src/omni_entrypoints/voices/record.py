@@ -11,7 +11,6 @@ import msgspec
 from omni_core import InvalidRequestError
 from omni_core.request import Clip
 from omni_entrypoints.audio.decode import decode, media_type
-from omni_entrypoints.engine.threads import BOUNDS, PER_FILE_BYTE
 from omni_entrypoints.media.sources import REFERENCE_SECONDS
 from omni_models.refusals import check_unicode
 
@@ -75,11 +74,6 @@ def describe(
         sha256=hashlib.sha256(sample).hexdigest(),
     )
     return record, content
-
-
-def decoding_seconds(sample: bytes) -> float:
-    """An estimate for `decode_sample`. It never counts as short work, since a small file can hold a lot."""
-    return BOUNDS[0] + len(sample) * PER_FILE_BYTE
 
 
 def decode_sample(sample: bytes, source: Source) -> Clip | list[float]:

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from omni_core import InvalidRequestError, OmniError
 from omni_core.cache import ByteCache
 from omni_core.request import Clip, Speech
-from omni_entrypoints.engine.threads import offload
+from omni_entrypoints.engine.threads import decoders, offload, source_seconds
 from omni_entrypoints.voices.encoder import Encoder, EncodingInterruptedError
-from omni_entrypoints.voices.record import FIELDS, Record, decode_sample, decoding_seconds, fold
+from omni_entrypoints.voices.record import FIELDS, Record, decode_sample, fold
 from omni_entrypoints.voices.store import Encoding, Store
 
 CACHE_BYTES = 64 << 20
@@ -110,7 +110,7 @@ class SavedVoices:
 
 
 async def _decoded(record: Record, sample: bytes) -> Clip | list[float]:
-    return await offload(decoding_seconds(sample), decode_sample, sample, record.embedding_source)
+    return await decoders.run(source_seconds(sample), decode_sample, sample, record.embedding_source)
 
 
 def _words(speech: Speech, saved: str | None) -> str | None:
