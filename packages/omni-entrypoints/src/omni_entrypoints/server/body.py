@@ -23,6 +23,7 @@ LONE_SURROGATE = re.compile(
 )
 """An escaped half of a pair, as JavaScript writes a string that was cut inside an emoji."""
 MAX_SURROGATES = 1024
+BROKEN_TEXT = "a string holds other bytes, or half of a surrogate pair. Cut text only between characters"
 
 
 def decode(data: bytes, kind: type[T], unlisted: Sequence[str] = (), strict: bool = True) -> T:
@@ -36,13 +37,9 @@ def decode(data: bytes, kind: type[T], unlisted: Sequence[str] = (), strict: boo
         raise _misfit(f"{error!s:.300}", [f for f in kind.__struct_fields__ if f not in unlisted]) from None
     except RecursionError:
         raise InvalidRequestError(f"The body is nested over {MAX_DEPTH} levels deep.") from None
-    except UnicodeDecodeError:
-        raise InvalidRequestError(
-            "The body must be JSON in UTF-8, but a string holds other bytes or half of a surrogate pair. "
-            "Cut text only between characters."
-        ) from None
     except ValueError as error:
-        raise InvalidRequestError(f"The body must be JSON in UTF-8: {error!s:.300}.") from None
+        cause = BROKEN_TEXT if "utf-8" in str(error).lower() else error
+        raise InvalidRequestError(f"The body must be JSON in UTF-8: {cause!s:.300}.") from None
     for name in kind.__struct_fields__:
         check_depth(getattr(body, name), name)
     return body
