@@ -2,9 +2,12 @@
 
 import asyncio
 import enum
+import errno
 import json
+import os
 import resource
 import signal
+import sys
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +24,7 @@ from websockets.exceptions import ConnectionClosed
 
 import tiny_qwen3_omni
 import tiny_tts
+import toy_family
 from omni_core import InvalidRequestError, SamplingParams
 from omni_entrypoints import Omni, tokenization
 from omni_entrypoints.audio.writer import Writer
@@ -237,6 +241,19 @@ def test_an_upload_needs_no_temporary_folder():
     with full_disk(0):
         form = read_form(request.read(), scope, ["file"])
     assert form == {"file": clip}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Elsewhere, a worker's start needs the folder.")
+def test_a_worker_restarts_although_no_temporary_file_can_be_made(tmp_path, monkeypatch):
+    def full(*arguments, **options):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with Omni(toy_family.install(tmp_path)) as omni:
+        monkeypatch.setattr(tempfile, "TemporaryFile", full)
+        stage, before = next(iter(omni._orchestrator.pids.items()))
+        os.kill(before, signal.SIGKILL)
+        until(lambda: omni._orchestrator.pids[stage] not in (before, None))
+        assert omni.generate("1")[-1].error is None
 
 
 def test_an_internal_error_in_one_item_of_a_batch_fails_it_alone(tts, tts_http, monkeypatch):

@@ -11,7 +11,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import IO, Protocol
 
 import msgspec
 
@@ -67,7 +67,7 @@ class LocalProcess:
     def __init__(self, launch: Launch, gpus: Sequence[int] = ()) -> None:
         self._socket = Path(socket_path(launch.site, launch.index, launch.incarnation))
         # In its own session, so Ctrl-C reaches only the front; and with no say on standard output.
-        with tempfile.TemporaryFile(dir=launch.site.folder) as message:
+        with _message_file(launch.site.folder) as message:
             message.write(encode(launch))
             message.seek(0)
             self._process = subprocess.Popen(
@@ -90,6 +90,13 @@ class LocalProcess:
     def kill(self) -> None:
         if self._process.returncode is None:
             kill_group(self.pid)
+
+
+def _message_file(folder: str) -> IO[bytes]:
+    """In memory where that can be, so that a worker restarts although the temporary folder is full."""
+    if sys.platform == "linux":
+        return os.fdopen(os.memfd_create("omni-launch"), "w+b")
+    return tempfile.TemporaryFile(dir=folder)
 
 
 def _environment(launch: Launch, gpus: Sequence[int]) -> dict[str, str]:
