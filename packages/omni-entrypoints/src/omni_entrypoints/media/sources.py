@@ -5,7 +5,6 @@ import base64
 import os
 import socket
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
@@ -17,6 +16,7 @@ from urllib.parse import unquote, urlsplit
 from omni_core import InvalidRequestError
 from omni_core.request import Clip
 from omni_entrypoints.audio.decode import decode, from_array
+from omni_entrypoints.engine.threads import decoders, source_seconds
 from omni_entrypoints.media.addresses import is_public
 
 T = TypeVar("T")
@@ -26,9 +26,6 @@ QUESTION_SECONDS = 600
 """A bound on decoding. A model may set a lower one."""
 MAX_BYTES = 24 << 20
 DOWNLOAD_SECONDS = 15
-
-# Apart from the loop's own threads, so that a queue of media delays no request without any.
-_decoders = ThreadPoolExecutor(4, "omni-decode")
 
 
 @dataclass(frozen=True)
@@ -54,8 +51,7 @@ async def load(
     try:
         if isinstance(source, str) and source[:8].lower().startswith(("http://", "https://")):
             source = await _download(source, access or Access(private=True))
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(_decoders, _read, source, access, from_file, from_object)
+        return await decoders.run(source_seconds(source), _read, source, access, from_file, from_object)
     except (ValueError, TypeError, RuntimeError, OSError) as error:
         raise InvalidRequestError(f"Cannot use {field}: {error!s:.400}.", field) from None
 

@@ -1,6 +1,5 @@
 """`POST /v1/chat/completions`: whole or streamed, in OpenAI's shape or in vLLM-Omni's."""
 
-import asyncio
 import itertools
 import time
 from collections.abc import AsyncGenerator, Callable
@@ -10,6 +9,7 @@ import numpy as np
 
 from omni_core.outputs import Audio
 from omni_entrypoints.call import join
+from omni_entrypoints.engine.threads import PER_SAMPLE, offload
 from omni_entrypoints.logprobs import Spell, for_chat
 from omni_entrypoints.server.answer import Answer, Written
 from omni_entrypoints.server.body import read, served_name
@@ -71,7 +71,7 @@ class _Writer:
             choices = []
         if self._speaks and (content or not calls):
             samples = join([piece for piece in pieces if isinstance(piece, Audio)]).samples
-            file = await asyncio.to_thread(self._file, samples)
+            file = await offload(len(samples) * PER_SAMPLE, self._file, samples)
             audio = {"id": self._audio_id, "data": file, "expires_at": self._head["created"]}
             if body.openai_shape:
                 message["audio"] = audio | {"transcript": transcript}
@@ -161,7 +161,7 @@ class _Writer:
         return self._encoder(self._rate).whole(samples)
 
     async def _encoding(self, work: Callable[..., T], *arguments: object) -> T:
-        return await asyncio.to_thread(work, *arguments) if self._encoder.slow else work(*arguments)
+        return await offload(0, work, *arguments) if self._encoder.slow else work(*arguments)
 
 
 def _tool_calls(written: Written) -> list[Json]:

@@ -1,6 +1,5 @@
 """The body of `POST /v1/chat/completions`, and its translation into a `Request`."""
 
-import asyncio
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -9,6 +8,7 @@ from omni_core.request import Modality, Request
 from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.audio.encode import ENCODERS, Encoder
 from omni_entrypoints.conversation import Turns, to_messages, to_tools
+from omni_entrypoints.engine.threads import PER_MESSAGE, offload
 from omni_entrypoints.media.sources import Access
 from omni_entrypoints.prompts import speaker
 from omni_entrypoints.server.body import require
@@ -100,7 +100,7 @@ async def to_request(body: ChatBody, engine: AsyncOmni, access: Access) -> Reque
     modalities = body.modalities or (["text", "audio"] if body.audio else engine._default_modalities)
     if modalities and "text" not in modalities and (body.openai_shape or tools):
         modalities = ["text", *modalities]  # For the transcript, and to find the calls.
-    messages, items = await asyncio.to_thread(to_messages, body.messages)
+    messages, items = await offload(len(body.messages) * PER_MESSAGE, to_messages, body.messages)
     request = Request(
         sampling=body.sampling(
             engine, body.sampling_params_list, max_tokens=body.max_completion_tokens, logprobs=logprobs

@@ -11,6 +11,7 @@ from omni_core import InvalidRequestError, OmniError
 from omni_core.request import Request
 from omni_entrypoints.audio.writer import Form, Writer
 from omni_entrypoints.call import Call
+from omni_entrypoints.engine.threads import offload, planning_seconds
 from omni_entrypoints.long_text import MAX_CHARACTERS, saying
 from omni_entrypoints.server.body import decode, require, served_name
 from omni_entrypoints.server.served import Served
@@ -179,7 +180,7 @@ class _Session:
         require([("stream_audio", form.format == "pcm" or not streams, "needs response_format pcm")])
         request = await to_request(config, "Hello.", self._sampling, clips(self._settings.access))
         request = await engine._voices.resolve(request)
-        await asyncio.to_thread(engine._orchestrator.plan, request)  # A bad field fails now.
+        await offload(planning_seconds(request), engine._orchestrator.plan, request)  # A bad field fails now.
         self._style = Style(request, form, streams, config.split_granularity or "none")
 
     def _open(self) -> Utterance:

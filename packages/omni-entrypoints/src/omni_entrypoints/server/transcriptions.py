@@ -1,6 +1,5 @@
 """`POST /v1/audio/transcriptions`: a model's own recogniser, or a thinker asked to transcribe."""
 
-import asyncio
 import math
 
 import msgspec
@@ -11,6 +10,7 @@ from omni_core.outputs import Text
 from omni_core.request import Clip, Message, Part, Request, Transcription
 from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.call import Call
+from omni_entrypoints.engine.threads import PER_BYTE, offload
 from omni_entrypoints.media.loader import Item
 from omni_entrypoints.prompts import stage_sampling
 from omni_entrypoints.server.body import require, served_name
@@ -38,7 +38,7 @@ class Form(msgspec.Struct):
 
 async def transcriptions(served: Served, data: bytes, reply: Reply) -> None:
     engine, settings = served.engine, served.settings
-    file, form = await asyncio.to_thread(_parse, data, reply.scope)
+    file, form = await offload(len(data) * PER_BYTE, _parse, data, reply.scope)
     served_name(form.model, settings, OPENAI_MODELS)
     if not any(stage.output == "text" for stage in engine._pipeline.stages):
         require_thinker(engine)

@@ -12,6 +12,7 @@ from omni_core.request import Clip, Message, Plan, Request, Tool
 from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.audio.tempo import Tempo
 from omni_entrypoints.conversation import with_system
+from omni_entrypoints.engine.threads import offload, planning_seconds
 from omni_entrypoints.prompts import stage_sampling
 from omni_entrypoints.server.answer import Answer
 from omni_entrypoints.server.realtime.history import PACE, History, Item, Sound, newer, to_messages
@@ -109,7 +110,7 @@ class Dialogue:
 
     async def _plan(self, request: Request) -> Plan:
         request = await self.engine._voices.resolve(request)
-        return await asyncio.to_thread(self.engine._orchestrator.plan, request)
+        return await offload(planning_seconds(request), self.engine._orchestrator.plan, request)
 
 
 class Reply:

@@ -11,6 +11,7 @@ import msgspec
 from omni_core import InvalidRequestError, OmniError
 from omni_core.request import Clip
 from omni_entrypoints.checks import unknown
+from omni_entrypoints.engine.threads import PER_BYTE, PER_SAMPLE, offload
 from omni_entrypoints.server.body import read, require, served_name
 from omni_entrypoints.server.events import Json
 from omni_entrypoints.server.realtime import openai_shapes as shapes
@@ -126,7 +127,8 @@ class OpenAIDialect:
         self._emit("input_audio_buffer.cleared")
 
     async def conversation_item_create(self, given: Json, previous: str | None) -> None:
-        item = await asyncio.to_thread(shapes.read_item, given, self._options.audio.input.format)
+        size = len(msgspec.json.encode(given))
+        item = await offload(size * PER_BYTE, shapes.read_item, given, self._options.audio.input.format)
         items = self._history.items
         is_asked = any(one.call and one.call_id == item.call_id for one in items)
         can_call = self._line.engine._calls_tools
@@ -148,7 +150,8 @@ class OpenAIDialect:
 
     async def conversation_item_retrieve(self, id: str) -> None:
         item = self._find(id, code="item_retrieve_invalid_item_id")
-        shown = await asyncio.to_thread(show_item, item, self._options.audio.input.format)
+        size = sum(len(sound.clip.samples) for sound in item.sounds)
+        shown = await offload(size * PER_SAMPLE, show_item, item, self._options.audio.input.format)
         self._emit("conversation.item.retrieved", item=shown)
 
     async def conversation_item_truncate(self, id: str, index: int, end_ms: int) -> None:
@@ -179,7 +182,7 @@ class OpenAIDialect:
             return self._microphone.add(self._reader.read(audio, last))
 
         rules = self._microphone.detection or Detection()
-        for ms, clip in await asyncio.to_thread(work):
+        for ms, clip in await offload(len(audio) * PER_SAMPLE, work):
             if clip is None:
                 self._emit("input_audio_buffer.speech_started", audio_start_ms=ms, item_id=self._turn_id)
                 if rules.interrupt_response:
