@@ -4,8 +4,10 @@ import asyncio
 import base64
 import io
 import json
+import signal
 from contextlib import contextmanager
 
+import httpx
 import numpy as np
 import pytest
 from websockets.exceptions import ConnectionClosed
@@ -15,8 +17,11 @@ import tiny_tts
 from omni_entrypoints import Omni, long_text
 from omni_entrypoints.audio.decode import decode
 from omni_entrypoints.audio.encode import ENCODERS
+from omni_entrypoints.media.sources import Access
 from omni_entrypoints.server import speech_reply, speech_socket
-from serving import FRAME, SMALL, attached, frames, read_wav, refusal, until
+from omni_entrypoints.server.app import build_app
+from omni_entrypoints.server.settings import Settings
+from serving import FRAME, SMALL, attached, frames, hosted, read_wav, refusal, until
 
 LONG = "".join(f"This is sentence number {n} of a long text. " for n in range(55))
 PIECES = [piece.text for piece in long_text.split(LONG)]
@@ -400,3 +405,30 @@ def test_the_idle_limit_does_not_run_while_it_speaks_and_a_failure_keeps_the_soc
         error, done, _ = client.until("session.done")
         assert "aborted" in error["message"] and done["error"] is True
         assert "--socket-idle-timeout" in client.error() and client.closed() == 1008
+
+
+def test_after_sigterm_a_socket_finishes_its_utterance_starts_no_other_and_holds_no_exit(omni):
+    app = build_app(omni._engine, Settings(model="tiny", names=("tiny",), access=Access(None)))
+    with (
+        hosted(app, drain_timeout=600) as server,
+        httpx.Client(base_url=f"http://127.0.0.1:{server.port}") as http,
+        session(http) as idle,
+        session(http, split_granularity="sentence") as busy,
+    ):
+        idle.send("input.done")
+        idle.until("session.done")
+        busy.send("input.text", text="One. Two")
+        busy.until("audio.done")
+        server.handle_exit(signal.SIGTERM, None)
+        assert "shutting down" in idle.error() and idle.closed() == 1012
+        omni.pause_generation(mode="keep")  # So that the socket is still open for the new utterance.
+        try:
+            busy.send("input.done")
+            busy.send("input.text", text="Three. ")
+            assert "shutting down" in busy.error()
+        finally:
+            omni.resume_generation()
+        assert busy.until("session.done")[-1]["total_sentences"] == 2
+        assert [message["type"] for message in busy.until("error")] == ["error"] and busy.closed() == 1012
+        server.thread.join(20)
+        assert not server.thread.is_alive()

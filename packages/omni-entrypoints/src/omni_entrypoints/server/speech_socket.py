@@ -14,8 +14,9 @@ from omni_entrypoints.call import Call
 from omni_entrypoints.engine.threads import offload, planning_seconds
 from omni_entrypoints.long_text import MAX_CHARACTERS, saying
 from omni_entrypoints.server.body import decode, require, served_name
+from omni_entrypoints.server.errors import SHUTTING_DOWN, HttpError
 from omni_entrypoints.server.served import Served
-from omni_entrypoints.server.sockets import POLICY_VIOLATION, Socket
+from omni_entrypoints.server.sockets import POLICY_VIOLATION, SERVICE_RESTART, Socket
 from omni_entrypoints.server.speech_body import (
     OPENAI_MODELS,
     Fields,
@@ -132,12 +133,17 @@ class _Session:
         except OmniError as error:
             return await self._give_up(str(error))
         async with asyncio.TaskGroup() as group:
-            listener = group.create_task(self._listen())
+            tasks = group.create_task(self._listen()), group.create_task(self._wake_for_drain())
             await self._speak()
-            listener.cancel()
+            for task in tasks:
+                task.cancel()
 
-    async def _give_up(self, message: str) -> None:
-        self._socket.close_code = POLICY_VIOLATION
+    async def _wake_for_drain(self) -> None:
+        await self._socket.wait_for_drain()
+        self._news.set()
+
+    async def _give_up(self, message: str, code: int = POLICY_VIOLATION) -> None:
+        self._socket.close_code = code
         await self._socket.send({"type": "error", "message": message})
 
     async def _listen(self) -> None:
@@ -185,6 +191,8 @@ class _Session:
 
     def _open(self) -> Utterance:
         if not self._utterances or self._utterances[-1].ended:
+            if self._socket.is_draining:
+                raise HttpError(503, SHUTTING_DOWN)
             if len(self._utterances) >= MAX_UTTERANCES:
                 raise InvalidRequestError(f"{MAX_UTTERANCES} utterances are waiting. Wait for session.done.")
             splitter = Splitter(clauses=self._style.granularity == "clause")
@@ -221,6 +229,8 @@ class _Session:
                 await self._socket.send({"type": "session.done", **done, **_cancelled(first)})
             elif self._closing:
                 return
+            elif first is None and self._socket.is_draining:
+                return await self._give_up(SHUTTING_DOWN, SERVICE_RESTART)
             else:
                 self._news.clear()
                 try:
