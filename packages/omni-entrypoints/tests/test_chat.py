@@ -192,6 +192,22 @@ def test_reasoning_has_a_field_of_its_own_and_may_come_back(client, stream, open
     assert (cut.message.reasoning, cut.message.content or "", cut.finish_reason) == ("Hm.", "", "length")
 
 
+def test_template_variables_come_from_the_request_over_the_engines_defaults(folder):
+    thinking = {"enable_thinking": True}
+    with (
+        Omni(folder, device="cpu", default_chat_template_kwargs=thinking) as omni,
+        attached(omni, "x") as http,
+    ):
+        plain = {"messages": WHY, "chat_template_kwargs": {"enable_thinking": False}}
+        opened, unopened = omni.generate([{"messages": WHY}, plain], {"temperature": 0})
+        assert f"<think>{opened.outputs[0].text}" == unopened.outputs[0].text
+        for body, output in (({"messages": WHY}, opened), (plain, unopened)):
+            assert http.post("/tokenize", json=body).json()["tokens"] == output.prompt_token_ids
+        assert "cannot set chat_template" in refusal(
+            post(http, chat_template_kwargs={"chat_template": "{{ 1 }}"})
+        )
+
+
 @pytest.mark.parametrize("format", ["flac", "opus", "aac"])
 def test_each_streamed_chunk_of_the_peers_shape_is_a_file(http, greeting, format):
     chunks = events(post(http, audio={"format": format}, stream=True))

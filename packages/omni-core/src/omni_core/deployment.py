@@ -91,6 +91,8 @@ class Deployment(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_field
     limit_mm_per_prompt: dict[Literal["audio", "image", "video"], Annotated[int, msgspec.Meta(ge=0)]] = {}
     mm_processor_kwargs: dict[str, Any] = {}
     """Defaults for each request's."""
+    default_chat_template_kwargs: dict[str, Any] = {}
+    """Defaults for each request's `chat_template_kwargs`."""
     mm_processor_cache_gb: Annotated[float, msgspec.Meta(ge=0)] = 1.0
     """The bound on each cache of processed or encoded media."""
     distributed_executor_backend: Literal["mp", "ray"] = "mp"

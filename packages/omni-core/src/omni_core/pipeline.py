@@ -31,6 +31,10 @@ class Processor(Protocol):
         """Check the request against the model and each stage's context (by stage name), and
         tokenize it. Raises `InvalidRequestError` before any stage does work."""
 
+    def tokenize(self, request: Request, max_model_len: Mapping[str, int], limit: int) -> list[int]:
+        """The prompt's ids as `plan` gives them, for `/tokenize`: past the context too, up to `limit`."""
+        return self.plan(request, dict.fromkeys(max_model_len, limit)).prompt_token_ids
+
     @property
     def tokenizer(self) -> object:
         """A Transformers tokenizer for `get_tokenizer()` and `/tokenize`, if the model reads text."""

@@ -90,21 +90,25 @@ class AsyncOmni(Lifecycle):
         if wanted is not None and not (wanted and set(wanted) <= set(made)):
             raise ConfigError(f"output_modalities must be among {made}; got {wanted}.", "output_modalities")
         if options.chat_template is not None:
-            self._use_template(options.chat_template)
+            self._check_chat("chat_template", options.chat_template)
+        elif deployment.default_chat_template_kwargs:
+            self._check_chat("default_chat_template_kwargs")
         self._voices = Voices(self._orchestrator, options.custom_voice_dir)
         self._observer = Observer(self._orchestrator, options)
 
-    def _use_template(self, template: str) -> None:
+    def _check_chat(self, option: str, template: str | None = None) -> None:
+        """Fail the start if `option` is of no use, or breaks every chat. `template` replaces the model's."""
         writes = self._pipeline.numbered[0].output == "text"
         tokenizer: Any = self._orchestrator.processor.tokenizer if writes else None
         if tokenizer is None:
-            raise ConfigError("This model does not chat. Leave chat_template out.", "chat_template")
-        tokenizer.chat_template = template
+            raise ConfigError(f"This model does not chat. Leave {option} out.", option)
+        if template is not None:
+            tokenizer.chat_template = template
         sampling, messages = self.default_sampling_params_list, [Message("user", "Hello.")]
         try:
             self._orchestrator.plan(Request(sampling=sampling, messages=messages, modalities=["text"]))
         except InvalidRequestError as error:
-            raise ConfigError(f"chat_template fails on a plain greeting. {error}", "chat_template") from None
+            raise ConfigError(f"{option} fails on a plain greeting. {error}", option) from None
 
     def generate(
         self,

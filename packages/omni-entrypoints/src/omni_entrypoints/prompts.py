@@ -9,7 +9,7 @@ from PIL.Image import Image
 from omni_core import InvalidRequestError, SamplingParams
 from omni_core.errors import shown
 from omni_core.request import Modality, Request, Speech
-from omni_entrypoints.checks import typed, unknown
+from omni_entrypoints.checks import check_depth, typed, unknown
 from omni_entrypoints.conversation import Turns, to_messages
 from omni_entrypoints.media.loader import Item, Kind, Loader
 from omni_entrypoints.media.sources import REFERENCE_SECONDS, load_clip
@@ -25,6 +25,7 @@ PROMPT_KEYS = (
     "messages",
     "multi_modal_data",
     "mm_processor_kwargs",
+    "chat_template_kwargs",
     "modalities",
     "additional_information",
     *SAMPLING_KEYS,
@@ -101,6 +102,9 @@ async def fill(request: Request, given: dict[str, Any], media: Loader) -> None:
     if request.speech is None:  # Beside a text to speak, these two are placeholders.
         request.prompt = typed(given.get("prompt"), str, "prompt")
         request.prompt_token_ids = typed(_row(given.get("prompt_token_ids")), list[int], "prompt_token_ids")
+    variables = typed(given.get("chat_template_kwargs"), dict[str, Any], "chat_template_kwargs")
+    check_depth(variables, "chat_template_kwargs")
+    request.chat_template_kwargs = variables or {}
     items = _items(given.get("multi_modal_data"))
     if (turns := typed(given.get("messages"), Turns, "messages")) is not None:
         request.messages, items = to_messages(turns, items)

@@ -76,6 +76,7 @@ HELP = {
     "trace": "A file to write a trace for Perfetto to.",
     "task_type": "CustomVoice, VoiceDesign or Base: another Qwen3-TTS checkpoint cannot start.",
     "chat_template": "A Jinja file, or its text, in place of the model's.",
+    "default_chat_template_kwargs": "Defaults for each request, such as '{\"enable_thinking\": false}'.",
     "log_stats": "Log one line of JSON for each request.",
 }
 MODEL_HELP = "A hub name or a folder."

@@ -61,6 +61,9 @@ def serve(
     tool_call_parser: Annotated[
         str | None, Option(help="hermes. Tools work without it; with it, a model that has none cannot start.")
     ] = None,
+    reasoning_parser: Annotated[
+        Literal["qwen3", "deepseek_r1"] | None, Option(help="Reasoning in <think> tags is parsed without it.")
+    ] = None,
     enable_auto_tool_choice: Annotated[bool, Option("--enable-auto-tool-choice", hidden=True)] = False,
     uvicorn_log_level: Annotated[
         Literal["trace", "debug", "info", "warning", "error", "critical"],

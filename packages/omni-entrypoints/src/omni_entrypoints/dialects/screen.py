@@ -18,7 +18,13 @@ PARTS = (*NESTS, "tts_args", "subtalker_sampling_params", "max_batch_size")
 STAGE_KEYS = (*keys.STAGE, *keys.RAISED, *keys.CLAIMS, *PARTS)
 SAMPLING = {field.name: field.type for field in msgspec.structs.fields(SamplingParams)}
 SUBTALKER = {"do_sample": bool, "temperature": float, "top_k": int, "top_p": float}
-JSON_TEXT = ("limit_mm_per_prompt", "mm_processor_kwargs", "connector_options", "env")
+JSON_TEXT = (
+    "limit_mm_per_prompt",
+    "mm_processor_kwargs",
+    "default_chat_template_kwargs",
+    "connector_options",
+    "env",
+)
 
 
 class Screen:

@@ -99,8 +99,11 @@ def characters(request: Request) -> int:
     for message in request.messages or ():
         content = message.content
         texts += [content] if isinstance(content, str) else [part.text for part in content]
+        texts.append(message.reasoning)
         texts += [text for call in message.tool_calls for text in (call.name, call.arguments)]
     texts += [msgspec.json.encode(tool.definition).decode() for tool in request.tools]
+    if request.chat_template_kwargs:
+        texts.append(msgspec.json.encode(request.chat_template_kwargs).decode())
     return sum(len(text) for text in texts if text)
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from omni_core.arrays import unpack_arrays
 from omni_core.request import Clip, Video
 from omni_entrypoints.audio import decode as audio
 from omni_entrypoints.audio.decode import SLACK
@@ -142,7 +143,7 @@ def from_object(source: Any, options: Options) -> Video:
     if isinstance(source, tuple) and len(source) == 2 and isinstance(source[1], Mapping):
         if source[1].keys() != {"fps"}:
             raise ValueError("its metadata must hold only fps, the rate of the frames given")
-        source, fps = source[0], source[1]["fps"]
+        source, fps = source[0], unpack_arrays(source[1]["fps"])
     _check_rate(fps)
     if not isinstance(source, list | tuple) and getattr(source, "ndim", 0) != 4:
         raise ValueError("it is not an array [frames, height, width, 3], a list of images, a path or a URL")

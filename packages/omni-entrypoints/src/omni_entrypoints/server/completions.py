@@ -68,11 +68,7 @@ async def _prompts(body: CompletionBody, engine: AsyncOmni, reply: Reply) -> lis
     prompts: list[Any] = [given] if kinds == {int} else given
     require(
         [
-            (
-                "prompt",
-                not is_mixed,
-                "must be a text, a list of ids, or a list of those",
-            ),
+            ("prompt", not is_mixed, "must be a text, a list of ids, or a list of those"),
             ("prompt", len(prompts) <= MAX_PROMPTS, f"may list at most {MAX_PROMPTS} prompts"),
             ("prompt", bool(given) and all(prompts), "is empty: give the model something to go on from"),
             ("echo", not body.echo, "is not supported: leave it out"),

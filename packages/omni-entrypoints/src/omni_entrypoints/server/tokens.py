@@ -38,6 +38,7 @@ class TokenizeBody(msgspec.Struct, forbid_unknown_fields=True):
     messages: Turns | None = None
     tools: Tools | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
     add_special_tokens: bool | None = None
     add_generation_prompt: bool | None = None
     return_token_strs: bool | None = None
@@ -52,7 +53,7 @@ async def tokenize(served: Served, data: bytes, reply: Reply) -> None:
     engine, settings = served.engine, served.settings
     body = await read(data, TokenizeBody)
     served_name(body.model, settings)
-    chat_only = ("tools", "mm_processor_kwargs", "add_generation_prompt")
+    chat_only = ("tools", "mm_processor_kwargs", "chat_template_kwargs", "add_generation_prompt")
     require([("prompt", (body.prompt is None) != (body.messages is None), "or messages is needed, not both")])
     if body.prompt is not None:
         require((name, not getattr(body, name), "goes with messages") for name in chat_only)
@@ -98,7 +99,8 @@ async def _encode_chat(engine: AsyncOmni, body: TokenizeBody, settings: Settings
         messages=messages,
         tools=to_tools(body.tools or []),
         mm_processor_kwargs=body.mm_processor_kwargs or {},
-        modalities=["text"],
+        chat_template_kwargs=body.chat_template_kwargs or {},
+        modalities=engine._default_modalities,  # A talker's context may bound the media too.
     )
     count = characters(request)
     rule = f"and tools have {count} characters, and the limit is {MAX_CHARACTERS}"
@@ -106,20 +108,20 @@ async def _encode_chat(engine: AsyncOmni, body: TokenizeBody, settings: Settings
     await engine._media.fill(request, items, settings.access)
     orchestrator = engine._orchestrator
     # Beyond the context too, since a client counts tokens to learn whether a prompt fits.
-    contexts = dict.fromkeys(orchestrator.max_model_len, MAX_TOKENS if items else MAX_TEXT_TOKENS)
-    plan = await offload(planning_seconds(request), orchestrator.processor.plan, request, contexts)
-    ids = plan.prompt_token_ids
+    limit, contexts = MAX_TOKENS if items else MAX_TEXT_TOKENS, orchestrator.max_model_len
+    ids = await offload(planning_seconds(request), orchestrator.processor.tokenize, request, contexts, limit)
     require([("messages", bool(ids), "hold audio, whose tokens this model knows only once it has listened")])
     if body.add_generation_prompt is False:
-        ids = ids[: len(ids) - await offload(0, _opening_length, await _tokenizer(engine))]
+        variables = orchestrator.deployment.default_chat_template_kwargs | request.chat_template_kwargs
+        ids = ids[: len(ids) - await offload(0, _opening_length, await _tokenizer(engine), variables)]
     return ids
 
 
-def _opening_length(tokenizer: Any) -> int:
+def _opening_length(tokenizer: Any, variables: dict[str, Any]) -> int:
     """The tokens with which the template opens an answer."""
     turns = [{"role": "user", "content": "Hello."}]
     closed, opened = (
-        tokenizer.apply_chat_template(turns, add_generation_prompt=opens, return_dict=False)
+        tokenizer.apply_chat_template(turns, add_generation_prompt=opens, return_dict=False, **variables)
         for opens in (False, True)
     )
     return len(opened) - len(closed)

@@ -75,7 +75,7 @@ class Cascade:
         stages = (listener, replace(thinker, sends=Words), speaker)
         return Pipeline(
             stages=tuple(replace(stage, swappable=True) for stage in stages),
-            processor=partial(_processor, "listener" in files, config, voice),
+            processor=partial(_processor, "listener" in files, config, voice, deployment),
             sample_rate=SAMPLE_RATE,
             voices=(voice.name,) if voice else (),
         )
@@ -88,10 +88,12 @@ def _part(options: StageOptions, default: str, needed: bool) -> str:
 # Imported late: the front needs no model code, and a worker only its own stages'.
 
 
-def _processor(listens: bool, config: Config | None, voice: Voice | None) -> Processor:
+def _processor(
+    listens: bool, config: Config | None, voice: Voice | None, deployment: Deployment
+) -> Processor:
     from omni_models.cascade.processor import CascadeProcessor
 
-    return CascadeProcessor(listens, config, voice)
+    return CascadeProcessor(listens, config, voice, deployment)
 
 
 def _listener(folder: str, context: "StageContext") -> "Stage":

@@ -62,12 +62,15 @@ class Voice(msgspec.Struct):
 
 
 def fetch_whisper(model: str) -> str:
-    patterns = ["config.json", "generation_config.json", "preprocessor_config.json", "tokenizer.json"]
-    kind = read_config(Path(fetch(model, patterns), "config.json"), _WhisperConfig).model_type
+    patterns = ["config.json", "generation_config.json", "*processor_config.json", "tokenizer.json"]
+    folder = Path(fetch(model, patterns))
+    kind = read_config(folder / "config.json", _WhisperConfig).model_type
     if kind != "whisper":
         raise ConfigError(
             f"The listener must be a Whisper model, such as {LISTENER}; {model!r} is a {kind!r}."
         )
+    if not (folder / "tokenizer.json").exists():
+        patterns += ["tokenizer_config.json", "vocab.json", "merges.txt"]
     return fetch(model, [*patterns, "model*.safetensors"])
 
 

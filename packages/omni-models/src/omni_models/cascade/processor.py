@@ -4,7 +4,9 @@ from collections.abc import Mapping
 
 import msgspec
 
+from omni_core.deployment import Deployment
 from omni_core.errors import InvalidRequestError
+from omni_core.pipeline import Processor
 from omni_core.request import Leg, Plan, Request, Transcription
 from omni_core.sampling import SamplingParams
 from omni_models.cascade.messages import ListenerInput
@@ -21,11 +23,16 @@ HARMLESS = {"seed", "output_kind", "max_tokens", "detokenize"}
 """Sampling fields that speech honours as it is: it repeats exactly, and no token limit cuts a waveform."""
 
 
-class CascadeProcessor:
-    def __init__(self, listens: bool, config: Config | None, voice: Voice | None) -> None:
+class CascadeProcessor(Processor):
+    def __init__(
+        self, listens: bool, config: Config | None, voice: Voice | None, deployment: Deployment
+    ) -> None:
         self._listens = listens
         self._voice = voice
-        self._prompter = Prompter(config.tokenizer_folder, config.model.vocab_size) if config else None
+        kwargs = deployment.default_chat_template_kwargs
+        self._prompter = (
+            Prompter(config.tokenizer_folder, config.model.vocab_size, kwargs) if config else None
+        )
         self._questions = Questions(self._prompter) if self._prompter else None
 
     @property

@@ -16,7 +16,7 @@ MAX_SPEECH = 4096
 
 def plan_speech(request: Request, speech: Speech, voice: Voice) -> Plan:
     if other := prompt_field(request) or next(
-        (f for f in ("audio", "tools", "voice") if getattr(request, f)), None
+        (f for f in ("audio", "tools", "chat_template_kwargs", "voice") if getattr(request, f)), None
     ):
         raise InvalidRequestError(f"Give either text to read aloud or {other}, not both.", other)
     if request.modalities is not None and "audio" not in request.modalities:

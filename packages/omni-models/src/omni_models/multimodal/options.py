@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Annotated, Any
 
 import msgspec
-import numpy as np
 
+from omni_core.arrays import unpack_arrays
 from omni_core.deployment import Deployment
 from omni_core.errors import ConfigError, InvalidRequestError
 from omni_models.multimodal.config import Kind
@@ -38,10 +38,8 @@ class Options(msgspec.Struct, forbid_unknown_fields=True):
 
 def read_options(deployment: Deployment, request: Mapping[str, Any] | None = None) -> Options:
     """A request's options over the deployment's, or the deployment's alone."""
-    given = {**deployment.mm_processor_kwargs, **(request or {})}
-    plain = {key: value.item() if isinstance(value, np.generic) else value for key, value in given.items()}
     try:
-        return msgspec.convert(plain, Options)
+        return msgspec.convert(unpack_arrays({**deployment.mm_processor_kwargs, **(request or {})}), Options)
     except msgspec.ValidationError as error:
         raise (ConfigError if request is None else InvalidRequestError)(
             f"Bad mm_processor_kwargs: {error}. The options are {', '.join(Options.__struct_fields__)}.",

@@ -7,6 +7,7 @@ import numpy as np
 
 from omni_core.deployment import Deployment
 from omni_core.errors import InvalidRequestError
+from omni_core.pipeline import Processor
 from omni_core.request import Leg, Plan, Request
 from omni_models.multimodal.config import Config
 from omni_models.multimodal.features import Features
@@ -31,7 +32,7 @@ class Spoken:
     max_samples: int | None = None
 
 
-class MultimodalProcessor:
+class MultimodalProcessor(Processor):
     """As it stands, it serves a thinker alone. A family with a talker sets `speaks`, and has `speak` and
     `talker_rows`."""
 
@@ -39,7 +40,11 @@ class MultimodalProcessor:
 
     def __init__(self, config: Config, deployment: Deployment) -> None:
         self.config, self.deployment = config, deployment
-        self._template = Template(config.tokenizer_folder, config.thinker.text_config.vocab_size)
+        self._template = Template(
+            config.tokenizer_folder,
+            config.thinker.text_config.vocab_size,
+            deployment.default_chat_template_kwargs,
+        )
         self._features = Features(config, cache_bytes(deployment))
 
     @property

@@ -193,8 +193,9 @@ def _speech(request: Request) -> Speech:
         raise InvalidRequestError("This model makes only audio. Leave modalities out.", "modalities")
     if request.audio:
         raise InvalidRequestError("This model does not listen. Give a clip to clone as ref_audio.", "audio")
-    if request.messages is not None:
-        raise InvalidRequestError("This model does not chat. Give it the text to read aloud.", "messages")
+    if request.messages is not None or request.chat_template_kwargs:
+        field = "chat_template_kwargs" if request.messages is None else "messages"
+        raise InvalidRequestError("This model does not chat. Give it the text to read aloud.", field)
     refuse_media(request)
     if request.tools:
         raise InvalidRequestError("This model calls no tools. Leave them out.", "tools")

@@ -20,14 +20,16 @@ class TextFamily:
     def pipeline(self, files: Files, deployment: Deployment) -> Pipeline:
         config = read_thinker(files, deployment)
         sampling = config.generation.over(SamplingParams(max_tokens=None))
-        return Pipeline(stages=(thinker_spec(config, sampling),), processor=partial(_processor, config))
+        return Pipeline(
+            stages=(thinker_spec(config, sampling),), processor=partial(_processor, config, deployment)
+        )
 
 
-def _processor(config: Config) -> Processor:
+def _processor(config: Config, deployment: Deployment) -> Processor:
     # Imported late: a worker needs no chat template.
     from omni_models.text.processor import TextProcessor
 
-    return TextProcessor(config)
+    return TextProcessor(config, deployment)
 
 
 family = TextFamily()

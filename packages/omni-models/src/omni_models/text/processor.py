@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 
+from omni_core.deployment import Deployment
 from omni_core.errors import InvalidRequestError
+from omni_core.pipeline import Processor
 from omni_core.request import Leg, Plan, Request
 from omni_models.refusals import refuse_media
 from omni_models.text.config import Config
@@ -10,9 +12,11 @@ from omni_models.text.messages import ThinkerInput
 from omni_models.text.prompter import Prompter, check_sampling
 
 
-class TextProcessor:
-    def __init__(self, config: Config) -> None:
-        self._prompter = Prompter(config.tokenizer_folder, config.model.vocab_size)
+class TextProcessor(Processor):
+    def __init__(self, config: Config, deployment: Deployment) -> None:
+        self._prompter = Prompter(
+            config.tokenizer_folder, config.model.vocab_size, deployment.default_chat_template_kwargs
+        )
 
     @property
     def tokenizer(self) -> object:

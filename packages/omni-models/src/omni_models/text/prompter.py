@@ -58,7 +58,11 @@ def _reasoning_apart(message: Message) -> Message:
 
 
 class Prompter:
-    def __init__(self, folder: Path, vocab_size: int) -> None:
+    def __init__(
+        self, folder: Path, vocab_size: int, template_kwargs: Mapping[str, Any] | None = None
+    ) -> None:
+        """`template_kwargs` are the defaults for each request's."""
+        self._template_kwargs = template_kwargs or {}
         self.vocabulary, self._vocab_size = Vocabulary(folder), vocab_size
         try:
             self.tokenizer = self._load_tokenizer(folder)
@@ -117,7 +121,7 @@ class Prompter:
             raise InvalidRequestError("This model has no chat template. Send a prompt, not messages.", field)
         turns = [self._turn(message) for message in messages]
         tools = self._escaped([tool.definition for tool in request.tools])
-        variables = self._variables(request.chat_template_kwargs)
+        variables = self._variables({**self._template_kwargs, **request.chat_template_kwargs})
         try:
             text = self.tokenizer.apply_chat_template(
                 turns, tools=tools or None, tokenize=False, add_generation_prompt=True, **variables
@@ -175,7 +179,7 @@ class Prompter:
                 return {self._escaped(key): self._escaped(item) for key, item in value.items()}
         return value
 
-    def _variables(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    def _variables(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         if not kwargs:
             return {}
         # These are no variables. One of them would have the server run the caller's own Jinja.
@@ -189,7 +193,7 @@ class Prompter:
                 f"chat_template_kwargs cannot set {reserved[0]}, which Omni sets itself. Leave it out.",
                 "chat_template_kwargs",
             )
-        return self._escaped(dict(kwargs))
+        return self._escaped(kwargs)
 
     def _check_size(self, characters: int, context: int, field: str) -> None:
         if characters > (limit := context * MAX_CHARACTERS_PER_TOKEN):
