@@ -13,8 +13,8 @@ from packaging.utils import canonicalize_name
 PACKAGES = sorted(Path(__file__).parents[2].glob("omni-*"))
 UNIMPORTED = {
     "omni-connectors": {"nixl"},  # imported by name
-    "omni-models": {"pillow"},  # Transformers resizes with it
-    "omni-entrypoints": {"httptools", "websockets", "silero-vad"},  # uvicorn's protocols; a model's file
+    "omni-models": {"pillow", "silero-vad"},  # Transformers resizes with it; a model's file
+    "omni-entrypoints": {"httptools", "websockets"},  # uvicorn's protocols
 }
 UNINSTALLED = {"cuda": "cuda-bindings", "piper": "piper-tts"}
 """Modules that may be absent here, or share their name, and whose distribution is called otherwise."""
