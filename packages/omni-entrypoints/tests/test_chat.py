@@ -18,7 +18,7 @@ import tiny_caller
 from media_files import image_bytes, noise
 from omni_entrypoints import Omni
 from omni_entrypoints.audio.decode import decode
-from serving import attached, data_url, events, read_wav, refusal, until
+from serving import attached, data_url, events, read_wav, refusal, until, wav_bytes
 from tiny_caller import BECAUSE, GREETING, HELLO, ONE, REASONING, SYSTEM, TOOLS, TWO, WHY
 from words import word_error_rate
 
@@ -300,6 +300,10 @@ def test_the_listener_transcribes_and_hears_a_question(client, http, greeting):
     assert client.audio.transcriptions.create(**form) == f"{heard.text}\n"
     with pytest.raises(openai.BadRequestError, match="no language 'zz'"):
         client.audio.transcriptions.create(**form | {"language": "zz"})
+    silence = {"model": "tiny", "file": wav_bytes(np.zeros((48000, 1), np.int16), 16000)}
+    assert client.audio.transcriptions.create(**silence).text == ""
+    with pytest.raises(openai.BadRequestError, match="no language 'zz'"):
+        client.audio.transcriptions.create(**silence, language="zz")
     sound = {
         "type": "input_audio",
         "input_audio": {"data": base64.b64encode(greeting).decode(), "format": "mp3"},

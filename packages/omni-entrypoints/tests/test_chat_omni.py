@@ -20,6 +20,7 @@ from omni_models import qwen2_5_omni
 from realtime_client import talking
 from serving import attached, data_url, events, read_wav, refusal, run, tones, wav_bytes
 from tiny_caller import TOOLS
+from utterances import hiss, pcm, utterance
 
 FRAMES = 6
 SAMPLES = {"qwen3_omni": 1920 * FRAMES - 555, "qwen2_5_omni": 480 * FRAMES}
@@ -115,9 +116,30 @@ def test_a_videos_sound_is_heard_when_asked_for(http):
     assert heard == count(http, messages, **options) > count(http, messages)
 
 
+def test_the_thinker_is_given_only_speech_to_transcribe(omni, http, monkeypatch):
+    def transcribed(*parts):
+        files = {"file": wav_bytes(pcm(np.concatenate(parts)), 16000)}
+        return http.post("/v1/audio/transcriptions", files=files, data={"max_completion_tokens": 4})
+
+    def plan(request):
+        clips.extend(request.audio)
+        return real(request)
+
+    for wordless in (np.zeros(48000), hiss(3)):
+        reply = transcribed(wordless).raise_for_status()
+        assert reply.json() == {"text": "", "usage": {"type": "duration", "seconds": 3}}
+        assert reply.headers["x-omni-finish-reason"] == "stop"
+    clips, real, word = [], omni._orchestrator.plan, utterance("Yes.")
+    monkeypatch.setattr(omni._orchestrator, "plan", plan)
+    assert transcribed(hiss(40), word).json()["usage"]["seconds"] == 41
+    assert len(word) < len(clips[0].samples) < len(word) + 24000
+
+
 def test_the_thinker_transcribes_and_completes(http, client):
-    chat = post(http, user(part("audio"), text=INSTRUCTION), modalities=["text"], ignore_eos=False).json()
-    form = {"model": "tiny", "file": FILES["audio"], "extra_body": {"max_completion_tokens": 4}}
+    speech = wav_bytes(pcm(utterance("Hello.")), 16000)
+    asked = user(part("audio", speech), text=INSTRUCTION)
+    chat = post(http, asked, modalities=["text"], ignore_eos=False).json()
+    form = {"model": "tiny", "file": speech, "extra_body": {"max_completion_tokens": 4}}
     assert client.audio.transcriptions.create(**form).text == chat["choices"][0]["message"]["content"].strip()
     chat = post(http, user(), modalities=["text"]).json()
     prompt = http.post("/detokenize", json={"tokens": chat["prompt_token_ids"]}).json()["prompt"]

@@ -201,7 +201,7 @@ def test_speed_changes_the_length_and_what_a_truncation_may_name(http):
 def test_silence_fails_its_own_turn_alone(http):
     with talking(http, audio={"input": {"turn_detection": None, "transcription": {}}}, **BRIEF) as talk:
         talk.commit(silence(0.5))
-        assert "silent" in talk.until(f"{HEARD}.failed")[-1]["error"]["message"]
+        assert talk.until(f"{HEARD}.completed")[-1]["transcript"] == ""
         assert talk.respond()[-1]["response"]["status"] == "failed"
         assert "No speech" in talk.error()["message"]
         talk.write("Hello.")

@@ -1,6 +1,7 @@
 """The lifecycle routes, and what they do to other requests, on a small random Qwen3-Omni."""
 
 import asyncio
+import io
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +18,8 @@ from omni_entrypoints import Omni
 from omni_entrypoints.audio.writer import Form
 from omni_entrypoints.cli import record
 from omni_entrypoints.lifecycle import OmniACK
-from serving import answer, attached, events, posted, refusal, tones, until, wav_bytes
+from serving import answer, attached, events, posted, refusal, until, wav_bytes
+from utterances import pcm, utterance
 
 PLACES = 4
 CHAT = {"messages": [{"role": "user", "content": "Hi."}], "return_token_ids": True}
@@ -127,7 +129,7 @@ def test_requests_aborted_before_they_began_say_so(omni, http, stream):
     with ThreadPoolExecutor(4) as pool:
         replies = [pool.submit(http.post, route, json=body | {"stream": stream}) for route, body in bodies]
         heard = pool.submit(
-            http.post, "/v1/audio/transcriptions", files={"file": wav_bytes(tones(1, 8000), 8000)}
+            http.post, "/v1/audio/transcriptions", files={"file": wav_bytes(pcm(utterance("Hello.")), 16000)}
         )
         submitted(omni, 4)
         call(http, "/pause")
@@ -156,11 +158,11 @@ def test_requests_that_a_sleep_aborts_keep_what_they_have(omni, http):
         assert b'"finish_reason":"abort"' in last and done == b"data: [DONE]"
 
 
-def test_the_command_line_takes_no_aborted_answer_for_whole(omni, tmp_path):
+def test_the_command_line_takes_no_aborted_answer_for_whole(omni):
     omni.pause_generation()
     request = Request(sampling=omni.default_sampling_params_list, prompt="Hi.", modalities=["text"])
     with ThreadPoolExecutor(1) as pool:
-        writing = record.write(omni._engine, request, Form("wav"), tmp_path / "answer.wav")
+        writing = record.write(omni._engine, request, Form("wav"), io.BytesIO())
         running = pool.submit(asyncio.run, writing)
         submitted(omni, 1)
         omni.pause_generation()

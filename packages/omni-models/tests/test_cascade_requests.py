@@ -110,8 +110,6 @@ def speech(**fields):
         ({"prompt": "Hi", "modalities": []}, "modalities", "text"),
         ({"audio": [TONE] * 9}, "audio", "9 clips.*8"),
         ({"audio": [Clip(np.tile(TONE.samples, 301), 8000)]}, "audio", "301.0 s.*300 s"),
-        ({"audio": [Clip(np.full(8000, 0.1, np.float32), 8000)]}, "audio", "silent"),
-        ({"audio": [Clip(np.zeros(0, np.float32), 8000)]}, "audio", "silent"),
         (speech(text=""), "input", "empty"),
         (speech(text=" ** ... "), "input", "no letter"),
         (speech(text="a" * 4097), "input", "4097.*4096"),

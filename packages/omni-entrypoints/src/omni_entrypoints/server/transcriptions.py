@@ -3,6 +3,7 @@
 import math
 
 import msgspec
+import numpy as np
 from starlette.types import Scope
 
 from omni_core import InvalidRequestError
@@ -20,6 +21,7 @@ from omni_entrypoints.server.forms import read_form
 from omni_entrypoints.server.served import Served
 from omni_entrypoints.server.speech_reply import finish_reason
 from omni_entrypoints.server.text_body import require_thinker
+from omni_models.processing.voice_activity import RATE, trim_to_speech
 
 OPENAI_MODELS = ("whisper-1", "gpt-4o-transcribe", "gpt-4o-mini-transcribe")
 INSTRUCTION = "Transcribe the audio into text. Write only the words that are spoken."
@@ -53,16 +55,20 @@ async def transcriptions(served: Served, data: bytes, reply: Reply) -> None:
     )
     changes = {"temperature": form.temperature, "seed": form.seed, "max_tokens": form.max_completion_tokens}
     request = transcription(engine, [], language, form.prompt, **changes)
-    with engine._call() as call:
-        await engine._media.fill(request, [Item("audio", file, "file")], settings.access)
-        await call.start(request)
-        reply.stream = call.stream
-        text = await transcribe(call)
-    headers = {"x-omni-finish-reason": finish_reason(call)}
+    engine._orchestrator.require_awake()
+    await engine._media.fill(request, [Item("audio", file, "file")], settings.access)
+    usage = {"type": "duration", "seconds": math.ceil(request.audio[0].seconds)}
+    text, reason = "", "stop"
+    if await keep_speech(engine, request):
+        with engine._call() as call:
+            await call.start(request)
+            reply.stream = call.stream
+            text = await transcribe(call)
+        reason = finish_reason(call)
+    headers = {"x-omni-finish-reason": reason}
     if form.response_format == "text":
         await reply.whole("text/plain; charset=utf-8", f"{text}\n".encode(), headers)
     else:
-        usage = {"type": "duration", "seconds": math.ceil(request.audio[0].seconds)}
         await send_json(reply, {"text": text, "usage": usage}, headers)
 
 
@@ -80,6 +86,24 @@ def transcription(
         transcription=Transcription(language=language, context=context),
         modalities=["text"],
     )
+
+
+async def keep_speech(engine: AsyncOmni, request: Request) -> bool:
+    """Trim a transcription request's clip to its speech, and say whether there is anything to run.
+
+    A thinker that is asked to transcribe silence or noise invents words.
+    """
+    if engine._pipeline.has_recogniser:  # Its own processor trims the clip, for spoken questions too.
+        return True
+    [clip] = request.audio
+    speech = await asyncio.to_thread(trim_to_speech, clip)
+    if len(speech.samples):
+        request.audio = [speech]
+        return True
+    # A request that this model refuses is refused for silence too.
+    probe = msgspec.structs.replace(request, audio=[Clip(np.zeros(RATE, np.float32), RATE)])
+    await asyncio.to_thread(engine._orchestrator.plan, probe)
+    return False
 
 
 async def transcribe(call: Call) -> str:

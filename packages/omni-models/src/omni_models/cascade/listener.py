@@ -1,5 +1,6 @@
 """Whisper, one window at a time."""
 
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -12,15 +13,26 @@ from transformers import WhisperConfig, WhisperFeatureExtractor, WhisperModel
 from omni_core.errors import InvalidRequestError
 from omni_core.hub import read_config
 from omni_core.outputs import Text
+from omni_core.request import Clip
 from omni_core.runners.oneshot import Items, OneShotModel
 from omni_core.stage import Job, StageContext
 from omni_core.weights import Checkpoint, load_model
 from omni_models.cascade.messages import LISTENER_RATE
+from omni_models.cascade.windows import find_pause
+from omni_models.processing.voice_activity import trim_to_speech
 from omni_models.text.messages import Words
 from omni_models.text.vocabulary import Vocabulary
 
-NO_SPEECH = 0.6
-"""A window is passed over when Whisper gives its no-speech token more than this probability."""
+NO_SPEECH, MAX_DOUBT = 0.6, 0.8
+"""A tone or music can get past voice activity detection. Such a window is dropped if Whisper's no-speech
+probability is above the first, and above the second when multiplied by the text's mean negative logprob.
+The first alone would drop whispers and single words."""
+TOKENS_PER_SECOND = 40
+"""More than speech takes in any script. A transcript that goes on past this is a loop."""
+MAX_COMPRESSION = 2.4
+"""A transcript that zlib shrinks by more than this may be a loop."""
+MIN_SPLIT = 6 * LISTENER_RATE
+"""A shorter window is not split again."""
 
 
 class Tokens(msgspec.Struct):
@@ -42,7 +54,9 @@ class Window(NamedTuple):
 
 class Windows(Items):
     def begin(self) -> Iterable[Window]:
-        return [Window(samples, self.job.input.language) for samples in self.job.input.windows]
+        # Audio without speech still has its language checked.
+        windows = self.job.input.windows or [np.zeros(0, np.float32)]
+        return [Window(samples, self.job.input.language) for samples in windows]
 
 
 class Listener(OneShotModel):
@@ -63,51 +77,84 @@ class Listener(OneShotModel):
         return Windows(job)
 
     def largest_item(self) -> Window:
-        return Window(np.zeros(0, np.float32), None)  # Every window is padded to the same length.
+        return Window(np.zeros(1, np.float32), None)  # Every window is padded to the same length.
 
     def run(self, item: Window) -> str:
-        tokens, model = self._tokens, self._model
         # An English-only model lists no languages.
-        known = tokens.lang_to_id or ["<|en|>"]
+        known = self._tokens.lang_to_id or ["<|en|>"]
         if item.language is not None and f"<|{item.language}|>" not in known:
             codes = ", ".join(sorted(token.strip("<|>") for token in known))
             raise InvalidRequestError(
                 f"The listener has no language {item.language!r:.40}. Choose one of: {codes}.", "language"
             )
-        features = self._features(item.samples, sampling_rate=LISTENER_RATE, return_tensors="pt")
-        sound = model.encoder(features.input_features.to(model.device, model.dtype)).last_hidden_state
+        return self._transcribe(*item) if len(item.samples) else ""
+
+    def deliver(self, job: Job, result: str) -> None:
+        if any(character.isalnum() for character in result):
+            job.send(Words(result))
+            job.output(Text(f" {result}"))
+
+    def _transcribe(self, samples: np.ndarray, language: str | None) -> str:
+        """A window in which Whisper loops, or runs out of tokens, is transcribed again in two halves."""
+        text, ended = self._decode(samples, language)
+        is_repetitive = len(text.encode()) > MAX_COMPRESSION * len(zlib.compress(text.encode()))
+        if len(samples) >= MIN_SPLIT and (is_repetitive or not ended):
+            halves = np.split(samples, [find_pause(samples, len(samples) // 3, len(samples) * 2 // 3)])
+            speech = (trim_to_speech(Clip(half, LISTENER_RATE)).samples for half in halves)
+            return " ".join(self._transcribe(half, language) for half in speech if len(half)).strip()
+        return text if ended else without_loop(text)
+
+    def _decode(self, samples: np.ndarray, language: str | None) -> tuple[str, bool]:
+        """The text, and whether it came to an end token."""
+        tokens, model = self._tokens, self._model
+        # Whisper's features depend on the level, and it mishears quiet speech.
+        samples = samples * max(1, 0.5 / np.abs(samples).max(initial=1e-4))
+        features = self._features(samples, sampling_rate=LISTENER_RATE, return_tensors="pt")
+        audio = model.encoder(features.input_features.to(model.device, model.dtype)).last_hidden_state
         cache = None
 
         def step(ids: list[int]) -> torch.Tensor:
             """Logits `[vocab]` for the token after `ids`."""
             nonlocal cache
             inputs = torch.tensor([ids], device=model.device)
-            out = model.decoder(inputs, encoder_hidden_states=sound, past_key_values=cache, use_cache=True)
+            out = model.decoder(inputs, encoder_hidden_states=audio, past_key_values=cache, use_cache=True)
             cache = out.past_key_values
             return (model.decoder.embed_tokens.weight @ out.last_hidden_state[0, -1]).float()
 
         logits = step([tokens.decoder_start_token_id])
-        if not len(item.samples) or logits.softmax(0)[tokens.no_timestamps_token_id - 1] > NO_SPEECH:
-            return ""
+        no_speech = float(logits.softmax(0)[tokens.no_timestamps_token_id - 1])
         new = [tokens.no_timestamps_token_id]
         if languages := list(tokens.lang_to_id.values()):
             detected = languages[int(logits[languages].argmax())]
-            language = tokens.lang_to_id[f"<|{item.language}|>"] if item.language else detected
-            new = [language, tokens.task_to_id["transcribe"], *new]
+            chosen = tokens.lang_to_id[f"<|{language}|>"] if language else detected
+            new = [chosen, tokens.task_to_id["transcribe"], *new]
         heard: list[int] = []
-        for _ in range(model.config.max_target_positions - len(new)):
+        logprobs: list[float] = []
+        limit = 10 + TOKENS_PER_SECOND * len(samples) // LISTENER_RATE
+        for _ in range(min(limit, model.config.max_target_positions - len(new))):
             logits = step(new)
             logits[tokens.suppress_tokens + ([] if heard else tokens.begin_suppress_tokens)] = -torch.inf
             # Only control tokens and timestamps come after the end token.
-            new = [int(logits[: tokens.eos_token_id + 1].argmax())]
+            logits = logits[: tokens.eos_token_id + 1]
+            new = [int(logits.argmax())]
+            if no_speech > NO_SPEECH:
+                logprobs.append(float(logits.log_softmax(0).max()))
             if new == [tokens.eos_token_id]:
-                return self._vocabulary.decode(heard).strip()
+                break
             heard += new
-        raise InvalidRequestError(
-            "The listener could not make out the speech in the audio. Send a clearer recording.", "audio"
-        )
+        if logprobs and no_speech * -np.mean(logprobs) > MAX_DOUBT:
+            return "", True
+        return self._vocabulary.decode(heard).strip(), new == [tokens.eos_token_id]
 
-    def deliver(self, job: Job, result: str) -> None:
-        if any(character.isalnum() for character in result):
-            job.send(Words(result))
-            job.output(Text(f" {result}"))
+
+def without_loop(text: str) -> str:
+    """Text that ends in a phrase repeated without end, up to the phrase's first occurrence."""
+    text = text.rstrip("\ufffd")  # The token limit may fall inside a character.
+    end = len(text)
+    for period in range(1, len(text) // 3 + 1):
+        first = len(text)
+        while first > period and text[first - 1] == text[first - 1 - period]:
+            first -= 1
+        if len(text) - first >= 2 * period:
+            end = min(end, first)
+    return text[:end].strip()

@@ -9,6 +9,6 @@ SAMPLE_RATE = 24000
 
 class ListenerInput(msgspec.Struct):
     windows: list[np.ndarray]
-    """Mono float32 at `LISTENER_RATE`, each short enough for Whisper to hear whole."""
+    """Mono float32 at `LISTENER_RATE`, each short enough for Whisper to hear whole. Silence has none."""
     language: str | None = None
     """One of Whisper's codes. None has it detected."""

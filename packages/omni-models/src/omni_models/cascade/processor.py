@@ -14,6 +14,7 @@ from omni_models.cascade.parts import SAMPLING, Voice
 from omni_models.cascade.questions import Questions
 from omni_models.cascade.speech_plan import check_choice, plan_speech
 from omni_models.cascade.windows import windows
+from omni_models.processing import voice_activity
 from omni_models.refusals import refuse_media
 from omni_models.text.config import Config
 from omni_models.text.messages import Words
@@ -27,6 +28,8 @@ class CascadeProcessor(Processor):
     def __init__(
         self, listens: bool, config: Config | None, voice: Voice | None, deployment: Deployment
     ) -> None:
+        if listens:
+            voice_activity.load_model()  # While the workers load, and not at the first question.
         self._listens = listens
         self._voice = voice
         kwargs = deployment.default_chat_template_kwargs

@@ -1,25 +1,21 @@
 """The input buffer, and where in it a turn begins and ends."""
 
-import functools
-import os
 from collections.abc import Callable
-from importlib.util import find_spec
-from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 import numpy as np
 
 from omni_core import InvalidRequestError
 from omni_core.request import Clip
+from omni_models.processing import voice_activity
+from omni_models.processing.voice_activity import FRAME, Silero
 
-RATE = 16000
+RATE = voice_activity.RATE
 MS = RATE // 1000
 MAX_SECONDS = 240
 QUIET_SECONDS = 30
 """What turn detection keeps while nobody speaks, for a client that commits by itself."""
-FRAME, OVERLAP = 512, 64
-"""Silero judges this many samples at a time, with the end of the frame before."""
 ONSET = 2 * FRAME
 """Less than this is a click."""
 WIDTH = 4
@@ -42,34 +38,6 @@ class Edge(NamedTuple):
 
     ms: int
     clip: Clip | None = None
-
-
-@functools.cache
-def _model() -> Any:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
-    # Found, not imported: the package sets torch's thread count.
-    package = find_spec("silero_vad")
-    assert package and package.origin, "silero-vad is not installed"
-    path = Path(package.origin).with_name("data") / "silero_vad.onnx"
-    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-
-
-class Silero:
-    """The probability of speech in each `FRAME` of one stream."""
-
-    def __init__(self) -> None:
-        self._window = np.zeros((1, OVERLAP + FRAME), np.float32)
-        self._state = np.zeros((2, 1, 128), np.float32)
-
-    def __call__(self, frame: np.ndarray) -> float:
-        self._window = np.concatenate([self._window[:, -OVERLAP:], frame[None]], axis=1)
-        inputs = {"input": self._window, "state": self._state, "sr": np.array(RATE, np.int64)}
-        chance, self._state = _model().run(None, inputs)
-        return float(chance[0, 0])
 
 
 class Microphone:
