@@ -36,10 +36,14 @@ def line(output, count=2, **fields):
     return frames(count, output=output, response_format=None, **fields)
 
 
-def test_a_bom_crlf_and_empty_lines_change_no_text(tmp_path):
-    for content in ("One\n你好。\n", "\ufeff\r\nOne \r\n\r\n \r\n你好。", "One\r\ufeff你好。\r\r"):
+def test_a_bom_and_crlf_change_no_text_and_empty_lines_end_a_paragraph(tmp_path):
+    for content, text in [
+        ("One\n你好。\n", "One\n你好。"),
+        ("One\r\ufeff你好。\r\r", "One\n你好。"),
+        ("\ufeff\r\nOne \r\n\r\n \r\n你好。", "One\n\n你好。"),
+    ]:
         (tmp_path / "text").write_bytes(content.encode())
-        assert read_text(tmp_path / "text") == "One\n你好。"
+        assert read_text(tmp_path / "text") == text
 
 
 @pytest.mark.parametrize(
@@ -122,25 +126,24 @@ def test_a_killed_batch_resumes_and_redoes_what_has_changed(tmp_path):
     (out / "damaged.wav").write_bytes(b"RIFF")
     clip.write_bytes(wav_bytes(tones(1.2, 8000), 8000))
     write(path, [line("slow.wav", **voice), *lines])
-    assert "Files written: 4" in speak(*flags).output
+    assert "Files written: 4" in speak(*flags, "--overwrite").output
     assert [name for name, stamp in stamps().items() if before.get(name) == stamp] == ["same.wav"]
     assert len(read_wav((out / "changed.wav").read_bytes())[0]) == 2 * FRAME
     assert [one.name for one in (out / journal.FOLDER).iterdir()] == ["journal"]
 
 
-def test_the_journal_survives_a_torn_entry_and_discards_only_its_own_files(tmp_path):
+def test_the_journal_survives_a_torn_entry_and_knows_its_own_files(tmp_path):
+    source = journal.Source("1" * 64, "2" * 64)
     for name in ("a.wav", "b.wav"):
-        with journal.opened(tmp_path) as written:
-            (written.drafts / "1").write_text(name)
-            written.finish(written.drafts / "1", name, "source")
+        with journal.opened(tmp_path) as written, written.drafts() as drafts:
+            (drafts / "1").write_text(name)
+            written.finish(drafts / "1", name, source)
         with (tmp_path / journal.FOLDER / "journal").open("a") as file:
             file.write("\n0123 45")
     (tmp_path / "a.wav").write_text("mine")
     with journal.opened(tmp_path) as written:
-        assert (written.sources("a.wav"), written.sources("b.wav")) == (set(), {"source"})
-        written.discard("a.wav")
-        written.discard("b.wav")
-    assert [path.name for path in tmp_path.glob("*.wav")] == ["a.wav"]
+        assert not written.wrote("a.wav") and written.is_current("b.wav", source)
+        assert not written.is_current("b.wav", source._replace(model="3" * 64))
 
 
 def test_the_cascade_reads_a_file_in_pieces_and_faster(tmp_path, monkeypatch):

@@ -1,10 +1,13 @@
 """Starts the client processes together and gathers their records."""
 
 import multiprocessing
+import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 from typing import Any
 from urllib.parse import urlsplit
@@ -26,10 +29,10 @@ def run(workload: Workload, progress: Callable[[str], None]) -> dict[str, Any]:
         for number in range(workload.processes):
             ours, theirs = context.Pipe()
             pipes.append(ours)
-            with theirs:
+            with theirs, _sigint_blocked():
                 process = context.Process(target=client.main, args=(workload, number, theirs), daemon=True)
                 process.start()
-            processes.append(process)
+                processes.append(process)
         _gather(pipes, 0)
 
         progress("Warming up")
@@ -60,6 +63,17 @@ def run(workload: Workload, progress: Callable[[str], None]) -> dict[str, Any]:
         "warmup_failures": failures(warmup),
         "client_cpu": cpu_seconds / figures["duration_seconds"] if records else None,
     }
+
+
+@contextmanager
+def _sigint_blocked() -> Iterator[None]:
+    """A child inherits the mask, so Ctrl-C does not interrupt its imports with a traceback."""
+    resource_tracker.ensure_running()  # Its own start would unblock the signal.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _knock(workload: Workload) -> None:

@@ -9,25 +9,34 @@ from omni_core import ConfigError, Deployment
 from omni_core.request import Plan, Request
 from omni_entrypoints import long_text
 from omni_entrypoints.async_omni import AsyncOmni
+from omni_entrypoints.cli import signals
 from omni_entrypoints.options import FrontOptions
+
+
+def narrowed(deployment: Deployment, *, answers: bool, hears: bool = False) -> Deployment:
+    """The deployment without the stages that only serve to answer or to hear, unless the command does."""
+    limits = dict(deployment.limit_mm_per_prompt)
+    if not hears:
+        limits.setdefault("audio", 0)
+    return replace(deployment, speech_only=not answers, limit_mm_per_prompt=limits)
 
 
 @contextmanager
 def speaking(
     model: str, deployment: Deployment, options: FrontOptions, *, answers: bool, hears: bool = False
 ) -> Iterator[AsyncOmni]:
-    """It loads nothing that only serves to answer or to hear, unless it is to."""
-    limits = dict(deployment.limit_mm_per_prompt)
-    if not hears:
-        limits.setdefault("audio", 0)
-    narrowed = replace(deployment, speech_only=not answers, limit_mm_per_prompt=limits)
-    with AsyncOmni._translated(model, narrowed, options) as engine:
+    """A running engine that makes audio."""
+    engine = AsyncOmni._translated(model, narrowed(deployment, answers=answers, hears=hears), options)
+    try:
         if not any(stage.output == "audio" for stage in engine._pipeline.stages):
             raise ConfigError(
                 f"{model!r} cannot speak: it has no stage that makes audio, or a flag left that out. "
                 "Choose a model that speaks, such as 'cascade'."
             )
         yield engine
+    finally:
+        with signals.deferred():
+            engine.close()
 
 
 async def rehearse(engine: AsyncOmni, request: Request) -> Plan:

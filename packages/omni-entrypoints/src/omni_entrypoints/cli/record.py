@@ -2,13 +2,9 @@
 
 import asyncio
 import logging
-import os
-import shutil
-import tempfile
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -19,6 +15,7 @@ from omni_entrypoints import long_text, progress
 from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.audio.encode import ENCODERS
 from omni_entrypoints.audio.writer import Form, Writer
+from omni_entrypoints.cli.drafts import check_output, replacing
 from omni_entrypoints.cli.engine import speaking
 from omni_entrypoints.conversation import with_system
 from omni_entrypoints.media.loader import Loader
@@ -37,11 +34,11 @@ def record(
     limit_flag: str,
     speed: float | None = None,
     sample_rate: int | None = None,
+    inputs: Sequence[str | Path | None] = (),
 ) -> None:
-    """Whatever can fail without the model fails before it loads."""
+    """Whatever can fail without the model fails before it loads. `inputs` are the files that it reads."""
     form = Form(format_of(path), speed, sample_rate)
-    with _draft(path):
-        pass
+    check_output(path, inputs)
     deployment, options = translate(keywords)
     request = asyncio.run(
         to_request(prompt, stage_sampling(sampling, [SamplingParams()]), Loader(deployment))
@@ -51,15 +48,14 @@ def record(
     answers, hears = request.speech is None, bool(request.audio or request.videos)
     with (
         speaking(model, deployment, options, answers=answers, hears=hears) as engine,
-        _draft(path) as (draft, target),
+        replacing(path) as file,
     ):
         request.sampling = stage_sampling(sampling, engine.default_sampling_params_list)
         if request.messages:
             request.messages = with_system(engine._pipeline.system_prompt, request.messages)
         with progress.activity() as show:
             show("Generating")
-            text, cut_off = asyncio.run(write(engine, request, form, draft, show))
-        put(draft, target)
+            text, cut_off = asyncio.run(write(engine, request, form, file, show))
     if answers:
         print(text.strip(), flush=True)
     if cut_off:
@@ -74,17 +70,11 @@ def format_of(path: Path) -> str:
     return name
 
 
-def put(draft: Path, target: Path) -> None:
-    if target.exists():
-        shutil.copymode(target, draft)
-    draft.replace(target)
-
-
 async def write(
     engine: AsyncOmni,
     request: Request,
     form: Form,
-    path: Path,
+    file: IO[bytes],
     show: Callable[[str], None] = lambda line: None,
 ) -> tuple[str, bool]:
     """Gives the answer's text, and whether it was cut off."""
@@ -101,25 +91,9 @@ async def write(
                 show(f"Generating: {seconds:.1f} s of audio")
                 yield chunk.samples
 
-    with engine._call() as call, path.open("wb") as file:
+    with engine._call() as call:
         await call.start(request)
         await Writer(form, rate).save(sound(), file)
         if not call.complete:
             raise UnavailableError("The request was aborted before its end, so nothing was written.")
-        await asyncio.to_thread(os.fsync, file)
     return "".join(words), any(end.reason == "length" for end in call.numbered.values())
-
-
-@contextmanager
-def _draft(path: Path) -> Iterator[tuple[Path, Path]]:
-    """A place to write beside `path`, and the file that the draft is to replace in one step."""
-    target = Path(os.path.realpath(path.expanduser()))
-    try:
-        if target.exists() and not (target.is_file() and os.access(target, os.W_OK)):
-            raise ConfigError(
-                f"Cannot write {str(path)!r}: it is not a writable file. Choose another --output."
-            )
-        with tempfile.TemporaryDirectory(prefix=".omni-", dir=target.parent) as folder:
-            yield Path(folder, target.name), target
-    except OSError as error:
-        raise ConfigError(f"Cannot write {str(path)!r}: {error.strerror}. Choose another --output.") from None

@@ -43,7 +43,8 @@ def chat(
         key: value for key, value in {"max_tokens": max_tokens, "seed": seed}.items() if value is not None
     }
     log_to_stderr(logging.WARNING)
-    record(model, keywords, prompt, sampling, output, limit_flag="--max-tokens")
+    inputs = [audio, *(image or ()), *(video or ())]
+    record(model, keywords, prompt, sampling, output, "--max-tokens", inputs=inputs)
 
 
 @flags.with_engine_flags
@@ -55,6 +56,10 @@ def speak(
     batch: Annotated[
         Path | None, Option(metavar="FILE", help="JSON lines, each with `input` and `output`. It resumes.")
     ] = None,
+    overwrite: Annotated[
+        bool,
+        Option("--overwrite", help="Let a batch replace files that it did not write, or that you edited."),
+    ] = False,
     speed: Annotated[float | None, Option(help="From 0.25 to 4. The pitch stays.")] = None,
     sample_rate: Annotated[int | None, Option(help="8000 or 24000.")] = None,
     model: Annotated[str, Option(help=flags.MODEL_HELP)] = DEFAULT_MODEL,
@@ -93,7 +98,7 @@ def speak(
             speed=speed,
             sample_rate=sample_rate,
         )
-        return speak_batch(model, keywords, batch, defaults, output)
+        return speak_batch(model, keywords, batch, defaults, output, overwrite)
     text = text if file is None else read_text(file)
     if not (text and text.strip()):
         raise ConfigError("The text is empty. Give the words to read aloud.")
@@ -109,4 +114,6 @@ def speak(
     }
     sampling = {} if seed is None else {"seed": seed}
     prompt = {"additional_information": information}
-    record(model, keywords, prompt, sampling, output, "--max-new-tokens", speed, sample_rate)
+    record(
+        model, keywords, prompt, sampling, output, "--max-new-tokens", speed, sample_rate, [file, ref_audio]
+    )

@@ -1,5 +1,6 @@
 """Reads the text and batch files of `omni speak`."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,7 +15,7 @@ def lines(path: Path) -> Iterator[tuple[int, str]]:
     """Those that are not empty, with their numbers."""
     name, number = repr(str(path)), 0
     try:
-        with path.expanduser().open(encoding="utf-8-sig") as file:
+        with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
             while line := file.readline(MAX_LINE):
                 number += 1
                 if "\0" in line:
@@ -33,9 +34,12 @@ def lines(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def read_text(path: Path) -> str:
-    kept, size = [], -1
-    for _, line in lines(path):
-        kept.append(" ".join(line.split()))
-        if (size := size + len(kept[-1]) + 1) > MAX_CHARACTERS:
+    """The file's text. A run of empty lines becomes one, which ends a paragraph."""
+    kept: list[str] = []
+    size = previous = 0
+    for number, line in lines(path):
+        kept.append("\n" * min(number - previous, 2) * bool(kept) + " ".join(line.split()))
+        size, previous = size + len(kept[-1]), number
+        if size > MAX_CHARACTERS:
             raise ConfigError(f"{str(path)!r} has over {MAX_CHARACTERS:,} characters. Read it in parts.")
-    return "\n".join(kept)
+    return "".join(kept)
