@@ -8,7 +8,8 @@ import shutil
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -229,7 +230,10 @@ def is_loading(process):
 
 
 def is_writing(process):
-    return any("/kept/" in file.path for file in process.open_files()) and is_loading(process)
+    """The draft has no name, so psutil does not list it."""
+    opened = (os.path.realpath(link) for link in Path(f"/proc/{process.pid}/fd").iterdir())
+    with suppress(FileNotFoundError):  # A descriptor was closed meanwhile.
+        return is_loading(process) and any("/kept/" in path for path in opened)
 
 
 @pytest.mark.parametrize(
