@@ -176,13 +176,25 @@ def test_a_journal_without_models_opens_whole(tmp_path):
     assert remade(tmp_path, lines) == ["changed.wav", "new.wav", "same.wav"]
 
 
-@pytest.mark.parametrize(("text", "suffix"), [("* * *", "wav"), ("…", "mp3"), ("---", "opus")])
+@pytest.mark.parametrize(("text", "suffix"), [("* * *", "wav"), ("…", "mp3"), ("---", "opus"), (" ", "flac")])
 def test_a_line_with_nothing_to_say_gives_a_short_silence(tmp_path, text, suffix):
     assert speak([line("a.wav"), line(f"b.{suffix}", input=text)]) == "Files written: 2. Already there: 0."
     clip = decode(io.BytesIO((tmp_path / f"out/b.{suffix}").read_bytes()), 30)
     assert clip.seconds == pytest.approx(0.5, abs=0.1) and np.abs(clip.samples).max() < 1e-4
     with pytest.raises(ConfigError, match="Unknown voice"):
         speak([line("c.wav", input=text, voice="nobody")])
+
+
+def test_numbers_may_be_written_as_tables_export_them(tmp_path):
+    speak([line("a.wav", seed=3, speed=2)])
+    assert remade(tmp_path, [line("a.wav", seed=3.0, speed="2.0")]) == []
+    for lines, cause in [
+        ([line("a.wav", seed=3.5)], "line 1: .*seed"),
+        ([line("a.wav", speed="NaN")], "line 1: speed"),
+        ([[line("a.wav")]], "JSON array"),
+    ]:
+        with pytest.raises(ConfigError, match=cause):
+            speak(lines)
 
 
 @pytest.mark.parametrize("words", ["speak Hi --ref-audio", "speak --file", "chat --audio"])

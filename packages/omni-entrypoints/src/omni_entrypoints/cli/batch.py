@@ -89,14 +89,18 @@ class Batch:
         for task, _ in self.due:  # The plans are not kept: each may hold a clip.
             await asyncio.sleep(0)  # Lets a signal through.
             if not spoken(task.line.input):
-                wordless.add(task.name)
+                wordless.add(task.number)
             with self._faults.at(task.number):
-                text = "Hello." if task.name in wordless else task.line.input  # Its other fields are checked.
+                text = (
+                    "Hello." if task.number in wordless else task.line.input
+                )  # Its other fields are checked.
                 await rehearse(engine, await to_request(task.line, text, sampling, load))
         self._faults.settle()
+        if wordless:
+            log.warning("Lines with nothing to say, which give silence: %.200s", str(sorted(wordless))[1:-1])
 
         async def make(task: Task, file: IO[bytes]) -> None:
-            if task.name in wordless:
+            if task.number in wordless:
                 return await _write_silence(task.form, engine._pipeline.sample_rate, file)
             request = await to_request(task.line, task.line.input, sampling, load)
             _, cut_off = await write(engine, request, task.form, file)

@@ -12,7 +12,7 @@ from functools import lru_cache
 from pathlib import Path
 
 import msgspec
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from omni_core import ConfigError, InvalidRequestError, OmniError, SamplingParams
 from omni_core.request import Clip
@@ -75,6 +75,10 @@ class Faults:
 
 def read_tasks(path: Path, model: str, defaults: Fields, folder: Path, faults: Faults) -> list[Task]:
     lines = list(texts.lines(path))  # Outside the event loop, so that a signal ends the wait for a pipe.
+    if lines and lines[0][1].startswith("["):
+        raise ConfigError(
+            f"{str(path)!r} is a JSON array. Give one object on each line, as `jq -c '.[]'` writes them."
+        )
     tasks = asyncio.run(_check(lines, path.expanduser().parent, model, defaults, folder, faults))
     faults.settle()
     if not tasks:
@@ -115,9 +119,17 @@ async def _check(
 
 
 def _parse(text: str) -> Line:
-    """A line is the body of a speech request with one more field, so the server's parser reads it."""
+    """A line is the body of a speech request with one more field, so the server's parser checks it.
+
+    Tables are exported with `3.0` or `"3"` for 3, and with empty cells, so a line may have those too.
+    """
     try:
-        return parse(text.encode(), Line)
+        try:
+            line = msgspec.json.decode(text, type=Line, strict=False)
+        except (ValueError, RecursionError):
+            return parse(text.encode(), Line)  # For its message.
+        parse(msgspec.json.encode(replace(line, input="Hello.")), Line)
+        return line
     except InvalidRequestError as error:
         raise ConfigError(re.sub("^The body", "It", str(error).removeprefix("Bad request body: "))) from None
 
