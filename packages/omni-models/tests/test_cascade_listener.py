@@ -31,9 +31,14 @@ def heard(listener, *parts):
 
 
 def test_hiss_around_and_between_sentences_adds_no_words(listener):
-    assert heard(listener, hiss(40), utterance(FIRST), hiss(70), utterance(SECOND), hiss(35)) == (
-        f"{FIRST} {SECOND}"
-    )
+    parts = hiss(40), utterance(FIRST), hiss(12), utterance(SECOND), hiss(35)
+    assert heard(listener, *parts) == f"{FIRST} {SECOND}"
+
+
+@pytest.mark.parametrize(("pause", "count"), [(12, 1), (40, 2)])
+def test_only_speech_that_lies_close_shares_a_window(pause, count):
+    cut = windows([Clip(np.concatenate([utterance(FIRST), hiss(pause), utterance(SECOND)]), RATE)])
+    assert len(cut) == count and sum(map(len, cut)) < 10 * RATE
 
 
 def test_silence_never_reaches_whisper(listener, monkeypatch):

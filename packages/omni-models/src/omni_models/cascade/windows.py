@@ -8,7 +8,7 @@ import soxr
 from omni_core.errors import InvalidRequestError
 from omni_core.request import Clip
 from omni_models.cascade.messages import LISTENER_RATE
-from omni_models.processing.voice_activity import trim_to_speech
+from omni_models.processing.voice_activity import speech_spans
 
 MAX_CLIPS = 8
 MAX_SECONDS = 300
@@ -24,8 +24,18 @@ def windows(clips: Sequence[Clip]) -> list[np.ndarray]:
         raise InvalidRequestError(
             f"The audio lasts {seconds:.1f} s; the limit is {MAX_SECONDS} s. Send a shorter clip.", "audio"
         )
-    resampled = (Clip(soxr.resample(clip.samples, clip.rate, LISTENER_RATE), LISTENER_RATE) for clip in clips)
-    return [window for clip in resampled for window in cut(trim_to_speech(clip).samples)]
+    resampled = (soxr.resample(clip.samples, clip.rate, LISTENER_RATE) for clip in clips)
+    return [window for samples in resampled for passage in _passages(samples) for window in cut(passage)]
+
+
+def _passages(samples: np.ndarray) -> list[np.ndarray]:
+    """Spans of speech, joined only where they lie close: Whisper takes a window to be in one language."""
+    groups: list[list[slice]] = []
+    for span in speech_spans(Clip(samples, LISTENER_RATE)):
+        if not groups or min(span.stop, len(samples)) - groups[-1][0].start > WINDOW:
+            groups.append([])
+        groups[-1].append(span)
+    return [np.concatenate([samples[span] for span in group]) for group in groups]
 
 
 def cut(samples: np.ndarray) -> Iterator[np.ndarray]:

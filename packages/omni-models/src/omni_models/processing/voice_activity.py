@@ -17,6 +17,8 @@ FRAME, OVERLAP = 512, 64
 """Silero scores this many samples (32 ms) at a time, together with the end of the frame before."""
 SECOND = 32
 """Frames in about a second."""
+CERTAIN, DOUBTFUL = 0.5, 0.3
+"""Scores. Doubtful frames are kept where they adjoin certain ones, so a sentence keeps its soft parts."""
 WARM_UP = 8
 """Frames that a fresh state hears first. Its first scores take any note for speech."""
 MIN_FRAMES = 3
@@ -58,21 +60,26 @@ class Silero:
 
 
 def trim_to_speech(clip: Clip) -> Clip:
-    """The clip without what lies over a second away from speech. It has no samples if nobody speaks."""
+    """The clip's spans of speech, joined. It has no samples if nobody speaks."""
+    spans = (clip.samples[span] for span in speech_spans(clip))
+    return Clip(np.concatenate([clip.samples[:0], *spans]), clip.rate)
+
+
+def speech_spans(clip: Clip) -> list[slice]:
+    """Where in the clip's samples someone speaks, with up to a second on either side."""
     frames = _frames(soxr.resample(clip.samples, clip.rate, RATE))
     # With its state carried on, Silero tells music from speech well, but misses a short word in music or
-    # loud noise. Started afresh each second it finds that word, and needs a higher threshold.
+    # loud noise. Started afresh each second it finds that word. A lost word is the worse error.
     stream, starts = Silero(), range(0, len(frames), SECOND)
     carried = _sustained([stream.score(frames[at : at + SECOND]) for at in starts])
     fresh = _sustained(
         [Silero().score(frames[max(at - WARM_UP, 0) : at + SECOND])[min(at, WARM_UP) :] for at in starts]
     )
-    is_certain = (carried > 0.5) | (fresh > 0.7)
-    # Doubtful frames are kept where they adjoin certain ones, so that a sentence keeps its soft parts.
-    is_near = _rolling_max(np.maximum(carried, fresh) > 0.3, SECOND)
+    scores = np.maximum(carried, fresh)
+    is_near = _rolling_max(scores > DOUBTFUL, SECOND)
     spans = np.flatnonzero(np.diff(is_near, prepend=False, append=False)).reshape(-1, 2)
-    kept = [span * FRAME * clip.rate // RATE for span in spans if is_certain[slice(*span)].any()]
-    return Clip(np.concatenate([clip.samples[:0], *(clip.samples[slice(*span)] for span in kept)]), clip.rate)
+    kept = (span * FRAME * clip.rate // RATE for span in spans if scores[slice(*span)].max() > CERTAIN)
+    return [slice(int(start), int(end)) for start, end in kept]
 
 
 def _frames(samples: np.ndarray) -> np.ndarray:
