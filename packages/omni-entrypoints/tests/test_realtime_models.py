@@ -99,7 +99,7 @@ def test_the_thinker_transcribes_if_asked(http):
         talk.sdk.conversation.item.create(item={"type": "message", "role": "user", "content": content})
         heard = talk.until("conversation.item.input_audio_transcription.completed")[-1]
         assert heard["usage"] == {"type": "duration", "seconds": 0.5}
-        assert talk.retrieve(heard["item_id"])["content"][0]["transcript"] == heard["transcript"]
+        assert talk.retrieve(heard["item_id"])["content"][0]["transcript"] == heard["transcript"] == ""
 
 
 def test_vllm_omnis_dialect_twice(http):

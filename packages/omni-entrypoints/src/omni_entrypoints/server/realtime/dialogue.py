@@ -18,7 +18,7 @@ from omni_entrypoints.server.answer import Answer
 from omni_entrypoints.server.realtime.history import PACE, History, Item, Sound, newer, to_messages
 from omni_entrypoints.server.realtime.microphone import RATE
 from omni_entrypoints.server.text_body import require_thinker, usage
-from omni_entrypoints.server.transcriptions import transcribe, transcription
+from omni_entrypoints.server.transcriptions import keep_speech, transcribe, transcription
 
 PROMPT_SHARE = 0.75
 """Of the context. Earlier turns give way to keep the rest for the answer."""
@@ -60,6 +60,9 @@ class Dialogue:
             if sound.transcript is None:
                 request = transcription(self.engine, [sound.clip], self.language, self.spelling)
                 try:
+                    if not await keep_speech(self.engine, request):
+                        sound.transcript = ""
+                        return ""
                     with self.engine._call() as call:
                         await call.start(request)
                         sound.transcript = await transcribe(call)
