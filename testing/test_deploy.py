@@ -16,7 +16,7 @@ from typer.main import get_command
 import serving
 import toy_family
 from omni_core import Deployment
-from omni_entrypoints.cli import app
+from omni_entrypoints.cli.commands import app
 from omni_entrypoints.server.drain import GRACE_SECONDS
 from omni_entrypoints.server.run import EXIT_SECONDS
 

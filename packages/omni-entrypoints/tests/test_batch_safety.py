@@ -20,7 +20,8 @@ import tiny_tts
 from omni_core import ConfigError
 from omni_entrypoints import Omni
 from omni_entrypoints.audio.decode import decode
-from omni_entrypoints.cli import app, batch, journal
+from omni_entrypoints.cli import batch, journal
+from omni_entrypoints.cli.commands import app
 from omni_entrypoints.voices.record import describe
 from omni_entrypoints.voices.store import Store
 from serving import FRAME, OMNI, SMALL, SMALL_FLAGS, frames, is_gone, read_wav, until

@@ -315,6 +315,26 @@ def test_the_listener_transcribes_and_hears_a_question(client, http, greeting):
     assert (spoken["choices"], spoken["usage"]) == (typed["choices"], typed["usage"])
 
 
+def test_every_turn_may_be_spoken_and_a_silent_clip_leaves_the_typed_text(client, http, greeting):
+    def answer(first, last):
+        turns = zip(["user", "assistant", "user"], [first, "Yes?", last], strict=True)
+        messages = [{"role": role, "content": content} for role, content in turns]
+        return post(http, messages, modalities=["text"], max_tokens=4)
+
+    def clip(data):
+        return {"type": "audio_url", "audio_url": {"url": data_url(data)}}
+
+    second = http.post("/v1/audio/speech", json={"input": "What time is it?"}).content
+    silence = clip(wav_bytes(np.zeros((16000, 1), np.int16), 16000))
+    words = [client.audio.transcriptions.create(model="tiny", file=f).text for f in (greeting, second)]
+    for spoken, typed in (
+        (answer([clip(greeting)], [clip(second)]), answer(*words)),
+        (answer([clip(greeting)], [silence, {"type": "text", "text": "Why?"}]), answer(words[0], "Why?\n")),
+    ):
+        assert all(spoken.json()[key] == typed.json()[key] for key in ("choices", "usage"))
+    assert "No speech" in refusal(answer([clip(greeting)], [silence]))
+
+
 def user(*parts):
     return {"messages": [{"role": "user", "content": list(parts)}]}
 

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import tiny_tts
 from omni_entrypoints.audio.decode import decode
-from omni_entrypoints.cli import app
+from omni_entrypoints.cli.commands import app
 from omni_models import cascade
 from serving import FRAME, OMNI, SMALL_FLAGS, read_wav, run, tones, wav_bytes
 
@@ -21,7 +21,7 @@ def model(tmp_path_factory):
 
 HELPS = """
 import sys, typer
-from omni_entrypoints.cli import app
+from omni_entrypoints.cli.commands import app
 
 def show(command, words):
     app([*words, "--help"], prog_name="omni", standalone_mode=False)

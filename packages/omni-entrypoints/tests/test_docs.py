@@ -9,7 +9,7 @@ import pytest
 from typer.main import get_command
 
 from manual import ROOT, blocks
-from omni_entrypoints.cli import app
+from omni_entrypoints.cli.commands import app
 from omni_entrypoints.cli.flags import EngineCommand
 from omni_entrypoints.dialects.keys import KEYWORDS
 from omni_entrypoints.dialects.yaml_file import read_yaml

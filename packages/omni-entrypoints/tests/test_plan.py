@@ -14,7 +14,7 @@ import tiny_qwen3_omni
 import tiny_tts
 from omni_core import ConfigError
 from omni_core.orchestrator.blueprint import Blueprint
-from omni_entrypoints.cli import app
+from omni_entrypoints.cli.commands import app
 from omni_entrypoints.options import translate
 from stage_files import NEW, OLD, write
 

@@ -12,7 +12,8 @@ from typer.testing import CliRunner
 import tiny_tts
 from omni_core import ConfigError, OmniError
 from omni_entrypoints.audio.decode import decode
-from omni_entrypoints.cli import app, journal
+from omni_entrypoints.cli import journal
+from omni_entrypoints.cli.commands import app
 from omni_entrypoints.cli.texts import read_text
 from serving import FRAME, OMNI, SMALL_FLAGS, frames, read_wav, tones, until, wav_bytes
 from words import transcribe, word_error_rate

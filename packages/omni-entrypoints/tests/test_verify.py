@@ -20,7 +20,7 @@ from omni_core import ConfigError
 from omni_core.outputs import Audio
 from omni_entrypoints import Omni
 from omni_entrypoints.call import Call
-from omni_entrypoints.cli import app
+from omni_entrypoints.cli.commands import app
 from omni_entrypoints.cli.verify import checks, numbers, trial
 from omni_entrypoints.cli.verify.takes import Take
 from serving import SMALL_FLAGS

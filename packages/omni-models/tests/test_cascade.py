@@ -199,7 +199,7 @@ def stage(name, model=None):
 
 def test_audio_past_30_seconds_is_transcribed_whole(passage):
     assert len(passage.sound) > 33 * RATE
-    job = Job(0, ListenerInput(windows([Clip(passage.sound, RATE)])), has_downstream=True)
+    job = Job(0, ListenerInput(windows(Clip(passage.sound, RATE))), has_downstream=True)
     stages.drive(stage("listener", "openai/whisper-tiny"), [job])
     heard = " ".join(sent.payload.text for sent in stages.notices(job, Sent))
     assert word_error_rate(PASSAGE, heard) < 0.15

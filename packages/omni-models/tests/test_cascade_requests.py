@@ -82,6 +82,13 @@ def test_the_transcript_goes_at_the_end_of_the_users_turn(processor, fields, bef
     assert plan(processor, audio=[TONE], **fields).legs[1].input.around == (SYSTEM + before, ANSWER)
 
 
+def test_each_turn_gets_the_transcripts_of_its_own_clips(processor):
+    turns = [Message("user", [Part("audio")]), Message("assistant", "Yes?"), Message("user", [Part("audio")])]
+    input = plan(processor, audio=[TONE] * 3, messages=turns).legs[1].input
+    assert input.around == (SYSTEM + USER, f"{ANSWER}Yes?<|im_end|>\n{USER}", " ", ANSWER)
+    assert input.question_clips == [1, 2]
+
+
 def speech(**fields):
     return {"speech": Speech(**{"text": "Hello", **fields})}
 
@@ -96,11 +103,7 @@ def speech(**fields):
         ({"messages": [Message("user", "Hi")], "tools": [Tool("f", {})]}, "tools", "no tool format"),
         ({"messages": [Message("tool", "Sun")]}, "messages", "no tool format"),
         ({"prompt": "Hi", "voice": "ryan"}, "voice", "voice"),
-        (
-            {"messages": [Message("user", [Part("audio")]), Message("user", "And?")], "audio": [TONE]},
-            "messages",
-            "only in the last message",
-        ),
+        ({"messages": [Message("user", [Part("audio")] * 2)], "audio": [TONE]}, "messages", "2 audio parts"),
         ({"prompt": " \n"}, "prompt", "empty"),
         ({"messages": []}, "messages", "empty"),
         ({"prompt": " a" * 200}, "prompt", "context of 128"),

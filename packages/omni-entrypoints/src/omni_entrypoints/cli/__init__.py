@@ -2,7 +2,6 @@
 
 import os
 import sys
-from importlib import import_module
 
 from omni_entrypoints.cli import signals
 
@@ -20,9 +19,3 @@ def main() -> None:
             app(prog_name="omni")
         except OmniError as error:
             sys.exit(f"Error: {advise(error)}")
-
-
-def __getattr__(name: str) -> object:
-    if name != "app":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return import_module("omni_entrypoints.cli.commands").app

@@ -25,7 +25,7 @@ from omni_entrypoints.cli.record import write
 from omni_entrypoints.dialects.settle import fit
 from omni_entrypoints.options import translate
 from omni_entrypoints.server.speech_body import Fields, to_request
-from omni_models.markdown import spoken
+from omni_models.processing.speech.plain import has_speech
 
 AT_ONCE = 64
 SILENCE_SECONDS = 0.5
@@ -88,12 +88,11 @@ class Batch:
         wordless = set()
         for task, _ in self.due:  # The plans are not kept: each may hold a clip.
             await asyncio.sleep(0)  # Lets a signal through.
-            if not spoken(task.line.input):
+            if not has_speech(task.line.input):
                 wordless.add(task.number)
             with self._faults.at(task.number):
-                text = (
-                    "Hello." if task.number in wordless else task.line.input
-                )  # Its other fields are checked.
+                # A wordless line still has its other fields checked.
+                text = "Hello." if task.number in wordless else task.line.input
                 await rehearse(engine, await to_request(task.line, text, sampling, load))
         self._faults.settle()
         if wordless:

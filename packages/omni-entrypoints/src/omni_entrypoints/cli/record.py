@@ -21,6 +21,7 @@ from omni_entrypoints.conversation import with_system
 from omni_entrypoints.media.loader import Loader
 from omni_entrypoints.options import translate
 from omni_entrypoints.prompts import Prompt, stage_sampling, to_request
+from omni_models.processing.reply import prose_of
 
 log = logging.getLogger("omni")
 
@@ -77,7 +78,7 @@ async def write(
     file: IO[bytes],
     show: Callable[[str], None] = lambda line: None,
 ) -> tuple[str, bool]:
-    """Gives the answer's text, and whether it was cut off."""
+    """Gives the answer's prose, and whether it was cut off."""
     words: list[str] = []
     rate = engine._pipeline.sample_rate
 
@@ -96,4 +97,5 @@ async def write(
         await Writer(form, rate).save(sound(), file)
         if not call.complete:
             raise UnavailableError("The request was aborted before its end, so nothing was written.")
-    return "".join(words), any(end.reason == "length" for end in call.numbered.values())
+    text = prose_of("".join(words), call.plan.reply_prefix)
+    return text, any(end.reason == "length" for end in call.numbered.values())

@@ -41,9 +41,8 @@ def handled() -> Iterator[None]:
     try:
         yield
     finally:
-        if (
-            _state.status
-        ):  # An interrupted library, or a terminal that is gone, may have raised another error.
+        # An interrupted library, or a terminal that is gone, may have raised another error.
+        if _state.status:
             _stop()
 
 

@@ -21,10 +21,13 @@ from omni_entrypoints.server.forms import read_form
 from omni_entrypoints.server.served import Served
 from omni_entrypoints.server.speech_reply import finish_reason
 from omni_entrypoints.server.text_body import require_thinker
+from omni_models.processing.reply import prose_of
 from omni_models.processing.voice_activity import RATE, trim_to_speech
 
 OPENAI_MODELS = ("whisper-1", "gpt-4o-transcribe", "gpt-4o-mini-transcribe")
 INSTRUCTION = "Transcribe the audio into text. Write only the words that are spoken."
+DETECTION_SECONDS = 0.005
+"""Rough CPU seconds to find the speech in a second of audio."""
 
 
 class Form(msgspec.Struct):
@@ -96,20 +99,20 @@ async def keep_speech(engine: AsyncOmni, request: Request) -> bool:
     if engine._pipeline.has_recogniser:  # Its own processor trims the clip, for spoken questions too.
         return True
     [clip] = request.audio
-    speech = await asyncio.to_thread(trim_to_speech, clip)
+    speech = await offload(clip.seconds * DETECTION_SECONDS, trim_to_speech, clip)
     if len(speech.samples):
         request.audio = [speech]
         return True
     # A request that this model refuses is refused for silence too.
     probe = msgspec.structs.replace(request, audio=[Clip(np.zeros(RATE, np.float32), RATE)])
-    await asyncio.to_thread(engine._orchestrator.plan, probe)
+    await offload(0, engine._orchestrator.plan, probe)
     return False
 
 
 async def transcribe(call: Call) -> str:
-    text = "".join([chunk.text async for _, chunk in call if isinstance(chunk, Text)]).strip()
+    text = "".join([chunk.text async for _, chunk in call if isinstance(chunk, Text)])
     call.require_complete()
-    return text
+    return prose_of(text, call.plan.reply_prefix).strip()  # A thinker may reason first.
 
 
 def _parse(data: bytes, scope: Scope) -> tuple[bytes, Form]:

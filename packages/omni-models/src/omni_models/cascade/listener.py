@@ -50,13 +50,15 @@ class Tokens(msgspec.Struct):
 class Window(NamedTuple):
     samples: np.ndarray
     language: str | None
+    clip: int = 0
 
 
 class Windows(Items):
     def begin(self) -> Iterable[Window]:
         # Audio without speech still has its language checked.
         windows = self.job.input.windows or [np.zeros(0, np.float32)]
-        return [Window(samples, self.job.input.language) for samples in windows]
+        numbered = zip(windows, self.job.input.clips or [0] * len(windows), strict=True)
+        return [Window(samples, self.job.input.language, clip) for samples, clip in numbered]
 
 
 class Listener(OneShotModel):
@@ -79,7 +81,7 @@ class Listener(OneShotModel):
     def largest_item(self) -> Window:
         return Window(np.zeros(1, np.float32), None)  # Every window is padded to the same length.
 
-    def run(self, item: Window) -> str:
+    def run(self, item: Window) -> Words:
         # An English-only model lists no languages.
         known = self._tokens.lang_to_id or ["<|en|>"]
         if item.language is not None and f"<|{item.language}|>" not in known:
@@ -87,12 +89,12 @@ class Listener(OneShotModel):
             raise InvalidRequestError(
                 f"The listener has no language {item.language!r:.40}. Choose one of: {codes}.", "language"
             )
-        return self._transcribe(*item) if len(item.samples) else ""
+        return Words(self._transcribe(item.samples, item.language) if len(item.samples) else "", item.clip)
 
-    def deliver(self, job: Job, result: str) -> None:
-        if any(character.isalnum() for character in result):
-            job.send(Words(result))
-            job.output(Text(f" {result}"))
+    def deliver(self, job: Job, result: Words) -> None:
+        if any(character.isalnum() for character in result.text):
+            job.send(result)
+            job.output(Text(f" {result.text}"))
 
     def _transcribe(self, samples: np.ndarray, language: str | None) -> str:
         """A window in which Whisper loops, or runs out of tokens, is transcribed again in two halves."""

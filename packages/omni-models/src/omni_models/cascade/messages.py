@@ -12,3 +12,5 @@ class ListenerInput(msgspec.Struct):
     """Mono float32 at `LISTENER_RATE`, each short enough for Whisper to hear whole. Silence has none."""
     language: str | None = None
     """One of Whisper's codes. None has it detected."""
+    clips: list[int] = []
+    """For each window, the number of the clip that it is from. Empty if all are from the first."""

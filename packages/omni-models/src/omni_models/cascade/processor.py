@@ -9,11 +9,10 @@ from omni_core.errors import InvalidRequestError
 from omni_core.pipeline import Processor
 from omni_core.request import Leg, Plan, Request, Transcription
 from omni_core.sampling import SamplingParams
-from omni_models.cascade.messages import ListenerInput
 from omni_models.cascade.parts import SAMPLING, Voice
 from omni_models.cascade.questions import Questions
 from omni_models.cascade.speech_plan import check_choice, plan_speech
-from omni_models.cascade.windows import windows
+from omni_models.cascade.windows import listener_input
 from omni_models.processing import voice_activity
 from omni_models.refusals import refuse_media
 from omni_models.text.config import Config
@@ -74,7 +73,7 @@ class CascadeProcessor(Processor):
         if not self._questions:
             raise _left_out("thinker", prompt_field(request) or "prompt")
         prompt = self._questions.thinker_input(request, max_model_len["thinker"])
-        legs = [Leg("listener", ListenerInput(windows(request.audio)))] if request.audio else []
+        legs = [Leg("listener", listener_input(request.audio))] if request.audio else []
         legs.append(Leg("thinker", prompt, thinking, output="text" in wanted))
         if "audio" in wanted:
             legs.append(Leg("speaker", Words(""), output=True))
@@ -93,7 +92,7 @@ class CascadeProcessor(Processor):
             raise InvalidRequestError(
                 "The cascade's listener has no token limit. Leave it out.", "max_completion_tokens"
             )
-        heard = ListenerInput(windows(request.audio), transcription.language)
+        heard = listener_input(request.audio, transcription.language)
         return Plan(legs=[Leg("listener", heard, output=True)])
 
 

@@ -1,5 +1,7 @@
 """The prompt of the cascade's thinker: a typed question, or the text around a spoken one."""
 
+import secrets
+
 from msgspec.structs import replace
 
 from omni_core.errors import ConfigError, InvalidRequestError
@@ -8,8 +10,8 @@ from omni_models.cascade.parts import SYSTEM_PROMPT
 from omni_models.text.messages import ThinkerInput
 from omni_models.text.prompter import Prompter, prompt_field, text_of
 
-TRANSCRIPT = "\0transcript\0"
-"""Stands in the chat template for what the listener will hear."""
+TRANSCRIPT = secrets.token_hex(8)
+"""Stands in the chat template for what the listener will hear in a clip. No caller can spell it."""
 
 
 class Questions:
@@ -43,22 +45,35 @@ class Questions:
         turns = list(request.messages or [Message("user", question)])
         if not request.audio and not any(text_of(turn).strip() for turn in turns):
             raise InvalidRequestError(f"{field} is empty. Ask something, in text or in audio.", field)
-        earlier = turns[:-1] if turns[-1].role == "user" else turns
-        if any(p.type == "audio" for t in earlier if not isinstance(t.content, str) for p in t.content):
-            raise InvalidRequestError(
-                "The cascade hears audio only in the last message, a user's. Send earlier turns as text.",
-                field,
-            )
         if turns[0].role != "system":
             turns.insert(0, Message("system", SYSTEM_PROMPT))
-        if request.audio:
-            typed = text_of(turns.pop()) if turns[-1].role == "user" else ""
-            turns.append(Message("user", f"{typed}\n{TRANSCRIPT}".lstrip()))
+        turns, question_clips = _with_transcripts(turns, len(request.audio), field)
         request = replace(request, messages=turns)
-        text = prompter.render(request, context, field)
-        before, _, after = text.rpartition(TRANSCRIPT) if request.audio else (text, "", "")
-        ids = prompter.encode(before + after, context, field)  # What cannot fit is refused before listening.
+        around = prompter.render(request, context, field).split(TRANSCRIPT)
+        if len(around) != len(request.audio) + 1:
+            raise InvalidRequestError("The chat template leaves out or repeats a message with audio.", field)
+        ids = prompter.encode("".join(around), context, field)  # What cannot fit is refused before listening.
         prefix = prompter.reply_prefix(request, ids)
         if request.audio:
-            return ThinkerInput(around=(before, after), reply_prefix=prefix)
+            return ThinkerInput(around=tuple(around), question_clips=question_clips, reply_prefix=prefix)
         return ThinkerInput(ids=ids, reply_prefix=prefix)
+
+
+def _with_transcripts(turns: list[Message], clips: int, field: str) -> tuple[list[Message], list[int]]:
+    """The turns with a `TRANSCRIPT` after their text for each of their clips, and
+    `ThinkerInput.question_clips`. Clips that no part stands for go to the last turn, a user's."""
+    counts = [0 if isinstance(t.content, str) else sum(p.type == "audio" for p in t.content) for t in turns]
+    if (spare := clips - sum(counts)) < 0:
+        raise InvalidRequestError(
+            f"{field} has {sum(counts)} audio parts, and the request {clips} clips.", field
+        )
+    if spare and turns[-1].role != "user":
+        turns, counts = [*turns, Message("user", "")], [*counts, 0]
+    counts[-1] += spare
+    marked = [
+        replace(turn, content=f"{text_of(turn)}\n{' '.join([TRANSCRIPT] * count)}".lstrip())
+        if count
+        else turn
+        for turn, count in zip(turns, counts, strict=True)
+    ]
+    return marked, [] if text_of(turns[-1]).strip() else list(range(clips - counts[-1], clips))

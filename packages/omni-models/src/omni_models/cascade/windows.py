@@ -7,7 +7,7 @@ import soxr
 
 from omni_core.errors import InvalidRequestError
 from omni_core.request import Clip
-from omni_models.cascade.messages import LISTENER_RATE
+from omni_models.cascade.messages import LISTENER_RATE, ListenerInput
 from omni_models.processing.voice_activity import speech_spans
 
 MAX_CLIPS = 8
@@ -16,16 +16,21 @@ WINDOW = 30 * LISTENER_RATE
 PAUSE = LISTENER_RATE // 5
 
 
-def windows(clips: Sequence[Clip]) -> list[np.ndarray]:
-    """Empty if nobody speaks. Given silence or noise, Whisper would invent words."""
+def listener_input(clips: Sequence[Clip], language: str | None = None) -> ListenerInput:
     if len(clips) > MAX_CLIPS:
         raise InvalidRequestError(f"The request has {len(clips)} clips; the limit is {MAX_CLIPS}.", "audio")
     if (seconds := sum(clip.seconds for clip in clips)) > MAX_SECONDS:
         raise InvalidRequestError(
             f"The audio lasts {seconds:.1f} s; the limit is {MAX_SECONDS} s. Send a shorter clip.", "audio"
         )
-    resampled = (soxr.resample(clip.samples, clip.rate, LISTENER_RATE) for clip in clips)
-    return [window for samples in resampled for passage in _passages(samples) for window in cut(passage)]
+    found = [(number, window) for number, clip in enumerate(clips) for window in windows(clip)]
+    return ListenerInput([window for _, window in found], language, [number for number, _ in found])
+
+
+def windows(clip: Clip) -> list[np.ndarray]:
+    """Empty if nobody speaks. Given silence or noise, Whisper would invent words."""
+    samples = soxr.resample(clip.samples, clip.rate, LISTENER_RATE)
+    return [window for passage in _passages(samples) for window in cut(passage)]
 
 
 def _passages(samples: np.ndarray) -> list[np.ndarray]:

@@ -5,11 +5,16 @@ import msgspec
 
 class ThinkerInput(msgspec.Struct, kw_only=True):
     ids: list[int] = []
-    around: tuple[str, str] | None = None
-    """In place of `ids`: the prompt's text before and after the words that the stage before will send."""
+    around: tuple[str, ...] | None = None
+    """In place of `ids`: the prompt's text before, between and after the transcripts of the request's clips,
+    which the stage before will send."""
+    question_clips: list[int] = []
+    """The clips of a question without typed text. It fails unless one of them holds speech."""
     reply_prefix: str = ""
     """As in `Plan`."""
 
 
 class Words(msgspec.Struct):
     text: str
+    clip: int = 0
+    """In a transcript, the number of the clip that they were heard in."""

@@ -1,6 +1,7 @@
 """One request in the thinker: its prompt, which may arrive late, and its text."""
 
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -57,24 +58,27 @@ class ThinkerScript(TextScript):
     def __init__(self, vocabulary: Vocabulary, eos_ids: Sequence[int], job: Job) -> None:
         super().__init__(vocabulary, eos_ids, job)
         self._input: ThinkerInput = job.input
-        self._heard: list[str] = []
+        self._heard: defaultdict[int, list[str]] = defaultdict(list)
         if self._input.around is None:
             self._begin(self._input.ids)
 
     def receive(self, payload: Words) -> None:
-        self._heard.append(payload.text)
+        self._heard[payload.clip].append(payload.text)
         self.job.consumed()
 
     def close(self) -> None:
         if self._input.around is None:
             return
-        if not self._heard:
+        asked = self._input.question_clips
+        if asked and not any(self._heard[clip] for clip in asked):
             raise InvalidRequestError(
                 "No speech was heard in the audio. Record it again, or type the question.",
                 "audio",
             )
-        before, after = self._input.around
-        self._begin(self._vocabulary.encode(before + self._vocabulary.escape(" ".join(self._heard)) + after))
+        text, *rest = self._input.around
+        for clip, after in enumerate(rest):
+            text += self._vocabulary.escape(" ".join(self._heard[clip])) + after
+        self._begin(self._vocabulary.encode(text))
 
     def _speak(self, prose: list[Prose], tokens: list[int], last: bool) -> None:
         if prose:
