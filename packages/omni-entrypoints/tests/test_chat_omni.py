@@ -251,7 +251,7 @@ def test_the_command_takes_a_model_an_image_and_a_video(tmp_path):
     assert len(read_wav((tmp_path / "out.wav").read_bytes())[0]) > 1000
 
 
-def test_only_a_front_that_writes_its_own_messages_adds_the_familys_system_prompt(
+def test_every_frontend_adds_the_system_prompt_that_the_family_needs_to_speak(
     omni, http, family, tmp_path, monkeypatch
 ):
     orchestrator, systems = omni._engine._orchestrator, []
@@ -265,7 +265,11 @@ def test_only_a_front_that_writes_its_own_messages_adds_the_familys_system_promp
 
     assert http.get("/v1/omni/model").json().get("system_prompt") == (needed[0] if needed else None)
     monkeypatch.setattr(orchestrator, "plan", plan)
-    post(http, user()).raise_for_status()
+    ids = post(http, user()).json()["prompt_token_ids"]
+    assert systems.pop() == needed and len(ids) == count(http, user())
+    omni.generate({"messages": user()})
+    assert systems.pop() == needed
+    post(http, user(), modalities=["text"]).raise_for_status()
     assert systems.pop() == []
     monkeypatch.setattr(record, "speaking", lambda *_, **__: nullcontext(omni._engine))
     record.record("tiny", {}, {"messages": user()}, {}, tmp_path / "out.wav", "--max-tokens")

@@ -183,13 +183,6 @@ def test_a_recording_and_attachments_reach_the_model_on_a_phone(visit, chatter):
     assert page.evaluate("[played.length, document.documentElement.scrollWidth]") == [0, 340]
 
 
-def test_a_spoken_answer_is_asked_for_under_the_models_system_prompt(visit, chatter):
-    page, model = visit(chatter), chatter.get("/v1/omni/model").json()
-    page.route("**/v1/omni/model", lambda route: route.fulfill(json=model | {"system_prompt": "Speak."}))
-    page.reload()
-    assert send(page, "Hello.")[0].post_data_json["messages"][0] == {"role": "system", "content": "Speak."}
-
-
 def test_errors_show_the_servers_message(visit, chatter):
     page = visit(chatter)
     page.locator("#files").set_input_files({"name": "a.pdf", "mimeType": "application/pdf", "buffer": b"%"})

@@ -90,8 +90,8 @@ class Pipeline:
     task_type: str | None = None
     """The one `Speech.task_type` that it serves, in a family with a checkpoint for each."""
     system_prompt: str = ""
-    """What the model must be told in order to speak well. A front that writes its own messages begins with
-    it; a caller's messages stay as they are."""
+    """What the model must be told in order to speak well. The frontends put it before messages that are to
+    be answered aloud and have no system message."""
 
     def __post_init__(self) -> None:
         names = [stage.name for stage in self.stages]

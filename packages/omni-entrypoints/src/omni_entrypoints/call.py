@@ -13,6 +13,7 @@ from omni_core.orchestrator import Stream, Terms
 from omni_core.outputs import Audio, Finished, Output
 from omni_core.request import Plan, Request
 from omni_entrypoints import long_text, stats
+from omni_entrypoints.conversation import with_system
 from omni_entrypoints.engine.threads import offload, planning_seconds
 from omni_entrypoints.merge import merged
 
@@ -71,7 +72,7 @@ class Call:
         """
         if any(sampling.n > 1 for sampling in request.sampling):
             raise InvalidRequestError("n must be 1: send the prompt once for each sample.", "n")
-        request = await self._engine._voices.resolve(request)
+        request = await self._with_defaults(request)
         begin = partial(long_text.begin, self._orchestrator, request, series)
         # Only for a listener: the many requests of a batch would together hold up the loop.
         is_quick = live and self._orchestrator.is_quick(request)
@@ -94,7 +95,7 @@ class Call:
                 "n",
             )
         request = replace(request, sampling=[first, *(replace(sampling, n=1) for sampling in later)])
-        request = await self._engine._voices.resolve(request)
+        request = await self._with_defaults(request)
         if (begun := await offload(planning_seconds(request), self._begin_unless_aborted, request)) is None:
             return
         plan, self.reading = begun
@@ -205,6 +206,11 @@ class Call:
         return any(
             spec.name == last and spec.output == "audio" for spec in self._orchestrator.pipeline.stages
         )
+
+    async def _with_defaults(self, request: Request) -> Request:
+        """With its saved voice, and the model's system prompt."""
+        request = with_system(self._orchestrator.pipeline.system_prompt, request)
+        return await self._engine._voices.resolve(request)
 
     def _begin_unless_aborted(self, request: Request) -> tuple[Plan, long_text.Reading | None] | None:
         """An abort may come while the request waits for a thread."""

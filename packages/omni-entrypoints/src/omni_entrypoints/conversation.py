@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from omni_core import InvalidRequestError
-from omni_core.request import Message, Part, Tool, ToolCall
+from omni_core.request import Message, Part, Request, Tool, ToolCall
 from omni_entrypoints.checks import check_depth
 from omni_entrypoints.media.loader import Item
 
@@ -121,11 +121,13 @@ def to_messages(turns: Sequence[Turn], loose: Sequence[Item] = ()) -> tuple[list
     return messages, items
 
 
-def with_system(prompt: str, messages: list[Message]) -> list[Message]:
-    """`prompt` is a default, for messages that do not begin with one."""
-    if not prompt or (messages and messages[0].role == "system"):
-        return messages
-    return [Message("system", prompt), *messages]
+def with_system(prompt: str, request: Request) -> Request:
+    """With the system prompt that a model needs to speak, if speech is asked for and the messages begin with
+    none of their own."""
+    messages, speaks = request.messages, request.modalities is None or "audio" in request.modalities
+    if not (prompt and messages and speaks) or messages[0].role == "system":
+        return request
+    return msgspec.structs.replace(request, messages=[Message("system", prompt), *messages])
 
 
 def _piece(part: _Part, field: str) -> str | Item:

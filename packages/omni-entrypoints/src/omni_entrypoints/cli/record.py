@@ -17,7 +17,6 @@ from omni_entrypoints.audio.encode import ENCODERS
 from omni_entrypoints.audio.writer import Form, Writer
 from omni_entrypoints.cli.drafts import check_output, replacing
 from omni_entrypoints.cli.engine import speaking
-from omni_entrypoints.conversation import with_system
 from omni_entrypoints.media.loader import Loader
 from omni_entrypoints.options import translate
 from omni_entrypoints.prompts import Prompt, stage_sampling, to_request
@@ -52,8 +51,6 @@ def record(
         replacing(path) as file,
     ):
         request.sampling = stage_sampling(sampling, engine.default_sampling_params_list)
-        if request.messages:
-            request.messages = with_system(engine._pipeline.system_prompt, request.messages)
         with progress.activity() as show:
             show("Generating")
             text, cut_off = asyncio.run(write(engine, request, form, file, show))

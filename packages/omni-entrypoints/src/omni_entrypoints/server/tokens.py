@@ -8,7 +8,7 @@ from omni_core import InvalidRequestError
 from omni_core.request import Request
 from omni_entrypoints import tokenization
 from omni_entrypoints.async_omni import AsyncOmni
-from omni_entrypoints.conversation import Turns, to_messages, to_tools
+from omni_entrypoints.conversation import Turns, to_messages, to_tools, with_system
 from omni_entrypoints.engine.threads import (
     PER_BYTE,
     PER_CHARACTER,
@@ -106,7 +106,7 @@ async def _encode_chat(engine: AsyncOmni, body: TokenizeBody, settings: Settings
     rule = f"and tools have {count} characters, and the limit is {MAX_CHARACTERS}"
     require([("messages", count <= MAX_CHARACTERS, rule)])
     await engine._media.fill(request, items, settings.access)
-    orchestrator = engine._orchestrator
+    orchestrator, request = engine._orchestrator, with_system(engine._pipeline.system_prompt, request)
     # Beyond the context too, since a client counts tokens to learn whether a prompt fits.
     limit, contexts = MAX_TOKENS if items else MAX_TEXT_TOKENS, orchestrator.max_model_len
     ids = await offload(planning_seconds(request), orchestrator.processor.tokenize, request, contexts, limit)

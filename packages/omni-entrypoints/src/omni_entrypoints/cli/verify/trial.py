@@ -19,7 +19,6 @@ from omni_entrypoints.call import join
 from omni_entrypoints.cli.engine import rehearse, speaking
 from omni_entrypoints.cli.verify import listener, numbers
 from omni_entrypoints.cli.verify.takes import Evidence, Take
-from omni_entrypoints.conversation import with_system
 from omni_entrypoints.media.sources import REFERENCE_SECONDS, load_clip
 from omni_entrypoints.options import translate
 from omni_entrypoints.prompts import stage_sampling
@@ -154,9 +153,7 @@ class _Script:
         return self._bounded(text, speech=replace(self._speech, text=text))
 
     def _question(self, sentence: str) -> Request:
-        messages = with_system(
-            self._engine._pipeline.system_prompt, [Message("user", QUESTION.format(sentence))]
-        )
+        messages = [Message("user", QUESTION.format(sentence))]
         return self._bounded(sentence, messages=messages, voice=self._manner.voice)
 
     def _bounded(self, text: str, **fields: Any) -> Request:

@@ -104,7 +104,7 @@ class Dialogue:
         changes = {} if style.max_tokens is None else {"max_tokens": style.max_tokens}
         return Request(
             sampling=stage_sampling(changes, self.engine.default_sampling_params_list),
-            messages=with_system(self.engine._pipeline.system_prompt if style.speaks else "", messages),
+            messages=messages,
             audio=clips,
             tools=list(style.tools),
             voice=style.voice if style.speaks else None,
@@ -112,7 +112,7 @@ class Dialogue:
         )
 
     async def _plan(self, request: Request) -> Plan:
-        request = await self.engine._voices.resolve(request)
+        request = await self.engine._voices.resolve(with_system(self.engine._pipeline.system_prompt, request))
         return await offload(planning_seconds(request), self.engine._orchestrator.plan, request)
 
 

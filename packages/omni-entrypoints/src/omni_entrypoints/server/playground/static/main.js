@@ -38,9 +38,8 @@ async function start() {
     const files = [...$("attachments").children].map((item) => item.file);
     if (!text.trim() && !files.length) throw new Error("Ask something first.");
     const aloud = speaks && $("aloud").checked;
-    const system = aloud && model.system_prompt ? [{ role: "system", content: model.system_prompt }] : [];
     const body = Promise.all(files.map(toPart)).then((parts) => ({
-      messages: [...system, { role: "user", content: text.trim() ? [...parts, { type: "text", text }] : parts }],
+      messages: [{ role: "user", content: text.trim() ? [...parts, { type: "text", text }] : parts }],
       modalities: aloud ? ["text", "audio"] : ["text"],
       audio: aloud ? { voice: $("voice").value, format: "pcm16" } : undefined,
       stream: true,
