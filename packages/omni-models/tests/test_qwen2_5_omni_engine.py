@@ -309,7 +309,9 @@ def test_a_hundred_mixed_requests_at_one_a_second_succeed_if_they_fit(engine):
     ]
     for n in range(100):
         media = [rng.choice(makers)(n) for _ in range(rng.randint(1, 3))]
-        case = ask(*media, *[picture(900, 900, n)] * (n % 25 == 7), "Describe.", min_pixels=56 * 56)
+        # The large picture is scaled to fit the talker, and the long text cannot be.
+        words = "1" * CONTEXT if n % 25 == 7 else "Describe."
+        case = ask(*media, *[picture(900, 900, n)] * (n % 25 == 8), words, min_pixels=56 * 56)
         talker = {
             "ignore_eos": True,
             "temperature": 5.0,
