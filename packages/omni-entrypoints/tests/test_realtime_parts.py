@@ -23,7 +23,7 @@ def test_g711_is_ffmpegs(kind, codec):
     decoder.sample_rate, decoder.layout = 8000, "mono"
     [frame] = decoder.decode(av.Packet(bytes(range(256))))
     levels = frame.to_ndarray()[0] / 32768
-    assert np.array_equal(LAWS[kind], levels)
+    assert np.array_equal(LAWS[kind].decode(bytes(range(256))), levels)
     samples = np.random.default_rng(0).uniform(-1.2, 1.2, 2000) ** 3
     written = levels[list(Writer(kind, 8000, 8000).write(samples))]
     assert np.array_equal(abs(written - samples), abs(levels - samples[:, None]).min(1))

@@ -144,7 +144,7 @@ BAD_FIELDS = [
     ("response_format", "m4a", "wav, pcm, mp3, flac, aac, opus"),
     ("speed", 4.01, "0.25 to 4"),
     ("speed", 0, "0.25 to 4"),
-    ("sample_rate", 44100, "8000 or 24000"),
+    ("sample_rate", 44000, "8000, 11025"),
     ("stream_format", "video", "audio or sse"),
     ("max_new_tokens", 0, "4096"),
     ("seed", 2**63, "64-bit"),

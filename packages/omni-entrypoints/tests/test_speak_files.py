@@ -58,7 +58,7 @@ def test_a_bom_and_crlf_change_no_text_and_empty_lines_end_a_paragraph(tmp_path)
         (b"Hi", "--file none", "No such file"),
         (b"Hi", "Hi --file text", "one way"),
         (b"Hi", "--file text --speed nan", "0.25 to 4"),
-        (b"Hi", "--file text --sample-rate 1", "8000 or 24000"),
+        (b"Hi", "--file text --sample-rate 1", "8000, 11025"),
     ],
     ids=range(9),
 )

@@ -7,16 +7,20 @@ import json
 import signal
 from contextlib import contextmanager
 
+import av
 import httpx
 import numpy as np
 import pytest
+import soxr
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
 import tiny_tts
+from omni_core.request import Clip
 from omni_entrypoints import Omni, long_text
 from omni_entrypoints.audio.decode import decode
-from omni_entrypoints.audio.encode import ENCODERS
+from omni_entrypoints.audio.encode import ENCODERS, G711_ENCODERS
+from omni_entrypoints.audio.writer import SAMPLE_RATES
 from omni_entrypoints.media.sources import Access
 from omni_entrypoints.server import speech_reply, speech_socket
 from omni_entrypoints.server.app import build_app
@@ -66,7 +70,7 @@ def assert_same_sound(one, other):
     np.testing.assert_allclose(one, other, atol=2)
 
 
-@pytest.mark.parametrize("name", ENCODERS)
+@pytest.mark.parametrize("name", sorted(ENCODERS.keys() - G711_ENCODERS.keys()))
 def test_a_format_streams_early_and_to_the_length_of_the_whole_file(omni, http, name):
     def seconds(data):
         return len(data) / 48000 if name == "pcm" else decode(io.BytesIO(data), 30).seconds
@@ -95,6 +99,51 @@ def test_only_short_live_speech_is_planned_on_the_loop(omni, http, monkeypatch):
     for fields in ({"stream_format": "audio"}, {}, {"stream_format": "audio", "input": "La. " * 150}):
         speak(http, frames(2, **fields))
     assert [loop is not None for loop in loops] == [True, False, False]
+
+
+def likeness(clip, original):
+    """The correlation with 24 kHz samples, below 3 kHz and after any delay of an encoder."""
+    one, other = soxr.resample(clip.samples, clip.rate, 6000), soxr.resample(original, 24000, 6000)
+    return np.correlate(one, other, "full").max() / np.linalg.norm(one) / np.linalg.norm(other)
+
+
+@pytest.fixture(scope="module")
+def original(http):
+    return np.frombuffer(speak(http, frames(10)).content, "<i2") / 32768
+
+
+@pytest.mark.parametrize("rate", SAMPLE_RATES)
+def test_every_format_is_served_at_every_rate(http, original, rate):
+    for name in ("wav", "flac", "mp3", "aac", "opus"):
+        clip = decode(io.BytesIO(speak(http, frames(10, response_format=name, sample_rate=rate)).content), 30)
+        assert clip.rate == (48000 if name == "opus" else rate), name
+        assert clip.seconds == pytest.approx(0.8, abs=0.25 if name in ("mp3", "aac") else 0), name
+        # Random weights make noise, of which Opus keeps the spectrum and not the waveform.
+        assert name == "opus" or likeness(clip, original) > 0.8, name
+    raw = speak(http, frames(10, sample_rate=rate, stream_format="audio"))
+    assert len(raw.content) / 2 == int(raw.headers["x-omni-max-samples"]) == rate * 0.8
+
+
+@pytest.mark.parametrize("name", G711_ENCODERS)
+def test_telephone_audio_is_8_khz_and_what_ffmpeg_decodes(http, original, name):
+    is_a_law = name in ("alaw", "pcma", "g711_alaw")
+    law, kind = ("pcm_alaw", "audio/pcma") if is_a_law else ("pcm_mulaw", "audio/pcmu")
+    whole = speak(http, frames(10, response_format=name))
+    streamed = speak(http, frames(10, response_format=name, stream_format="audio"))
+    assert (len(whole.content), len(streamed.content), whole.headers["content-type"]) == (6400, 6400, kind)
+    decoder = av.CodecContext.create(law, "r")
+    decoder.sample_rate, decoder.layout = 8000, "mono"
+    [frame] = decoder.decode(av.Packet(streamed.content))
+    assert likeness(Clip(frame.to_ndarray()[0] / 32768, 8000), original) > 0.99
+    assert len(speak(http, frames(10, response_format=name, sample_rate=16000)).content) == 12800
+
+
+def test_the_socket_streams_telephone_audio(http):
+    with session(http, stream_audio=True, response_format="mulaw") as client:
+        client.send("input.text", text="Hello.")
+        client.send("input.done")
+        start, *chunks, _ = client.until("audio.done")
+    assert (start["format"], start["sample_rate"], len(b"".join(chunks))) == ("mulaw", 8000, FRAME)
 
 
 def test_speed_and_sample_rate(http):

@@ -6,7 +6,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from omni_entrypoints.audio import g711
+
 UNKNOWN_SIZE = 0xFFFFFFFF
+SPEECH_RATE = 24000
+"""The models' own. A higher rate holds nothing more, so it gets no more bits."""
 
 
 def _int16(samples: np.ndarray) -> np.ndarray:
@@ -26,6 +30,11 @@ class Encoder:
     def __init__(self, rate: int) -> None:
         self.rate = rate
 
+    @classmethod
+    def rate_for(cls, asked: int | None, given: int) -> int:
+        """The rate to encode at, for audio that the model makes at the rate `given`."""
+        return asked or given
+
     def encode(self, samples: np.ndarray) -> bytes:
         return _int16(samples).tobytes()
 
@@ -40,6 +49,25 @@ class Encoder:
         data = self.encode(samples) + self.finish()
         head = self.head()
         return head + data[len(head) :]
+
+
+class MuLawEncoder(Encoder):
+    """One byte a sample, with no header."""
+
+    media_type = "audio/pcmu"
+    law = g711.MU_LAW
+
+    @classmethod
+    def rate_for(cls, asked: int | None, given: int) -> int:
+        return asked or g711.RATE
+
+    def encode(self, samples: np.ndarray) -> bytes:
+        return self.law.encode(samples)
+
+
+class ALawEncoder(MuLawEncoder):
+    media_type = "audio/pcma"
+    law = g711.A_LAW
 
 
 class WavEncoder(Encoder):
@@ -90,8 +118,9 @@ class _Compressed(Encoder):
         # Without bitexact, Ogg draws a serial number, and the same sound would give other bytes.
         options = {"flush_packets": "1", "fflags": "+bitexact", **self.container_options}
         self._file = av.open(pipe, "w", self.container, container_options=options)
+        bit_rate = self.bits_per_sample * min(rate, SPEECH_RATE)
         self._track: Any = self._file.add_stream(
-            self.codec, rate, dict(self.codec_options), layout="mono", bit_rate=self.bits_per_sample * rate
+            self.codec, rate, dict(self.codec_options), layout="mono", bit_rate=bit_rate
         )
         self._file.start_encoding()
 
@@ -142,7 +171,17 @@ class OpusEncoder(_Compressed):
     media_type, codec, container, bits_per_sample = "audio/ogg", "libopus", "ogg", 2
     container_options: ClassVar = {"page_duration": "20000"}  # The default would hold back a second.
 
+    @classmethod
+    def rate_for(cls, asked: int | None, given: int) -> int:
+        """Opus codes five rates only. The next higher loses nothing, and decoders give 48 kHz of any."""
+        return min((rate for rate in (8000, 12000, 16000, 24000) if rate >= (asked or given)), default=48000)
 
+
+G711_ENCODERS: dict[str, type[Encoder]] = {
+    **dict.fromkeys(("mulaw", "ulaw", "pcmu", "g711_ulaw"), MuLawEncoder),
+    **dict.fromkeys(("alaw", "pcma", "g711_alaw"), ALawEncoder),
+}
+"""Under the names that telephony programs have for them."""
 ENCODERS: dict[str, type[Encoder]] = {
     "wav": WavEncoder,
     "pcm": Encoder,
@@ -150,4 +189,5 @@ ENCODERS: dict[str, type[Encoder]] = {
     "flac": FlacEncoder,
     "aac": AacEncoder,
     "opus": OpusEncoder,
+    **G711_ENCODERS,
 }

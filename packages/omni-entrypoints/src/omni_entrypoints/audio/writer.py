@@ -7,12 +7,12 @@ from typing import IO
 import numpy as np
 
 from omni_core import InvalidRequestError
-from omni_entrypoints.audio.encode import ENCODERS
+from omni_entrypoints.audio.encode import ENCODERS, G711_ENCODERS
 from omni_entrypoints.audio.tempo import BLOCK, Tempo
 from omni_entrypoints.engine.threads import PER_SAMPLE, offload
 
 MIN_SPEED, MAX_SPEED = 0.25, 4
-SAMPLE_RATES = (8000, 24000)
+SAMPLE_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)
 SLICE = 100 * BLOCK
 """Samples encoded in one job. A long chunk becomes short jobs, so a stream never waits behind long work."""
 
@@ -34,12 +34,21 @@ class Form:
             raise InvalidRequestError(f"speed must be from {MIN_SPEED} to {MAX_SPEED}.", "speed")
         if self.sample_rate not in (None, *SAMPLE_RATES):
             raise InvalidRequestError(
-                f"sample_rate must be {' or '.join(map(str, SAMPLE_RATES))}.", "sample_rate"
+                f"sample_rate must be one of {', '.join(map(str, SAMPLE_RATES))}.", "sample_rate"
             )
 
     @property
     def media_type(self) -> str:
         return ENCODERS[self.format].media_type
+
+    @property
+    def is_raw(self) -> bool:
+        """Whether the bytes are bare samples, which can be played from any chunk on."""
+        return self.format == "pcm" or self.format in G711_ENCODERS
+
+    def rate(self, given: int) -> int:
+        """The file's sample rate, for audio that the model makes at the rate `given`."""
+        return ENCODERS[self.format].rate_for(self.sample_rate, given)
 
 
 class Writer:
@@ -47,7 +56,7 @@ class Writer:
 
     def __init__(self, form: Form, rate: int) -> None:
         self._kind, self._speed = ENCODERS[form.format], form.speed or 1
-        self._rates = rate, form.sample_rate or rate
+        self._rates = rate, form.rate(rate)
         self._changes = self._speed != 1 or self._rates[0] != self._rates[1]
 
     def length(self, samples: int) -> int:

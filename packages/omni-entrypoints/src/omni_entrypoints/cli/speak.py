@@ -61,7 +61,7 @@ def speak(
         Option("--overwrite", help="Let a batch replace files that it did not write, or that you edited."),
     ] = False,
     speed: Annotated[float | None, Option(help="From 0.25 to 4. The pitch stays.")] = None,
-    sample_rate: Annotated[int | None, Option(help="8000 or 24000.")] = None,
+    sample_rate: Annotated[int | None, Option(help="A usual rate from 8000 to 48000.")] = None,
     model: Annotated[str, Option(help=flags.MODEL_HELP)] = DEFAULT_MODEL,
     voice: flags.Voice = None,
     language: Annotated[str | None, Option(help="The text's language, such as English.")] = None,

@@ -6,7 +6,7 @@ import msgspec
 
 from omni_core.request import Modality, Request
 from omni_entrypoints.async_omni import AsyncOmni
-from omni_entrypoints.audio.encode import ENCODERS, Encoder
+from omni_entrypoints.audio.encode import ENCODERS, G711_ENCODERS, Encoder
 from omni_entrypoints.conversation import Turns, to_messages, to_tools
 from omni_entrypoints.engine.threads import PER_MESSAGE, offload
 from omni_entrypoints.media.sources import Access
@@ -15,7 +15,8 @@ from omni_entrypoints.server.body import require
 from omni_entrypoints.server.speech_body import VoiceId
 from omni_entrypoints.server.text_body import TextBody
 
-FORMATS: dict[str, type[Encoder]] = {**ENCODERS, "pcm16": ENCODERS["pcm"]}
+FORMATS = {name: kind for name, kind in ENCODERS.items() if name not in G711_ENCODERS} | {"pcm16": Encoder}
+"""A reply has the model's own sample rate, which G.711 cannot state."""
 MAX_TOOLS = 128
 Tools = Annotated[list[dict[str, Any]], msgspec.Meta(max_length=MAX_TOOLS)]
 

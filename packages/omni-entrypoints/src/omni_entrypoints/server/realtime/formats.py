@@ -4,25 +4,10 @@ import numpy as np
 import soxr
 
 from omni_entrypoints.audio.encode import Encoder
+from omni_entrypoints.audio.g711 import A_LAW, MU_LAW
 
 PCM = "audio/pcm"
-
-
-def _mu_law() -> np.ndarray:
-    code = np.arange(256) ^ 0xFF
-    size = ((8 * (code & 15) + 132) << (code >> 4 & 7)) - 132
-    return np.where(code & 128, -size, size)
-
-
-def _a_law() -> np.ndarray:
-    code = np.arange(256) ^ 0x55
-    step, segment = 16 * (code & 15) + 8, code >> 4 & 7
-    size = np.where(segment, (step + 256) << segment >> 1, step)
-    return np.where(code & 128, size, -size)
-
-
-LAWS = {"audio/pcmu": _mu_law() / 32768, "audio/pcma": _a_law() / 32768}
-"""The sample that each byte stands for."""
+LAWS = {"audio/pcmu": MU_LAW, "audio/pcma": A_LAW}
 
 
 class Reader:
@@ -41,7 +26,7 @@ class Reader:
             self._odd = data[len(data) & ~1 :]
             samples = np.frombuffer(data, "<i2", len(data) // 2) / np.float32(32768)
         else:
-            samples = self._law[np.frombuffer(data, np.uint8)].astype(np.float32)
+            samples = self._law.decode(data)
         samples = self._resampler.resample_chunk(samples, last)
         if last:
             self._resampler.clear()
@@ -59,8 +44,4 @@ class Writer:
     def write(self, samples: np.ndarray, last: bool = False) -> bytes:
         if self._resampler:
             samples = self._resampler.resample_chunk(np.array(samples, np.float32), last)
-        if self._law is None:
-            return self._pcm.encode(samples)
-        codes = np.argsort(self._law).astype(np.uint8)
-        levels = self._law[codes]
-        return codes[np.searchsorted((levels[1:] + levels[:-1]) / 2, samples)].tobytes()
+        return (self._law or self._pcm).encode(samples)
