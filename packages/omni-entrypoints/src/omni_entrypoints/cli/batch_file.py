@@ -17,12 +17,12 @@ from msgspec.structs import asdict, replace
 from omni_core import ConfigError, InvalidRequestError, OmniError, SamplingParams
 from omni_core.request import Clip
 from omni_entrypoints import long_text
+from omni_entrypoints.audio.encode import ENCODERS
 from omni_entrypoints.audio.writer import Form
 from omni_entrypoints.cli import journal, texts
 from omni_entrypoints.cli.record import format_of
-from omni_entrypoints.server.body import require
+from omni_entrypoints.server.body import is_openai_model, require
 from omni_entrypoints.server.speech_body import (
-    OPENAI_MODELS,
     Fields,
     Item,
     LoadClip,
@@ -102,11 +102,13 @@ async def _check(
             name = _name(line.output, folder)
             form = line.form(suffix := format_of(Path(line.output)))
             twin = tasks.get(folded := unicodedata.normalize("NFC", name).casefold())  # As macOS compares.
+            is_as_named = ENCODERS[form.format] is ENCODERS[suffix]
+            is_own = line.model in (None, model) or is_openai_model(line.model)
             require(
                 [
                     ("output", twin is None, f"is that of line {twin and twin.number} too"),
-                    ("response_format", form.format == suffix, f"contradicts the output's .{suffix}"),
-                    ("model", line.model in (None, model, *OPENAI_MODELS), "is not that of --model"),
+                    ("response_format", is_as_named, f"contradicts the output's .{suffix}"),
+                    ("model", is_own, "is not that of --model"),
                 ]
             )
             long_text.check(line.input)

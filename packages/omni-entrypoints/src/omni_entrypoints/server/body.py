@@ -23,6 +23,10 @@ LONE_SURROGATE = re.compile(
 )
 """An escaped half of a pair, as JavaScript writes a string that was cut inside an emoji."""
 MAX_SURROGATES = 1024
+OPENAI_MODEL = re.compile(
+    r"(gpt-(?!oss|neo|j\b)|chatgpt-|codex-|davinci-|babbage-|tts-\d|whisper-\d|o\d)[a-z0-9.-]{0,64}"
+)
+"""The models that only OpenAI's API serves. Whoever names open weights, such as gpt-oss, means those."""
 BROKEN_TEXT = "a string holds other bytes, or half of a surrogate pair. Cut text only between characters"
 
 
@@ -73,10 +77,17 @@ async def read(data: bytes, kind: type[T], parse: Callable[[bytes, type[T]], T] 
     return await offload(len(data) * PER_BYTE, parse, data, kind)
 
 
-def served_name(model: str | None, settings: Settings, aliases: Sequence[str] = ()) -> str:
-    if model is not None and model not in (*settings.names, *aliases):
+def is_openai_model(model: str | None) -> bool:
+    return OPENAI_MODEL.fullmatch(model or "") is not None
+
+
+def served_name(model: str | None, settings: Settings) -> str:
+    """The served model's name for a reply. Any of OpenAI's model names stands for that model."""
+    if model in settings.names:
+        return model
+    if model is not None and not is_openai_model(model):
         raise HttpError(404, f"Unknown model {model!r:.80}. This server has {settings.names[0]!r}.", "model")
-    return model or settings.names[0]
+    return settings.names[0]
 
 
 def require(rules: Iterable[tuple[str, bool, str]]) -> None:

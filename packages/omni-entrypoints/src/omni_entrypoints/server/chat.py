@@ -12,7 +12,7 @@ from omni_entrypoints.call import join
 from omni_entrypoints.engine.threads import PER_SAMPLE, offload
 from omni_entrypoints.logprobs import Spell, for_chat
 from omni_entrypoints.server.answer import Answer, Written
-from omni_entrypoints.server.body import read, served_name
+from omni_entrypoints.server.body import is_openai_model, read, served_name
 from omni_entrypoints.server.chat_body import FORMATS, ChatBody, NamedTool, to_request
 from omni_entrypoints.server.events import Json, send_events, send_json
 from omni_entrypoints.server.exchange import Reply
@@ -26,7 +26,8 @@ async def chat(served: Served, data: bytes, reply: Reply) -> None:
     engine, settings = served.engine, served.settings
     body = await read(data, ChatBody)
     model, thinker = served_name(body.model, settings), require_thinker(engine)
-    if reply.scope["openai"] and body.modalities is None and body.audio is None:
+    is_stock_client = reply.scope["openai"] or (is_openai_model(body.model) and body.model != model)
+    if is_stock_client and body.modalities is None and body.audio is None:
         body.modalities = ["text"]  # Such clients would print the sound of a stream as its text.
     with engine._call() as call:
         request = await to_request(body, engine, settings.access)

@@ -11,7 +11,6 @@ from omni_entrypoints.server.events import SSE, data_line, send_stream
 from omni_entrypoints.server.exchange import Reply
 from omni_entrypoints.server.served import Served
 from omni_entrypoints.server.speech_body import (
-    OPENAI_MODELS,
     SpeechBody,
     clips,
     default_format,
@@ -24,10 +23,10 @@ from omni_entrypoints.server.speech_reply import blocks, finish_reason, spool, u
 async def speech(served: Served, data: bytes, reply: Reply) -> None:
     engine, settings = served.engine, served.settings
     body = await read(data, SpeechBody, parse)
-    served_name(body.model, settings, OPENAI_MODELS)
+    served_name(body.model, settings)
     form = body.form(default_format(reply.scope["openai"]))
     mode = body.stream_format or (settings.stream_default if body.stream else None)
-    if reply.scope["openai"] and form.format == "pcm" and body.stream is None:
+    if reply.scope["openai"] and form.is_raw and body.stream is None:
         mode = mode or "audio"  # The bytes are the same, and such clients play them as they come.
     send = _send_raw if mode == "audio" else _send_events if mode == "sse" else _send_whole
     with engine._call() as call:

@@ -20,7 +20,6 @@ from omni_entrypoints.server.errors import INTERNAL
 from omni_entrypoints.server.exchange import Reply
 from omni_entrypoints.server.served import Served
 from omni_entrypoints.server.speech_body import (
-    OPENAI_MODELS,
     Fields,
     Item,
     LoadClip,
@@ -56,7 +55,7 @@ class _Line:
 async def speech_batch(served: Served, data: bytes, reply: Reply) -> None:
     engine, settings = served.engine, served.settings
     body, limit = await read(data, BatchBody, parse), engine._options.tts_batch_max_items
-    served_name(body.model, settings, OPENAI_MODELS)
+    served_name(body.model, settings)
     if not 1 <= len(body.items) <= limit:
         raise InvalidRequestError(
             f"items must hold from 1 to {limit} items (--tts-batch-max-items); got {len(body.items)}.",
@@ -86,7 +85,7 @@ async def _speak(
 ) -> dict[str, Any]:
     try:
         item = (await read(data, Item, parse)).over(defaults)
-        served_name(item.model, served.settings, OPENAI_MODELS)
+        served_name(item.model, served.settings)
         form = item.form("wav")
         with served.engine._call() as call:
             await line.start(call, await to_request(item, item.input, served.sampling, load))

@@ -1,5 +1,6 @@
 """The fields that the speech routes and batch files share, and their translation into a `Request`."""
 
+import re
 from collections.abc import Awaitable, Callable
 from typing import Literal, Self, TypeVar
 
@@ -13,8 +14,11 @@ from omni_entrypoints.media.sources import REFERENCE_SECONDS, Access, load_clip
 from omni_entrypoints.prompts import overlay
 from omni_entrypoints.server.body import decode, require
 
-OPENAI_MODELS = ("tts-1", "tts-1-hd", "gpt-4o-mini-tts")
 FOREIGN_FIELDS = ("word_timestamps", "ref_audio_2", "ambient_sound", "duration_seconds")
+READ_AS_WRITTEN = re.compile(
+    r"You will receive partial sentences\. Do not complete the sentence,? just read out the text\."
+)
+"""The OpenAI Agents SDK's default `instructions`. Every voice does that, so they count as none."""
 MAX_EMBEDDING_BYTES = 1 << 20
 NULL = msgspec.Raw(b"null")
 LoadClip = Callable[[str], Awaitable[Clip]]
@@ -149,7 +153,7 @@ async def to_request(body: Fields, text: str, defaults: list[SamplingParams], lo
         task_type=body.task_type,
         voice=voice.id if isinstance(voice, VoiceId) else voice,
         language=body.language,
-        instructions=body.instructions,
+        instructions=None if READ_AS_WRITTEN.fullmatch(body.instructions or "") else body.instructions,
         ref_text=transcript,
         x_vector_only_mode=body.x_vector_only_mode,
         speaker_embedding=embedding,

@@ -18,7 +18,6 @@ from omni_entrypoints.server.errors import SHUTTING_DOWN, HttpError
 from omni_entrypoints.server.served import Served
 from omni_entrypoints.server.sockets import POLICY_VIOLATION, SERVICE_RESTART, Socket
 from omni_entrypoints.server.speech_body import (
-    OPENAI_MODELS,
     Fields,
     clips,
     default_format,
@@ -180,10 +179,10 @@ class _Session:
 
     async def _configure(self, data: bytes) -> None:
         config, engine = parse(data, Config), self._engine
-        served_name(config.model, self._settings, OPENAI_MODELS)
+        served_name(config.model, self._settings)
         streams = bool(config.stream_audio)
         form = config.form("pcm" if streams else default_format(self._socket.openai))
-        require([("stream_audio", form.format == "pcm" or not streams, "needs response_format pcm")])
+        require([("stream_audio", form.is_raw or not streams, "needs response_format pcm, mulaw or alaw")])
         request = await to_request(config, "Hello.", self._sampling, clips(self._settings.access))
         request = await engine._voices.resolve(request)
         await offload(planning_seconds(request), engine._orchestrator.plan, request)  # A bad field fails now.
@@ -247,7 +246,7 @@ class _Session:
         utterance.started += 1
         rate, text = self._engine._pipeline.sample_rate, text.strip()
         start = {"type": "audio.start", **place, "sentence_text": text, "format": style.form.format}
-        await send(start | ({"sample_rate": style.form.sample_rate or rate} if style.streams else {}))
+        await send(start | ({"sample_rate": style.form.rate(rate)} if style.streams else {}))
         done: dict[str, Any] = {"type": "audio.done", **place, "total_bytes": 0, "error": False}
         try:
             with self._engine._call() as call, spool() as file:

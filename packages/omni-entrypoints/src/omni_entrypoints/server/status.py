@@ -9,6 +9,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route
 
 from omni_entrypoints.server.api_key import is_allowed
+from omni_entrypoints.server.body import served_name
 from omni_entrypoints.server.drain import Drain
 from omni_entrypoints.server.served import Served
 
@@ -17,15 +18,22 @@ def routes(served: Served, drain: Drain) -> list[BaseRoute]:
     engine, settings = served.engine, served.settings
     created, release = int(time.time()), metadata.version("omni-entrypoints")
 
-    async def models(request: Request) -> Response:
-        card = {
+    def card(name: str) -> dict[str, object]:
+        return {
+            "id": name,
             "object": "model",
             "created": created,
             "owned_by": "omni",
             "root": settings.model,
             "max_model_len": engine._orchestrator.max_model_len[engine._pipeline.numbered[0].name],
         }
-        return JSONResponse({"object": "list", "data": [{"id": name, **card} for name in settings.names]})
+
+    async def models(request: Request) -> Response:
+        return JSONResponse({"object": "list", "data": [*map(card, settings.names)]})
+
+    async def model(request: Request) -> Response:
+        served_name(name := request.path_params["id"], settings)
+        return JSONResponse(card(name))
 
     async def health(request: Request) -> Response:
         report = engine._orchestrator.health()
@@ -47,6 +55,7 @@ def routes(served: Served, drain: Drain) -> list[BaseRoute]:
 
     return [
         Route("/v1/models", models),
+        Route("/v1/models/{id:path}", model),
         Route("/health", health),
         Route("/ping", health, methods=["GET", "POST"]),
         Route("/health/live", live),

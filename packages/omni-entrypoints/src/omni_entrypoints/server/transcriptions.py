@@ -24,7 +24,6 @@ from omni_entrypoints.server.text_body import require_thinker
 from omni_models.processing.reply import prose_of
 from omni_models.processing.voice_activity import RATE, trim_to_speech
 
-OPENAI_MODELS = ("whisper-1", "gpt-4o-transcribe", "gpt-4o-mini-transcribe")
 INSTRUCTION = "Transcribe the audio into text. Write only the words that are spoken."
 DETECTION_SECONDS = 0.005
 """Rough CPU seconds to find the speech in a second of audio."""
@@ -44,7 +43,7 @@ class Form(msgspec.Struct):
 async def transcriptions(served: Served, data: bytes, reply: Reply) -> None:
     engine, settings = served.engine, served.settings
     file, form = await offload(len(data) * PER_BYTE, _parse, data, reply.scope)
-    served_name(form.model, settings, OPENAI_MODELS)
+    served_name(form.model, settings)
     if not any(stage.output == "text" for stage in engine._pipeline.stages):
         require_thinker(engine)
     language = form.language and form.language.lower()

@@ -1,7 +1,6 @@
 """OpenAI's events: what each of a client's does to the conversation."""
 
 import asyncio
-import re
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Annotated, Any, Literal
@@ -23,8 +22,6 @@ from omni_entrypoints.server.realtime.openai_response import Response, describe,
 from omni_entrypoints.server.realtime.openai_shapes import convert, patched, show_item
 
 MIN_COMMIT_SECONDS = 0.1
-OPENAI_MODELS = re.compile(r"gpt-(4o-(mini-)?)?(realtime|audio)")
-OPENAI_LISTENERS = re.compile(r"whisper|transcribe")
 FIELDS: dict[str, list[Any]] = {
     "session.update": [("session", dict)],
     "input_audio_buffer.append": [("audio", bytes)],
@@ -84,8 +81,7 @@ class OpenAIDialect:
             task.cancel()
 
     def check_model(self, model: str | None) -> None:
-        if not OPENAI_MODELS.match(model or ""):
-            served_name(model, self._line.settings)
+        served_name(model, self._line.settings)
 
     async def session_update(self, session: Json) -> None:
         # A client may send back the session that it was given.
@@ -95,8 +91,7 @@ class OpenAIDialect:
         heard = options.audio.input
         asked = heard.transcription or shapes.Transcription()
         self.check_model(options.model)
-        if not OPENAI_LISTENERS.search(asked.model or ""):
-            served_name(asked.model, self._line.settings)
+        self.check_model(asked.model)
         hints = asked.language and asked.language.lower(), asked.prompt
         await self.dialogue.check(options.style, *hints)
         if heard.format != self._options.audio.input.format:
