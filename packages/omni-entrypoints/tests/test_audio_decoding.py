@@ -7,6 +7,7 @@ import pytest
 
 from media_files import audio_bytes
 from omni_entrypoints.audio.decode import decode, from_array
+from reference_cases import Sound
 from serving import tones, wav_bytes
 
 RATE = 16000
@@ -92,3 +93,10 @@ def test_a_voice_keeps_its_level_in_any_layout(layout):
 def test_a_raised_mix_does_not_clip():
     loud = tones(1, RATE, 8) / 9000
     assert np.abs(from_array(loud, RATE, 30).samples).max() == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_stereo_with_unrelated_channels_is_their_plain_mean(seed):
+    samples = Sound(seed, 1.2345, 48000, 2).pcm()
+    clip = decode(io.BytesIO(wav_bytes(samples, 48000)), 30)
+    np.testing.assert_allclose(clip.samples, samples.mean(axis=1) / 32768, atol=1e-7)

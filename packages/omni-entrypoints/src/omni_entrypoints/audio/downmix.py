@@ -7,8 +7,9 @@ WINDOW = 4096
 BLOCK = 16 * WINDOW
 OPPOSED = -0.5
 """A channel whose correlation with the loudest one is below this is inverted before it is mixed."""
-TOLERATED_LOSS = 1.5
-"""The mean of two unrelated channels is quieter by √2, and that is ordinary stereo."""
+TOLERATED_LOSS = 1.8
+"""Ordinary stereo keeps its plain mean, as in the models' reference code. Unrelated channels lose √2, or a
+little more if their levels vary. Sound in one channel at a time loses 2."""
 
 
 class Downmix:
