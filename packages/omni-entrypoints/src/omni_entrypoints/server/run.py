@@ -56,6 +56,7 @@ def serve(settings: Settings, keywords: Mapping[str, Any], host: str, port: int,
         address = f"[{host}]" if ":" in host else host
         scheme = "https" if settings.tls else "http"
         log.info("Serving %s at %s://%s:%d", settings.names[0], scheme, address, listener.getsockname()[1])
+        log.info("Application startup complete.")  # Scripts that start vLLM's server wait for this line.
         uvloop.run(_run(server, listener, engine))
 
 
