@@ -283,3 +283,14 @@ def test_every_frontend_adds_the_system_prompt_that_the_family_needs_to_speak(
         ):
             talk.respond(conversation="none", **options)
             assert systems.pop() == expected
+
+
+def test_an_image_of_low_detail_counts_as_one_of_512_by_512(http):
+    def count(height, width, detail):
+        image = part("image", image_bytes(np.zeros((height, width, 3), np.uint8)))
+        image["image_url"]["detail"] = detail
+        return http.post("/tokenize", json={"messages": user(image)}).raise_for_status().json()["count"]
+
+    assert count(2048, 2048, "low") == count(700, 700, "low") == count(512, 512, "auto")
+    assert count(700, 700, "original") == count(700, 700, "auto") > count(512, 512, "auto")
+    assert count(64, 64, "low") == count(64, 64, "auto")

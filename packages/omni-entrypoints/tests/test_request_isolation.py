@@ -36,6 +36,7 @@ from omni_entrypoints.server import speech_reply
 from omni_entrypoints.server.app import build_app
 from omni_entrypoints.server.forms import read_form
 from omni_entrypoints.server.settings import Settings
+from omni_entrypoints.server.transcriptions import TranscriptionForm
 from realtime_client import MANUAL, b64, plain, talking
 from serving import FRAME, SMALL, attached, frames, hosted, posted, refusal, until
 
@@ -188,13 +189,13 @@ def test_a_body_of_too_many_keys_or_numbers_is_refused_before_they_are_built(htt
 
 
 def test_a_form_that_is_slow_to_parse_is_refused():
-    empty = b'--x\r\ncontent-disposition: form-data; name="a"\r\n\r\n\r\n' * 300
+    empty = b'--x\r\ncontent-disposition: form-data; name="file"\r\n\r\n\r\n' * 300
     for kind, data, cause in [
         (b"multipart/form-data; boundary=x", empty + b"--x--\r\n", "over 256 fields"),
         (b"application/x-www-form-urlencoded", b"a=" + b"%41" * 1_500_000, "over 4 MiB"),
     ]:
         with pytest.raises(InvalidRequestError, match=cause):
-            read_form(data, {"headers": [(b"content-type", kind)]}, ["a"])
+            read_form(data, {"headers": [(b"content-type", kind)]}, TranscriptionForm)
 
 
 @pytest.mark.parametrize("saved_with_truncation", [False, True])
@@ -239,8 +240,8 @@ def test_an_upload_needs_no_temporary_folder():
     request = httpx.Request("POST", "http://test", files={"file": clip})
     scope = {"headers": [(b"content-type", request.headers["content-type"].encode())]}
     with full_disk(0):
-        form = read_form(request.read(), scope, ["file"])
-    assert form == {"file": clip}
+        form = read_form(request.read(), scope, TranscriptionForm)
+    assert form.file == clip
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Elsewhere, a worker's start needs the folder.")

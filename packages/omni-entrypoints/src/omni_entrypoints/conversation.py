@@ -13,6 +13,7 @@ from omni_entrypoints.media.loader import Item
 
 MAX_MESSAGES = 4096
 MAX_PARTS = 1024
+LOW_DETAIL_PIXELS = 512 * 512
 
 
 class _Strict(msgspec.Struct, forbid_unknown_fields=True):
@@ -21,7 +22,9 @@ class _Strict(msgspec.Struct, forbid_unknown_fields=True):
 
 class _Url(_Strict):
     url: str
-    detail: Literal["auto", "high"] | None = None
+    detail: Literal["auto", "low", "high", "original"] | None = None
+    num_frames: Any = None
+    """vLLM-Omni's example clients send it, and its server does not read it either."""
 
 
 class _Sound(_Strict):
@@ -30,27 +33,45 @@ class _Sound(_Strict):
     """Not read: the bytes tell."""
 
 
-class _Text(_Strict, tag="text"):
+class _Content(_Strict, kw_only=True):
+    """A part of a message. Its fields are hints to other servers' caches, and cannot change the answer."""
+
+    prompt_cache_breakpoint: Any = None
+    cache_control: Any = None
+    uuid: Any = None
+
+
+class _Text(_Content, tag="text"):
     text: str
 
 
-class _ImageUrl(_Strict, tag="image_url"):
+class _Refusal(_Content, tag="refusal"):
+    refusal: str
+
+
+class _File(_Content, tag="file"):
+    """Not supported."""
+
+    file: Any
+
+
+class _ImageUrl(_Content, tag="image_url"):
     image_url: _Url | str
 
 
-class _VideoUrl(_Strict, tag="video_url"):
+class _VideoUrl(_Content, tag="video_url"):
     video_url: _Url | str
 
 
-class _AudioUrl(_Strict, tag="audio_url"):
+class _AudioUrl(_Content, tag="audio_url"):
     audio_url: _Url | str
 
 
-class _InputAudio(_Strict, tag="input_audio"):
+class _InputAudio(_Content, tag="input_audio"):
     input_audio: _Sound
 
 
-_Part = _Text | _ImageUrl | _VideoUrl | _AudioUrl | _InputAudio
+_Part = _Text | _Refusal | _File | _ImageUrl | _VideoUrl | _AudioUrl | _InputAudio
 
 
 class _Function(msgspec.Struct):
@@ -65,6 +86,7 @@ class _Call(msgspec.Struct):
 
 
 class _Spoken(msgspec.Struct):
+    id: str | None = None
     transcript: str | None = None
 
 
@@ -76,10 +98,10 @@ class Turn(_Strict):
     reasoning: str | None = None
     reasoning_content: str | None = None
     """The name that DeepSeek's clients and vLLM's older ones have for `reasoning`."""
+    refusal: str | None = None
     # Labels that no template reads, and what a client's copy of a reply holds empty.
     name: str | None = None
     tool_call_id: str | None = None
-    refusal: None = None
     parsed: None = None
     function_call: None = None
     annotations: tuple[()] | None = None
@@ -88,20 +110,31 @@ class Turn(_Strict):
 Turns = Annotated[list[Turn], msgspec.Meta(max_length=MAX_MESSAGES)]
 
 
-def to_messages(turns: Sequence[Turn], loose: Sequence[Item] = ()) -> tuple[list[Message], list[Item]]:
-    """The media come in the order of their parts. `loose` ones open the last message, a user's."""
+def to_messages(
+    turns: Sequence[Turn], loose: Sequence[Item] = (), fields: Sequence[str] = ()
+) -> tuple[list[Message], list[Item]]:
+    """The media come in the order of their parts. `loose` ones open the last message, a user's.
+
+    `fields` name the turns in errors, if they did not come as `messages`.
+    """
     if loose and not (turns and turns[-1].role == "user"):
         turns = [*turns, Turn("user", [])]
     messages, items = [], []
     for number, turn in enumerate(turns):
-        where, reasoning = f"messages[{number}]", turn.reasoning or turn.reasoning_content or ""
+        where = fields[number] if fields else f"messages[{number}]"
+        reasoning = turn.reasoning or turn.reasoning_content or ""
         if turn.role != "assistant" and (turn.tool_calls is not None or turn.audio or reasoning):
             raise InvalidRequestError(
                 f"{where}: only an assistant has tool_calls, audio or reasoning.", where
             )
-        content = turn.content or (turn.audio and turn.audio.transcript) or ""
-        if turn.content is None and not (content or turn.tool_calls or reasoning):
-            raise InvalidRequestError(f"{where} has no content. Send its text: none is stored here.", where)
+        content = turn.content or (turn.audio and turn.audio.transcript) or turn.refusal or ""
+        if turn.audio and turn.audio.transcript is None and not content:
+            raise InvalidRequestError(
+                f"{where}.audio.id names no recent reply of this server. Send the reply's text as content.",
+                where,
+            )
+        if turn.content is None and not (content or turn.audio or turn.tool_calls or reasoning):
+            raise InvalidRequestError(f"{where} has no content. Send its text.", where)
         given = [_Text(content)] if isinstance(content, str) else content
         pieces = [_piece(part, f"{where}.content[{index}]") for index, part in enumerate(given)]
         if number == len(turns) - 1:
@@ -137,8 +170,16 @@ def _piece(part: _Part, field: str) -> str | Item:
     match part:
         case _Text():
             return part.text
+        case _Refusal():
+            return part.refusal
+        case _File():
+            raise InvalidRequestError(
+                f"{field} is a file, which is not supported. Send text, image_url, video_url or input_audio.",
+                field,
+            )
         case _ImageUrl():
-            return Item("image", url(part.image_url), field)
+            is_low = isinstance(part.image_url, _Url) and part.image_url.detail == "low"
+            return Item("image", url(part.image_url), field, LOW_DETAIL_PIXELS if is_low else None)
         case _VideoUrl():
             return Item("video", url(part.video_url), field)
         case _AudioUrl():
@@ -169,7 +210,11 @@ def to_tools(
     for number, definition in enumerate(definitions):
         field, function = f"tools[{number}]", definition.get("function")
         name = function.get("name") if isinstance(function, dict) else None
-        if definition.get("type", "function") != "function" or not (name and isinstance(name, str)):
+        if (kind := definition.get("type", "function")) != "function":
+            raise InvalidRequestError(
+                f"{field} has the type {kind!r:.80}, and only function tools are supported.", field
+            )
+        if not (name and isinstance(name, str)):
             raise InvalidRequestError(
                 f'{field} must look like {{"type": "function", "function": {{"name": ...}}}}.', field
             )

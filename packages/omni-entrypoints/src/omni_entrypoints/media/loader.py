@@ -10,7 +10,7 @@ from omni_core import Deployment, InvalidRequestError
 from omni_core.cache import ByteCache, array_bytes
 from omni_core.request import Clip, Picture, Request, Video
 from omni_entrypoints.audio import decode as audio
-from omni_entrypoints.media import image, video
+from omni_entrypoints.media import image, strips, video
 from omni_entrypoints.media.pixel_budget import PixelBudget
 from omni_entrypoints.media.sources import QUESTION_SECONDS, Access, load, sound_from_object
 
@@ -38,6 +38,8 @@ class Item(NamedTuple):
     source: Any
     field: str
     """Where the caller put it."""
+    max_pixels: int | None = None
+    """An image that has more counts as one of this area."""
 
 
 class Loader:
@@ -49,7 +51,7 @@ class Loader:
     async def fill(self, request: Request, items: Sequence[Item], access: Access | None = None) -> None:
         """Add the items to the request's media, in order."""
         counts: Counter[Kind] = Counter()
-        for kind, _, field in items:
+        for kind, _, field, _ in items:
             counts[kind] += 1
             if counts[kind] > (limit := self._limits.get(kind, MAX_ITEMS)):
                 raise InvalidRequestError(
@@ -63,13 +65,18 @@ class Loader:
             "video": request.videos,
         }
         total = 0
-        for kind, source, field in items:
+        for kind, source, field, max_pixels in items:
             options = self._options(kind, request)
+            if max_pixels:
+                options["useful_pixels"] = min(options["useful_pixels"], max_pixels)
             from_file, from_object = (
                 partial(self._decode, kind, options),
                 partial(_FROM_OBJECT[kind], **options),
             )
             media = await load(source, field, access, from_file, from_object)
+            if max_pixels and isinstance(media, Picture):
+                height, width = media.full_size or media.pixels.shape[:2]
+                media = Picture(media.pixels, strips.within(height, width, max_pixels))
             total += array_bytes(media)
             if total > MAX_DECODED_BYTES:
                 raise InvalidRequestError(

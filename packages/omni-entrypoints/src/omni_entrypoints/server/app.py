@@ -1,7 +1,5 @@
 """The table of routes, and the guards that a request passes on its way to one."""
 
-from typing import Any
-
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -9,21 +7,28 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from omni_core import OmniError
 from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.server import commands, metrics, playground, status, voices
+from omni_entrypoints.server.admin import openapi
 from omni_entrypoints.server.api_key import require_key
 from omni_entrypoints.server.chat import chat
-from omni_entrypoints.server.completions import completions
+from omni_entrypoints.server.chat_body import ChatBody
+from omni_entrypoints.server.completions import CompletionBody, completions
 from omni_entrypoints.server.drain import Drain
 from omni_entrypoints.server.errors import INTERNAL, HttpError, error_response
 from omni_entrypoints.server.exchange import Room
+from omni_entrypoints.server.http.unknown import no_route, other_sockets
 from omni_entrypoints.server.origins import guard_origins
 from omni_entrypoints.server.realtime import converse
-from omni_entrypoints.server.served import Served
+from omni_entrypoints.server.served import FORM, Served
 from omni_entrypoints.server.settings import Settings
 from omni_entrypoints.server.speech import speech
-from omni_entrypoints.server.speech_batch import speech_batch
+from omni_entrypoints.server.speech_batch import BatchBody, speech_batch
+from omni_entrypoints.server.speech_body import SpeechBody
 from omni_entrypoints.server.speech_socket import speech_socket
-from omni_entrypoints.server.tokens import detokenize, tokenize
-from omni_entrypoints.server.transcriptions import transcriptions
+from omni_entrypoints.server.text.chat_batch import ChatBatchBody, chat_batch
+from omni_entrypoints.server.text.responses import responses
+from omni_entrypoints.server.text.responses_body import ResponsesBody
+from omni_entrypoints.server.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
+from omni_entrypoints.server.transcriptions import TranscriptionForm, transcriptions
 
 PROBES = ("/health", "/health/live", "/ping", "/version", "/metrics")
 """They need no key, and answer during a drain."""
@@ -37,43 +42,39 @@ def build_app(engine: AsyncOmni, settings: Settings) -> Drain:
     room = Room(engine._orchestrator.deployment.max_num_requests, engine._observer.turned_away)
     served = Served(engine, settings, room)
     listed = [
-        served.post("/v1/audio/speech", speech),
-        served.post("/v1/audio/speech/batch", speech_batch),
+        served.post("/v1/audio/speech", speech, SpeechBody),
+        served.post("/v1/audio/speech/batch", speech_batch, BatchBody),
         served.socket("/v1/audio/speech/stream", speech_socket),
-        served.post("/v1/audio/transcriptions", transcriptions),
-        served.post("/v1/chat/completions", chat),
-        served.post("/v1/completions", completions),
+        served.post("/v1/audio/transcriptions", transcriptions, TranscriptionForm, FORM),
+        served.post("/v1/chat/completions", chat, ChatBody),
+        served.post("/v1/chat/completions/batch", chat_batch, ChatBatchBody),
+        served.post("/v1/responses", responses, ResponsesBody),
+        served.post("/v1/completions", completions, CompletionBody),
         served.socket("/v1/realtime", converse),
-        served.post("/tokenize", tokenize),
-        served.post("/detokenize", detokenize),
+        served.post("/tokenize", tokenize, TokenizeBody),
+        served.post("/detokenize", detokenize, DetokenizeBody),
         *voices.routes(served),
         *status.routes(served, drain),
         *metrics.routes(served),
         *playground.routes(served),
     ]
-    app.routes.extend([*listed, *commands.routes(served)])
-    routes = ", ".join(map(_label, listed))
+    listed.append(openapi.route(app.routes, bool(settings.api_keys)))
+    app.routes.extend([*listed, *commands.routes(served), other_sockets(listed)])
 
     @app.exception_handler(OmniError)
     async def refused(request: Request, error: OmniError) -> Response:
         return error_response(error)
 
     @app.exception_handler(HTTPException)
-    async def no_route(request: Request, error: HTTPException) -> Response:
-        message = (
-            f"{request.method} {request.scope['path']!r:.200} is not supported. The routes are {routes}."
-        )
-        return error_response(HttpError(error.status_code, message), error.headers)
+    async def unknown(request: Request, error: HTTPException) -> Response:
+        refusal = no_route(error.status_code, request.method, request.scope["path"], listed)
+        return error_response(refusal, error.headers)
 
     @app.exception_handler(Exception)
     async def unexpected(request: Request, error: Exception) -> Response:
         return error_response(HttpError(500, INTERNAL))
 
     return drain
-
-
-def _label(route: Any) -> str:
-    return f"{min(getattr(route, 'methods', None) or ['WS'])} {route.path}"
 
 
 def _also_for_openai(app: ASGIApp) -> ASGIApp:

@@ -11,6 +11,7 @@ from omni_core import InvalidRequestError
 from omni_entrypoints.checks import MAX_DEPTH, check_depth
 from omni_entrypoints.engine.threads import PER_BYTE, offload
 from omni_entrypoints.server.errors import HttpError
+from omni_entrypoints.server.http.fields import refuse_unsupported, unsupported_fields
 from omni_entrypoints.server.settings import Settings
 
 T = TypeVar("T", bound=msgspec.Struct)
@@ -30,22 +31,24 @@ OPENAI_MODEL = re.compile(
 BROKEN_TEXT = "a string holds other bytes, or half of a surrogate pair. Cut text only between characters"
 
 
-def decode(data: bytes, kind: type[T], unlisted: Sequence[str] = (), strict: bool = True) -> T:
-    """The error for an unknown field lists the others, but for `unlisted`."""
+def decode(data: bytes, kind: type[T], strict: bool = True) -> T:
     for name, (marks, limit) in MAX_MARKS.items():
         if len(data) > limit and sum(map(data.count, marks)) > limit:
             raise InvalidRequestError(f"The body has over {limit:,} {name}. Send less at once.")
     try:
         body = _parse(data.removeprefix(codecs.BOM_UTF8), kind, strict)
     except msgspec.ValidationError as error:
-        raise _misfit(f"{error!s:.300}", [f for f in kind.__struct_fields__ if f not in unlisted]) from None
+        fields = [name for name in kind.__struct_fields__ if name not in unsupported_fields(kind)]
+        raise _misfit(f"{error!s:.300}", fields) from None
     except RecursionError:
         raise InvalidRequestError(f"The body is nested over {MAX_DEPTH} levels deep.") from None
     except ValueError as error:
         cause = BROKEN_TEXT if "utf-8" in str(error).lower() else error
         raise InvalidRequestError(f"The body must be JSON in UTF-8: {cause!s:.300}.") from None
     for name in kind.__struct_fields__:
-        check_depth(getattr(body, name), name)
+        if (value := getattr(body, name)) is not None:
+            check_depth(value, name)
+    refuse_unsupported(body)
     return body
 
 

@@ -2,53 +2,68 @@
 
 import itertools
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import TypeVar
 
 import numpy as np
 
 from omni_core.outputs import Audio
-from omni_entrypoints.call import join
+from omni_entrypoints.call import Call, join
+from omni_entrypoints.conversation import Turn
 from omni_entrypoints.engine.threads import PER_SAMPLE, offload
 from omni_entrypoints.logprobs import Spell, for_chat
 from omni_entrypoints.server.answer import Answer, Written
 from omni_entrypoints.server.body import is_openai_model, read, served_name
-from omni_entrypoints.server.chat_body import FORMATS, ChatBody, NamedTool, to_request
+from omni_entrypoints.server.chat_body import FORMATS, ChatBody, ChatOptions, to_request
 from omni_entrypoints.server.events import Json, send_events, send_json
 from omni_entrypoints.server.exchange import Reply
 from omni_entrypoints.server.served import Served
+from omni_entrypoints.server.text.transcripts import LIFETIME_SECONDS
 from omni_entrypoints.server.text_body import require_thinker
 
 T = TypeVar("T")
 
 
 async def chat(served: Served, data: bytes, reply: Reply) -> None:
-    engine, settings = served.engine, served.settings
     body = await read(data, ChatBody)
-    model, thinker = served_name(body.model, settings), require_thinker(engine)
-    is_stock_client = reply.scope["openai"] or (is_openai_model(body.model) and body.model != model)
-    if is_stock_client and body.modalities is None and body.audio is None:
-        body.modalities = ["text"]  # Such clients would print the sound of a stream as its text.
-    with engine._call() as call:
-        request = await to_request(body, engine, settings.access)
-        spell = None if request.sampling[0].logprobs is None else await engine._speller()
-        await call.start(request, live=bool(body.stream))
-        reply.stream = call.stream
-        one_call = body.parallel_tool_calls is False or isinstance(body.tool_choice, NamedTool)
-        answer = Answer(call, thinker, request.tools, one_call)
-        writer = _Writer(body, answer, model, engine._pipeline.sample_rate, spell)
+    served_name(body.model, served.settings)
+    require_thinker(served.engine)
+    with served.engine._call() as call:
+        writer = await start(served, body, body.messages, call, reply)
         if body.stream:
             await send_events(reply, writer.chunks())
         else:
             await send_json(reply, await writer.whole())
 
 
-class _Writer:
-    def __init__(self, body: ChatBody, answer: Answer, model: str, rate: int, spell: Spell | None) -> None:
-        self._body, self._answer, self._rate, self._spell = body, answer, rate, spell
+async def start(
+    served: Served, body: ChatOptions, turns: Sequence[Turn], call: Call, reply: Reply, follows: bool = False
+) -> "Writer":
+    """Start one conversation's answer. It `follows` if it is not the first of its reply."""
+    engine = served.engine
+    model, thinker = served_name(body.model, served.settings), require_thinker(engine)
+    is_stock_client = reply.scope["openai"] or (is_openai_model(body.model) and body.model != model)
+    if is_stock_client and body.modalities is None and body.audio is None:
+        body.modalities = ["text"]  # Such clients would print the sound of a stream as its text.
+    request = await to_request(body, turns, served)
+    spell = None if request.sampling[0].logprobs is None else await engine._speller()
+    await call.start(request, live=bool(body.stream), follows=follows)
+    reply.stream = reply.stream or call.stream
+    return Writer(served, body, Answer(call, thinker, request.tools, body.is_one_call), model, spell)
+
+
+class Writer:
+    """Gives an answer the shape of a whole reply, or of a stream's chunks."""
+
+    def __init__(
+        self, served: Served, body: ChatOptions, answer: Answer, model: str, spell: Spell | None
+    ) -> None:
+        self._body, self._answer, self._spell = body, answer, spell
+        self._rate, self._transcripts = served.engine._pipeline.sample_rate, served.transcripts
         self._head: Json = {"id": f"chatcmpl-{answer.call.id}", "created": int(time.time()), "model": model}
         self._encoder = FORMATS[body.format]
-        self._audio_id = f"audio-{answer.call.id}"
+        self._audio_id = self._transcripts.new_id()
+        self._expires_at = self._head["created"] + LIFETIME_SECONDS
         self._speaks = answer.call.plan.legs[-1].stage != answer.thinker
         self._opening: Json = {"role": "assistant"}
         self._call_numbers = itertools.count()
@@ -73,7 +88,8 @@ class _Writer:
         if self._speaks and (content or not calls):
             samples = join([piece for piece in pieces if isinstance(piece, Audio)]).samples
             file = await offload(len(samples) * PER_SAMPLE, self._file, samples)
-            audio = {"id": self._audio_id, "data": file, "expires_at": self._head["created"]}
+            audio = {"id": self._audio_id, "data": file, "expires_at": self._expires_at}
+            self._transcripts.keep(self._audio_id, transcript)
             if body.openai_shape:
                 message["audio"] = audio | {"transcript": transcript}
             else:
@@ -87,21 +103,27 @@ class _Writer:
         body, answer = self._body, self._answer
         encoder = await self._encoding(lambda: self._encoder(self._rate)) if body.openai_shape else None
         modality, spoken = "text", False
-        async for piece in answer:
-            if isinstance(piece, Written):
-                if delta := self._text_delta(piece):
-                    yield self._chunk(delta, "text", **self._tokens([piece]))
-            elif len(samples := piece.samples):
-                modality, spoken = "audio", True
-                if encoder is None:
-                    yield self._chunk({"content": await self._encoding(self._file, samples)}, modality)
-                elif data := await self._encoding(encoder.encode, samples):
-                    yield self._chunk({"audio": {"id": self._audio_id, "data": data}}, modality)
+        transcript = []
+        try:
+            async for piece in answer:
+                if isinstance(piece, Written):
+                    transcript.append(piece.transcript)
+                    if delta := self._text_delta(piece):
+                        yield self._chunk(delta, "text", **self._tokens([piece]))
+                elif len(samples := piece.samples):
+                    modality, spoken = "audio", True
+                    if encoder is None:
+                        yield self._chunk({"content": await self._encoding(self._file, samples)}, modality)
+                    elif data := await self._encoding(encoder.encode, samples):
+                        yield self._chunk({"audio": {"id": self._audio_id, "data": data}}, modality)
+        finally:  # A client that interrupts the reply has its id too.
+            if encoder and self._speaks:
+                self._transcripts.keep(self._audio_id, "".join(transcript))
         if encoder and self._speaks and (spoken or answer.reason != "tool_calls"):
             yield self._chunk(
                 {"audio": {"id": self._audio_id, "data": await self._encoding(encoder.finish)}}, modality
             )
-            yield self._chunk({"audio": {"expires_at": self._head["created"]}}, modality)
+            yield self._chunk({"audio": {"expires_at": self._expires_at}}, modality)
         last = self._chunk({}, modality, finish_reason=answer.reason, stop_reason=answer.stop_reason)
         yield last | ({"metrics": answer.call.record()} if body.return_stage_metrics else {})
         if body.usage_at_end:

@@ -1,17 +1,19 @@
 """The body of `POST /v1/chat/completions`, and its translation into a `Request`."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
 
-from omni_core.request import Modality, Request
-from omni_entrypoints.async_omni import AsyncOmni
+from omni_core import InvalidRequestError
+from omni_core.request import Message, Modality, Part, Request, Tool
 from omni_entrypoints.audio.encode import ENCODERS, G711_ENCODERS, Encoder
-from omni_entrypoints.conversation import Turns, to_messages, to_tools
+from omni_entrypoints.conversation import Turn, Turns, to_messages, to_tools
 from omni_entrypoints.engine.threads import PER_MESSAGE, offload
-from omni_entrypoints.media.sources import Access
 from omni_entrypoints.prompts import speaker
 from omni_entrypoints.server.body import require
+from omni_entrypoints.server.http.fields import Ignored, unsupported
+from omni_entrypoints.server.served import Served
 from omni_entrypoints.server.speech_body import VoiceId
 from omni_entrypoints.server.text_body import TextBody
 
@@ -19,6 +21,9 @@ FORMATS = {name: kind for name, kind in ENCODERS.items() if name not in G711_ENC
 """A reply has the model's own sample rate, which G.711 cannot state."""
 MAX_TOOLS = 128
 Tools = Annotated[list[dict[str, Any]], msgspec.Meta(max_length=MAX_TOOLS)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Verbosity = Literal["low", "medium", "high"]
+VERBOSITY_PROMPTS = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
 
 
 class AudioOptions(msgspec.Struct, forbid_unknown_fields=True):
@@ -27,7 +32,7 @@ class AudioOptions(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class ResponseFormat(msgspec.Struct):
-    type: Literal["text"]
+    type: Annotated[str, unsupported("text", advice="it must be text, since decoding is not constrained")]
 
 
 class FunctionName(msgspec.Struct):
@@ -36,13 +41,24 @@ class FunctionName(msgspec.Struct):
     name: str
 
 
-class NamedTool(msgspec.Struct, forbid_unknown_fields=True):
+class NamedTool(msgspec.Struct):
     function: FunctionName
-    type: Literal["function"] = "function"
 
 
-class ChatBody(TextBody, kw_only=True):
-    messages: Turns
+class AllowedTools(msgspec.Struct, forbid_unknown_fields=True):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[NamedTool], msgspec.Meta(max_length=MAX_TOOLS)]
+
+
+class ToolChoice(msgspec.Struct, forbid_unknown_fields=True):
+    type: Literal["function", "allowed_tools"] = "function"
+    function: FunctionName | None = None
+    allowed_tools: AllowedTools | None = None
+
+
+class ChatOptions(TextBody, kw_only=True):
+    """All of a chat request but its messages."""
+
     modalities: list[Modality] | None = None
     audio: AudioOptions | None = None
     voice: str | VoiceId | None = None
@@ -52,7 +68,7 @@ class ChatBody(TextBody, kw_only=True):
     top_logprobs: int | None = None
     sampling_params_list: list[dict[str, Any] | None] | None = None
     tools: Tools | None = None
-    tool_choice: Literal["auto", "none", "required"] | NamedTool | None = None
+    tool_choice: Literal["auto", "none", "required"] | ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     response_format: ResponseFormat | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
@@ -60,6 +76,25 @@ class ChatBody(TextBody, kw_only=True):
     include_reasoning: bool | None = None
     additional_information: dict[str, Any] | None = None
     return_stage_metrics: bool | None = None
+    reasoning_effort: Effort | None = None
+    verbosity: Verbosity | None = None
+
+    store: Ignored = None
+    metadata: Ignored = None
+    service_tier: Ignored = None
+    safety_identifier: Ignored = None
+    prediction: Ignored = None
+    prompt_cache_key: Ignored = None
+    prompt_cache_options: Ignored = None
+    prompt_cache_retention: Ignored = None
+
+    functions: Annotated[Any, unsupported([], advice="send them as tools")] = None
+    function_call: Annotated[Any, unsupported("none", "auto", advice="use tool_choice")] = None
+    moderation: Annotated[Any, unsupported()] = None
+    web_search_options: Annotated[Any, unsupported()] = None
+    add_generation_prompt: Annotated[Any, unsupported(True)] = None
+    continue_final_message: Annotated[Any, unsupported(False)] = None
+    add_special_tokens: Annotated[Any, unsupported(False)] = None
 
     @property
     def openai_shape(self) -> bool:
@@ -74,8 +109,21 @@ class ChatBody(TextBody, kw_only=True):
     def gives_text(self) -> bool:
         return self.openai_shape or "text" in (self.modalities or ["text"])
 
+    @property
+    def is_one_call(self) -> bool:
+        is_named = isinstance(self.tool_choice, ToolChoice) and self.tool_choice.type == "function"
+        return is_named or self.parallel_tool_calls is False
 
-async def to_request(body: ChatBody, engine: AsyncOmni, access: Access) -> Request:
+
+class ChatBody(ChatOptions, kw_only=True):
+    messages: Turns
+
+
+async def to_request(
+    body: ChatOptions, turns: Sequence[Turn], served: Served, fields: Sequence[str] = ()
+) -> Request:
+    """`fields` name the turns in errors, if they did not come as `messages`."""
+    engine = served.engine
     voices = (
         (body.audio or AudioOptions()).voice,
         body.voice,
@@ -86,7 +134,7 @@ async def to_request(body: ChatBody, engine: AsyncOmni, access: Access) -> Reque
     limits = {body.max_tokens, body.max_completion_tokens} - {None}
     require(
         [
-            ("messages", bool(body.messages), "is empty: send at least one"),
+            ("messages", bool(turns), "is empty: send at least one"),
             ("modalities", body.modalities != [], "must hold text, audio or both"),
             ("audio.format", body.format in FORMATS, f"must be one of {', '.join(FORMATS)}"),
             ("voice", len({str(name).lower() for name in names}) < 2, "is given twice, and differently"),
@@ -94,14 +142,15 @@ async def to_request(body: ChatBody, engine: AsyncOmni, access: Access) -> Reque
             ("top_logprobs", bool(body.logprobs) or not body.top_logprobs, "needs logprobs: true"),
         ]
     )
-    choice = body.tool_choice
-    named = choice.function.name if isinstance(choice, NamedTool) else None
-    tools = to_tools([] if choice == "none" else body.tools or [], choice == "required", named)
+    tools = _tools(body)
     logprobs = (body.top_logprobs or 0) if body.logprobs else None
     modalities = body.modalities or (["text", "audio"] if body.audio else engine._default_modalities)
     if modalities and "text" not in modalities and (body.openai_shape or tools):
         modalities = ["text", *modalities]  # For the transcript, and to find the calls.
-    messages, items = await offload(len(body.messages) * PER_MESSAGE, to_messages, body.messages)
+    served.transcripts.fill(turns)
+    messages, items = await offload(len(turns) * PER_MESSAGE, to_messages, turns, (), fields)
+    if prompt := VERBOSITY_PROMPTS.get(body.verbosity or ""):
+        messages[0] = _with_sentence(messages[0], prompt)
     request = Request(
         sampling=body.sampling(
             engine, body.sampling_params_list, max_tokens=body.max_completion_tokens, logprobs=logprobs
@@ -111,7 +160,35 @@ async def to_request(body: ChatBody, engine: AsyncOmni, access: Access) -> Reque
         tools=tools,
         voice=names[0] if names else None,
         mm_processor_kwargs=body.mm_processor_kwargs or {},
-        chat_template_kwargs=body.chat_template_kwargs or {},
+        chat_template_kwargs=effort_variables(body.reasoning_effort) | (body.chat_template_kwargs or {}),
     )
-    await engine._media.fill(request, items, access)
+    await engine._media.fill(request, items, served.settings.access)
     return request
+
+
+def effort_variables(effort: str | None) -> dict[str, Any]:
+    """The chat template's variables for a `reasoning_effort`. Qwen's templates know only on and off."""
+    return (
+        {"reasoning_effort": effort, "enable_thinking": effort not in ("none", "minimal")} if effort else {}
+    )
+
+
+def _tools(body: ChatOptions) -> list[Tool]:
+    choice, definitions = body.tool_choice, body.tools or []
+    if not isinstance(choice, ToolChoice):
+        return to_tools([] if choice == "none" else definitions, choice == "required")
+    if choice.type == "function" and choice.function:
+        return to_tools(definitions, named=choice.function.name)
+    if choice.type == "function" or not choice.allowed_tools:
+        raise InvalidRequestError(f"tool_choice lacks its field {choice.type}.", "tool_choice")
+    names = {tool.function.name for tool in choice.allowed_tools.tools}
+    allowed = [tool.definition for tool in to_tools(definitions) if tool.name in names]
+    require([("tool_choice", len(allowed) >= len(names), "allows a function that is not among tools")])
+    return to_tools(allowed, choice.allowed_tools.mode == "required")
+
+
+def _with_sentence(message: Message, sentence: str) -> Message:
+    """Not in a system message of its own, which would displace the model's default one."""
+    content, added = message.content, f"\n\n{sentence}"
+    longer = content + added if isinstance(content, str) else [*content, Part("text", added)]
+    return msgspec.structs.replace(message, content=longer)

@@ -4,7 +4,7 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import ExitStack, aclosing
-from typing import Any
+from typing import Annotated, Any
 
 from omni_core import InvalidRequestError
 from omni_core.outputs import Text
@@ -17,6 +17,7 @@ from omni_entrypoints.merge import merged
 from omni_entrypoints.server.body import read, require, served_name
 from omni_entrypoints.server.events import Json, send_events, send_json
 from omni_entrypoints.server.exchange import Reply
+from omni_entrypoints.server.http.fields import unsupported
 from omni_entrypoints.server.served import Served
 from omni_entrypoints.server.text_body import TextBody, require_thinker, usage
 from omni_entrypoints.server.tokens import encode
@@ -32,9 +33,7 @@ class CompletionBody(TextBody, kw_only=True):
     prompt: str | list[int | str | list[int]]
     logprobs: int | None = None
     add_special_tokens: bool | None = None
-    echo: bool | None = None
-    suffix: str | None = None
-    best_of: int | None = None
+    suffix: Annotated[Any, unsupported("")] = None
 
 
 async def completions(served: Served, data: bytes, reply: Reply) -> None:
@@ -71,9 +70,6 @@ async def _prompts(body: CompletionBody, engine: AsyncOmni, reply: Reply) -> lis
             ("prompt", not is_mixed, "must be a text, a list of ids, or a list of those"),
             ("prompt", len(prompts) <= MAX_PROMPTS, f"may list at most {MAX_PROMPTS} prompts"),
             ("prompt", bool(given) and all(prompts), "is empty: give the model something to go on from"),
-            ("echo", not body.echo, "is not supported: leave it out"),
-            ("suffix", not body.suffix, "is not supported: leave it out"),
-            ("best_of", body.best_of in (None, 1), "must be 1"),
         ]
     )
     reply.claim(len(prompts))

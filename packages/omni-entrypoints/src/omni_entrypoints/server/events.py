@@ -51,5 +51,10 @@ async def send_events(reply: Reply, events: AsyncGenerator[Json, None]) -> None:
     await send_stream(reply, SSE, lines(), error_event=lambda error: data_line({"error": describe(error)}))
 
 
+def named_event(kind: str, **fields: object) -> bytes:
+    """An event whose `event:` line repeats its type."""
+    return b"event: %s\n%s" % (kind.encode(), data_line({"type": kind, **fields}))
+
+
 def data_line(event: Json) -> bytes:
     return b"data: %s\n\n" % msgspec.json.encode(event)

@@ -7,7 +7,7 @@ from omni_entrypoints.audio.writer import Form, Writer
 from omni_entrypoints.call import Call
 from omni_entrypoints.server.body import read, served_name
 from omni_entrypoints.server.errors import describe
-from omni_entrypoints.server.events import SSE, data_line, send_stream
+from omni_entrypoints.server.events import SSE, named_event, send_stream
 from omni_entrypoints.server.exchange import Reply
 from omni_entrypoints.server.served import Served
 from omni_entrypoints.server.speech_body import (
@@ -65,15 +65,13 @@ async def _send_raw(call: Call, form: Form, writer: Writer, reply: Reply) -> Non
 async def _send_events(call: Call, form: Form, writer: Writer, reply: Reply) -> None:
     async def events() -> AsyncGenerator[bytes, None]:
         async for piece in writer.stream(call.sound()):
-            yield _event("speech.audio.delta", audio=piece, response_format=form.format)
-        yield _event("speech.audio.done", usage=usage(call), finish_reason=finish_reason(call))
+            yield named_event("speech.audio.delta", audio=piece, response_format=form.format)
+        yield named_event("speech.audio.done", usage=usage(call), finish_reason=finish_reason(call))
 
     await send_stream(reply, SSE, events(), error_event=_error_event)
 
 
-def _event(kind: str, **fields: object) -> bytes:
-    return b"event: %s\n%s" % (kind.encode(), data_line({"type": kind, **fields}))
-
-
 def _error_event(error: OmniError) -> bytes:
-    return _event("speech.audio.error", error=describe(error) | {"partial_audio": True, "action": "discard"})
+    return named_event(
+        "speech.audio.error", error=describe(error) | {"partial_audio": True, "action": "discard"}
+    )

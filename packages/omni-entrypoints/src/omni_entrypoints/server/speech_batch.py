@@ -6,7 +6,7 @@ import logging
 import uuid
 from contextlib import ExitStack
 from functools import cache
-from typing import IO, Any
+from typing import IO, Annotated, Any
 
 import msgspec
 
@@ -34,7 +34,10 @@ log = logging.getLogger("omni")
 
 
 class BatchBody(Fields, kw_only=True):
-    items: list[msgspec.Raw]
+    items: Annotated[
+        list[msgspec.Raw], msgspec.Meta(description="Each has `input`, and any of the other fields.")
+    ]
+    """Each is parsed alone, so that it can fail alone."""
 
 
 class _Line:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Awaitable, Callable
-from typing import Literal, Self, TypeVar
+from typing import Annotated, Literal, Self, TypeVar
 
 import msgspec
 
@@ -13,14 +13,16 @@ from omni_entrypoints.audio.writer import Form
 from omni_entrypoints.media.sources import REFERENCE_SECONDS, Access, load_clip
 from omni_entrypoints.prompts import overlay
 from omni_entrypoints.server.body import decode, require
+from omni_entrypoints.server.http.fields import unsupported
 
-FOREIGN_FIELDS = ("word_timestamps", "ref_audio_2", "ambient_sound", "duration_seconds")
+FOREIGN = "it belongs to other models, so leave it out"
 READ_AS_WRITTEN = re.compile(
     r"You will receive partial sentences\. Do not complete the sentence,? just read out the text\."
 )
 """The OpenAI Agents SDK's default `instructions`. Every voice does that, so they count as none."""
 MAX_EMBEDDING_BYTES = 1 << 20
 NULL = msgspec.Raw(b"null")
+Numbers = Annotated[msgspec.Raw, msgspec.Meta(extra_json_schema=msgspec.json.schema(list[float] | None))]
 LoadClip = Callable[[str], Awaitable[Clip]]
 
 
@@ -57,17 +59,17 @@ class Fields(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     ref_text: str | None = None
     references: tuple[Reference] | None = None
     x_vector_only_mode: bool | None = None
-    speaker_embedding: msgspec.Raw = NULL
+    speaker_embedding: Numbers = msgspec.field(default_factory=lambda: NULL)
     """Left as text until its size is known: millions of numbers would stall the loop."""
     max_new_tokens: int | None = None
     seed: int | None = None
     initial_codec_chunk_frames: int | None = None
     non_streaming_mode: bool | None = None
     extra_params: ExtraParams | None = None
-    word_timestamps: bool | None = None
-    ref_audio_2: str | None = None
-    ambient_sound: str | None = None
-    duration_seconds: float | None = None
+    word_timestamps: Annotated[bool | None, unsupported(False, advice=FOREIGN)] = None
+    ref_audio_2: Annotated[str | None, unsupported(advice=FOREIGN)] = None
+    ambient_sound: Annotated[str | None, unsupported(advice=FOREIGN)] = None
+    duration_seconds: Annotated[float | None, unsupported(advice=FOREIGN)] = None
 
     def form(self, default: str) -> Form:
         name = default if self.response_format is None else self.response_format.lower()
@@ -106,13 +108,9 @@ HINTS = {
 def parse(data: bytes, kind: type[F]) -> F:
     """Check all that depends neither on the model nor on the route."""
     try:
-        body = decode(data, kind, FOREIGN_FIELDS)
+        body = decode(data, kind)
     except InvalidRequestError as error:
         raise InvalidRequestError(f"{error}{HINTS.get(error.param or '', '')}", error.param) from None
-    # By identity: a duration of 0 equals False, and is still a value.
-    foreign = [
-        name for name in FOREIGN_FIELDS if not any(getattr(body, name) is off for off in (None, False))
-    ]
     rules = [
         ("input", not isinstance(body, Item) or bool(body.input.strip()), "must not be empty or blank"),
         ("speaker", None in (body.voice, body.speaker) or body.voice == body.speaker, "contradicts voice"),
@@ -122,7 +120,6 @@ def parse(data: bytes, kind: type[F]) -> F:
             "stands for ref_audio and ref_text: send one or the other",
         ),
         ("speaker_embedding", len(body.speaker_embedding) <= MAX_EMBEDDING_BYTES, "is over 1 MiB"),
-        *((name, False, "belongs to other models: leave it out") for name in foreign),
     ]
     require(rules)
     return body

@@ -1,6 +1,6 @@
 """The fields that chat and plain completions share."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -8,11 +8,13 @@ from omni_core import InvalidRequestError, SamplingParams
 from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.prompts import SAMPLING_KEYS, overlay, stage_sampling
 from omni_entrypoints.server.body import require
+from omni_entrypoints.server.http.fields import Ignored, unsupported, unsupported_fields
 
 
 class StreamOptions(msgspec.Struct, forbid_unknown_fields=True):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
+    include_obfuscation: Ignored = None
 
 
 class TextBody(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -36,10 +38,24 @@ class TextBody(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
     n: int | None = None
-    logit_bias: dict[str, float] | None = None
     return_token_ids: bool | None = None
-    user: str | None = None
-    """The caller's own label."""
+
+    user: Ignored = None
+    request_id: Ignored = None
+
+    logit_bias: Annotated[Any, unsupported({})] = None
+    echo: Annotated[Any, unsupported(False)] = None
+    best_of: Annotated[Any, unsupported(1, advice="it must be 1")] = None
+    priority: Annotated[Any, unsupported(0)] = None
+    use_beam_search: Annotated[Any, unsupported(False)] = None
+    length_penalty: Annotated[Any, unsupported(1)] = None
+    include_stop_str_in_output: Annotated[Any, unsupported(False)] = None
+    spaces_between_special_tokens: Annotated[Any, unsupported(True)] = None
+    truncate_prompt_tokens: Annotated[Any, unsupported()] = None
+    prompt_logprobs: Annotated[Any, unsupported()] = None
+    allowed_token_ids: Annotated[Any, unsupported()] = None
+    bad_words: Annotated[Any, unsupported([])] = None
+    structured_outputs: Annotated[Any, unsupported()] = None
 
     @property
     def usage_at_end(self) -> bool:
@@ -51,15 +67,17 @@ class TextBody(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 
     def sampling(self, engine: AsyncOmni, stages: Any = None, **own: Any) -> list[SamplingParams]:
         """The fields that were sent, and then `own`, laid over stage 0's settings."""
-        require(
-            [
-                ("logit_bias", not self.logit_bias, "is not supported: leave it out"),
-                ("stream_options", bool(self.stream) or self.stream_options is None, "needs stream: true"),
-            ]
-        )
+        require([("stream_options", bool(self.stream) or self.stream_options is None, "needs stream: true")])
         first, *rest = stage_sampling(stages, engine.default_sampling_params_list)
-        given = {key: getattr(self, key) for key in TextBody.__struct_fields__ if key in SAMPLING_KEYS}
+        given = {key: getattr(self, key) for key in SAMPLING_FIELDS}
         return [overlay(first, {k: v for k, v in (*given.items(), *own.items()) if v is not None}), *rest]
+
+
+SAMPLING_FIELDS = [
+    key
+    for key in TextBody.__struct_fields__
+    if key in SAMPLING_KEYS and key not in unsupported_fields(TextBody)
+]
 
 
 def require_thinker(engine: AsyncOmni) -> str:

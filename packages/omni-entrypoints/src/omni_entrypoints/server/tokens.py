@@ -22,7 +22,6 @@ from omni_entrypoints.server.chat_body import Tools
 from omni_entrypoints.server.events import send_json
 from omni_entrypoints.server.exchange import Reply
 from omni_entrypoints.server.served import Served
-from omni_entrypoints.server.settings import Settings
 from omni_entrypoints.server.text_body import require_thinker
 from omni_entrypoints.tokenization import MAX_CHARACTERS
 
@@ -59,7 +58,7 @@ async def tokenize(served: Served, data: bytes, reply: Reply) -> None:
         require((name, not getattr(body, name), "goes with messages") for name in chat_only)
         ids = await encode(engine, body.prompt, body.add_special_tokens is not False)
     else:
-        ids = await _encode_chat(engine, body, settings, len(data))
+        ids = await _encode_chat(served, body, len(data))
     names = None
     if body.return_token_strs:
         names = await offload(len(ids) * PER_TOKEN, (await _tokenizer(engine)).convert_ids_to_tokens, ids)
@@ -89,9 +88,11 @@ async def encode(engine: AsyncOmni, text: str, add_special_tokens: bool) -> list
     return await offload(len(text) * PER_CHARACTER, tokenization.encode, tokenizer, text, add_special_tokens)
 
 
-async def _encode_chat(engine: AsyncOmni, body: TokenizeBody, settings: Settings, size: int) -> list[int]:
+async def _encode_chat(served: Served, body: TokenizeBody, size: int) -> list[int]:
     """The ids that the chat route would give the thinker, media included. `size` is the body's."""
+    engine, settings = served.engine, served.settings
     require_thinker(engine)
+    served.transcripts.fill(body.messages or [])
     require([("add_special_tokens", not body.add_special_tokens, "is for prompt: the template adds its own")])
     messages, items = await offload(size * PER_BYTE, to_messages, body.messages or [])
     request = Request(

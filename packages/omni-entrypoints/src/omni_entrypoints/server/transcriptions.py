@@ -1,12 +1,11 @@
 """`POST /v1/audio/transcriptions`: a model's own recogniser, or a thinker asked to transcribe."""
 
 import math
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
-from starlette.types import Scope
 
-from omni_core import InvalidRequestError
 from omni_core.outputs import Text
 from omni_core.request import Clip, Message, Part, Request, Transcription
 from omni_entrypoints.async_omni import AsyncOmni
@@ -17,7 +16,8 @@ from omni_entrypoints.prompts import stage_sampling
 from omni_entrypoints.server.body import require, served_name
 from omni_entrypoints.server.events import send_json
 from omni_entrypoints.server.exchange import Reply
-from omni_entrypoints.server.forms import read_form
+from omni_entrypoints.server.forms import File, read_form
+from omni_entrypoints.server.http.fields import unsupported
 from omni_entrypoints.server.served import Served
 from omni_entrypoints.server.speech_reply import finish_reason
 from omni_entrypoints.server.text_body import require_thinker
@@ -29,7 +29,8 @@ DETECTION_SECONDS = 0.005
 """Rough CPU seconds to find the speech in a second of audio."""
 
 
-class Form(msgspec.Struct):
+class TranscriptionForm(msgspec.Struct):
+    file: File | None = None
     model: str | None = None
     language: str | None = None
     prompt: str | None = None
@@ -37,28 +38,44 @@ class Form(msgspec.Struct):
     temperature: float = 0.0
     seed: int | None = None
     max_completion_tokens: int | None = None
-    stream: bool = False
+    languages: list[str] | str | None = None
+    keywords: list[str] | str | None = None
+
+    stream: Annotated[bool, unsupported(False)] = False
+    chunking_strategy: Annotated[Any, unsupported("auto", {"type": "server_vad"}, advice="send auto")] = None
+    include: Annotated[Any, unsupported()] = None
+    timestamp_granularities: Annotated[Any, unsupported(advice="no times are given, so leave it out")] = None
+    known_speaker_names: Annotated[Any, unsupported(advice="speakers are not told apart")] = None
+    known_speaker_references: Annotated[Any, unsupported(advice="speakers are not told apart")] = None
 
 
 async def transcriptions(served: Served, data: bytes, reply: Reply) -> None:
     engine, settings = served.engine, served.settings
-    file, form = await offload(len(data) * PER_BYTE, _parse, data, reply.scope)
+    form = await offload(len(data) * PER_BYTE, read_form, data, reply.scope, TranscriptionForm)
+    require([("file", form.file is not None, "is missing: send the audio in it, as multipart/form-data")])
     served_name(form.model, settings)
     if not any(stage.output == "text" for stage in engine._pipeline.stages):
         require_thinker(engine)
-    language = form.language and form.language.lower()
+    languages = {code.lower() for code in (*_listed(form.language), *_listed(form.languages))}
+    language = min(languages, default=None)
+    context = " ".join(filter(None, (form.prompt, ", ".join(_listed(form.keywords)))))
     is_code = not language or (len(language) in (2, 3) and language.isascii() and language.isalpha())
     require(
         [
             ("response_format", form.response_format in ("json", "text"), "must be json or text"),
-            ("stream", not form.stream, "is not supported: leave it out"),
+            ("languages", len(languages) < 2, "may name one language. Leave it out to have it detected"),
+            (
+                "keywords",
+                not (form.keywords and engine._pipeline.has_recogniser),
+                "is not taken by this model",
+            ),
             ("language", is_code, "must be an ISO 639 code, such as en"),
         ]
     )
     changes = {"temperature": form.temperature, "seed": form.seed, "max_tokens": form.max_completion_tokens}
-    request = transcription(engine, [], language, form.prompt, **changes)
+    request = transcription(engine, [], language, context or None, **changes)
     engine._orchestrator.require_awake()
-    await engine._media.fill(request, [Item("audio", file, "file")], settings.access)
+    await engine._media.fill(request, [Item("audio", form.file, "file")], settings.access)
     usage = {"type": "duration", "seconds": math.ceil(request.audio[0].seconds)}
     text, reason = "", "stop"
     if await keep_speech(engine, request):
@@ -72,6 +89,10 @@ async def transcriptions(served: Served, data: bytes, reply: Reply) -> None:
         await reply.whole("text/plain; charset=utf-8", f"{text}\n".encode(), headers)
     else:
         await send_json(reply, {"text": text, "usage": usage}, headers)
+
+
+def _listed(value: list[str] | str | None) -> list[str]:
+    return [value] if isinstance(value, str) else value or []
 
 
 def transcription(
@@ -112,15 +133,3 @@ async def transcribe(call: Call) -> str:
     text = "".join([chunk.text async for _, chunk in call if isinstance(chunk, Text)])
     call.require_complete()
     return prose_of(text, call.plan.reply_prefix).strip()  # A thinker may reason first.
-
-
-def _parse(data: bytes, scope: Scope) -> tuple[bytes, Form]:
-    values = read_form(data, scope, ("file", *Form.__struct_fields__))
-    require([("file", "file" in values, "is missing: send the audio in it, as multipart/form-data")])
-    file = values.pop("file")
-    try:
-        return file, msgspec.convert(
-            {name: text.decode() for name, text in values.items()}, Form, strict=False
-        )
-    except ValueError as error:
-        raise InvalidRequestError(f"Bad form: {str(error).replace('`$.', '`'):.300}.") from None

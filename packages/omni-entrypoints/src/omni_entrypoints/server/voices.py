@@ -8,18 +8,26 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route
 
-from omni_core import InvalidRequestError
 from omni_entrypoints.engine.threads import PER_BYTE, offload
 from omni_entrypoints.server.body import require
 from omni_entrypoints.server.errors import HttpError
 from omni_entrypoints.server.events import send_json
 from omni_entrypoints.server.exchange import Reply
-from omni_entrypoints.server.forms import read_form
-from omni_entrypoints.server.served import Served
+from omni_entrypoints.server.forms import File, read_form
+from omni_entrypoints.server.served import FORM, Served
 from omni_entrypoints.voices.record import FIELDS, Record
 
 TEXTS = ("name", "consent", "ref_text", "speaker_description")
-FORM = (*TEXTS, *FIELDS.values())
+
+
+class VoiceForm(msgspec.Struct):
+    name: str = ""
+    consent: str = ""
+    ref_text: str = ""
+    speaker_description: str = ""
+    audio_sample: File | None = None
+    speaker_embedding: bytes | None = None
+    """A JSON list, as a field or a file."""
 
 
 def routes(served: Served) -> list[BaseRoute]:
@@ -35,14 +43,11 @@ def routes(served: Served) -> list[BaseRoute]:
         return JSONResponse(body | ({"unreadable_voices": faults} if faults else {}))
 
     async def upload(served: Served, data: bytes, reply: Reply) -> None:
-        form = await offload(len(data) * PER_BYTE, read_form, data, reply.scope, FORM)
-        sources = [source for source, field in FIELDS.items() if field in form]
+        form = await offload(len(data) * PER_BYTE, read_form, data, reply.scope, VoiceForm)
+        sources = [source for source, field in FIELDS.items() if getattr(form, field) is not None]
         require([("audio_sample", len(sources) == 1, "or speaker_embedding must be given, and not both")])
-        try:
-            texts = {field: form.get(field, b"").decode() for field in TEXTS}
-        except UnicodeDecodeError:
-            raise InvalidRequestError(f"{', '.join(TEXTS)} must be text in UTF-8.") from None
-        record = await voices.add(form[FIELDS[sources[0]]], sources[0], **texts)
+        texts = {field: getattr(form, field) for field in TEXTS}
+        record = await voices.add(getattr(form, FIELDS[sources[0]]), sources[0], **texts)
         await send_json(reply, {"success": True, "voice": _card(record)})
 
     async def delete(request: Request) -> Response:
@@ -54,7 +59,7 @@ def routes(served: Served) -> list[BaseRoute]:
     return [
         Route("/v1/audio/models", list_models, methods=["GET"]),
         Route("/v1/audio/voices", list_voices, methods=["GET"]),
-        served.post("/v1/audio/voices", upload),
+        served.post("/v1/audio/voices", upload, VoiceForm, FORM),
         Route("/v1/audio/voices/{name:path}", delete, methods=["DELETE"]),
     ]
 

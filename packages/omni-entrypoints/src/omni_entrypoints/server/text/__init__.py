@@ -1,0 +1,1 @@
+"""The routes on which a thinker writes."""
