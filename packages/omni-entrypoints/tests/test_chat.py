@@ -350,7 +350,7 @@ def test_bad_chat_requests_get_a_400_that_names_the_cause(http, stream):
         ({"messages": []}, "messages is empty"),
         ({"messages": [{"role": "user"}]}, "messages[0] has no content"),
         ({"messages": [called]}, "messages[0].tool_calls[0]"),
-        (user({"type": "file"}), "messages[0].content[0].type"),
+        (user({"type": "sheet"}), "messages[0].content[0].type"),
         (user({"type": "image_url", "image_url": {"url": data_url(image_bytes(noise()))}}), "takes no image"),
         (user({"type": "audio_url", "audio_url": {"url": "clip.wav"}}), "must be an http(s) URL"),
         (user({"type": "text", "text": "a" * 600}), "context of 512"),

@@ -112,7 +112,7 @@ def test_a_text_answer_never_reaches_the_talker_and_has_logprobs(http):
 
 def test_a_videos_sound_is_heard_when_asked_for(http):
     messages, options = user(part("video")), {"mm_processor_kwargs": {"use_audio_in_video": True}}
-    heard = post(http, messages, modalities=["text"], **options).json()["usage"]["prompt_tokens"]
+    heard = post(http, messages, **options).json()["usage"]["prompt_tokens"]
     assert heard == count(http, messages, **options) > count(http, messages)
 
 
