@@ -207,12 +207,20 @@ def test_a_reply_keeps_its_version_if_an_update_overtakes_it(omni, http, monkeyp
     assert unquote(response.headers["x-omni-weight-version"]) == version != omni.weight_version
 
 
+@pytest.mark.parametrize("body", [b"{}", b"null", b'{"mode": "wait"}', b'{"level": 1, "mode": null}'])
+def test_options_may_come_in_the_query_beside_a_body(omni, http, body):
+    assert http.post("/sleep?level=1", content=body).status_code == 200 and omni.is_sleeping()
+    assert http.post("/wake_up?tags=weights", json={}).status_code == 200 and omni.is_sleeping()
+    assert http.post("/wake_up?tags=kv_cache", json={}).status_code == 200 and not omni.is_sleeping()
+    assert http.post("/pause?mode=keep", json={"clear_cache": False}).status_code == 200 and omni.is_paused()
+
+
 def test_bad_options_change_nothing(http):
     for route, body, cause in [
         ("/sleep?level=3", None, "level"),
         ("/sleep?levle=1", None, "levle"),
         ("/sleep?level=1&level=2", None, "twice"),
-        ("/sleep?level=1", {"mode": "wait"}, "not in both"),
+        ("/sleep?level=1", {"level": 2}, "level differs"),
         ("/v1/omni/sleep", {"stage_ids": [9]}, "0 to 2"),
         ("/wake_up?tags=soul", None, "tags"),
         ("/pause?mode=gently", None, "mode"),

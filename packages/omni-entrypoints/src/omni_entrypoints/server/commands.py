@@ -1,4 +1,4 @@
-"""The lifecycle and weight routes. Each takes its options as a JSON body or as a query."""
+"""The lifecycle and weight routes. Each takes its options as a JSON body, a query or both."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,7 +8,7 @@ import msgspec
 from starlette.datastructures import QueryParams
 from starlette.routing import BaseRoute, Route
 
-from omni_core import InvalidRequestError, StageError, WeightBucket
+from omni_core import StageError, WeightBucket
 from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.lifecycle import OmniACK
 from omni_entrypoints.server.body import decode, read, require
@@ -99,15 +99,19 @@ async def _command(served: Served, path: str, data: bytes, reply: Reply) -> None
 
 
 async def _options(data: bytes, query: QueryParams, kind: type[_Options]) -> dict[str, Any]:
-    """Those that were given."""
-    if data and query:
-        raise InvalidRequestError("Give the options in the body or in the query, not in both.")
-    if data:
-        options = await read(data, kind)
-    else:
-        require((name, name in LISTS or len(query.getlist(name)) == 1, "is given twice") for name in query)
-        values = {name: query.getlist(name) if name in LISTS else query[name] for name in query}
-        options = decode(msgspec.json.encode(values), kind, strict=False)
+    """The options that were given, in the query and in the body together."""
+    require((name, name in LISTS or len(query.getlist(name)) == 1, "is given twice") for name in query)
+    values = {name: query.getlist(name) if name in LISTS else query[name] for name in query}
+    in_query = _given(decode(msgspec.json.encode(values), kind, strict=False))
+    in_body = {} if data.strip() in (b"", b"null") else _given(await read(data, kind))
+    require(
+        (name, in_query[name] == in_body[name], "differs between the query and the body: give it once")
+        for name in in_query.keys() & in_body.keys()
+    )
+    return in_query | in_body
+
+
+def _given(options: _Options) -> dict[str, Any]:
     return {name: value for name, value in msgspec.structs.asdict(options).items() if value is not None}
 
 
