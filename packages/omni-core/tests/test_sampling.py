@@ -71,9 +71,34 @@ def test_neighbouring_seeds_steps_and_codebooks_are_independent():
         {"n": 129},
         {"logprobs_mode": "raw_logits"},
         {"logprobs": 21},
+        {"logit_bias": {5: 1.0}},
+        {"prompt_logprobs": 0},
+        {"bad_words": ["no"]},
+        {"best_of": 2},
+        {"include_stop_str_in_output": True},
+        {"allowed_token_ids": torch.tensor([1, 2])},
     ],
     ids=str,
 )
 def test_a_bad_setting_is_refused_by_name(bad):
     with pytest.raises(InvalidRequestError, match=next(iter(bad))):
         SamplingParams(**bad).checked()
+
+
+def test_vllms_other_fields_are_taken_at_their_neutral_values():
+    neutral = {
+        "logit_bias": {},
+        "prompt_logprobs": None,
+        "bad_words": [],
+        "best_of": 2,
+        "allowed_token_ids": None,
+        "structured_outputs": None,
+        "truncate_prompt_tokens": None,
+        "flat_logprobs": False,
+        "include_stop_str_in_output": False,
+        "spaces_between_special_tokens": True,
+        "output_text_buffer_length": 0,
+        "skip_clone": True,
+    }
+    assert SamplingParams(n=2, **neutral).checked() == SamplingParams(n=2)
+    assert SamplingParams.from_optional(top_p=None, max_tokens=None) == SamplingParams(max_tokens=None)

@@ -5,6 +5,7 @@ import math
 import random
 import re
 from contextlib import suppress
+from enum import Enum
 from typing import Any, Literal, Self
 
 import msgspec
@@ -12,7 +13,7 @@ import msgspec
 from omni_core.arrays import unpack_arrays
 from omni_core.errors import InvalidRequestError, shown
 
-__all__ = ["SamplingParams"]
+__all__ = ["RequestOutputKind", "SamplingParams"]
 
 MAX_STOPS = 16
 MAX_LOGPROBS = 20
@@ -21,7 +22,64 @@ _LISTS = ("stop", "stop_token_ids")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
-class SamplingParams(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+class RequestOutputKind(Enum):
+    """The values of `SamplingParams.output_kind`, which also takes their names."""
+
+    CUMULATIVE = 0
+    DELTA = 1
+    FINAL_ONLY = 2
+
+
+class _VllmFields(msgspec.Struct, kw_only=True, omit_defaults=True, repr_omit_defaults=True):
+    """The fields of vLLM's `SamplingParams` that Omni does not implement. Scripts spell them out at their
+    neutral values, so those are taken: None, or one in `_NEUTRAL`."""
+
+    allowed_token_ids: Any = None
+    bad_words: Any = None
+    best_of: Any = None
+    flat_logprobs: Any = None
+    guided_decoding: Any = None
+    include_stop_str_in_output: Any = None
+    logit_bias: Any = None
+    logits_processors: Any = None
+    logprob_token_ids: Any = None
+    output_text_buffer_length: Any = None
+    prompt_logprob_start: Any = None
+    prompt_logprob_token_ids: Any = None
+    prompt_logprobs: Any = None
+    repetition_detection: Any = None
+    routed_experts_prompt_start: Any = None
+    skip_clone: Any = None
+    skip_reading_prefix_cache: Any = None
+    spaces_between_special_tokens: Any = None
+    stream_interval: Any = None
+    structured_outputs: Any = None
+    thinking_token_budget: Any = None
+    trace_decode_token_ids: Any = None
+    truncate_prompt_tokens: Any = None
+    watermarking: Any = None
+
+
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    "allowed_token_ids": ([], ()),
+    "bad_words": ([], ()),
+    "best_of": (1,),
+    "flat_logprobs": (False,),
+    "include_stop_str_in_output": (False,),
+    "logit_bias": ({},),
+    "logits_processors": ([], ()),
+    "logprob_token_ids": ([], ()),
+    "output_text_buffer_length": (0,),
+    "routed_experts_prompt_start": (0,),
+    "skip_clone": (False, True),
+    "skip_reading_prefix_cache": (False,),
+    "spaces_between_special_tokens": (False, True),  # vLLM adds spaces only with a slow tokenizer.
+    "stream_interval": (1,),
+    "watermarking": (False,),
+}
+
+
+class SamplingParams(_VllmFields, kw_only=True, forbid_unknown_fields=True):
     """Sampling settings for one stage. `max_tokens=None` leaves the limit to the model."""
 
     temperature: float = 1.0
@@ -46,6 +104,13 @@ class SamplingParams(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     output_kind: Any = None
     extra_args: dict[str, Any] | None = None
 
+    @classmethod
+    def from_optional(cls, **fields: Any) -> Self:
+        """Like the constructor, but None stands for a field's default. `max_tokens` keeps its None."""
+        return cls(
+            **{key: value for key, value in fields.items() if value is not None or key == "max_tokens"}
+        )
+
     @property
     def stop_strings(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
@@ -63,7 +128,7 @@ class SamplingParams(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     def checked(self) -> Self:
         """A copy whose types and ranges are known to be right. Fields can be set at any time, so
         this runs when a request is made, not at construction. NumPy and torch values become Python's."""
-        p = self._converted()
+        p = self._without_vllm_fields()._converted()
         stops, stop_ids = p.stop_strings, p.stop_token_ids or ()
         rules = [
             ("temperature", 0 <= p.temperature <= 1e4, "from 0 to 10000"),
@@ -92,6 +157,14 @@ class SamplingParams(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
             if not holds:
                 raise InvalidRequestError(f"{name} must be {rule}; got {shown(getattr(p, name))}.", name)
         return p
+
+    def _without_vllm_fields(self) -> Self:
+        given = [name for name in _VllmFields.__struct_fields__ if getattr(self, name) is not None]
+        for name in given:
+            value = _typed(getattr(self, name), Any, name)
+            if value not in _NEUTRAL.get(name, ()) and (name, value) != ("best_of", self.n):
+                raise InvalidRequestError(f"{name} is not supported: leave it out. Got {shown(value)}.", name)
+        return msgspec.structs.replace(self, **dict.fromkeys(given)) if given else self
 
     def _converted(self) -> Self:
         given = msgspec.structs.asdict(self)
