@@ -260,7 +260,7 @@ REFUSED = [
     ("stage_args: [{stage_id: 0}]", "whole pipeline"),
     ("edges: [{from: 1, to: 0}]", r"edges\[0\].*no cycle"),
     ("edges: [{from: 1, to: 2}]", r"edges\[0\].to.*no stage 2"),
-    (linked("{name: MooncakeConnector}"), "connectors.c.name.*Available: shm"),
+    (linked("{name: MooncakeConnector}"), "connectors.c.name.*no Mooncake transport"),
     (linked("{name: shm, extra: {codec_chunk_frame: 1}}"), "extra.codec_chunk_frame.*'codec_chunk_frames'"),
     ("session_mode: duplex", "session_mode is refused"),
     ("pipeline: qwen3_omni_moe", "pipeline is qwen3_tts"),
@@ -390,3 +390,27 @@ def test_weights_are_fetched_only_if_a_stage_reads_them(
     blueprint = Blueprint.fetch(model, deployment, partial(fit, model, front))
     reads = set(of_stages(blueprint, "load_format")) != {"dummy"}
     assert any("safetensors" in pattern for pattern in asked) == reads == fetches
+
+
+def test_tuning_keys_of_vllm_omnis_internals_get_one_warning_each(tts, draw, caplog):
+    tuning = {
+        "code_predictor_prefix_graph_buckets": [64],
+        "code_predictor_prefix_graph_seq_lens": [2, 3],
+        "code_predictor_prefix_graphs": True,
+        "codec_chunk_ramp": [4, 8],
+        "decode_cudagraph_batch_sizes": [1],
+        "decode_enable_tf32": False,
+        "ref_audio_artifact_cache_max_entries": 1024,
+        "ref_code_context_frames": 72,
+    }
+    overrides = {"architectures": ["Talker"], "quantization_config": None}
+    file = {
+        "connectors": {"c": {"name": "SharedMemoryConnector", "extra": tuning}},
+        "stages": [
+            {"stage_id": 0, "max_cudagraph_capture_size": 0, "hf_overrides": overrides},
+            {"stage_id": 1, "max_cudagraph_capture_size": 0, "input_connectors": {"from_stage_0": "c"}},
+        ],
+    }
+    draw(tts, yaml.safe_dump(file))
+    warned = [message.split()[0] for message in caplog.messages]
+    assert warned == sorted([*tuning, "hf_overrides", "max_cudagraph_capture_size"])

@@ -4,6 +4,7 @@ import asyncio
 import re
 import ssl
 import subprocess
+from argparse import Namespace
 
 import httpx
 import numpy as np
@@ -20,6 +21,7 @@ from omni_core import InvalidRequestError
 from omni_entrypoints import SamplingParams
 from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.omni import Omni
+from omni_entrypoints.prompts import to_request
 from serving import FRAME, attached, launched, until
 from stage_files import NEW, OLD, write
 
@@ -79,9 +81,40 @@ def test_an_old_async_script_gets_the_files_defaults_and_whole_audio(old):
     assert len(text.request_output.outputs[0].token_ids) == 5 and audio.request_id == "mine"
 
 
+def test_text_read_through_request_output_is_right_both_joined_and_as_the_last_piece(old):
+    def texts(*arguments, **keywords):
+        outputs = old._engine.generate(
+            QUESTION.format(""), *arguments, output_modalities=["text"], **keywords
+        )
+        pieces = asyncio.run(read(outputs))
+        return [one.outputs[0].text for one in pieces], [one.request_output.outputs[0].text for one in pieces]
+
+    cumulative, read_as_of_0_20 = texts(request_id="mine", sampling_params_list=None)
+    assert len(cumulative) > 1 and cumulative[-2]
+    assert "".join(read_as_of_0_20) == read_as_of_0_20[-1] == cumulative[-1]
+    cumulative, read_as_of_0_16 = texts("mine")
+    assert read_as_of_0_16 == cumulative
+
+
+def test_vllms_other_forms_of_media_are_taken(old):
+    def ids(marks, **media):
+        prompt = {"prompt": QUESTION.format(marks), "multi_modal_data": media, "multi_modal_uuids": {}}
+        [output] = old.generate(prompt | {"modalities": ["text"], "cache_salt": None, "logit_bias": {}})
+        assert output.error is None
+        return output.prompt_token_ids
+
+    sound, marks = np.zeros(8000, "f"), "<|audio_bos|><|AUDIO|><|audio_eos|>"
+    assert ids(marks, audio=sound) == ids(marks, audio=(sound, 16000)) != ids(marks, audio=(sound, 8000))
+    frames, metadata = np.zeros((4, 56, 56, 3), "u1"), {"fps": 30.0, "duration": 8, "total_num_frames": 4}
+    prompt = {"prompt": "Hi.", "multi_modal_data": {"video": (frames, metadata)}}
+    request = asyncio.run(to_request(prompt, old.default_sampling_params_list, old._engine._media))
+    assert request.videos[0].fps == 0.5
+
+
 def test_a_new_script_with_a_new_file(tts):
     prompt = {"prompt_token_ids": [0] * 9, "additional_information": {"text": ["Hi."], "speaker": ["ryan"]}}
-    with AsyncOmni(model=tts, deploy_config=write(tts, NEW), task_type="CustomVoice", **HERE) as engine:
+    args = Namespace(model=tts, deploy_config=write(tts, NEW), task_type="CustomVoice", output_dir="out")
+    with AsyncOmni.from_cli_args(args, log_file=tts / "log", **HERE) as engine:
 
         def speak(sampling=None):
             outputs = engine.generate(prompt=prompt, sampling_params_list=sampling, request_id="")
@@ -97,6 +130,7 @@ def test_a_new_script_with_a_new_file(tts):
         assert codes() == codes(subtalker_temperature=0) != codes(subtalker_temperature=1)
         pids = engine._orchestrator.pids
         assert [psutil.Process(pid).environ().get("OMNI_EXAMPLE") for pid in pids.values()] == ["7", None]
+    assert "'talker'" in (tts / "log").read_text()
 
 
 def test_inline_stages_are_what_runs_here_with_a_template_of_the_users(qwen):

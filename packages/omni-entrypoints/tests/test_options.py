@@ -78,3 +78,18 @@ def test_an_ignored_key_warns_once(caplog):
     internals = {"worker_cls": "x"}
     translate({"worker_backend": "multi_process", "stage_overrides": {0: internals, 1: internals}})
     assert [message.split()[0] for message in caplog.messages] == ["worker_backend", "worker_cls"]
+
+
+def test_none_and_a_feature_that_is_off_count_as_left_out(caplog):
+    unset = dict.fromkeys(("log_file", "quantization_config", "worker_cls", "never_heard_of"))
+    off = {"enable_lora": False, "ulysses_degree": 1, "tokenizer_mode": "auto", "cpu_offload_gb": 0}
+    assert translate(unset | off)[0] == Deployment() and not caplog.messages
+    assert not translate({"log_stats": True, "disable_log_stats": True})[1].log_stats
+
+
+def test_one_error_names_every_wrong_keyword_and_suggests_only_what_is_near():
+    with pytest.raises(ConfigError) as caught:
+        translate({"max_num_seq": 1, "colour": "red", "lora_path": "x", "dtype": "int4", "seed": 1})
+    message = str(caught.value)
+    assert "'max_num_seq' (did you mean 'max_num_seqs'?), 'colour'." in message
+    assert "lora_path is refused" in message and "'int4' for dtype" in message

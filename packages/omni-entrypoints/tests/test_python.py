@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,7 +15,7 @@ import torch
 
 import tiny_tts
 from omni_core import ConfigError, EngineDeadError, InvalidRequestError
-from omni_entrypoints import AsyncOmni, Omni, SamplingParams
+from omni_entrypoints import AsyncOmni, Omni, RequestOutputKind, SamplingParams
 from serving import FRAME, SMALL, is_gone, until
 
 STALL_SECONDS = 2
@@ -185,6 +186,29 @@ def test_streamed_pieces_hold_only_new_samples(omni, engine):
     for key in ("audio", "codes"):
         joined = torch.cat([piece.multimodal_output[key] for piece in pieces])
         np.testing.assert_allclose(joined, whole[key], atol=1e-4)
+
+
+def test_request_output_lists_all_chunks_so_far(engine):
+    pieces = asyncio.run(read(engine.generate(prompt(40))))
+    for count, piece in enumerate(pieces, 1):
+        so_far = piece.request_output.outputs[0].multimodal_output
+        for key in ("audio", "codes"):
+            joined = torch.cat([one.multimodal_output[key] for one in pieces[:count]])
+            assert torch.equal(torch.cat(so_far[key]), joined)
+    assert len(torch.cat(so_far["audio"])) == 40 * FRAME and so_far["sr"] == 24000
+    assert len(pieces[-1].request_output[0].outputs[0].token_ids) == 40
+
+
+def test_a_stream_of_deltas_keeps_no_audio(engine):
+    async def most_chunks_alive():
+        chunks, most = [], 0
+        async for piece in engine.generate(prompt(80), [None, {"output_kind": RequestOutputKind.DELTA}]):
+            chunks.append(weakref.ref(piece.request_output.outputs[0].multimodal_output["audio"]))
+            most = max(most, sum(chunk() is not None for chunk in chunks))
+        return most, len(chunks)
+
+    most, count = asyncio.run(most_chunks_alive())
+    assert most <= 2 < count
 
 
 def test_both_argument_orders_work(engine):

@@ -5,25 +5,58 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from omni_core import SamplingParams, WeightBucket
+    from omni_core.sampling import RequestOutputKind
+    from omni_entrypoints.api.cli_args import (
+        FlexibleArgumentParser,
+        TrackingArgumentParser,
+        nullify_stage_engine_defaults,
+    )
+    from omni_entrypoints.api.media_files import convert_image_mode, load_audio, video_to_ndarrays
+    from omni_entrypoints.api.prompt_types import OmniTextPrompt, OmniTokensPrompt, TextPrompt, TokensPrompt
     from omni_entrypoints.async_omni import AsyncOmni
     from omni_entrypoints.lifecycle import OmniACK
     from omni_entrypoints.omni import Omni
-    from omni_entrypoints.outputs import OmniRequestOutput
+    from omni_entrypoints.outputs import CompletionOutput, OmniRequestOutput
 
-__all__ = ["AsyncOmni", "Omni", "OmniACK", "OmniRequestOutput", "SamplingParams", "WeightBucket"]
+__all__ = [
+    "AsyncOmni",
+    "CompletionOutput",
+    "FlexibleArgumentParser",
+    "Omni",
+    "OmniACK",
+    "OmniRequestOutput",
+    "OmniTextPrompt",
+    "OmniTokensPrompt",
+    "RequestOutputKind",
+    "SamplingParams",
+    "TextPrompt",
+    "TokensPrompt",
+    "TrackingArgumentParser",
+    "WeightBucket",
+    "convert_image_mode",
+    "load_audio",
+    "nullify_stage_engine_defaults",
+    "video_to_ndarrays",
+]
 
-_HOMES = {
-    "AsyncOmni": "omni_entrypoints.async_omni",
-    "Omni": "omni_entrypoints.omni",
-    "OmniACK": "omni_entrypoints.lifecycle",
-    "OmniRequestOutput": "omni_entrypoints.outputs",
-    "SamplingParams": "omni_core",
-    "WeightBucket": "omni_core",
+_EXPORTS = {
+    "omni_core": ("SamplingParams", "WeightBucket"),
+    "omni_core.sampling": ("RequestOutputKind",),
+    ".api.cli_args": ("FlexibleArgumentParser", "TrackingArgumentParser", "nullify_stage_engine_defaults"),
+    ".api.media_files": ("convert_image_mode", "load_audio", "video_to_ndarrays"),
+    ".api.prompt_types": ("OmniTextPrompt", "OmniTokensPrompt", "TextPrompt", "TokensPrompt"),
+    ".async_omni": ("AsyncOmni",),
+    ".lifecycle": ("OmniACK",),
+    ".omni": ("Omni",),
+    ".outputs": ("CompletionOutput", "OmniRequestOutput"),
 }
 
 
 def __getattr__(name: str) -> object:
     # Imported on first use, so that `omni --help` does not wait for the engine.
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    if name == "__version__":
+        return import_module("importlib.metadata").version("omni-entrypoints")
+    for module, names in _EXPORTS.items():
+        if name in names:
+            return getattr(import_module(module, __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

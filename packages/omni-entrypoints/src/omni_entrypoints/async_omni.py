@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from importlib import import_module
 from typing import Any, Self
@@ -20,6 +20,7 @@ from omni_core import (
 from omni_core.orchestrator import Orchestrator
 from omni_core.request import Message, Request
 from omni_entrypoints import generation, logprobs, progress, stats
+from omni_entrypoints.api.log_file import logging_to
 from omni_entrypoints.call import Call
 from omni_entrypoints.checks import typed
 from omni_entrypoints.dialects.settle import fit
@@ -67,7 +68,9 @@ class AsyncOmni(Lifecycle):
         if self._options.log_stats:
             stats.enable()
         name = os.fspath(model)
-        with ThreadPoolExecutor(1) as pool:
+        with ThreadPoolExecutor(1) as pool, ExitStack() as stack:
+            if options.log_file:
+                stack.enter_context(logging_to(options.log_file))
             begin = cache(partial(pool.submit, meanwhile))
 
             def report(line: str) -> None:
@@ -82,6 +85,7 @@ class AsyncOmni(Lifecycle):
             except BaseException:
                 self._orchestrator.close()
                 raise
+            self._cleanup = stack.pop_all()
 
     def _open(self, deployment: Deployment, options: FrontOptions) -> None:
         made = [spec.output for spec in self._pipeline.numbered if spec.output]
@@ -132,6 +136,7 @@ class AsyncOmni(Lifecycle):
         The second and third arguments may come in either order. `trace_headers`, `arrival_time`
         and `session_id` are a caller's own labels, and change nothing.
         """
+        old_order = isinstance(sampling_params, str)
         if isinstance(sampling_params, str):
             sampling_params, request_id = None if request_id == "" else request_id, sampling_params
         if isinstance(sampling_params, str) or not isinstance(request_id, str):
@@ -147,7 +152,18 @@ class AsyncOmni(Lifecycle):
         given = sampling_params_list if sampling_params is None else sampling_params
         sampling = stage_sampling(given, self.default_sampling_params_list)
         tokenization = typed(tokenization_kwargs or None, Tokenization, "tokenization_kwargs")
-        return self._generate(prompt, sampling, label, output_modalities, priority, prompt_text, tokenization)
+        # Without sampling parameters, vLLM-Omni's text is cumulative up to 0.18 and in deltas from 0.20 on.
+        either = given is None and not old_order
+        return self._generate(
+            prompt,
+            sampling,
+            label,
+            output_modalities,
+            priority,
+            prompt_text,
+            tokenization,
+            text_at_end=either,
+        )
 
     async def abort(self, request_id: str | Iterable[str], timeout: float | None = None) -> None:
         """End requests in every stage. It never waits, so any `timeout` is met."""
@@ -156,6 +172,7 @@ class AsyncOmni(Lifecycle):
     def shutdown(self, timeout: float | None = None) -> None:
         self._orchestrator.close(5.0 if timeout is None else timeout)
         self._observer.close()
+        self._cleanup.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -179,6 +196,9 @@ class AsyncOmni(Lifecycle):
         return True
 
     async def reset_mm_cache(self) -> None:
+        await self.reset_prefix_cache()
+
+    async def reset_encoder_cache(self) -> None:
         await self.reset_prefix_cache()
 
     async def start_profile(self, profile_prefix: str | None = None, stages: list[int] | None = None) -> None:

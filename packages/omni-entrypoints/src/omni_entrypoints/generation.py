@@ -28,8 +28,9 @@ async def generate(
     prompt_text: str | None = None,
     tokenization: Tokenization | None = None,
     whole: bool = False,
+    text_at_end: bool = False,
 ) -> AsyncGenerator[OmniRequestOutput, None]:
-    """With `whole`, each stage gives one output, at its end."""
+    """With `whole`, each stage gives one output, at its end. `text_at_end` is `Collector`'s."""
     with engine._call(request_id) as call:
         wanted = engine._default_modalities if modalities is None else modalities
         given, request = outline(prompt, sampling, wanted)
@@ -38,7 +39,7 @@ async def generate(
         call.on_abort = leave = partial(engine._intake.leave, ticket)
         if not call.aborted:
             await asyncio.wrap_future(ticket)
-        collectors = await _collectors(engine, request, whole)
+        collectors = await _collectors(engine, request, whole, text_at_end)
         await _begin(engine, call, request, given, priority, tokenization)
         if call.stream:
             collectors = {leg.stage: collectors[leg.stage] for leg in call.plan.legs if leg.output}
@@ -52,11 +53,13 @@ async def generate(
 
         def wrap(collector: Collector) -> OmniRequestOutput:
             first = call.stream.first_weight_version if call.stream else None
+            outputs = collector.take()
             return OmniRequestOutput(
                 request_id=call.id,
                 stage_id=collector.stage_id,
                 final_output_type=collector.modality,
-                outputs=collector.take(),
+                outputs=outputs,
+                _request_outputs=collector.for_request_output(outputs),
                 finished=collector.finished,
                 prompt=prompt_text or (request.speech.text if request.speech else request.prompt),
                 prompt_token_ids=call.plan.prompt_token_ids if call.stream else [],
@@ -99,7 +102,9 @@ async def _begin(
         await call.start_samples(request, priority)
 
 
-async def _collectors(engine: "AsyncOmni", request: Request, whole: bool) -> dict[str, Collector]:
+async def _collectors(
+    engine: "AsyncOmni", request: Request, whole: bool, text_at_end: bool
+) -> dict[str, Collector]:
     collectors, rate, n = {}, engine._pipeline.sample_rate, request.sampling[0].n
     for number, spec in enumerate(engine._pipeline.numbered):
         kind = output_kind(request.sampling[number])
@@ -108,5 +113,6 @@ async def _collectors(engine: "AsyncOmni", request: Request, whole: bool) -> dic
         if spec.output:
             scored = spec.output == "text" and request.sampling[number].logprobs is not None
             spell = await engine._speller() if scored else None
-            collectors[spec.name] = Collector(number, spec.output, kind, rate, spell, n)
+            holds_text = text_at_end and request.sampling[number].output_kind is None
+            collectors[spec.name] = Collector(number, spec.output, kind, rate, spell, n, holds_text)
     return collectors

@@ -109,6 +109,7 @@ class Omni(Running):
     get_tokenizer = _blocking(AsyncOmni.get_tokenizer)
     reset_prefix_cache = _blocking(AsyncOmni.reset_prefix_cache)
     reset_mm_cache = _blocking(AsyncOmni.reset_mm_cache)
+    reset_encoder_cache = _blocking(AsyncOmni.reset_encoder_cache)
     start_profile = _blocking(AsyncOmni.start_profile)
     stop_profile = _blocking(AsyncOmni.stop_profile)
     sleep = _blocking(AsyncOmni.sleep)

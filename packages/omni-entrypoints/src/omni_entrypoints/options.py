@@ -10,10 +10,11 @@ import msgspec
 
 from omni_core import ConfigError, Deployment
 from omni_core.arrays import unpack_arrays
+from omni_entrypoints.api.cli_args import without_script_arguments
 from omni_entrypoints.dialects import settle
-from omni_entrypoints.dialects.keys import KEYWORDS, SOURCES, FrontOptions
+from omni_entrypoints.dialects.keys import KEYWORDS, SETTINGS, SOURCES, FrontOptions, is_known
 from omni_entrypoints.dialects.layer import Layer
-from omni_entrypoints.dialects.screen import Screen
+from omni_entrypoints.dialects.screen import Screen, raise_all, with_suggestion
 
 __all__ = ["DEFAULT_MODEL", "FrontOptions", "translate"]
 
@@ -31,7 +32,8 @@ def translate(keywords: Mapping[str, Any]) -> tuple[Deployment, FrontOptions]:
     deployment once the model is known."""
     ignored: set[str] = set()
     screen = Screen("", ignored)
-    plain = screen.pick(_one_backend(_unpacked(keywords)), "", KEYWORDS)
+    given_keywords = _unpacked(without_script_arguments(keywords))
+    plain = _checked(screen, _one_backend(_one_stats_switch(given_keywords)))
     sources = {key: plain.pop(key) for key in SOURCES if key in plain}
     overrides = _overrides(plain.pop("stage_overrides", {}))
     given = Layer(screen.entries(plain, ""))
@@ -48,6 +50,39 @@ def translate(keywords: Mapping[str, Any]) -> tuple[Deployment, FrontOptions]:
         log.warning("%s is ignored: it names a part of vLLM-Omni that Omni does not have.", key)
     deployment = Deployment(defaults=settle.defaults(file, given), stages=stages, **values)
     return deployment, FrontOptions(**front, layers=(file, given))
+
+
+def _checked(screen: Screen, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords that are honoured. One error names every unknown, refused or badly valued one."""
+    strange = [key for key, value in keywords.items() if value is not None and not is_known(key)]
+    honoured, errors = {}, [_unknown_keywords(strange)] if strange else []
+    for key, value in keywords.items():
+        try:
+            if key not in strange and screen.pick({key: value}, "", KEYWORDS):
+                if key in SETTINGS:
+                    screen.entries({key: value}, "")
+                honoured[key] = value
+        except ConfigError as error:
+            errors.append(error)
+    raise_all(errors)
+    return honoured
+
+
+def _unknown_keywords(names: list[str]) -> ConfigError:
+    listed = ", ".join(with_suggestion(name, KEYWORDS) for name in names)
+    return ConfigError(
+        f"Unknown keyword{'s' * (len(names) > 1)} {listed}. If you pass a script's parsed arguments, use "
+        "from_cli_args(args), which takes only the engine's.",
+        names[0],
+    )
+
+
+def _one_stats_switch(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """`disable_log_stats` is vLLM's switch, and wins over `log_stats` as the flag does."""
+    given = dict(keywords)
+    if given.pop("disable_log_stats", None):
+        given["log_stats"] = False
+    return given
 
 
 def _source(sources: dict[str, Any], given: Layer, ignored: set[str]) -> Layer:

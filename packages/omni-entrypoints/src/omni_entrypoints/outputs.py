@@ -1,6 +1,8 @@
 """What `generate` gives back, in vLLM-Omni's shape."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from omni_core import InvalidRequestError, SamplingParams
@@ -66,6 +68,10 @@ class OmniRequestOutput:
     error: str | None = None
     error_status_code: int | None = None
     error_type: str | None = None
+    _request_outputs: Callable[[], list[CompletionOutput]] | None = field(
+        default=None, repr=False, compare=False
+    )
+    """Makes the completions of `request_output`, where they differ from `outputs`."""
 
     @property
     def multimodal_output(self) -> dict[str, Any]:
@@ -75,11 +81,15 @@ class OmniRequestOutput:
 
     @property
     def request_output(self) -> RequestOutputs:
-        return RequestOutputs([self])
+        """This output as scripts for vLLM-Omni 0.14 to 0.20 read it. See `Collector.for_request_output`."""
+        if self._request_outputs is None:
+            return RequestOutputs([self])
+        return RequestOutputs([replace(self, outputs=self._request_outputs(), _request_outputs=None)])
 
     def to_dict(self) -> dict[str, Any]:
         completions = [dict(vars(completion)) for completion in self.outputs]
-        return vars(self) | {"outputs": completions, "multimodal_output": self.multimodal_output}
+        public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return public | {"outputs": completions, "multimodal_output": self.multimodal_output}
 
 
 def output_kind(sampling: SamplingParams) -> str:
@@ -91,6 +101,27 @@ def output_kind(sampling: SamplingParams) -> str:
     return kind
 
 
+def _without_text(outputs: list[CompletionOutput]) -> list[CompletionOutput]:
+    return [replace(one, text="", token_ids=[], logprobs=one.logprobs and []) for one in outputs]
+
+
+def _with_all_audio(
+    outputs: list[CompletionOutput], histories: list[list[dict[str, Any]]], count: int
+) -> list[CompletionOutput]:
+    """The completions with the chunks of their first `count` pieces, as lists of tensors."""
+    completions = []
+    for completion, history in zip(outputs, histories, strict=True):
+        chunks = {
+            key: [piece[key] for piece in history[:count] if piece[key] is not None]
+            for key in ("audio", "codes", "logprobs")
+            if completion.multimodal_output.get(key) is not None
+        }
+        token_ids = [id for codes in chunks.get("codes", ()) for id in codes[:, 0].tolist()]
+        so_far = completion.multimodal_output | chunks
+        completions.append(replace(completion, token_ids=token_ids, multimodal_output=so_far))
+    return completions
+
+
 class _Sample:
     """What one sample has made in one stage."""
 
@@ -99,6 +130,8 @@ class _Sample:
         self.token_ids: list[int] = []
         self.logprobs: list[dict[int, Logprob]] = []
         self.audio: list[Audio] = []
+        self.delivered: list[dict[str, Any]] = []
+        """The `multimodal_output` of each piece so far, if the audio is cumulative."""
         self.total = 0.0
         self.finish_reason: str | None = None
         self.stop_reason: int | str | None = None
@@ -109,7 +142,14 @@ class Collector:
     """Turns one stage's chunks, of all samples, into completions."""
 
     def __init__(
-        self, stage_id: int, modality: str, kind: str, rate: int, spell: Spell | None, n: int
+        self,
+        stage_id: int,
+        modality: str,
+        kind: str,
+        rate: int,
+        spell: Spell | None,
+        n: int,
+        text_at_end: bool,
     ) -> None:
         self.stage_id = stage_id
         self.modality = modality
@@ -119,6 +159,7 @@ class Collector:
         """Whether there is something to `take`."""
         self.weight_version: int | str | None = None
         self._kind = kind
+        self._text_at_end = text_at_end
         self._rate = SampleRate(rate)
         self._spell = spell
         self._samples = [_Sample() for _ in range(n)]
@@ -158,6 +199,25 @@ class Collector:
     def take(self) -> list[CompletionOutput]:
         self.due = False
         return [self._complete(*numbered) for numbered in enumerate(self._samples)]
+
+    def for_request_output(
+        self, outputs: list[CompletionOutput]
+    ) -> Callable[[], list[CompletionOutput]] | None:
+        """A function for the completions of `request_output`, or None if they are the `outputs` just taken.
+
+        Some scripts join the pieces of a stream and others keep only the last, and both must get everything
+        once. So audio is the list of all chunks so far, which both kinds take as cumulative. With
+        `text_at_end`, text is empty until the last piece.
+        """
+        if self._kind != "CUMULATIVE":
+            return None
+        if self.modality == "text":
+            return partial(_without_text, outputs) if self._text_at_end and not self.finished else None
+        for sample, completion in zip(self._samples, outputs, strict=True):
+            sample.delivered.append(dict(completion.multimodal_output))
+        # Made only when read: a copy of the list for every piece would cost a long text quadratic time.
+        histories = [sample.delivered for sample in self._samples]
+        return partial(_with_all_audio, outputs, histories, len(histories[0]))
 
     def _complete(self, index: int, sample: _Sample) -> CompletionOutput:
         completion = CompletionOutput(

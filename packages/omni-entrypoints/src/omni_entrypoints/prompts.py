@@ -1,6 +1,6 @@
 """Translates the Python API's prompts and sampling settings into a `Request`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any, get_args
 
 import msgspec
@@ -18,12 +18,15 @@ Prompt = str | Mapping[str, Any]
 StageSampling = SamplingParams | Mapping[str, Any]
 Sampling = StageSampling | Sequence[StageSampling | None] | None
 
+MODEL_RATE = 16_000
+"""The rate that every model listens at. As in vLLM, an array that comes without a rate has this one."""
 SAMPLING_KEYS = SamplingParams.__struct_fields__
 PROMPT_KEYS = (
     "prompt",
     "prompt_token_ids",
     "messages",
     "multi_modal_data",
+    "multi_modal_uuids",  # A caller's keys for vLLM's cache. Omni's goes by content, so they change nothing.
     "mm_processor_kwargs",
     "chat_template_kwargs",
     "modalities",
@@ -122,12 +125,12 @@ def _mapping(value: object, where: str, valid: Sequence[str]) -> dict[str, Any]:
         return {}
     if not isinstance(value, Mapping):
         raise InvalidRequestError(f"Expected a dict for {where}; got {type(value).__name__}.")
-    for key in value:
+    for key, entry in value.items():
         if not isinstance(key, str):
             raise InvalidRequestError(f"The keys of {where} must be strings; got {shown(key)}.")
-        if key not in valid:
+        if key not in valid and entry is not None:
             raise InvalidRequestError(unknown(f"key of {where}", key, valid), key[:80])
-    return dict(value)
+    return {key: entry for key, entry in value.items() if key in valid}
 
 
 async def _speech(information: object) -> Speech | None:
@@ -165,10 +168,24 @@ def _items(data: object) -> list[Item]:
     for kind in get_args(Kind):
         value, field = given.get(kind), f"multi_modal_data.{kind}"
         if isinstance(value, list) and not (kind == "video" and value and _is_frame(value[0])):
-            items += [Item(kind, source, f"{field}[{index}]") for index, source in enumerate(value)]
+            items += [_item(kind, source, f"{field}[{index}]") for index, source in enumerate(value)]
         elif value is not None:
-            items.append(Item(kind, value, field))
+            items.append(_item(kind, value, field))
     return items
+
+
+def _item(kind: Kind, source: Any, field: str) -> Item:
+    """With vLLM's other forms of an item as the loader takes them."""
+    if kind == "audio" and getattr(source, "ndim", 0):
+        source = (source, MODEL_RATE)
+    elif kind == "video" and isinstance(source, tuple) and len(source) == 2:
+        frames, metadata = source
+        # In vLLM's metadata, `fps` is that of the file that the frames were taken from.
+        if isinstance(metadata, Mapping) and "duration" in metadata and isinstance(frames, Sized):
+            if not (seconds := typed(metadata["duration"], float, f"{field}'s duration")):
+                raise InvalidRequestError(f"{field} needs a duration above 0, in seconds.", field)
+            source = (frames, {"fps": len(frames) / seconds})
+    return Item(kind, source, field)
 
 
 def _is_frame(value: object) -> bool:

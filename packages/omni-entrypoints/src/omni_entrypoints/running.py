@@ -1,12 +1,14 @@
 """What `Omni` and `AsyncOmni` have alike: the calls that neither awaits."""
 
 from abc import ABC, abstractmethod
+from argparse import ArgumentParser, Namespace
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from omni_core import EngineDeadError, SamplingParams, StageOptions
 from omni_core.orchestrator import Orchestrator
 from omni_core.pipeline import Pipeline
+from omni_entrypoints.api.cli_args import engine_arguments
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,19 @@ class StageConfig:
 
 class Running(ABC):
     _orchestrator: Orchestrator
+
+    @classmethod
+    def from_cli_args(
+        cls,
+        args: Namespace,
+        model: str | None = None,
+        *,
+        parser: ArgumentParser | None = None,
+        **keywords: Any,
+    ) -> Self:
+        """Start an engine with those of a script's parsed arguments that are the engine's. `model` and
+        `keywords` win over them. With `parser`, a deployment file wins over that parser's defaults."""
+        return cls(**engine_arguments(args, parser) | ({"model": model} if model else {}) | keywords)
 
     @abstractmethod
     def shutdown(self, timeout: float | None = None) -> None:

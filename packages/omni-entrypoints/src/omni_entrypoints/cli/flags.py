@@ -84,7 +84,7 @@ Voice = Annotated[str | None, typer.Option(help="One of the model's speakers.")]
 Instructions = Annotated[str | None, typer.Option(help="How to speak, or the voice to design.")]
 RefAudio = Annotated[str | None, typer.Option(metavar="FILE", help="A voice to clone, 1 to 30 s.")]
 RefText = Annotated[str | None, typer.Option(help="The words spoken in --ref-audio.")]
-NOT_FLAGS = ("model",)
+NOT_FLAGS = ("model", "log_file")
 LISTS = ("--api-key", "--served-model-name", "--allowed-media-domains")
 
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from difflib import get_close_matches
 from typing import Any, get_args
 
 import msgspec
@@ -13,6 +14,7 @@ from omni_entrypoints.checks import unknown
 from omni_entrypoints.dialects import keys
 from omni_entrypoints.dialects.layer import Entries, Said, merged
 
+MAX_ERRORS = 50
 NESTS = ("runtime", "engine_args", "engine_extras")
 PARTS = (*NESTS, "tts_args", "subtalker_sampling_params", "max_batch_size")
 STAGE_KEYS = (*keys.STAGE, *keys.RAISED, *keys.CLAIMS, *PARTS)
@@ -27,6 +29,20 @@ JSON_TEXT = (
 )
 
 
+def with_suggestion(name: object, valid: Collection[str]) -> str:
+    """An unknown name in quotes, followed by a valid one if it looks like a misspelling of that."""
+    shown = str(name)[:80]
+    near = get_close_matches(shown, valid, n=1, cutoff=0.75)
+    return f"{shown!r} (did you mean {near[0]!r}?)" if near else repr(shown)
+
+
+def raise_all(errors: list[ConfigError]) -> None:
+    """Raise one error with the messages of all, so that one run shows everything there is to fix."""
+    if errors:
+        more = [f"And {len(errors) - MAX_ERRORS} more."] if len(errors) > MAX_ERRORS else []
+        raise ConfigError(" ".join([*map(str, errors[:MAX_ERRORS]), *more]), errors[0].param)
+
+
 class Screen:
     """`source` is a file's name, or empty for keywords. Ignored keys are added to `ignored`."""
 
@@ -37,26 +53,32 @@ class Screen:
         return Said(value, f"{self._source}: {path}" if self._source else path)
 
     def pick(self, given: object, path: str, valid: Collection[str]) -> dict[str, Any]:
-        """The honoured entries of a mapping. None counts as left out."""
-        kept = {}
+        """The honoured entries of a mapping. None counts as left out. One error names all wrong keys."""
+        kept, errors = {}, []
         for key, value in self.typed(given, dict[Any, Any], path or "the top level").items():
-            place = f"{path}.{key!s:.80}".removeprefix(".")
-            if self._is_ignored(str(key), value, path):
-                self._ignored.add(key)
-            elif key in valid:
-                if value is not None:
+            try:
+                if value is not None and self._is_honoured(key, value, path, valid):
                     kept[key] = value
-            elif reason := keys.refusal(str(key)):
-                if value is not None and value != keys.HARMLESS.get(key):
-                    self.said(value, place).refuse(reason)
-            elif key in keys.WIDE and path and "max_num_seqs" in valid:
-                outside = "at the top level" if self._source else "outside stage_overrides and stages"
-                self.said(value, place).refuse(f"It holds for all stages together: put it {outside}.")
-            elif self._source or path:
-                raise ConfigError(f"{self.said(key, place).where}: {unknown('key', key, valid)}", str(key))
-            else:
-                raise ConfigError(unknown("keyword", key, valid), str(key))
+            except ConfigError as error:
+                errors.append(error)
+        raise_all(errors)
         return kept
+
+    def _is_honoured(self, key: Any, value: object, path: str, valid: Collection[str]) -> bool:
+        said = self.said(value, f"{path}.{key!s:.80}".removeprefix("."))
+        if self._is_ignored(str(key), value, path):
+            self._ignored.add(key)
+            return False
+        if key in valid:
+            return True
+        if reason := keys.refusal(str(key)):
+            if not keys.asks_for_nothing(key, value):
+                said.refuse(reason)
+            return False
+        if key in keys.WIDE and path and "max_num_seqs" in valid:
+            outside = "at the top level" if self._source else "outside stage_overrides and stages"
+            said.refuse(f"It holds for all stages together: put it {outside}.")
+        raise ConfigError(f"{said.where}: Unknown key {with_suggestion(key, valid)}.", str(key))
 
     def typed(self, value: object, kind: Any, path: str) -> Any:
         """In a file, "8" is a number too: YAML reads some spellings of one, such as 5e-1, as text."""
@@ -152,7 +174,10 @@ class Screen:
         if key == "hf_overrides":
             with suppress(ValueError, RecursionError):
                 value = msgspec.json.decode(value) if isinstance(value, str) else value
-            return isinstance(value, dict) and value.keys() <= {"architectures"}
+            return isinstance(value, dict) and all(
+                name == "architectures" or (name, entry) == ("quantization_config", None)
+                for name, entry in value.items()
+            )
         if key in ("custom_process_input_func", "custom_process_next_stage_input_func"):
             return str(value).startswith("vllm_omni.")
         if key == "distributed_executor_backend":  # Below the keywords, it is vLLM's choice within a stage.

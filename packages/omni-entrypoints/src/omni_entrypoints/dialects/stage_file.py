@@ -188,6 +188,8 @@ def _transport(connector: Entries) -> tuple[Said, Entries, dict[str, Any]]:
     given = connector.get("name") or connector["label"].refuse("It needs a name, such as shm.")
     name, known = CONNECTORS.get(given.value, given.value), OmniConnectorFactory.list_registered_connectors()
     if name not in known:
+        if missing := keys.MISSING_CONNECTORS.fullmatch(name):
+            given.refuse(f"Omni has no {missing[1]} transport. Use zmq, nccl or nixl between machines.")
         given.refuse(f"{unknown('connector', name, known)} Available: {', '.join(known)}.")
     settings, own = {}, {}
     for entry in (entry for entry in connector if entry.startswith("extra.")):

@@ -1,0 +1,1 @@
+"""The helpers that scripts written for vLLM-Omni import, beside the engine."""
