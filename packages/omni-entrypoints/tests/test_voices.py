@@ -128,6 +128,7 @@ def test_S6_a_saved_voice_sounds_as_its_clip_does(http):
     ]
     assert [[same(ours, theirs) for _, theirs in pairs] for ours, _ in pairs] == np.eye(5).tolist()
     assert "a voice of its own" in refusal(speak(http, voice="anna", ref_audio=data_url(CLIP)))
+    assert same(said(http, voice="Vivian", speaker_embedding=EMBEDDING), pairs[-1][1])
 
 
 def test_python_prompts_name_saved_voices_too(http, omni):

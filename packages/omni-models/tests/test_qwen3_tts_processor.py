@@ -87,6 +87,7 @@ def talker(plan):
     ("model", "fields", "stages", "streaming"),
     [
         ("custom", {}, ["talker", "code2wav"], False),
+        ("design", {"instructions": "Deep.", "voice": "Vivian"}, ["talker", "code2wav"], False),
         ("design", {"instructions": "Deep.", "task_type": "voicedesign"}, ["talker", "code2wav"], False),
         ("base", {"speaker_embedding": EMBEDDING, "voice": "Default"}, ["talker", "code2wav"], True),
         ("base", CLONE, ["encoder", "talker", "code2wav"], True),

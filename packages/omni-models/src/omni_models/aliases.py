@@ -33,3 +33,7 @@ def preset(voice: str | None, speakers: Collection[str], default: str) -> str:
     raise InvalidRequestError(
         f"Unknown voice {voice!r:.60}. Choose one of: default, {', '.join(names)}.", "voice"
     )
+
+
+CLIENT_DEFAULT = "vivian"
+"""The voice that vLLM-Omni's speech clients name in every request, also when they clone or design one."""

@@ -14,7 +14,7 @@ from omni_entrypoints.voices.encoder import Encoder
 from omni_entrypoints.voices.record import Record, Source, describe
 from omni_entrypoints.voices.saved import SavedVoices
 from omni_entrypoints.voices.store import Store
-from omni_models.aliases import ALIASES
+from omni_models.aliases import ALIASES, CLIENT_DEFAULT
 
 NO_CLONING = "Saved voices need a checkpoint that clones (task_type Base), and this one does not."
 MAX_LISTED = 50
@@ -81,7 +81,7 @@ class Voices:
         name = "default" if speech.voice is None else speech.voice
         is_general = name.lower() == "default" or name.lower() in ALIASES
         if speech.ref_audio is not None or speech.speaker_embedding is not None:
-            if is_general:  # OpenAI's clients cannot leave the voice out.
+            if is_general or name.lower() == CLIENT_DEFAULT:  # These clients cannot leave the voice out.
                 return replace(speech, voice=None)
             raise InvalidRequestError(
                 f"voice is {name!r:.60}, but the request brings a voice of its own. Leave out voice, or "

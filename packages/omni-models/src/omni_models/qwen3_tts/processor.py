@@ -142,7 +142,7 @@ class SpeechProcessor(Processor):
         """The name of a preset speaker as the config spells it; None in a checkpoint without any."""
         if self._talker.spk_id:
             return preset(voice, self._talker.spk_id, DEFAULT_VOICE)
-        if voice is None or voice.lower() == "default":
+        if voice is None or voice.lower() in ("default", DEFAULT_VOICE):
             return None
         field = "ref_audio or speaker_embedding" if self._task == "Base" else "instructions"
         raise InvalidRequestError(
