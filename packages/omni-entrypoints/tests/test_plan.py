@@ -128,6 +128,16 @@ def test_the_peers_flags(serve):
     assert serve("--port 1 --api-key k m")[0].model == "m"
 
 
+def test_vllms_tuning_flags_and_its_variable_for_the_key(serve, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "sesame")
+    settings, deployment, _ = serve(
+        """m --cudagraph-capture-sizes 1 2 4 --swap-space 4 --block-size 16 --disable-log-requests
+        --disable-uvicorn-access-log --tokenizer-mode auto --api-server-count 1 --cpu-offload-gb 0"""
+    )
+    assert (settings.api_keys, deployment) == (("sesame",), serve("m")[1])
+    assert serve("m --api-key k")[0].api_keys == ("k",)
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -178,6 +178,12 @@ def test_the_profiler_writes_traces(omni, tmp_path):
     assert paths and all(path.startswith(str(tmp_path)) and os.path.getsize(path) for path in paths)
 
 
+def test_traces_go_to_vllms_profiler_folder(omni, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_TORCH_PROFILER_DIR", str(tmp_path / "new"))
+    omni.start_profile()
+    assert sorted(omni.stop_profile()) == sorted(map(str, (tmp_path / "new").iterdir())) != []
+
+
 def test_streamed_pieces_hold_only_new_samples(omni, engine):
     whole = omni.generate(prompt(40))[0].multimodal_output
     pieces = asyncio.run(read(engine.generate(prompt(40))))

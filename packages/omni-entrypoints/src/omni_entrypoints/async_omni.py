@@ -203,7 +203,10 @@ class AsyncOmni(Lifecycle):
 
     async def start_profile(self, profile_prefix: str | None = None, stages: list[int] | None = None) -> None:
         """Start the torch profiler in the stages' workers. The traces' paths begin with `profile_prefix`."""
-        prefix = profile_prefix or f"omni-{time.time():.0f}"
+        folder = os.path.expanduser(os.environ.get("VLLM_TORCH_PROFILER_DIR", ""))
+        if folder and not profile_prefix:
+            os.makedirs(folder, exist_ok=True)
+        prefix = profile_prefix or os.path.join(folder, f"omni-{time.time():.0f}")
         await self._in_turn(self._orchestrator.start_profile, prefix, self._stages(stages) or ())
 
     async def stop_profile(self, stages: list[int] | None = None) -> list[str]:

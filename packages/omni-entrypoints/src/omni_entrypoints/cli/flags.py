@@ -85,7 +85,7 @@ Instructions = Annotated[str | None, typer.Option(help="How to speak, or the voi
 RefAudio = Annotated[str | None, typer.Option(metavar="FILE", help="A voice to clone, 1 to 30 s.")]
 RefText = Annotated[str | None, typer.Option(help="The words spoken in --ref-audio.")]
 NOT_FLAGS = ("model", "log_file")
-LISTS = ("--api-key", "--served-model-name", "--allowed-media-domains")
+LISTS = ("--api-key", "--served-model-name", "--allowed-media-domains", "--cudagraph-capture-sizes")
 
 
 class EngineCommand(TyperCommand):

@@ -72,6 +72,7 @@ def serve(
     model_flag: Annotated[str | None, Option("--model", hidden=True)] = None,
     omni: Annotated[bool, Option("--omni", hidden=True)] = False,
     disable_log_stats: Annotated[bool, Option("--disable-log-stats", hidden=True)] = False,
+    disable_uvicorn_access_log: Annotated[bool, Option("--disable-uvicorn-access-log", hidden=True)] = False,
     keywords: dict[str, Any],
 ) -> None:
     """Serve a model over HTTP, in the style of OpenAI's API."""
@@ -86,6 +87,8 @@ def serve(
     domains = tuple(
         name.strip().lower() for entry in allowed_media_domains or () for name in entry.split(",")
     )
+    if not api_key and (key := os.environ.get("VLLM_API_KEY")):  # A server that vLLM kept closed stays so.
+        api_key = [key]
     # An unset shell variable must not leave the server open.
     if "" in (*(api_key or ()), *domains):
         raise ConfigError("--api-key and --allowed-media-domains must not be empty.")
@@ -95,6 +98,8 @@ def serve(
         raise ConfigError(f"Unknown --tool-call-parser {tool_call_parser!r:.80}. The only one is hermes.")
     if disable_log_stats:
         keywords["log_stats"] = False
+    if disable_uvicorn_access_log and uvicorn_log_level in ("trace", "debug", "info"):
+        uvicorn_log_level = "warning"
     folder = allowed_local_media_path and allowed_local_media_path.resolve()
     settings = Settings(
         model=model,

@@ -15,7 +15,7 @@ from omni_entrypoints.server.body import decode, read, require
 from omni_entrypoints.server.errors import HttpError, describe
 from omni_entrypoints.server.events import Json
 from omni_entrypoints.server.exchange import Exchange, Reply
-from omni_entrypoints.server.served import Served
+from omni_entrypoints.server.served import BodyRoute, Served
 
 LISTS = ("stage_ids", "tags")
 """In a query, these are repeated."""
@@ -74,14 +74,15 @@ ROUTES: dict[str, tuple[Literal["GET", "POST"], type[_Options]]] = {
 
 def routes(served: Served) -> list[BaseRoute]:
     """They take no place in the queue, and run to their end even if the client leaves."""
-    return [
-        Route(
-            path,
-            Exchange(partial(_command, served, path), None, lambda: served.engine.weight_version),
-            methods=[method],
+    made: list[BaseRoute] = []
+    for path, (method, options) in ROUTES.items():
+        exchange = Exchange(partial(_command, served, path), None, lambda: served.engine.weight_version)
+        made.append(
+            BodyRoute(path, exchange, options)
+            if method == "POST"
+            else Route(path, exchange, methods=[method])
         )
-        for path, (method, _) in ROUTES.items()
-    ]
+    return made
 
 
 async def _command(served: Served, path: str, data: bytes, reply: Reply) -> None:
