@@ -5,9 +5,11 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import omni_entrypoints
+import tiny_tts
 from media_files import encoded
 from omni_core import ConfigError
 from omni_entrypoints import (
@@ -21,6 +23,8 @@ from omni_entrypoints import (
     video_to_ndarrays,
 )
 from omni_entrypoints.options import translate
+from omni_models.qwen3_tts.config import read
+from omni_models.qwen3_tts.speaker import SpeakerEncoder
 from serving import tones, wav_bytes
 
 
@@ -119,3 +123,33 @@ def test_video_frames_are_evenly_spaced(tmp_path):
 
 def test_a_transparent_image_turns_white():
     assert convert_image_mode(Image.new("RGBA", (1, 1)), "RGB").getpixel((0, 0)) == (255, 255, 255)
+
+
+@pytest.mark.parametrize(
+    ("name", "feature"), [("DiffusionParallelConfig", "diffusion"), ("LoRARequest", "LoRA")]
+)
+def test_importing_a_part_that_omni_lacks_names_it(name, feature):
+    with pytest.raises(ImportError, match=f"does not support {feature}"):
+        exec(f"from omni_entrypoints import {name}")
+
+
+def test_a_diffusion_checkpoint_is_refused_as_such(tmp_path):
+    (tmp_path / "model_index.json").write_text("{}")
+    with pytest.raises(ConfigError, match="does not support diffusion"):
+        Omni(tmp_path)
+
+
+def test_the_speaker_encoder_alone_gives_the_engines_embedding(tmp_path):
+    folder = tiny_tts.write(tmp_path, "base")
+    own = SpeakerEncoder(read(folder).model.speaker_encoder_config)
+    own.derive()
+    config = omni_entrypoints.Qwen3TTSConfig.from_pretrained(folder)
+    alone = omni_entrypoints.Qwen3TTSSpeakerEncoder(config.speaker_encoder_config)
+    alone.load_state_dict(own.state_dict())
+    samples = torch.randn(24000, generator=torch.Generator().manual_seed(0))
+    padded = torch.nn.functional.pad(samples[None], (384, 384), mode="reflect")
+    spectrum = torch.stft(
+        padded, 1024, 256, window=torch.hann_window(1024), center=False, return_complex=True
+    )
+    filters = omni_entrypoints.mel_filter_bank(sr=24000, n_fft=1024, n_mels=128, fmin=0, fmax=12000)
+    torch.testing.assert_close(alone((filters @ spectrum.abs()).log().mT)[0], own(samples))

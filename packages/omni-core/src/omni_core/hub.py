@@ -126,6 +126,8 @@ def find_family(model: str, revision: str | None, on_vllm: bool = False) -> str:
         return known.get(model, model)
     config = Path(fetch(model, ["config.json"], revision), "config.json")
     if not (kind := os.path.exists(config) and read_config(config, _ModelType).model_type):
+        if os.path.exists(Path(fetch(model, ["model_index.json"], revision), "model_index.json")):
+            raise ConfigError(f"{model!r} is a Diffusers pipeline. Omni does not support diffusion models.")
         raise ConfigError(
             f"{model!r} has no config.json with a model_type. Give a checkpoint in Transformers' format."
         )

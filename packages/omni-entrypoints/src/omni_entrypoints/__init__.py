@@ -1,5 +1,7 @@
 """Omni's fronts: `Omni`, `AsyncOmni`, the HTTP server and the `omni` command."""
 
+import logging
+import re
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -11,15 +13,22 @@ if TYPE_CHECKING:
         TrackingArgumentParser,
         nullify_stage_engine_defaults,
     )
-    from omni_entrypoints.api.media_files import convert_image_mode, load_audio, video_to_ndarrays
+    from omni_entrypoints.api.media_files import (
+        AudioResampler,
+        convert_image_mode,
+        load_audio,
+        video_to_ndarrays,
+    )
     from omni_entrypoints.api.prompt_types import OmniTextPrompt, OmniTokensPrompt, TextPrompt, TokensPrompt
     from omni_entrypoints.async_omni import AsyncOmni
     from omni_entrypoints.lifecycle import OmniACK
     from omni_entrypoints.omni import Omni
     from omni_entrypoints.outputs import CompletionOutput, OmniRequestOutput
+    from omni_models.qwen3_tts.standalone import Qwen3TTSConfig, Qwen3TTSSpeakerEncoder, mel_filter_bank
 
 __all__ = [
     "AsyncOmni",
+    "AudioResampler",
     "CompletionOutput",
     "FlexibleArgumentParser",
     "Omni",
@@ -27,6 +36,8 @@ __all__ = [
     "OmniRequestOutput",
     "OmniTextPrompt",
     "OmniTokensPrompt",
+    "Qwen3TTSConfig",
+    "Qwen3TTSSpeakerEncoder",
     "RequestOutputKind",
     "SamplingParams",
     "TextPrompt",
@@ -35,15 +46,20 @@ __all__ = [
     "WeightBucket",
     "convert_image_mode",
     "load_audio",
+    "logger",
+    "mel_filter_bank",
     "nullify_stage_engine_defaults",
     "video_to_ndarrays",
 ]
 
+logger = logging.getLogger("omni")
+
 _EXPORTS = {
     "omni_core": ("SamplingParams", "WeightBucket"),
     "omni_core.sampling": ("RequestOutputKind",),
+    "omni_models.qwen3_tts.standalone": ("Qwen3TTSConfig", "Qwen3TTSSpeakerEncoder", "mel_filter_bank"),
     ".api.cli_args": ("FlexibleArgumentParser", "TrackingArgumentParser", "nullify_stage_engine_defaults"),
-    ".api.media_files": ("convert_image_mode", "load_audio", "video_to_ndarrays"),
+    ".api.media_files": ("AudioResampler", "convert_image_mode", "load_audio", "video_to_ndarrays"),
     ".api.prompt_types": ("OmniTextPrompt", "OmniTokensPrompt", "TextPrompt", "TokensPrompt"),
     ".async_omni": ("AsyncOmni",),
     ".lifecycle": ("OmniACK",),
@@ -59,4 +75,7 @@ def __getattr__(name: str) -> object:
     for module, names in _EXPORTS.items():
         if name in names:
             return getattr(import_module(module, __name__), name)
+    if missing := re.search("diffusion|lora", name, re.IGNORECASE):
+        feature = "LoRA adapters" if missing[0].lower() == "lora" else "diffusion models"
+        raise ImportError(f"Omni does not support {feature}, and so has no {name}.")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

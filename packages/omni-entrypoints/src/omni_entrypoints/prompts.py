@@ -176,7 +176,7 @@ def _items(data: object) -> list[Item]:
 
 def _item(kind: Kind, source: Any, field: str) -> Item:
     """With vLLM's other forms of an item as the loader takes them."""
-    if kind == "audio" and getattr(source, "ndim", 0):
+    if kind == "audio" and hasattr(source, "ndim"):
         source = (source, MODEL_RATE)
     elif kind == "video" and isinstance(source, tuple) and len(source) == 2:
         frames, metadata = source

@@ -29,6 +29,16 @@ def load_audio(
     return clip.samples if rate == clip.rate else soxr.resample(clip.samples, clip.rate, rate), rate
 
 
+class AudioResampler:
+    """Brings mono samples to `target_sr`."""
+
+    def __init__(self, target_sr: float) -> None:
+        self.target_sr = target_sr
+
+    def resample(self, audio: np.ndarray, *, orig_sr: float) -> np.ndarray:
+        return soxr.resample(audio, orig_sr, self.target_sr)
+
+
 def video_to_ndarrays(path: str | os.PathLike[str], num_frames: int = -1) -> np.ndarray:
     """RGB uint8 `[frames, height, width, 3]`: at most `num_frames` evenly spaced ones, or with -1 all."""
     with open(path, "rb") as file:

@@ -74,9 +74,7 @@ def _section(screen: Screen, given: dict[str, Any], path: str) -> Layer:
 
     layer = Layer(screen.entries({key: given[key] for key in given if key in PLAIN}, path))
     if (mode := layer.shared.pop("session_mode", None)) and mode.value != "turn":
-        mode.refuse(
-            f"It must be 'turn', not {mode.value!r:.80}. Conversation goes by turns, at /v1/realtime."
-        )
+        mode.refuse(f"It must be 'turn', not {mode.value!r:.80}. {keys.refusal('duplex')}")
     if "stages" in given and "stage_args" in given:
         screen.said(None, at("stages")).refuse("Give stages or stage_args, not both.")
     for key in given.keys() & {"stages", "stage_args"}:
