@@ -25,6 +25,12 @@ def silence(seconds):
     return bytes(2 * round(seconds * RATE))
 
 
+def cough():
+    """Half a second of noise that dies away."""
+    burst = np.random.default_rng(0).normal(0, 6000, RATE // 2) * np.exp(-np.linspace(0, 4, RATE // 2))
+    return burst.astype("<i2").tobytes()
+
+
 def of(events, kind):
     return [event for event in events if event["type"] == kind]
 
@@ -100,10 +106,10 @@ class Talk:
 
 
 @contextmanager
-def connected(http, prefix="/v1", model="gpt-realtime"):
+def connected(http, prefix="/v1", model="gpt-realtime", key="none", **options):
     with (
-        openai.OpenAI(base_url=str(http.base_url.join(prefix)), api_key="none") as client,
-        client.realtime.connect(model=model, websocket_connection_options=OPTIONS) as connection,
+        openai.OpenAI(base_url=str(http.base_url.join(prefix)), api_key=key) as client,
+        client.realtime.connect(model=model, websocket_connection_options=OPTIONS, **options) as connection,
     ):
         yield Talk(connection)
 

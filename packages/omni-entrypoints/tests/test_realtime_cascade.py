@@ -9,8 +9,29 @@ from websockets.exceptions import ConnectionClosed
 
 from omni_entrypoints import Omni
 from omni_entrypoints.server import realtime
+from omni_entrypoints.server.realtime import (
+    history,
+    microphone,
+    openai_dialect,
+    openai_session,
+    openai_transcripts,
+    read_aloud,
+)
 from omni_entrypoints.server.realtime.formats import LAWS, Writer
-from realtime_client import MANUAL, RATE, b64, connected, floats, of, plain, said, silence, sound, talking
+from realtime_client import (
+    MANUAL,
+    RATE,
+    b64,
+    connected,
+    cough,
+    floats,
+    of,
+    plain,
+    said,
+    silence,
+    sound,
+    talking,
+)
 from serving import attached, until, wav_bytes
 
 PARTS = {
@@ -21,6 +42,7 @@ FRANCE = "What is the capital of France?"
 STORY = {"instructions": "You tell long stories.", "max_output_tokens": 2000}
 BRIEF = {"output_modalities": ["text"], "max_output_tokens": 2}
 HEARD = "conversation.item.input_audio_transcription"
+TIMEOUT = "input_audio_buffer.timeout_triggered"
 STARTED, STOPPED = "input_audio_buffer.speech_started", "input_audio_buffer.speech_stopped"
 
 
@@ -176,11 +198,11 @@ def test_a_telephone_call(http, question):
         events = talk.respond()
         [content] = talk.retrieve(id)["content"]
     assert "capital of France" in content["transcript"]
-    sent, kept = (LAWS["audio/pcmu"][list(data)] for data in (call, base64.b64decode(content["audio"])))
+    sent, kept = (LAWS["audio/pcmu"].decode(data) for data in (call, base64.b64decode(content["audio"])))
     assert np.corrcoef(sent, kept)[0, 1] > 0.99
     assert not of(talk.seen, f"{HEARD}.completed")
     read = http.post("/v1/audio/speech", json={"input": said(events), "response_format": "pcm"}).content
-    heard = LAWS["audio/pcma"][list(sound(events))]
+    heard = LAWS["audio/pcma"].decode(sound(events))
     assert np.corrcoef(heard, soxr.resample(floats(read), RATE, 8000))[0, 1] > 0.99
 
 
@@ -193,19 +215,196 @@ def test_speed_changes_the_length_and_what_a_truncation_may_name(http):
         assert len(sound(events)) == 2 * len(usual)
         id, length = events[-1]["response"]["output"][0]["id"], len(sound(events)) // 48
         talk.sdk.conversation.item.truncate(item_id=id, content_index=0, audio_end_ms=length + 10)
-        assert talk.error()["param"] == "audio_end_ms"
-        talk.sdk.conversation.item.truncate(item_id=id, content_index=0, audio_end_ms=length)
+        assert length <= talk.until("conversation.item.truncated")[-1]["audio_end_ms"] <= length + 1
         assert talk.retrieve(id)["content"][0]["transcript"] == said(events).rstrip()
 
 
-def test_silence_fails_its_own_turn_alone(http):
+def test_a_wordless_turn_is_harmless(http, question, prompts):
     with talking(http, audio={"input": {"turn_detection": None, "transcription": {}}}, **BRIEF) as talk:
-        talk.commit(silence(0.5))
-        assert talk.until(f"{HEARD}.completed")[-1]["transcript"] == ""
-        assert talk.respond()[-1]["response"]["status"] == "failed"
-        assert "No speech" in talk.error()["message"]
-        talk.write("Hello.")
+        for noise in (cough(), silence(0.5)):
+            talk.commit(noise)
+            assert talk.until(f"{HEARD}.completed")[-1]["transcript"] == ""
+            response = talk.respond()[-1]["response"]
+            assert (response["status"], response["output"]) == ("completed", [])
+        assert not prompts
+        talk.commit(question)
+        talk.commit(cough())
         assert said(talk.respond())
+        assert prompts[-1].count("<|im_start|>user") == 1 and FRANCE in prompts[-1]
+        talk.settle()
+
+
+@pytest.mark.parametrize(
+    ("response", "cause"),
+    [
+        ({"audio": {"output": {"voice": "nobody"}}}, "nobody"),
+        ({"tool_choice": "required"}, "not among tools"),
+    ],
+)
+def test_a_failure_stands_in_response_done_alone(http, response, cause):
+    with talking(http, max_output_tokens=2) as talk:
+        talk.write("Hello.")
+        failed = talk.respond(**response)[-1]["response"]
+        assert failed["status"] == "failed" and cause in failed["status_details"]["error"]["message"]
+        assert talk.settle() == [] and said(talk.respond())
+
+
+def test_the_model_may_speak_first(http):
+    with talking(http, **BRIEF) as talk:
+        assert said(talk.respond())
+
+
+def test_livekits_defaults_are_taken_and_what_is_in_force_is_shown(http, question, caplog):
+    openai_session.log_once.cache_clear()
+    heard = {
+        "turn_detection": {"type": "semantic_vad", "eagerness": "medium", "create_response": False},
+        "noise_reduction": {"type": "near_field"},
+        "transcription": {"model": "gpt-4o-mini-transcribe"},
+    }
+    audio = {"input": heard, "output": {"voice": "marin"}}
+    with talking(http) as talk:
+        session = talk.update(audio=audio, instructions="Be kind.", tracing="auto", model="gpt-realtime")
+        assert (session["instructions"], session["audio"]["output"]["voice"]) == ("Be kind.", "marin")
+        assert session["tracing"] is session["audio"]["input"]["noise_reduction"] is None
+        ends = []
+        for eagerness in ("high", "low"):
+            changes = {"type": "semantic_vad", "eagerness": eagerness}
+            rules = talk.update(audio={"input": {"turn_detection": changes}})["audio"]["input"][
+                "turn_detection"
+            ]
+            assert (rules["type"], rules["create_response"]) == ("server_vad", False)
+            talk.append(question + silence(2))
+            started, stopped = talk.until(STOPPED)
+            assert talk.until(f"{HEARD}.completed")[-1]["transcript"] == FRANCE
+            ends.append((stopped["audio_end_ms"] - started["audio_start_ms"], rules["silence_duration_ms"]))
+    (short, least), (long, most) = ends
+    assert most > least and long - short == pytest.approx(most - least, abs=350)
+    assert caplog.text.count("semantic_vad") == caplog.text.count("noise_reduction") == 1
+
+
+def test_an_idle_user_is_prompted_once_the_answer_has_been_played(http, question, prompts):
+    rules = {"type": "server_vad", "idle_timeout_ms": 5000}
+    with talking(http, audio={"input": {"turn_detection": rules}}, max_output_tokens=4) as talk:
+        talk.write("Hello.")
+        played = len(sound(talk.respond())) / 48
+        talk.append(silence(4.9 + played / 1000))
+        assert played > 500 and talk.settle() == []
+        talk.append(silence(0.3))
+        events = talk.until("response.done")
+        timeout, committed = events[:2]
+        assert (timeout["type"], committed["type"]) == (TIMEOUT, "input_audio_buffer.committed")
+        assert timeout["item_id"] == committed["item_id"]
+        assert timeout["audio_start_ms"] == pytest.approx(played, abs=2)
+        assert 5000 <= timeout["audio_end_ms"] - timeout["audio_start_ms"] <= 5150
+        assert sound(events) and openai_dialect.IDLE_CUE in prompts[-1]
+
+        # Speech that begins in time starts the wait anew.
+        talk.update(audio={"input": {"turn_detection": {"create_response": False}}})
+        talk.append(silence(4.5 + len(sound(events)) / 48000) + question + silence(4))
+        events = talk.settle()
+        assert of(events, STOPPED) and not of(events, TIMEOUT)
+        talk.update(audio={"input": {"turn_detection": {"idle_timeout_ms": None}}})
+        talk.append(silence(8))
+        assert talk.settle() == []
+
+
+def test_a_client_that_only_commits_may_stream_a_long_pause(http, question, monkeypatch):
+    monkeypatch.setattr(microphone, "MAX_SECONDS", 12)
+    monkeypatch.setattr(microphone, "QUIET_SECONDS", 2)
+    with talking(http, audio={"input": {"turn_detection": None, "transcription": {}}}) as talk:
+        talk.commit(question + silence(30) + question)
+        assert talk.until(f"{HEARD}.completed")[-1]["transcript"].count("capital of France") == 2
+        talk.append(question * 12)
+        assert "was not added" in talk.error()["message"]
+
+
+def test_a_client_may_name_an_item_that_was_dropped_for_room(http, monkeypatch):
+    monkeypatch.setattr(history, "MAX_ITEMS", 3)
+    with talking(http, max_output_tokens=2) as talk:
+        talk.write("One")
+        answer = talk.respond()[-1]["response"]["output"][0]["id"]
+        kept, _ = talk.write("Two"), talk.write("Three")
+        assert answer in [event["item_id"] for event in of(talk.seen, "conversation.item.deleted")]
+        talk.sdk.send(truncate(answer))
+        talk.sdk.conversation.item.delete(item_id=answer)
+        assert [event["item_id"] for event in talk.settle()] == [answer, answer]
+        talk.write("Late", previous_item_id=answer)
+        assert talk.seen[-1]["previous_item_id"] is None and talk.retrieve(kept)
+
+
+def test_errors_that_clients_forgive_have_the_marks_that_they_look_for(http):
+    with talking(http) as talk:
+        id = talk.write("Hello.")
+        for event, code in [
+            ({"type": "input_audio_buffer.commit"}, "input_audio_buffer_commit_empty"),
+            ({"type": "conversation.item.retrieve", "item_id": "none"}, "item_retrieve_invalid_item_id"),
+            (create(**TEXT, id=id), "item_create_duplicate_item_id"),
+            ({"type": "response.cancel"}, "response_cancel_not_active"),
+        ]:
+            talk.sdk.send(event)
+            assert (error := talk.error())["code"] == code
+        assert error["message"].startswith("Cancellation failed")
+
+
+def test_responses_outside_the_conversation_run_beside_it_on_their_own_input(http, omni, question, prompts):
+    with talking(http, **BRIEF) as talk:
+        first, _ = talk.write("One"), talk.write("Two")
+        aside = {"conversation": "none", "input": [{"type": "item_reference", "id": first}, TEXT]}
+        omni.pause_generation(mode="keep", clear_cache=False)
+        try:
+            talk.sdk.response.create()
+            for _ in range(openai_dialect.MAX_OUT_OF_BAND + 1):
+                talk.sdk.response.create(response=aside)
+            assert talk.error()["code"] == "conversation_already_has_active_response"
+            main, *others = [event["response"]["id"] for event in of(talk.seen, "response.created")]
+            talk.sdk.response.cancel(response_id=others.pop())
+            talk.until("response.done")
+            talk.append(question[: len(question) // 2])
+            assert [event["response"]["id"] for event in of(talk.settle(), "response.done")] == [main]
+        finally:
+            omni.resume_generation()
+        ended = [talk.until("response.done")[-1]["response"] for _ in others]
+    assert {one["id"] for one in ended} == set(others) and all(one["output"] for one in ended)
+    asked = [prompt for prompt in prompts if "user\nHi" in prompt]
+    assert len(asked) >= len(others) and all("One" in prompt and "Two" not in prompt for prompt in asked)
+
+
+def test_a_text_to_be_read_verbatim_is_read_and_not_answered(http, question, prompts):
+    usual = "You will receive partial sentences. Do not complete the sentence, just read out the text."
+
+    def read(text, manner=usual):
+        given = [TEXT | {"content": [{"type": "input_text", "text": text}]}]
+        return talk.respond(instructions=f"{read_aloud.VERBATIM} {manner}", input=given)
+
+    with talking(http) as talk:
+        events = read(FRANCE)
+        assert (said(events), sound(events)) == (FRANCE, question)
+        events = read("\N{GRINNING FACE}")
+        assert events[-1]["response"]["status"] == "completed" and set(sound(events)) == {0}
+        assert (
+            "instructions" in read(FRANCE, "Whisper.")[-1]["response"]["status_details"]["error"]["message"]
+        )
+    assert not prompts
+
+
+def test_a_transcription_session_loses_no_turn_of_a_recording_and_never_answers(
+    http, question, prompts, monkeypatch
+):
+    monkeypatch.setattr(history, "MAX_ITEMS", 2)
+    monkeypatch.setattr(openai_transcripts, "MAX_PENDING", 3)
+    with connected(http, model="gpt-transcribe", extra_query={"intent": "transcription"}) as talk:
+        assert talk.next()["session"]["type"] == "transcription"
+        talk.append((question + silence(1)) * 4, piece=1 << 24)
+        assert [talk.until(f"{HEARD}.completed")[-1]["transcript"] for _ in range(4)] == [FRANCE] * 4
+        talk.sdk.response.create()
+        assert "transcription session" in talk.error()["message"]
+        asked = {"model": "gpt-live-transcribe", "languages": ["en"], "keywords": []}
+        session = talk.update(type="transcription", audio={"input": {"transcription": asked}})
+        assert session["audio"]["input"]["turn_detection"] is None
+        id = talk.commit(question + silence(1))
+        heard = talk.until(f"{HEARD}.completed")[-1]
+        assert (heard["item_id"], heard["transcript"]) == (id, FRANCE)
+    assert not prompts and not of(talk.seen, "response.created")
 
 
 def test_items_are_placed_deleted_and_kept_out(http, prompts):
@@ -238,23 +437,22 @@ TEXT = {"type": "message", "role": "user", "content": [{"type": "input_text", "t
 BAD = [
     ({"type": "output_audio_buffer.clear"}, "output_audio_buffer.clear"),
     ({"type": "session.update"}, "session"),
-    (update(type="transcription"), "session.type"),
+    (update(type="translation"), "realtime or transcription"),
+    (update(type="transcription", instructions="Lost."), "session.instructions"),
     (update(instructions="Lost.", temperature=0.5), "session.temperature"),
     (update(model="other"), "Unknown model"),
-    (update(tracing="auto"), "session.tracing"),
     (update(truncation="disabled"), "session.truncation"),
     (update(instructions="word " * 9000), "context"),
     (update(max_output_tokens=0), "max_output_tokens"),
     (update(output_modalities=[]), "output_modalities"),
     (update(tool_choice="always"), "auto, none, required or a function"),
-    (update(tool_choice="required"), "not among tools"),
-    (update(tool_choice={"type": "function", "name": "f"}), "not among tools"),
     (update(tools=[{"type": "function", "name": "f"}]), "no tool format"),
     (update(tools=[{"type": "mcp", "server_label": "x"}]), "session.tools[0].type"),
-    (update(audio={"input": {"turn_detection": {"type": "semantic_vad"}}}), "Use server_vad"),
+    (update(audio={"input": {"turn_detection": {"type": "smart"}}}), "Use server_vad"),
     (update(audio={"input": {"turn_detection": {"threshold": 2}}}), "threshold"),
-    (update(audio={"input": {"turn_detection": {"idle_timeout_ms": 5000}}}), "idle_timeout_ms"),
-    (update(audio={"input": {"noise_reduction": {"type": "near_field"}}}), "noise_reduction"),
+    (update(audio={"input": {"turn_detection": {"idle_timeout_ms": 0}}}), "idle_timeout_ms"),
+    (update(audio={"input": {"transcription": {"languages": ["en", "de"]}}}), "languages"),
+    (update(audio={"input": {"transcription": {"language": "en", "languages": ["de"]}}}), "differ"),
     (update(audio={"input": {"format": {"type": "audio/pcm", "rate": 16000}}}), "24000"),
     (update(audio={"input": {"transcription": {"prompt": "Names"}}}), "no prompt"),
     (update(audio={"output": {"voice": "nobody"}}), "nobody"),
@@ -273,7 +471,9 @@ BAD = [
     ({"type": "conversation.item.retrieve", "item_id": "none"}, "no item"),
     (truncate("mine"), "spoken"),
     ({"type": "response.cancel"}, "no such response"),
-    ({"type": "response.create", "response": {"input": []}}, "response.input"),
+    ({"type": "response.create", "response": {"input": [{"type": "message"}]}}, "response.input[0]"),
+    ({"type": "response.create", "response": {"input": [{"type": "item_reference", "id": "x"}]}}, "no item"),
+    ({"type": "response.create", "response": {"audio": {"input": {}}}}, "response.audio.input"),
 ]
 
 
@@ -312,10 +512,14 @@ def test_vllm_omnis_dialect(http, question):
         for start in range(0, len(pcm), 4095):
             client.send("input_audio_buffer.append", audio=b64(pcm[start : start + 4095]))
         client.send("input_audio_buffer.commit", final=True)
-        *events, done, end = client.until("response.output_audio.done")
+        *events, done, old_end, end = client.until("response.output_audio.done")
     assert done["text"] == "".join(event["delta"] for event in of(events, "transcription.delta"))
     assert "Paris" in done["text"] and done["usage"]["completion_tokens"] > 0 and end["has_audio"]
     pieces = of(events, "response.output_audio.delta")
+    assert old_end == end | {"type": "response.audio.done"}
+    assert [piece["audio"] for piece in of(events, "response.audio.delta")] == [
+        piece["audio"] for piece in pieces
+    ]
     assert {(piece["format"], piece["sample_rate_hz"]) for piece in pieces} == {("pcm16", RATE)}
     assert "Paris" in words(http, b"".join(base64.b64decode(piece["audio"]) for piece in pieces))
 

@@ -1,20 +1,17 @@
-"""Realtime sessions with small Omni checkpoints, a model that calls tools, and one that only reads aloud."""
-
-import json
+"""Realtime sessions with small Omni checkpoints, and with a model that only reads aloud."""
 
 import numpy as np
 import pytest
 
-import tiny_caller
 import tiny_qwen2_5_omni
 import tiny_qwen3_omni
 import tiny_tts
 from omni_entrypoints import Omni
-from realtime_client import MANUAL, RATE, b64, connected, of, plain, said, sound, talking
+from omni_entrypoints.server.realtime.read_aloud import VERBATIM
+from realtime_client import MANUAL, RATE, b64, connected, of, plain, silence, sound, talking
 from serving import SMALL, attached
 
 CLIPS, CONTEXT = 4, 512
-TOOLS = [{"type": "function", **tool["function"]} for tool in tiny_caller.TOOLS]
 
 
 @pytest.fixture(scope="module", params=[tiny_qwen3_omni, tiny_qwen2_5_omni], ids=["qwen3", "qwen2_5"])
@@ -85,7 +82,8 @@ def test_a_full_context_is_halved(omni, http):
         # A turn that fits no context costs nothing else.
         huge = talk.write("word " * CONTEXT)
         failed = talk.respond()
-        assert "context" in talk.error()["message"] and not of(failed, "conversation.item.deleted")
+        assert "context" in failed[-1]["response"]["status_details"]["error"]["message"]
+        assert not of(failed, "conversation.item.deleted")
         talk.sdk.conversation.item.delete(item_id=huge)
         assert turn(omni, talk)[1] >= lengths[-1] / 2
 
@@ -102,6 +100,17 @@ def test_the_thinker_transcribes_if_asked(http):
         assert talk.retrieve(heard["item_id"])["content"][0]["transcript"] == heard["transcript"] == ""
 
 
+def test_the_thinker_prompts_an_idle_user_and_takes_a_text_to_read(http):
+    rules = {"type": "server_vad", "idle_timeout_ms": 500}
+    with talking(http, audio={"input": {"turn_detection": rules}}) as talk:
+        talk.append(silence(0.6))
+        events = talk.until("response.done")
+        assert events[0]["type"] == "input_audio_buffer.timeout_triggered" and sound(events)
+        text = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "Hi."}]}
+        events = talk.respond(instructions=VERBATIM, input=[text])
+        assert sound(events) and events[-1]["response"]["usage"]["output_tokens"] == 4
+
+
 def test_vllm_omnis_dialect_twice(http):
     with plain(http) as client:
         client.send("session.update", model="tiny")
@@ -111,47 +120,7 @@ def test_vllm_omnis_dialect_twice(http):
             client.send("input_audio_buffer.commit", final=True)
         first, second = (client.until("response.output_audio.done") for _ in range(2))
     assert first[-1]["has_audio"] and second[-1]["has_audio"]
-    assert first[-2]["usage"]["prompt_tokens"] < second[-2]["usage"]["prompt_tokens"]
-
-
-def test_a_tool_is_called_and_its_result_spoken(tmp_path):
-    parts = {
-        "thinker": {"model": str(tiny_caller.write(tmp_path))},
-        "listener": {"model": "openai/whisper-tiny"},
-    }
-    with Omni(stage_overrides=parts, device="cpu") as omni, attached(omni, "caller") as http:
-        with talking(http, instructions="Help.", tools=TOOLS) as talk:
-            talk.write("Paris?")
-            events = talk.respond()
-            [call] = events[-1]["response"]["output"]
-            assert (call["name"], json.loads(call["arguments"])) == ("weather", {"city": "Paris"})
-            assert of(events, "response.function_call_arguments.done")[0]["call_id"] == call["call_id"]
-            assert not sound(events) and events[-1]["response"]["status"] == "completed"
-            result = {"type": "function_call_output", "call_id": "other", "output": "rain"}
-            talk.sdk.conversation.item.create(item=result)
-            assert talk.error()["param"] == "item.call_id"
-            talk.sdk.conversation.item.create(item=result | {"call_id": call["call_id"]})
-            events = talk.respond()
-            assert said(events) == "Take an umbrella." and sound(events)
-        with talking(http, instructions="Help.", tools=TOOLS) as talk:
-            talk.write("Both?")
-            events = talk.respond(conversation="none")
-            kinds = [item["type"] for item in events[-1]["response"]["output"]]
-            assert kinds == ["message", "function_call", "function_call"]
-            assert said(events) == "One moment." and 0 < len(sound(events)) < 2 * RATE * 2
-            assert len(talk.respond(parallel_tool_calls=False)[-1]["response"]["output"]) == 2
-        with talking(http, instructions="Help.") as talk:
-            talk.write("Why?")
-            events = talk.respond()
-            assert said(events) == tiny_caller.BECAUSE and 0 < len(sound(events)) < 1.5 * RATE * 2
-        for choice in ("required", {"type": "function", "name": "weather"}):
-            with talking(http, instructions="Help.", tools=TOOLS) as talk:
-                talk.write("Paris?")
-                free = talk.respond(conversation="none")[-1]["response"]
-                forced = talk.respond(tool_choice=choice)[-1]["response"]
-                [call] = forced["output"]
-                assert (call["name"], json.loads(call["arguments"])) == ("weather", {"city": "Paris"})
-                assert forced["usage"]["input_tokens"] > free["usage"]["input_tokens"]  # By the opening.
+    assert first[-3]["usage"]["prompt_tokens"] < second[-3]["usage"]["prompt_tokens"]
 
 
 def test_a_model_that_cannot_converse_says_so(tmp_path):

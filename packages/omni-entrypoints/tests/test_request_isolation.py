@@ -415,4 +415,5 @@ def test_after_sigterm_vllm_omnis_dialect_finishes_its_answer_and_takes_no_turn(
         finally:
             omni.resume_generation()
         assert client.until("transcription.done")[-1]["usage"]["completion_tokens"] == 4
-        assert [event["type"] for event in client.until("error")] == ["response.output_audio.done", "error"]
+        ends = ["response.audio.done", "response.output_audio.done", "error"]
+        assert [event["type"] for event in client.until("error")] == ends

@@ -10,6 +10,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from omni_core import ConfigError
+from omni_entrypoints.server.api_key import SECRET_SESSION
 from omni_entrypoints.server.errors import HttpError, error_response
 from omni_entrypoints.server.settings import Settings
 
@@ -36,7 +37,10 @@ def read_origins(entries: Collection[str]) -> tuple[str, ...]:
 
 def guard_origins(app: ASGIApp, settings: Settings, changing: Collection[str]) -> ASGIApp:
     """A browser opens a WebSocket or posts a form for any page, without asking the server first. So those
-    are refused here, on the paths that begin with one of `changing`. The rest is CORS."""
+    are refused here, on the paths that begin with one of `changing`. The rest is CORS.
+
+    A page that holds a client secret was given it by someone who may use the server, so its origin is free.
+    """
     allowed = settings.allowed_origins
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
@@ -45,7 +49,13 @@ def guard_origins(app: ASGIApp, settings: Settings, changing: Collection[str]) -
         acts = scope["type"] == "websocket" or (
             scope["method"] not in ("GET", "HEAD", "OPTIONS") and scope["path"].startswith(tuple(changing))
         )
-        if origin is None or not acts or "*" in allowed or origin.lower() in allowed:
+        if (
+            origin is None
+            or not acts
+            or SECRET_SESSION in scope
+            or "*" in allowed
+            or origin.lower() in allowed
+        ):
             return await app(scope, receive, send)
         host = headers.get("host", "").lower()
         if origin.lower() in (f"http://{host}", f"https://{host}") and not _may_be_rebound(

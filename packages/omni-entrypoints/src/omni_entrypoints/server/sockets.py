@@ -9,6 +9,7 @@ from starlette.types import Receive, Scope, Send
 from starlette.websockets import WebSocket, WebSocketDisconnect, WebSocketDisconnected
 
 from omni_core import OmniError
+from omni_entrypoints.server.api_key import SECRET_SESSION
 from omni_entrypoints.server.errors import error_response
 from omni_entrypoints.server.exchange import Room
 
@@ -24,6 +25,8 @@ class Socket:
         self.query = websocket.query_params
         self.openai: bool = websocket.scope.get("openai", False)
         """Whether it came under `/openai/v1`."""
+        self.secret_session: bytes | None = websocket.scope.get(SECRET_SESSION)
+        """The session, as JSON, of the client secret that opened the socket."""
         self.close_code = 1000
         """What the socket is closed with when its handler returns."""
         self._websocket, self._stall_timeout = websocket, stall_timeout

@@ -7,10 +7,9 @@ from typing import Any
 
 import msgspec
 
-from omni_core import InvalidRequestError, OmniError
-from omni_entrypoints.server.body import read
+from omni_core import OmniError
+from omni_entrypoints.server.body import read, served_name
 from omni_entrypoints.server.errors import SHUTTING_DOWN, HttpError
-from omni_entrypoints.server.realtime.dialogue import Style
 from omni_entrypoints.server.realtime.line import Line, Refusal, reported
 from omni_entrypoints.server.realtime.openai_dialect import EVENTS, OpenAIDialect
 from omni_entrypoints.server.realtime.openai_response import emit
@@ -18,7 +17,8 @@ from omni_entrypoints.server.realtime.vllm_dialect import APPEND, COMMIT, UPDATE
 from omni_entrypoints.server.served import Served
 from omni_entrypoints.server.sockets import POLICY_VIOLATION, SERVICE_RESTART, Socket
 
-IDLE_SECONDS = 900
+IDLE_SECONDS = 3600
+"""As long as a session of OpenAI's lasts. A muted client sends nothing."""
 BACKLOG = 8
 """Unsent events. Below this the client is still heard, so a slow link delays no interruption."""
 NEW_WORK = (COMMIT, "conversation.item.create", "response.create")
@@ -43,19 +43,20 @@ class _Session:
     def __init__(self, line: Line, socket: Socket) -> None:
         self._line, self._socket = line, socket
         self._openai, self._vllm = OpenAIDialect(line), VllmDialect(line)
+        is_known = socket.openai or "intent" in socket.query or socket.secret_session is not None
         # OpenAI's clients name the model in the address, and vLLM-Omni's in an event.
-        is_openai = socket.openai or "model" in socket.query
+        is_openai = is_known or "model" in socket.query
         self._dialect: OpenAIDialect | VllmDialect = self._openai if is_openai else self._vllm
-        self._early = None if socket.openai else bytearray()
+        self._early = None if is_known else bytearray()
         """The audio that has come while its rate is in doubt; None once the dialect is known."""
 
     async def run(self, group: asyncio.TaskGroup) -> None:
         line = self._line
         try:
-            await self._check()
+            await self._open()
         except OmniError as error:
             return await self._end(error, POLICY_VIOLATION)
-        session = self._openai.session
+        session = self._openai.config.shown
         emit(line, "session.created", id=session["id"], created=int(time.time()), session=session)
         endings = [group.create_task(self._listen()), group.create_task(self._drain())]
         done, _ = await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
@@ -85,19 +86,18 @@ class _Session:
                 with reported(partial(self._fail, event_id=head.event_id)):
                     await self._handle(head, data)
 
-    async def _check(self) -> None:
-        query, dialogue = self._socket.query, self._openai.dialogue
-        for name in ("duplex", "intent", "call_id"):
+    async def _open(self) -> None:
+        query = self._socket.query
+        for name in ("duplex", "call_id"):
             if query.get(name, "").lower() not in ("", "0", "false"):
                 if name == "duplex" and not self._socket.openai:
                     self._dialect = self._vllm
                 raise Refusal("unsupported", f"{name} is not supported. Leave it out of the address.", name)
-        self._openai.check_model(query.get("model"))
-        try:
-            await dialogue.check(Style(speaks=dialogue.speaks))
-        except InvalidRequestError as error:
-            message = f"This model cannot hold a conversation: serve an Omni model or the cascade. {error}"
-            raise Refusal("unsupported", message, "model") from None
+        if (intent := query.get("intent", "")) not in ("", "transcription"):
+            raise Refusal("unsupported", "intent must be transcription, or be left out.", "intent")
+        served_name(query.get("model"), self._line.settings)
+        session = msgspec.json.decode(self._socket.secret_session or b"{}")
+        await self._openai.configure({"type": intent or "realtime"} | session)
 
     async def _handle(self, head: Head, data: bytes) -> None:
         if self._socket.is_draining:

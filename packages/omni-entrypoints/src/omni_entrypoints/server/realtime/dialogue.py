@@ -1,20 +1,22 @@
 """A conversation with the model, free of any protocol."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from omni_core import InvalidRequestError
 from omni_core.outputs import Audio
-from omni_core.request import Clip, Message, Plan, Request, Tool
+from omni_core.request import Clip, Message, Plan, Request, Speech
 from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.audio.tempo import Tempo
-from omni_entrypoints.conversation import with_system
+from omni_entrypoints.conversation import to_tools, with_system
 from omni_entrypoints.engine.threads import offload, planning_seconds
 from omni_entrypoints.prompts import stage_sampling
 from omni_entrypoints.server.answer import Answer
+from omni_entrypoints.server.chat_body import effort_variables
 from omni_entrypoints.server.realtime.history import PACE, History, Item, Sound, newer, to_messages
 from omni_entrypoints.server.realtime.microphone import RATE
 from omni_entrypoints.server.text_body import require_thinker, usage
@@ -25,6 +27,8 @@ PROMPT_SHARE = 0.75
 PIECES_A_SECOND = 2
 """Clients limit a message's size, and the cascade speaks a whole sentence at once."""
 PROBE = Clip(np.sin(np.arange(RATE, dtype=np.float32)), RATE)
+OPENING = "(The user has joined, and has said nothing yet. Greet them.)"
+"""What the model answers if it is asked to speak first, without any instructions."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,8 +40,12 @@ class Style:
     voice: str | None = None
     speed: float = 1.0
     max_tokens: int | None = None
-    tools: Sequence[Tool] = ()
+    tools: Sequence[dict[str, Any]] = ()
+    must_call: bool | str = False
+    """Whether the answer must call a tool, or the name of the one that it must call."""
     one_call: bool = False
+    effort: str | None = None
+    """How much to reason first."""
 
 
 class Dialogue:
@@ -49,11 +57,25 @@ class Dialogue:
         self.spelling: str | None = None
         self._listening = asyncio.Lock()
 
-    async def check(self, style: Style, language: str | None = None, spelling: str | None = None) -> None:
-        """Raises what a turn would, without running a stage."""
+    async def check(self, style: Style) -> None:
+        """Raises what an answer would, without running a stage."""
         require_thinker(self.engine)
-        await self._plan(transcription(self.engine, [PROBE], language, spelling))
         await self._plan(self._request(style, [Item("user", [Sound(PROBE, "Hello.")])]))
+
+    async def check_transcription(self, language: str | None = None, spelling: str | None = None) -> None:
+        if not self.engine._pipeline.has_recogniser:
+            require_thinker(self.engine)
+        await self._plan(transcription(self.engine, [PROBE], language, spelling))
+
+    async def reads_aloud(self) -> bool:
+        """Whether the model can speak a given text without its thinker."""
+        try:
+            await self._plan(
+                Request(sampling=self.engine.default_sampling_params_list, speech=Speech(text="Hi."))
+            )
+        except InvalidRequestError:
+            return False
+        return True
 
     async def words(self, sound: Sound) -> str:
         async with self._listening:
@@ -71,14 +93,18 @@ class Dialogue:
                     raise
         return sound.transcript
 
-    async def fitted(self, style: Style, items: list[Item]) -> Request:
-        """The request for an answer to `items`. The turns that it has no room for leave the history."""
+    async def fitted(self, style: Style, items: list[Item], may_evict: bool) -> Request | None:
+        """The request for an answer to `items`, or None if they end in a wordless turn with nothing before it
+        to answer. With `may_evict`, the turns that it has no room for leave the history."""
         if self.engine._pipeline.has_recogniser:  # Each sound goes to it once, and alone.
             for sound in [sound for item in items for sound in item.sounds]:
                 await self.words(sound)
+            messages, _ = to_messages(items, transcribed=True)
+            if items and items[-1].sounds and not (messages and messages[-1].role in ("user", "tool")):
+                return None
         kept = items
         while True:
-            request, fewer = self._request(style, kept), newer(kept)
+            request, fewer = self._request(style, kept), newer(kept) if may_evict else None
             try:
                 plan = await self._plan(request)
             except InvalidRequestError:
@@ -86,7 +112,7 @@ class Dialogue:
                     raise
             else:
                 if fewer is None or len(plan.prompt_token_ids) <= PROMPT_SHARE * self._context(plan):
-                    self.history.drop(set(items) - set(kept))
+                    self.history.evict(set(items) - set(kept))
                     return request
             kept = fewer
 
@@ -95,18 +121,18 @@ class Dialogue:
 
     def _request(self, style: Style, items: Sequence[Item]) -> Request:
         messages, clips = to_messages(items, self.engine._pipeline.has_recogniser)
-        if items and items[-1].sounds and not (messages and messages[-1].role in ("user", "tool")):
-            raise InvalidRequestError("No speech was heard in the audio. Say it again.", "audio")
         if style.instructions:
             messages.insert(0, Message("system", style.instructions))
         if not messages:
-            raise InvalidRequestError("There is nothing to answer. Commit audio, or add an item, first.")
+            messages = [Message("user", OPENING)]
+        named = style.must_call if isinstance(style.must_call, str) else None
         changes = {} if style.max_tokens is None else {"max_tokens": style.max_tokens}
         return Request(
             sampling=stage_sampling(changes, self.engine.default_sampling_params_list),
             messages=messages,
             audio=clips,
-            tools=list(style.tools),
+            tools=to_tools(style.tools, style.must_call is True, named),
+            chat_template_kwargs=effort_variables(style.effort),
             voice=style.voice if style.speaks else None,
             modalities=["text", "audio"] if style.speaks else ["text"],
         )
@@ -117,40 +143,41 @@ class Dialogue:
 
 
 class Reply:
-    """An answer to the history as it stands now. With `kept`, its items join the history as they begin."""
+    """An answer to the history as it stands now, or to the items `given` in its place. With `kept`, its own
+    items join the history as they begin."""
 
-    def __init__(self, dialogue: Dialogue, style: Style, kept: bool = True) -> None:
+    def __init__(
+        self, dialogue: Dialogue, style: Style, kept: bool = True, given: list[Item] | None = None
+    ) -> None:
         self.items: list[Item] = []
         self.message: Item | None = None
         self.cut_short = False
         """By a token limit."""
         self.audio_tokens = 0
         self._dialogue, self._style, self._kept = dialogue, style, kept
-        self._asked = dialogue.history.items.copy()
+        self._earlier, self._given = dialogue.history.items.copy(), given
         self._answer: Answer | None = None
         self._rate = dialogue.engine._pipeline.sample_rate
+        self._tempo = Tempo(self._rate, style.speed, self._rate) if style.speed != 1 else None
 
     async def pieces(self) -> AsyncGenerator[Item | str | np.ndarray, None]:
         """Each item as it begins, and the text and samples of `message`. Closing it aborts every stage."""
         engine, style = self._dialogue.engine, self._style
-        request = await self._dialogue.fitted(style, self._asked)
-        tempo = Tempo(self._rate, style.speed, self._rate) if style.speed != 1 else None
+        asked = self._earlier if self._given is None else self._given
+        if (request := await self._dialogue.fitted(style, asked, may_evict=self._given is None)) is None:
+            return
         with engine._call() as call:
             await call.start(request, live=True)
             self.audio_tokens = call.plan.audio_tokens
-            answer = Answer(call, require_thinker(engine), style.tools, style.one_call)
+            answer = Answer(call, require_thinker(engine), request.tools, style.one_call)
             self._answer = answer
             async for piece in answer:
                 text = "" if isinstance(piece, Audio) else piece.transcript if style.speaks else piece.content
                 if not self.message and (isinstance(piece, Audio) or text):
-                    message = Item("assistant", [""], status="in_progress", pace=PACE * style.speed)
-                    message.seconds = 0.0 if style.speaks else None
-                    self.message = self._begin(message)
-                    yield message
+                    yield self._begin_message()
                 if isinstance(piece, Audio):
-                    for start in range(0, len(piece.samples), step := self._rate // PIECES_A_SECOND):
-                        samples = piece.samples[start : start + step]
-                        yield self._counted(tempo.change(samples) if tempo else samples)
+                    for samples in self._paced(piece.samples):
+                        yield samples
                     continue
                 if self.message and text:
                     self.message.parts = [self.message.text + text]
@@ -159,8 +186,8 @@ class Reply:
                     yield self._begin(Item("assistant", [], call=called, call_id=id))
             if answer.reason == "abort":
                 call.require_complete()
-        if tempo and self.message and self.message.seconds:
-            yield self._counted(tempo.finish())
+        if self._tempo and self.message and self.message.seconds:
+            yield self._counted(self._tempo.finish())
         self.cut_short = answer.reason == "length"
         if self.message:
             self.message.status = "incomplete" if self.cut_short else "completed"
@@ -178,6 +205,18 @@ class Reply:
     def usage(self) -> dict[str, int]:
         return self._answer.usage if self._answer else usage(0, 0)
 
+    def _begin_message(self) -> Item:
+        message = Item("assistant", [""], status="in_progress", pace=PACE * self._style.speed)
+        message.seconds = 0.0 if self._style.speaks else None
+        self.message = self._begin(message)
+        return message
+
+    def _paced(self, samples: np.ndarray) -> Iterator[np.ndarray]:
+        """The samples in short pieces, at the speed that was asked for."""
+        for start in range(0, len(samples), step := self._rate // PIECES_A_SECOND):
+            piece = samples[start : start + step]
+            yield self._counted(self._tempo.change(piece) if self._tempo else piece)
+
     def _counted(self, samples: np.ndarray) -> np.ndarray:
         assert self.message and self.message.seconds is not None
         self.message.seconds += len(samples) / self._rate
@@ -186,7 +225,7 @@ class Reply:
     def _begin(self, item: Item) -> Item:
         if self._kept:
             # Not simply at the end: the user may have said more in the meantime.
-            history, earlier = self._dialogue.history, {*self._asked, *self.items}
+            history, earlier = self._dialogue.history, {*self._earlier, *self.items}
             history.add(
                 item, max((at for at, one in enumerate(history.items, 1) if one in earlier), default=0)
             )

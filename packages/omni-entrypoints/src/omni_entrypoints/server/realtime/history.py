@@ -2,6 +2,7 @@
 
 import re
 import uuid
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -42,6 +43,8 @@ class Item:
     seconds: float | None = None
     """Of the audio given out, if it is a spoken answer."""
     pace: float = PACE
+    cue: str = ""
+    """What the model is told if the item's sound has no words."""
 
     @property
     def text(self) -> str:
@@ -80,6 +83,11 @@ class History:
     def __init__(self, dropped: Callable[[Item], None] = lambda item: None) -> None:
         self.items: list[Item] = []
         self._dropped = dropped
+        self._evicted: deque[str | None] = deque(maxlen=2 * MAX_ITEMS)
+
+    def was_evicted(self, id: str | None) -> bool:
+        """Whether an item or a call of this id was dropped for room lately. A client may still name it."""
+        return id is not None and id in self._evicted
 
     def get(self, id: str) -> Item | None:
         return next((item for item in self.items if item.id == id), None)
@@ -102,11 +110,12 @@ class History:
                 )
             kept = fewer
         self.items = every
-        self.drop(set(every) - set(kept))
+        self.evict(set(every) - set(kept))
 
-    def drop(self, items: set[Item]) -> None:
+    def evict(self, items: set[Item]) -> None:
         for item in [item for item in self.items if item in items]:
             self.items.remove(item)
+            self._evicted += item.id, item.call_id
             self._dropped(item)
 
 
@@ -133,10 +142,10 @@ def to_messages(items: Sequence[Item], transcribed: bool) -> tuple[list[Message]
         elif item.sounds and not transcribed:
             clips += [_settled(sound.clip) for sound in item.sounds]
             parts = [Part("text", part) if isinstance(part, str) else Part("audio") for part in item.parts]
-            messages.append(Message(item.role, parts))
+            messages.append(Message(item.role, [*parts, Part("text", item.cue)] if item.cue else parts))
         else:
             texts = (part if isinstance(part, str) else part.transcript for part in item.parts)
-            if (text := "\n".join(filter(None, texts))) or item.role == "tool":
+            if (text := "\n".join(filter(None, texts)) or item.cue) or item.role == "tool":
                 messages.append(Message(item.role, text))
     return messages, clips
 

@@ -1,7 +1,7 @@
 """The input buffer, and where in it a turn begins and ends."""
 
 from collections.abc import Callable
-from typing import Annotated, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from omni_core import InvalidRequestError
 from omni_core.request import Clip
 from omni_models.processing import voice_activity
-from omni_models.processing.voice_activity import FRAME, Silero
+from omni_models.processing.voice_activity import FRAME, Silero, trim_to_speech
 
 RATE = voice_activity.RATE
 MS = RATE // 1000
@@ -21,14 +21,13 @@ ONSET = 2 * FRAME
 WIDTH = 4
 """Bytes of a sample."""
 
-Milliseconds = Annotated[int, msgspec.Meta(ge=0, le=10_000)]
 
-
-class Detection(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
+class Detection(msgspec.Struct, frozen=True):
     type: Literal["server_vad"] = "server_vad"
-    threshold: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.5
-    prefix_padding_ms: Milliseconds = 300
-    silence_duration_ms: Milliseconds = 500
+    threshold: float = 0.5
+    prefix_padding_ms: int = 300
+    silence_duration_ms: int = 500
+    idle_timeout_ms: int | None = None
     create_response: bool = True
     interrupt_response: bool = True
 
@@ -52,14 +51,38 @@ class Microphone:
         self._speaking = False
         self._against = 0
         """For how long the frames have contradicted `_speaking`."""
+        self._trimmed = 0
+        """The position at the last `drop_silence`."""
 
     @property
     def seconds(self) -> float:
         return (self._end - self._start) / RATE
 
-    def require_room(self, seconds: float) -> None:
+    @property
+    def ms(self) -> int:
+        """How much audio the session has had."""
+        return self._end // MS
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether no turn has begun, or is about to."""
+        return not (self._speaking or self._against)
+
+    def has_room(self, seconds: float) -> bool:
         """Turn detection makes room by itself."""
-        if seconds + (0 if self.detection else self.seconds) > MAX_SECONDS:
+        return seconds + (0 if self.detection else self.seconds) <= MAX_SECONDS
+
+    def drop_silence(self) -> None:
+        """Makes room for a client that streams all the time and commits only after speech. It blocks."""
+        if self.detection or self._end - self._trimmed < QUIET_SECONDS * RATE:
+            return
+        recent = max(self._end - RATE, self._start)  # A word may be beginning.
+        speech = trim_to_speech(Clip(self._between(self._start, recent), RATE)).samples
+        self._held[: WIDTH * (recent - self._start)] = speech.tobytes()
+        self._start, self._trimmed = recent - len(speech), self._end
+
+    def require_room(self, seconds: float) -> None:
+        if not self.has_room(seconds):
             raise InvalidRequestError(
                 f"The input buffer takes {MAX_SECONDS} s, and this audio was not added. Commit or clear the "
                 "buffer, or send less at once.",
@@ -80,8 +103,9 @@ class Microphone:
                 edges.append(edge)
         return edges
 
-    def take(self) -> Clip:
-        """All that is held. A turn that has begun ends without an edge."""
+    def take(self, since_ms: int = 0) -> Clip:
+        """All that is held from then on. A turn that has begun ends without an edge."""
+        self._forget(since_ms * MS)
         self._judged, self._speaking, self._against = self._end, False, 0
         return self._cut()
 

@@ -1,6 +1,5 @@
 """OpenAI's events: what each of a client's does to the conversation."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Annotated, Any, Literal
@@ -11,22 +10,29 @@ from omni_core import InvalidRequestError, OmniError
 from omni_core.request import Clip
 from omni_entrypoints.checks import unknown
 from omni_entrypoints.engine.threads import PER_BYTE, PER_SAMPLE, offload
-from omni_entrypoints.server.body import read, require, served_name
+from omni_entrypoints.server.body import read, require
 from omni_entrypoints.server.events import Json
-from omni_entrypoints.server.realtime import openai_shapes as shapes
 from omni_entrypoints.server.realtime.dialogue import Dialogue
 from omni_entrypoints.server.realtime.history import History, Item, Sound, new_id
-from omni_entrypoints.server.realtime.line import Line, Refusal, reported
+from omni_entrypoints.server.realtime.line import Line, Refusal
 from omni_entrypoints.server.realtime.microphone import Detection, Edge, Microphone
+from omni_entrypoints.server.realtime.openai_items import read_input, read_item, show_item
 from omni_entrypoints.server.realtime.openai_response import Response, describe, emit
-from omni_entrypoints.server.realtime.openai_shapes import convert, patched, show_item
+from omni_entrypoints.server.realtime.openai_session import SessionConfig
+from omni_entrypoints.server.realtime.openai_shapes import ResponseOptions
+from omni_entrypoints.server.realtime.openai_transcripts import Transcripts
+from omni_entrypoints.server.transcriptions import DETECTION_SECONDS
 
 MIN_COMMIT_SECONDS = 0.1
+MAX_OUT_OF_BAND = 4
+"""Responses outside the conversation that one session may run at once."""
+IDLE_CUE = "(The user has been silent for a while. Ask briefly whether they are still there.)"
 FIELDS: dict[str, list[Any]] = {
     "session.update": [("session", dict)],
     "input_audio_buffer.append": [("audio", bytes)],
     "input_audio_buffer.commit": [],
     "input_audio_buffer.clear": [],
+    "output_audio_buffer.clear": [],
     "conversation.item.create": [("item", dict), ("previous_item_id", str | None, None)],
     "conversation.item.delete": [("item_id", str)],
     "conversation.item.retrieve": [("item_id", str)],
@@ -48,22 +54,17 @@ EVENTS = {
 
 class OpenAIDialect:
     def __init__(self, line: Line) -> None:
-        self.id = new_id("sess")
         self._line, self._emit = line, partial(emit, line)
         self._history = History(self._forget)
-        self.dialogue = Dialogue(line.engine, self._history)
-        self._options = options = shapes.SessionOptions(model=line.settings.names[0])
-        options.output_modalities = ["audio" if self.dialogue.speaks else "text"]
-        self._microphone, self._reader = Microphone(), options.audio.input.format.reader()
-        self._microphone.detection = options.audio.input.turn_detection = Detection()
+        self._dialogue = Dialogue(line.engine, self._history)
+        self.config = SessionConfig(self._dialogue, line.settings)
+        self._transcripts = Transcripts(line, self._dialogue)
+        self._microphone, self._reader = Microphone(), self.config.input.format.reader()
         self._turn_id = new_id("item")
-        self._response: Response | None = None
+        self._responses: list[Response] = []
         self._owes_response = False
-        self._transcribing: dict[Item, asyncio.Task[None]] = {}
-
-    @property
-    def session(self) -> Json:
-        return msgspec.to_builtins(self._options) | {"id": self.id, "object": "realtime.session"}
+        self._idle_since_ms = 0
+        """Where in the input audio the last turn ended, or the last answer will have been played."""
 
     async def handle(self, type: str, data: bytes) -> None:
         if type not in EVENTS:
@@ -76,34 +77,29 @@ class OpenAIDialect:
         self._emit("error", error=describe(error) | {"param": error.param, "event_id": event_id})
 
     def close(self) -> None:
-        self._cancel("client_cancelled")
-        for task in self._transcribing.values():
-            task.cancel()
+        for response in self._responses:
+            response.cancel("client_cancelled")
+        self._transcripts.close()
 
-    def check_model(self, model: str | None) -> None:
-        served_name(model, self._line.settings)
+    async def configure(self, session: Json) -> None:
+        options = await self.config.checked(session)
+        if options.audio.input.format != self.config.input.format:
+            await self._hear(b"", last=True)
+            self._reader = options.audio.input.format.reader()
+        self.config.apply(options)
+        self._microphone.detection = self.config.detection
 
     async def session_update(self, session: Json) -> None:
-        # A client may send back the session that it was given.
-        changed = patched(self.session, session)
-        changed = {key: value for key, value in changed.items() if key not in ("id", "object")}
-        options = convert(changed, shapes.SessionOptions, "session")
-        heard = options.audio.input
-        asked = heard.transcription or shapes.Transcription()
-        self.check_model(options.model)
-        self.check_model(asked.model)
-        hints = asked.language and asked.language.lower(), asked.prompt
-        await self.dialogue.check(options.style, *hints)
-        if heard.format != self._options.audio.input.format:
-            await self._hear(b"", last=True)
-            self._reader = heard.format.reader()
-        self._options, self._microphone.detection = options, heard.turn_detection
-        self.dialogue.language, self.dialogue.spelling = hints
-        self._emit("session.updated", session=self.session)
+        await self.configure(session)
+        self._emit("session.updated", session=self.config.shown)
 
     async def input_audio_buffer_append(self, audio: bytes) -> None:
-        self._microphone.require_room(len(audio) / self._reader.bytes_per_second)
+        microphone, seconds = self._microphone, len(audio) / self._reader.bytes_per_second
+        if not microphone.has_room(seconds):
+            await offload(microphone.seconds * DETECTION_SECONDS, microphone.drop_silence)
+        microphone.require_room(seconds)
         await self._hear(audio)
+        await self._check_idle()
 
     async def input_audio_buffer_commit(self) -> None:
         await self._hear(b"", last=True)
@@ -112,7 +108,7 @@ class OpenAIDialect:
                 "input_audio_buffer_commit_empty",
                 f"The input buffer holds {seconds:.3f} s. Append at least {MIN_COMMIT_SECONDS} s first.",
             )
-        self._commit(self._microphone.take())
+        await self._commit(self._microphone.take())
 
     async def input_audio_buffer_clear(self) -> None:
         detection, self._microphone.detection = self._microphone.detection, None
@@ -121,56 +117,92 @@ class OpenAIDialect:
         self._microphone.detection, self._turn_id = detection, new_id("item")
         self._emit("input_audio_buffer.cleared")
 
+    async def output_audio_buffer_clear(self) -> None:
+        raise Refusal(
+            "unsupported",
+            "output_audio_buffer.clear is for WebRTC. On a WebSocket, stop the playback yourself, and send "
+            "response.cancel and conversation.item.truncate.",
+            "type",
+        )
+
     async def conversation_item_create(self, given: Json, previous: str | None) -> None:
         size = len(msgspec.json.encode(given))
-        item = await offload(size * PER_BYTE, shapes.read_item, given, self._options.audio.input.format)
-        items = self._history.items
-        is_asked = any(one.call and one.call_id == item.call_id for one in items)
+        item = await offload(size * PER_BYTE, read_item, given, self.config.input.format)
+        if item.sounds:
+            await self._transcripts.wait_for_room()
+        history = self._history
+        if item.id == self._turn_id or history.get(item.id):
+            raise Refusal("item_create_duplicate_item_id", "item.id is taken.", "item.id")
+        is_asked = any(one.call and one.call_id == item.call_id for one in history.items)
+        is_asked |= history.was_evicted(item.call_id)
         can_call = self._line.engine._calls_tools
         require(
             [
-                ("item.id", item.id != self._turn_id and not self._history.get(item.id), "is taken"),
                 ("item.type", can_call or not item.call_id, "must be message: the model has no tool format"),
                 ("item.call_id", item.role != "tool" or is_asked, "must be that of a function_call item"),
             ]
         )
         if previous is None or previous == "root":
-            self._history.add(item, 0 if previous else None)
+            history.add(item, 0 if previous else None)
+        elif before := self._find_unless_evicted(previous, "previous_item_id"):
+            history.add(item, history.items.index(before) + 1)
         else:
-            self._history.add(item, items.index(self._find(previous, "previous_item_id")) + 1)
+            history.add(item, 0)
         self._announce(item)
 
     async def conversation_item_delete(self, id: str) -> None:
-        self._history.drop({self._find(id)})
+        if item := self._find_unless_evicted(id):
+            self._stop_making(item)
+            self._transcripts.cancel(item)
+            self._history.items.remove(item)
+        self._emit("conversation.item.deleted", item_id=id)
 
     async def conversation_item_retrieve(self, id: str) -> None:
         item = self._find(id, code="item_retrieve_invalid_item_id")
         size = sum(len(sound.clip.samples) for sound in item.sounds)
-        shown = await offload(size * PER_SAMPLE, show_item, item, self._options.audio.input.format)
+        shown = await offload(size * PER_SAMPLE, show_item, item, self.config.input.format)
         self._emit("conversation.item.retrieved", item=shown)
 
     async def conversation_item_truncate(self, id: str, index: int, end_ms: int) -> None:
-        item = self._find(id)
-        if item.seconds is None:
-            raise InvalidRequestError("item_id must name an answer that was spoken.", "item_id")
-        length = round(1000 * item.seconds)
-        require([("audio_end_ms", end_ms <= length + 1, f"is past the item's {length} ms of audio")])
-        self._stop_making(item)
-        item.cut(min(end_ms / 1000, item.seconds))
+        if item := self._find_unless_evicted(id):
+            if item.seconds is None:
+                raise InvalidRequestError("item_id must name an answer that was spoken.", "item_id")
+            # A client that counts by its clock overshoots when speech is made slower than it is played.
+            end_ms = min(end_ms, round(1000 * item.seconds))
+            self._stop_making(item)
+            item.cut(min(end_ms / 1000, item.seconds))
+            self._idle_since_ms = min(self._idle_since_ms, self._microphone.ms)
         self._emit("conversation.item.truncated", item_id=id, content_index=index, audio_end_ms=end_ms)
 
-    async def response_create(self, given: Json | None = None) -> None:
-        if self._response and self._response.active:
+    async def response_create(self, given: Json | None) -> None:
+        options, items = self.config.for_response(given or {}), None
+        if options.input is not None:
+            size = len(msgspec.json.encode(options.input))
+            found = await offload(size * PER_BYTE, read_input, options.input, self.config.input.format)
+            items = [self._find(one, "response.input") if isinstance(one, str) else one for one in found]
+        in_conversation = options.conversation == "auto"
+        rivals = [one for one in self._responses if one.active and one.in_conversation == in_conversation]
+        if len(rivals) >= (1 if in_conversation else MAX_OUT_OF_BAND):
             raise Refusal(
                 "conversation_already_has_active_response",
-                f"The response {self._response.id} is still running. Wait for response.done, or cancel it.",
+                f"The response {rivals[0].id} is still running. Wait for response.done, or cancel it.",
             )
-        self._respond(given or {})
+        self._respond(options, items)
 
     async def response_cancel(self, id: str | None) -> None:
-        if not (self._response and self._response.active and id in (None, self._response.id)):
-            raise Refusal("response_cancel_not_active", "There is no such response running to cancel.")
-        self._cancel("client_cancelled")
+        running = [one for one in self._responses if one.active and id in (None, one.id)]
+        if not running:
+            # LiveKit knows this error by its first two words, and Pipecat by its code.
+            raise Refusal("response_cancel_not_active", "Cancellation failed: no such response is running.")
+        if self._answering in running:
+            self._interrupt("client_cancelled")
+        else:
+            running[-1].cancel("client_cancelled")
+
+    @property
+    def _answering(self) -> Response | None:
+        """The running response that writes to the conversation."""
+        return next((one for one in self._responses if one.active and one.in_conversation), None)
 
     async def _hear(self, audio: bytes, last: bool = False) -> None:
         def work() -> list[Edge]:
@@ -181,16 +213,29 @@ class OpenAIDialect:
             if clip is None:
                 self._emit("input_audio_buffer.speech_started", audio_start_ms=ms, item_id=self._turn_id)
                 if rules.interrupt_response:
-                    self._cancel("turn_detected")
+                    self._interrupt("turn_detected")
                 continue
             self._emit("input_audio_buffer.speech_stopped", audio_end_ms=ms, item_id=self._turn_id)
-            self._commit(clip)
-            self._owes_response = rules.create_response
-            self._go_on()
+            await self._commit(clip)
+            self._idle_since_ms = ms
+            self._answer_turn(rules.create_response)
 
-    def _commit(self, clip: Clip) -> None:
-        item, self._turn_id = Item("user", [Sound(clip)], self._turn_id), new_id("item")
+    async def _check_idle(self) -> None:
+        """Commits the silence and prompts the user after `idle_timeout_ms`. The input audio is the clock."""
+        rules, start, now = self._microphone.detection, self._idle_since_ms, self._microphone.ms
+        if not (rules and rules.idle_timeout_ms) or self._answering:
+            self._idle_since_ms = max(start, now)
+        elif self._microphone.is_quiet and now - start >= rules.idle_timeout_ms:
+            times = {"audio_start_ms": start, "audio_end_ms": now}
+            self._emit("input_audio_buffer.timeout_triggered", item_id=self._turn_id, **times)
+            await self._commit(self._microphone.take(start), IDLE_CUE)
+            self._answer_turn(rules.create_response or rules.interrupt_response)
+
+    async def _commit(self, clip: Clip, cue: str = "") -> None:
+        await self._transcripts.wait_for_room()
+        item, self._turn_id = Item("user", [Sound(clip)], self._turn_id, cue=cue), new_id("item")
         self._history.add(item)
+        self._idle_since_ms = self._microphone.ms
         before = self._history.before(item)
         self._emit("input_audio_buffer.committed", item_id=item.id, previous_item_id=before)
         self._announce(item)
@@ -199,61 +244,46 @@ class OpenAIDialect:
         before = self._history.before(item)
         for verb in ("added", "done"):
             self._emit(f"conversation.item.{verb}", previous_item_id=before, item=show_item(item))
-        wanted = self._options.audio.input.transcription is not None
+        wanted = self.config.input.transcription is not None
         if item.sounds and (wanted or self._line.engine._pipeline.has_recogniser):
-            self._transcribing[item] = self._line.tasks.create_task(self._transcribe(item, wanted))
+            self._transcripts.start(item, wanted)
 
-    async def _transcribe(self, item: Item, wanted: bool) -> None:
-        def tell(index: int, verb: str, **fields: object) -> None:
-            if wanted:
-                type = f"conversation.item.input_audio_transcription.{verb}"
-                self._emit(type, item_id=item.id, content_index=index, **fields)
-
-        def failed(index: int, error: OmniError) -> None:
-            tell(index, "failed", error=describe(error))
-
-        for index, part in enumerate(item.parts):
-            if isinstance(part, Sound):
-                with reported(partial(failed, index)):
-                    words = await self.dialogue.words(part)
-                    usage = {"type": "duration", "seconds": part.clip.seconds}
-                    tell(index, "delta", delta=words)
-                    tell(index, "completed", transcript=words, usage=usage)
-
-    def _respond(self, given: Json) -> None:
-        audio = given.get("audio")
-        require(
-            [("response.audio.input", not (isinstance(audio, dict) and "input" in audio), "is a session's")]
-        )
-        inherited = {
-            key: value for key, value in self.session.items() if key in shapes.Options.__struct_fields__
-        }
-        own = {key: value for key, value in given.items() if value is not None}
-        options = convert(patched(inherited, own), shapes.ResponseOptions, "response")
-        self._owes_response = False
-        self._response = Response(self._line, self.dialogue, options, self._go_on)
-
-    def _go_on(self, error: OmniError | None = None) -> None:
+    def _answer_turn(self, wanted: bool) -> None:
         """A turn that ends during a response is answered after it."""
-        if error:
-            self.fail(error)
-        if self._owes_response and not (self._response and self._response.active):
-            self._respond({})
+        self._owes_response = wanted and self.config.answers
+        if self._owes_response and not self._answering:
+            self._respond(self.config.for_response({}))
 
-    def _cancel(self, reason: str) -> None:
+    def _respond(self, options: ResponseOptions, items: list[Item] | None = None) -> None:
+        response = Response(self._line, self._dialogue, options, items, self._ended)
+        self._responses = [*(one for one in self._responses if one.active), response]
+        if response.in_conversation:
+            self._owes_response = False
+
+    def _ended(self, response: Response) -> None:
+        if response.in_conversation:
+            message = response.reply.message
+            playing_ms = round(1000 * (message.seconds or 0)) if message else 0
+            self._idle_since_ms = self._microphone.ms + playing_ms
+            self._answer_turn(self._owes_response)
+
+    def _interrupt(self, reason: str) -> None:
         self._owes_response = False
-        if self._response:
-            self._response.cancel(reason)
+        if response := self._answering:
+            response.cancel(reason)
 
     def _stop_making(self, item: Item) -> None:
-        if self._response and item is self._response.reply.message:
-            self._response.cancel("client_cancelled")
+        if (response := self._answering) and item is response.reply.message:
+            response.cancel("client_cancelled")
 
     def _forget(self, item: Item) -> None:
         self._stop_making(item)
-        if task := self._transcribing.pop(item, None):
-            task.cancel()
         self._emit("conversation.item.deleted", item_id=item.id)
+
+    def _find_unless_evicted(self, id: str, param: str = "item_id") -> Item | None:
+        """None for an item that was dropped for room, which is no mistake of the client's."""
+        is_gone = self._history.was_evicted(id) and not self._history.get(id)
+        return None if is_gone else self._find(id, param)
 
     def _find(self, id: str, param: str = "item_id", code: str = "item_not_found") -> Item:
         if item := self._history.get(id):

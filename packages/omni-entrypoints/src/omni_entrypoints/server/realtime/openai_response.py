@@ -8,10 +8,12 @@ import numpy as np
 
 from omni_core import OmniError
 from omni_entrypoints.server.events import Json
-from omni_entrypoints.server.realtime.dialogue import Dialogue, Reply
+from omni_entrypoints.server.realtime.dialogue import Dialogue
 from omni_entrypoints.server.realtime.history import Item, new_id
 from omni_entrypoints.server.realtime.line import Line, reported
-from omni_entrypoints.server.realtime.openai_shapes import ResponseOptions, show_item
+from omni_entrypoints.server.realtime.openai_items import show_item
+from omni_entrypoints.server.realtime.openai_shapes import ResponseOptions
+from omni_entrypoints.server.realtime.read_aloud import reply_to
 
 
 def emit(line: Line, type: str, /, **fields: object) -> None:
@@ -23,20 +25,24 @@ def describe(error: OmniError) -> Json:
 
 
 class Response:
-    """It starts at once. `ended` is called when it ends by itself, with the error if it failed."""
+    """It starts at once. `ended` is called when it ends by itself.
+
+    A failure is told in `response.done` alone: Pipecat ends the call at an `error` event.
+    """
 
     def __init__(
         self,
         line: Line,
         dialogue: Dialogue,
         options: ResponseOptions,
-        ended: Callable[[OmniError | None], None],
+        given: list[Item] | None,
+        ended: Callable[["Response"], None],
     ) -> None:
         self.id, self.active = new_id("resp"), True
         self._line, self._history, self._options, self._ended = line, dialogue.history, options, ended
         style = options.style
-        self._kept, self._speaks = options.conversation == "auto", style.speaks
-        self.reply = Reply(dialogue, style, self._kept)
+        self.in_conversation, self._speaks = options.conversation == "auto", style.speaks
+        self.reply = reply_to(dialogue, style, self.in_conversation, given)
         self._writer = options.audio.output.format.writer(line.engine._pipeline.sample_rate)
         emit(line, "response.created", response=self._shown("in_progress"))
         self._task = line.tasks.create_task(self._run())
@@ -67,7 +73,7 @@ class Response:
             self._end("incomplete", reason="max_output_tokens")
         else:
             self._end("completed")
-        self._ended(errors[0] if errors else None)
+        self._ended(self)
 
     def _sound(self, samples: np.ndarray, last: bool = False) -> None:
         if data := self._writer.write(samples, last):
@@ -108,7 +114,7 @@ class Response:
 
     def _tell(self, item: Item, verb: str, shown: Json) -> None:
         self._emit(item, f"output_item.{verb}", item=shown)
-        if self._kept:
+        if self.in_conversation:
             before = self._history.before(item)
             emit(self._line, f"conversation.item.{verb}", previous_item_id=before, item=shown)
 

@@ -1,4 +1,7 @@
-"""The objects in OpenAI's events, as far as they are honoured: a session's options, and items."""
+"""The options of a session and of a response, as OpenAI's events hold them.
+
+A field that cannot change the answer is taken. One that can is honoured, or refused by name.
+"""
 
 import re
 from typing import Annotated, Any, Literal, TypeVar
@@ -7,25 +10,30 @@ import msgspec
 from msgspec import Meta, field
 
 from omni_core import InvalidRequestError
-from omni_core.request import Clip, ToolCall
-from omni_entrypoints.checks import check_depth
-from omni_entrypoints.conversation import to_tools
 from omni_entrypoints.server.events import Json
 from omni_entrypoints.server.realtime.dialogue import Style
 from omni_entrypoints.server.realtime.formats import PCM, Reader, Writer
-from omni_entrypoints.server.realtime.history import Item, Sound, new_id
-from omni_entrypoints.server.realtime.microphone import MAX_SECONDS, RATE, Detection
+from omni_entrypoints.server.realtime.history import MAX_ITEMS
+from omni_entrypoints.server.realtime.microphone import RATE, Detection
 
 T = TypeVar("T")
 Id = Annotated[str, Meta(min_length=1, max_length=256)]
+Language = Annotated[str, Meta(pattern=r"^([A-Za-z]{2,3})?\Z")]
+Milliseconds = Annotated[int, Meta(ge=0, le=10_000)]
+Level = Literal["minimal", "low", "medium", "high", "xhigh"]
+SILENCE_MS = {"low": 1200, "medium": 700, "auto": 700, "high": 400}
+"""The silence that ends a turn of `semantic_vad`, by its `eagerness`."""
 CHOICES = {
-    "session.type": "realtime",
-    "turn_detection.type": "server_vad, or set turn_detection to null",
+    "session.type": "realtime or transcription",
+    "turn_detection.type": "server_vad or semantic_vad, or set turn_detection to null",
+    "transcription.languages": "one ISO 639 code, or none to have the language detected",
+    "include": "an empty list, since transcripts have no logprobs",
+    "conversation": "auto or none",
     "format.type": "audio/pcm, audio/pcmu or audio/pcma",
     "format.rate": "24000 with audio/pcm",
     "tool_choice": "auto, none, required or a function",
     "truncation": "auto",
-    "].type": "function for a tool, and text or audio for content",
+    "].type": "function for a tool, text or audio for content, and no MCP item",
     "item.type": "message, function_call or function_call_output",
 }
 """By how a field's path ends."""
@@ -54,14 +62,54 @@ class Format(Strict):
 
 class Transcription(Strict, omit_defaults=True):
     model: Id | None = None
-    language: Annotated[str, Meta(pattern=r"^[A-Za-z]{2,3}\Z")] | None = None
+    language: Language | None = None
+    languages: Annotated[list[Language], Meta(max_length=1)] | None = None
     prompt: str | None = None
+    keywords: list[str] | None = None
+    delay: Level | None = None
+    """Changes nothing: a turn is transcribed whole, once it has ended."""
+
+    def __post_init__(self) -> None:
+        if self.language and self.languages and self.languages != [self.language]:
+            raise ValueError("language and languages differ, so set one of them to null")
+
+    @property
+    def hints(self) -> tuple[str | None, str | None]:
+        """The language, and the text that helps with spelling."""
+        language = self.language or "".join(self.languages or ())
+        spelling = " ".join(filter(None, [self.prompt, ", ".join(self.keywords or ())]))
+        return language.lower() or None, spelling or None
+
+
+class TurnDetection(Strict):
+    type: Literal["server_vad", "semantic_vad"] = "server_vad"
+    eagerness: Literal["low", "medium", "high", "auto"] = "auto"
+    threshold: Annotated[float, Meta(ge=0, le=1)] | None = None
+    prefix_padding_ms: Milliseconds | None = None
+    silence_duration_ms: Milliseconds | None = None
+    idle_timeout_ms: Annotated[int, Meta(ge=100)] | None = None
+    create_response: bool | None = None
+    interrupt_response: bool | None = None
+
+    @property
+    def in_force(self) -> Detection:
+        """Without a model that judges whether a sentence is finished, `semantic_vad` waits for silence."""
+        given = {name: getattr(self, name) for name in Detection.__struct_fields__ if name != "type"}
+        if self.type == "semantic_vad" and self.silence_duration_ms is None:
+            given["silence_duration_ms"] = SILENCE_MS[self.eagerness]
+        return Detection(**{name: value for name, value in given.items() if value is not None})
+
+
+class NoiseReduction(Strict):
+    type: Literal["near_field", "far_field"] | None = None
+    strength: float | None = None
 
 
 class Input(Strict):
     format: Format = field(default_factory=Format)
     transcription: Transcription | None = None
-    turn_detection: Detection | None = None
+    turn_detection: TurnDetection | None = None
+    noise_reduction: NoiseReduction | None = None
 
 
 class VoiceId(Strict):
@@ -78,9 +126,16 @@ class Output(Strict):
         return self.voice if isinstance(self.voice, str) else self.voice.id
 
 
-class Audio(Strict):
+class InputAudio(Strict):
     input: Input = field(default_factory=Input)
+
+
+class OutputAudio(Strict):
     output: Output = field(default_factory=Output)
+
+
+class Audio(OutputAudio):
+    input: Input = field(default_factory=Input)
 
 
 class Tool(Strict, omit_defaults=True):
@@ -98,6 +153,16 @@ class NamedTool(Strict):
     type: Literal["function"] = "function"
 
 
+class Reasoning(Strict):
+    effort: Level | None = None
+
+
+class Tracing(Strict):
+    workflow_name: str | None = None
+    group_id: str | None = None
+    metadata: Any = None
+
+
 class Options(Strict):
     """What a response may set for itself."""
 
@@ -106,10 +171,11 @@ class Options(Strict):
         default_factory=lambda: ["audio"]
     )
     max_output_tokens: Annotated[int, Meta(ge=1)] | Literal["inf"] = "inf"
-    audio: Audio = field(default_factory=Audio)
+    audio: OutputAudio = field(default_factory=OutputAudio)
     tools: Annotated[list[Tool], Meta(max_length=128)] = []
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
+    reasoning: Reasoning | None = None
 
     @property
     def style(self) -> Style:
@@ -123,7 +189,9 @@ class Options(Strict):
             voice=None if voice == "default" else voice,
             speed=self.audio.output.speed,
             max_tokens=None if self.max_output_tokens == "inf" else self.max_output_tokens,
-            tools=to_tools(definitions, self.tool_choice == "required", named),
+            tools=definitions,
+            must_call=named or self.tool_choice == "required",
+            effort=self.reasoning.effort if self.reasoning else None,
             one_call=bool(named) or not self.parallel_tool_calls,
         )
 
@@ -131,42 +199,25 @@ class Options(Strict):
 class SessionOptions(Options):
     type: Literal["realtime"] = "realtime"
     model: Id | None = None
+    audio: Audio = field(default_factory=Audio)
     truncation: Literal["auto"] = "auto"
+    include: Annotated[list[str], Meta(max_length=0)] = []
+    tracing: Literal["auto"] | Tracing | None = None
+    """Labels for OpenAI's dashboard."""
+
+
+class TranscriptionOptions(Strict):
+    """The options of a session that only transcribes."""
+
+    type: Literal["transcription"] = "transcription"
+    audio: InputAudio = field(default_factory=InputAudio)
     include: Annotated[list[str], Meta(max_length=0)] = []
 
 
 class ResponseOptions(Options):
     conversation: Literal["auto", "none"] = "auto"
     metadata: Annotated[dict[str, str], Meta(max_length=16)] | None = None
-
-
-class _Content(Strict):
-    type: Literal["input_text", "input_audio", "output_text", "output_audio"]
-    text: str | None = None
-    audio: bytes | None = None
-    transcript: str | None = None
-
-
-class _Item(Strict, kw_only=True):
-    id: Id = field(default_factory=lambda: new_id("item"))
-    object: Literal["realtime.item"] = "realtime.item"
-    status: Literal["completed", "incomplete", "in_progress"] = "completed"
-
-
-class _Message(_Item, tag="message"):
-    role: Literal["system", "user", "assistant"]
-    content: Annotated[list[_Content], Meta(min_length=1, max_length=16)]
-
-
-class _Call(_Item, tag="function_call"):
-    name: Id
-    arguments: str
-    call_id: Id = field(default_factory=lambda: new_id("call"))
-
-
-class _Result(_Item, tag="function_call_output"):
-    call_id: Id
-    output: str
+    input: Annotated[list[dict[str, Any]], Meta(max_length=MAX_ITEMS)] | None = None
 
 
 def patched(old: Any, changes: Any) -> Any:
@@ -194,54 +245,3 @@ def convert(value: Json, kind: type[T], root: str) -> T:
             raise InvalidRequestError(f"{param} is not supported. Leave it out.", param) from None
         fix = next((f" Use {choices}." for end, choices in CHOICES.items() if param.endswith(end)), "")
         raise InvalidRequestError(f"{param}: {cause}.{fix}", param) from None
-
-
-def read_item(value: Json, format: Format) -> Item:
-    kinds: Any = _Message | _Call | _Result
-    given = convert(patched(None, value), kinds, "item")
-    if isinstance(given, _Result):
-        return Item("tool", [given.output], given.id, call_id=given.call_id)
-    if isinstance(given, _Message):
-        return Item(given.role, [_part(given.role, content, format) for content in given.content], given.id)
-    try:
-        arguments = msgspec.json.decode(given.arguments, type=dict)
-    except (ValueError, RecursionError):
-        raise InvalidRequestError("item.arguments must be a JSON object.", "item.arguments") from None
-    check_depth(arguments, "item.arguments")
-    return Item("assistant", [], given.id, call=ToolCall(given.name, given.arguments), call_id=given.call_id)
-
-
-def _part(role: str, content: _Content, format: Format) -> str | Sound:
-    is_audio = content.type.endswith("audio")
-    if not (is_audio and content.audio and role == "user"):
-        if (text := content.transcript if is_audio else content.text) is None or content.audio:
-            raise InvalidRequestError(
-                "Each part of item.content needs its text, its transcript or, from a user alone, its audio.",
-                "item.content",
-            )
-        return text
-    reader = format.reader()
-    if len(content.audio) > MAX_SECONDS * reader.bytes_per_second:
-        raise InvalidRequestError(f"The audio lasts over {MAX_SECONDS} s. Send less.", "item.content")
-    return Sound(Clip(reader.read(content.audio, last=True), RATE), content.transcript)
-
-
-def show_item(item: Item, format: Format | None = None) -> Json:
-    """With a `format`, the user's audio is in it."""
-    head: Json = {"id": item.id, "object": "realtime.item", "status": item.status}
-    if item.call:
-        return head | {"type": "function_call", "call_id": item.call_id} | msgspec.structs.asdict(item.call)
-    if item.role == "tool":
-        return head | {"type": "function_call_output", "call_id": item.call_id, "output": item.text}
-    content: list[Json] = []
-    for part in item.parts:
-        if isinstance(part, Sound):
-            sound = {"audio": format.writer(RATE).write(part.clip.samples, last=True)} if format else {}
-            content.append({"type": "input_audio", "transcript": part.transcript, **sound})
-        elif item.seconds is not None:
-            content.append({"type": "output_audio", "transcript": part})
-        else:
-            content.append(
-                {"type": "output_text" if item.role == "assistant" else "input_text", "text": part}
-            )
-    return head | {"type": "message", "role": item.role, "content": content}

@@ -78,11 +78,17 @@ class VllmDialect:
                         line.post({"type": "transcription.delta", "delta": piece})
                     elif isinstance(piece, np.ndarray):
                         sound = {"audio": writer.write(piece), "format": "pcm16", "sample_rate_hz": rate}
-                        line.post({"type": "response.output_audio.delta", **sound})
+                        self._post_audio("delta", **sound)
                     await line.flush()
             text = reply.message.text if reply.message else ""
             line.post({"type": "transcription.done", "text": text, "usage": reply.usage})
         # Also after an error: it is what clients wait for.
         has_audio = bool(reply.message and reply.message.seconds)
-        line.post({"type": "response.output_audio.done", "has_audio": has_audio})
+        self._post_audio("done", has_audio=has_audio)
         reply.break_off()
+
+    def _post_audio(self, verb: str, **fields: object) -> None:
+        """Under vLLM-Omni 0.20's name and under 0.30's. Their clients send the same events, and skip the
+        names that they do not know."""
+        for name in ("audio", "output_audio"):
+            self._line.post({"type": f"response.{name}.{verb}", **fields})

@@ -1,0 +1,146 @@
+"""A session's configuration: how an update changes it, and how it is shown to the client."""
+
+import functools
+import logging
+from dataclasses import replace
+
+import msgspec
+
+from omni_core import InvalidRequestError
+from omni_entrypoints.server.body import served_name
+from omni_entrypoints.server.events import Json
+from omni_entrypoints.server.realtime import openai_shapes as shapes
+from omni_entrypoints.server.realtime.dialogue import Dialogue, Style
+from omni_entrypoints.server.realtime.history import new_id
+from omni_entrypoints.server.realtime.line import Refusal
+from omni_entrypoints.server.realtime.microphone import Detection
+from omni_entrypoints.server.realtime.openai_shapes import (
+    SessionOptions,
+    TranscriptionOptions,
+    convert,
+    patched,
+)
+from omni_entrypoints.server.settings import Settings
+
+READ_ONLY = ("id", "object", "expires_at")
+"""A client may send back the session that it was given."""
+WITHOUT_DETECTION = ("gpt-live-transcribe", "gpt-realtime-whisper")
+"""OpenAI turns detection off for these transcribers, so their clients commit and leave the field out."""
+log = logging.getLogger("omni")
+
+
+class SessionConfig:
+    def __init__(self, dialogue: Dialogue, settings: Settings) -> None:
+        self._id, self._dialogue, self._settings = new_id("sess"), dialogue, settings
+        self._options = self._defaults("realtime")
+        self._usable: set[str] = set()
+        """The types of session that the model is known to be capable of."""
+
+    @property
+    def input(self) -> shapes.Input:
+        return self._options.audio.input
+
+    @property
+    def detection(self) -> Detection | None:
+        return self.input.turn_detection.in_force if self.input.turn_detection else None
+
+    @property
+    def answers(self) -> bool:
+        """False if the session only transcribes."""
+        return isinstance(self._options, SessionOptions)
+
+    @property
+    def shown(self) -> Json:
+        """The options in force, which leaves out those that are taken and have no effect."""
+        shown: Json = msgspec.to_builtins(self._options)
+        shown["audio"]["input"] |= {
+            "turn_detection": msgspec.to_builtins(self.detection),
+            "noise_reduction": None,
+        }
+        if not self.answers:
+            return shown | {"id": self._id, "object": "realtime.transcription_session"}
+        return shown | {"id": self._id, "object": "realtime.session", "tracing": None}
+
+    async def checked(self, changes: Json) -> SessionOptions | TranscriptionOptions:
+        """The options after an update. Raises what a turn with them would, and changes nothing."""
+        kind = changes.get("type") or self._options.type
+        old = self._options if kind == self._options.type else self._defaults(kind)
+        merged = patched(msgspec.to_builtins(old), {k: v for k, v in changes.items() if k not in READ_ONLY})
+        options = convert(merged, type(old), "session")
+        await self._require_capable(options.type)
+        heard = options.audio.input
+        if isinstance(options, SessionOptions):
+            served_name(options.model, self._settings)
+            # Clients send tools and tool_choice in separate updates, so only a response needs them to agree.
+            await self._dialogue.check(replace(options.style, must_call=False))
+        else:
+            heard.transcription = heard.transcription or shapes.Transcription()
+            given = (changes.get("audio") or {}).get("input") or {}
+            model = (given.get("transcription") or {}).get("model") or ""
+            if model.startswith(WITHOUT_DETECTION) and "turn_detection" not in given:
+                heard.turn_detection = None
+        if heard.transcription:
+            await self._check_transcription(heard.transcription)
+        return options
+
+    def apply(self, options: SessionOptions | TranscriptionOptions) -> None:
+        self._options, heard = options, options.audio.input
+        self._dialogue.language, self._dialogue.spelling = (
+            heard.transcription or shapes.Transcription()
+        ).hints
+        if heard.turn_detection and heard.turn_detection.type == "semantic_vad":
+            log_once("There is no turn model, so realtime sessions with semantic_vad end a turn on silence.")
+        if heard.noise_reduction:
+            log_once(
+                "There is no noise filter, so realtime sessions with noise_reduction hear the audio as sent."
+            )
+
+    def for_response(self, changes: Json) -> shapes.ResponseOptions:
+        if not isinstance(self._options, SessionOptions):
+            raise Refusal(
+                "unsupported",
+                "A transcription session makes no responses. Update session.type to realtime first.",
+                "type",
+            )
+        inherited = {name: getattr(self._options, name) for name in shapes.Options.__struct_fields__}
+        inherited["audio"] = {"output": self._options.audio.output}
+        own = {key: value for key, value in changes.items() if value is not None}
+        return convert(patched(msgspec.to_builtins(inherited), own), shapes.ResponseOptions, "response")
+
+    def _defaults(self, kind: object) -> SessionOptions | TranscriptionOptions:
+        heard = shapes.Input(turn_detection=shapes.TurnDetection())
+        if kind == "transcription":
+            return TranscriptionOptions(audio=shapes.InputAudio(heard))
+        return SessionOptions(
+            model=self._settings.names[0],
+            output_modalities=["audio" if self._dialogue.speaks else "text"],
+            audio=shapes.Audio(input=heard),
+        )
+
+    async def _require_capable(self, kind: str) -> None:
+        if kind in self._usable:
+            return
+        try:
+            await self._dialogue.check_transcription()
+            if kind == "realtime":
+                await self._dialogue.check(Style(speaks=self._dialogue.speaks))
+        except InvalidRequestError as error:
+            task = "hold a conversation" if kind == "realtime" else "transcribe"
+            message = f"This model cannot {task}: serve an Omni model or the cascade. {error}"
+            raise Refusal("unsupported", message, "model") from None
+        self._usable.add(kind)
+
+    async def _check_transcription(self, asked: shapes.Transcription) -> None:
+        served_name(asked.model, self._settings)
+        try:
+            await self._dialogue.check_transcription(*asked.hints)
+        except InvalidRequestError as error:
+            if error.param != "prompt":
+                raise
+            param = f"session.audio.input.transcription.{'prompt' if asked.prompt else 'keywords'}"
+            raise InvalidRequestError(f"{param}: {error}", param) from None
+
+
+@functools.cache
+def log_once(message: str) -> None:
+    log.warning(message)
