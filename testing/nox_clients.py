@@ -4,13 +4,19 @@ import sys
 
 import nox
 
-CLIENTS = ["openai==3.76.1", "pipecat-ai==1.15.0", "livekit-agents==1.8.10", "livekit-plugins-openai==1.8.9"]
+CLIENTS = [
+    "openai==3.76.1",
+    "pipecat-ai==1.15.0",
+    "livekit-agents==1.8.10",
+    "livekit-plugins-openai==1.8.9",
+    "openai-agents[voice]==0.30.0",
+]
 TOOLS = ["httpx==0.29.0", "pytest==9.2.0", "pytest-timeout==2.4.0"]
 
 
 @nox.session(venv_backend="uv", reuse_venv=True)
 def clients(session: nox.Session) -> None:
-    """The openai SDK, Pipecat and LiveKit unchanged, and the requests of Open WebUI and vLLM's benchmark."""
+    """OpenAI's SDKs, Pipecat and LiveKit unchanged, and the requests of Open WebUI and vLLM's benchmark."""
     session.install("--no-config", *CLIENTS, *TOOLS)
     environment = {"OMNI_PYTHON": sys.executable, "OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": None}
     session.run("python", "-m", "pytest", "-q", "testing/clients", *session.posargs, env=environment)

@@ -9,6 +9,7 @@ import pytest
 
 import serving
 import tiny_tts
+from client_caller import Caller
 
 serving.OMNI[0] = os.environ["OMNI_PYTHON"]
 LOOPBACK = "127.0.0.1"
@@ -48,6 +49,23 @@ def server(tmp_path_factory):
     env = os.environ | {"VLLM_SERVER_DEV_MODE": "1", "SPEAKER_SAMPLES_DIR": str(folder / "voices")}
     with serving.launched(folder, model, *flags, env=env) as server:
         yield server.wait_ready()
+
+
+@pytest.fixture(scope="session")
+def cascade(tmp_path_factory):
+    """With trained weights, the smallest that can answer a question."""
+    parts = {
+        "listener": {"model": "openai/whisper-tiny"},
+        "thinker": {"model": "HuggingFaceTB/SmolLM2-135M-Instruct"},
+    }
+    flags = ["--device", "cpu", "--stage-overrides", json.dumps(parts)]
+    with serving.launched(tmp_path_factory.mktemp("cascade"), *flags) as server:
+        yield server.wait_ready()
+
+
+@pytest.fixture
+def caller(cascade):
+    return Caller(cascade)
 
 
 @pytest.fixture(scope="session")

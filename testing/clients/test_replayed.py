@@ -11,7 +11,6 @@ import serving
 from client_sound import TEXT, assert_sounds_like, decoded
 from media_files import image_bytes, noise, video_bytes
 from serving import data_url, events, read_wav, refusal, tones, wav_bytes
-from utterances import pcm, utterance
 
 NO_KEY = {"authorization": "Bearer None"}
 SOUND = wav_bytes(tones(1, 16000), 16000)
@@ -41,11 +40,11 @@ def test_open_webui_lists_models_and_voices_and_gets_mp3_without_asking(server, 
     assert_sounds_like(decoded(reply.content, "mp3"), plain(TEXT, "ryan"), "mp3")
 
 
-def test_open_webui_dictates(omni_server):
-    speech = wav_bytes(pcm(utterance("Hello.")), 16000)
+def test_open_webui_dictates(cascade):
+    speech = cascade.speak({"input": "Good morning.", "response_format": "wav"}).content
     form = {"data": {"model": "whisper-1", "language": "en"}, "files": {"file": ("a.wav", speech)}}
-    reply = omni_server.http.post("/openai/v1/audio/transcriptions", **form)
-    assert reply.raise_for_status().json()["text"]
+    reply = cascade.http.post("/openai/v1/audio/transcriptions", **form)
+    assert "morning" in reply.raise_for_status().json()["text"]
 
 
 def test_open_webui_chats_in_text(omni_server):
