@@ -17,7 +17,7 @@ from omni_entrypoints.server.errors import INTERNAL, HttpError, error_response
 from omni_entrypoints.server.exchange import Room
 from omni_entrypoints.server.http.unknown import no_route, other_sockets
 from omni_entrypoints.server.origins import guard_origins
-from omni_entrypoints.server.realtime import converse
+from omni_entrypoints.server.realtime import client_secrets, converse
 from omni_entrypoints.server.served import FORM, Served
 from omni_entrypoints.server.settings import Settings
 from omni_entrypoints.server.speech import speech
@@ -37,7 +37,9 @@ PROBES = ("/health", "/health/live", "/ping", "/version", "/metrics")
 def build_app(engine: AsyncOmni, settings: Settings) -> Drain:
     app = FastAPI(openapi_url=None)
     keyed = require_key(app, settings.api_keys, PROBES)
-    guarded = guard_origins(keyed, settings, ("/v1/audio/voices", *commands.ROUTES))
+    guarded = guard_origins(keyed, settings, ("/v1/audio/voices", client_secrets.PATH, *commands.ROUTES))
+    secrets = client_secrets.ClientSecrets()
+    guarded = client_secrets.admit_secrets(guarded, secrets, settings.api_keys)
     drain = Drain(_also_for_openai(guarded), PROBES)
     room = Room(engine._orchestrator.deployment.max_num_requests, engine._observer.turned_away)
     served = Served(engine, settings, room)
@@ -51,6 +53,7 @@ def build_app(engine: AsyncOmni, settings: Settings) -> Drain:
         served.post("/v1/responses", responses, ResponsesBody),
         served.post("/v1/completions", completions, CompletionBody),
         served.socket("/v1/realtime", converse),
+        *client_secrets.routes(served, secrets),
         served.post("/tokenize", tokenize, TokenizeBody),
         served.post("/detokenize", detokenize, DetokenizeBody),
         *voices.routes(served),
