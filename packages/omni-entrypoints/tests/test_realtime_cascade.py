@@ -369,6 +369,13 @@ def test_responses_outside_the_conversation_run_beside_it_on_their_own_input(htt
     assert len(asked) >= len(others) and all("One" in prompt and "Two" not in prompt for prompt in asked)
 
 
+def test_a_responses_input_is_bounded_like_the_conversation(http):
+    with talking(http) as talk:
+        reference = {"type": "item_reference", "id": talk.write("word " * 10_000)}
+        talk.sdk.response.create(response={"input": [reference] * 1000})
+        assert "32 MiB" in talk.error()["message"]
+
+
 def test_a_text_to_be_read_verbatim_is_read_and_not_answered(http, question, prompts):
     usual = "You will receive partial sentences. Do not complete the sentence, just read out the text."
 

@@ -13,7 +13,7 @@ from omni_entrypoints.engine.threads import PER_BYTE, PER_SAMPLE, offload
 from omni_entrypoints.server.body import read, require
 from omni_entrypoints.server.events import Json
 from omni_entrypoints.server.realtime.dialogue import Dialogue
-from omni_entrypoints.server.realtime.history import History, Item, Sound, new_id
+from omni_entrypoints.server.realtime.history import MAX_BYTES, History, Item, Sound, new_id
 from omni_entrypoints.server.realtime.line import Line, Refusal
 from omni_entrypoints.server.realtime.microphone import Detection, Edge, Microphone
 from omni_entrypoints.server.realtime.openai_items import read_input, read_item, show_item
@@ -180,6 +180,8 @@ class OpenAIDialect:
             size = len(msgspec.json.encode(options.input))
             found = await offload(size * PER_BYTE, read_input, options.input, self.config.input.format)
             items = [self._find(one, "response.input") if isinstance(one, str) else one for one in found]
+            fits = sum(item.size for item in items) <= MAX_BYTES  # References may repeat a large item.
+            require([("response.input", fits, f"may hold {MAX_BYTES >> 20} MiB, as the conversation may")])
         in_conversation = options.conversation == "auto"
         rivals = [one for one in self._responses if one.active and one.in_conversation == in_conversation]
         if len(rivals) >= (1 if in_conversation else MAX_OUT_OF_BAND):

@@ -59,7 +59,7 @@ class SessionConfig:
         }
         if not self.answers:
             return shown | {"id": self._id, "object": "realtime.transcription_session"}
-        return shown | {"id": self._id, "object": "realtime.session", "tracing": None}
+        return shown | {"id": self._id, "object": "realtime.session"}
 
     async def checked(self, changes: Json) -> SessionOptions | TranscriptionOptions:
         """The options after an update. Raises what a turn with them would, and changes nothing."""
@@ -71,6 +71,7 @@ class SessionConfig:
         heard = options.audio.input
         if isinstance(options, SessionOptions):
             served_name(options.model, self._settings)
+            options.tracing = None  # Nothing reads it, and its metadata would grow with each update.
             # Clients send tools and tool_choice in separate updates, so only a response needs them to agree.
             await self._dialogue.check(replace(options.style, must_call=False))
         else:
