@@ -10,7 +10,7 @@ import random
 from collections import deque
 from dataclasses import dataclass
 
-from omni_core.orchestrator.admission import CUSHION_SECONDS
+from omni_core.orchestrator.requests.admission import CUSHION_SECONDS
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ import zmq
 from msgspec.structs import replace
 from safetensors.torch import load_file
 
+from inspection import first_pids
 from omni_answers import answers, assert_equal, read, submit
 from omni_core import ConfigError, Deployment, StageOptions, WorkerDiedError
 from omni_core.messages import FRONT, Command, Envelope, encode
@@ -44,7 +45,7 @@ async def interrupted(parent):
     stream = submit(engine, "text", frames=400)
     while not isinstance((await anext(stream))[1], Audio):
         pass
-    kill_there(engine.pids["talker"], parent)
+    kill_there(first_pids(engine)["talker"], parent)
     with pytest.raises(WorkerDiedError, match="Ray actor" if parent else "signal 9"):
         await read(stream)
 

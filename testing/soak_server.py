@@ -17,6 +17,7 @@ import threading
 
 import msgspec
 
+from inspection import first_pids
 from omni_core import SamplingParams
 from omni_core.orchestrator import Orchestrator
 from omni_core.request import Request, Speech
@@ -66,7 +67,7 @@ def answer(engine):
         if line == "tidy\n":  # After a burst the allocator keeps 5% of the front's size free, for a while.
             gc.collect()
             ctypes.CDLL(None).malloc_trim(0)
-        door.sendall(msgspec.json.encode({"usage": engine.usage(), "pids": engine.pids}) + b"\n")
+        door.sendall(msgspec.json.encode({"usage": engine.usage(), "pids": first_pids(engine)}) + b"\n")
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import pytest
 
 import toy_family
 from forking import forked_workers
+from inspection import first_pids
 from omni_core import Deployment, StageOptions
 from omni_core.orchestrator import Orchestrator
 from omni_core.outputs import Audio
@@ -100,7 +101,7 @@ async def kill(engine, stage, how=signal.SIGKILL):
 
     await until(lambda: not life()[1])
     before = life()
-    os.kill(engine.pids[stage], how)
+    os.kill(first_pids(engine)[stage], how)
     await until(lambda: life() != before or not engine.is_running)
 
 

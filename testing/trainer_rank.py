@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
+from inspection import first_pids
 from omni_entrypoints import Omni, SamplingParams
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -23,7 +24,7 @@ def answers():
 
 
 with Omni(sys.argv[1], dtype="float32", max_model_len=64, max_num_seqs=2, enable_sleep_mode=True) as omni:
-    inherited = psutil.Process(omni._engine._orchestrator.pids["thinker"]).environ()
+    inherited = psutil.Process(first_pids(omni._engine._orchestrator)["thinker"]).environ()
     assert not {"RANK", "MASTER_PORT", "TORCHELASTIC_USE_AGENT_STORE"} & inherited.keys()
     first, second = answers()
     assert first == second and len(first) == 12

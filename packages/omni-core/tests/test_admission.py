@@ -5,7 +5,7 @@ import random
 import pytest
 
 from modelled_load import CPU, DIFFUSION, H100, TOO_SLOW, Client, World, arrivals, throughput, unspoiled
-from omni_core.orchestrator.admission import Admission
+from omni_core.orchestrator.requests.admission import Admission
 
 MODELS = {"diffusion": (DIFFUSION, 50, 16), "cpu": (CPU, 22, 8)}
 """Each with the most that it makes in closed loop, underruns or not, and the size of a burst."""

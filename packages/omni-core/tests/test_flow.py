@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import toy_family
+from inspection import first_pids
 from omni_core import ConfigError, Deployment, ListenerStalledError, StageError, StageOptions
 from omni_core.orchestrator import Orchestrator
 from omni_core.outputs import Audio, Finished
@@ -19,7 +20,7 @@ STALL_TIMEOUT = 3
 def engine(request, tmp_path_factory):
     deployment = Deployment(defaults=StageOptions(process=request.param), stall_timeout=STALL_TIMEOUT)
     with Orchestrator(toy_family.install(tmp_path_factory.mktemp("toy")), deployment) as engine:
-        assert len(set(engine.pids.values())) == 1 + request.param
+        assert len(set(first_pids(engine).values())) == 1 + request.param
         yield engine
 
 
@@ -84,13 +85,13 @@ def test_a_pause_stops_the_work_and_the_stall_clock(engine):
     async def main():
         stream = engine.submit(toy_family.plan(20))
         await until(lambda: len(stream.items) >= OUTPUT_WINDOW["audio"])
-        engine.pause()
+        engine.lifecycle.pause("keep", clear_cache=False)
         try:
             late = engine.submit(toy_family.plan(2))
             await asyncio.sleep(STALL_TIMEOUT + 1)
             assert not late.items
         finally:
-            engine.resume()
+            engine.lifecycle.resume()
         assert await heard(stream) == list(range(20))
         assert await heard(late) == [0, 1]
 
@@ -128,7 +129,7 @@ def test_profiles_are_written_by_every_worker(engine, tmp_path):
         engine.stop_profile()
     engine.start_profile(str(tmp_path / "trace"))
     paths = engine.stop_profile()
-    assert len(paths) == len(set(engine.pids.values()))
+    assert len(paths) == len(set(first_pids(engine).values()))
     assert sorted(map(str, tmp_path.iterdir())) == paths
     engine.start_profile(str(tmp_path / "trace"), ["singer"])
     assert engine.stop_profile() == paths[-1:]

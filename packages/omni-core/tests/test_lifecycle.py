@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from inspection import first_pids
 from omni_core import EngineDeadError, InvalidRequestError, UnavailableError, WorkerDiedError
 from omni_core.request import Plan
 from toy_engine import (
@@ -95,7 +96,7 @@ async def test_a_pause_of_one_stage_holds_only_the_requests_that_need_it(start, 
 async def test_an_abort_reaches_the_requests_that_arrived_before_it_and_need_its_stages(start):
     engine, before = start(), time.monotonic()
     engine.lifecycle.pause("abort", False, SINGER)
-    engine.resume()
+    engine.lifecycle.resume()
     asked = [(plan(2), before), (counting_only(2), before), (plan(2), time.monotonic())]
     streams = [engine.submit(one, arrival=arrival) for one, arrival in asked]
     assert [await heard(stream) for stream in streams] == [[], [], [FIRST] * 2]
@@ -111,7 +112,7 @@ async def test_a_sleep_does_not_wait_for_requests_that_a_pause_holds_up(start):
     await asyncio.to_thread(engine.lifecycle.sleep, 1, "wait")
     engine.lifecycle.wake()
     assert states(engine) == ["ready", "paused"]
-    engine.resume()
+    engine.lifecycle.resume()
     assert await heard(kept) == [FIRST] * LONG and len([item async for item in behind]) == 1
 
 
@@ -213,7 +214,7 @@ async def test_a_worker_that_dies_asleep_takes_no_memory_until_the_wake(start):
 @in_loop
 async def test_a_worker_that_dies_paused_comes_back_paused(start):
     engine = start()
-    os.kill(engine.pids["singer"], signal.SIGSTOP)
+    os.kill(first_pids(engine)["singer"], signal.SIGSTOP)
     stream = engine.submit(plan(3))
     pausing = asyncio.create_task(asyncio.to_thread(engine.pause))
     await until(lambda: engine.lifecycle.is_paused)
@@ -221,7 +222,7 @@ async def test_a_worker_that_dies_paused_comes_back_paused(start):
     await pausing
     await until(lambda: states(engine) == ["paused"] * 2)
     assert steps(engine)[1] == 0 and not stream.items
-    engine.resume()
+    engine.lifecycle.resume()
     assert await heard(stream) == [FIRST] * 3
 
 

@@ -7,6 +7,7 @@ import signal
 from collections import Counter
 
 import pytest
+from omni_core.orchestrator.routes import Routes
 
 import toy_family
 from omni_core import ConfigError, Deployment, StageError, StageOptions
@@ -14,7 +15,6 @@ from omni_core.links import Links, Site
 from omni_core.messages import Launch
 from omni_core.orchestrator import Orchestrator
 from omni_core.orchestrator.placement import Seat, assign_workers
-from omni_core.orchestrator.routes import Routes
 from omni_core.outputs import Audio
 from omni_core.worker.loading import _own
 

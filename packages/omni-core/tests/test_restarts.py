@@ -9,6 +9,7 @@ import time
 import pytest
 
 import toy_family
+from inspection import first_pids
 from omni_core import EngineDeadError, RequestTimeoutError, StageError, WorkerDiedError
 from omni_core.orchestrator import streams, worker_state
 from toy_engine import FIRST, LONG, begun, heard, in_loop, is_idle, kill, restarts, states, until, weights
@@ -29,7 +30,7 @@ from toy_family import plan
 async def test_a_request_that_had_begun_fails_and_the_others_are_retried(start, stage, how, cause):
     engine = start(step_timeout=4 if how == signal.SIGSTOP else 120)
     answering = await begun(engine)
-    os.kill(engine.pids[stage], signal.SIGSTOP)
+    os.kill(first_pids(engine)[stage], signal.SIGSTOP)
     silent = [engine.submit(plan(count)) for count in (1, 20, 3)]
     await kill(engine, stage, how)
     await until(lambda: answering.ended)
@@ -72,7 +73,7 @@ async def test_health_is_told_by_stage_and_a_begun_request_does_not_wait_for_the
     assert "signal 9" in singer.cause
 
     toy_family.configure(engine.model)
-    os.kill(engine.pids["singer"], signal.SIGKILL)
+    os.kill(first_pids(engine)["singer"], signal.SIGKILL)
     assert await weights(engine) == FIRST
     assert engine.health().serving and states(engine) == ["ready", "ready"] and restarts(engine) == [0, 2]
 
@@ -88,11 +89,11 @@ async def test_health_is_told_by_stage_and_a_begun_request_does_not_wait_for_the
 @in_loop
 async def test_the_request_that_kills_a_worker_twice_fails_alone(start, process, fault, cause):
     engine = start(process, max_restarts=1, step_timeout=3 if fault == "hang" else 120)
-    engine.pause()
+    engine.lifecycle.pause("keep", clear_cache=False)
     plans = [plan(4), plan(4, fail_at=0, fault=fault), plan(LONG)]
     # The killer goes first, so that none of the others has begun.
     asked = [engine.submit(one, priority=-(one is plans[1])) for one in plans]
-    engine.resume()
+    engine.lifecycle.resume()
     before, killer, after = await asyncio.gather(*map(heard, asked), return_exceptions=True)
     assert (before, after) == ([FIRST] * 4, [FIRST] * LONG)
     assert type(killer) is StageError and cause in str(killer) and "second death" in str(killer)
@@ -102,9 +103,9 @@ async def test_the_request_that_kills_a_worker_twice_fails_alone(start, process,
 @in_loop
 async def test_a_worker_that_every_request_kills_is_given_up_however_many_there_are(start):
     engine = start(max_restarts=1)
-    engine.pause()
+    engine.lifecycle.pause("keep", clear_cache=False)
     killers = [engine.submit(plan(1, fail_at=0, fault="exit")) for _ in range(50)]
-    engine.resume()
+    engine.lifecycle.resume()
     endings = await asyncio.gather(*map(heard, killers), return_exceptions=True)
     assert [type(error) for error in endings] == [StageError] * 3 + [WorkerDiedError] * 47
     with pytest.raises(EngineDeadError, match="max_restarts=1"):
@@ -117,9 +118,9 @@ async def test_a_worker_that_every_request_kills_is_given_up_however_many_there_
 async def test_a_chunk_that_is_lost_with_its_sender_is_no_fault_of_the_request(start, monkeypatch, connector):
     engine = start(connector=connector, shm_threshold_bytes=0)
     assert await weights(engine) == FIRST  # Now the two are connected.
-    os.kill(engine.pids["singer"], signal.SIGSTOP)
+    os.kill(first_pids(engine)["singer"], signal.SIGSTOP)
     stream = engine.submit(plan(3))
-    await until(lambda: stream.unfinished == {"singer"})
+    await until(lambda: stream._state.unfinished == {"singer"})
     counter = engine._supervisor.workers[0]
     # The singer misses the chunks before the front hears of the death, as it may on a busy machine.
     lose, deaths = engine._supervisor._lose, []
@@ -127,8 +128,8 @@ async def test_a_chunk_that_is_lost_with_its_sender_is_no_fault_of_the_request(s
     monkeypatch.setattr(streams, "DOUBT_SECONDS", 120)
     os.kill(counter.pid, signal.SIGKILL)
     await until(lambda: deaths)
-    os.kill(engine.pids["singer"], signal.SIGCONT)
-    await until(lambda: stream.loss or stream.ended)
+    os.kill(first_pids(engine)["singer"], signal.SIGCONT)
+    await until(lambda: stream._state.loss or stream.ended)
     with engine._supervisor._changed:
         lose(*deaths[0])
     assert await heard(stream) == [FIRST] * 3
@@ -159,10 +160,10 @@ async def test_restarts_back_off_until_the_limit_and_a_finished_request_renews_i
 async def test_a_request_past_its_time_fails_alone_and_a_pause_is_not_counted(start):
     engine = start(request_timeout=2)
     stream = await begun(engine)
-    engine.pause()
+    engine.lifecycle.pause("keep", clear_cache=False)
     await asyncio.sleep(2.5)
     assert not stream.ended
-    engine.resume()
+    engine.lifecycle.resume()
     await until(lambda: stream.ended)
     with pytest.raises(RequestTimeoutError, match=r"2 s \(request_timeout\)"):
         await heard(stream)
@@ -187,13 +188,13 @@ async def test_aborts_leave_nothing_in_the_senders_pool(start):
     """The pool holds the chunks of two rounds at most, so it would fill if any were left."""
     engine = start(shm_threshold_bytes=0, connector_options={"shm": {"pool_bytes": 8 << 20}})
     for _ in range(8):
-        os.kill(engine.pids["singer"], signal.SIGSTOP)
+        os.kill(first_pids(engine)["singer"], signal.SIGSTOP)
         asked = [engine.submit(plan(count, size=50_000)) for count in (0, 5, 5, 5)]
-        await until(lambda asked=asked: all(stream.unfinished <= {"singer"} for stream in asked))
+        await until(lambda asked=asked: all(stream._state.unfinished <= {"singer"} for stream in asked))
         assert not any(stream.error for stream in asked)
         for stream in asked:
             stream.abort()
-        os.kill(engine.pids["singer"], signal.SIGCONT)
+        os.kill(first_pids(engine)["singer"], signal.SIGCONT)
         assert await weights(engine) == FIRST and is_idle(engine)
 
 

@@ -173,4 +173,4 @@ async def test_every_request_ends_once_with_the_output_of_the_version_it_reports
     await m.recover()
     assert await weights(engine) == m.versions[m.life.version]
     assert is_idle(engine) and not any(stream.items for stream in m.streams)
-    assert not +engine._supervisor.streams._routes.load
+    assert not +engine._supervisor.requests._balancer.load

@@ -8,13 +8,22 @@ from collections import Counter, defaultdict
 import numpy as np
 import pytest
 
-from omni_core import Deployment, EngineDeadError, StageError, UnavailableError, WorkerDiedError
+from omni_core import (
+    Deployment,
+    EngineDeadError,
+    InvalidRequestError,
+    StageError,
+    UnavailableError,
+    WorkerDiedError,
+)
 from omni_core.errors import OverloadedError
 from omni_core.messages import Abort, Add, Failure, Report, decode
+from omni_core.orchestrator import AdmissionPolicy, OpenRequest, Status, Stream
 from omni_core.orchestrator.placement import Seat
-from omni_core.orchestrator.routes import Routes
-from omni_core.orchestrator.stream import Terms
-from omni_core.orchestrator.streams import Gate, Streams
+from omni_core.orchestrator.requests.balancer import Balancer
+from omni_core.orchestrator.requests.queue import RequestQueue
+from omni_core.orchestrator.requests.state import RequestState
+from omni_core.orchestrator.requests.table import Gate, RequestTable
 from omni_core.outputs import Audio, Finished, Text
 from omni_core.request import Leg, Plan
 from toy_engine import in_loop
@@ -22,30 +31,31 @@ from toy_engine import in_loop
 SEEDS = int(os.environ.get("OMNI_TEST_SEEDS", 300))
 LAYOUTS = [["abc"], ["a", "b", "c"], ["ab", "c", "c"], ["a", "a", "b", "b", "c"]]
 """The stages of each worker."""
+LIVE = AdmissionPolicy(live=True, refusable=True)
 WAYS = ["a", "ab", "bc", "abc"]
 
 
 class World:
     def __init__(self, rng):
         self.rng, self.layout, self.room = rng, rng.choice(LAYOUTS), rng.choice([1, 3, 100])
-        self.routes = Routes([Seat(dict.fromkeys(stages, 0), "cpu", None) for stages in self.layout])
+        self.routes = Balancer([Seat(dict.fromkeys(stages, 0), "cpu", None) for stages in self.layout])
         limits = Deployment(
             max_num_requests=self.room, stall_timeout=10, request_timeout=30, max_queue_wait=3
         )
-        self.table, self.gate = Streams(self, self.routes, dict.fromkeys("abc", 2), limits), Gate()
+        self.table, self.gate = RequestTable(self, self.routes, dict.fromkeys("abc", 2), limits), Gate()
         self.held = {}
         """By worker that is up, and by id: the stages that have not finished."""
         self.newest = defaultdict(lambda: -1)
         self.streams, self.owners, self.endings = [], {}, {}
         self.attempts, self.made, self.read = defaultdict(list), defaultdict(list), defaultdict(list)
-        self.begun = set()
+        self.begun, self.requests = set(), {}
 
     def send(self, worker, message):
         if isinstance(message, Add):
             own = [leg for leg in message.legs if leg.worker == worker]
             stream = self.owners[message.request] = self.streams[decode(own[0].input, int)]
             assert message.request > self.newest[worker] and worker not in self.routes.barred
-            assert self.gate.held.isdisjoint(stream.stages) and not self.gate.unfit
+            assert self.gate.queued_stages.isdisjoint(stream.stages) and not self.gate.fail_reason
             assert all(leg.stage in self.layout[worker] for leg in own) and stream not in self.begun
             self.newest[worker], self.held[worker][message.request] = message.request, {g.stage for g in own}
             if message.request not in self.attempts[stream]:
@@ -57,13 +67,16 @@ class World:
         way, number = self.rng.choice(WAYS), len(self.streams)
         plan = Plan(legs=[Leg(stage, number, output=stage == way[-1]) for stage in way])
         # Held, since `send` must know the stream before it is dispatched.
-        self.table._gate = Gate(frozenset("abc"), closed=self.gate.closed)
+        self.table._gate = Gate(frozenset("abc"), reject_reason=self.gate.reject_reason)
         try:
-            terms = Terms(*(self.rng.random() < 0.2 for _ in range(3)))
-            self.streams.append(self.table.submit(plan, self.rng.randrange(2), None, terms=terms))
-            assert not self.gate.closed
+            policy = AdmissionPolicy(*(self.rng.random() < 0.2 for _ in range(3)))
+            request = self.table.open(None, self.rng.randrange(2))
+            [stream] = self.table.submit(request, [plan], policy, has_more=False)
+            self.streams.append(stream)
+            self.requests[stream] = request
+            assert not self.gate.reject_reason
         except UnavailableError:
-            assert self.gate.closed
+            assert self.gate.reject_reason
         self.table.set_gate(self.gate)
 
     def work(self, may_fail=True):
@@ -93,13 +106,13 @@ class World:
 
     def abort(self):
         for stream in self.rng.sample(self.streams, min(1, len(self.streams))):
-            stream.abort()
+            self.table.abort(self.requests[stream])
 
     def kill(self):
         worker = self.rng.randrange(len(self.layout))
         victims = [self.owners[id] for id, stages in self.held.pop(worker, {}).items() if stages]
         others = [s for s in self.streams if not s.ended and worker not in s.route.values()]
-        barred = bool(self.routes.barred or self.gate.unfit)
+        barred = bool(self.routes.barred or self.gate.fail_reason)
         self.table.lose_worker(worker, "It died.")
         for stream in victims:
             if stream in self.begun:
@@ -133,7 +146,9 @@ class World:
 
     async def take(self, stream):
         while stream.items:
-            self.read[stream].append((await anext(stream))[1])
+            self.read[stream].append(
+                (await anext(Stream(stream, self.requests[stream], self.table, None)))[1]
+            )
 
     def check(self):
         self.table.tick(0)
@@ -148,14 +163,18 @@ class World:
         waiting = [stream for stream in self.streams if not stream.ended and stream not in running]
         for worker, admission in enumerate(self.routes.admissions):
             assert set(admission._requests) == {one for one in running if worker in one.route.values()}
-        crowded = any(self.routes.crowded(stream.stages, stream.terms) for stream in waiting)
+        crowded = any(self.routes.crowded(stream.stages, stream.policy) for stream in waiting)
         if len(running) < self.room and not (retried or crowded or any(map(self.attempts.get, waiting))):
             for stream in waiting:
                 up = "".join(self.layout[worker] for worker in self.held if worker not in self.routes.barred)
-                assert self.gate.held.intersection(stream.stages) or not set(stream.stages) <= set(up)
+                assert self.gate.queued_stages.intersection(stream.stages) or not set(stream.stages) <= set(
+                    up
+                )
         for stream in self.streams:
             if isinstance(stream.error, OverloadedError):
-                assert stream.terms.refusable and not self.attempts[stream]
+                assert stream.policy.refusable and not self.attempts[stream]
+            assert (stream.status is Status.RUNNING) == (stream in running)
+            assert self.requests[stream].status is stream.status
             assert len(self.attempts[stream]) <= 2 and not (stream.ended and stream in running)
             if stream.ended and not stream.aborted:
                 assert self.endings.setdefault(stream, stream.error) is stream.error
@@ -219,9 +238,9 @@ class Desk:
 
     def __init__(self, monkeypatch, workers):
         self.now, self.adds = 0.0, []
-        monkeypatch.setattr("omni_core.orchestrator.streams.time", self)
-        routes = Routes([Seat({"t": n, "a": n}, "cpu", None) for n in range(workers)])
-        self.table = Streams(self, routes, {"t": 4, "a": 8}, Deployment())
+        monkeypatch.setattr("omni_core.orchestrator.requests.table.time", self)
+        routes = Balancer([Seat({"t": n, "a": n}, "cpu", None) for n in range(workers)])
+        self.table = RequestTable(self, routes, {"t": 4, "a": 8}, Deployment())
         self.table.calibrate(100, {})
         for worker in range(workers):
             self.table.open_worker(worker)
@@ -233,8 +252,11 @@ class Desk:
         if isinstance(message, Add):
             self.adds.append(message)
 
+    def open(self, request_id=None):
+        return OpenRequest(self.table.open(request_id, 0), self.table, None)
+
     def listener(self, plan=PLAN):
-        return self.table.submit(plan, 0, None, terms=Terms(live=True, refusable=True))
+        return self.open().submit([plan], LIVE)[0]._state
 
     def give(self, stream, seconds, after=0.0):
         self.now += after
@@ -292,15 +314,15 @@ async def test_text_that_outlasts_its_speech_keeps_nobody_out(desk):
 @in_loop
 async def test_a_long_text_keeps_its_place_between_pieces_while_it_is_read(desk):
     desk = desk()
-    piece, other = desk.listener(), desk.listener()
-    piece.expect_more()
+    request = desk.open()
+    piece, other = request.submit([desk.PLAN], LIVE, has_more=True)[0]._state, desk.listener()
     desk.give(piece, 0)
-    piece = piece.follow(desk.PLAN, last=False)
+    piece = request.submit_segment(0, desk.PLAN, has_more=True)._state
     desk.give(piece, 0)
     assert piece.ended and len(desk.adds) == 2 and other.id < 0
     desk.table.tick(2)
     assert other.id >= 0
-    assert piece.follow(desk.PLAN, last=True).id >= 0
+    assert request.submit_segment(0, desk.PLAN, has_more=False)._state.id >= 0
 
 
 @in_loop
@@ -317,7 +339,7 @@ async def test_each_replica_has_limits_of_its_own(desk):
 async def test_a_sentence_that_goes_on_from_another_passes_those_who_wait(desk):
     desk = desk()
     _, waiting = desk.listener(), desk.listener()
-    sentence = desk.table.submit(desk.PLAN, 0, None, terms=Terms(live=True, under_way=True))
+    sentence = desk.open().submit([desk.PLAN], AdmissionPolicy(live=True, continuation=True))[0]._state
     assert sentence.id >= 0 > waiting.id
 
 
@@ -337,3 +359,58 @@ async def test_a_stream_of_one_chunk_makes_room_for_two(desk):
     desk.give(first := desk.listener(), 2)
     desk.give(first, 0)
     assert [desk.listener().id >= 0 for _ in range(3)] == [True, True, False]
+
+
+@in_loop
+async def test_a_request_has_one_status_from_its_arrival(desk):
+    desk = desk()
+    desk.table.set_gate(Gate(frozenset("a")))
+    with desk.open("one") as request:
+        seen = [request.status]
+        with pytest.raises(InvalidRequestError, match="running already"):
+            desk.open("one")
+        [stream] = request.submit([desk.PLAN], has_more=True)
+        for step in (
+            lambda: None,
+            lambda: desk.table.set_gate(Gate()),
+            lambda: desk.table.lose_worker(0, "It died."),
+            lambda: desk.table.open_worker(0),
+            lambda: desk.give(stream._state, 0),
+            lambda: request.submit_segment(0, desk.PLAN, has_more=False),
+        ):
+            step()
+            seen.append(request.status)
+        assert desk.table.counts() == (1, 0)
+    names = " ".join(status.name for status in (*seen, request.status))
+    assert names == "PREPARING QUEUED RUNNING RETRYING RUNNING PREPARING RUNNING DONE"
+    assert desk.table.counts() == (0, 0) and not desk.table.busy("a")
+
+
+@in_loop
+async def test_an_abort_of_a_stage_finds_the_requests_that_turn_out_to_need_it(desk):
+    desk = desk()
+    speech, chat = desk.open(), desk.open()
+    desk.table.abort_all("t")
+    later = desk.open()
+    plans = [(speech, desk.PLAN), (chat, desk.CHAT), (later, desk.CHAT)]
+    assert [request.submit([plan])[0].aborted for request, plan in plans] == [False, True, False]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_requests_are_prepared_by_priority_then_age_and_no_slot_is_lost(seed):
+    rng, queue, waiting, inside = random.Random(seed), RequestQueue(3), [], []
+    for age in range(200):
+        if rng.random() < 0.55 or not inside:
+            request = RequestState(None, (rng.randrange(3), age))
+            waiting.append((request.rank, request, queue.ask_to_prepare(request)))
+        else:
+            group = rng.choice([inside, waiting or inside])
+            _, request, ticket = group.pop(rng.randrange(len(group)))
+            queue.release(request), queue.release(request)
+            assert ticket.done()
+        waiting.sort()
+        while waiting and len(inside) < 3:
+            inside.append(waiting.pop(0))
+        assert [ticket.done() for *_, ticket in inside + waiting] == [True] * len(inside) + [False] * len(
+            waiting
+        )

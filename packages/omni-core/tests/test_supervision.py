@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 import toy_family
+from inspection import first_pids
 from omni_core import ConfigError, Deployment, EngineDeadError, StageOptions, StartupError
 from omni_core.orchestrator import Orchestrator
 
@@ -92,7 +93,7 @@ def test_a_dead_or_stuck_worker_fails_its_requests(tmp_path, sockets, how, messa
     async def main(engine):
         stream = engine.submit(toy_family.plan(100_000))
         await anext(stream)
-        os.kill(engine.pids["counter"], how)
+        os.kill(first_pids(engine)["counter"], how)
         with pytest.raises(EngineDeadError, match=message):
             async with asyncio.timeout(seconds):
                 async for _ in stream:
@@ -105,7 +106,7 @@ def test_a_dead_or_stuck_worker_fails_its_requests(tmp_path, sockets, how, messa
     ) as engine:
         asyncio.run(main(engine))
         assert not engine.is_running and isinstance(engine.error, EngineDeadError)
-    assert not any(map(alive, engine.pids.values()))
+    assert not any(map(alive, first_pids(engine).values()))
 
 
 def test_close_fails_requests_and_may_be_repeated(tmp_path, sockets):
@@ -118,11 +119,11 @@ def test_close_fails_requests_and_may_be_repeated(tmp_path, sockets):
 
     engine = Orchestrator(toy_family.install(tmp_path))
     asyncio.run(main(engine))
-    assert engine.error is None and not alive(engine.pids["counter"])
+    assert engine.error is None and not alive(first_pids(engine)["counter"])
 
 
 def test_a_forgotten_engine_closes_itself(tmp_path, sockets):
-    pids = Orchestrator(toy_family.install(tmp_path)).pids
+    pids = first_pids(Orchestrator(toy_family.install(tmp_path)))
     gc.collect()
     assert not alive(pids["counter"])
 

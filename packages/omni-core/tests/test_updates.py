@@ -95,7 +95,7 @@ async def test_an_update_waits_for_running_requests_and_kept_ones_report_both_ve
     engine = start()
     running = await begun(engine)
     updating = asyncio.create_task(asyncio.to_thread(engine.lifecycle.update, tensors(a=1, b=1)))
-    await until(lambda: engine._supervisor.streams._gate.held)
+    await until(lambda: engine._supervisor.requests._gate.queued_stages)
     late = engine.submit(plan(2))
     assert await heard(running) == [FIRST] * LONG and not errors(await updating)
     assert await heard(late) == [(1, 1, 0)] * 2
@@ -104,7 +104,7 @@ async def test_an_update_waits_for_running_requests_and_kept_ones_report_both_ve
     kept = await begun(engine)
     engine.lifecycle.pause("keep", True, SINGER)
     engine.lifecycle.update(tensors(a=2, b=2))
-    engine.resume()
+    engine.lifecycle.resume()
     chunks = await heard(kept)
     assert (chunks[0], chunks[-1], len(chunks)) == ((1, 1, 0), (2, 2, 0), LONG)
     assert (kept.first_weight_version, kept.weight_version) == (1, 2)
@@ -270,7 +270,7 @@ async def test_a_kept_request_never_runs_on_an_unfinished_update(start):
     engine.lifecycle.pause("keep", True, SINGER)
     engine.lifecycle.start_update()
     engine.lifecycle.update(tensors(a=1, b=1))
-    engine.resume()
+    engine.lifecycle.resume()
     with pytest.raises(UnavailableError, match="unfinished"):
         async for _, item in kept:
             assert len(set(item.samples)) == 1

@@ -15,6 +15,7 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 import tiny_caller
+from inspection import open_requests
 from media_files import image_bytes, noise
 from omni_entrypoints import Omni
 from omni_entrypoints.audio.decode import decode
@@ -409,7 +410,7 @@ def test_a_fault_while_completions_are_read_ends_the_request(omni, monkeypatch):
     monkeypatch.setattr(omni._engine._observer, "saw", saw)
     with attached(omni, "tiny") as http:  # Of its own, since the fault closes the connection.
         assert http.post("/v1/completions", json={"prompt": ["Hi", "Ho"]}, timeout=30).status_code == 500
-    until(lambda: not omni._engine._calls)
+    until(lambda: not open_requests(omni))
 
 
 @pytest.mark.parametrize("path", ["/v1/realtime", "/v1/audio/speech/stream"])

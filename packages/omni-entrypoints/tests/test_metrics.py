@@ -18,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import toy_family
 from forking import forked_workers
+from inspection import first_pids
 from omni_core import ConfigError
 from omni_core.meters import Meters
 from omni_core.stage import Usage
@@ -148,7 +149,7 @@ def test_running_waiting_and_aborted_requests_are_counted(omni, http):
 
 def test_a_scrape_waits_for_no_worker_and_no_counter_falls(omni, http):
     omni.generate("9")
-    before, pid = scrape(http), omni._engine._orchestrator.pids["singer"]
+    before, pid = scrape(http), first_pids(omni._engine._orchestrator)["singer"]
     os.kill(pid, signal.SIGSTOP)
     try:
         assert total(scrape(http), "stage_restarts_total") == 0

@@ -17,6 +17,7 @@ from websockets.sync.client import connect
 
 import tiny_qwen2_5_omni
 import tiny_tts
+from inspection import first_pids
 from omni_core import InvalidRequestError
 from omni_entrypoints import SamplingParams
 from omni_entrypoints.async_omni import AsyncOmni
@@ -128,7 +129,7 @@ def test_a_new_script_with_a_new_file(tts):
         frames = [len(chunk["audio"]) // FRAME for chunk in chunks]
         assert sum(frames) == 10 and len(frames) > 1 and chunks[0]["sr"].item() == 24000
         assert codes() == codes(subtalker_temperature=0) != codes(subtalker_temperature=1)
-        pids = engine._orchestrator.pids
+        pids = first_pids(engine._orchestrator)
         assert [psutil.Process(pid).environ().get("OMNI_EXAMPLE") for pid in pids.values()] == ["7", None]
     assert "'talker'" in (tts / "log").read_text()
 

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import tiny_tts
+from inspection import first_pids
 from omni_core import ConfigError, EngineDeadError, InvalidRequestError
 from omni_entrypoints import AsyncOmni, Omni, RequestOutputKind, SamplingParams
 from serving import FRAME, SMALL, is_gone, until
@@ -251,7 +252,7 @@ def test_async_abort_and_leaving_the_generator_end_requests(engine):
 def test_without_async_chunk_audio_comes_whole_and_close_ends_everything(model):
     omni = Omni(model, **SMALL, async_chunk=False)
     engine = omni._engine
-    workers = [psutil.Process(pid) for pid in engine._orchestrator.pids.values()]
+    workers = [psutil.Process(pid) for pid in first_pids(engine._orchestrator).values()]
     with omni, ThreadPoolExecutor() as pool:
         [output] = asyncio.run(read(engine.generate(prompt(40))))
         assert (output.finished, len(output.multimodal_output["audio"])) == (True, 40 * FRAME)

@@ -7,6 +7,7 @@ import pytest
 import soxr
 from websockets.exceptions import ConnectionClosed
 
+from omni_core.orchestrator import OpenRequest
 from omni_entrypoints import Omni
 from omni_entrypoints.server import realtime
 from omni_entrypoints.server.realtime import (
@@ -72,14 +73,14 @@ def usage(omni):
 def prompts(omni, monkeypatch):
     """The text of each prompt that reaches the thinker."""
     orchestrator, texts = omni._engine._orchestrator, []
-    submit = orchestrator.submit
+    submit = OpenRequest.submit
 
-    def watched(plan, *rest):
-        if plan.prompt_token_ids:
-            texts.append(orchestrator.processor.tokenizer.decode(plan.prompt_token_ids))
-        return submit(plan, *rest)
+    def watched(request, plans, *rest, **options):
+        if ids := plans[0].prompt_token_ids:
+            texts.append(orchestrator.processor.tokenizer.decode(ids))
+        return submit(request, plans, *rest, **options)
 
-    monkeypatch.setattr(orchestrator, "submit", watched)
+    monkeypatch.setattr(OpenRequest, "submit", watched)
     return texts
 
 

@@ -25,6 +25,7 @@ from websockets.exceptions import ConnectionClosed
 import tiny_qwen3_omni
 import tiny_tts
 import toy_family
+from inspection import first_pids, open_requests
 from omni_core import InvalidRequestError, SamplingParams
 from omni_entrypoints import Omni, tokenization
 from omni_entrypoints.audio.writer import Writer
@@ -251,9 +252,9 @@ def test_a_worker_restarts_although_no_temporary_file_can_be_made(tmp_path, monk
 
     with Omni(toy_family.install(tmp_path)) as omni:
         monkeypatch.setattr(tempfile, "TemporaryFile", full)
-        stage, before = next(iter(omni._orchestrator.pids.items()))
+        stage, before = next(iter(first_pids(omni._orchestrator).items()))
         os.kill(before, signal.SIGKILL)
-        until(lambda: omni._orchestrator.pids[stage] not in (before, None))
+        until(lambda: first_pids(omni._orchestrator)[stage] not in (before, None))
         assert omni.generate("1")[-1].error is None
 
 
@@ -408,7 +409,7 @@ def test_after_sigterm_vllm_omnis_dialect_finishes_its_answer_and_takes_no_turn(
         omni.pause_generation()
         try:
             say(client)
-            until(lambda: omni._engine._calls)
+            until(lambda: open_requests(omni))
             server.handle_exit(signal.SIGTERM, None)
             say(client)
             assert "shutting down" in client.until("error")[-1]["error"]

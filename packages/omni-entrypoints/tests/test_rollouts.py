@@ -1,7 +1,6 @@
 """What a trainer needs of the Python fronts: samples, logprobs, versions, aborts and long batches."""
 
 import asyncio
-import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -13,10 +12,11 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import tiny_qwen2_5_omni
 import tiny_tts
+from inspection import open_requests, submitted_count
 from omni_core import InvalidRequestError, SamplingParams, UnavailableError
+from omni_core.orchestrator import OpenRequest
 from omni_core.request import Request, Speech
 from omni_entrypoints import Omni
-from omni_entrypoints.intake import Intake
 from serving import FRAME, SMALL, until
 
 ROOM = 32
@@ -162,7 +162,7 @@ def test_an_aborted_batch_returns_what_it_has(tts, how, monkeypatch):
         elif how == "pause":
             tts.pause_generation()
         else:
-            tts.abort(list(tts._engine._calls)[::-1])
+            tts.abort(list(open_requests(tts))[::-1])
         outputs = batch.result(60)
     assert [[one.finish_reason for one in output.outputs] for output in outputs] == [["abort"] * 2] * len(
         outputs
@@ -181,22 +181,20 @@ def test_a_sleep_that_keeps_requests_keeps_those_that_wait_for_room(tts):
     outputs = tts.generate([speech(2)] * 24, py_generator=True)
     first = next(outputs)
     tts.sleep(mode="keep")
-    assert not all(call.stream for call in list(tts._engine._calls.values()))
+    assert submitted_count(tts) < len(open_requests(tts))
     tts.wake_up()
     assert [output.outputs[0].finish_reason for output in (first, *outputs)] == ["length"] * 24
 
 
 def test_a_failure_ends_every_sample(tts, monkeypatch):
-    orchestrator, submitted = tts._engine._orchestrator, []
-    submit = orchestrator.submit
+    submit, submitted = OpenRequest.submit, []
 
-    def spoil(plan, *rest):
-        if len(submitted) == 2:
-            plan.legs[0].sampling.stop_token_ids = [10**6]
-        submitted.append(submit(plan, *rest))
-        return submitted[-1]
+    def spoil(request, plans, *rest, **options):
+        plans[2].legs[0].sampling.stop_token_ids = [10**6]
+        submitted.extend(submit(request, plans, *rest, **options))
+        return submitted
 
-    monkeypatch.setattr(orchestrator, "submit", spoil)
+    monkeypatch.setattr(OpenRequest, "submit", spoil)
     [output] = tts.generate(speech(3000, n=3))
     assert "stop_token_ids" in output.error and all(stream.ended for stream in submitted)
 
@@ -249,24 +247,4 @@ def test_ten_thousand_prompts_wait_for_room_before_they_are_tokenized(text, fron
     assert [output.prompt_token_ids for output in outputs] == [p["prompt_token_ids"] for p in prompts]
     answers = [output.outputs[0].token_ids for output in outputs]
     assert all(len(ids) == 1 for ids in answers) and answers[676:] == answers[:-676]
-    assert max(ahead) <= 2 * ROOM and not engine._calls
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_the_intake_lets_in_by_priority_then_age_and_loses_no_place(seed):
-    rng, intake, waiting, inside = random.Random(seed), Intake(3), [], []
-    for age in range(200):
-        if rng.random() < 0.55 or not inside:
-            priority = rng.randrange(3)
-            waiting.append((priority, age, intake.ask(priority)))
-        else:
-            group = rng.choice([inside, waiting or inside])
-            *_, ticket = group.pop(rng.randrange(len(group)))
-            intake.leave(ticket), intake.leave(ticket)
-            assert ticket.done()
-        waiting.sort()
-        while waiting and len(inside) < 3:
-            inside.append(waiting.pop(0))
-        assert [ticket.done() for *_, ticket in inside + waiting] == [True] * len(inside) + [False] * len(
-            waiting
-        )
+    assert max(ahead) <= 2 * ROOM and not open_requests(engine)

@@ -11,6 +11,7 @@ import pytest
 from safetensors.torch import load_file
 
 import tiny_qwen3_omni
+from inspection import submitted_count
 from omni_connectors import create_connector
 from omni_core import UnavailableError
 from omni_core.request import Request
@@ -63,7 +64,7 @@ def result(http):
 
 
 def submitted(omni, count):
-    until(lambda: sum(call.stream is not None for call in [*omni._engine._calls.values()]) == count, 60)
+    until(lambda: submitted_count(omni) == count, 60)
 
 
 def assert_refused(http, cause):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import tiny_tts
+from inspection import open_requests, submitted_count
 from omni_entrypoints import Omni
 from serving import FRAME, SMALL, answer, attached, data_url, frames, posted, tones, until, wav_bytes
 
@@ -113,12 +114,12 @@ def test_h1_fifty_disconnects_stop_all_work(omni, http):
         clients[-1].sendall(head + body)
         if n == 0:
             assert clients[0].recv(12) == b"HTTP/1.1 200"
-    until(lambda: sum(bool(call.stream) for call in list(omni._engine._calls.values())) == 50, 60)
+    until(lambda: submitted_count(omni) == 50, 60)
     until(lambda: max(stage.requests for stage in usage(omni)) > 1, 60)
     for client in clients:
         client.close()
     until(lambda: not any(stage.requests or stage.slots or stage.blocks for stage in usage(omni)), 10)
-    assert not omni._engine._calls
+    assert not open_requests(omni)
     np.testing.assert_allclose(heard(speak(http, **voice)), before, atol=2)
 
 

@@ -61,7 +61,7 @@ def codes(output):
 
 
 def open_streams(omni):
-    return omni._engine._orchestrator._supervisor.streams._open()
+    return omni._engine._orchestrator._supervisor.requests._open()
 
 
 def assert_same_sound(one, other):
@@ -230,7 +230,7 @@ def test_an_abort_a_sleep_or_a_pause_between_pieces_ends_the_text(omni):
 def test_a_pause_that_keeps_requests_keeps_the_text(omni):
     async def pause(engine):
         await engine.pause_generation(mode="keep")
-        asyncio.get_running_loop().call_later(0.2, engine._orchestrator.resume)
+        asyncio.get_running_loop().call_later(0.2, engine._orchestrator.lifecycle.resume)
 
     assert between_pieces(omni, pause) == (3 * len(PIECES), "length")
 
@@ -249,7 +249,7 @@ def test_the_next_piece_starts_while_sound_is_unread_and_no_further_one(omni):
     async def run():
         outputs = omni._engine.generate(prompt(LONG, 8), request_id="long")
         await anext(outputs)
-        first = (call := omni._engine._calls["long"]).stream
+        first = (call := outputs.ag_frame.f_locals["call"]).stream
         await asyncio.to_thread(until, lambda: first.ended)
         heard = await anext(outputs)
         assert call.stream is not first and len(codes(heard)) < 7

@@ -9,7 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import toy_family
+from inspection import open_requests
 from omni_entrypoints import AsyncOmni
+from omni_entrypoints.observer import RequestObserver
 from serving import until
 from toy_engine import forks as forks
 from toy_engine import in_loop
@@ -62,14 +64,14 @@ async def test_an_abort_ends_a_request_whose_plan_is_ready_just_after_it(engine,
     orchestrator, planning, aborted = engine._orchestrator, threading.Event(), threading.Event()
     after(monkeypatch, orchestrator, "plan", lambda: (planning.set(), aborted.wait(20)))
     late = await ask(engine, ENDLESS)
-    [call] = engine._calls.values()
+    [request] = open_requests(engine).values()
     await asyncio.to_thread(planning.wait, 20)
 
     def let_it_in():
         aborted.set()
-        until(lambda: call.stream or late.done())
+        until(lambda: request.streams or late.done())
 
-    after(monkeypatch, orchestrator._supervisor.streams, "abort_all", let_it_in)
+    after(monkeypatch, orchestrator._supervisor.requests, "abort_all", let_it_in)
     await ABORTS[how](engine)
     assert await late == ["abort"]
 
@@ -79,7 +81,7 @@ async def test_an_abort_ends_a_request_whose_plan_is_ready_just_after_it(engine,
 async def test_an_abort_between_two_samples_ends_both(engine, monkeypatch, how):
     with ThreadPoolExecutor(1) as other_loop:
         aborts = [lambda: other_loop.submit(asyncio.run, ABORTS[how](engine)).result(20), lambda: None]
-        after(monkeypatch, engine._observer, "submitted", lambda: aborts.pop(0)())
+        after(monkeypatch, RequestObserver, "submitted", lambda: aborts.pop(0)())
         assert await endings(engine, ENDLESS, n=2) == ["abort"] * 2
 
 
@@ -113,7 +115,7 @@ def test_a_sleep_gives_up_on_a_request_whose_loop_stands_still(forks, tmp_path):
 @in_loop
 async def test_no_request_outlasts_a_call_that_should_end_it(engine, monkeypatch, seed):
     """The delays widen the gaps between the steps of a request, and between those of the call."""
-    rng, streams = random.Random(seed), engine._orchestrator._supervisor.streams
+    rng, streams = random.Random(seed), engine._orchestrator._supervisor.requests
     for owner, name in ((engine._orchestrator, "plan"), (streams, "abort_all"), (streams, "set_gate")):
         after(monkeypatch, owner, name, lambda: time.sleep(rng.choice([0, 0.002, 0.01])))
     for how in rng.sample([*ABORTS, "wait", "wait"], 8):

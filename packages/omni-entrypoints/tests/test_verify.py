@@ -100,7 +100,12 @@ def test_random_weights_fail_only_by_ear_and_nothing_private_is_shown(tmp_path, 
     [
         # Only a first chunk's size does not depend on the stages' pace.
         ("voice_design", lambda engine, sizes: sizes == [1], "FAIL FAIL PASS FAIL", "A calm adult voice"),
-        ("base", lambda engine, sizes: len(engine._calls) > 1, "FAIL PASS FAIL FAIL", "cloned from Piper"),
+        (
+            "base",
+            lambda engine, sizes: sum(engine.request_counts()) > 1,
+            "FAIL PASS FAIL FAIL",
+            "cloned from Piper",
+        ),
     ],
     ids=["a chunk of a stream", "a request in company"],
 )
@@ -112,7 +117,7 @@ def test_spoiled_sound_fails_its_own_check(kind, spoils, verdicts, task, tmp_pat
         async for stage, chunk in chunks(call):
             if isinstance(chunk, Audio) and chunk.codes is not None:
                 sizes.append(len(chunk.codes))
-                if spoils(call._engine, sizes):
+                if spoils(call._orchestrator, sizes):
                     chunk = replace(chunk, samples=chunk.samples * 0.99)
             yield stage, chunk
 

@@ -14,6 +14,7 @@ import torch
 
 import tiny_tts
 from clips import recording
+from inspection import submitted_count
 from omni_core import Deployment, InvalidRequestError, SamplingParams
 from omni_core.request import Request, Speech
 from omni_entrypoints import Omni
@@ -251,7 +252,7 @@ def test_a_second_engine_shares_the_folder_until_its_weights_change(http, store,
 
         second.pause_generation()
         waiting = pool.submit(said, there, voice="anna")
-        until(lambda: any(call.stream for call in list(second._engine._calls.values())))
+        until(lambda: submitted_count(second))
         update(-30.0)
         second.resume_generation()
         assert same(waiting.result(120), by_clip(there)) and not same(waiting.result(), updated)

@@ -9,6 +9,7 @@ import pytest
 import soxr
 
 import stages
+from inspection import first_pids
 from omni_core import Deployment, InvalidRequestError, StageOptions
 from omni_core.orchestrator import Orchestrator
 from omni_core.outputs import Audio, Finished, Text
@@ -177,7 +178,7 @@ def test_noise_fails_alone_with_a_clear_error(engine, typed):
 
 def test_a_worker_per_stage_gives_the_same_answer(question, typed):
     with start(process=True) as engine:
-        assert len(set(engine.pids.values())) == 3
+        assert len(set(first_pids(engine).values())) == 3
         spoken = ask(engine, audio=[question])
     assert spoken.text == typed.text
     np.testing.assert_allclose(spoken.sound, typed.sound, atol=1e-4)

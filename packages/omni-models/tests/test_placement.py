@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 import tiny_qwen3_omni
+from inspection import first_pids
 from omni_answers import answers, assert_equal, read, submit
 from omni_core import Deployment, StageOptions, WorkerDiedError
 from omni_core.orchestrator import Orchestrator
@@ -46,7 +47,7 @@ def test_two_talkers_answer_alike_over_each_connector_and_die_alone(folder, expe
         folder, Deployment(stages=stages, connector=connector, shm_threshold_bytes=0)
     ) as engine:
         assert_equal(answers(engine), expected)
-        for pid in {os.getpid(), *engine.pids.values()}:
+        for pid in {os.getpid(), *first_pids(engine).values()}:
             listening = [one for one in psutil.Process(pid).net_connections() if one.status == "LISTEN"]
             assert all(one.laddr.ip.endswith(("127.0.0.1", "::1")) for one in listening)
         asyncio.run(asyncio.wait_for(kill_a_talker(), 300))

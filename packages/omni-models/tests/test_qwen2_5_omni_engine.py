@@ -14,6 +14,7 @@ import torch
 import omni_cases
 import stages
 import tiny_qwen2_5_omni
+from inspection import first_pids
 from omni_cases import CASES, OTHER_IMAGE, ask, clip, picture, video
 from omni_core import Deployment, StageOptions
 from omni_core.errors import ConfigError, InvalidRequestError
@@ -131,13 +132,13 @@ def test_the_talkers_logprobs_are_the_references(engine, expected):
 
 
 def test_a_batch_in_one_worker_gives_the_same(engine, expected):
-    assert len(set(engine.pids.values())) == 1
+    assert len(set(first_pids(engine).values())) == 1
     assert_batch_is_the_references(engine, expected)
 
 
 def test_a_worker_per_stage_gives_the_same(folder, expected):
     with Orchestrator(str(folder), Deployment(defaults=StageOptions(device="cpu", process=True))) as split:
-        assert len(set(split.pids.values())) == 4
+        assert len(set(first_pids(split).values())) == 4
         assert_batch_is_the_references(split, expected)
 
 

@@ -16,6 +16,7 @@ from transformers import Qwen3OmniMoeForConditionalGeneration
 import omni_cases
 import stages
 import tiny_qwen3_omni as tiny
+from inspection import first_pids
 from omni_cases import SMALL, ask, clip, picture, video
 from omni_core import Deployment, StageOptions
 from omni_core.orchestrator import Orchestrator
@@ -162,7 +163,7 @@ def direct(folder):
 def engine(folder, request):
     split = request.param == "worker_per_stage"
     with Orchestrator(folder, Deployment(defaults=StageOptions(device="cpu", process=split))) as engine:
-        assert len(set(engine.pids.values())) == (4 if split else 1)
+        assert len(set(first_pids(engine).values())) == (4 if split else 1)
         yield engine
 
 

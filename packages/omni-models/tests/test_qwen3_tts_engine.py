@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from inspection import first_pids
 from omni_core import Deployment, StageOptions
 from omni_core.orchestrator import Orchestrator
 from omni_core.outputs import Audio
@@ -75,12 +76,12 @@ def assert_clean(engine):
 
 
 def test_one_worker_gives_the_references_results_in_one_batch(engine):
-    assert len(set(engine.pids.values())) == 1
+    assert len(set(first_pids(engine).values())) == 1
     assert_references(engine, BASE)
 
 
 def test_a_worker_per_stage_gives_the_same(split):
-    assert len(set(split.pids.values())) == 3
+    assert len(set(first_pids(split).values())) == 3
     assert_references(split, BASE)
 
 

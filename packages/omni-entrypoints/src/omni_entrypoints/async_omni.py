@@ -24,7 +24,6 @@ from omni_entrypoints.api.log_file import logging_to
 from omni_entrypoints.call import Call
 from omni_entrypoints.checks import typed
 from omni_entrypoints.dialects.settle import fit
-from omni_entrypoints.intake import Intake
 from omni_entrypoints.lifecycle import Lifecycle
 from omni_entrypoints.media.loader import Loader
 from omni_entrypoints.observer import Observer
@@ -62,9 +61,7 @@ class AsyncOmni(Lifecycle):
         self._media = Loader(deployment)
         self._tokenizer: Any = None
         self._spell: logprobs.Spell | None = None
-        self._calls: dict[str, Call] = {}
         self._commands = ThreadPoolExecutor(1, "omni-lifecycle")
-        self._intake = Intake(deployment.max_num_requests)
         if self._options.log_stats:
             stats.enable()
         name = os.fspath(model)
@@ -216,22 +213,16 @@ class AsyncOmni(Lifecycle):
     # The rest is for this package's other fronts too, and is no part of the API.
 
     @contextmanager
-    def _call(self, request_id: str = "") -> Iterator[Call]:
+    def _call(self, request_id: str = "", priority: int = 0) -> Iterator[Call]:
         """A request that can be aborted by its id, and that ends with the block."""
-        call = Call(self, request_id or secrets.token_hex(16))
-        if self._calls.setdefault(call.id, call) is not call:
-            raise InvalidRequestError(f"A request with the id {call.id!r} is running already.", "request_id")
-        try:
-            self._orchestrator.require_awake()  # Only now, so that a sleep either refuses it or finds it.
-            self._observer.began(call)
+        request_id = request_id or secrets.token_hex(16)
+        with self._orchestrator.open(request_id, priority) as request:
+            observer, whole_audio = self._observer.watch(request_id), not self._options.async_chunk
+            call = Call(request_id, request, self._orchestrator, self._voices, observer, whole_audio)
             try:
                 yield call
             finally:
-                self._observer.ended(call, sys.exception())
-        finally:
-            call.abort()
-            if self._calls.get(call.id) is call:
-                del self._calls[call.id]
+                call.close(sys.exception())
 
     @property
     def _calls_tools(self) -> bool:
@@ -243,7 +234,6 @@ class AsyncOmni(Lifecycle):
 
     def _abort(self, request_id: str | Iterable[str]) -> None:
         for one in [request_id] if isinstance(request_id, str) else request_id:
-            if call := self._calls.pop(one, None):
-                call.abort()
+            self._orchestrator.abort(one)
 
     _generate = generation.generate

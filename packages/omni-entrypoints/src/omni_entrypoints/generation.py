@@ -1,9 +1,7 @@
 """Runs one of a script's prompts, and gives its outputs in vLLM-Omni's shape."""
 
-import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from omni_core import SamplingParams
@@ -31,20 +29,16 @@ async def generate(
     text_at_end: bool = False,
 ) -> AsyncGenerator[OmniRequestOutput, None]:
     """With `whole`, each stage gives one output, at its end. `text_at_end` is `Collector`'s."""
-    with engine._call(request_id) as call:
+    with engine._call(request_id, priority) as call:
         wanted = engine._default_modalities if modalities is None else modalities
         given, request = outline(prompt, sampling, wanted)
-        # The place is held until the first chunk, so a caller that stops reading keeps nobody waiting.
-        ticket = engine._intake.ask(priority)
-        call.on_abort = leave = partial(engine._intake.leave, ticket)
-        if not call.aborted:
-            await asyncio.wrap_future(ticket)
+        await call.admitted()
         collectors = await _collectors(engine, request, whole, text_at_end)
-        await _begin(engine, call, request, given, priority, tokenization)
+        await _begin(engine, call, request, given, tokenization)
         if call.stream:
             collectors = {leg.stage: collectors[leg.stage] for leg in call.plan.legs if leg.output}
             for collector in collectors.values():
-                collector.talker = call.scored_talker
+                collector.talker = call.scored_stage(call.plan)
         else:  # Aborted before it had a plan.
             asked = {
                 name: one for name, one in collectors.items() if one.modality in (request.modalities or ())
@@ -72,13 +66,11 @@ async def generate(
         samples = call.samples
         async with aclosing(call.news()) as rounds:
             async for news in rounds:
-                leave()
                 for one in news:
                     collectors[one.stage].add(one, samples[one.sample])
                 for collector in collectors.values():
                     if collector.due:
                         yield wrap(collector)
-        leave()
         for collector in collectors.values():
             if not collector.finished:
                 collector.abort()
@@ -90,16 +82,14 @@ async def _begin(
     call: Call,
     request: Request,
     given: dict[str, Any],
-    priority: int,
     tokenization: Tokenization | None,
 ) -> None:
     if not call.aborted:
-        engine._require_running()
         await fill(request, given, engine._media)
         if tokenization:
             tokenizer = await engine.get_tokenizer()
             await offload(planning_seconds(request), tokenization.apply, request, tokenizer)
-        await call.start_samples(request, priority)
+        await call.start(request, python_api=True)
 
 
 async def _collectors(

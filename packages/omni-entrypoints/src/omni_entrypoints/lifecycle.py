@@ -3,7 +3,7 @@
 import asyncio
 import os
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -13,7 +13,6 @@ from omni_core.arrays import unpack_arrays
 from omni_core.messages import Outcome
 from omni_core.orchestrator.lifecycle import Mode, Stages, WakeTag
 from omni_core.orchestrator.updates import Source
-from omni_entrypoints.call import Call
 from omni_entrypoints.checks import typed
 from omni_entrypoints.running import Running
 
@@ -46,7 +45,6 @@ class OmniACK:
 class Lifecycle(Running):
     """A part of `AsyncOmni`. Cancelling a call does not stop it once it has begun."""
 
-    _calls: dict[str, Call]
     _commands: ThreadPoolExecutor
     """One thread, since calls take turns. On the loop's own, those that wait would hold up requests."""
 
@@ -59,7 +57,7 @@ class Lifecycle(Running):
         given = _bind(first, order, level=level, stage_ids=stage_ids, mode=mode)
         depth = typed(1 if given["level"] is None else given["level"], Literal[0, 1, 2], "level")
         how, stages = typed(given["mode"] or "abort", Mode, "mode"), self._stages(given["stage_ids"])
-        return self._acks(await self._in_turn(self._sleep, depth, how, stages), stages)
+        return self._acks(await self._in_turn(self._orchestrator.lifecycle.sleep, depth, how, stages), stages)
 
     async def wake_up(
         self, *first: Any, tags: Sequence[str] | None = None, stage_ids: StageIds = None
@@ -89,8 +87,6 @@ class Lifecycle(Running):
         if wait_for_inflight_requests and how == "keep":
             raise InvalidRequestError("Give mode='keep' or wait_for_inflight_requests, not both.", "mode")
         how = "wait" if wait_for_inflight_requests else how
-        if how == "abort" and stage_ids is None:
-            self._abort_unstarted()
         await self._in_turn(self._orchestrator.lifecycle.pause, how, clear_cache, self._stages(stage_ids))
 
     async def resume_generation(self, stage_ids: StageIds = None) -> None:
@@ -148,24 +144,6 @@ class Lifecycle(Running):
 
     async def _in_turn(self, call: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.wrap_future(self._commands.submit(call, *arguments))
-
-    def _sleep(self, level: Literal[0, 1, 2], mode: Mode, stages: Stages) -> list[Outcome]:
-        outcomes = self._orchestrator.lifecycle.sleep(level, mode, stages, self._has_backlog)
-        if mode == "abort" and (level or stages is None):
-            self._abort_unstarted()
-        return outcomes
-
-    def _abort_unstarted(self) -> None:
-        """Those that no worker has yet: at once, without a plan, and whichever stages they need."""
-        for sample in self._samples():
-            if sample.stream is None or not sample.stream.route:
-                sample.abort()
-
-    def _has_backlog(self) -> bool:
-        return any(sample.stream is None and not sample.aborted for sample in self._samples())
-
-    def _samples(self) -> Iterator[Call]:
-        return (sample for call in list(self._calls.values()) for sample in call.samples)
 
     def _stages(self, stage_ids: StageIds) -> Stages:
         if (numbers := typed(stage_ids, list[int], "stage_ids")) is None:

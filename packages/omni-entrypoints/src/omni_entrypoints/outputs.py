@@ -7,7 +7,7 @@ from typing import Any
 
 from omni_core import InvalidRequestError, SamplingParams
 from omni_core.outputs import Audio, Finished, Text
-from omni_entrypoints.call import Call, News, join
+from omni_entrypoints.call import News, Sample, join
 from omni_entrypoints.logprobs import Logprob, Spell, for_python
 
 __all__ = ["CompletionOutput", "OmniRequestOutput"]
@@ -169,15 +169,14 @@ class Collector:
     def finished(self) -> bool:
         return not self._running
 
-    def add(self, news: News, call: Call) -> None:
-        """`call` is that of the chunk's own sample."""
+    def add(self, news: News, source: Sample) -> None:
         sample, chunk = self._samples[news.sample], news.chunk
         if not isinstance(chunk, Finished):
             self.weight_version = news.weight_version
         if isinstance(chunk, Finished):
             sample.finish_reason, sample.stop_reason = chunk.reason, chunk.stop_reason
             self._running -= 1
-            if self.modality == "audio" and self.talker and (stop := call.finished[self.talker].stop_token):
+            if self.modality == "audio" and self.talker and (stop := source.finished[self.talker].stop_token):
                 sample.stop_token = stop
                 sample.total += stop[1]
         elif isinstance(chunk, Text):

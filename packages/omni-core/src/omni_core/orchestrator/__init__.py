@@ -1,6 +1,7 @@
-"""The orchestrator admits, routes and supervises. It is a library in the front's process."""
+"""The orchestrator admits, routes and supervises. It is a library in the frontend's process."""
 
 from omni_core.orchestrator.orchestrator import Orchestrator
-from omni_core.orchestrator.stream import Stream, Terms
+from omni_core.orchestrator.requests.state import AdmissionPolicy, Status
+from omni_core.orchestrator.requests.stream import OpenRequest, Stream
 
-__all__ = ["Orchestrator", "Stream", "Terms"]
+__all__ = ["AdmissionPolicy", "OpenRequest", "Orchestrator", "Status", "Stream"]

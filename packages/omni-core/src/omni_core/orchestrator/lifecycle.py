@@ -12,8 +12,8 @@ from omni_core.errors import InvalidRequestError, UnavailableError
 from omni_core.keeper import Tag
 from omni_core.links import Links
 from omni_core.messages import Command, Outcome
-from omni_core.orchestrator.stream import Version
-from omni_core.orchestrator.streams import Gate
+from omni_core.orchestrator.requests.state import Version
+from omni_core.orchestrator.requests.table import Gate
 from omni_core.orchestrator.supervisor import Supervisor
 from omni_core.orchestrator.updates import Source, failed, send_weights
 from omni_core.orchestrator.worker_state import Phase, Worker
@@ -51,7 +51,7 @@ class Lifecycle:
     an error has left the engine refusing requests, and can be repeated."""
 
     def __init__(self, supervisor: Supervisor, links: Links, stages: frozenset[str]) -> None:
-        self._supervisor, self._streams = supervisor, supervisor.streams
+        self._supervisor, self._requests = supervisor, supervisor.requests
         self._links, self._all = links, stages
         self._timeout = links.deployment.stage_init_timeout
         self._paused: frozenset[str] = frozenset()
@@ -71,7 +71,7 @@ class Lifecycle:
 
     @property
     def version(self) -> Version:
-        return self._streams.version
+        return self._requests.version
 
     @property
     def is_paused(self) -> bool:
@@ -98,24 +98,15 @@ class Lifecycle:
         with self._turn():
             self._paused -= stages or self._all
 
-    def sleep(
-        self,
-        level: Literal[0, 1, 2],
-        mode: Mode,
-        stages: Stages = None,
-        has_backlog: Callable[[], bool] = lambda: False,
-    ) -> list[Outcome]:
-        """`has_backlog` tells whether the front has accepted requests that it has yet to submit."""
+    def sleep(self, level: Literal[0, 1, 2], mode: Mode, stages: Stages = None) -> list[Outcome]:
         stages = stages or self._all
         with self._turn():
             if level:
                 self._require_sleep_mode(stages)
                 self._apply(closed="The engine is falling asleep. Call wake_up first.")
-                if mode == "wait" and not (self.is_paused or self.is_sleeping):
-                    self._await_backlog(has_backlog)
             else:
                 self._apply(hold=stages)
-            self._end_requests(mode, stages)
+            self._end_requests(mode, stages, frees_memory=level > 0)
             awake = {stage: self._asleep[stage] for stage in stages if self._asleep[stage].isdisjoint(MEMORY)}
             if level == 0:
                 self._asleep |= dict.fromkeys(awake, frozenset(["scheduling"]))
@@ -212,22 +203,14 @@ class Lifecycle:
             tags = sorted({tag for stage in freed for tag in self._asleep[stage]})
             hold, closed = self._all, f"The engine is asleep ({', '.join(tags)}). Call wake_up first."
         self._supervisor.dormant = self._all if self._update == "open" else freed
-        self._streams.set_gate(Gate(frozen | hold, frozen, closed, unfit))
+        self._requests.set_gate(Gate(frozen | hold, frozen, closed, unfit))
         self._supervisor.halt(frozen)
 
-    def _end_requests(self, mode: Mode, stages: frozenset[str]) -> None:
+    def _end_requests(self, mode: Mode, stages: frozenset[str], frees_memory: bool = False) -> None:
         if mode == "abort":
-            self._streams.abort_all(stages)
-        while mode == "wait" and self._streams.busy(stages):  # Each request has its own deadline.
-            time.sleep(0.01)
-
-    def _await_backlog(self, has_backlog: Callable[[], bool]) -> None:
-        """Not for ever, since a request's event loop may have stopped."""
-        moved = time.monotonic()
-        while has_backlog() and time.monotonic() - moved < self._links.deployment.stall_timeout:
-            self._supervisor.require_running()
-            if self._streams.busy(self._all):
-                moved = time.monotonic()
+            # While any stage's memory is freed, no queued request is dispatched.
+            self._requests.abort_all(stages, frees_memory or stages == self._all)
+        while mode == "wait" and self._requests.busy(stages):  # Each request has its own deadline.
             time.sleep(0.01)
 
     def _command(self, command: Command) -> list[Outcome]:
@@ -300,7 +283,7 @@ class Lifecycle:
             self.updates += bool(self._written)
             if version is None and self._written:
                 version = self.version + 1 if isinstance(self.version, int) else self.updates
-            self._streams.version = self.version if version is None else version
+            self._requests.version = self.version if version is None else version
             self._update, self._owed = "", set()
         return outcomes
 

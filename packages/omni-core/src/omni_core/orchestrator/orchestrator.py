@@ -1,9 +1,9 @@
-"""The engine as its fronts see it."""
+"""`Orchestrator`: the core as a frontend sees it."""
 
 import atexit
+import contextlib
 import itertools
 import logging
-import math
 import os
 import weakref
 from collections import defaultdict
@@ -21,7 +21,8 @@ from omni_core.orchestrator.blueprint import Blueprint, Fit
 from omni_core.orchestrator.launcher import Launcher, LocalLauncher
 from omni_core.orchestrator.lifecycle import Health, Lifecycle
 from omni_core.orchestrator.placement import Seat
-from omni_core.orchestrator.stream import PATIENT, Stream, Terms
+from omni_core.orchestrator.requests.state import DEFAULT_POLICY, AdmissionPolicy
+from omni_core.orchestrator.requests.stream import OpenRequest, Stream
 from omni_core.orchestrator.supervisor import Supervisor
 from omni_core.orchestrator.worker_state import Worker
 from omni_core.planner import BLOCK_SIZE, gib
@@ -52,7 +53,7 @@ class Orchestrator:
             family=blueprint.family, files=self.files, deployment=deployment, neighbours=len(seats)
         )
         self._supervisor = supervisor = Supervisor(launcher, template, seats, windows)
-        self.ledger = supervisor.ledger
+        self.ledger, self._requests = supervisor.ledger, supervisor.requests
         self._finalizer = weakref.finalize(self, supervisor.close, 1.0)
         atexit.register(self._finalizer)  # Again, so that it runs before Ray's own exit.
         try:
@@ -73,7 +74,7 @@ class Orchestrator:
         self.max_model_len = {name: worker.grants[name].max_model_len for name, worker in tightest.items()}
         self.options = {name: self._in_force(name, worker) for name, worker in tightest.items()}
         batches = {worker.index: batch for worker in supervisor.workers if (batch := _largest_batch(worker))}
-        supervisor.streams.calibrate(self.pipeline.sample_rate, batches)
+        self._requests.calibrate(self.pipeline.sample_rate, batches)
 
     @property
     def replica_pids(self) -> dict[str, list[int]]:
@@ -82,11 +83,6 @@ class Orchestrator:
             spec.name: [(worker.process or worker).pid for worker in self._replicas(spec.name)]
             for spec in self.pipeline.stages
         }
-
-    @property
-    def pids(self) -> dict[str, int]:
-        """Of each stage's first replica."""
-        return {name: pids[0] for name, pids in self.replica_pids.items()}
 
     @property
     def is_running(self) -> bool:
@@ -105,34 +101,37 @@ class Orchestrator:
         """Whether `plan` takes about as long as going to a thread and back. A processor need not say."""
         return hasattr(self.processor, "is_quick") and self.processor.is_quick(request)
 
-    def submit(
-        self,
-        plan: Plan,
-        priority: int = 0,
-        accepted: bool = False,
-        terms: Terms = PATIENT,
-        arrival: float = math.inf,
-    ) -> Stream:
-        """Start a request, from within a running event loop. A lower `priority` goes first.
+    def open(self, request_id: str | None = None, priority: int = 0) -> OpenRequest:
+        """Register a request on its arrival, before it is planned. A lower `priority` goes first.
 
-        It waits its turn while the engine is paused, full, busy with listeners or restarting a worker that
-        it needs. One that a front had `accepted` before a sleep waits that out too. A pause or a sleep
-        that has aborted requests since its `arrival` at the front, by `time.monotonic`, aborts it as well.
+        It raises if the engine is asleep or dead, or if a request with this id is open.
         """
         if not isinstance(priority, int) or not -(2**63) <= priority < 2**63:
             raise InvalidRequestError("priority must be a signed 64-bit integer.", "priority")
-        return self._supervisor.streams.submit(plan, int(priority), self, accepted, terms, arrival)
+        return OpenRequest(self._requests.open(request_id, int(priority)), self._requests, self)
+
+    def submit(self, plan: Plan, priority: int = 0, policy: AdmissionPolicy = DEFAULT_POLICY) -> Stream:
+        """Open and queue a request that has its plan already, from within a running event loop.
+
+        It waits its turn while the engine is paused, full, busy with live streams or restarting a worker.
+        """
+        with contextlib.ExitStack() as on_error:
+            [stream] = on_error.enter_context(self.open(priority=priority)).submit([plan], policy)
+            on_error.pop_all()
+        return stream
+
+    def abort(self, request_id: str) -> None:
+        """Abort the open request with this id, if there is one."""
+        if request := self._requests.find(request_id):
+            self._requests.abort(request)
+
+    def request_counts(self) -> tuple[int, int]:
+        """Of the open requests with an id: how many have reached the workers, and how many have not."""
+        return self._requests.counts()
 
     def require_awake(self) -> None:
-        """Raises what `submit` would, for a caller that has not planned its request yet."""
-        self._supervisor.streams.require_open()
-
-    def pause(self) -> None:
-        """Launch no more steps. Requests keep their place, and their deadlines stand still."""
-        self.lifecycle.pause("keep", clear_cache=False)
-
-    def resume(self) -> None:
-        self.lifecycle.resume()
+        """Raises what `open` would, for a caller that has work to do before it opens its requests."""
+        self._requests.require_open()
 
     def health(self) -> Health:
         return self.lifecycle.health()
@@ -146,7 +145,7 @@ class Orchestrator:
 
     def trace(self, on_steps: Callable[[int, list[Step]], None]) -> None:
         """From the next request on, have workers report each step and each transfer."""
-        self.ledger.on_steps, self._supervisor.streams.traced = on_steps, True
+        self.ledger.on_steps, self._requests.traced = on_steps, True
 
     def reset_caches(self) -> None:
         self._command(Command("reset_caches"))

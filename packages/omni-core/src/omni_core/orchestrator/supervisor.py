@@ -32,8 +32,8 @@ from omni_core.messages import (
 from omni_core.orchestrator.launcher import Launcher, Process
 from omni_core.orchestrator.ledger import Ledger
 from omni_core.orchestrator.placement import Seat, grant_memory
-from omni_core.orchestrator.routes import Routes
-from omni_core.orchestrator.streams import Streams
+from omni_core.orchestrator.requests.balancer import Balancer
+from omni_core.orchestrator.requests.table import RequestTable
 from omni_core.orchestrator.worker_state import Phase, Worker
 
 logger = logging.getLogger("omni")
@@ -54,7 +54,7 @@ class Supervisor:
         self._launcher, self._deployment, self._pid = launcher, template.deployment, os.getpid()
         self._mailbox = Mailbox(launcher.site, FRONT)
         self._template = msgspec.structs.replace(template, front=self._mailbox.endpoint)
-        self.streams = Streams(self._mailbox, Routes(seats), windows, self._deployment)
+        self.requests = RequestTable(self._mailbox, Balancer(seats), windows, self._deployment)
         self._halted: list[str] = []
         self._may_restart = True
         self._command_ids = itertools.count()
@@ -138,8 +138,8 @@ class Supervisor:
                 return
             worker.lost = lost
             if not lost:
-                return self.streams.open_worker(worker.index)
-            self.streams.bar_worker(
+                return self.requests.open_worker(worker.index)
+            self.requests.bar_worker(
                 worker.index,
                 f"Stage {worker.seat} lacks {len(lost)} tensors, first {lost[0]}. A level 2 sleep or a "
                 "restart dropped them, and no unchanged folder holds them: send them again.",
@@ -150,7 +150,7 @@ class Supervisor:
             return  # A fork of the front is exiting. The workers are not its own.
         with self._changed:
             serving, self.is_over = self.is_ready and not self.is_over, True
-            self.streams.fail_all(EngineDeadError("The engine has been closed."))
+            self.requests.fail_all(EngineDeadError("The engine has been closed."))
             try:
                 for worker in self.workers:
                     if serving and worker.phase is Phase.UP:
@@ -222,7 +222,7 @@ class Supervisor:
         match envelope.body:
             case Report() as report:
                 if report.items:
-                    self.streams.deliver(report)
+                    self.requests.deliver(report)
                 if report.beat:
                     self.ledger.take(worker.index, report.beat, worker.grants)
                 return
@@ -265,7 +265,7 @@ class Supervisor:
                 self._give_up(worker, "Its process cannot be killed.")
             elif self._may_restart and self.dormant.isdisjoint(worker.seat.stages):
                 self._restart_if_due(worker)
-        self.streams.tick(seconds)
+        self.requests.tick(seconds)
 
     def _restart_if_due(self, worker: Worker) -> None:
         if worker.is_due and not self.is_over:
@@ -284,7 +284,7 @@ class Supervisor:
         if not self.is_ready:
             return self._die(cause, trace)
         logger.error("%s", f"{cause}\n{trace}".strip())
-        worker.note_death(cause, *self.streams.trial(worker.index))
+        worker.note_death(cause, *self.requests.crash_history(worker.index))
         self._enter(worker, Phase.DOWN)
         self._mailbox.disconnect(worker.index)
         self.ledger.lose(worker.index)
@@ -293,7 +293,7 @@ class Supervisor:
         if worker.failures > (limit := self._deployment.max_restarts):
             self._give_up(worker, f"It has used up max_restarts={limit}.")
         else:
-            self.streams.lose_worker(worker.index, cause)
+            self.requests.lose_worker(worker.index, cause)
 
     def _give_up(self, worker: Worker, why: str) -> None:
         self._enter(worker, Phase.GIVEN_UP)
@@ -301,8 +301,8 @@ class Supervisor:
         left = {name for one in self.workers if one.phase is not Phase.GIVEN_UP for name in one.seat.stages}
         if left.issuperset(worker.seat.stages):
             logger.error("A replica is given up. %s", worker.cause)
-            self.streams.lose_worker(worker.index, worker.cause)
-            self.streams.bar_worker(worker.index, worker.cause)
+            self.requests.lose_worker(worker.index, worker.cause)
+            self.requests.bar_worker(worker.index, worker.cause)
         else:
             self._die(worker.cause)
 
@@ -315,7 +315,7 @@ class Supervisor:
         else:
             self.error = StartupError(f"{message}\n\n{trace}".strip())
         self.is_over = True
-        self.streams.fail_all(self.error)
+        self.requests.fail_all(self.error)
         self._kill_all()
         self._changed.notify_all()
 

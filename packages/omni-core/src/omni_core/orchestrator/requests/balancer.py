@@ -4,16 +4,16 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
-from omni_core.orchestrator.admission import Admission
 from omni_core.orchestrator.placement import Seat
-from omni_core.orchestrator.stream import Terms
+from omni_core.orchestrator.requests.admission import Admission
+from omni_core.orchestrator.requests.state import AdmissionPolicy
 
 BATCHES_HELD = 2
 """A worker that has one batch running and one ready never idles. More would only wait there, where
 `max_queue_wait` cannot see them."""
 
 
-class Routes:
+class Balancer:
     def __init__(self, seats: Sequence[Seat]) -> None:
         self.replicas: dict[str, list[int]] = {}
         for worker, seat in enumerate(seats):
@@ -36,14 +36,16 @@ class Routes:
                 return self.barred[self.replicas[stage][0]]
         return ""
 
-    def crowded(self, stages: Iterable[str], terms: Terms) -> set[int]:
-        """The workers of these stages that have no room for a request on these terms."""
-        workers = () if terms.under_way else {worker for stage in stages for worker in self.replicas[stage]}
+    def crowded(self, stages: Iterable[str], policy: AdmissionPolicy) -> set[int]:
+        """The workers of these stages that have no room for a request with this policy."""
+        workers = (
+            () if policy.continuation else {worker for stage in stages for worker in self.replicas[stage]}
+        )
         return {
             worker
             for worker in workers
-            if not self.admissions[worker].has_room(terms.live)
-            or (terms.refusable and self.admissions[worker].load >= BATCHES_HELD * self.batch[worker])
+            if not self.admissions[worker].has_room(policy.live)
+            or (policy.refusable and self.admissions[worker].load >= BATCHES_HELD * self.batch[worker])
         }
 
     def choose(self, stages: Iterable[str], avoid: Collection[int], pin: int | None = None) -> dict[str, int]:

@@ -1,0 +1,1 @@
+"""Open requests: their table, queues, routing, admission and retries."""

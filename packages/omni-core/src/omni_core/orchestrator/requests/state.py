@@ -1,0 +1,132 @@
+"""What the request table records of a request and of its streams. Only the table changes it."""
+
+import asyncio
+import enum
+from collections import Counter, deque
+from collections.abc import Collection
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+import msgspec
+
+from omni_core.errors import OmniError
+from omni_core.messages import WireLeg, encode
+from omni_core.orchestrator.requests.admission import Admission
+from omni_core.outputs import Finished, Output
+from omni_core.request import Plan
+from omni_core.sampling import SamplingParams
+
+Version = int | str
+Rank = tuple[int, int]
+"""The priority, and then the order of arrival."""
+
+
+class Status(enum.IntEnum):
+    """Where a request is. One with several samples has the highest status among them."""
+
+    DONE = enum.auto()
+    PREPARING = enum.auto()
+    """The frontend is decoding and tokenizing it, or the next segment of its text."""
+    QUEUED = enum.auto()
+    RETRYING = enum.auto()
+    """Its worker died before it had any output, and it waits for one more attempt."""
+    RUNNING = enum.auto()
+
+
+@dataclass(frozen=True)
+class AdmissionPolicy:
+    """How a request is admitted to the workers. By default it waits for as long as it takes."""
+
+    live: bool = False
+    """Whether its audio is played as it arrives, so that other requests must leave time for it."""
+    refusable: bool = False
+    """Whether it fails with `OverloadedError` after `max_queue_wait`."""
+    continuation: bool = False
+    """Whether it continues audio that is playing. It then does not wait for other live streams."""
+
+
+DEFAULT_POLICY = AdmissionPolicy()
+
+
+class StreamState:
+    """One plan on its way through the stages: a sample of a request, or one segment of that sample."""
+
+    def __init__(self, plan: Plan, rank: Rank, policy: AdmissionPolicy, version: Version) -> None:
+        self.status = Status.QUEUED
+        self.rank, self.policy = rank, policy
+        self.stages = tuple(leg.stage for leg in plan.legs)
+        self.legs = [
+            WireLeg(leg.stage, encode(leg.input), _for_worker(leg.sampling), leg.output, worker=-1)
+            for leg in plan.legs
+        ]
+        """Kept for a retry, until the first output."""
+        self.is_first_segment = True
+        self.aborted = False
+        self.error: OmniError | None = None
+        self.version = self.first_version = version
+        """Of the weights when it was dispatched, and when its first segment was."""
+
+        self.id = -1
+        """What the workers know it by. Each attempt gets a new one."""
+        self.route: dict[str, int] = {}
+        self.dispatched: float | None = None
+        self.unfinished: set[str] = set()
+        self.ends: dict[str, tuple[float, Finished]] = {}
+        self.admissions: list[Admission] = []
+        """Of the workers whose load it counts in."""
+        self.suspect_of: int | None = None
+        """The worker that died while it ran."""
+        self.loss: OmniError | None = None
+        """How it fails for a lost chunk, unless the sender turns out to have died."""
+
+        self.is_buffering = False
+        """Whether its audio is held back until there is enough to play without a gap."""
+        self.withheld: list[tuple[str, Output, Version]] = []
+        self.items: deque[tuple[str, Output, Version]] = deque()
+        self.unread: Counter[str] = Counter()
+        self.queued_seconds = self.age = self.stalled = self.since_loss = 0.0
+        self.loop = asyncio.get_running_loop()
+        self.arrived = asyncio.Event()
+
+    @property
+    def ended(self) -> bool:
+        """Whether all its output has arrived. It is then `PREPARING` if another segment is to follow."""
+        return self.status <= Status.PREPARING
+
+    def needs(self, stages: Collection[str]) -> bool:
+        return bool(stages) and any(stage in stages for stage in self.unfinished or self.stages)
+
+    def depends_on(self) -> set[int]:
+        """The workers of its unfinished stages, and of those before, whose chunks may be on their way."""
+        pairs = zip(self.stages, (*self.stages[1:], ""), strict=True)
+        return {self.route[stage] for stage, after in pairs if {stage, after} & self.unfinished}
+
+    def stop_counting(self) -> None:
+        """Take it out of its workers' load."""
+        for admission in self.admissions:
+            admission.leave(self)
+        self.admissions, self.is_buffering = [], False
+
+
+@dataclass(eq=False)
+class RequestState:
+    """One request, from its arrival."""
+
+    id: str | None
+    rank: Rank
+    streams: list[StreamState] = field(default_factory=list)
+    """The newest of each sample. Empty until it is submitted."""
+    aborted: bool = False
+    aborted_stages: set[str] = field(default_factory=set)
+    """Stages whose requests were all aborted before it was known whether this one needs them."""
+    ticket: Future[None] | None = None
+    """Done once it may be prepared."""
+
+    @property
+    def status(self) -> Status:
+        unsubmitted = Status.DONE if self.aborted else Status.PREPARING
+        return max((stream.status for stream in self.streams), default=unsubmitted)
+
+
+def _for_worker(sampling: SamplingParams | None) -> SamplingParams:
+    return msgspec.structs.replace(sampling or SamplingParams(), output_kind=None, extra_args=None)

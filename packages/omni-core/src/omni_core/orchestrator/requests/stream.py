@@ -1,0 +1,164 @@
+"""A caller's handles on a request. Output arrives on the supervisor's thread and is read on an event loop."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+from omni_core.errors import OmniError
+from omni_core.orchestrator.requests.state import (
+    DEFAULT_POLICY,
+    AdmissionPolicy,
+    RequestState,
+    Status,
+    StreamState,
+    Version,
+)
+from omni_core.orchestrator.requests.table import RequestTable
+from omni_core.outputs import Finished, Output
+from omni_core.request import Plan
+
+
+class OpenRequest:
+    """A request that pause, sleep and abort can see, though it may have no plan yet.
+
+    As a context manager, it aborts what is left of the request at the block's end.
+    """
+
+    def __init__(self, state: RequestState, table: RequestTable, owner: object) -> None:
+        self._state, self._table = state, table
+        self._owner = owner  # The engine must outlive its requests.
+
+    @property
+    def status(self) -> Status:
+        return self._state.status
+
+    @property
+    def aborted(self) -> bool:
+        """Whether it was aborted whole. A pause of some stages aborts only the streams that need them."""
+        return self._state.aborted
+
+    async def admitted(self) -> None:
+        """Wait for its turn to be prepared, so that a large batch is not decoded and tokenized at once.
+
+        It returns early if the request is aborted, and raises if the engine is dead.
+        """
+        await asyncio.wrap_future(self._table.ask_to_prepare(self._state))
+        self._table.require_alive()
+
+    def submit(
+        self, plans: Sequence[Plan], policy: AdmissionPolicy = DEFAULT_POLICY, has_more: bool = False
+    ) -> list["Stream"]:
+        """Queue a plan for each sample, from within a running event loop.
+
+        With `has_more`, each is a first segment, and its sample is open until `submit_segment` or an abort.
+        """
+        return [*map(self._stream, self._table.submit(self._state, plans, policy, has_more))]
+
+    def submit_segment(self, sample: int, plan: Plan, has_more: bool) -> "Stream | None":
+        """Queue a sample's next segment, once the last has ended. None if the sample was aborted."""
+        stream = self._table.submit_segment(self._state, sample, plan, has_more)
+        return None if stream is None else self._stream(stream)
+
+    def abort(self) -> None:
+        """Stop it in every stage, and drop what is unread. Any thread may call it, at any time."""
+        self._table.abort(self._state)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.abort()
+
+    def _stream(self, state: StreamState) -> "Stream":
+        return Stream(state, self._state, self._table, self._owner)
+
+
+class Stream:
+    """The output of one plan, as (stage, item). Every stage on its way ends with one `Finished`.
+
+    Reading an item gives its stage credit for another, so a caller that stops reading stops the work.
+    If a pause or a sleep aborts it, it gives what had arrived, and ends with `aborted` set.
+    """
+
+    def __init__(self, state: StreamState, request: RequestState, table: RequestTable, owner: object) -> None:
+        self._state, self._request, self._table, self._owner = state, request, table, owner
+        self._version: Version | None = None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> tuple[str, Output]:
+        state = self._state
+        while True:
+            ended = state.ended  # Read first: the last item is queued before this is set.
+            try:
+                stage, item, self._version = state.items.popleft()
+                break
+            except IndexError:
+                if ended:
+                    self._table.release_slot(self._request)
+                    raise state.error or StopAsyncIteration from None
+            # No deadline of its own: the table ends a stream that is late, or whose worker is.
+            await state.arrived.wait()
+            state.arrived.clear()
+        if self._request.ticket:  # With the first item, so that a caller who stops reading blocks nobody.
+            state.loop.call_soon(self._table.release_slot, self._request)
+        if not isinstance(item, Finished):
+            # Not at once: the item would wait while the credit is sent.
+            state.loop.call_soon(self._table.read, state, stage)
+        return stage, item
+
+    def abort(self) -> None:
+        """As `OpenRequest.abort`."""
+        self._table.abort(self._request)
+
+    def keep_alive(self) -> None:
+        """Restart `stall_timeout`, for a reader that is still busy with the segment before."""
+        self._state.stalled = 0.0
+
+    @property
+    def stages(self) -> tuple[str, ...]:
+        return self._state.stages
+
+    @property
+    def route(self) -> Mapping[str, int]:
+        """The worker of each stage, once it is dispatched."""
+        return self._state.route
+
+    @property
+    def dispatched(self) -> float | None:
+        """When workers were first given it, by `time.monotonic`."""
+        return self._state.dispatched
+
+    @property
+    def items(self) -> Sequence[tuple[str, Output, Version]]:
+        """What has arrived and is unread."""
+        return self._state.items
+
+    @property
+    def ends(self) -> Mapping[str, tuple[float, Finished]]:
+        """By stage, with the time of its arrival: a reader may get to it much later."""
+        return self._state.ends
+
+    @property
+    def ended(self) -> bool:
+        """Whether all has arrived that will."""
+        return self._state.ended
+
+    @property
+    def aborted(self) -> bool:
+        return self._state.aborted
+
+    @property
+    def error(self) -> OmniError | None:
+        return self._state.error
+
+    @property
+    def weight_version(self) -> Version:
+        """Of the item that was read last."""
+        return self._state.version if self._version is None else self._version
+
+    @property
+    def first_weight_version(self) -> Version:
+        """Of the weights when its sample started."""
+        return self._state.first_version

@@ -1,0 +1,492 @@
+"""The request table: it owns every request from its arrival until its end."""
+
+import asyncio
+import contextlib
+import itertools
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+
+import msgspec
+
+from omni_core.deployment import Deployment
+from omni_core.errors import (
+    InvalidRequestError,
+    ListenerStalledError,
+    OmniError,
+    OverloadedError,
+    RequestTimeoutError,
+    StageError,
+    UnavailableError,
+    WorkerDiedError,
+)
+from omni_core.mailbox import Mailbox
+from omni_core.messages import Abort, Add, Failure, Read, Report
+from omni_core.orchestrator.requests.admission import CUSHION_SECONDS
+from omni_core.orchestrator.requests.balancer import Balancer
+from omni_core.orchestrator.requests.queue import RequestQueue
+from omni_core.orchestrator.requests.retries import Retries
+from omni_core.orchestrator.requests.state import AdmissionPolicy, RequestState, Status, StreamState, Version
+from omni_core.outputs import Audio, Finished, Output
+from omni_core.request import Plan
+from omni_core.stage import UNBOUNDED
+
+LOSS_SECONDS = 2
+"""How long after a chunk was lost its sender's death may still be reported."""
+SEGMENT_GAP_SECONDS = 1
+"""How long a segment that has ended still counts as load, which keeps room for the next one."""
+
+
+@dataclass(frozen=True)
+class Gate:
+    """What the engine's lifecycle allows requests to do."""
+
+    queued_stages: frozenset[str] = frozenset()
+    """Requests for these stages stay in the queue."""
+    paused_stages: frozenset[str] = frozenset()
+    """Running requests for these stages make no progress, and their deadlines stand still."""
+    reject_reason: str = ""
+    """Why a new request is refused."""
+    fail_reason: str = ""
+    """Why a request that is neither kept in the queue nor paused fails."""
+
+
+class RequestTable:
+    def __init__(
+        self, mailbox: Mailbox, balancer: Balancer, windows: Mapping[str, int], deployment: Deployment
+    ) -> None:
+        self.version: Version = 0
+        self.traced = False
+        self._sample_rate = 1
+        self._mailbox, self._balancer = mailbox, balancer
+        self._windows, self._deployment = windows, deployment
+        self._gate = Gate()
+        self._by_id: dict[str, RequestState] = {}
+        self._unsubmitted: set[RequestState] = set()
+        self._idle_seconds = 0.0
+        """Since a stream was last open, or the gate last changed."""
+        self._queue, self._retries = RequestQueue(deployment.max_num_requests), Retries()
+        self._running: dict[int, StreamState] = {}
+        self._has_more: set[StreamState] = set()
+        """Segments whose successors are still to be submitted."""
+        self._ids, self._arrivals = itertools.count(), itertools.count()
+        self._error: OmniError | None = None
+        self._to_wake: set[StreamState] = set()
+        # Reentrant, since a finalizer may abort a request in the middle of anything.
+        self._lock = threading.RLock()
+
+    def calibrate(self, sample_rate: int, batches: Mapping[int, int]) -> None:
+        """`batches` has the largest batch of each worker that has one."""
+        self._sample_rate = sample_rate
+        self._balancer.batch.update(batches)
+
+    def open(self, request_id: str | None, priority: int) -> RequestState:
+        with self._lock:
+            if request_id in self._by_id:
+                message = f"A request with the id {request_id!r} is running already."
+                raise InvalidRequestError(message, "request_id")
+            self.require_open()
+            request = RequestState(request_id, (priority, next(self._arrivals)))
+            self._unsubmitted.add(request)
+            if request_id is not None:
+                self._by_id[request_id] = request
+            return request
+
+    def find(self, request_id: str) -> RequestState | None:
+        return self._by_id.get(request_id)
+
+    def counts(self) -> tuple[int, int]:
+        """Of the requests with an id: how many have reached the workers, and how many have not."""
+        requests = list(self._by_id.values())
+        started = sum(
+            any(one.dispatched or not one.is_first_segment for one in request.streams) for request in requests
+        )
+        return started, len(requests) - started
+
+    def ask_to_prepare(self, request: RequestState) -> Future[None]:
+        with self._lock:
+            ticket = self._queue.ask_to_prepare(request)
+            if request.aborted or self._error:
+                self._queue.release(request)
+            return ticket
+
+    def release_slot(self, request: RequestState) -> None:
+        with self._lock:
+            self._queue.release(request)
+
+    def submit(
+        self, request: RequestState, plans: Sequence[Plan], policy: AdmissionPolicy, has_more: bool
+    ) -> list[StreamState]:
+        """The gate was passed at `open`. If it has closed since, the streams wait until it opens."""
+        assert not request.streams, "A request's samples are submitted together."
+        priority = request.rank[0]
+        streams = [
+            StreamState(plan, (priority, next(self._arrivals)), policy, self.version) for plan in plans
+        ]
+        with self._changing():
+            self.require_alive()
+            request.streams = list(streams)
+            self._unsubmitted.discard(request)
+            for stream in streams:
+                if has_more:
+                    self._has_more.add(stream)
+                if request.aborted or stream.needs(request.aborted_stages):
+                    self._abort(stream)
+                else:
+                    self._queue.add(stream)
+        return streams
+
+    def submit_segment(
+        self, request: RequestState, sample: int, plan: Plan, has_more: bool
+    ) -> StreamState | None:
+        """Queue a long text's next segment. A pause that waits for running requests lets it run."""
+        before = request.streams[sample]
+        policy = replace(before.policy, refusable=False, continuation=True)
+        stream = StreamState(plan, before.rank, policy, self.version)
+        stream.is_first_segment, stream.first_version = False, before.first_version
+        with self._changing():
+            self.require_alive()
+            if before.status is not Status.PREPARING:
+                return None
+            self._has_more.remove(before)
+            before.stop_counting()
+            request.streams[sample] = stream
+            if has_more:
+                self._has_more.add(stream)
+            is_draining = stream.needs(self._gate.queued_stages) and not self._gate.paused_stages
+            if (
+                is_draining
+                and self._is_awaited(before)
+                and (route := self._balancer.choose(stream.stages, ()))
+            ):
+                self._dispatch(stream, route)
+            else:
+                self._queue.add(stream)
+            before.status = Status.DONE
+        return stream
+
+    def require_alive(self) -> None:
+        if self._error:
+            raise type(self._error)(str(self._error))
+
+    def require_open(self) -> None:
+        self.require_alive()
+        if self._gate.reject_reason:
+            raise UnavailableError(self._gate.reject_reason)
+
+    def deliver(self, report: Report) -> None:
+        now = time.monotonic()
+        with self._changing():
+            for request, stage, item in report.items:
+                if (stream := self._running.get(request)) is None or stream.loss:
+                    continue
+                if not isinstance(item, Failure):
+                    self._take(stream, stage, item, now)
+                elif item.in_transit:
+                    stream.loss, stream.since_loss = item.error(), 0.0
+                else:
+                    self._end(stream, item.error())
+
+    def read(self, stream: StreamState, stage: str) -> None:
+        with self._lock:
+            stream.unread[stage] -= 1
+            stream.stalled = 0.0
+            if stage in stream.unfinished:
+                self._mailbox.send(stream.route[stage], Read(stream.id, stage, 1))
+
+    def abort(self, request: RequestState) -> None:
+        """Its id is free at once. The room that it leaves in the workers is given out at the next tick."""
+        with self._lock:
+            if request.id is not None and self._by_id.get(request.id) is request:
+                del self._by_id[request.id]
+            self._abort_request(request)
+            streams = [one for one in request.streams if one.status is not Status.DONE or one.items]
+            for stream in streams:
+                self._abort(stream)
+                stream.error = None
+                stream.items.clear()
+        _wake(streams)
+
+    def abort_all(self, stages: Collection[str], undispatched: bool = False) -> None:
+        """Abort what needs these stages and, with `undispatched`, all else that no worker has yet."""
+        with self._changing():
+            for request in list(self._unsubmitted):
+                request.aborted_stages.update(stages)
+                if undispatched:
+                    self._abort_request(request)
+            for stream in {*self._open(), *self._has_more}:
+                if stream.needs(stages) or (undispatched and stream.status is Status.QUEUED):
+                    self._abort(stream)
+
+    def busy(self, stages: Collection[str]) -> bool:
+        """Whether a request that may need these stages is on its way to ending."""
+        with self._lock:
+            gate = self._gate
+            # Not for ever, since the event loop that prepares a request may have stopped.
+            is_expected = not gate.queued_stages and self._idle_seconds <= self._deployment.stall_timeout
+            if self._unsubmitted and is_expected:
+                return True
+            # A queued stream may be waiting for one that is kept in the queue: for its room, or its retry.
+            streams = [*self._running.values()] if gate.queued_stages else self._open()
+            streams += filter(self._is_awaited, self._has_more)
+            return any(one.needs(stages) and not one.needs(gate.paused_stages) for one in streams)
+
+    def tick(self, seconds: float) -> None:
+        with self._changing():
+            is_idle = not (self._running or self._queue or self._retries.suspects)
+            self._idle_seconds = (self._idle_seconds + seconds) * is_idle
+            for segment in list(self._has_more):
+                segment.stalled += seconds * (segment.ended and not segment.needs(self._gate.paused_stages))
+                if segment.ended and segment.stalled > SEGMENT_GAP_SECONDS:
+                    segment.stop_counting()
+            for stream in list(self._running.values()):
+                self._age(stream, seconds)
+            self._admit()
+            limit = self._deployment.max_queue_wait
+            for stream in [one for one in self._queue if one.policy.refusable]:
+                # A pause and a restart are no overload, and have deadlines of their own.
+                has_workers = self._balancer.choose(stream.stages, self._retries.reserved)
+                stream.queued_seconds += (
+                    seconds if has_workers and not stream.needs(self._gate.queued_stages) else 0
+                )
+                if stream.queued_seconds > limit:
+                    message = f"The server had no room for {limit:g} s (--max-queue-wait). Try again shortly."
+                    self._end(stream, OverloadedError(message))
+
+    def set_gate(self, gate: Gate) -> None:
+        with self._changing():
+            self._gate, self._idle_seconds = gate, 0.0
+            self._fail_unservable()
+
+    def open_worker(self, worker: int) -> None:
+        with self._changing():
+            self._balancer.up.add(worker)
+            self._balancer.barred.pop(worker, None)
+
+    def bar_worker(self, worker: int, why: str) -> None:
+        with self._changing():
+            self._balancer.up.discard(worker)
+            self._balancer.barred[worker] = why
+            self._fail_unservable()
+
+    def crash_history(self, worker: int) -> tuple[bool, bool]:
+        """Whether a worker has finished a request since its start, and whether it is running a retry."""
+        with self._lock:
+            return self._retries.history(worker)
+
+    def lose_worker(self, worker: int, cause: str) -> None:
+        with self._changing():
+            is_crash_loop = self._retries.died(worker)
+            self._balancer.up.discard(worker)
+            for stream in list(self._running.values()):
+                if worker not in stream.depends_on():
+                    continue
+                if not stream.legs:
+                    self._end(stream, WorkerDiedError(cause))
+                elif stream.suspect_of is not None:
+                    self._end(stream, StageError(f"{cause} It is the second death with this request."))
+                else:
+                    self._withdraw(stream)
+                    stream.stop_counting()
+                    stream.suspect_of, stream.withheld, stream.loss = worker, [], None
+                    stream.status, self._retries.suspects[stream] = Status.RETRYING, None
+            if is_crash_loop:
+                for stream in [stream for stream in self._retries.suspects if stream.suspect_of == worker]:
+                    self._end(stream, WorkerDiedError(f"{cause} It has died too often to retry more."))
+
+    def fail_all(self, error: OmniError) -> None:
+        """End every request, now and from now on."""
+        with self._changing():
+            self._error = self._error or error
+            for stream in self._open():
+                self._end(stream, type(error)(str(error)))
+            while self._unsubmitted:
+                self._queue.release(self._unsubmitted.pop())
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self._lock:
+            yield
+            if self._retries.suspects and not self._retries.isolated:
+                self._retry()
+            if self._queue:
+                self._admit()
+            streams, self._to_wake = self._to_wake, set()
+        _wake(streams)
+
+    def _retry(self) -> None:
+        for stream in list(self._retries.suspects):
+            assert stream.suspect_of is not None
+            if stream.needs(self._gate.queued_stages):
+                continue
+            if why := self._balancer.barred.get(stream.suspect_of) or self._why_not(stream):
+                self._end(stream, UnavailableError(why))
+            elif route := self._balancer.choose(stream.stages, (), stream.suspect_of):
+                del self._retries.suspects[stream]
+                self._retries.isolated = stream
+                self._dispatch(stream, route)
+                for stage, worker in route.items():  # Others wait for it, so it must not wait for its reader.
+                    self._mailbox.send(worker, Read(stream.id, stage, UNBOUNDED))
+                return
+
+    def _admit(self) -> None:
+        avoid = self._retries.reserved
+        for stream in self._queue.offer():
+            if stream.needs(self._gate.queued_stages):
+                continue
+            if why := self._why_not(stream):
+                self._end(stream, UnavailableError(why))
+            elif self._queue.has_room(len(self._running)):
+                crowded = self._balancer.crowded(stream.stages, stream.policy)
+                if route := self._balancer.choose(stream.stages, avoid | crowded):
+                    self._queue.discard(stream)
+                    self._dispatch(stream, route)
+                else:
+                    avoid |= crowded  # Or requests for other stages could keep it out for ever.
+
+    def _take(self, stream: StreamState, stage: str, item: Output, now: float) -> None:
+        # Until a request has begun to answer it may be retried, which must repeat nothing.
+        stream.withheld.append((stage, item, self.version))
+        if isinstance(item, Finished):
+            stream.ends[stage] = now, item
+            stream.unfinished.remove(stage)
+            self._balancer.load[stream.route[stage]] -= 1
+            if any(leg.stage == stage and leg.output for leg in stream.legs):
+                stream.legs = []
+        else:
+            stream.unread[stage] += 1
+            stream.legs = []
+            if isinstance(item, Audio):
+                for admission in stream.admissions:
+                    stream.is_buffering = admission.made(stream, len(item.samples) / self._sample_rate, now)
+        has_more_audio = stream.stages[-1] in stream.unfinished or stream in self._has_more
+        # With a stage's credits used up, the audio that it is buffering for might never come.
+        if not has_more_audio or (stream.is_buffering and self._is_unread(stream)):
+            stream.is_buffering = False
+            for admission in stream.admissions:
+                admission.release(stream, has_more_audio)
+        if not stream.unfinished:
+            self._retries.has_served.update(stream.route.values())
+            self._end(stream)
+        elif not (stream.legs or stream.is_buffering):
+            self._release(stream)
+
+    def _age(self, stream: StreamState, seconds: float) -> None:
+        """Move a running stream's clocks on, and end it if one has run out."""
+        stall, limit = self._deployment.stall_timeout, self._deployment.request_timeout
+        is_paused = stream.needs(self._gate.paused_stages)
+        is_unread = self._is_unread(stream)
+        for admission in stream.admissions:
+            admission.set_idle(stream, is_paused or is_unread)
+        stream.since_loss += seconds
+        if not is_paused:
+            stream.age += seconds
+            stream.stalled += seconds * is_unread
+        if stream.loss and stream.since_loss > LOSS_SECONDS:
+            self._end(stream, stream.loss)
+        elif stream.stalled > stall:
+            message = f"The request was aborted: its output lay unread for {stall:g} s (stall_timeout)."
+            self._end(stream, ListenerStalledError(message))
+        elif stream.age > limit:
+            message = f"The request was aborted after {limit:g} s (request_timeout)."
+            self._end(stream, RequestTimeoutError(message))
+
+    def _is_unread(self, stream: StreamState) -> bool:
+        """Whether a stage has run out of credit towards the caller."""
+        return any(count >= self._windows[stage] for stage, count in stream.unread.items())
+
+    def _is_awaited(self, segment: StreamState) -> bool:
+        """Whether its successor is due. Nobody waits for a caller that has stopped reading."""
+        return segment.status is Status.PREPARING and segment.stalled <= self._deployment.stall_timeout
+
+    def _why_not(self, stream: StreamState) -> str:
+        return self._gate.fail_reason or self._balancer.hopeless(stream.stages)
+
+    def _fail_unservable(self) -> None:
+        for stream in list(self._running.values()):
+            reasons = [self._gate.fail_reason, *(self._balancer.barred.get(at) for at in stream.depends_on())]
+            if (why := next(filter(None, reasons), "")) and not stream.needs(self._gate.paused_stages):
+                self._end(stream, UnavailableError(why))
+
+    def _dispatch(self, stream: StreamState, route: dict[str, int]) -> None:
+        # Ids are given here, because workers must hear of requests in the order of their ids.
+        stream.id, stream.route, stream.unfinished = next(self._ids), route, set(route)
+        stream.status, stream.version = Status.RUNNING, self.version
+        if stream.is_first_segment:
+            stream.first_version = self.version
+        stream.dispatched, stream.ends = stream.dispatched or time.monotonic(), {}
+        self._running[stream.id] = stream
+        live, continuation = stream.policy.live, stream.policy.continuation
+        stream.admissions = self._balancer.take(route)
+        gives_way = not (continuation or all(admission.is_prompt(live) for admission in stream.admissions))
+        for admission in stream.admissions:
+            admission.enter(stream, live, is_held=live and gives_way, has_lead=continuation)
+        for worker in set(route.values()):
+            legs = [
+                msgspec.structs.replace(leg, worker=at, input=leg.input if at == worker else b"")
+                for leg, at in zip(stream.legs, route.values(), strict=True)
+            ]
+            add = Add(stream.id, stream.rank[0], legs, self.traced, CUSHION_SECONDS * gives_way)
+            self._mailbox.send(worker, add)
+
+    def _open(self) -> list[StreamState]:
+        return [*self._running.values(), *self._retries.suspects, *self._queue]
+
+    def _release(self, stream: StreamState) -> None:
+        stream.items.extend(stream.withheld)
+        stream.withheld.clear()
+        self._to_wake.add(stream)
+
+    def _withdraw(self, stream: StreamState) -> None:
+        """Take a stream back from the workers."""
+        del self._running[stream.id]
+        workers = [stream.route[stage] for stage in stream.unfinished]
+        self._balancer.load.subtract(workers)
+        for worker in set(workers):
+            self._mailbox.send(worker, Abort(stream.id))
+        stream.unfinished = set()
+
+    def _abort_request(self, request: RequestState) -> None:
+        request.aborted = True
+        self._unsubmitted.discard(request)
+        self._queue.release(request)
+
+    def _abort(self, stream: StreamState) -> None:
+        self._has_more.discard(stream)
+        stream.aborted = True
+        stream.stop_counting()
+        self._end(stream)
+        stream.status = Status.DONE
+
+    def _end(self, stream: StreamState, error: OmniError | None = None) -> None:
+        if stream.ended:
+            return
+        if stream.status is Status.RUNNING:
+            self._withdraw(stream)
+        continues = not error and stream in self._has_more
+        if not continues:
+            self._has_more.discard(stream)
+            stream.stop_counting()
+        self._queue.discard(stream)
+        self._retries.discard(stream)
+        self._release(stream)
+        stream.legs, stream.error = [], error
+        stream.status = Status.PREPARING if continues else Status.DONE
+
+
+def _wake(streams: Iterable[StreamState]) -> None:
+    """Wake the streams' readers, with one call into each event loop."""
+    by_loop: defaultdict[asyncio.AbstractEventLoop, list[asyncio.Event]] = defaultdict(list)
+    for stream in streams:
+        by_loop[stream.loop].append(stream.arrived)
+    for loop, events in by_loop.items():
+        with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody waits.
+            loop.call_soon_threadsafe(_set_all, events)
+
+
+def _set_all(events: list[asyncio.Event]) -> None:
+    for event in events:
+        event.set()
