@@ -115,7 +115,7 @@ class Machine:
             sources = [save(self.folder / str(self.value), *after)]
         version, is_long = (
             self.life.version,
-            self.life._update in ("open", "broken") or self.rng.random() < 0.5,
+            self.life.weights.status in ("open", "broken") or self.rng.random() < 0.5,
         )
         with contextlib.suppress(InvalidRequestError, UnavailableError):
             if is_long:
@@ -139,7 +139,7 @@ class Machine:
         while set(states(self.engine)) != {"ready"}:
             await asyncio.to_thread(self.life.wake)
             await asyncio.to_thread(self.life.resume)
-            if {"updating", "needs_weights"} & set(states(self.engine)) or self.life._update:
+            if {"updating", "needs_weights"} & set(states(self.engine)) or self.life.weights.status:
                 await self.update("folder")
             await asyncio.sleep(0.02)
         await until(lambda: all(reader.done() for reader in self.readers))

@@ -138,7 +138,9 @@ class Lifecycle(Running):
     ) -> list[OmniACK]:
         """Without a path: from the folder that was last given, or the model's own."""
         path = (
-            weights_path or self._orchestrator.lifecycle.folder or self._orchestrator.files.get("model", "")
+            weights_path
+            or self._orchestrator.lifecycle.weights.folder
+            or self._orchestrator.files.get("model", "")
         )
         return await self.update_weights(path, stage_ids)
 

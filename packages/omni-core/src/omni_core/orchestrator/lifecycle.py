@@ -8,14 +8,14 @@ from typing import Literal
 
 import msgspec
 
-from omni_core.errors import InvalidRequestError, UnavailableError
+from omni_core.errors import InvalidRequestError
 from omni_core.keeper import Tag
 from omni_core.links import Links
 from omni_core.messages import Command, Outcome
 from omni_core.orchestrator.requests.state import Version
 from omni_core.orchestrator.requests.table import Gate
 from omni_core.orchestrator.supervisor import Supervisor
-from omni_core.orchestrator.updates import Source, failed, send_weights
+from omni_core.orchestrator.updates import Source, WeightUpdate, failed, send_weights
 from omni_core.orchestrator.worker_state import Phase, Worker
 
 Mode = Literal["abort", "wait", "keep"]
@@ -24,11 +24,6 @@ State = Literal["ready", "paused", "asleep", "updating", "needs_weights", "resta
 Stages = frozenset[str] | None
 """None is all."""
 MEMORY: tuple[Tag, ...] = ("weights", "kv_cache")
-UNFIT = {
-    "open": "A weight update is unfinished. Call finish_weight_update, or redo it from start_weight_update.",
-    "broken": "A weight update was interrupted. Redo it from start_weight_update.",
-    "failed": "A weight update failed part-way. Call update_weights again.",
-}
 
 
 class StageHealth(msgspec.Struct):
@@ -50,23 +45,15 @@ class Lifecycle:
     """Calls block, and take turns. One that raises has changed nothing; one that gives an outcome with
     an error has left the engine refusing requests, and can be repeated."""
 
-    def __init__(self, supervisor: Supervisor, links: Links, stages: frozenset[str]) -> None:
+    def __init__(
+        self, supervisor: Supervisor, weights: WeightUpdate, links: Links, stages: frozenset[str]
+    ) -> None:
         self._supervisor, self._requests = supervisor, supervisor.requests
         self._links, self._all = links, stages
         self._timeout = links.deployment.stage_init_timeout
         self._paused: frozenset[str] = frozenset()
         self._asleep: dict[str, frozenset[WakeTag]] = dict.fromkeys(stages, frozenset())
-        self._update: Literal["", "open", "broken", "failed"] = ""
-        self._lives: list[tuple[int, Phase]] = []
-        """The workers' when the update began."""
-        self._written: set[tuple[str, str]] = set()
-        """What the open update has sent to each stage: "weights", and perhaps a "folder"."""
-        self._owed: set[tuple[str, str]] = set()
-        """The same, of updates that some workers may have kept and others not."""
-        self.updates = 0
-        """How often the weights have changed. Unlike `version`, it is not the caller's to choose."""
-        self.folder = ""
-        """The last checkpoint that an update came from."""
+        self.weights = weights
         self._lock = threading.Lock()  # Whoever holds it waits only for what has a deadline.
 
     @property
@@ -103,7 +90,7 @@ class Lifecycle:
         with self._turn():
             if level:
                 self._require_sleep_mode(stages)
-                self._apply(closed="The engine is falling asleep. Call wake_up first.")
+                self._apply(reject_reason="The engine is falling asleep. Call wake_up first.")
             else:
                 self._apply(hold=stages)
             self._end_requests(mode, stages, frees_memory=level > 0)
@@ -115,8 +102,8 @@ class Lifecycle:
                 self._asleep |= dict.fromkeys(stages, frozenset(MEMORY))
                 self._apply()
                 outcomes = self._command(Command("sleep", [*stages], level=level))
-                if self._update == "open" and level == 2:
-                    self._update = "broken"
+                if self.weights.status == "open" and level == 2:
+                    self.weights.status = "broken"
                 if refusal := next((outcome.error for outcome in outcomes if outcome.refused), ""):
                     self._wake(frozenset(awake), MEMORY)
                     self._asleep |= {stage: tags for stage, tags in awake.items() if not self._asleep[stage]}
@@ -142,21 +129,21 @@ class Lifecycle:
         """Outside `start_update` and `finish_update`, it is a whole update."""
         owners = owners or self._all
         with self._turn():
-            if self._update in ("open", "broken"):
+            if self.weights.status in ("open", "broken"):
                 self._require_open()
                 return self._send(source, owners, lambda: None)
-            self._require_redo(_marks(source, owners))
+            self.weights.require_redo(source, owners)
             with self._updating():
                 outcomes = self._send(source, owners, self._begin)
                 if not failed(outcomes):
                     outcomes = self._finish(None)
-                self._update = "failed" if self._update else ""
+                self.weights.status = "failed" if self.weights.status else ""
                 return outcomes
 
     def finish_update(self, version: Version | None) -> list[Outcome]:
         with self._turn():
             self._require_open()
-            self._require_redo(self._written)
+            self.weights.require_redo()
             return self._finish(version)
 
     def health(self) -> Health:
@@ -173,11 +160,11 @@ class Lifecycle:
             return "dead"
         if worker.phase is not Phase.UP:
             return "restarting"
-        if self._update == "open":
+        if self.weights.status == "open":
             return "updating"
         if self._asleep[stage]:
             return "asleep"
-        if self._update or worker.lost:
+        if self.weights.status or worker.lost:
             return "needs_weights"
         return "paused" if stage in self._paused else "ready"
 
@@ -191,20 +178,20 @@ class Lifecycle:
                 if not self._supervisor.is_over:
                     self._apply()
 
-    def _apply(self, hold: frozenset[str] = frozenset(), closed: str = "") -> None:
+    def _apply(self, hold: frozenset[str] = frozenset(), reject_reason: str = "") -> None:
         """Make the requests and the workers follow the state. The arguments are for a change under way."""
         sleepers = frozenset(stage for stage, tags in self._asleep.items() if tags)
         freed = frozenset(stage for stage in sleepers if self._asleep[stage].intersection(MEMORY))
-        frozen, unfit = self._paused | sleepers, UNFIT.get(self._update, "")
-        if frozen and (unfit or any(worker.lost for worker in self._supervisor.workers)):
-            frozen = self._all  # No part of a request that is kept may run on weights that are not whole.
-        closed = closed or ("" if frozen else unfit)
+        paused, fail_reason = self._paused | sleepers, self.weights.fail_reason
+        if paused and (fail_reason or any(worker.lost for worker in self._supervisor.workers)):
+            paused = self._all  # No part of a request that is kept may run on weights that are not whole.
+        reject_reason = reject_reason or ("" if paused else fail_reason)
         if freed:
             tags = sorted({tag for stage in freed for tag in self._asleep[stage]})
-            hold, closed = self._all, f"The engine is asleep ({', '.join(tags)}). Call wake_up first."
-        self._supervisor.dormant = self._all if self._update == "open" else freed
-        self._requests.set_gate(Gate(frozen | hold, frozen, closed, unfit))
-        self._supervisor.halt(frozen)
+            hold, reject_reason = self._all, f"The engine is asleep ({', '.join(tags)}). Call wake_up first."
+        self._supervisor.dormant = self._all if self.weights.status == "open" else freed
+        self._requests.set_gate(Gate(paused | hold, paused, reject_reason, fail_reason))
+        self._supervisor.halt(paused)
 
     def _end_requests(self, mode: Mode, stages: frozenset[str], frees_memory: bool = False) -> None:
         if mode == "abort":
@@ -222,7 +209,7 @@ class Lifecycle:
             stage: self._asleep[stage].difference(tags) for stage in stages - failed(outcomes)
         }
         # Weights are read only when nothing else is asleep, so that an update before then saves the reading.
-        if not self._update:
+        if not self.weights.status:
             settled = self._settle([stage for stage, left in after.items() if not left.intersection(MEMORY)])
             after |= {stage: self._asleep[stage] for stage in failed(settled)}
             outcomes += [outcome for outcome in settled if outcome.stage in stages]
@@ -235,8 +222,8 @@ class Lifecycle:
             own = [one for one in outcomes if worker.seat.stages.get(one.stage) == one.replica]
             if own:
                 self._supervisor.note_lost(worker, [name for one in own for name in one.lost])
-        if self._update:
-            self._supervisor.provenance |= {one.stage: one.provenance for one in outcomes if one.provenance}
+        if self.weights.status:
+            self.weights.provenance |= {one.stage: one.provenance for one in outcomes if one.provenance}
         return outcomes
 
     @contextlib.contextmanager
@@ -249,42 +236,23 @@ class Lifecycle:
             yield
 
     def _begin(self) -> None:
-        self._update, self._written = "open", set()
-        self._lives = self._supervisor.lives()
+        self.weights.begin(lives := self._supervisor.lives())
         self._supervisor.halt(self._all)
         # A worker that has only just died would come back with the old weights.
-        if failed(self._command(Command("begin"))) or any(phase is Phase.DOWN for _, phase in self._lives):
-            self._update = "broken"
+        if failed(self._command(Command("begin"))) or any(phase is Phase.DOWN for _, phase in lives):
+            self.weights.status = "broken"
 
     def _send(
         self, source: Source, owners: frozenset[str], before_writing: Callable[[], None]
     ) -> list[Outcome]:
         outcomes = send_weights(self._command, self._links, source, owners, before_writing)
-        self._written |= _marks(source, owners)
-        if isinstance(source, str):  # Unlike tensors, a folder is not undone by the next `begin`.
-            self.folder = source
-            self._owed |= _marks(source, owners)
-        if failed(outcomes):
-            self._update = "broken"
+        self.weights.wrote(source, owners, outcomes)
         return outcomes
 
     def _finish(self, version: Version | None) -> list[Outcome]:
-        self._owed |= self._written
-        outcomes = self._settle([*self._all])
-        for one in outcomes:
-            if one.lost:
-                one.error = (
-                    f"It lacks {len(one.lost)} tensors that no folder holds, first {one.lost[0]}. Send them."
-                )
-        if self._update == "broken" or self._lives != self._supervisor.lives():
-            self._update = "broken"
-            outcomes += [Outcome(stage, error=UNFIT["broken"]) for stage in self._all]
-        elif not failed(outcomes):
-            self.updates += bool(self._written)
-            if version is None and self._written:
-                version = self.version + 1 if isinstance(self.version, int) else self.updates
-            self._requests.version = self.version if version is None else version
-            self._update, self._owed = "", set()
+        outcomes = self.weights.finish(lambda: self._settle([*self._all]), self._supervisor.lives, self._all)
+        if not failed(outcomes):
+            self._requests.version = self.weights.next_version(self.version) if version is None else version
         return outcomes
 
     def _require_sleep_mode(self, stages: frozenset[str]) -> None:
@@ -295,27 +263,10 @@ class Lifecycle:
             message = "To give back GPU memory, start with enable_sleep_mode=True, or --enable-sleep-mode."
             raise InvalidRequestError(message, "enable_sleep_mode")
 
-    def _require_redo(self, written: set[tuple[str, str]]) -> None:
-        if owed := self._owed - written:
-            stage, what = min(owed, key=lambda mark: mark[::-1])
-            raise InvalidRequestError(
-                f"The last update failed part-way, so this one must send its {what} to stage '{stage}' again."
-            )
-
     def _require_weights(self) -> None:
         if any("weights" in tags for tags in self._asleep.values()):
             raise InvalidRequestError("The weights are asleep. Call wake_up(['weights']) first.")
 
     def _require_open(self) -> None:
-        if self._update == "open" and self._lives != self._supervisor.lives():
-            self._update = "broken"
-        if self._update == "broken":
-            raise UnavailableError(UNFIT["broken"])
-        if self._update != "open":
-            raise InvalidRequestError("No weight update is open. Call start_weight_update first.")
+        self.weights.require_open(self._supervisor.lives())
         self._require_weights()
-
-
-def _marks(source: Source, owners: frozenset[str]) -> set[tuple[str, str]]:
-    kinds = ["weights", "folder"] if isinstance(source, str) else ["weights"]
-    return {(stage, kind) for stage in owners for kind in kinds}

@@ -24,6 +24,7 @@ from omni_core.orchestrator.placement import Seat
 from omni_core.orchestrator.requests.state import DEFAULT_POLICY, AdmissionPolicy
 from omni_core.orchestrator.requests.stream import OpenRequest, Stream
 from omni_core.orchestrator.supervisor import Supervisor
+from omni_core.orchestrator.updates import WeightUpdate
 from omni_core.orchestrator.worker_state import Worker
 from omni_core.planner import BLOCK_SIZE, gib
 from omni_core.request import Plan, Request
@@ -52,7 +53,8 @@ class Orchestrator:
         template = Launch(
             family=blueprint.family, files=self.files, deployment=deployment, neighbours=len(seats)
         )
-        self._supervisor = supervisor = Supervisor(launcher, template, seats, windows)
+        weights = WeightUpdate()
+        self._supervisor = supervisor = Supervisor(launcher, template, seats, windows, weights.provenance)
         self.ledger, self._requests = supervisor.ledger, supervisor.requests
         self._finalizer = weakref.finalize(self, supervisor.close, 1.0)
         atexit.register(self._finalizer)  # Again, so that it runs before Ray's own exit.
@@ -65,7 +67,7 @@ class Orchestrator:
             self.close()
             raise
         names = [stage.name for stage in self.pipeline.stages]
-        self.lifecycle = Lifecycle(supervisor, Links(deployment, launcher.site), frozenset(names))
+        self.lifecycle = Lifecycle(supervisor, weights, Links(deployment, launcher.site), frozenset(names))
         # A request must fit whichever replica it goes to.
         tightest = {
             name: min(self._replicas(name), key=lambda worker: worker.grants[name].max_model_len)

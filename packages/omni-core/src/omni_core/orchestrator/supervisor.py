@@ -42,13 +42,19 @@ TICK_SECONDS = 0.1
 
 class Supervisor:
     def __init__(
-        self, launcher: Launcher, template: Launch, seats: Sequence[Seat], windows: Mapping[str, int]
+        self,
+        launcher: Launcher,
+        template: Launch,
+        seats: Sequence[Seat],
+        windows: Mapping[str, int],
+        provenance: Mapping[str, Provenance],
     ) -> None:
         self.error: OmniError | None = None
         self.is_ready = self.is_over = False
         self.workers = [Worker(index, seat) for index, seat in enumerate(seats)]
         self.ledger = Ledger(seats)
-        self.provenance: dict[str, Provenance] = {}
+        self._provenance = provenance
+        """By stage, of the last weight update."""
         self.dormant: frozenset[str] = frozenset()
         """Stages whose workers stay down: a restart would take memory that was given away."""
         self._launcher, self._deployment, self._pid = launcher, template.deployment, os.getpid()
@@ -235,7 +241,7 @@ class Supervisor:
                 worker.loading, worker.loaded = "", loaded
                 self._mailbox.connect(worker.index, loaded.peer.endpoint)
                 if worker.grants:
-                    provenance = worker.originals.get(loaded.peer.machine, {}) | self.provenance
+                    provenance = {**worker.originals.get(loaded.peer.machine, {}), **self._provenance}
                     self._mailbox.send(worker.index, Start(worker.grants, provenance))
             case Ready(lost, provenance) if worker.loaded:
                 worker.originals.setdefault(worker.loaded.peer.machine, provenance)

@@ -1,14 +1,16 @@
-"""Gets new weights to the workers: all of a call is checked before any of it is written."""
+"""Weight updates: their state, and the sending of weights, all of which are checked before any is written."""
 
 import contextlib
 from collections.abc import Callable, Generator, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from omni_connectors import ConnectorError
 from omni_core.bucket import WeightBucket
 from omni_core.errors import InvalidRequestError, UnavailableError
+from omni_core.keeper import Provenance
 from omni_core.links import Links
 from omni_core.messages import Command, Outcome
+from omni_core.orchestrator.requests.state import Version
 
 if TYPE_CHECKING:
     import torch
@@ -20,6 +22,92 @@ Run = Callable[[Command], list[Outcome]]
 
 BUCKET_BYTES = 256 << 20
 """This process's tensors go in buckets of this size, or of one tensor's if that is more."""
+FAIL_REASONS = {
+    "open": "A weight update is unfinished. Call finish_weight_update, or redo it from start_weight_update.",
+    "broken": "A weight update was interrupted. Redo it from start_weight_update.",
+    "failed": "A weight update failed part-way. Call update_weights again.",
+}
+
+
+class WeightUpdate:
+    """The state of the update in progress, and what earlier ones have left."""
+
+    def __init__(self) -> None:
+        self.status: Literal["", "open", "broken", "failed"] = ""
+        """Empty while the weights are whole."""
+        self.count = 0
+        """How often the weights have changed. Unlike their version, it is not the caller's to choose."""
+        self.folder = ""
+        """The last checkpoint that an update came from."""
+        self.provenance: dict[str, Provenance] = {}
+        """By stage: where a restarted worker finds the updated weights."""
+        self._workers: object = None
+        """The workers' incarnations when the update began."""
+        self._written: set[tuple[str, str]] = set()
+        """What the open update has sent to each stage: "weights", and perhaps a "folder"."""
+        self._owed: set[tuple[str, str]] = set()
+        """The same, of updates that some workers may have kept and others not."""
+
+    @property
+    def fail_reason(self) -> str:
+        return FAIL_REASONS.get(self.status, "")
+
+    def begin(self, workers: object) -> None:
+        self.status, self._written, self._workers = "open", set(), workers
+
+    def wrote(self, source: Source, owners: frozenset[str], outcomes: list[Outcome]) -> None:
+        self._written |= _parts(source, owners)
+        if isinstance(source, str):  # Unlike tensors, a folder is not undone by the next `begin`.
+            self.folder = source
+            self._owed |= _parts(source, owners)
+        if failed(outcomes):
+            self.status = "broken"
+
+    def finish(
+        self, commit: Callable[[], list[Outcome]], workers: Callable[[], object], stages: frozenset[str]
+    ) -> list[Outcome]:
+        """Have the workers commit. The status is empty afterwards unless an outcome has an error."""
+        self._owed |= self._written
+        outcomes = commit()
+        for one in outcomes:
+            if one.lost:
+                one.error = (
+                    f"It lacks {len(one.lost)} tensors that no folder holds, first {one.lost[0]}. Send them."
+                )
+        if self.status == "broken" or self._workers != workers():
+            self.status = "broken"
+            outcomes += [Outcome(stage, error=self.fail_reason) for stage in stages]
+        elif not failed(outcomes):
+            self.count += bool(self._written)
+            self.status, self._owed = "", set()
+        return outcomes
+
+    def next_version(self, version: Version) -> Version:
+        """The version after a finished update whose caller named none."""
+        if not self._written:
+            return version
+        return version + 1 if isinstance(version, int) else self.count
+
+    def require_open(self, workers: object) -> None:
+        if self.status == "open" and self._workers != workers:
+            self.status = "broken"
+        if self.status == "broken":
+            raise UnavailableError(self.fail_reason)
+        if self.status != "open":
+            raise InvalidRequestError("No weight update is open. Call start_weight_update first.")
+
+    def require_redo(self, source: Source | None = None, owners: frozenset[str] = frozenset()) -> None:
+        """Raise unless `source`, or else the open update, covers all that a failed update wrote."""
+        if owed := self._owed - (self._written if source is None else _parts(source, owners)):
+            stage, what = min(owed, key=lambda part: part[::-1])
+            raise InvalidRequestError(
+                f"The last update failed part-way, so this one must send its {what} to stage '{stage}' again."
+            )
+
+
+def _parts(source: Source, owners: frozenset[str]) -> set[tuple[str, str]]:
+    kinds = ["weights", "folder"] if isinstance(source, str) else ["weights"]
+    return {(stage, kind) for stage in owners for kind in kinds}
 
 
 def failed(outcomes: list[Outcome]) -> set[str]:

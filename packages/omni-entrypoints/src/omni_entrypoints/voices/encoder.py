@@ -38,7 +38,11 @@ class Encoder:
 
     async def fingerprint(self) -> str:
         updates, known = self._known
-        return known if updates == self._lifecycle.updates else (await self._run(self._cloner.plan(None)))[0]
+        return (
+            known
+            if updates == self._lifecycle.weights.count
+            else (await self._run(self._cloner.plan(None)))[0]
+        )
 
     async def encode(self, clip: Clip) -> tuple[str, Encoding]:
         """With the fingerprint of the weights that made it."""
@@ -54,12 +58,12 @@ class Encoder:
         self._orchestrator.plan(Request(sampling=sampling, speech=speech))
 
     async def _run(self, plan: Plan) -> tuple[str, list[Output]]:
-        updates, stream = self._lifecycle.updates, self._orchestrator.submit(plan)
+        updates, stream = self._lifecycle.weights.count, self._orchestrator.submit(plan)
         try:
             chunks = [chunk async for _, chunk in stream]
         finally:
             stream.abort()
-        if stream.aborted or updates != self._lifecycle.updates:
+        if stream.aborted or updates != self._lifecycle.weights.count:
             raise EncodingInterruptedError(
                 "A pause, a sleep or a weight update interrupted the encoding. Send it again."
             )
