@@ -1,14 +1,14 @@
 """Everything that crosses a socket: tagged msgspec structs, never pickle."""
 
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
 
 from omni_core import errors
-from omni_core.bucket import WeightBucket
+from omni_core.commands import Command
 from omni_core.deployment import Deployment
-from omni_core.keeper import Provenance, Tag
+from omni_core.keeper import Provenance
 from omni_core.links import Site
 from omni_core.meters import Beat
 from omni_core.outputs import Audio, Finished, FinishReason, Text
@@ -94,37 +94,15 @@ class Read(_Tagged):
     count: int
 
 
-Order = Literal[
-    "usage",
-    "reset_caches",
-    "halt",
-    "start_profile",
-    "stop_profile",
-    "sleep",
-    "wake",
-    "begin",
-    "check_shapes",
-    "check_bucket",
-    "write_bucket",
-    "drop_bucket",
-    "check_folder",
-    "write_folder",
-    "settle",
-    "exit",
-]
+class Execute(_Tagged):
+    """It is answered by an `Ack` with this id."""
+
+    id: int
+    command: Command
 
 
-class Command(_Tagged):
-    name: Order
-    stages: list[str] = []
-    """Those to halt, put to sleep, wake, settle or profile; or whose weights are meant."""
-    path: str = ""
-    level: Literal[1, 2] = 1
-    tags: list[Tag] = []
-    bucket: WeightBucket | None = None
-    shapes: dict[str, tuple[str, list[int]]] = {}
-    """By tensor: its dtype and shape."""
-    id: int = -1
+class Exit(_Tagged):
+    pass
 
 
 # To a worker, from another.
@@ -229,7 +207,7 @@ class Ack(_Tagged):
     outcomes: list[Outcome]
 
 
-ToWorker = Peer | Start | Add | Abort | Read | Command | Chunks | Fetched | Credits
+ToWorker = Peer | Start | Add | Abort | Read | Execute | Exit | Chunks | Fetched | Credits
 ToFront = Loading | Loaded | Ready | Fatal | Report | Ack
 
 

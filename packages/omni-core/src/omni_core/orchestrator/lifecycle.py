@@ -8,10 +8,18 @@ from typing import Literal
 
 import msgspec
 
+from omni_core.commands import (
+    BeginUpdate,
+    Command,
+    Commit,
+    ResetCaches,
+    Sleep,
+    Wake,
+)
 from omni_core.errors import InvalidRequestError
 from omni_core.keeper import Tag
 from omni_core.links import Links
-from omni_core.messages import Command, Outcome
+from omni_core.messages import Outcome
 from omni_core.orchestrator.requests.state import Version
 from omni_core.orchestrator.requests.table import Gate
 from omni_core.orchestrator.supervisor import Supervisor
@@ -79,7 +87,7 @@ class Lifecycle:
             self._paused |= stages or self._all
             if clear_cache:
                 self._apply()
-                self._supervisor.command(Command("reset_caches"))
+                self._supervisor.command(ResetCaches())
 
     def resume(self, stages: Stages = None) -> None:
         with self._turn():
@@ -101,7 +109,7 @@ class Lifecycle:
             with self._supervisor.steady():
                 self._asleep |= dict.fromkeys(stages, frozenset(MEMORY))
                 self._apply()
-                outcomes = self._command(Command("sleep", [*stages], level=level))
+                outcomes = self._command(Sleep([*stages], level=level))
                 if self.weights.status == "open" and level == 2:
                     self.weights.status = "broken"
                 if refusal := next((outcome.error for outcome in outcomes if outcome.refused), ""):
@@ -204,7 +212,7 @@ class Lifecycle:
         return self._supervisor.command(command, self._timeout)
 
     def _wake(self, stages: frozenset[str], tags: Collection[WakeTag]) -> list[Outcome]:
-        outcomes = self._command(Command("wake", [*stages], tags=[tag for tag in MEMORY if tag in tags]))
+        outcomes = self._command(Wake([*stages], tags=[tag for tag in MEMORY if tag in tags]))
         after = self._asleep | {
             stage: self._asleep[stage].difference(tags) for stage in stages - failed(outcomes)
         }
@@ -217,7 +225,7 @@ class Lifecycle:
         return outcomes
 
     def _settle(self, stages: list[str]) -> list[Outcome]:
-        outcomes = self._command(Command("settle", stages))
+        outcomes = self._command(Commit(stages))
         for worker in self._supervisor.workers:
             own = [one for one in outcomes if worker.seat.stages.get(one.stage) == one.replica]
             if own:
@@ -239,7 +247,7 @@ class Lifecycle:
         self.weights.begin(lives := self._supervisor.lives())
         self._supervisor.halt(self._all)
         # A worker that has only just died would come back with the old weights.
-        if failed(self._command(Command("begin"))) or any(phase is Phase.DOWN for _, phase in lives):
+        if failed(self._command(BeginUpdate())) or any(phase is Phase.DOWN for _, phase in lives):
             self.weights.status = "broken"
 
     def _send(

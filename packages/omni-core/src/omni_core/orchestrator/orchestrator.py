@@ -12,10 +12,17 @@ from typing import Self
 
 import msgspec
 
+from omni_core.commands import (
+    Command,
+    GetUsage,
+    ResetCaches,
+    StartProfile,
+    StopProfile,
+)
 from omni_core.deployment import Deployment, StageOptions
 from omni_core.errors import ConfigError, InvalidRequestError, OmniError, WorkerDiedError
 from omni_core.links import LOCAL, Links
-from omni_core.messages import Command, Launch, Outcome
+from omni_core.messages import Launch, Outcome
 from omni_core.meters import Step
 from omni_core.orchestrator.blueprint import Blueprint, Fit
 from omni_core.orchestrator.launcher import Launcher, LocalLauncher
@@ -141,7 +148,7 @@ class Orchestrator:
     def usage(self) -> dict[str, Usage]:
         """By stage, summed over its replicas."""
         counts: defaultdict[str, list[tuple[int, ...]]] = defaultdict(list)
-        for outcome in self._command(Command("usage")):
+        for outcome in self._command(GetUsage()):
             counts[outcome.stage].append(msgspec.structs.astuple(outcome.usage or Usage()))
         return {name: Usage(*map(sum, zip(*rows, strict=True))) for name, rows in counts.items()}
 
@@ -150,15 +157,15 @@ class Orchestrator:
         self.ledger.on_steps, self._requests.traced = on_steps, True
 
     def reset_caches(self) -> None:
-        self._command(Command("reset_caches"))
+        self._command(ResetCaches())
 
     def start_profile(self, prefix: str, stages: Collection[str] = ()) -> None:
         """In the workers of `stages`, or in all."""
-        self._command(Command("start_profile", [*stages], path=os.path.abspath(prefix)))
+        self._command(StartProfile([*stages], os.path.abspath(prefix)))
 
     def stop_profile(self, stages: Collection[str] = ()) -> list[str]:
         """The paths of the traces, one for each worker."""
-        outcomes = self._command(Command("stop_profile", [*stages]))
+        outcomes = self._command(StopProfile([*stages]))
         if not (paths := sorted(outcome.path for outcome in outcomes if outcome.path)):
             raise ConfigError("No profile is being taken. Start one first.")
         return paths

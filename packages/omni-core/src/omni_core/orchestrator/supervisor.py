@@ -12,14 +12,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import msgspec
 
+from omni_core.commands import (
+    Command,
+    Halt,
+)
 from omni_core.errors import EngineDeadError, OmniError, StartupError
 from omni_core.keeper import Provenance
 from omni_core.mailbox import Mailbox
 from omni_core.messages import (
     FRONT,
     Ack,
-    Command,
     Envelope,
+    Execute,
+    Exit,
     Fatal,
     Launch,
     Loaded,
@@ -94,11 +99,11 @@ class Supervisor:
     def command(self, command: Command, timeout: float | None = None) -> list[Outcome]:
         """Have the workers that are up do something. One that is late is killed, and its outcome says so."""
         with self._commanding, self._changed:  # Its holder leaves by the deadline.
-            command.id = next(self._command_ids)
+            message = Execute(next(self._command_ids), command)
             asked = [worker for worker in self.workers if worker.phase is Phase.UP]
             for worker in asked:
-                worker.awaited, worker.silence = (command, timeout or self._deployment.step_timeout), 0.0
-                self._mailbox.send(worker.index, command)
+                worker.awaited, worker.silence = (message, timeout or self._deployment.step_timeout), 0.0
+                self._mailbox.send(worker.index, message)
             self._wait(lambda: not any(worker.awaited for worker in asked))
             return [outcome for worker in asked for outcome in worker.outcomes]
 
@@ -107,7 +112,7 @@ class Supervisor:
         with self._changed:
             before, self._halted = self._halted, sorted(stages)
         if before != self._halted:
-            self.command(Command("halt", self._halted))
+            self.command(Halt(self._halted))
 
     def lives(self) -> list[tuple[int, Phase]]:
         """Changes whenever a worker dies."""
@@ -160,7 +165,7 @@ class Supervisor:
             try:
                 for worker in self.workers:
                     if serving and worker.phase is Phase.UP:
-                        self._mailbox.send(worker.index, Command("exit"))
+                        self._mailbox.send(worker.index, Exit())
                     elif worker.process:
                         worker.process.kill()
                 self._changed.notify_all()
@@ -255,7 +260,7 @@ class Supervisor:
             if other.phase is Phase.UP and other.loaded and worker.loaded:
                 self._mailbox.send(other.index, worker.loaded.peer)
                 self._mailbox.send(worker.index, other.loaded.peer)
-        self._mailbox.send(worker.index, Command("halt", self._halted))
+        self._mailbox.send(worker.index, Execute(-1, Halt(self._halted)))
         self._enter(worker, Phase.UP)
         self.note_lost(worker, lost)
         if worker.incarnation:

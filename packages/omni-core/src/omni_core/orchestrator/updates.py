@@ -6,10 +6,19 @@ from typing import TYPE_CHECKING, Literal
 
 from omni_connectors import ConnectorError
 from omni_core.bucket import WeightBucket
+from omni_core.commands import (
+    CheckBucket,
+    CheckFolder,
+    CheckShapes,
+    Command,
+    DropBucket,
+    WriteBucket,
+    WriteFolder,
+)
 from omni_core.errors import InvalidRequestError, UnavailableError
 from omni_core.keeper import Provenance
 from omni_core.links import Links
-from omni_core.messages import Command, Outcome
+from omni_core.messages import Outcome
 from omni_core.orchestrator.requests.state import Version
 
 if TYPE_CHECKING:
@@ -120,10 +129,10 @@ def send_weights(
     """Raises only while nothing has been written. `before_writing` is called once."""
     stages = [*owners]
     if isinstance(source, str):
-        if _unknown(run(Command("check_folder", stages, path=source))):
+        if _unknown(run(CheckFolder(stages, path=source))):
             raise InvalidRequestError(f"{source} holds no model*.safetensors with these stages' weights.")
         before_writing()
-        return run(Command("write_folder", stages, path=source))
+        return run(WriteFolder(stages, path=source))
     outcomes: list[Outcome] = []
     if isinstance(source, WeightBucket):
         buckets = _borrowed(links, source)
@@ -131,13 +140,13 @@ def send_weights(
         buckets = _own(links, _split(source, lambda command: _require_known(run(command)), stages))
     try:
         for bucket in buckets:
-            _require_known(run(Command("check_bucket", stages, bucket=bucket)))
+            _require_known(run(CheckBucket(stages, bucket=bucket)))
             if not outcomes:
                 before_writing()
-            if failed(outcomes := run(Command("write_bucket", stages))):
+            if failed(outcomes := run(WriteBucket(stages))):
                 break
     except Exception as error:
-        run(Command("drop_bucket"))
+        run(DropBucket())
         if not outcomes:
             raise
         outcomes = [Outcome(stage, error=str(error)) for stage in stages]
@@ -181,7 +190,7 @@ def _split(tensors: Tensors, check: Callable[[Command], None], stages: list[str]
         room -= tensor.nbytes
     if len(buckets) > 1:
         shapes = {name: (str(t.dtype).removeprefix("torch."), list(t.shape)) for name, t in tensors.items()}
-        check(Command("check_shapes", stages, shapes=shapes))
+        check(CheckShapes(stages, shapes=shapes))
         for name, tensor in tensors.items():
             check_values(name, tensor, tensor.dtype)
     return list(buckets)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from omni_core.deployment import Deployment
 from omni_core.keeper import Provenance
-from omni_core.messages import Command, Loaded, Outcome
+from omni_core.messages import Execute, Loaded, Outcome
 from omni_core.orchestrator.launcher import Process
 from omni_core.orchestrator.placement import Seat
 from omni_core.planner import Grant
@@ -43,7 +43,7 @@ class Worker:
     cause: str = ""
     """Of its last death."""
     lost: list[str] = field(default_factory=list)
-    awaited: tuple[Command, float] | None = None
+    awaited: tuple[Execute, float] | None = None
     """The command it has not acknowledged, and the seconds it has for that."""
     outcomes: list[Outcome] = field(default_factory=list)
 
@@ -71,9 +71,9 @@ class Worker:
             if self.age > limits.init_timeout and (self.grants or not self.loaded):
                 return f"was not ready within init_timeout={limits.init_timeout:g} s"
         elif self.awaited:
-            command, seconds = self.awaited
+            message, seconds = self.awaited
             if self.silence > seconds:
-                return f"did not acknowledge '{command.name}' within {seconds:g} s"
+                return f"did not acknowledge '{message.command.__struct_config__.tag}' within {seconds:g} s"
         elif self.phase is Phase.UP and self.silence > limits.step_timeout:
             return f"made no progress for step_timeout={limits.step_timeout:g} s"
         return ""

@@ -10,10 +10,28 @@ import torch
 
 from omni_connectors import ConnectorError
 from omni_core.bucket import WeightBucket
+from omni_core.commands import (
+    BeginUpdate,
+    CheckBucket,
+    CheckFolder,
+    CheckShapes,
+    Command,
+    Commit,
+    DropBucket,
+    GetUsage,
+    Halt,
+    ResetCaches,
+    Sleep,
+    StartProfile,
+    StopProfile,
+    Wake,
+    WriteBucket,
+    WriteFolder,
+)
 from omni_core.errors import InvalidRequestError
 from omni_core.keeper import Keeper, Provenance
 from omni_core.links import Links
-from omni_core.messages import Command, Launch, Outcome
+from omni_core.messages import Launch, Outcome
 from omni_core.native_keeper import NativeKeeper
 from omni_core.stage import SelfStepping, Stage, StageContext
 
@@ -44,12 +62,13 @@ class Commands:
     def provenance(self) -> dict[str, Provenance]:
         return {name: keeper.provenance() for name, (_, keeper, _) in self._stages.items()}
 
-    def obey(self, command: Command) -> list[Outcome]:
-        chosen = command.stages if command.name in ("sleep", "wake", "settle") else self._stages
+    def execute(self, command: Command) -> list[Outcome]:
+        chosen = command.stages if isinstance(command, Sleep | Wake | Commit) else self._stages
         outcomes = [Outcome(name, n) for name, n in self._launch.stages.items() if name in chosen]
-        if command.name == "halt":
+        # Not reported like the rest: a worker whose steps or caches fail must end.
+        if isinstance(command, Halt):
             self._halt(set(command.stages))
-        elif command.name in ("reset_caches", "sleep", "begin"):
+        elif isinstance(command, ResetCaches | Sleep | BeginUpdate):
             halted = self.halted
             self._halt(halted | set(chosen))
             for outcome in outcomes:
@@ -61,7 +80,7 @@ class Commands:
                 stage, keeper, context = self._stages[outcome.stage]
                 with _reported([outcome]), context.device.stream():
                     self._in_stage(command, stage, keeper, outcome)
-            if command.name in ("write_bucket", "drop_bucket", "check_shapes"):
+            if isinstance(command, WriteBucket | DropBucket | CheckShapes):
                 self._give_back()
         return outcomes
 
@@ -78,22 +97,20 @@ class Commands:
         self.halted = stages
 
     def _in_worker(self, command: Command, outcomes: list[Outcome]) -> None:
-        is_meant = not command.stages or any(name in self._stages for name in command.stages)
-        match command.name:
-            case "check_bucket":
-                assert command.bucket
-                self._borrow(command.bucket)
-            case "check_shapes":
+        match command:
+            case CheckBucket(_, bucket):
+                self._borrow(bucket)
+            case CheckShapes(_, shapes):
                 self._tensors = {
                     name: torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
-                    for name, (dtype, shape) in command.shapes.items()
+                    for name, (dtype, shape) in shapes.items()
                 }
-            case "start_profile" if is_meant:
+            case StartProfile(stages, prefix) if self._hosts_any(stages):
                 if self._profile:
                     raise InvalidRequestError("A profile is already being taken. Stop it first.")
-                self._profile = torch.profiler.profile(), f"{command.path}-worker{self._launch.index}.json"
+                self._profile = torch.profiler.profile(), f"{prefix}-worker{self._launch.index}.json"
                 self._profile[0].start()
-            case "stop_profile" if is_meant and self._profile:
+            case StopProfile(stages) if self._hosts_any(stages) and self._profile:
                 (profiler, path), self._profile = self._profile, None
                 profiler.stop()
                 try:
@@ -103,25 +120,28 @@ class Commands:
                 outcomes[0].path = path
 
     def _in_stage(self, command: Command, stage: Stage, keeper: Keeper, outcome: Outcome) -> None:
-        match command.name:
-            case "usage":
+        match command:
+            case GetUsage():
                 outcome.usage = stage.usage()
-            case "sleep":
-                outcome.freed_bytes = keeper.sleep(command.level)
-            case "wake":
-                keeper.wake(command.tags)
-            case "begin":
+            case Sleep(_, level):
+                outcome.freed_bytes = keeper.sleep(level)
+            case Wake(_, tags):
+                keeper.wake(tags)
+            case BeginUpdate():
                 keeper.begin()
-            case "check_shapes" | "check_bucket":
-                outcome.unknown = sorted(self._tensors.keys() - keeper.check(self._tensors, command.stages))
-            case "write_bucket":
-                keeper.write(self._tensors, command.stages)
-            case "check_folder":
-                outcome.unknown = [] if keeper.check_folder(command.path, command.stages) else [command.path]
-            case "write_folder":
-                keeper.write_folder(command.path, command.stages)
-            case "settle":
+            case CheckShapes(owners) | CheckBucket(owners):
+                outcome.unknown = sorted(self._tensors.keys() - keeper.check(self._tensors, owners))
+            case WriteBucket(owners):
+                keeper.write(self._tensors, owners)
+            case CheckFolder(owners, path):
+                outcome.unknown = [] if keeper.check_folder(path, owners) else [path]
+            case WriteFolder(owners, path):
+                keeper.write_folder(path, owners)
+            case Commit():
                 outcome.lost, outcome.provenance = keeper.settle(), keeper.provenance()
+
+    def _hosts_any(self, stages: list[str]) -> bool:
+        return not stages or any(name in self._stages for name in stages)
 
     def _borrow(self, bucket: WeightBucket) -> None:
         """Hold a bucket from its check to its write. Other workers read it too, so the front frees it."""

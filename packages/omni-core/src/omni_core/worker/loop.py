@@ -8,7 +8,7 @@ import torch
 
 from omni_core.links import Links
 from omni_core.mailbox import Mailbox
-from omni_core.messages import FRONT, Ack, Add, Command, Launch, Loading, Report, Start
+from omni_core.messages import FRONT, Ack, Add, Execute, Exit, Launch, Loading, Report, Start
 from omni_core.runners.autoregressive.runner import AutoregressiveRunner
 from omni_core.runners.vocoding import VocoderStage
 from omni_core.stage import SelfStepping
@@ -61,14 +61,14 @@ class Worker:
                 match envelope.body:
                     case Start() as start:
                         return self._mailbox.send(FRONT, self._loader.start(start))
-                    case Command("exit"):
+                    case Exit():
                         return self._links.close()
-                    case Command() as command:
+                    case Execute(id, command):
                         for name in self._stages:  # The time that a command takes is no step's.
                             self._router.meters.rested(name)
-                        outcomes = self._commands.obey(command)
+                        outcomes = self._commands.execute(command)
                         self._router.flush()  # What the last steps made comes before the acknowledgement.
-                        self._mailbox.send(FRONT, Ack(command.id, outcomes))
+                        self._mailbox.send(FRONT, Ack(id, outcomes))
                     case message:
                         self._router.receive(message, (envelope.sender, envelope.incarnation))
                         if isinstance(message, Add) and len({leg.worker for leg in message.legs}) == 1:
