@@ -58,7 +58,7 @@ async def interrupt(omni: Omni, port: int, pieces: list[bytes], wait: float) -> 
             await asyncio.sleep(STEP)
             detected = time.monotonic()
             await send("input_audio_buffer.append", audio=base64.b64encode(piece).decode())
-        usage = omni._engine._orchestrator.usage
+        usage = omni._engine.orchestrator.usage
         while any(stage.requests for stage in (await asyncio.to_thread(usage)).values()):
             pass
         idle = time.monotonic()
@@ -75,7 +75,7 @@ def interruption(run: Run) -> Rows:
     with Omni(stage_overrides=CASCADE_PARTS, device="cpu") as omni, attached(omni, "cascade") as http:
         speech = http.post("/v1/audio/speech", json={"input": "Wait a moment.", "response_format": "pcm"})
         pieces = until_detected(bytes(10 * PIECE) + speech.content)
-        omni._engine._pipeline.numbered[0].sampling.ignore_eos = True
+        omni._engine.pipeline.numbered[0].sampling.ignore_eos = True
         rounds = [
             asyncio.run(asyncio.wait_for(interrupt(omni, http.base_url.port, pieces, chance.random()), 300))
             for _ in range(count)

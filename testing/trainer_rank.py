@@ -24,7 +24,7 @@ def answers():
 
 
 with Omni(sys.argv[1], dtype="float32", max_model_len=64, max_num_seqs=2, enable_sleep_mode=True) as omni:
-    inherited = psutil.Process(first_pids(omni._engine._orchestrator)["thinker"]).environ()
+    inherited = psutil.Process(first_pids(omni._engine.orchestrator)["thinker"]).environ()
     assert not {"RANK", "MASTER_PORT", "TORCHELASTIC_USE_AGENT_STORE"} & inherited.keys()
     first, second = answers()
     assert first == second and len(first) == 12

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import signal
-import time
 
 import pytest
 
@@ -94,11 +93,12 @@ async def test_a_pause_of_one_stage_holds_only_the_requests_that_need_it(start, 
 
 @in_loop
 async def test_an_abort_reaches_the_requests_that_arrived_before_it_and_need_its_stages(start):
-    engine, before = start(), time.monotonic()
+    engine = start()
+    before = [engine.open(), engine.open()]
     engine.lifecycle.pause("abort", False, SINGER)
     engine.lifecycle.resume()
-    asked = [(plan(2), before), (counting_only(2), before), (plan(2), time.monotonic())]
-    streams = [engine.submit(one, arrival=arrival) for one, arrival in asked]
+    asked = [(plan(2), before[0]), (counting_only(2), before[1]), (plan(2), engine.open())]
+    streams = [request.submit([one])[0] for one, request in asked]
     assert [await heard(stream) for stream in streams] == [[], [], [FIRST] * 2]
     assert [stream.aborted for stream in streams] == [True, False, False]
 

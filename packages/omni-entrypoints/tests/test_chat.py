@@ -407,7 +407,7 @@ def test_a_fault_while_completions_are_read_ends_the_request(omni, monkeypatch):
     def saw(*arguments):
         raise RuntimeError("A fault of the front's own.")
 
-    monkeypatch.setattr(omni._engine._observer, "saw", saw)
+    monkeypatch.setattr(omni._engine.observer, "saw", saw)
     with attached(omni, "tiny") as http:  # Of its own, since the fault closes the connection.
         assert http.post("/v1/completions", json={"prompt": ["Hi", "Ho"]}, timeout=30).status_code == 500
     until(lambda: not open_requests(omni))

@@ -81,7 +81,7 @@ def count(http, messages, **fields):
 
 
 def test_the_sdk_gets_what_python_gets_for_mixed_media_whole_and_streamed(omni, client, family):
-    voice = omni._engine._pipeline.voices[-1]
+    voice = omni._engine.pipeline.voices[-1]
     prompt = {"messages": user(), "multi_modal_data": FILES, "additional_information": {"speaker": [voice]}}
     text, audio = omni.generate(prompt, SHORT)
     expected = np.rint(audio.multimodal_output["audio"].numpy().clip(-1, 1) * 32767)
@@ -129,8 +129,8 @@ def test_the_thinker_is_given_only_speech_to_transcribe(omni, http, monkeypatch)
         reply = transcribed(wordless).raise_for_status()
         assert reply.json() == {"text": "", "usage": {"type": "duration", "seconds": 3}}
         assert reply.headers["x-omni-finish-reason"] == "stop"
-    clips, real, word = [], omni._orchestrator.plan, utterance("Yes.")
-    monkeypatch.setattr(omni._orchestrator, "plan", plan)
+    clips, real, word = [], omni._engine.orchestrator.plan, utterance("Yes.")
+    monkeypatch.setattr(omni._engine.orchestrator, "plan", plan)
     assert transcribed(hiss(40), word).json()["usage"]["seconds"] == 41
     assert len(word) < len(clips[0].samples) < len(word) + 24000
 
@@ -254,7 +254,7 @@ def test_the_command_takes_a_model_an_image_and_a_video(tmp_path):
 def test_every_frontend_adds_the_system_prompt_that_the_family_needs_to_speak(
     omni, http, family, tmp_path, monkeypatch
 ):
-    orchestrator, systems = omni._engine._orchestrator, []
+    orchestrator, systems = omni._engine.orchestrator, []
     needed = [qwen2_5_omni.SYSTEM_PROMPT] if family == "qwen2_5_omni" else []
 
     def plan(request, plan=orchestrator.plan):

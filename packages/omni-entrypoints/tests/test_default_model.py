@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from inspection import as_async
 from omni_entrypoints import Omni, SamplingParams
 from omni_entrypoints.audio.encode import ENCODERS
 from serving import read_wav, run
@@ -49,7 +50,7 @@ def test_text_and_audio_are_separate_outputs(omni):
 def test_streamed_text_is_cumulative_unless_deltas_are_asked_for(omni):
     async def texts(kind):
         params = SamplingParams(max_tokens=6, output_kind=kind)
-        outputs = omni._engine.generate(QUESTION, params, output_modalities=["text"])
+        outputs = as_async(omni).generate(QUESTION, params, output_modalities=["text"])
         return [output.outputs[0].text async for output in outputs]
 
     growing, deltas = asyncio.run(texts(None)), asyncio.run(texts("DELTA"))

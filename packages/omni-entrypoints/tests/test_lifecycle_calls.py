@@ -46,7 +46,7 @@ class Front:
 
     def states(self):
         engine = getattr(self.engine, "_engine", self.engine)
-        return [stage.state for stage in engine._orchestrator.health().stages]
+        return [stage.state for stage in engine._engine.orchestrator.health().stages]
 
 
 @pytest.fixture(params=[Omni, AsyncOmni])

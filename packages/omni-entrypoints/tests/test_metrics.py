@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import toy_family
 from forking import forked_workers
-from inspection import first_pids
+from inspection import as_async, first_pids
 from omni_core import ConfigError
 from omni_core.meters import Meters
 from omni_core.stage import Usage
@@ -122,7 +122,7 @@ def test_samples_are_one_request(omni, http):
 
 
 def test_running_waiting_and_aborted_requests_are_counted(omni, http):
-    before, engine = scrape(http), omni._engine
+    before, engine = scrape(http), as_async(omni)
 
     def gauges():
         found = scrape(http)
@@ -149,7 +149,7 @@ def test_running_waiting_and_aborted_requests_are_counted(omni, http):
 
 def test_a_scrape_waits_for_no_worker_and_no_counter_falls(omni, http):
     omni.generate("9")
-    before, pid = scrape(http), first_pids(omni._engine._orchestrator)["singer"]
+    before, pid = scrape(http), first_pids(omni._engine.orchestrator)["singer"]
     os.kill(pid, signal.SIGSTOP)
     try:
         assert total(scrape(http), "stage_restarts_total") == 0
@@ -170,7 +170,7 @@ def test_the_trace_is_whole_while_it_grows(omni, model):
     [output] = omni.generate("6")
 
     def read():
-        with omni._engine._observer._trace._lock:
+        with omni._engine.observer._trace._lock:
             return json.loads(Path(model, "trace.json").read_text())
 
     begun = {e["id2"]["local"]: e for e in read() if e.get("args", {}).get("request_id") == output.request_id}

@@ -17,7 +17,7 @@ from websockets.sync.client import connect
 
 import tiny_qwen2_5_omni
 import tiny_tts
-from inspection import first_pids
+from inspection import as_async, first_pids
 from omni_core import InvalidRequestError
 from omni_entrypoints import SamplingParams
 from omni_entrypoints.async_omni import AsyncOmni
@@ -76,7 +76,7 @@ def test_an_old_script_with_an_old_file(old):
 
 
 def test_an_old_async_script_gets_the_files_defaults_and_whole_audio(old):
-    outputs = asyncio.run(read(old._engine.generate(QUESTION.format(""), "mine", None)))
+    outputs = asyncio.run(read(as_async(old).generate(QUESTION.format(""), "mine", None)))
     *_, text = (output for output in outputs if output.final_output_type == "text")
     [audio] = (output for output in outputs if output.final_output_type == "audio")
     assert len(text.request_output.outputs[0].token_ids) == 5 and audio.request_id == "mine"
@@ -84,7 +84,7 @@ def test_an_old_async_script_gets_the_files_defaults_and_whole_audio(old):
 
 def test_text_read_through_request_output_is_right_both_joined_and_as_the_last_piece(old):
     def texts(*arguments, **keywords):
-        outputs = old._engine.generate(
+        outputs = as_async(old).generate(
             QUESTION.format(""), *arguments, output_modalities=["text"], **keywords
         )
         pieces = asyncio.run(read(outputs))
@@ -108,7 +108,7 @@ def test_vllms_other_forms_of_media_are_taken(old):
     assert ids(marks, audio=sound) == ids(marks, audio=(sound, 16000)) != ids(marks, audio=(sound, 8000))
     frames, metadata = np.zeros((4, 56, 56, 3), "u1"), {"fps": 30.0, "duration": 8, "total_num_frames": 4}
     prompt = {"prompt": "Hi.", "multi_modal_data": {"video": (frames, metadata)}}
-    request = asyncio.run(to_request(prompt, old.default_sampling_params_list, old._engine._media))
+    request = asyncio.run(to_request(prompt, old.default_sampling_params_list, old._engine.media))
     assert request.videos[0].fps == 0.5
 
 
@@ -129,7 +129,7 @@ def test_a_new_script_with_a_new_file(tts):
         frames = [len(chunk["audio"]) // FRAME for chunk in chunks]
         assert sum(frames) == 10 and len(frames) > 1 and chunks[0]["sr"].item() == 24000
         assert codes() == codes(subtalker_temperature=0) != codes(subtalker_temperature=1)
-        pids = first_pids(engine._orchestrator)
+        pids = first_pids(engine._engine.orchestrator)
         assert [psutil.Process(pid).environ().get("OMNI_EXAMPLE") for pid in pids.values()] == ["7", None]
     assert "'talker'" in (tts / "log").read_text()
 
@@ -153,11 +153,11 @@ def test_inline_stages_are_what_runs_here_with_a_template_of_the_users(qwen):
         assert omni.get_tokenizer().decode(output.prompt_token_ids) == "Say: Hi!"
         for more, kept in [({"truncation": True}, 2), ({}, 2), ({"truncation": False}, None)]:
             cut = {"max_length": 2, **more}
-            outputs = omni._engine.generate("One two three", {"max_tokens": 1}, tokenization_kwargs=cut)
+            outputs = as_async(omni).generate("One two three", {"max_tokens": 1}, tokenization_kwargs=cut)
             ids = asyncio.run(read(outputs))[-1].prompt_token_ids
             assert ids == omni.get_tokenizer().encode("One two three")[:kept]
         with pytest.raises(InvalidRequestError, match="padding"):
-            omni._engine.generate("Hi", tokenization_kwargs={"padding": True})
+            as_async(omni).generate("Hi", tokenization_kwargs={"padding": True})
 
 
 def test_a_foreign_page_can_neither_open_a_socket_nor_change_anything(old):

@@ -80,12 +80,12 @@ def test_without_listeners_a_worker_takes_two_batches_and_python_gets_more(http,
 
 
 def test_a_pause_is_no_waiting(http, omni):
-    omni._engine._orchestrator.lifecycle.pause("keep", clear_cache=False)
+    omni._engine.orchestrator.lifecycle.pause("keep", clear_cache=False)
     with ThreadPoolExecutor() as pool:
         reply = pool.submit(http.post, SPEECH, json=speech(3))
         until(lambda: figure(http, "num_requests_waiting") == 1)
         time.sleep(4 * WAIT)
-        omni._engine._orchestrator.lifecycle.resume()
+        omni._engine.orchestrator.lifecycle.resume()
         assert reply.result().status_code == 200
 
 
@@ -107,9 +107,9 @@ def test_an_utterance_that_has_begun_is_not_refused_but_the_next_is(http):
 
 
 def test_a_full_queue_is_counted(http, omni):
-    omni._engine._orchestrator.lifecycle.pause("keep", clear_cache=False)
+    omni._engine.orchestrator.lifecycle.pause("keep", clear_cache=False)
     with contextlib.ExitStack() as stack:
-        stack.callback(omni._engine._orchestrator.lifecycle.resume)
+        stack.callback(omni._engine.orchestrator.lifecycle.resume)
         for _ in range(8):
             stack.enter_context(posted(http.base_url.port, SPEECH, speech(3)))
         until(lambda: figure(http, "num_requests_waiting") == 8)

@@ -32,7 +32,7 @@ def browser():
 
 def limit(omni, *tokens):
     """Random weights never stop, and the page sends no limit."""
-    for stage, count in zip(omni._engine._pipeline.numbered, tokens, strict=False):
+    for stage, count in zip(omni._engine.pipeline.numbered, tokens, strict=False):
         stage.sampling.min_tokens = stage.sampling.max_tokens = count
 
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import tiny_tts
-from inspection import first_pids
+from inspection import as_async, first_pids
 from omni_core import ConfigError, EngineDeadError, InvalidRequestError
 from omni_entrypoints import AsyncOmni, Omni, RequestOutputKind, SamplingParams
 from serving import FRAME, SMALL, is_gone, until
@@ -29,7 +29,7 @@ def prompt(count, text="Hello there.", **information):
 
 
 def held(engine):
-    return sum(usage.requests for usage in engine._orchestrator.usage().values())
+    return sum(usage.requests for usage in engine._engine.orchestrator.usage().values())
 
 
 async def read(outputs):
@@ -50,7 +50,7 @@ def omni(model):
 
 @pytest.fixture(scope="module")
 def engine(omni):
-    return omni._engine
+    return as_async(omni)
 
 
 def test_an_output_has_the_shape_that_old_and_new_scripts_read(omni):
@@ -129,7 +129,7 @@ def test_bad_prompts_fail_alone_and_the_list_keeps_its_order(omni):
 def test_an_unread_generator_loses_nothing(omni):
     outputs = omni.generate([prompt(2), prompt(200, initial_codec_chunk_frames=1)], py_generator=True)
     next(outputs)
-    until(lambda: not held(omni._engine), 120)
+    until(lambda: not held(omni), 120)
     time.sleep(STALL_SECONDS + 1)
     assert len(next(outputs).multimodal_output["audio"]) == 200 * FRAME
 
@@ -139,20 +139,20 @@ def test_abort_and_a_dropped_generator_end_requests(omni):
     batch = next(outputs).request_id.removeprefix("0_")
     omni.abort([f"1_{batch}", "unknown"])
     assert next(outputs).outputs[0].finish_reason == "abort"
-    assert until(lambda: held(omni._engine))
+    assert until(lambda: held(omni))
     outputs.close()
-    until(lambda: not held(omni._engine), 5)
+    until(lambda: not held(omni), 5)
 
 
 def test_ctrl_c_aborts_the_batch_and_leaves_the_engine_open(omni):
     def interrupt():
-        until(lambda: held(omni._engine))
+        until(lambda: held(omni))
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     threading.Thread(target=interrupt).start()
     with pytest.raises(KeyboardInterrupt):
         omni.generate([prompt(3000)] * 6)
-    until(lambda: not held(omni._engine), 5)
+    until(lambda: not held(omni), 5)
     assert omni.generate(prompt(2))[0].error is None
 
 
@@ -251,8 +251,8 @@ def test_async_abort_and_leaving_the_generator_end_requests(engine):
 
 def test_without_async_chunk_audio_comes_whole_and_close_ends_everything(model):
     omni = Omni(model, **SMALL, async_chunk=False)
-    engine = omni._engine
-    workers = [psutil.Process(pid) for pid in first_pids(engine._orchestrator).values()]
+    engine = as_async(omni)
+    workers = [psutil.Process(pid) for pid in first_pids(engine._engine.orchestrator).values()]
     with omni, ThreadPoolExecutor() as pool:
         [output] = asyncio.run(read(engine.generate(prompt(40))))
         assert (output.finished, len(output.multimodal_output["audio"])) == (True, 40 * FRAME)

@@ -66,13 +66,13 @@ def question(http):
 
 @pytest.fixture
 def usage(omni):
-    return omni._engine._orchestrator.usage
+    return omni._engine.orchestrator.usage
 
 
 @pytest.fixture
 def prompts(omni, monkeypatch):
     """The text of each prompt that reaches the thinker."""
-    orchestrator, texts = omni._engine._orchestrator, []
+    orchestrator, texts = omni._engine.orchestrator, []
     submit = OpenRequest.submit
 
     def watched(request, plans, *rest, **options):
@@ -87,7 +87,7 @@ def prompts(omni, monkeypatch):
 @pytest.fixture
 def endless(omni, monkeypatch):
     """Once it is called, no answer ends by itself, however fast the machine."""
-    return lambda: monkeypatch.setattr(omni._engine._pipeline.numbered[0].sampling, "ignore_eos", True)
+    return lambda: monkeypatch.setattr(omni._engine.pipeline.numbered[0].sampling, "ignore_eos", True)
 
 
 def words(http, pcm):

@@ -18,7 +18,7 @@ CLIPS, CONTEXT = 4, 512
 def omni(request, tmp_path_factory):
     folder = request.param.write(tmp_path_factory.mktemp("omni"))
     with Omni(folder, device="cpu", max_model_len=CONTEXT, limit_mm_per_prompt={"audio": CLIPS}) as omni:
-        for stage in omni._engine._pipeline.numbered[:2]:  # Random weights never come to an end.
+        for stage in omni._engine.pipeline.numbered[:2]:  # Random weights never come to an end.
             stage.sampling.max_tokens, stage.sampling.ignore_eos = 4, True
         yield omni
 
@@ -35,7 +35,7 @@ def noise(seconds, seed):
 
 def turn(omni, talk, **response):
     """Its events, its prompt's length, and by stage the cache's hits and the steps."""
-    usage = omni._engine._orchestrator.usage
+    usage = omni._engine.orchestrator.usage
     before, events, after = usage(), talk.respond(**response), usage()
     hits = {name: after[name].cache_hits - before[name].cache_hits for name in after}
     steps = {name: after[name].steps - before[name].steps for name in after}

@@ -27,7 +27,7 @@ PAGE = "https://shop.example"
 def omni(tmp_path_factory):
     folder = tiny_qwen3_omni.write(tmp_path_factory.mktemp("omni"))
     with Omni(folder, device="cpu", max_model_len=256, output_modalities=["text"]) as omni:
-        omni._engine._pipeline.numbered[0].sampling.ignore_eos = True
+        omni._engine.pipeline.numbered[0].sampling.ignore_eos = True
         yield omni
 
 

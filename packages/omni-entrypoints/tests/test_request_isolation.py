@@ -25,7 +25,7 @@ from websockets.exceptions import ConnectionClosed
 import tiny_qwen3_omni
 import tiny_tts
 import toy_family
-from inspection import first_pids, open_requests
+from inspection import as_async, first_pids, open_requests
 from omni_core import InvalidRequestError, SamplingParams
 from omni_entrypoints import Omni, tokenization
 from omni_entrypoints.audio.writer import Writer
@@ -50,7 +50,7 @@ ASK = {"prompt": "Hi", "max_tokens": 2, "ignore_eos": True, "modalities": ["text
 def omni(tmp_path_factory):
     folder = tiny_qwen3_omni.write(tmp_path_factory.mktemp("omni"))
     with Omni(folder, device="cpu", max_model_len=np.int64(CONTEXT), output_modalities=["text"]) as omni:
-        sampling = omni._engine._pipeline.numbered[0].sampling
+        sampling = omni._engine.pipeline.numbered[0].sampling
         sampling.max_tokens, sampling.ignore_eos = 4, True  # Random weights never come to an end.
         yield omni
 
@@ -127,7 +127,7 @@ def test_a_long_text_whose_client_has_left_is_not_tokenized(omni, tokenized):
 
 
 def test_a_prompt_that_is_aborted_while_it_waits_for_a_thread_is_not_planned(omni):
-    engine, go = omni._engine, threading.Event()
+    engine, go = as_async(omni), threading.Event()
 
     async def main():
         taken = [
@@ -157,7 +157,7 @@ def test_messages_to_tokenize_are_refused_from_their_size(omni, http, monkeypatc
         "tools": {"role": "user", "content": "Hi"},
     }[place]
     tools = [{"function": {"name": "f", "description": text}}] if place == "tools" else None
-    monkeypatch.setattr(omni._engine._media, "fill", None)  # The step before any tokenizing.
+    monkeypatch.setattr(omni._engine.media, "fill", None)  # The step before any tokenizing.
     assert "limit is 1048576" in refusal(http.post("/tokenize", json={"messages": [message], "tools": tools}))
 
 
@@ -252,9 +252,9 @@ def test_a_worker_restarts_although_no_temporary_file_can_be_made(tmp_path, monk
 
     with Omni(toy_family.install(tmp_path)) as omni:
         monkeypatch.setattr(tempfile, "TemporaryFile", full)
-        stage, before = next(iter(first_pids(omni._orchestrator).items()))
+        stage, before = next(iter(first_pids(omni._engine.orchestrator).items()))
         os.kill(before, signal.SIGKILL)
-        until(lambda: first_pids(omni._orchestrator)[stage] not in (before, None))
+        until(lambda: first_pids(omni._engine.orchestrator)[stage] not in (before, None))
         assert omni.generate("1")[-1].error is None
 
 
@@ -270,7 +270,7 @@ def test_an_internal_error_in_one_item_of_a_batch_fails_it_alone(tts, tts_http, 
     monkeypatch.setattr(Writer, "_open", broken(Writer._open))
     reply = tts_http.post("/v1/audio/speech/batch", json={"items": [frames(2, speed=2), frames(2)]})
     assert [result["status"] for result in reply.json()["results"]] == ["error", "success"]
-    monkeypatch.setattr(tts._orchestrator, "plan", broken(tts._orchestrator.plan))
+    monkeypatch.setattr(tts._engine.orchestrator, "plan", broken(tts._engine.orchestrator.plan))
     bad, good = tts.generate(["Boom", "Hi"], {"max_tokens": 2, "min_tokens": 2})
     assert (bad.error_status_code, len(ids(good))) == (500, 2) and "a fault of our own" in bad.error
 
@@ -355,7 +355,7 @@ def test_numpy_and_torch_values_are_taken_as_pythons(omni, tts, wrap):
 
 
 def test_a_lower_max_tokens_of_numpys_lowers_the_default_min_tokens_too(omni, monkeypatch):
-    monkeypatch.setattr(omni._engine._pipeline.numbered[0].sampling, "min_tokens", 4)
+    monkeypatch.setattr(omni._engine.pipeline.numbered[0].sampling, "min_tokens", 4)
     assert len(ids(*omni.generate(ASK | {"max_tokens": np.int32(2)}))) == 2
 
 

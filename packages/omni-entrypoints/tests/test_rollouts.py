@@ -12,11 +12,11 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import tiny_qwen2_5_omni
 import tiny_tts
-from inspection import open_requests, submitted_count
+from inspection import as_async, open_requests, submitted_count
 from omni_core import InvalidRequestError, SamplingParams, UnavailableError
 from omni_core.orchestrator import OpenRequest
 from omni_core.request import Request, Speech
-from omni_entrypoints import Omni
+from omni_entrypoints import Omni, generation
 from serving import FRAME, SMALL, until
 
 ROOM = 32
@@ -35,7 +35,7 @@ def distinct(values):
 
 
 def usage(omni, stage):
-    return omni._engine._orchestrator.usage()[stage]
+    return omni._engine.orchestrator.usage()[stage]
 
 
 async def read(outputs):
@@ -71,7 +71,7 @@ def text(tmp_path_factory):
 
 def test_samples_are_distinct_repeatable_and_begin_with_the_single_one(tts, monkeypatch):
     [single] = tts.generate(speech(5, seed=7))
-    orchestrator, plans = tts._engine._orchestrator, []
+    orchestrator, plans = tts._engine.orchestrator, []
     plan = orchestrator.plan
     monkeypatch.setattr(orchestrator, "plan", lambda request: plans.append(request) or plan(request))
     first, again, near, unseeded = tts.generate([speech(5, n=6, seed=seed) for seed in (7, 7, 8, None)])
@@ -94,7 +94,7 @@ def test_samples_are_distinct_repeatable_and_begin_with_the_single_one(tts, monk
 
 def test_streamed_pieces_hold_every_sample_and_join_into_the_whole(tts):
     prompt = speech(9, n=3, seed=1)
-    [whole], pieces = tts.generate(prompt), asyncio.run(read(tts._engine.generate(prompt)))
+    [whole], pieces = tts.generate(prompt), asyncio.run(read(as_async(tts).generate(prompt)))
     assert len(pieces) > 1 and [piece.finished for piece in pieces] == [False] * (len(pieces) - 1) + [True]
     assert all([one.index for one in piece.outputs] == [0, 1, 2] for piece in pieces)
     for key in ("codes", "logprobs", "audio"):
@@ -134,7 +134,7 @@ def test_samples_differ_in_every_stage_though_the_defaults_set_seeds(chat):
 @pytest.mark.parametrize("asked", [{"n": 2}, {"logprobs": 0}])
 def test_the_other_fronts_refuse_what_they_cannot_give(tts, asked):
     async def start():
-        with tts._engine._call() as call:
+        with tts._engine.call() as call:
             await call.start(
                 Request(sampling=[SamplingParams(**asked), SamplingParams()], speech=Speech(text="A"))
             )
@@ -146,7 +146,7 @@ def test_the_other_fronts_refuse_what_they_cannot_give(tts, asked):
 @pytest.mark.parametrize("how", ["abort", "abort whole", "pause", "sleep"])
 def test_an_aborted_batch_returns_what_it_has(tts, how, monkeypatch):
     monkeypatch.setattr(
-        tts._engine, "_options", replace(tts._engine._options, async_chunk=how != "abort whole")
+        tts._engine, "options", replace(tts._engine.options, async_chunk=how != "abort whole")
     )
     with ThreadPoolExecutor() as pool, ExitStack() as afterwards:
         afterwards.callback(tts.wake_up)
@@ -200,7 +200,7 @@ def test_a_failure_ends_every_sample(tts, monkeypatch):
 
 
 def test_outputs_name_the_weights_that_made_them(text):
-    engine = text._engine
+    engine = as_async(text)
 
     async def across_an_update():
         outputs = engine.generate({"prompt": "abc", "max_tokens": 600, "ignore_eos": True, "n": 2})
@@ -221,8 +221,8 @@ def test_outputs_name_the_weights_that_made_them(text):
 
 @pytest.mark.parametrize("front", ["Omni", "AsyncOmni"])
 def test_ten_thousand_prompts_wait_for_room_before_they_are_tokenized(text, front, monkeypatch):
-    engine, ahead, lock = text._engine, [], threading.Lock()
-    plan = engine._orchestrator.plan
+    engine, ahead, lock = as_async(text), [], threading.Lock()
+    plan = engine._engine.orchestrator.plan
     prompts = [
         {"prompt_token_ids": [n % 26, n // 26 % 26], "max_tokens": 1, "temperature": 0} for n in range(10_000)
     ]
@@ -240,9 +240,9 @@ def test_ten_thousand_prompts_wait_for_room_before_they_are_tokenized(text, fron
     async def gathered():
         return [pieces[-1] for pieces in await asyncio.gather(*(read(engine.generate(p)) for p in prompts))]
 
-    ended, generate = [0], engine._generate
-    monkeypatch.setattr(engine._orchestrator, "plan", watched)
-    monkeypatch.setattr(engine, "_generate", counted)
+    ended, generate = [0], generation.generate
+    monkeypatch.setattr(engine._engine.orchestrator, "plan", watched)
+    monkeypatch.setattr(generation, "generate", counted)
     outputs = text.generate(prompts) if front == "Omni" else asyncio.run(gathered())
     assert [output.prompt_token_ids for output in outputs] == [p["prompt_token_ids"] for p in prompts]
     answers = [output.outputs[0].token_ids for output in outputs]

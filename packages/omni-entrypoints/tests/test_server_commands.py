@@ -18,7 +18,7 @@ from omni_core.request import Request
 from omni_entrypoints import Omni
 from omni_entrypoints.audio.writer import Form
 from omni_entrypoints.cli import record
-from omni_entrypoints.lifecycle import OmniACK
+from omni_entrypoints.lifecycle import Control, OmniACK
 from serving import answer, attached, events, posted, refusal, until, wav_bytes
 from utterances import pcm, utterance
 
@@ -244,10 +244,10 @@ def test_a_web_page_needs_the_key(omni, http):
 
 
 def test_a_stage_that_fails_a_command_makes_it_a_500(omni, http, monkeypatch):
-    async def sleep():
+    async def sleep(control):
         return [OmniACK("task", "SUCCESS", 0), OmniACK("task", "ERROR", 1, error_msg="No host memory.")]
 
-    monkeypatch.setattr(omni._engine, "sleep", sleep)
+    monkeypatch.setattr(Control, "sleep", sleep)
     response = http.post("/sleep")
     assert (response.status_code, response.json()["status"], len(response.json()["acks"])) == (
         500,
@@ -258,14 +258,14 @@ def test_a_stage_that_fails_a_command_makes_it_a_500(omni, http, monkeypatch):
 
 
 def test_a_command_outlives_its_client(omni, http, monkeypatch):
-    begun, left, pause = threading.Event(), threading.Event(), omni._engine.pause_generation
+    begun, left, pause = threading.Event(), threading.Event(), Control.pause_generation
 
-    async def slow_pause():
+    async def slow_pause(control):
         begun.set()
         await asyncio.to_thread(left.wait, 60)
-        await pause()
+        await pause(control)
 
-    monkeypatch.setattr(omni._engine, "pause_generation", slow_pause)
+    monkeypatch.setattr(Control, "pause_generation", slow_pause)
     with posted(http.base_url.port, "/pause"):
         assert begun.wait(60)
     assert not http.get("/is_paused").json()["is_paused"]

@@ -48,7 +48,7 @@ def heard(response):
 
 
 def usage(omni):
-    return omni._engine._orchestrator.usage().values()
+    return omni._engine.orchestrator.usage().values()
 
 
 def test_s6_data_urls_and_arrays_agree_at_every_rate(omni, http):

@@ -16,6 +16,7 @@ from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
 import tiny_tts
+from inspection import as_async
 from omni_core.request import Clip
 from omni_entrypoints import Omni, long_text
 from omni_entrypoints.audio.decode import decode
@@ -61,7 +62,7 @@ def codes(output):
 
 
 def open_streams(omni):
-    return omni._engine._orchestrator._supervisor.requests._open()
+    return omni._engine.orchestrator._supervisor.requests._open()
 
 
 def assert_same_sound(one, other):
@@ -91,7 +92,7 @@ def test_a_format_streams_early_and_to_the_length_of_the_whole_file(omni, http, 
 
 
 def test_only_short_live_speech_is_planned_on_the_loop(omni, http, monkeypatch):
-    orchestrator, loops = omni._engine._orchestrator, []
+    orchestrator, loops = omni._engine.orchestrator, []
     plan = orchestrator.plan
     monkeypatch.setattr(
         orchestrator, "plan", lambda one: loops.append(asyncio._get_running_loop()) or plan(one)
@@ -202,10 +203,10 @@ def between_pieces(omni, act):
     """The frames and the finish reason of a long text, if `act` comes when no piece is in the engine."""
 
     async def run():
-        outputs = omni._engine.generate(prompt(LONG), request_id="long")
+        outputs = as_async(omni).generate(prompt(LONG), request_id="long")
         seen = [await anext(outputs)]
         await asyncio.to_thread(until, lambda: all(stream.ended for stream in open_streams(omni)))
-        acting = await act(omni._engine)
+        acting = await act(as_async(omni))
         async with asyncio.timeout(60):
             seen += [output async for output in outputs]
             await (acting or asyncio.sleep(0))
@@ -230,7 +231,7 @@ def test_an_abort_a_sleep_or_a_pause_between_pieces_ends_the_text(omni):
 def test_a_pause_that_keeps_requests_keeps_the_text(omni):
     async def pause(engine):
         await engine.pause_generation(mode="keep")
-        asyncio.get_running_loop().call_later(0.2, engine._orchestrator.lifecycle.resume)
+        asyncio.get_running_loop().call_later(0.2, engine._engine.orchestrator.lifecycle.resume)
 
     assert between_pieces(omni, pause) == (3 * len(PIECES), "length")
 
@@ -247,7 +248,7 @@ def test_a_pause_or_sleep_that_waits_waits_for_the_whole_text(omni, command):
 
 def test_the_next_piece_starts_while_sound_is_unread_and_no_further_one(omni):
     async def run():
-        outputs = omni._engine.generate(prompt(LONG, 8), request_id="long")
+        outputs = as_async(omni).generate(prompt(LONG, 8), request_id="long")
         await anext(outputs)
         first = (call := outputs.ag_frame.f_locals["call"]).stream
         await asyncio.to_thread(until, lambda: first.ended)
@@ -392,7 +393,7 @@ def test_a_cancel_stops_every_stage_and_keeps_the_socket(omni, http):
         )
         assert end == {"type": "session.done", "utterance_index": 0, "total_sentences": 1, "cancelled": True}
         assert not open_streams(omni)
-        until(lambda: not any(one.requests for one in omni._engine._orchestrator.usage().values()))
+        until(lambda: not any(one.requests for one in omni._engine.orchestrator.usage().values()))
         client.send("input.cancel")
         assert client.until("session.done") == [end | {"utterance_index": 1, "total_sentences": 0}]
         client.send("input.text", text="Again. ")

@@ -61,7 +61,7 @@ def after(monkeypatch, owner, name, then):
 @pytest.mark.parametrize("how", ABORTS)
 @in_loop
 async def test_an_abort_ends_a_request_whose_plan_is_ready_just_after_it(engine, monkeypatch, how):
-    orchestrator, planning, aborted = engine._orchestrator, threading.Event(), threading.Event()
+    orchestrator, planning, aborted = engine._engine.orchestrator, threading.Event(), threading.Event()
     after(monkeypatch, orchestrator, "plan", lambda: (planning.set(), aborted.wait(20)))
     late = await ask(engine, ENDLESS)
     [request] = open_requests(engine).values()
@@ -87,7 +87,7 @@ async def test_an_abort_between_two_samples_ends_both(engine, monkeypatch, how):
 
 @in_loop
 async def test_a_sleep_that_waits_waits_for_requests_that_have_no_plan_yet(engine, monkeypatch):
-    after(monkeypatch, engine._orchestrator, "plan", lambda: time.sleep(0.1))
+    after(monkeypatch, engine._engine.orchestrator, "plan", lambda: time.sleep(0.1))
     batch = [await ask(engine, 2) for _ in range(7)]
     await engine.sleep(1, "wait")
     assert await asyncio.gather(*batch) == [["stop"]] * 7
@@ -115,8 +115,8 @@ def test_a_sleep_gives_up_on_a_request_whose_loop_stands_still(forks, tmp_path):
 @in_loop
 async def test_no_request_outlasts_a_call_that_should_end_it(engine, monkeypatch, seed):
     """The delays widen the gaps between the steps of a request, and between those of the call."""
-    rng, streams = random.Random(seed), engine._orchestrator._supervisor.requests
-    for owner, name in ((engine._orchestrator, "plan"), (streams, "abort_all"), (streams, "set_gate")):
+    rng, streams = random.Random(seed), engine._engine.orchestrator._supervisor.requests
+    for owner, name in ((engine._engine.orchestrator, "plan"), (streams, "abort_all"), (streams, "set_gate")):
         after(monkeypatch, owner, name, lambda: time.sleep(rng.choice([0, 0.002, 0.01])))
     for how in rng.sample([*ABORTS, "wait", "wait"], 8):
         sizes = [rng.randint(1, 3) for _ in range(rng.randint(1, 9))]

@@ -33,7 +33,7 @@ def test_no_code_of_a_checkpoint_is_run(tmp_path):
         path.write_text(json.dumps(json.loads(path.read_text()) | auto_map))
     with Omni(folder, trust_remote_code=True, **SMALL) as omni:
         [output] = omni.generate({"additional_information": {"text": "Hi.", "max_new_tokens": 2}})
-        assert omni._engine._orchestrator.processor.tokenizer.encode("Hi.")
+        assert omni._engine.orchestrator.processor.tokenizer.encode("Hi.")
     assert output.error is None and not mark.exists()
 
 

@@ -87,7 +87,7 @@ def by_clip(http, clip=CLIP, **fields):
 
 
 def encoder_work(omni):
-    usage = omni._engine._orchestrator.usage()["encoder"]
+    usage = omni._engine.orchestrator.usage()["encoder"]
     return usage.steps + usage.cache_hits
 
 

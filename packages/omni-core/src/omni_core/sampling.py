@@ -128,7 +128,7 @@ class SamplingParams(_VllmFields, kw_only=True, forbid_unknown_fields=True):
     def checked(self) -> Self:
         """A copy whose types and ranges are known to be right. Fields can be set at any time, so
         this runs when a request is made, not at construction. NumPy and torch values become Python's."""
-        p = self._without_vllm_fields()._converted()
+        p = self._without_vllm_fields()._converted()  # noqa: SLF001
         stops, stop_ids = p.stop_strings, p.stop_token_ids or ()
         rules = [
             ("temperature", 0 <= p.temperature <= 1e4, "from 0 to 10000"),

@@ -2,22 +2,20 @@
 
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from omni_core import SamplingParams
 from omni_core.request import Request
 from omni_entrypoints.call import Call
+from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.engine.threads import offload, planning_seconds
 from omni_entrypoints.outputs import Collector, OmniRequestOutput, output_kind
 from omni_entrypoints.prompts import Prompt, fill, outline
 from omni_entrypoints.tokenization import Tokenization
 
-if TYPE_CHECKING:
-    from omni_entrypoints.async_omni import AsyncOmni
-
 
 async def generate(
-    engine: "AsyncOmni",
+    engine: Engine,
     prompt: Prompt,
     sampling: list[SamplingParams],
     request_id: str,
@@ -29,8 +27,8 @@ async def generate(
     text_at_end: bool = False,
 ) -> AsyncGenerator[OmniRequestOutput, None]:
     """With `whole`, each stage gives one output, at its end. `text_at_end` is `Collector`'s."""
-    with engine._call(request_id, priority) as call:
-        wanted = engine._default_modalities if modalities is None else modalities
+    with engine.call(request_id, priority) as call:
+        wanted = engine.default_modalities if modalities is None else modalities
         given, request = outline(prompt, sampling, wanted)
         await call.admitted()
         collectors = await _collectors(engine, request, whole, text_at_end)
@@ -78,14 +76,14 @@ async def generate(
 
 
 async def _begin(
-    engine: "AsyncOmni",
+    engine: Engine,
     call: Call,
     request: Request,
     given: dict[str, Any],
     tokenization: Tokenization | None,
 ) -> None:
     if not call.aborted:
-        await fill(request, given, engine._media)
+        await fill(request, given, engine.media)
         if tokenization:
             tokenizer = await engine.get_tokenizer()
             await offload(planning_seconds(request), tokenization.apply, request, tokenizer)
@@ -93,16 +91,16 @@ async def _begin(
 
 
 async def _collectors(
-    engine: "AsyncOmni", request: Request, whole: bool, text_at_end: bool
+    engine: Engine, request: Request, whole: bool, text_at_end: bool
 ) -> dict[str, Collector]:
-    collectors, rate, n = {}, engine._pipeline.sample_rate, request.sampling[0].n
-    for number, spec in enumerate(engine._pipeline.numbered):
+    collectors, rate, n = {}, engine.pipeline.sample_rate, request.sampling[0].n
+    for number, spec in enumerate(engine.pipeline.numbered):
         kind = output_kind(request.sampling[number])
-        if whole or (spec.output == "audio" and not engine._options.async_chunk):
+        if whole or (spec.output == "audio" and not engine.options.async_chunk):
             kind = "FINAL_ONLY"
         if spec.output:
             scored = spec.output == "text" and request.sampling[number].logprobs is not None
-            spell = await engine._speller() if scored else None
+            spell = await engine.speller() if scored else None
             holds_text = text_at_end and request.sampling[number].output_kind is None
             collectors[spec.name] = Collector(number, spec.output, kind, rate, spell, n, holds_text)
     return collectors

@@ -1,17 +1,17 @@
-"""Sleep, pause and weight updates, with the arguments of both of vLLM-Omni's eras."""
+"""Sleep, pause, weight updates, caches and profiles, with the arguments of old and new vLLM-Omni."""
 
 import asyncio
 import os
+import time
 import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal
 
 from omni_core import InvalidRequestError, WeightBucket
 from omni_core.arrays import unpack_arrays
 from omni_core.messages import Outcome
-from omni_core.orchestrator.lifecycle import Mode, Stages, WakeTag
+from omni_core.orchestrator.lifecycle import Lifecycle, Mode, Stages, WakeTag
 from omni_core.orchestrator.updates import Source
 from omni_entrypoints.checks import typed
 from omni_entrypoints.running import Running
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 __all__ = ["OmniACK"]
 
-T = TypeVar("T")
 StageIds = Sequence[int] | None
 NamedTensors = Mapping[str, "torch.Tensor"] | Iterable[tuple[str, "torch.Tensor"]]
 Weights = str | os.PathLike[str] | WeightBucket | NamedTensors
@@ -42,11 +41,39 @@ class OmniACK:
     error_msg: str | None = None
 
 
-class Lifecycle(Running):
-    """A part of `AsyncOmni`. Cancelling a call does not stop it once it has begun."""
+class Control(Running):
+    """The calls that control an engine. `AsyncOmni` has them; `Omni` and the server wrap them.
 
-    _commands: ThreadPoolExecutor
-    """One thread, since calls take turns. On the loop's own, those that wait would hold up requests."""
+    Cancelling a call does not stop it once it has begun.
+    """
+
+    async def get_tokenizer(self) -> Any:
+        return await self._engine.get_tokenizer()
+
+    async def reset_prefix_cache(self) -> bool:
+        """Empty every cache of every stage."""
+        await self._engine.reset_caches()
+        return True
+
+    async def reset_mm_cache(self) -> None:
+        await self.reset_prefix_cache()
+
+    async def reset_encoder_cache(self) -> None:
+        await self.reset_prefix_cache()
+
+    async def start_profile(self, profile_prefix: str | None = None, stages: list[int] | None = None) -> None:
+        """Start the torch profiler in the stages' workers. The traces' paths begin with `profile_prefix`."""
+        folder = os.path.expanduser(os.environ.get("VLLM_TORCH_PROFILER_DIR", ""))
+        if folder and not profile_prefix:
+            os.makedirs(folder, exist_ok=True)
+        prefix = profile_prefix or os.path.join(folder, f"omni-{time.time():.0f}")
+        await self._engine.in_turn(
+            self._engine.orchestrator.start_profile, prefix, self._stages(stages) or ()
+        )
+
+    async def stop_profile(self, stages: list[int] | None = None) -> list[str]:
+        """The paths of the traces."""
+        return await self._engine.in_turn(self._engine.orchestrator.stop_profile, self._stages(stages) or ())
 
     async def sleep(
         self, *first: Any, level: int | None = None, stage_ids: StageIds = None, mode: str | None = None
@@ -57,7 +84,7 @@ class Lifecycle(Running):
         given = _bind(first, order, level=level, stage_ids=stage_ids, mode=mode)
         depth = typed(1 if given["level"] is None else given["level"], Literal[0, 1, 2], "level")
         how, stages = typed(given["mode"] or "abort", Mode, "mode"), self._stages(given["stage_ids"])
-        return self._acks(await self._in_turn(self._orchestrator.lifecycle.sleep, depth, how, stages), stages)
+        return self._acks(await self._engine.in_turn(self._lifecycle.sleep, depth, how, stages), stages)
 
     async def wake_up(
         self, *first: Any, tags: Sequence[str] | None = None, stage_ids: StageIds = None
@@ -68,11 +95,11 @@ class Lifecycle(Running):
         given = _bind(first, order, tags=tags, stage_ids=stage_ids)
         named = [given["tags"]] if isinstance(given["tags"], str) else given["tags"]
         checked, stages = typed(named, list[WakeTag], "tags"), self._stages(given["stage_ids"])
-        outcomes = await self._in_turn(self._orchestrator.lifecycle.wake, checked, stages)
+        outcomes = await self._engine.in_turn(self._lifecycle.wake, checked, stages)
         return [] if outcomes is None else self._acks(outcomes, stages)
 
     async def is_sleeping(self) -> bool:
-        return self._orchestrator.lifecycle.is_sleeping
+        return self._lifecycle.is_sleeping
 
     async def pause_generation(
         self,
@@ -87,13 +114,13 @@ class Lifecycle(Running):
         if wait_for_inflight_requests and how == "keep":
             raise InvalidRequestError("Give mode='keep' or wait_for_inflight_requests, not both.", "mode")
         how = "wait" if wait_for_inflight_requests else how
-        await self._in_turn(self._orchestrator.lifecycle.pause, how, clear_cache, self._stages(stage_ids))
+        await self._engine.in_turn(self._lifecycle.pause, how, clear_cache, self._stages(stage_ids))
 
     async def resume_generation(self, stage_ids: StageIds = None) -> None:
-        await self._in_turn(self._orchestrator.lifecycle.resume, self._stages(stage_ids))
+        await self._engine.in_turn(self._lifecycle.resume, self._stages(stage_ids))
 
     async def is_paused(self) -> bool:
-        return self._orchestrator.lifecycle.is_paused
+        return self._lifecycle.is_paused
 
     async def start_weight_update(self, is_checkpoint_format: bool = True) -> None:
         """Open an update of many `update_weights` calls, or begin an interrupted one again."""
@@ -103,20 +130,20 @@ class Lifecycle(Running):
                 "kernel's layout. Leave is_checkpoint_format out.",
                 "is_checkpoint_format",
             )
-        await self._in_turn(self._orchestrator.lifecycle.start_update)
+        await self._engine.in_turn(self._lifecycle.start_update)
 
     async def update_weights(self, source: Weights, stage_ids: StageIds = None) -> list[OmniACK]:
         """Take a checkpoint's folder, named tensors, or a bucket of them from another process."""
         stages = self._stages(stage_ids)
         return self._acks(
-            await self._in_turn(self._orchestrator.lifecycle.update, as_source(source), stages), stages
+            await self._engine.in_turn(self._lifecycle.update, as_source(source), stages), stages
         )
 
     async def finish_weight_update(self, weight_version: int | str | None = None) -> list[OmniACK]:
         version = typed(weight_version, int | str, "weight_version")
         if len(str(version)) > 256:
             raise InvalidRequestError("weight_version may have 256 characters at most.", "weight_version")
-        return self._acks(await self._in_turn(self._orchestrator.lifecycle.finish_update, version), None)
+        return self._acks(await self._engine.in_turn(self._lifecycle.finish_update, version), None)
 
     async def collective_rpc(
         self,
@@ -138,19 +165,18 @@ class Lifecycle(Running):
     ) -> list[OmniACK]:
         """Without a path: from the folder that was last given, or the model's own."""
         path = (
-            weights_path
-            or self._orchestrator.lifecycle.weights.folder
-            or self._orchestrator.files.get("model", "")
+            weights_path or self._lifecycle.weights.folder or self._engine.orchestrator.files.get("model", "")
         )
         return await self.update_weights(path, stage_ids)
 
-    async def _in_turn(self, call: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.wrap_future(self._commands.submit(call, *arguments))
+    @property
+    def _lifecycle(self) -> Lifecycle:
+        return self._engine.orchestrator.lifecycle
 
     def _stages(self, stage_ids: StageIds) -> Stages:
         if (numbers := typed(stage_ids, list[int], "stage_ids")) is None:
             return None
-        pipeline = self._orchestrator.pipeline
+        pipeline = self._engine.pipeline
         if not numbers or not 0 <= min(numbers) <= max(numbers) < len(pipeline.numbered):
             raise InvalidRequestError(
                 f"stage_ids must name stages from 0 to {len(pipeline.numbered) - 1}, or be left out for all.",
@@ -159,9 +185,9 @@ class Lifecycle(Running):
         return frozenset(name for number in numbers for name in pipeline.members(number))
 
     def _acks(self, outcomes: list[Outcome], stages: Stages) -> list[OmniACK]:
-        pipeline, task, acks = self._orchestrator.pipeline, uuid.uuid4().hex, []
+        pipeline, task, acks = self._engine.pipeline, uuid.uuid4().hex, []
         for number, spec in enumerate(pipeline.numbered):
-            replicas = self._orchestrator.options[spec.name].num_replicas
+            replicas = self._engine.orchestrator.options[spec.name].num_replicas
             for rank in range(replicas):
                 members = pipeline.members(number)
                 own = [one for one in outcomes if one.stage in members and one.replica % replicas == rank]

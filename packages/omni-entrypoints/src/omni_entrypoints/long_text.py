@@ -64,7 +64,7 @@ class Reading:
         self._pause_samples = round(sentences.PARAGRAPH_PAUSE * orchestrator.pipeline.sample_rate)
         self.owes_pause = False
         """Whether silence is to come before the next audio."""
-        self._codes: list[np.ndarray] = []
+        self.codes: list[np.ndarray] = []
         self._designs = False
         """Whether the piece being spoken draws the voice, and so is the model for the rest."""
         self._model_text = ""
@@ -102,7 +102,7 @@ class Reading:
         if isinstance(chunk, Audio) and self.owes_pause:
             chunk.samples, self.owes_pause = np.pad(chunk.samples, (self._pause_samples, 0)), False
         if isinstance(chunk, Audio) and self._designs and chunk.codes is not None:
-            self._codes.append(chunk.codes.copy())
+            self.codes.append(chunk.codes.copy())
         elif isinstance(chunk, Finished):
             before = self.ends.get(stage, Finished("stop"))
             self.ends[stage] = replace(
@@ -113,15 +113,15 @@ class Reading:
             )
 
     def end_piece(self) -> None:
-        if self._designs and self._codes:
+        if self._designs and self.codes:
             self._model_text = f"{self._model_text} {self._said}".lstrip()
-            codes = np.concatenate(self._codes)
+            codes = np.concatenate(self.codes)
             self._speech = replace(self._speech, ref_codes=codes, ref_text=self._model_text)
 
     def fork(self) -> "Reading":
         """For another sample, before anything is spoken."""
         other = copy.copy(self)
-        other.left, other.ends, other._codes = self.left.copy(), {}, []
+        other.left, other.ends, other.codes = self.left.copy(), {}, []
         return other
 
 

@@ -15,13 +15,12 @@ from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, overload
 
 from omni_core import EngineDeadError, OmniError, SamplingParams
 from omni_core.errors import first_line
-from omni_entrypoints import progress, stats
-from omni_entrypoints.async_omni import AsyncOmni
-from omni_entrypoints.lifecycle import OmniACK, StageIds, Weights, as_source
+from omni_entrypoints import generation, progress, stats
+from omni_entrypoints.lifecycle import Control, OmniACK, StageIds, Weights, as_source
 from omni_entrypoints.options import DEFAULT_MODEL
 from omni_entrypoints.outputs import CompletionOutput, OmniRequestOutput
 from omni_entrypoints.prompts import Prompt, Sampling, stage_sampling
-from omni_entrypoints.running import Running
+from omni_entrypoints.running import Running, start_engine
 
 __all__ = ["Omni"]
 
@@ -32,22 +31,22 @@ log = logging.getLogger("omni")
 
 
 def _blocking(
-    call: Callable[Concatenate[AsyncOmni, P], Coroutine[Any, Any, T]],
+    call: Callable[Concatenate[Control, P], Coroutine[Any, Any, T]],
 ) -> Callable[Concatenate["Omni", P], T]:
     @functools.wraps(call)
     def run(self: "Omni", /, *arguments: P.args, **keywords: P.kwargs) -> T:
-        return _result(self._submit(call(self._engine, *arguments, **keywords)))
+        return _result(self._submit(call(self._control, *arguments, **keywords)))
 
     return run
 
 
 class Omni(Running):
-    """A running model. It takes the arguments of `AsyncOmni`, which it drives on a thread of its
+    """A running model. It takes the arguments of `AsyncOmni`. It runs an event loop on a thread of its
     own: so it works inside a running loop, and reads outputs while the caller does not."""
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **keywords: Any) -> None:
-        self._engine = AsyncOmni(model, **keywords)
-        self._orchestrator = self._engine._orchestrator
+        super().__init__(start_engine(model, keywords))
+        self._control = Control(self._engine)
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=_run_loop, args=[self._loop], name="omni-front", daemon=True).start()
         self._stop_loop = weakref.finalize(self, self._loop.call_soon_threadsafe, self._loop.stop)
@@ -82,7 +81,7 @@ class Omni(Running):
     ) -> list[OmniRequestOutput] | Outputs:
         """Run the prompts as one batch, and give whole outputs ordered by prompt, then stage.
         A request that fails gives one output with `error` set."""
-        self._orchestrator.require_awake()
+        self._engine.orchestrator.require_awake()
         sampling = stage_sampling(sampling_params_list, self.default_sampling_params_list)
         batch = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
         outputs = self._run_batch(batch, sampling, use_tqdm)
@@ -92,35 +91,35 @@ class Omni(Running):
             return list(outputs)
 
     def abort(self, request_id: str | Iterable[str]) -> None:
-        self._engine._abort(request_id)
+        self._abort(request_id)
 
     def shutdown(self, timeout: float | None = None) -> None:
-        self._engine.shutdown(timeout)
+        super().shutdown(timeout)
         self._stop_loop()
 
     def check_health(self) -> None:
-        self._require_running()
+        self._engine.require_running()
 
     def update_weights(self, source: Weights, stage_ids: StageIds = None) -> list[OmniACK]:
         """Take a checkpoint's folder, named tensors, or a bucket of them from another process."""
         # Read here: a trainer's generator of tensors must run on the trainer's own thread.
-        return _result(self._submit(self._engine.update_weights(as_source(source), stage_ids)))
+        return _result(self._submit(self._control.update_weights(as_source(source), stage_ids)))
 
-    get_tokenizer = _blocking(AsyncOmni.get_tokenizer)
-    reset_prefix_cache = _blocking(AsyncOmni.reset_prefix_cache)
-    reset_mm_cache = _blocking(AsyncOmni.reset_mm_cache)
-    reset_encoder_cache = _blocking(AsyncOmni.reset_encoder_cache)
-    start_profile = _blocking(AsyncOmni.start_profile)
-    stop_profile = _blocking(AsyncOmni.stop_profile)
-    sleep = _blocking(AsyncOmni.sleep)
-    wake_up = _blocking(AsyncOmni.wake_up)
-    is_sleeping = _blocking(AsyncOmni.is_sleeping)
-    pause_generation = _blocking(AsyncOmni.pause_generation)
-    resume_generation = _blocking(AsyncOmni.resume_generation)
-    is_paused = _blocking(AsyncOmni.is_paused)
-    start_weight_update = _blocking(AsyncOmni.start_weight_update)
-    finish_weight_update = _blocking(AsyncOmni.finish_weight_update)
-    collective_rpc = _blocking(AsyncOmni.collective_rpc)
+    get_tokenizer = _blocking(Control.get_tokenizer)
+    reset_prefix_cache = _blocking(Control.reset_prefix_cache)
+    reset_mm_cache = _blocking(Control.reset_mm_cache)
+    reset_encoder_cache = _blocking(Control.reset_encoder_cache)
+    start_profile = _blocking(Control.start_profile)
+    stop_profile = _blocking(Control.stop_profile)
+    sleep = _blocking(Control.sleep)
+    wake_up = _blocking(Control.wake_up)
+    is_sleeping = _blocking(Control.is_sleeping)
+    pause_generation = _blocking(Control.pause_generation)
+    resume_generation = _blocking(Control.resume_generation)
+    is_paused = _blocking(Control.is_paused)
+    start_weight_update = _blocking(Control.start_weight_update)
+    finish_weight_update = _blocking(Control.finish_weight_update)
+    collective_rpc = _blocking(Control.collective_rpc)
 
     def _submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         if not self._stop_loop.alive:
@@ -151,7 +150,7 @@ class Omni(Running):
             if self._stop_loop.alive:
                 for future in pending.values():
                     future.cancel()
-        if self._engine._options.log_stats:
+        if self._engine.options.log_stats:
             stats.write(stats.summary_record(records, time.monotonic() - started))
 
     async def _collect(
@@ -159,7 +158,10 @@ class Omni(Running):
     ) -> list[OmniRequestOutput]:
         try:
             outputs = [
-                output async for output in self._engine._generate(prompt, sampling, request_id, whole=True)
+                output
+                async for output in generation.generate(
+                    self._engine, prompt, sampling, request_id, whole=True
+                )
             ]
         except OmniError as error:
             return [self._failure(request_id, error)]

@@ -1,14 +1,17 @@
 """What `Omni` and `AsyncOmni` have alike: the calls that neither awaits."""
 
-from abc import ABC, abstractmethod
+import os
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
 from typing import Any, Self
 
-from omni_core import EngineDeadError, SamplingParams, StageOptions
-from omni_core.orchestrator import Orchestrator
-from omni_core.pipeline import Pipeline
+from omni_core import SamplingParams, StageOptions
 from omni_entrypoints.api.cli_args import engine_arguments
+from omni_entrypoints.engine.engine import Engine
+from omni_entrypoints.options import translate
 
 
 @dataclass(frozen=True)
@@ -21,8 +24,14 @@ class StageConfig:
     """The values in force."""
 
 
-class Running(ABC):
-    _orchestrator: Orchestrator
+def start_engine(model: str | os.PathLike[str], keywords: Mapping[str, Any]) -> Engine:
+    # Outputs hold tensors, and the first of them should not wait seconds for the import.
+    return Engine(model, *translate(keywords), meanwhile=partial(import_module, "torch"))
+
+
+class Running:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
 
     @classmethod
     def from_cli_args(
@@ -35,11 +44,12 @@ class Running(ABC):
     ) -> Self:
         """Start an engine with those of a script's parsed arguments that are the engine's. `model` and
         `keywords` win over them. With `parser`, a deployment file wins over that parser's defaults."""
-        return cls(**engine_arguments(args, parser) | ({"model": model} if model else {}) | keywords)
+        start: Callable[..., Self] = cls
+        return start(**engine_arguments(args, parser) | ({"model": model} if model else {}) | keywords)
 
-    @abstractmethod
     def shutdown(self, timeout: float | None = None) -> None:
         """End the workers, by force after `timeout` seconds. Requests in flight fail."""
+        self._engine.close(5.0 if timeout is None else timeout)
 
     def close(self) -> None:
         self.shutdown()
@@ -52,38 +62,34 @@ class Running(ABC):
 
     @property
     def num_stages(self) -> int:
-        return len(self._pipeline.numbered)
+        return len(self._engine.pipeline.numbered)
 
     @property
     def stage_configs(self) -> list[StageConfig]:
-        options = self._orchestrator.options
+        options = self._engine.orchestrator.options
         return [
             StageConfig(number, spec.name, spec.output is not None, spec.output, options[spec.name])
-            for number, spec in enumerate(self._pipeline.numbered)
+            for number, spec in enumerate(self._engine.pipeline.numbered)
         ]
 
     @property
     def default_sampling_params_list(self) -> list[SamplingParams]:
         """Copies, to change and pass to `generate`."""
-        return [spec.sampling.clone() for spec in self._pipeline.numbered]
+        return self._engine.default_sampling_params_list
 
     @property
     def is_running(self) -> bool:
-        return self._orchestrator.is_running
+        return self._engine.is_running
 
     @property
     def errored(self) -> bool:
         """Whether a stage has died and could not be restarted."""
-        return self._orchestrator.error is not None
+        return self._engine.orchestrator.error is not None
 
     @property
     def weight_version(self) -> int | str:
-        return self._orchestrator.lifecycle.version
+        return self._engine.weight_version
 
-    @property
-    def _pipeline(self) -> Pipeline:
-        return self._orchestrator.pipeline
-
-    def _require_running(self) -> None:
-        if not self.is_running:
-            raise EngineDeadError(str(self._orchestrator.error or "The engine was closed."))
+    def _abort(self, request_id: str | Iterable[str]) -> None:
+        for one in [request_id] if isinstance(request_id, str) else request_id:
+            self._engine.orchestrator.abort(one)

@@ -14,7 +14,6 @@ import numpy as np
 from omni_core import ConfigError
 from omni_core.orchestrator.blueprint import Blueprint
 from omni_entrypoints import progress
-from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.audio.writer import Form, Writer
 from omni_entrypoints.cli import journal, signals
 from omni_entrypoints.cli.batch_file import Faults, Task, clip_loader, read_tasks
@@ -23,6 +22,7 @@ from omni_entrypoints.cli.fingerprint import Fingerprints
 from omni_entrypoints.cli.journal import Journal, Source
 from omni_entrypoints.cli.record import write
 from omni_entrypoints.dialects.settle import fit
+from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.options import translate
 from omni_entrypoints.server.speech_body import Fields, to_request
 from omni_models.processing.speech.plain import has_speech
@@ -83,7 +83,7 @@ class Batch:
                     self.due.append((task, source))
         self._faults.settle()
 
-    async def speak(self, engine: AsyncOmni, drafts: Path) -> None:
+    async def speak(self, engine: Engine, drafts: Path) -> None:
         load, sampling, queue = clip_loader(), engine.default_sampling_params_list, iter(self.due)
         wordless = set()
         for task, _ in self.due:  # The plans are not kept: each may hold a clip.
@@ -100,7 +100,7 @@ class Batch:
 
         async def make(task: Task, file: IO[bytes]) -> None:
             if task.number in wordless:
-                return await _write_silence(task.form, engine._pipeline.sample_rate, file)
+                return await _write_silence(task.form, engine.pipeline.sample_rate, file)
             request = await to_request(task.line, task.line.input, sampling, load)
             _, cut_off = await write(engine, request, task.form, file)
             if cut_off:

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from omni_core import ConfigError, Deployment
 from omni_core.request import Plan, Request
 from omni_entrypoints import long_text
-from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.cli import signals
+from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.options import FrontOptions
 
 
@@ -24,11 +24,11 @@ def narrowed(deployment: Deployment, *, answers: bool, hears: bool = False) -> D
 @contextmanager
 def speaking(
     model: str, deployment: Deployment, options: FrontOptions, *, answers: bool, hears: bool = False
-) -> Iterator[AsyncOmni]:
+) -> Iterator[Engine]:
     """A running engine that makes audio."""
-    engine = AsyncOmni._translated(model, narrowed(deployment, answers=answers, hears=hears), options)
+    engine = Engine(model, narrowed(deployment, answers=answers, hears=hears), options)
     try:
-        if not any(stage.output == "audio" for stage in engine._pipeline.stages):
+        if not any(stage.output == "audio" for stage in engine.pipeline.stages):
             raise ConfigError(
                 f"{model!r} cannot speak: it has no stage that makes audio, or a flag left that out. "
                 "Choose a model that speaks, such as 'cascade'."
@@ -39,6 +39,6 @@ def speaking(
             engine.close()
 
 
-async def rehearse(engine: AsyncOmni, request: Request) -> Plan:
+async def rehearse(engine: Engine, request: Request) -> Plan:
     """Raises what starting the request would, and starts nothing."""
-    return long_text.begin(engine._orchestrator, await engine._voices.resolve(request))[0]
+    return long_text.begin(engine.orchestrator, await engine.voices.resolve(request))[0]

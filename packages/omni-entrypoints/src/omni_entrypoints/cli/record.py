@@ -12,11 +12,11 @@ from omni_core import ConfigError, SamplingParams, UnavailableError
 from omni_core.outputs import Audio, Text
 from omni_core.request import Request
 from omni_entrypoints import long_text, progress
-from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.audio.encode import ENCODERS
 from omni_entrypoints.audio.writer import Form, Writer
 from omni_entrypoints.cli.drafts import check_output, replacing
 from omni_entrypoints.cli.engine import speaking
+from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.media.loader import Loader
 from omni_entrypoints.options import translate
 from omni_entrypoints.prompts import Prompt, stage_sampling, to_request
@@ -69,7 +69,7 @@ def format_of(path: Path) -> str:
 
 
 async def write(
-    engine: AsyncOmni,
+    engine: Engine,
     request: Request,
     form: Form,
     file: IO[bytes],
@@ -77,7 +77,7 @@ async def write(
 ) -> tuple[str, bool]:
     """Gives the answer's prose, and whether it was cut off."""
     words: list[str] = []
-    rate = engine._pipeline.sample_rate
+    rate = engine.pipeline.sample_rate
 
     async def sound() -> AsyncIterator[np.ndarray]:
         seconds = 0.0
@@ -89,7 +89,7 @@ async def write(
                 show(f"Generating: {seconds:.1f} s of audio")
                 yield chunk.samples
 
-    with engine._call() as call:
+    with engine.call() as call:
         await call.start(request)
         await Writer(form, rate).save(sound(), file)
         if not call.complete:

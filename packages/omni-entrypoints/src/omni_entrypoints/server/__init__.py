@@ -1,1 +1,1 @@
-"""The OpenAI-style HTTP server, a thin layer on `AsyncOmni`."""
+"""The OpenAI-style HTTP server, a thin layer on the engine."""

@@ -5,7 +5,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from omni_core import OmniError
-from omni_entrypoints.async_omni import AsyncOmni
+from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.server import commands, metrics, playground, status, voices
 from omni_entrypoints.server.admin import openapi
 from omni_entrypoints.server.api_key import require_key
@@ -34,14 +34,14 @@ PROBES = ("/health", "/health/live", "/ping", "/version", "/metrics")
 """They need no key, and answer during a drain."""
 
 
-def build_app(engine: AsyncOmni, settings: Settings) -> Drain:
+def build_app(engine: Engine, settings: Settings) -> Drain:
     app = FastAPI(openapi_url=None)
     keyed = require_key(app, settings.api_keys, PROBES)
     guarded = guard_origins(keyed, settings, ("/v1/audio/voices", client_secrets.PATH, *commands.ROUTES))
     secrets = client_secrets.ClientSecrets()
     guarded = client_secrets.admit_secrets(guarded, secrets, settings.api_keys)
     drain = Drain(_also_for_openai(guarded), PROBES)
-    room = Room(engine._orchestrator.deployment.max_num_requests, engine._observer.turned_away)
+    room = Room(engine.orchestrator.deployment.max_num_requests, engine.observer.turned_away)
     served = Served(engine, settings, room)
     listed = [
         served.post("/v1/audio/speech", speech, SpeechBody),

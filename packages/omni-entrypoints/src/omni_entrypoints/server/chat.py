@@ -28,7 +28,7 @@ async def chat(served: Served, data: bytes, reply: Reply) -> None:
     body = await read(data, ChatBody)
     served_name(body.model, served.settings)
     require_thinker(served.engine)
-    with served.engine._call() as call:
+    with served.engine.call() as call:
         writer = await start(served, body, body.messages, call, reply)
         if body.stream:
             await send_events(reply, writer.chunks())
@@ -46,7 +46,7 @@ async def start(
     if is_stock_client and body.modalities is None and body.audio is None:
         body.modalities = ["text"]  # Such clients would print the sound of a stream as its text.
     request = await to_request(body, turns, served)
-    spell = None if request.sampling[0].logprobs is None else await engine._speller()
+    spell = None if request.sampling[0].logprobs is None else await engine.speller()
     await call.start(request, live=bool(body.stream), follows=follows)
     reply.stream = reply.stream or call.stream
     return Writer(served, body, Answer(call, thinker, request.tools, body.is_one_call), model, spell)
@@ -59,7 +59,7 @@ class Writer:
         self, served: Served, body: ChatOptions, answer: Answer, model: str, spell: Spell | None
     ) -> None:
         self._body, self._answer, self._spell = body, answer, spell
-        self._rate, self._transcripts = served.engine._pipeline.sample_rate, served.transcripts
+        self._rate, self._transcripts = served.engine.pipeline.sample_rate, served.transcripts
         self._head: Json = {"id": f"chatcmpl-{answer.call.id}", "created": int(time.time()), "model": model}
         self._encoder = FORMATS[body.format]
         self._audio_id = self._transcripts.new_id()

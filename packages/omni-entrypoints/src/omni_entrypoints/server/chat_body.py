@@ -144,7 +144,7 @@ async def to_request(
     )
     tools = _tools(body)
     logprobs = (body.top_logprobs or 0) if body.logprobs else None
-    modalities = body.modalities or (["text", "audio"] if body.audio else engine._default_modalities)
+    modalities = body.modalities or (["text", "audio"] if body.audio else engine.default_modalities)
     if modalities and "text" not in modalities and (body.openai_shape or tools):
         modalities = ["text", *modalities]  # For the transcript, and to find the calls.
     served.transcripts.fill(turns)
@@ -162,7 +162,7 @@ async def to_request(
         mm_processor_kwargs=body.mm_processor_kwargs or {},
         chat_template_kwargs=effort_variables(body.reasoning_effort) | (body.chat_template_kwargs or {}),
     )
-    await engine._media.fill(request, items, served.settings.access)
+    await engine.media.fill(request, items, served.settings.access)
     return request
 
 

@@ -9,8 +9,7 @@ from starlette.datastructures import QueryParams
 from starlette.routing import BaseRoute, Route
 
 from omni_core import StageError, WeightBucket
-from omni_entrypoints.async_omni import AsyncOmni
-from omni_entrypoints.lifecycle import OmniACK
+from omni_entrypoints.lifecycle import Control, OmniACK
 from omni_entrypoints.server.body import decode, read, require
 from omni_entrypoints.server.errors import HttpError, describe
 from omni_entrypoints.server.events import Json
@@ -87,13 +86,13 @@ def routes(served: Served) -> list[BaseRoute]:
 
 async def _command(served: Served, path: str, data: bytes, reply: Reply) -> None:
     engine, settings = served.engine, served.settings
-    if not (settings.dev_mode or engine._orchestrator.deployment.enable_sleep_mode):
+    if not (settings.dev_mode or engine.orchestrator.deployment.enable_sleep_mode):
         raise HttpError(404, f"{path} is off. It needs --enable-sleep-mode or VLLM_SERVER_DEV_MODE=1.")
     # Any page that the user's browser shows can post to loopback. Browsers alone send this header.
     if not settings.api_keys and b"origin" in dict(reply.scope["headers"]):
         raise HttpError(403, f"A web page may call {path} only on a server that has an --api-key.")
     options = await _options(data, QueryParams(reply.scope["query_string"]), ROUTES[path][1])
-    result = await _run(engine, path, options)
+    result = await _run(Control(engine), path, options)
     await reply.whole(
         "application/json", msgspec.json.encode(result), status=500 if "error" in result else 200
     )
@@ -116,34 +115,34 @@ def _given(options: _Options) -> dict[str, Any]:
     return {name: value for name, value in msgspec.structs.asdict(options).items() if value is not None}
 
 
-async def _run(engine: AsyncOmni, path: str, options: dict[str, Any]) -> Json:
+async def _run(control: Control, path: str, options: dict[str, Any]) -> Json:
     match path:
         case "/sleep":
-            return _outcome(await engine.sleep(**options))
+            return _outcome(await control.sleep(**options))
         case "/v1/omni/sleep":
-            return _outcome(await engine.sleep(level=options.pop("level", 2), **options))
+            return _outcome(await control.sleep(level=options.pop("level", 2), **options))
         case "/wake_up" | "/v1/omni/wakeup":
-            acks = await engine.wake_up(**options)
+            acks = await control.wake_up(**options)
             return _outcome(acks) if acks else {"status": "SKIPPED", "reason": "The stages are awake."}
         case "/is_sleeping":
-            return {"is_sleeping": await engine.is_sleeping()}
+            return {"is_sleeping": await control.is_sleeping()}
         case "/pause":
-            await engine.pause_generation(**options)
+            await control.pause_generation(**options)
             return {"status": "paused"}
         case "/resume":
-            await engine.resume_generation(**options)
+            await control.resume_generation(**options)
             return {"status": "resumed"}
         case "/is_paused":
-            return {"is_paused": await engine.is_paused()}
+            return {"is_paused": await control.is_paused()}
         case "/start_weight_update":
-            await engine.start_weight_update(**options)
+            await control.start_weight_update(**options)
             return {"status": "SUCCESS"}
         case "/finish_weight_update":
-            return _outcome(await engine.finish_weight_update(**options))
+            return _outcome(await control.finish_weight_update(**options))
         case _:
             sources = [options.pop(name) for name in ("path", "bucket") if name in options]
             require([("path", len(sources) == 1, "or bucket is needed, not both")])
-            return _outcome(await engine.update_weights(sources[0], **options))
+            return _outcome(await control.update_weights(sources[0], **options))
 
 
 def _outcome(acks: Sequence[OmniACK]) -> Json:

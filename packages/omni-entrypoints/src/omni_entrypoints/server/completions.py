@@ -10,8 +10,8 @@ from omni_core import InvalidRequestError
 from omni_core.outputs import Text
 from omni_core.request import Request
 from omni_entrypoints import logprobs
-from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.call import Call
+from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.engine.threads import offload
 from omni_entrypoints.merge import merged
 from omni_entrypoints.server.body import read, require, served_name
@@ -43,11 +43,11 @@ async def completions(served: Served, data: bytes, reply: Reply) -> None:
     require_thinker(engine)
     limit = DEFAULT_TOKENS if body.max_tokens is None else body.max_tokens
     sampling = body.sampling(engine, max_tokens=limit, logprobs=body.logprobs)
-    spell = None if body.logprobs is None else await engine._speller()
+    spell = None if body.logprobs is None else await engine.speller()
     prompts = await _prompts(body, engine, reply)
     head = {"id": f"cmpl-{uuid.uuid4().hex}", "object": "text_completion", "created": int(time.time())}
     with ExitStack() as stack:
-        calls = [stack.enter_context(engine._call()) for _ in prompts]
+        calls = [stack.enter_context(engine.call()) for _ in prompts]
         for call, ids in zip(calls, prompts, strict=True):
             request = Request(sampling=sampling, prompt_token_ids=ids, modalities=["text"])
             await call.start(request, follows=call is not calls[0])
@@ -59,7 +59,7 @@ async def completions(served: Served, data: bytes, reply: Reply) -> None:
             await send_json(reply, await writer.whole())
 
 
-async def _prompts(body: CompletionBody, engine: AsyncOmni, reply: Reply) -> list[list[int]]:
+async def _prompts(body: CompletionBody, engine: Engine, reply: Reply) -> list[list[int]]:
     """Ids, so that no model takes a text for a question to put in its chat template."""
     given = [body.prompt] if isinstance(body.prompt, str) else body.prompt
     kinds = set(map(type, given))  # No loop in Python: there may be a million ids.
@@ -73,7 +73,7 @@ async def _prompts(body: CompletionBody, engine: AsyncOmni, reply: Reply) -> lis
         ]
     )
     reply.claim(len(prompts))
-    context = engine._orchestrator.max_model_len[require_thinker(engine)]
+    context = engine.orchestrator.max_model_len[require_thinker(engine)]
     names = ["The prompt"] if len(prompts) == 1 else [f"prompt[{index}]" for index in range(len(prompts))]
     for name, prompt in zip(names, prompts, strict=True):
         _check_length(name, prompt, context)

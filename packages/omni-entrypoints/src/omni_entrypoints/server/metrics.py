@@ -11,7 +11,7 @@ from omni_entrypoints.server.served import Served
 
 
 def routes(served: Served) -> list[BaseRoute]:
-    observer = served.engine._observer
+    observer = served.engine.observer
 
     async def metrics(request: Request) -> Response:
         return Response(observer.scrape(served.settings.names[0]), media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -15,7 +15,7 @@ import uvloop
 
 from omni_core import ConfigError
 from omni_entrypoints import open_files
-from omni_entrypoints.async_omni import AsyncOmni
+from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.options import translate
 from omni_entrypoints.server.app import build_app
 from omni_entrypoints.server.drain import Server
@@ -36,13 +36,13 @@ def serve(settings: Settings, keywords: Mapping[str, Any], host: str, port: int,
                 f"On {host}, anyone could stop the engine or replace its weights. Set --api-key, listen on "
                 "loopback, or leave out --enable-sleep-mode and VLLM_SERVER_DEV_MODE."
             )
-        engine = stack.enter_context(AsyncOmni._translated(settings.model, deployment, options))
-        if settings.needs_tools and not engine._calls_tools:
+        engine = stack.enter_context(Engine(settings.model, deployment, options))
+        if settings.needs_tools and not engine.calls_tools:
             raise ConfigError(
                 "This model's chat template has no tool format, so it cannot call tools. "
                 "Leave out --tool-call-parser and --enable-auto-tool-choice."
             )
-        stall_timeout = engine._orchestrator.deployment.stall_timeout
+        stall_timeout = engine.orchestrator.deployment.stall_timeout
         server = Server(
             build_app(engine, settings), settings.drain_timeout, stall_timeout, log_level, settings.tls
         )
@@ -75,12 +75,12 @@ def read_certificate(certfile: Path | None, keyfile: Path | None) -> ssl.SSLCont
     return context
 
 
-async def _run(server: Server, listener: socket.socket, engine: AsyncOmni) -> None:
+async def _run(server: Server, listener: socket.socket, engine: Engine) -> None:
     try:
         await server.serve([listener])
     finally:
         # Before the loop closes: it waits for its threads, and one may be waiting for the engine.
-        engine.shutdown(EXIT_SECONDS)
+        engine.close(EXIT_SECONDS)
 
 
 def _reserve(host: str, port: int) -> socket.socket:

@@ -9,7 +9,7 @@ import msgspec
 from starlette.routing import BaseRoute, Route, WebSocketRoute
 
 from omni_core import SamplingParams
-from omni_entrypoints.async_omni import AsyncOmni
+from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.server.exchange import Exchange, Reply, Room
 from omni_entrypoints.server.settings import Settings
 from omni_entrypoints.server.sockets import Session, Socket
@@ -37,7 +37,7 @@ class BodyRoute(Route):
 
 @dataclass(frozen=True)
 class Served:
-    engine: AsyncOmni
+    engine: Engine
     settings: Settings
     room: Room
     transcripts: Transcripts = field(default_factory=Transcripts)
@@ -56,5 +56,5 @@ class Served:
 
     def socket(self, path: str, handler: SocketHandler) -> BaseRoute:
         """A WebSocket, which holds a place for as long as it is open."""
-        stall_timeout = self.engine._orchestrator.deployment.stall_timeout
+        stall_timeout = self.engine.orchestrator.deployment.stall_timeout
         return WebSocketRoute(path, Session(partial(handler, self), self.room, stall_timeout))

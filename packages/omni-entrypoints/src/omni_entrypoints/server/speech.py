@@ -29,11 +29,11 @@ async def speech(served: Served, data: bytes, reply: Reply) -> None:
     if reply.scope["openai"] and form.is_raw and body.stream is None:
         mode = mode or "audio"  # The bytes are the same, and such clients play them as they come.
     send = _send_raw if mode == "audio" else _send_events if mode == "sse" else _send_whole
-    with engine._call() as call:
+    with engine.call() as call:
         request = await to_request(body, body.input, served.sampling, clips(settings.access))
         await call.start(request, live=send is not _send_whole)
         reply.stream = call.stream
-        await send(call, form, Writer(form, engine._pipeline.sample_rate), reply)
+        await send(call, form, Writer(form, engine.pipeline.sample_rate), reply)
 
 
 async def _send_whole(call: Call, form: Form, writer: Writer, reply: Reply) -> None:

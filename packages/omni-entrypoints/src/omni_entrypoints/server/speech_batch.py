@@ -57,7 +57,7 @@ class _Line:
 
 async def speech_batch(served: Served, data: bytes, reply: Reply) -> None:
     engine, settings = served.engine, served.settings
-    body, limit = await read(data, BatchBody, parse), engine._options.tts_batch_max_items
+    body, limit = await read(data, BatchBody, parse), engine.options.tts_batch_max_items
     served_name(body.model, settings)
     if not 1 <= len(body.items) <= limit:
         raise InvalidRequestError(
@@ -65,7 +65,7 @@ async def speech_batch(served: Served, data: bytes, reply: Reply) -> None:
             "items",
         )
     body.response_format = body.form(default_format(reply.scope["openai"])).format
-    engine._orchestrator.require_awake()
+    engine.orchestrator.require_awake()
     reply.claim(len(body.items))
     # Items that share a clip share its download and its decoding.
     fetch = cache(lambda url: asyncio.ensure_future(clips(settings.access)(url)))
@@ -90,9 +90,9 @@ async def _speak(
         item = (await read(data, Item, parse)).over(defaults)
         served_name(item.model, served.settings)
         form = item.form("wav")
-        with served.engine._call() as call:
+        with served.engine.call() as call:
             await line.start(call, await to_request(item, item.input, served.sampling, load))
-            await Writer(form, served.engine._pipeline.sample_rate).save(call.sound(), file)
+            await Writer(form, served.engine.pipeline.sample_rate).save(call.sound(), file)
     except OverloadedError:
         raise
     except OmniError as error:

@@ -184,8 +184,8 @@ class _Session:
         form = config.form("pcm" if streams else default_format(self._socket.openai))
         require([("stream_audio", form.is_raw or not streams, "needs response_format pcm, mulaw or alaw")])
         request = await to_request(config, "Hello.", self._sampling, clips(self._settings.access))
-        request = await engine._voices.resolve(request)
-        await offload(planning_seconds(request), engine._orchestrator.plan, request)  # A bad field fails now.
+        request = await engine.voices.resolve(request)
+        await offload(planning_seconds(request), engine.orchestrator.plan, request)  # A bad field fails now.
         self._style = Style(request, form, streams, config.split_granularity or "none")
 
     def _open(self) -> Utterance:
@@ -244,12 +244,12 @@ class _Session:
         utterance.characters -= len(text)
         place = {"utterance_index": utterance.index, "sentence_index": utterance.started}
         utterance.started += 1
-        rate, text = self._engine._pipeline.sample_rate, text.strip()
+        rate, text = self._engine.pipeline.sample_rate, text.strip()
         start = {"type": "audio.start", **place, "sentence_text": text, "format": style.form.format}
         await send(start | ({"sample_rate": style.form.rate(rate)} if style.streams else {}))
         done: dict[str, Any] = {"type": "audio.done", **place, "total_bytes": 0, "error": False}
         try:
-            with self._engine._call() as call, spool() as file:
+            with self._engine.call() as call, spool() as file:
                 self._call, writer = call, Writer(style.form, rate)
                 if utterance.cancelled:
                     call.abort()

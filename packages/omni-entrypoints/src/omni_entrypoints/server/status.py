@@ -25,7 +25,7 @@ def routes(served: Served, drain: Drain) -> list[BaseRoute]:
             "created": created,
             "owned_by": "omni",
             "root": settings.model,
-            "max_model_len": engine._orchestrator.max_model_len[engine._pipeline.numbered[0].name],
+            "max_model_len": engine.orchestrator.max_model_len[engine.pipeline.numbered[0].name],
         }
 
     async def models(request: Request) -> Response:
@@ -36,7 +36,7 @@ def routes(served: Served, drain: Drain) -> list[BaseRoute]:
         return JSONResponse(card(name))
 
     async def health(request: Request) -> Response:
-        report = engine._orchestrator.health()
+        report = engine.orchestrator.health()
         stages = msgspec.to_builtins(report.stages)
         if not is_allowed(request.scope, settings.api_keys):
             for stage in stages:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import msgspec
 
 from omni_core import InvalidRequestError, SamplingParams
-from omni_entrypoints.async_omni import AsyncOmni
+from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.prompts import SAMPLING_KEYS, overlay, stage_sampling
 from omni_entrypoints.server.body import require
 from omni_entrypoints.server.http.fields import Ignored, unsupported, unsupported_fields
@@ -65,7 +65,7 @@ class TextBody(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     def usage_throughout(self) -> bool:
         return bool(self.stream_options and self.stream_options.continuous_usage_stats)
 
-    def sampling(self, engine: AsyncOmni, stages: Any = None, **own: Any) -> list[SamplingParams]:
+    def sampling(self, engine: Engine, stages: Any = None, **own: Any) -> list[SamplingParams]:
         """The fields that were sent, and then `own`, laid over stage 0's settings."""
         require([("stream_options", bool(self.stream) or self.stream_options is None, "needs stream: true")])
         first, *rest = stage_sampling(stages, engine.default_sampling_params_list)
@@ -80,9 +80,9 @@ SAMPLING_FIELDS = [
 ]
 
 
-def require_thinker(engine: AsyncOmni) -> str:
+def require_thinker(engine: Engine) -> str:
     """The name of the stage that writes text."""
-    first = engine._pipeline.numbered[0]
+    first = engine.pipeline.numbered[0]
     if first.output != "text":
         raise InvalidRequestError("This model writes no text. It reads aloud at /v1/audio/speech.", "model")
     return first.name

@@ -7,8 +7,8 @@ import msgspec
 from omni_core import InvalidRequestError
 from omni_core.request import Request
 from omni_entrypoints import tokenization
-from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.conversation import Turns, to_messages, to_tools, with_system
+from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.engine.threads import (
     PER_BYTE,
     PER_CHARACTER,
@@ -62,7 +62,7 @@ async def tokenize(served: Served, data: bytes, reply: Reply) -> None:
     names = None
     if body.return_token_strs:
         names = await offload(len(ids) * PER_TOKEN, (await _tokenizer(engine)).convert_ids_to_tokens, ids)
-    context = engine._orchestrator.max_model_len[engine._pipeline.numbered[0].name]
+    context = engine.orchestrator.max_model_len[engine.pipeline.numbered[0].name]
     await send_json(reply, {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": names})
 
 
@@ -81,7 +81,7 @@ async def detokenize(served: Served, data: bytes, reply: Reply) -> None:
     await send_json(reply, {"prompt": await offload(len(body.tokens) * PER_TOKEN, decode)})
 
 
-async def encode(engine: AsyncOmni, text: str, add_special_tokens: bool) -> list[int]:
+async def encode(engine: Engine, text: str, add_special_tokens: bool) -> list[int]:
     rule = f"has {len(text)} characters, and the limit is {MAX_CHARACTERS}"
     require([("prompt", len(text) <= MAX_CHARACTERS, rule)])
     tokenizer = await _tokenizer(engine)
@@ -101,13 +101,13 @@ async def _encode_chat(served: Served, body: TokenizeBody, size: int) -> list[in
         tools=to_tools(body.tools or []),
         mm_processor_kwargs=body.mm_processor_kwargs or {},
         chat_template_kwargs=body.chat_template_kwargs or {},
-        modalities=engine._default_modalities,  # A talker's context may bound the media too.
+        modalities=engine.default_modalities,  # A talker's context may bound the media too.
     )
     count = characters(request)
     rule = f"and tools have {count} characters, and the limit is {MAX_CHARACTERS}"
     require([("messages", count <= MAX_CHARACTERS, rule)])
-    await engine._media.fill(request, items, settings.access)
-    orchestrator, request = engine._orchestrator, with_system(engine._pipeline.system_prompt, request)
+    await engine.media.fill(request, items, settings.access)
+    orchestrator, request = engine.orchestrator, with_system(engine.pipeline.system_prompt, request)
     # Beyond the context too, since a client counts tokens to learn whether a prompt fits.
     limit, contexts = MAX_TOKENS if items else MAX_TEXT_TOKENS, orchestrator.max_model_len
     ids = await offload(planning_seconds(request), orchestrator.processor.tokenize, request, contexts, limit)
@@ -128,7 +128,7 @@ def _opening_length(tokenizer: Any, variables: dict[str, Any]) -> int:
     return len(opened) - len(closed)
 
 
-async def _tokenizer(engine: AsyncOmni) -> Any:
+async def _tokenizer(engine: Engine) -> Any:
     if (tokenizer := await engine.get_tokenizer()) is None:
         raise InvalidRequestError("This model has no tokenizer.", "model")
     return tokenizer

@@ -8,8 +8,8 @@ import numpy as np
 
 from omni_core.outputs import Text
 from omni_core.request import Clip, Message, Part, Request, Transcription
-from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.call import Call
+from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.engine.threads import PER_BYTE, offload
 from omni_entrypoints.media.loader import Item
 from omni_entrypoints.prompts import stage_sampling
@@ -54,7 +54,7 @@ async def transcriptions(served: Served, data: bytes, reply: Reply) -> None:
     form = await offload(len(data) * PER_BYTE, read_form, data, reply.scope, TranscriptionForm)
     require([("file", form.file is not None, "is missing: send the audio in it, as multipart/form-data")])
     served_name(form.model, settings)
-    if not any(stage.output == "text" for stage in engine._pipeline.stages):
+    if not any(stage.output == "text" for stage in engine.pipeline.stages):
         require_thinker(engine)
     languages = {code.lower() for code in (*_listed(form.language), *_listed(form.languages))}
     language = min(languages, default=None)
@@ -66,7 +66,7 @@ async def transcriptions(served: Served, data: bytes, reply: Reply) -> None:
             ("languages", len(languages) < 2, "may name one language. Leave it out to have it detected"),
             (
                 "keywords",
-                not (form.keywords and engine._pipeline.has_recogniser),
+                not (form.keywords and engine.pipeline.has_recogniser),
                 "is not taken by this model",
             ),
             ("language", is_code, "must be an ISO 639 code, such as en"),
@@ -74,12 +74,12 @@ async def transcriptions(served: Served, data: bytes, reply: Reply) -> None:
     )
     changes = {"temperature": form.temperature, "seed": form.seed, "max_tokens": form.max_completion_tokens}
     request = transcription(engine, [], language, context or None, **changes)
-    engine._orchestrator.require_awake()
-    await engine._media.fill(request, [Item("audio", form.file, "file")], settings.access)
+    engine.orchestrator.require_awake()
+    await engine.media.fill(request, [Item("audio", form.file, "file")], settings.access)
     usage = {"type": "duration", "seconds": math.ceil(request.audio[0].seconds)}
     text, reason = "", "stop"
     if await keep_speech(engine, request):
-        with engine._call() as call:
+        with engine.call() as call:
             await call.start(request)
             reply.stream = call.stream
             text = await transcribe(call)
@@ -96,7 +96,7 @@ def _listed(value: list[str] | str | None) -> list[str]:
 
 
 def transcription(
-    engine: AsyncOmni, clips: list[Clip], language: str | None, context: str | None, **sampling: float | None
+    engine: Engine, clips: list[Clip], language: str | None, context: str | None, **sampling: float | None
 ) -> Request:
     asked = INSTRUCTION
     asked += f' The language has the code "{language}".' if language else ""
@@ -111,12 +111,12 @@ def transcription(
     )
 
 
-async def keep_speech(engine: AsyncOmni, request: Request) -> bool:
+async def keep_speech(engine: Engine, request: Request) -> bool:
     """Trim a transcription request's clip to its speech, and say whether there is anything to run.
 
     A thinker that is asked to transcribe silence or noise invents words.
     """
-    if engine._pipeline.has_recogniser:  # Its own processor trims the clip, for spoken questions too.
+    if engine.pipeline.has_recogniser:  # Its own processor trims the clip, for spoken questions too.
         return True
     [clip] = request.audio
     speech = await offload(clip.seconds * DETECTION_SECONDS, trim_to_speech, clip)
@@ -125,7 +125,7 @@ async def keep_speech(engine: AsyncOmni, request: Request) -> bool:
         return True
     # A request that this model refuses is refused for silence too.
     probe = msgspec.structs.replace(request, audio=[Clip(np.zeros(RATE, np.float32), RATE)])
-    await offload(0, engine._orchestrator.plan, probe)
+    await offload(0, engine.orchestrator.plan, probe)
     return False
 
 

@@ -31,7 +31,7 @@ class VoiceForm(msgspec.Struct):
 
 
 def routes(served: Served) -> list[BaseRoute]:
-    voices, settings = served.engine._voices, served.settings
+    voices, settings = served.engine.voices, served.settings
 
     async def list_models(request: Request) -> Response:
         return JSONResponse({"models": _objects(settings.names)})

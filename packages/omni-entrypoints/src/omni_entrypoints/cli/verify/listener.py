@@ -5,25 +5,25 @@ import asyncio
 from omni_core import InvalidRequestError
 from omni_core.outputs import Text
 from omni_core.request import Clip, Request, Transcription
-from omni_entrypoints.async_omni import AsyncOmni
+from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.options import translate
 from omni_models.cascade import LEFT_OUT
 
 
-def start(whisper: str, speaks: bool) -> AsyncOmni:
+def start(whisper: str, speaks: bool) -> Engine:
     """With `speaks`, the cascade's speaker comes along."""
     parts = {"listener": {"model": whisper}, "thinker": {"model": LEFT_OUT}}
     parts |= {} if speaks else {"speaker": {"model": LEFT_OUT}}
-    return AsyncOmni._translated("cascade", *translate({"device": "cpu", "stage_overrides": parts}))
+    return Engine("cascade", *translate({"device": "cpu", "stage_overrides": parts}))
 
 
-def hear(listener: AsyncOmni, clip: Clip) -> str:
+def hear(listener: Engine, clip: Clip) -> str:
     """Empty for silence, and for noise in which Whisper finds no words or no end of them."""
     sampling = listener.default_sampling_params_list
     request = Request(sampling=sampling, audio=[clip], transcription=Transcription(language="en"))
 
     async def words() -> list[str]:
-        with listener._call() as call:
+        with listener.call() as call:
             await call.start(request)
             return [chunk.text async for _, chunk in call if isinstance(chunk, Text)]
 

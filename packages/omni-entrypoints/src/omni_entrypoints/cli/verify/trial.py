@@ -14,11 +14,11 @@ from omni_core import ConfigError, Deployment, InvalidRequestError, OmniError
 from omni_core.outputs import Audio, Text
 from omni_core.request import Clip, Message, Request, Speech
 from omni_entrypoints import progress
-from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.call import join
 from omni_entrypoints.cli.engine import rehearse, speaking
 from omni_entrypoints.cli.verify import listener, numbers
 from omni_entrypoints.cli.verify.takes import Evidence, Take
+from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.media.sources import REFERENCE_SECONDS, load_clip
 from omni_entrypoints.options import translate
 from omni_entrypoints.prompts import stage_sampling
@@ -67,9 +67,9 @@ def run(model: str, keywords: Mapping[str, Any], whisper: str, wav2vec2: str, ma
                 wav2vec2=wav2vec2,
                 deployment=deployment,
                 options=options,
-                stages=engine._orchestrator.options,
+                stages=engine.orchestrator.options,
                 task=script.task,
-                rate=engine._pipeline.sample_rate,
+                rate=engine.pipeline.sample_rate,
                 single=single,
                 batched=_record(engine, requests, "all at once", together=True),
                 whole=[],
@@ -85,7 +85,7 @@ def run(model: str, keywords: Mapping[str, Any], whisper: str, wav2vec2: str, ma
 class _Script:
     """The requests for one model. Only its processor knows what it takes, so that is asked."""
 
-    def __init__(self, engine: AsyncOmni, manner: Manner, clip: Clip | None) -> None:
+    def __init__(self, engine: Engine, manner: Manner, clip: Clip | None) -> None:
         self._engine, self._manner = engine, manner
         self._frames_per_second: float | None = None
         tone = Clip(np.sin(np.arange(48000, dtype=np.float32) / 10) / 2, 24000)
@@ -130,17 +130,17 @@ class _Script:
             voice += f", instructions {self._speech.instructions!r:.200}"
         return f"{len(SENTENCES)} sentences {', and '.join(done)}; {voice}; seed {self._manner.seed}"
 
-    def prepare(self, ears: AsyncOmni) -> None:
+    def prepare(self, ears: Engine) -> None:
         """Make a clip if one is needed, and find from a few frames how many the model makes in a second."""
         if self.lacks_clip:
             reading = Request(sampling=ears.default_sampling_params_list, speech=Speech(text=CLIP_TEXT))
-            clip = Clip(asyncio.run(_take(ears, reading)).samples, ears._pipeline.sample_rate)
+            clip = Clip(asyncio.run(_take(ears, reading)).samples, ears.pipeline.sample_rate)
             self._speech = replace(self._speech, ref_audio=clip, ref_text=CLIP_TEXT)
         self._frames_per_second = 1
         take = asyncio.run(_take(self._engine, self.requests()[0]))
         self._frames_per_second = None
         if take.codes is not None and len(take.samples):
-            self._frames_per_second = len(take.codes) * self._engine._pipeline.sample_rate / len(take.samples)
+            self._frames_per_second = len(take.codes) * self._engine.pipeline.sample_rate / len(take.samples)
 
     def requests(self) -> list[Request]:
         kinds = [self.reading] * self.reads + [self._question] * self.answers
@@ -163,7 +163,7 @@ class _Script:
         limits = {"text": tokens, None: frames, "audio": None}  # A talker has no output of its own.
         changes = [
             {"seed": self._manner.seed} | ({"max_tokens": limit} if (limit := limits[spec.output]) else {})
-            for spec in self._engine._pipeline.numbered
+            for spec in self._engine.pipeline.numbered
         ]
         return Request(sampling=stage_sampling(changes, self._engine.default_sampling_params_list), **fields)
 
@@ -177,7 +177,7 @@ class _Script:
         return True
 
 
-def _record_whole(engine: AsyncOmni, script: _Script, evidence: Evidence) -> None:
+def _record_whole(engine: Engine, script: _Script, evidence: Evidence) -> None:
     """What "whole" means depends on what streams. This may close the engine."""
     streamed, requests = evidence.single, script.requests()
     if script.reads and script.answers:
@@ -189,7 +189,7 @@ def _record_whole(engine: AsyncOmni, script: _Script, evidence: Evidence) -> Non
         evidence.whole_method = "the streamed decode, which is an approximation, against the exact one"
         evidence.whole_is_exact = False
     elif any(take.codes is not None for take in streamed):
-        deployment = _in_largest_chunks(engine._orchestrator.deployment, engine._pipeline.stages[-1].name)
+        deployment = _in_largest_chunks(engine.orchestrator.deployment, engine.pipeline.stages[-1].name)
         engine.close()  # The next one needs its memory.
         options = replace(evidence.options, layers=(), trace=None, async_chunk=True)
         with speaking(evidence.model, deployment, options, answers=True) as second:
@@ -212,7 +212,7 @@ def _whole(request: Request) -> Request:
     return replace(request, sampling=[*first, replace(last, extra_args={"whole": True})])
 
 
-def _decodes_whole(engine: AsyncOmni, request: Request) -> bool:
+def _decodes_whole(engine: Engine, request: Request) -> bool:
     try:
         return bool(getattr(asyncio.run(rehearse(engine, _whole(request))).legs[-1].input, "whole", False))
     except InvalidRequestError:
@@ -231,10 +231,10 @@ def _in_largest_chunks(deployment: Deployment, vocoder: str) -> Deployment:
     return replace(deployment, stages=deployment.stages | {vocoder: own})
 
 
-def _record(engine: AsyncOmni, requests: Sequence[Request], how: str, together: bool = False) -> list[Take]:
+def _record(engine: Engine, requests: Sequence[Request], how: str, together: bool = False) -> list[Take]:
     async def takes() -> list[Take]:
         if engine.is_running:
-            await engine.reset_prefix_cache()  # Or this round would reuse what the last one computed.
+            await engine.reset_caches()  # Or this round would reuse what the last one computed.
         if together:
             return await asyncio.gather(*(_take(engine, request) for request in requests))
         return [await _take(engine, request) for request in requests]
@@ -244,12 +244,12 @@ def _record(engine: AsyncOmni, requests: Sequence[Request], how: str, together: 
         return asyncio.run(takes())
 
 
-async def _take(engine: AsyncOmni, request: Request) -> Take:
+async def _take(engine: Engine, request: Request) -> Take:
     """A request that is refused is the user's to mend, and raises. One that fails later is a finding."""
     take, sounds = Take(request.speech.text if request.speech else ""), []
     await rehearse(engine, request)
     try:
-        with engine._call() as call:
+        with engine.call() as call:
             await call.start(request)
             async for _, chunk in call:
                 if isinstance(chunk, Text):
@@ -257,7 +257,7 @@ async def _take(engine: AsyncOmni, request: Request) -> Take:
                 elif isinstance(chunk, Audio):
                     sounds.append(join([chunk]))
             call.require_complete()
-            talkers = [n for n, spec in enumerate(engine._pipeline.numbered) if not spec.output]
+            talkers = [n for n, spec in enumerate(engine.pipeline.numbered) if not spec.output]
             # A talker also says "length" if the text before it was cut off, which is no fault of the speech.
             take.cut_off = any(
                 end.reason == "length" and end.tokens_out >= (request.sampling[n].max_tokens or 0)
@@ -271,7 +271,7 @@ async def _take(engine: AsyncOmni, request: Request) -> Take:
     return take
 
 
-def _listen(ears: AsyncOmni, evidence: Evidence) -> None:
+def _listen(ears: Engine, evidence: Evidence) -> None:
     pairs = [*zip(evidence.single, evidence.batched, strict=True), *evidence.whole]
     strayed = [] if evidence.is_exact else [other for take, other in pairs if not take.follows(other)]
     with progress.activity() as show:

@@ -6,13 +6,13 @@ import numpy as np
 
 from omni_core import InvalidRequestError
 from omni_core.request import Clip, Message, Part, Picture, Request, Speech, Video
-from omni_entrypoints.async_omni import AsyncOmni
+from omni_entrypoints.engine.engine import Engine
 
 
-def abilities(engine: AsyncOmni) -> dict[str, Any]:
+def abilities(engine: Engine) -> dict[str, Any]:
     def accepts(**fields: Any) -> bool:
         try:
-            engine._orchestrator.plan(Request(sampling=engine.default_sampling_params_list, **fields))
+            engine.orchestrator.plan(Request(sampling=engine.default_sampling_params_list, **fields))
         except InvalidRequestError:
             return False
         return True
@@ -40,5 +40,5 @@ def abilities(engine: AsyncOmni) -> dict[str, Any]:
         "reads_aloud": instructed or clones or reads(),
         "instructions": instructed,
         "clones": clones,
-        "sample_rate": engine._pipeline.sample_rate,
-    } | ({"system_prompt": prompt} if (prompt := engine._pipeline.system_prompt) else {})
+        "sample_rate": engine.pipeline.sample_rate,
+    } | ({"system_prompt": prompt} if (prompt := engine.pipeline.system_prompt) else {})

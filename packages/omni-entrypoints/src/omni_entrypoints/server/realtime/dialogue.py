@@ -10,9 +10,9 @@ import numpy as np
 from omni_core import InvalidRequestError
 from omni_core.outputs import Audio
 from omni_core.request import Clip, Message, Plan, Request, Speech
-from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.audio.tempo import Tempo
 from omni_entrypoints.conversation import to_tools, with_system
+from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.engine.threads import offload, planning_seconds
 from omni_entrypoints.prompts import stage_sampling
 from omni_entrypoints.server.answer import Answer
@@ -49,10 +49,10 @@ class Style:
 
 
 class Dialogue:
-    def __init__(self, engine: AsyncOmni, history: History) -> None:
+    def __init__(self, engine: Engine, history: History) -> None:
         self.engine, self.history = engine, history
-        can_speak = any(stage.output == "audio" for stage in engine._pipeline.stages)
-        self.speaks = can_speak and "audio" in (engine._default_modalities or ["audio"])
+        can_speak = any(stage.output == "audio" for stage in engine.pipeline.stages)
+        self.speaks = can_speak and "audio" in (engine.default_modalities or ["audio"])
         self.language: str | None = None
         self.spelling: str | None = None
         self._listening = asyncio.Lock()
@@ -63,7 +63,7 @@ class Dialogue:
         await self._plan(self._request(style, [Item("user", [Sound(PROBE, "Hello.")])]))
 
     async def check_transcription(self, language: str | None = None, spelling: str | None = None) -> None:
-        if not self.engine._pipeline.has_recogniser:
+        if not self.engine.pipeline.has_recogniser:
             require_thinker(self.engine)
         await self._plan(transcription(self.engine, [PROBE], language, spelling))
 
@@ -85,7 +85,7 @@ class Dialogue:
                     if not await keep_speech(self.engine, request):
                         sound.transcript = ""
                         return ""
-                    with self.engine._call() as call:
+                    with self.engine.call() as call:
                         await call.start(request)
                         sound.transcript = await transcribe(call)
                 except InvalidRequestError:
@@ -96,7 +96,7 @@ class Dialogue:
     async def fitted(self, style: Style, items: list[Item], may_evict: bool) -> Request | None:
         """The request for an answer to `items`, or None if they end in a wordless turn with nothing before it
         to answer. With `may_evict`, the turns that it has no room for leave the history."""
-        if self.engine._pipeline.has_recogniser:  # Each sound goes to it once, and alone.
+        if self.engine.pipeline.has_recogniser:  # Each sound goes to it once, and alone.
             for sound in [sound for item in items for sound in item.sounds]:
                 await self.words(sound)
             messages, _ = to_messages(items, transcribed=True)
@@ -117,10 +117,10 @@ class Dialogue:
             kept = fewer
 
     def _context(self, plan: Plan) -> int:
-        return min(filter(None, (self.engine._orchestrator.max_model_len[leg.stage] for leg in plan.legs)))
+        return min(filter(None, (self.engine.orchestrator.max_model_len[leg.stage] for leg in plan.legs)))
 
     def _request(self, style: Style, items: Sequence[Item]) -> Request:
-        messages, clips = to_messages(items, self.engine._pipeline.has_recogniser)
+        messages, clips = to_messages(items, self.engine.pipeline.has_recogniser)
         if style.instructions:
             messages.insert(0, Message("system", style.instructions))
         if not messages:
@@ -138,8 +138,8 @@ class Dialogue:
         )
 
     async def _plan(self, request: Request) -> Plan:
-        request = await self.engine._voices.resolve(with_system(self.engine._pipeline.system_prompt, request))
-        return await offload(planning_seconds(request), self.engine._orchestrator.plan, request)
+        request = await self.engine.voices.resolve(with_system(self.engine.pipeline.system_prompt, request))
+        return await offload(planning_seconds(request), self.engine.orchestrator.plan, request)
 
 
 class Reply:
@@ -157,7 +157,7 @@ class Reply:
         self._dialogue, self._style, self._kept = dialogue, style, kept
         self._earlier, self._given = dialogue.history.items.copy(), given
         self._answer: Answer | None = None
-        self._rate = dialogue.engine._pipeline.sample_rate
+        self._rate = dialogue.engine.pipeline.sample_rate
         self._tempo = Tempo(self._rate, style.speed, self._rate) if style.speed != 1 else None
 
     async def pieces(self) -> AsyncGenerator[Item | str | np.ndarray, None]:
@@ -166,7 +166,7 @@ class Reply:
         asked = self._earlier if self._given is None else self._given
         if (request := await self._dialogue.fitted(style, asked, may_evict=self._given is None)) is None:
             return
-        with engine._call() as call:
+        with engine.call() as call:
             await call.start(request, live=True)
             self.audio_tokens = call.plan.audio_tokens
             answer = Answer(call, require_thinker(engine), request.tools, style.one_call)

@@ -135,7 +135,7 @@ class OpenAIDialect:
             raise Refusal("item_create_duplicate_item_id", "item.id is taken.", "item.id")
         is_asked = any(one.call and one.call_id == item.call_id for one in history.items)
         is_asked |= history.was_evicted(item.call_id)
-        can_call = self._line.engine._calls_tools
+        can_call = self._line.engine.calls_tools
         require(
             [
                 ("item.type", can_call or not item.call_id, "must be message: the model has no tool format"),
@@ -247,7 +247,7 @@ class OpenAIDialect:
         for verb in ("added", "done"):
             self._emit(f"conversation.item.{verb}", previous_item_id=before, item=show_item(item))
         wanted = self.config.input.transcription is not None
-        if item.sounds and (wanted or self._line.engine._pipeline.has_recogniser):
+        if item.sounds and (wanted or self._line.engine.pipeline.has_recogniser):
             self._transcripts.start(item, wanted)
 
     def _answer_turn(self, wanted: bool) -> None:

@@ -43,7 +43,7 @@ class Response:
         style = options.style
         self.in_conversation, self._speaks = options.conversation == "auto", style.speaks
         self.reply = reply_to(dialogue, style, self.in_conversation, given)
-        self._writer = options.audio.output.format.writer(line.engine._pipeline.sample_rate)
+        self._writer = options.audio.output.format.writer(line.engine.pipeline.sample_rate)
         emit(line, "response.created", response=self._shown("in_progress"))
         self._task = line.tasks.create_task(self._run())
 

@@ -23,7 +23,7 @@ class Transcripts:
         """Holds up a client that sends a recording faster than it is transcribed, so that no turn is lost."""
         if len(self._pending) < MAX_PENDING:
             return
-        seconds = self._line.engine._orchestrator.deployment.stall_timeout
+        seconds = self._line.engine.orchestrator.deployment.stall_timeout
         done, _ = await asyncio.wait(
             self._pending.values(), timeout=seconds, return_when=asyncio.FIRST_COMPLETED
         )

@@ -40,7 +40,7 @@ class ReadAloud(Reply):
         engine, text = self._dialogue.engine, self._given[0].text
         manner = READ_AS_WRITTEN.sub("", self._style.instructions.removeprefix(VERBATIM)).strip()
         speech = Speech(text=text, voice=self._style.voice, instructions=manner or None)
-        with engine._call() as call:
+        with engine.call() as call:
             try:
                 await call.start(
                     Request(sampling=engine.default_sampling_params_list, speech=speech), live=True

@@ -69,7 +69,7 @@ class VllmDialect:
             self._answering.cancel()
 
     async def _answer(self) -> None:
-        line, rate = self._line, self._line.engine._pipeline.sample_rate
+        line, rate = self._line, self._line.engine.pipeline.sample_rate
         reply, writer = Reply(self._dialogue, Style(speaks=self._dialogue.speaks)), Writer(PCM, rate, rate)
         with reported(self.fail):
             async with aclosing(reply.pieces()) as pieces:

@@ -31,7 +31,7 @@ async def chat_batch(served: Served, data: bytes, reply: Reply) -> None:
     require([("stream", not body.stream, "is not supported for a batch: use /v1/chat/completions")])
     reply.claim(len(body.messages))
     with ExitStack() as stack:
-        calls = [stack.enter_context(served.engine._call()) for _ in body.messages]
+        calls = [stack.enter_context(served.engine.call()) for _ in body.messages]
         try:
             async with asyncio.TaskGroup() as group:
                 tasks = []

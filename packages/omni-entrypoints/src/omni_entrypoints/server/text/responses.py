@@ -23,7 +23,7 @@ async def responses(served: Served, data: bytes, reply: Reply) -> None:
     body = await read(data, ResponsesBody)
     model, thinker = served_name(body.model, served.settings), require_thinker(engine)
     options, (turns, fields) = to_options(body), await offload(len(data) * PER_BYTE, to_turns, body)
-    with engine._call() as call:
+    with engine.call() as call:
         request = await to_request(options, turns, served, fields)
         await call.start(request)
         reply.stream = call.stream

@@ -1,0 +1,151 @@
+"""`Engine`: a running model, as `Omni`, `AsyncOmni`, the server and the command all use it."""
+
+import asyncio
+import os
+import secrets
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from typing import Any, Self, TypeVar
+
+from omni_core import ConfigError, Deployment, EngineDeadError, InvalidRequestError, SamplingParams
+from omni_core.orchestrator import Orchestrator
+from omni_core.request import Message, Modality, Request
+from omni_entrypoints import logprobs, progress, stats
+from omni_entrypoints.api.log_file import logging_to
+from omni_entrypoints.call import Call
+from omni_entrypoints.dialects.settle import fit
+from omni_entrypoints.media.loader import Loader
+from omni_entrypoints.observer import Observer
+from omni_entrypoints.options import FrontOptions
+from omni_entrypoints.voices import Voices
+
+T = TypeVar("T")
+
+
+class Engine:
+    """The constructor blocks until every stage is ready. It runs `meanwhile` while the workers load."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        deployment: Deployment,
+        options: FrontOptions,
+        meanwhile: Callable[[], object] = lambda: None,
+    ) -> None:
+        self.options = options
+        self.media = Loader(deployment)
+        self._tokenizer: Any = None
+        self._spell: logprobs.Spell | None = None
+        self._commands = ThreadPoolExecutor(1, "omni-lifecycle")
+        if options.log_stats:
+            stats.enable()
+        name = os.fspath(model)
+        with ThreadPoolExecutor(1) as pool, ExitStack() as stack:
+            if options.log_file:
+                stack.enter_context(logging_to(options.log_file))
+            begin = cache(partial(pool.submit, meanwhile))
+
+            def report(line: str) -> None:
+                begin()  # By now this thread has made its own imports, and only waits for the workers.
+                show(line)
+
+            with progress.downloads(), progress.activity() as show:
+                self.orchestrator = Orchestrator(name, deployment, report, partial(fit, name, options))
+            stack.enter_context(self.orchestrator)
+            begin().result()
+            self.pipeline = self.orchestrator.pipeline
+            self.default_modalities = self._checked_modalities(deployment)
+            if options.chat_template is not None:
+                self._check_chat("chat_template", options.chat_template)
+            elif deployment.default_chat_template_kwargs:
+                self._check_chat("default_chat_template_kwargs")
+            self.voices = Voices(self.orchestrator, options.custom_voice_dir)
+            self.observer = Observer(self.orchestrator, options)
+            stack.callback(self.observer.close)
+            self._cleanup = stack.pop_all()
+
+    @contextmanager
+    def call(self, request_id: str = "", priority: int = 0) -> Iterator[Call]:
+        """A request that can be aborted by its id, and that ends with the block."""
+        request_id = request_id or secrets.token_hex(16)
+        with self.orchestrator.open(request_id, priority) as request:
+            observer, whole_audio = self.observer.watch(request_id), not self.options.async_chunk
+            call = Call(request_id, request, self.orchestrator, self.voices, observer, whole_audio)
+            try:
+                yield call
+            finally:
+                call.close(sys.exception())
+
+    async def in_turn(self, command: Callable[..., T], *arguments: Any) -> T:
+        """Run a blocking lifecycle command after those before it. On the event loop's own threads, the ones
+        that wait would hold up requests."""
+        return await asyncio.wrap_future(self._commands.submit(command, *arguments))
+
+    async def reset_caches(self) -> None:
+        self.media.clear()
+        await asyncio.to_thread(self.orchestrator.reset_caches)
+
+    async def get_tokenizer(self) -> Any:
+        if self._tokenizer is None:  # The first call may import Transformers.
+            self._tokenizer = await asyncio.to_thread(lambda: self.orchestrator.processor.tokenizer)
+        return self._tokenizer
+
+    async def speller(self) -> logprobs.Spell:
+        self._spell = self._spell or logprobs.speller(await self.get_tokenizer())
+        return self._spell
+
+    @property
+    def default_sampling_params_list(self) -> list[SamplingParams]:
+        """Copies, one for each numbered stage."""
+        return [spec.sampling.clone() for spec in self.pipeline.numbered]
+
+    @property
+    def calls_tools(self) -> bool:
+        return self.orchestrator.processor.calls_tools
+
+    @property
+    def is_running(self) -> bool:
+        return self.orchestrator.is_running
+
+    @property
+    def weight_version(self) -> int | str:
+        return self.orchestrator.lifecycle.version
+
+    def require_running(self) -> None:
+        if not self.is_running:
+            raise EngineDeadError(str(self.orchestrator.error or "The engine was closed."))
+
+    def close(self, timeout: float = 5.0) -> None:
+        """End the workers, by force after `timeout` seconds. Requests in flight fail."""
+        self.orchestrator.close(timeout)
+        self._cleanup.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _checked_modalities(self, deployment: Deployment) -> list[Modality] | None:
+        made = [spec.output for spec in self.pipeline.numbered if spec.output]
+        wanted = None if deployment.output_modalities is None else list(deployment.output_modalities)
+        if wanted is not None and not (wanted and set(wanted) <= set(made)):
+            raise ConfigError(f"output_modalities must be among {made}; got {wanted}.", "output_modalities")
+        return wanted
+
+    def _check_chat(self, option: str, template: str | None = None) -> None:
+        """Fail the start if `option` is of no use, or breaks every chat. `template` replaces the model's."""
+        writes = self.pipeline.numbered[0].output == "text"
+        tokenizer: Any = self.orchestrator.processor.tokenizer if writes else None
+        if tokenizer is None:
+            raise ConfigError(f"This model does not chat. Leave {option} out.", option)
+        if template is not None:
+            tokenizer.chat_template = template
+        sampling, messages = self.default_sampling_params_list, [Message("user", "Hello.")]
+        try:
+            self.orchestrator.plan(Request(sampling=sampling, messages=messages, modalities=["text"]))
+        except InvalidRequestError as error:
+            raise ConfigError(f"{option} fails on a plain greeting. {error}", option) from None
