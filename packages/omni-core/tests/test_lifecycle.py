@@ -216,7 +216,7 @@ async def test_a_worker_that_dies_paused_comes_back_paused(start):
     engine = start()
     os.kill(first_pids(engine)["singer"], signal.SIGSTOP)
     stream = engine.submit(plan(3))
-    pausing = asyncio.create_task(asyncio.to_thread(engine.pause))
+    pausing = asyncio.create_task(asyncio.to_thread(engine.lifecycle.pause, "keep", False))
     await until(lambda: engine.lifecycle.is_paused)
     await kill(engine, "singer")
     await pausing

@@ -11,7 +11,8 @@ import pytest
 import toy_family
 from inspection import first_pids
 from omni_core import EngineDeadError, RequestTimeoutError, StageError, WorkerDiedError
-from omni_core.orchestrator import streams, worker_state
+from omni_core.orchestrator import worker_state
+from omni_core.orchestrator.requests import table
 from toy_engine import FIRST, LONG, begun, heard, in_loop, is_idle, kill, restarts, states, until, weights
 from toy_engine import forks as forks
 from toy_engine import start as start
@@ -125,7 +126,7 @@ async def test_a_chunk_that_is_lost_with_its_sender_is_no_fault_of_the_request(s
     # The singer misses the chunks before the front hears of the death, as it may on a busy machine.
     lose, deaths = engine._supervisor._lose, []
     monkeypatch.setattr(engine._supervisor, "_lose", lambda *death: deaths.append(death))
-    monkeypatch.setattr(streams, "DOUBT_SECONDS", 120)
+    monkeypatch.setattr(table, "LOSS_SECONDS", 120)
     os.kill(counter.pid, signal.SIGKILL)
     await until(lambda: deaths)
     os.kill(first_pids(engine)["singer"], signal.SIGCONT)

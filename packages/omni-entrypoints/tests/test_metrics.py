@@ -170,7 +170,7 @@ def test_the_trace_is_whole_while_it_grows(omni, model):
     [output] = omni.generate("6")
 
     def read():
-        with omni._engine.observer._trace._lock:
+        with omni._engine.observer.trace._lock:
             return json.loads(Path(model, "trace.json").read_text())
 
     begun = {e["id2"]["local"]: e for e in read() if e.get("args", {}).get("request_id") == output.request_id}

@@ -203,7 +203,7 @@ def test_a_reply_keeps_its_version_if_an_update_overtakes_it(omni, http, monkeyp
         return b""
 
     version = str(omni.weight_version)
-    monkeypatch.setattr("omni_entrypoints.server.chat._Writer._file", encode_late)
+    monkeypatch.setattr("omni_entrypoints.server.chat.Writer._file", encode_late)
     response = http.post("/v1/chat/completions", json=CHAT | SHORT)
     assert unquote(response.headers["x-omni-weight-version"]) == version != omni.weight_version
 
