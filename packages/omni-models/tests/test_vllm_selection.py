@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from omni_core import ConfigError, Deployment, StageOptions
+from omni_core.deployment import ENGINE_KEYS
 from omni_core.orchestrator import Orchestrator
 from omni_core.orchestrator.placement import assign_workers
 from omni_core.pipeline import Pipeline, StageSpec
@@ -16,7 +17,7 @@ SETTINGS = [{"tensor_parallel_size": 2}, {"quantization": "fp8"}, {"kv_cache_dty
 INSTALL = r"pip install 'vllm>=0\.29,<0\.36'"
 PIPELINE = Pipeline(
     stages=(
-        StageSpec(name="thinker", build=None, input=int, has_engines=True),
+        StageSpec(name="thinker", build=None, input=int, options=ENGINE_KEYS),
         StageSpec(name="talker", build=None, input=int),
     ),
     processor=None,

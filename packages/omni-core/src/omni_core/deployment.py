@@ -4,14 +4,14 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-__all__ = ["Deployment", "StageOptions"]
+__all__ = ["ENGINE_KEYS", "Deployment", "StageOptions"]
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
 Seconds = Annotated[float, msgspec.Meta(gt=0)]
 Share = Annotated[float, msgspec.Meta(gt=0, le=1)]
 DeviceName = Annotated[str, msgspec.Meta(pattern=r"^(auto|cpu|(gpu|cuda|npu|xpu|musa|mps)(:\d{1,3})?)$")]
-THINKER_KEYS = ("engine", "tensor_parallel_size", "quantization", "kv_cache_dtype")
-"""The `StageOptions` that only a thinker honours."""
+ENGINE_KEYS = ("engine", "tensor_parallel_size", "quantization", "kv_cache_dtype")
+"""The `StageOptions` that choose between the native engine and vLLM."""
 
 
 class StageOptions(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
@@ -64,7 +64,7 @@ class StageOptions(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fie
     @property
     def vllm_settings(self) -> list[str]:
         """Those of the settings given that only vLLM honours."""
-        return [key for key in THINKER_KEYS[1:] if getattr(self, key) != getattr(StageOptions(), key)]
+        return [key for key in ENGINE_KEYS[1:] if getattr(self, key) != getattr(StageOptions(), key)]
 
     @property
     def uses_vllm(self) -> bool:

@@ -5,7 +5,7 @@ This interface is provisional. docs/new-family.md goes through an example.
 
 import pkgutil
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -67,14 +67,9 @@ class StageSpec:
     numbered: bool = True
     """Users count stages from 0 and give each `SamplingParams`. Input encoders are left out."""
     cpu_only: bool = False
-    swappable: bool = False
-    """Whether `StageOptions.model` is honoured."""
-    has_engines: bool = False
-    """Whether `StageOptions.engine`, and the settings that select vLLM, are honoured."""
-    has_predictor: bool = False
-    """Whether a code predictor fills its frames, with sampling settings of its own."""
-    bans_silence: bool = False
-    """Whether `StageOptions.silence_ban_frames` is honoured."""
+    options: Collection[str] = ()
+    """The settings that it honours, of those that only some stages do: "model", `ENGINE_KEYS`,
+    "silence_ban_frames", and "code_predictor" for the sampling of a frame's later codebooks."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from torch import nn
 
 from omni_core import accelerator
-from omni_core.deployment import THINKER_KEYS, StageOptions
+from omni_core.deployment import ENGINE_KEYS, StageOptions
 from omni_core.device import Device, choose_dtype
 from omni_core.memory import Memory
 from omni_core.pipeline import StageSpec
@@ -17,7 +17,7 @@ from omni_core.stage import StageContext
 
 
 def natively(options: StageOptions) -> StageOptions:
-    return replace(options, **{key: getattr(StageOptions(), key) for key in THINKER_KEYS})
+    return replace(options, **{key: getattr(StageOptions(), key) for key in ENGINE_KEYS})
 
 
 @torch.inference_mode()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from omni_core import accelerator
 from omni_core.accelerator import spelled_out
-from omni_core.deployment import THINKER_KEYS, Deployment, StageOptions
+from omni_core.deployment import ENGINE_KEYS, Deployment, StageOptions
 from omni_core.errors import ConfigError
 from omni_core.messages import Loaded
 from omni_core.pipeline import Pipeline
@@ -54,10 +54,10 @@ def assign_workers(pipeline: Pipeline, deployment: Deployment) -> list[Seat]:
     shares: defaultdict[tuple[str, str | None], dict[str, float]] = defaultdict(dict)
     for stage in pipeline.stages:
         options = deployment.options(stage.name, pipeline.number(stage.name))
-        if options.model is not None and not stage.swappable:
+        if options.model is not None and "model" not in stage.options:
             raise ConfigError(f"Stage '{stage.name}' cannot take another model. Remove its `model` setting.")
-        for key in THINKER_KEYS:
-            if not stage.has_engines and getattr(options, key) != getattr(StageOptions(), key):
+        for key in ENGINE_KEYS:
+            if key not in stage.options and getattr(options, key) != getattr(StageOptions(), key):
                 raise ConfigError(f"{key} applies to a thinker, not to stage '{stage.name}'. Remove it.", key)
         if options.engine == "native" and options.vllm_settings:
             key = options.vllm_settings[0]

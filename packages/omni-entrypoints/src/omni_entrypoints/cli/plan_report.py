@@ -70,7 +70,7 @@ def report(model: str, keywords: Mapping[str, Any], gpu_gib: float | None) -> It
             if placed := worker.stages.get(spec.name):
                 devices = (
                     ",".join(accelerator.spelled_out(f"gpu:{n}") for n in seat.gpus)
-                    if spec.has_engines
+                    if "tensor_parallel_size" in spec.options
                     else ""
                 )
                 node = f" of node {seat.node}" if seat.node else ""

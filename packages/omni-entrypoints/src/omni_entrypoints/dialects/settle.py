@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from omni_core import ConfigError, Deployment, StageOptions
-from omni_core.deployment import THINKER_KEYS
+from omni_core.deployment import ENGINE_KEYS
 from omni_entrypoints.dialects import keys
 from omni_entrypoints.dialects.keys import FrontOptions
 from omni_entrypoints.dialects.layer import Entries, Layer, Said, merged
@@ -65,7 +65,8 @@ def fit(
     for number, entries in stages.items():
         if number in specs:
             _check_claims(entries, specs[number], number, kinds, deployment)
-        if _value(entries, "silence_ban_frames") and not (number in specs and specs[number].bans_silence):
+        honoured = specs[number].options if number in specs else ()
+        if _value(entries, "silence_ban_frames") and "silence_ban_frames" not in honoured:
             entries["silence_ban_frames"].refuse("It is for the talker of a model that clones. Set it to 0.")
     options = {stage: _options(entries) for stage, entries in stages.items()}
     if "0" in file.stages and any(spec.name == "encoder" for spec in pipeline.stages):
@@ -124,7 +125,7 @@ def _shared(shared: Entries, stage: str | None) -> Entries:
         return entries
     if "devices" in entries and (width := _value(entries, "tensor_parallel_size")):
         entries["devices"] = Said(entries["devices"].value[::width], entries["devices"].where)
-    return {key: said for key, said in entries.items() if key not in THINKER_KEYS}
+    return {key: said for key, said in entries.items() if key not in ENGINE_KEYS}
 
 
 def _overrides(given: Layer, numbers: Mapping[str, str]) -> dict[str, Entries]:
@@ -203,13 +204,13 @@ def _check_claims(
             entries[key].refuse(
                 f"Stage {number} of this model is its {spec.name}, for which it is {values[0]}."
             )
-    if "model" in entries and not spec.swappable:
+    if "model" in entries and "model" not in spec.options:
         entries["model"].refuse(
             f"Stage '{spec.name}' cannot take another model than the engine's. Remove it."
         )
-    if "subtalker" in entries and not spec.has_predictor:
+    if "subtalker" in entries and "code_predictor" not in spec.options:
         entries["subtalker"].refuse(f"This model's {spec.name} has no code predictor. Leave it out.")
-    for key in entries.keys() & THINKER_KEYS if not spec.has_engines else ():
+    for key in (entries.keys() & ENGINE_KEYS) - {*spec.options}:
         if entries[key].value != getattr(StageOptions(), key):
             raise ConfigError(
                 f"{entries[key].where} applies to a thinker, not to stage '{spec.name}'. Remove it.", key

@@ -74,7 +74,7 @@ class Cascade:
         )
         stages = (listener, replace(thinker, sends=Words), speaker)
         return Pipeline(
-            stages=tuple(replace(stage, swappable=True) for stage in stages),
+            stages=tuple(replace(stage, options=(*stage.options, "model")) for stage in stages),
             processor=partial(_processor, "listener" in files, config, voice, deployment),
             sample_rate=SAMPLE_RATE,
             voices=(voice.name,) if voice else (),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from omni_core.deployment import Deployment, StageOptions
+from omni_core.deployment import ENGINE_KEYS, Deployment, StageOptions
 from omni_core.errors import ConfigError
 from omni_core.pipeline import Files, Pipeline, Processor, StageSpec
 from omni_core.sampling import SamplingParams
@@ -80,7 +80,7 @@ def thinker_specs(
         sends=Thought,
         output="text",
         sampling=sampling,
-        has_engines=True,
+        options=ENGINE_KEYS,
     )
     return (encoder, thinker) if any(item_limits(deployment).values()) else (thinker,)
 

@@ -44,7 +44,7 @@ class Qwen3Omni:
             build=partial(_talker, folder, speech),
             input=TalkerInput,
             sends=Frames,
-            has_predictor=True,
+            options=["code_predictor"],
             sampling=read_generation_config(folder, "talker_").over(TALKER_SAMPLING),
         )
         vocoder = StageSpec(

@@ -58,8 +58,7 @@ class Qwen3TTS:
             input=TalkerInput,
             sends=Frames,
             sampling=sampling,
-            has_predictor=True,
-            bans_silence=config.task == "Base",
+            options=["code_predictor", *(["silence_ban_frames"] if config.task == "Base" else [])],
         )
         vocoder = StageSpec(
             name="code2wav", build=partial(_vocoder, config), input=StreamInput, output="audio"

@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from omni_core.deployment import Deployment
+from omni_core.deployment import ENGINE_KEYS, Deployment
 from omni_core.hub import fetch
 from omni_core.pipeline import Files, StageSpec
 from omni_core.sampling import SamplingParams
@@ -48,7 +48,7 @@ def thinker_spec(config: Config, sampling: SamplingParams) -> StageSpec:
         input=ThinkerInput,
         output="text",
         sampling=sampling,
-        has_engines=True,
+        options=ENGINE_KEYS,
     )
 
 
