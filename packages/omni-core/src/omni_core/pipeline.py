@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from omni_core.deployment import Deployment
 from omni_core.errors import ConfigError, InvalidRequestError
@@ -18,10 +18,18 @@ from omni_core.sampling import SamplingParams
 if TYPE_CHECKING:
     from omni_core.stage import Stage, StageContext
 
-__all__ = ["Family", "Files", "Pipeline", "Processor", "StageSpec"]
+__all__ = ["Family", "Files", "Pipeline", "Processor", "StageSpec", "deferred"]
 
 Files = dict[str, str]
 """Local paths of a model's parts, under names the family chooses."""
+
+
+def deferred(name: str, *first: object) -> Callable[..., Any]:
+    """A `functools.partial` of the "module:function" `name`, which is imported only when it is called.
+
+    For `StageSpec.build` and `Pipeline.processor`: the frontend needs no PyTorch, and a worker no tokenizer.
+    """
+    return lambda *rest: pkgutil.resolve_name(name)(*first, *rest)
 
 
 class Processor(Protocol):

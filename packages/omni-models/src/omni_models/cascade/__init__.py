@@ -1,27 +1,21 @@
 """Three small published models in a row: Whisper listens, a language model thinks, Piper speaks."""
 
 from dataclasses import replace
-from functools import partial
-from typing import TYPE_CHECKING
 
 from omni_core.deployment import Deployment, StageOptions
 from omni_core.errors import ConfigError
-from omni_core.pipeline import Files, Pipeline, Processor, StageSpec
+from omni_core.pipeline import Files, Pipeline, StageSpec, deferred
 from omni_models.cascade import parts
 from omni_models.cascade.messages import SAMPLE_RATE, ListenerInput
-from omni_models.cascade.parts import Voice
 from omni_models.refusals import refuse_media_options
-from omni_models.text.config import Config
 from omni_models.text.messages import ThinkerInput, Words
 from omni_models.text.thinker import fetch_thinker, read_thinker, thinker_spec
-
-if TYPE_CHECKING:
-    from omni_core.stage import Stage, StageContext
 
 __all__ = ["family"]
 
 LEFT_OUT = "none"
 """As a stage's model: download and load nothing for it, and refuse the requests that need it."""
+VACANT = deferred("omni_models.cascade.vacant:build")
 
 
 class Cascade:
@@ -52,7 +46,9 @@ class Cascade:
         voice = parts.read_voice(files["speaker"]) if "speaker" in files else None
         listener = StageSpec(
             name="listener",
-            build=partial(_listener, files["listener"]) if "listener" in files else _left_out,
+            build=deferred("omni_models.cascade.listener:build", files["listener"])
+            if "listener" in files
+            else VACANT,
             input=ListenerInput,
             sends=Words,
             output="text" if "listener" in files else None,
@@ -61,13 +57,11 @@ class Cascade:
         thinker = (
             thinker_spec(config, parts.SAMPLING.clone())
             if config
-            else StageSpec(
-                name="thinker", build=_left_out, input=ThinkerInput, sampling=parts.SAMPLING.clone()
-            )
+            else StageSpec(name="thinker", build=VACANT, input=ThinkerInput, sampling=parts.SAMPLING.clone())
         )
         speaker = StageSpec(
             name="speaker",
-            build=partial(_speaker, voice) if voice else _left_out,
+            build=deferred("omni_models.cascade.speaker:build", voice) if voice else VACANT,
             input=Words,
             output="audio" if voice else None,
             cpu_only=True,
@@ -75,7 +69,13 @@ class Cascade:
         stages = (listener, replace(thinker, sends=Words), speaker)
         return Pipeline(
             stages=tuple(replace(stage, options=(*stage.options, "model")) for stage in stages),
-            processor=partial(_processor, "listener" in files, config, voice, deployment),
+            processor=deferred(
+                "omni_models.cascade.processor:CascadeProcessor",
+                "listener" in files,
+                config,
+                voice,
+                deployment,
+            ),
             sample_rate=SAMPLE_RATE,
             voices=(voice.name,) if voice else (),
         )
@@ -83,38 +83,6 @@ class Cascade:
 
 def _part(options: StageOptions, default: str, needed: bool) -> str:
     return options.model or (default if needed else LEFT_OUT)
-
-
-# Imported late: the front needs no model code, and a worker only its own stages'.
-
-
-def _processor(
-    listens: bool, config: Config | None, voice: Voice | None, deployment: Deployment
-) -> Processor:
-    from omni_models.cascade.processor import CascadeProcessor
-
-    return CascadeProcessor(listens, config, voice, deployment)
-
-
-def _listener(folder: str, context: "StageContext") -> "Stage":
-    from omni_core.runners.oneshot import OneShotRunner
-    from omni_models.cascade.listener import Listener
-
-    return OneShotRunner(context, partial(Listener, folder, context))
-
-
-def _speaker(voice: Voice, context: "StageContext") -> "Stage":
-    from omni_core.runners.oneshot import OneShotRunner
-    from omni_models.cascade.speaker import Speaker
-
-    return OneShotRunner(context, partial(Speaker, voice, context))
-
-
-def _left_out(context: "StageContext") -> "Stage":
-    from omni_core.runners.oneshot import OneShotRunner
-    from omni_models.cascade.vacant import Vacant
-
-    return OneShotRunner(context, Vacant)
 
 
 family = Cascade()

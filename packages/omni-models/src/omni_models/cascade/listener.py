@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from omni_core.errors import InvalidRequestError
 from omni_core.hub import read_config
 from omni_core.outputs import Text
 from omni_core.request import Clip
-from omni_core.runners.oneshot import Items, OneShotModel
+from omni_core.runners.oneshot import Items, OneShotModel, OneShotRunner
 from omni_core.stage import Job, StageContext
 from omni_core.weights import Checkpoint, load_model
 from omni_models.cascade.messages import LISTENER_RATE
@@ -160,3 +161,7 @@ def without_loop(text: str) -> str:
         if len(text) - first >= 2 * period:
             end = min(end, first)
     return text[:end].strip()
+
+
+def build(folder: str, context: StageContext) -> OneShotRunner:
+    return OneShotRunner(context, partial(Listener, folder, context))

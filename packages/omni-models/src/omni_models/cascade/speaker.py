@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 
 from omni_core.hub import read_config
 from omni_core.outputs import Audio
-from omni_core.runners.oneshot import Items, OneShotModel
+from omni_core.runners.oneshot import Items, OneShotModel, OneShotRunner
 from omni_core.stage import Job, StageContext
 from omni_models.cascade.messages import SAMPLE_RATE
 from omni_models.cascade.parts import Voice
@@ -86,3 +87,7 @@ class Speaker(OneShotModel):
         if len(result):
             job.output(Audio(result))
             job.made(len(result) / SAMPLE_RATE)
+
+
+def build(voice: Voice, context: StageContext) -> OneShotRunner:
+    return OneShotRunner(context, partial(Speaker, voice, context))

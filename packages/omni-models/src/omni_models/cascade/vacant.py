@@ -2,8 +2,8 @@
 
 from typing import NoReturn
 
-from omni_core.runners.oneshot import OneShotModel
-from omni_core.stage import Job
+from omni_core.runners.oneshot import OneShotModel, OneShotRunner
+from omni_core.stage import Job, StageContext
 
 
 class Vacant(OneShotModel):
@@ -12,3 +12,7 @@ class Vacant(OneShotModel):
 
     def deliver(self, job: Job, result: object) -> None:
         pass
+
+
+def build(context: StageContext) -> OneShotRunner:
+    return OneShotRunner(context, Vacant)

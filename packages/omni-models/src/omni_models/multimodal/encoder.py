@@ -12,12 +12,12 @@ from torch import nn
 
 from omni_core.deployment import Deployment
 from omni_core.precision import Float32Activations
-from omni_core.runners.oneshot import Items, OneShotModel
+from omni_core.runners.oneshot import Items, OneShotModel, OneShotRunner
 from omni_core.stage import Job, StageContext
 from omni_core.weights import Checkpoint, load_model
 from omni_models.multimodal.config import DEFAULT_CONTEXT, Config
 from omni_models.multimodal.messages import Encoded, Pixels, Spectrogram
-from omni_models.multimodal.options import item_limits
+from omni_models.multimodal.options import cache_bytes, item_limits
 from omni_models.multimodal.towers import audio_tower, vision_tower
 
 VIDEO_ROWS = 2048
@@ -115,3 +115,7 @@ def cut_patches(
     steps, height, width = len(frames) // depth, frames.shape[1] // side, frames.shape[2] // side
     values = values.view(steps, depth, height // merge, merge, side, width // merge, merge, side, 3)
     return values.permute(0, 2, 5, 3, 6, 8, 1, 4, 7).flatten(5).flatten(0, 4), (steps, height, width)
+
+
+def build(config: Config, deployment: Deployment, context: StageContext) -> OneShotRunner:
+    return OneShotRunner(context, partial(MediaEncoder, config, deployment, context), cache_bytes(deployment))

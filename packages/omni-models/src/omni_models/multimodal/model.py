@@ -1,5 +1,6 @@
 """The thinker: Qwen2.5's dense decoder or Qwen3's sparse one, with three rotary axes and rows of media."""
 
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -7,13 +8,17 @@ from torch import nn
 
 from omni_core.kernels.layout import Layout
 from omni_core.runners.autoregressive.model import AutoregressiveModel, Draw
-from omni_core.stage import StageContext
+from omni_core.runners.autoregressive.runner import AutoregressiveRunner
+from omni_core.stage import Stage, StageContext
 from omni_core.weights import Checkpoint, load_model
+from omni_models import vllm_shim
 from omni_models.layers import decoder
 from omni_models.layers.config import MoeConfig
 from omni_models.layers.moe import sparse
 from omni_models.multimodal.config import WHOLE_MODEL, Config, TensorLayout
+from omni_models.multimodal.script import MultimodalScript
 from omni_models.text.model import SECONDS_PER_TOKEN, TIED_HEAD
+from omni_models.text.vocabulary import Vocabulary
 
 
 class Backbone(decoder.Decoder):
@@ -100,3 +105,17 @@ def load_text_table(folder: str | Path, vocab: int, width: int, context: StageCo
     """A talker's copy of the thinker's embeddings, so that only ids cross the edge between them."""
     checkpoint = Checkpoint(folder, "thinker.model.embed_tokens.", owner="thinker", schema=None)
     return load_model(lambda: nn.Embedding(vocab, width), checkpoint, context)
+
+
+def build(config: Config, state_layer: int | None, context: StageContext) -> Stage:
+    script = partial(MultimodalScript, Vocabulary(config.tokenizer_folder), config)
+    if context.options.uses_vllm:
+        thinker = vllm_shim.Thinker(
+            folder=config.folder,
+            seconds_per_token=SECONDS_PER_TOKEN,
+            media_width=config.thinker.embedding_width,
+            state_layer=state_layer,
+            default_max_model_len=config.default_context,
+        )
+        return vllm_shim.build(context, thinker, script)
+    return AutoregressiveRunner(context, partial(load_thinker, config, state_layer, context), script)

@@ -2,21 +2,17 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 from omni_core.deployment import ENGINE_KEYS, Deployment, StageOptions
 from omni_core.errors import ConfigError
-from omni_core.pipeline import Files, Pipeline, Processor, StageSpec
+from omni_core.pipeline import Files, Pipeline, StageSpec, deferred
 from omni_core.sampling import SamplingParams
 from omni_models import vllm_shim
 from omni_models.download import Stages, fetch_checkpoint
 from omni_models.multimodal import config as configs
 from omni_models.multimodal.config import WHOLE_MODEL, Config
 from omni_models.multimodal.messages import Encoded, EncoderInput, ThinkerInput, Thought
-from omni_models.multimodal.options import cache_bytes, item_limits, read_options
-
-if TYPE_CHECKING:
-    from omni_core.stage import Stage, StageContext
+from omni_models.multimodal.options import item_limits, read_options
 
 
 def fetch_model(model: str, deployment: Deployment, with_weights: Sequence[str] = ()) -> Files:
@@ -55,7 +51,10 @@ def speaks(config: Config, deployment: Deployment) -> bool:
 
 def thinker_alone(config: Config, deployment: Deployment, sampling: SamplingParams) -> Pipeline:
     stages = thinker_specs(config, deployment, sampling, None)
-    return Pipeline(stages=stages, processor=partial(_processor, config, deployment))
+    return Pipeline(
+        stages=stages,
+        processor=deferred("omni_models.multimodal.processor:MultimodalProcessor", config, deployment),
+    )
 
 
 def thinker_specs(
@@ -68,14 +67,14 @@ def thinker_specs(
     """
     encoder = StageSpec(
         name="encoder",
-        build=partial(_encoder, config, deployment),
+        build=deferred("omni_models.multimodal.encoder:build", config, deployment),
         input=EncoderInput,
         sends=Encoded,
         numbered=False,
     )
     thinker = StageSpec(
         name="thinker",
-        build=partial(_thinker, config, state_layer),
+        build=deferred("omni_models.multimodal.model:build", config, state_layer),
         input=ThinkerInput,
         sends=Thought,
         output="text",
@@ -83,39 +82,3 @@ def thinker_specs(
         options=ENGINE_KEYS,
     )
     return (encoder, thinker) if any(item_limits(deployment).values()) else (thinker,)
-
-
-# Imported late: the front needs no model code, and a worker no chat template.
-
-
-def _processor(config: Config, deployment: Deployment) -> Processor:
-    from omni_models.multimodal.processor import MultimodalProcessor
-
-    return MultimodalProcessor(config, deployment)
-
-
-def _encoder(config: Config, deployment: Deployment, context: "StageContext") -> "Stage":
-    from omni_core.runners.oneshot import OneShotRunner
-    from omni_models.multimodal.encoder import MediaEncoder
-
-    return OneShotRunner(context, partial(MediaEncoder, config, deployment, context), cache_bytes(deployment))
-
-
-def _thinker(config: Config, state_layer: int | None, context: "StageContext") -> "Stage":
-    from omni_core.runners.autoregressive.runner import AutoregressiveRunner
-    from omni_models.multimodal.model import load_thinker
-    from omni_models.multimodal.script import MultimodalScript
-    from omni_models.text.model import SECONDS_PER_TOKEN
-    from omni_models.text.vocabulary import Vocabulary
-
-    script = partial(MultimodalScript, Vocabulary(config.tokenizer_folder), config)
-    if context.options.uses_vllm:
-        thinker = vllm_shim.Thinker(
-            folder=config.folder,
-            seconds_per_token=SECONDS_PER_TOKEN,
-            media_width=config.thinker.embedding_width,
-            state_layer=state_layer,
-            default_max_model_len=config.default_context,
-        )
-        return vllm_shim.build(context, thinker, script)
-    return AutoregressiveRunner(context, partial(load_thinker, config, state_layer, context), script)

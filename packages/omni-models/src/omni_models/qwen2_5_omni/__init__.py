@@ -1,12 +1,10 @@
 """Qwen2.5-Omni: media encoder, thinker, talker, and a vocoder made of a DiT and BigVGAN."""
 
 import logging
-from functools import partial
-from typing import TYPE_CHECKING
 
 from omni_core.deployment import Deployment
 from omni_core.errors import ConfigError
-from omni_core.pipeline import Files, Pipeline, Processor, StageSpec
+from omni_core.pipeline import Files, Pipeline, StageSpec, deferred
 from omni_core.runners.frames import Frames
 from omni_core.sampling import SamplingParams
 from omni_models.multimodal import config as thinker_configs
@@ -15,11 +13,8 @@ from omni_models.multimodal.stages import fetch_model, speaks, thinker_alone, th
 from omni_models.processing.generation_config import read_generation_config
 from omni_models.qwen2_5_omni import config as configs
 from omni_models.qwen2_5_omni import voices
-from omni_models.qwen2_5_omni.config import MAX_CODES, SAMPLE_RATE, SpeechConfig
+from omni_models.qwen2_5_omni.config import MAX_CODES, SAMPLE_RATE
 from omni_models.qwen2_5_omni.messages import TalkerInput, VocoderInput
-
-if TYPE_CHECKING:
-    from omni_core.stage import Stage, StageContext
 
 __all__ = ["family"]
 
@@ -63,17 +58,22 @@ class Qwen25Omni:
         thinking = thinker_specs(config, deployment, sampling, text.num_hidden_layers)
         talker = StageSpec(
             name="talker",
-            build=partial(_talker, speech),
+            build=deferred("omni_models.qwen2_5_omni.talker:build", speech),
             input=TalkerInput,
             sends=Frames,
             sampling=read_generation_config(config.folder, "talker_").over(TALKER_SAMPLING),
         )
         vocoder = StageSpec(
-            name="code2wav", build=partial(_vocoder, speech), input=VocoderInput, output="audio"
+            name="code2wav",
+            build=deferred("omni_models.qwen2_5_omni.token2wav:Token2WavStage", speech),
+            input=VocoderInput,
+            output="audio",
         )
         return Pipeline(
             stages=(*thinking, talker, vocoder),
-            processor=partial(_processor, config, speech, deployment),
+            processor=deferred(
+                "omni_models.qwen2_5_omni.processor:SpeakingProcessor", config, speech, deployment
+            ),
             sample_rate=SAMPLE_RATE,
             voices=tuple(voice.name for voice in speech.voices),
             system_prompt=SYSTEM_PROMPT,
@@ -88,30 +88,6 @@ def _is_dummy(deployment: Deployment) -> bool:
 
 def _has_voices(config: Config, deployment: Deployment) -> bool:
     return _is_dummy(deployment) or (config.folder / voices.FILE).exists()
-
-
-# Imported late: the front needs no model code, and a worker no chat template.
-
-
-def _processor(config: Config, speech: SpeechConfig, deployment: Deployment) -> Processor:
-    from omni_models.qwen2_5_omni.processor import SpeakingProcessor
-
-    return SpeakingProcessor(config, speech, deployment)
-
-
-def _talker(config: SpeechConfig, context: "StageContext") -> "Stage":
-    from omni_core.runners.autoregressive.runner import AutoregressiveRunner
-    from omni_models.qwen2_5_omni.script import TalkerScript
-    from omni_models.qwen2_5_omni.talker import load_talker
-
-    load = partial(load_talker, config, context)
-    return AutoregressiveRunner(context, load, partial(TalkerScript, config.talker))
-
-
-def _vocoder(config: SpeechConfig, context: "StageContext") -> "Stage":
-    from omni_models.qwen2_5_omni.token2wav import Token2WavStage
-
-    return Token2WavStage(config, context)
 
 
 family = Qwen25Omni()

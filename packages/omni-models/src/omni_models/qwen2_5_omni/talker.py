@@ -1,16 +1,20 @@
 """Qwen2.5-Omni's talker. A row sums a code, a text id and the thinker's state, at the thinker's width."""
 
+from functools import partial
+
 import torch
 from torch import nn
 
 from omni_core.kernels.layout import Layout
 from omni_core.runners.autoregressive.model import AutoregressiveModel, Draw
+from omni_core.runners.autoregressive.runner import AutoregressiveRunner
 from omni_core.stage import StageContext
 from omni_core.weights import Checkpoint, load_model
 from omni_models.layers import decoder
 from omni_models.multimodal.model import load_text_table
 from omni_models.qwen2_5_omni import voices
 from omni_models.qwen2_5_omni.config import SAMPLE_RATE, SpeechConfig, TalkerConfig
+from omni_models.qwen2_5_omni.script import TalkerScript
 
 
 class Backbone(decoder.Decoder):
@@ -66,3 +70,8 @@ def load_talker(config: SpeechConfig, context: StageContext) -> Talker:
         config.folder, config.text_vocab_size, talker.shape.embedding_width, context
     )
     return talker
+
+
+def build(config: SpeechConfig, context: StageContext) -> AutoregressiveRunner:
+    load = partial(load_talker, config, context)
+    return AutoregressiveRunner(context, load, partial(TalkerScript, config.talker))

@@ -1,9 +1,12 @@
 """Qwen3-Omni's talker: a sparse decoder that reads the thinker's tokens, and its states at media."""
 
+from functools import partial
+
 import torch
 from torch import nn
 
 from omni_core.kernels.layout import Layout
+from omni_core.runners.autoregressive.runner import AutoregressiveRunner
 from omni_core.stage import StageContext
 from omni_core.weights import Checkpoint, load_model
 from omni_models.layers import decoder
@@ -11,6 +14,7 @@ from omni_models.layers.moe import sparse
 from omni_models.layers.talker import CodecDecoder, FrameTalker, Projection
 from omni_models.multimodal.model import load_text_table
 from omni_models.qwen3_omni.config import SAMPLE_RATE, SpeechConfig, TalkerConfig
+from omni_models.qwen3_omni.script import TalkerScript
 
 
 class Talker(FrameTalker):
@@ -56,3 +60,8 @@ def load_talker(folder: str, config: SpeechConfig, context: StageContext) -> Tal
     talker = load_model(lambda: Talker(config), checkpoint, context)
     talker.text_table = load_text_table(folder, config.text_vocab_size, talker.shape.embedding_width, context)
     return talker
+
+
+def build(folder: str, config: SpeechConfig, context: StageContext) -> AutoregressiveRunner:
+    load = partial(load_talker, folder, config, context)
+    return AutoregressiveRunner(context, load, partial(TalkerScript, config))

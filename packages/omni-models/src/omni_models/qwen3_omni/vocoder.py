@@ -1,9 +1,12 @@
 """Qwen3-Omni's code2wav: the mean of a frame's code embeddings, a windowed transformer, then upsampling."""
 
+from functools import partial
+
 import torch
 from torch import nn
 
 from omni_core.kernels.layout import Streams
+from omni_core.runners.generation import GenerationRunner
 from omni_core.stage import StageContext
 from omni_core.weights import Checkpoint, load_model
 from omni_models.layers.config import FrameVocoderConfig
@@ -27,3 +30,7 @@ class Vocoder(FrameVocoder):
 def load_vocoder(folder: str, config: FrameVocoderConfig, context: StageContext) -> Vocoder:
     checkpoint = Checkpoint(folder, "code2wav.", section=("code2wav_config",), schema=FrameVocoderConfig)
     return load_model(lambda: Vocoder(config), checkpoint, context)
+
+
+def build(folder: str, config: FrameVocoderConfig, context: StageContext) -> GenerationRunner:
+    return GenerationRunner(context, partial(load_vocoder, folder, config, context))

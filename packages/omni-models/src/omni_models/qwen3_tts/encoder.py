@@ -2,13 +2,14 @@
 
 import hashlib
 from collections.abc import Hashable, Iterable
+from functools import partial
 
 import msgspec
 import numpy as np
 import torch
 
 from omni_core.outputs import Audio, Text
-from omni_core.runners.oneshot import Items, OneShotModel
+from omni_core.runners.oneshot import Items, OneShotModel, OneShotRunner
 from omni_core.stage import Job, StageContext
 from omni_core.weights import Checkpoint, load_model, stored_tensors
 from omni_models.qwen3_tts.cloning import MAX_SECONDS, SAMPLE_RATE
@@ -94,3 +95,7 @@ def codec_checkpoint(config: Config) -> Checkpoint:
         section=("encoder_config",),
         schema=MimiConfig,
     )
+
+
+def build(config: Config, context: StageContext) -> OneShotRunner:
+    return OneShotRunner(context, partial(load_encoder, config, context))

@@ -1,14 +1,25 @@
 """Qwen3-TTS's talker: a dense decoder with a text table of its own."""
 
+import dataclasses
+from functools import partial
+
 import torch
+from msgspec.structs import replace
 from torch import nn
 
+from omni_core.runners.autoregressive.runner import AutoregressiveRunner
 from omni_core.stage import StageContext
 from omni_core.weights import Checkpoint, load_model
 from omni_models.layers import decoder
 from omni_models.layers.talker import CodecDecoder, FrameTalker, Projection
 from omni_models.qwen3_tts.config import Config, TalkerConfig
+from omni_models.qwen3_tts.script import TalkerScript
 from omni_models.qwen3_tts.silence import silent_codes
+from omni_models.qwen3_tts.vocoder import with_default_batch
+
+SILENCE_BAN_FRAMES = 2
+"""The default `silence_ban_frames` of a Base checkpoint. Without a transcript, a clone mostly opens with half
+a second of silence. SGLang-Omni measured that two frames cut the median to 155 ms, and a third no further."""
 
 
 class TalkerDecoder(CodecDecoder):
@@ -53,3 +64,12 @@ def load_talker(config: Config, context: StageContext) -> Talker:
     if context.options.silence_ban_frames:
         talker.banned_at_first = silent_codes(config, context)
     return talker
+
+
+def build(config: Config, context: StageContext) -> AutoregressiveRunner:
+    frames = context.options.silence_ban_frames
+    if frames is None:
+        frames = SILENCE_BAN_FRAMES if config.task == "Base" else 0
+    context = dataclasses.replace(context, options=replace(context.options, silence_ban_frames=frames))
+    script = partial(TalkerScript, config, silence_ban_frames=frames)
+    return AutoregressiveRunner(with_default_batch(context), partial(load_talker, config, context), script)

@@ -1,10 +1,15 @@
 """Qwen3-TTS's vocoder: codebooks, a windowed transformer, then causal upsampling to 24 kHz."""
 
+import dataclasses
+from functools import partial
+
 import torch
+from msgspec.structs import replace
 from torch import nn
 from torch.nn import functional as F
 
 from omni_core.kernels.layout import Streams
+from omni_core.runners.generation import GenerationRunner
 from omni_core.stage import StageContext
 from omni_core.weights import Checkpoint, load_model
 from omni_models.layers.decoder import parameter
@@ -13,6 +18,8 @@ from omni_models.layers.vocoder import FrameVocoder
 from omni_models.qwen3_tts.config import CODEC_FOLDER, Config, VocoderConfig
 
 GROUPS = ("rvq_first", "rvq_rest")
+ROOMY_BATCH = 512
+"""The default `max_num_seqs` on a large GPU. Its slots take 2 GiB more than those of 128."""
 
 
 class Quantizer(nn.Module):
@@ -74,3 +81,15 @@ def load_vocoder(config: Config, context: StageContext) -> Vocoder:
     )
     codec = config.codec
     return load_model(lambda: Vocoder(codec.decoder_config, codec.output_sample_rate), checkpoint, context)
+
+
+def with_default_batch(context: StageContext) -> StageContext:
+    """The context with `ROOMY_BATCH` where that applies. The talker and the vocoder must agree on it."""
+    options = context.options
+    if not context.is_roomy or options.max_num_seqs or options.max_num_batched_tokens:
+        return context
+    return dataclasses.replace(context, options=replace(options, max_num_seqs=ROOMY_BATCH))
+
+
+def build(config: Config, context: StageContext) -> GenerationRunner:
+    return GenerationRunner(with_default_batch(context), partial(load_vocoder, config, context))

@@ -1,12 +1,9 @@
 """Dense Llama, Qwen2 and Qwen3 language models: one stage, the thinker."""
 
-from functools import partial
-
 from omni_core.deployment import Deployment
-from omni_core.pipeline import Files, Pipeline, Processor
+from omni_core.pipeline import Files, Pipeline, deferred
 from omni_core.sampling import SamplingParams
 from omni_models.refusals import refuse_media_options
-from omni_models.text.config import Config
 from omni_models.text.thinker import fetch_thinker, read_thinker, thinker_spec
 
 __all__ = ["family"]
@@ -21,15 +18,9 @@ class TextFamily:
         config = read_thinker(files, deployment)
         sampling = config.generation.over(SamplingParams(max_tokens=None))
         return Pipeline(
-            stages=(thinker_spec(config, sampling),), processor=partial(_processor, config, deployment)
+            stages=(thinker_spec(config, sampling),),
+            processor=deferred("omni_models.text.processor:TextProcessor", config, deployment),
         )
-
-
-def _processor(config: Config, deployment: Deployment) -> Processor:
-    # Imported late: a worker needs no chat template.
-    from omni_models.text.processor import TextProcessor
-
-    return TextProcessor(config, deployment)
 
 
 family = TextFamily()

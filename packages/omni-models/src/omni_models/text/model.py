@@ -1,15 +1,21 @@
 """A causal language model: embeddings, the shared decoder and a head."""
 
+from functools import partial
+
 import torch
 from torch import nn
 
 from omni_core.kernels.layout import Layout
 from omni_core.kernels.linear import linear
 from omni_core.runners.autoregressive.model import AutoregressiveModel, Draw
-from omni_core.stage import StageContext
+from omni_core.runners.autoregressive.runner import AutoregressiveRunner
+from omni_core.stage import Stage, StageContext
 from omni_core.weights import Checkpoint, load_model
+from omni_models import vllm_shim
 from omni_models.layers import decoder
 from omni_models.text.config import Config, ModelConfig
+from omni_models.text.script import ThinkerScript
+from omni_models.text.vocabulary import Vocabulary
 
 SECONDS_PER_TOKEN = 0.3
 """About how long a token takes to say."""
@@ -57,3 +63,11 @@ def load_language_model(config: Config, context: StageContext) -> LanguageModel:
     # Some checkpoints store a tied head a second time.
     checkpoint = Checkpoint(config.folder, unused=tuple(tied), tied=tied, schema=ModelConfig)
     return load_model(lambda: LanguageModel(model), checkpoint, context)
+
+
+def build(config: Config, context: StageContext) -> Stage:
+    script = partial(ThinkerScript, Vocabulary(config.tokenizer_folder), config.eos_ids)
+    if context.options.uses_vllm:
+        thinker = vllm_shim.Thinker(folder=config.folder, seconds_per_token=SECONDS_PER_TOKEN)
+        return vllm_shim.build(context, thinker, script)
+    return AutoregressiveRunner(context, partial(load_language_model, config, context), script)
