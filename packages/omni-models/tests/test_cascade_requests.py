@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from functools import cache
 
 import msgspec
 import numpy as np
@@ -28,8 +29,12 @@ def processor():
     return pipeline().processor()
 
 
+described = cache(pipeline)
+
+
 def plan(processor, **fields):
     request = Request(**{"sampling": [parts.SAMPLING, SamplingParams()], **fields})
+    described().check(request)
     return processor.plan(request, {"listener": 0, "thinker": 128, "speaker": 0})
 
 

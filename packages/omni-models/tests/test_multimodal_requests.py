@@ -23,7 +23,7 @@ from omni_models.multimodal.encoder import cut_patches
 from omni_models.multimodal.features import Features
 from omni_models.multimodal.model import Thinker
 from omni_models.multimodal.processor import MultimodalProcessor
-from omni_models.multimodal.stages import fetch_model, thinker_specs
+from omni_models.multimodal.stages import fetch_model, thinker_alone, thinker_specs
 from omni_models.multimodal.towers import audio_tower, vision_tower
 from omni_models.text.vocabulary import Vocabulary
 
@@ -37,7 +37,9 @@ def load(folder, **settings):
 
 
 def plan(processor, case, context=1024, **fields):
-    return processor.plan(request(case, SAMPLING, **fields), {"thinker": context})
+    asked = request(case, SAMPLING, **fields)
+    thinker_alone(processor.config, processor.deployment, SAMPLING[0]).check(asked)
+    return processor.plan(asked, {"thinker": context})
 
 
 @pytest.fixture(scope="module")

@@ -41,10 +41,9 @@ def plan(pipeline):
     def plan(case=CASES["text"], talker=None, code2wav=None, **fields):
         changes = zip(pipeline.numbered, (None, talker, code2wav), strict=True)
         sampling = [replace(stage.sampling, **change or {}) for stage, change in changes]
-        return {
-            leg.stage: leg
-            for leg in processor.plan(omni_cases.request(case, sampling, **fields), CONTEXTS).legs
-        }
+        request = omni_cases.request(case, sampling, **fields)
+        pipeline.check(request)
+        return {leg.stage: leg for leg in processor.plan(request, CONTEXTS).legs}
 
     return plan
 

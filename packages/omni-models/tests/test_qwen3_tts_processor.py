@@ -13,6 +13,7 @@ import tiny_tts
 from omni_core import ConfigError, Deployment, InvalidRequestError, SamplingParams
 from omni_core.request import Clip, Message, Request, Speech
 from omni_models.qwen3_tts import config as configs
+from omni_models.qwen3_tts import family
 from omni_models.qwen3_tts.messages import Voice
 from omni_models.qwen3_tts.processor import SpeechProcessor
 from omni_models.qwen3_tts.script import lay_out
@@ -77,6 +78,12 @@ def test_only_a_little_text_without_a_clip_is_quick(processors, fields):
         Request(sampling=[], speech=Speech(text="Hello", speaker_embedding=EMBEDDING, **GOING_ON))
     )
     assert not is_quick(Request(sampling=[], speech=Speech(**{"text": "Hello", **fields})))
+
+
+def check_and_plan(folder, request):
+    pipeline = family.pipeline({"model": str(folder), "tokenizer": str(folder)}, Deployment())
+    pipeline.check(request)
+    return pipeline.processor().plan(request, CONTEXT)
 
 
 def talker(plan):
@@ -235,9 +242,9 @@ def test_what_a_checkpoint_cannot_honour_is_refused(plan, model, fields, param, 
         {"modalities": ["text"]},
     ],
 )
-def test_a_chat_request_is_refused(processors, fields):
+def test_a_chat_request_is_refused(folders, fields):
     request = Request(sampling=[SamplingParams()] * 2, prompt="Hi", **fields)
-    assert refusal(processors["custom"].plan, request, CONTEXT)[0] in fields
+    assert refusal(check_and_plan, folders["custom"], request)[0] in fields
 
 
 @pytest.mark.parametrize(
@@ -374,7 +381,6 @@ def test_tokenizer_files_as_people_save_them(tmp_path, plan, header, mark, newli
 
 
 def test_token_ids_are_refused_beside_speech_too(folders):
-    processor = SpeechProcessor(configs.read(folders["custom"]), str(folders["custom"]), Deployment())
     request = Request(sampling=[SamplingParams()] * 2, speech=Speech(text="Hi"), prompt_token_ids=[1])
     with pytest.raises(InvalidRequestError, match="not prompt_token_ids"):
-        processor.plan(request, CONTEXT)
+        check_and_plan(folders["custom"], request)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -36,8 +37,15 @@ def edit(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text(encoding="utf-8")) | changes))
 
 
+@cache
+def described():
+    return pipeline(SMOL)
+
+
 def plan(processor, **fields):
-    return processor.plan(Request(**{"sampling": [SamplingParams()], **fields}), {"thinker": 64})
+    request = Request(**{"sampling": [SamplingParams()], **fields})
+    described().check(request)
+    return processor.plan(request, {"thinker": 64})
 
 
 def test_each_form_of_prompt_gives_the_ids_transformers_gives(processor):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from omni_core.deployment import Deployment
 from omni_core.errors import ConfigError, InvalidRequestError
-from omni_core.request import Modality, Plan, Request
+from omni_core.request import Modality, Plan, Request, refuse_changes
 from omni_core.sampling import SamplingParams
 
 if TYPE_CHECKING:
@@ -22,6 +22,8 @@ __all__ = ["Family", "Files", "Pipeline", "Processor", "StageSpec", "deferred"]
 
 Files = dict[str, str]
 """Local paths of a model's parts, under names the family chooses."""
+_PARAMS = {"speech": "model", "images": "image", "videos": "video"}
+"""The parameter that an error names, where callers do not know a field of `Request` by its own name."""
 
 
 def deferred(name: str, *first: object) -> Callable[..., Any]:
@@ -95,6 +97,11 @@ class Pipeline:
     system_prompt: str = ""
     """What the model must be told in order to speak well. The frontends put it before messages that are to
     be answered aloud and have no system message."""
+    accepts: Collection[str] | None = None
+    """The fields of `Request` that the processor reads, beside `sampling` and `modalities`. A request that
+    sets another is refused before it is planned. None leaves that to the processor."""
+    refusals: Mapping[str, str] = field(default_factory=dict)
+    """Error messages by field of `Request`, where there is better advice than to leave the field out."""
 
     def __post_init__(self) -> None:
         names = [stage.name for stage in self.stages]
@@ -102,6 +109,14 @@ class Pipeline:
             raise ConfigError(f"Give each stage a name of its own, and no number; got {names}.")
         if not self.numbered:
             raise ConfigError("A pipeline needs a numbered stage. Add one, or leave `numbered` true.")
+
+    def check(self, request: Request) -> None:
+        """Raise `InvalidRequestError` if the request sets a field that the pipeline does not accept."""
+        for name, message in self.refusals.items():
+            if getattr(request, name) not in (None, [], {}):
+                raise InvalidRequestError(message, _PARAMS.get(name, name))
+        if self.accepts is not None:
+            refuse_changes(request, Request(sampling=[]), "sampling", "modalities", *self.accepts)
 
     @property
     def numbered(self) -> list[StageSpec]:

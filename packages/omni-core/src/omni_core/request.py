@@ -115,8 +115,8 @@ class Transcription(msgspec.Struct, kw_only=True):
 
 
 class Request(msgspec.Struct, kw_only=True):
-    """One request, free of any dialect. A processor refuses every field it cannot honour: see
-    `refuse_changes`.
+    """One request, free of any dialect. Every field that a model cannot honour is refused: see
+    `Pipeline.accepts` and `refuse_changes`.
 
     With `speech`, that text is read aloud. Otherwise the model answers `messages`, `prompt`
     or `prompt_token_ids` (the last two with the chat template applied), and the media.

@@ -4,26 +4,23 @@ import numpy as np
 
 from omni_core.deployment import Deployment
 from omni_core.errors import ConfigError, InvalidRequestError
-from omni_core.request import Clip, Request
+from omni_core.request import Clip
 
 MAX_SAMPLE = 100
 """Far above any real sound, and far below what overflows in a model. Unscaled integers reach it."""
-_NO_KWARGS = "This model reads no mm_processor_kwargs. Leave them out."
-
-
-def refuse_media(request: Request) -> None:
-    for kind, items in (("image", request.images), ("video", request.videos)):
-        if items:
-            raise InvalidRequestError(
-                f"This model takes no {kind}. Leave it out, or use Qwen3-Omni or Qwen2.5-Omni.", kind
-            )
-    if request.mm_processor_kwargs:
-        raise InvalidRequestError(_NO_KWARGS, "mm_processor_kwargs")
+NO_MEDIA = {
+    "images": "This model takes no image. Leave it out, or use Qwen3-Omni or Qwen2.5-Omni.",
+    "videos": "This model takes no video. Leave it out, or use Qwen3-Omni or Qwen2.5-Omni.",
+    "mm_processor_kwargs": "This model reads no mm_processor_kwargs. Leave them out.",
+}
+"""For `Pipeline.refusals`."""
+CHAT_FIELDS = frozenset({"prompt", "prompt_token_ids", "messages", "tools", "chat_template_kwargs"})
+"""For `Pipeline.accepts`: what every language model reads."""
 
 
 def refuse_media_options(deployment: Deployment) -> None:
     if deployment.mm_processor_kwargs:
-        raise ConfigError(_NO_KWARGS, "mm_processor_kwargs")
+        raise ConfigError(NO_MEDIA["mm_processor_kwargs"], "mm_processor_kwargs")
 
 
 def check_unicode(text: str, field: str) -> None:

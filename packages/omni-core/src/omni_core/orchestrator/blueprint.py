@@ -73,7 +73,9 @@ class Blueprint:
                 accelerator.resolve(f"{seat.device.partition(':')[0]}:{last}", f" for stage {seat}")
 
     def settled(self, request: Request) -> Request:
-        """The request as the processor must see it, given the deployment's sampling settings."""
+        """The request as the processor must see it, given the deployment's sampling settings. Raises
+        `InvalidRequestError` for a field that the pipeline does not accept."""
+        self.pipeline.check(request)
         stages = self.pipeline.numbered
         changed = [self.deployment.stages[stage.name].default_sampling_params for stage in stages]
         if not any(changed):

@@ -108,6 +108,7 @@ async def _encode_chat(served: Served, body: TokenizeBody, size: int) -> list[in
     require([("messages", count <= MAX_CHARACTERS, rule)])
     await engine.media.fill(request, items, settings.access)
     orchestrator, request = engine.orchestrator, with_system(engine.pipeline.system_prompt, request)
+    engine.pipeline.check(request)
     # Beyond the context too, since a client counts tokens to learn whether a prompt fits.
     limit, contexts = MAX_TOKENS if items else MAX_TEXT_TOKENS, orchestrator.max_model_len
     ids = await offload(planning_seconds(request), orchestrator.processor.tokenize, request, contexts, limit)

@@ -7,7 +7,7 @@ from omni_core.errors import ConfigError
 from omni_core.pipeline import Files, Pipeline, StageSpec, deferred
 from omni_models.cascade import parts
 from omni_models.cascade.messages import SAMPLE_RATE, ListenerInput
-from omni_models.refusals import refuse_media_options
+from omni_models.refusals import CHAT_FIELDS, NO_MEDIA, refuse_media_options
 from omni_models.text.messages import ThinkerInput, Words
 from omni_models.text.thinker import fetch_thinker, read_thinker, thinker_spec
 
@@ -78,6 +78,8 @@ class Cascade:
             ),
             sample_rate=SAMPLE_RATE,
             voices=(voice.name,) if voice else (),
+            accepts=CHAT_FIELDS | {"speech", "audio", "voice", "transcription"},
+            refusals=NO_MEDIA,
         )
 
 

@@ -14,7 +14,6 @@ from omni_models.cascade.questions import Questions
 from omni_models.cascade.speech_plan import check_choice, plan_speech
 from omni_models.cascade.windows import listener_input
 from omni_models.processing import voice_activity
-from omni_models.refusals import refuse_media
 from omni_models.text.config import Config
 from omni_models.text.messages import Words
 from omni_models.text.prompter import Prompter, check_sampling, prompt_field
@@ -47,7 +46,6 @@ class CascadeProcessor(Processor):
 
     def plan(self, request: Request, max_model_len: Mapping[str, int]) -> Plan:
         thinking, speaking = request.sampling
-        refuse_media(request)
         _refuse_sampling(speaking, SamplingParams())
         if request.transcription is not None:
             return self._plan_transcription(request, request.transcription)

@@ -136,20 +136,11 @@ class MultimodalProcessor(Processor):
         return [Leg("encoder", EncoderInput(items)), thinker] if items else [thinker]
 
     def _modalities(self, request: Request) -> set[str]:
-        if request.speech is not None:
-            raise InvalidRequestError(
-                "This model answers prompts and reads no text aloud. Chat with it, or use Qwen3-TTS.",
-                "model",
-            )
         made = {"text", "audio"} if self.speaks else {"text"}
         asked: set[str] = made if request.modalities is None else set(request.modalities)
         if not asked or not asked <= made:
             cause = "" if self.speaks else " This model has no talker, or was started without it."
             raise InvalidRequestError(
                 f"modalities must be one or more of {sorted(made)}.{cause}", "modalities"
-            )
-        if request.voice is not None and not self.speaks:
-            raise InvalidRequestError(
-                "This model has no talker, or was started without it. Leave voice out.", "voice"
             )
         return asked

@@ -13,6 +13,11 @@ from omni_models.multimodal import config as configs
 from omni_models.multimodal.config import WHOLE_MODEL, Config
 from omni_models.multimodal.messages import Encoded, EncoderInput, ThinkerInput, Thought
 from omni_models.multimodal.options import item_limits, read_options
+from omni_models.refusals import CHAT_FIELDS
+
+ACCEPTS = CHAT_FIELDS | {"audio", "images", "videos", "mm_processor_kwargs", "transcription"}
+REFUSALS = {"speech": "This model answers prompts and reads no text aloud. Chat with it, or use Qwen3-TTS."}
+NO_VOICE = {"voice": "This model has no talker, or was started without it. Leave voice out."}
 
 
 def fetch_model(model: str, deployment: Deployment, with_weights: Sequence[str] = ()) -> Files:
@@ -51,10 +56,8 @@ def speaks(config: Config, deployment: Deployment) -> bool:
 
 def thinker_alone(config: Config, deployment: Deployment, sampling: SamplingParams) -> Pipeline:
     stages = thinker_specs(config, deployment, sampling, None)
-    return Pipeline(
-        stages=stages,
-        processor=deferred("omni_models.multimodal.processor:MultimodalProcessor", config, deployment),
-    )
+    processor = deferred("omni_models.multimodal.processor:MultimodalProcessor", config, deployment)
+    return Pipeline(stages=stages, processor=processor, accepts=ACCEPTS, refusals=REFUSALS | NO_VOICE)
 
 
 def thinker_specs(

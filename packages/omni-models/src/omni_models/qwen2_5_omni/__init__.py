@@ -9,7 +9,7 @@ from omni_core.runners.frames import Frames
 from omni_core.sampling import SamplingParams
 from omni_models.multimodal import config as thinker_configs
 from omni_models.multimodal.config import DEFAULT_ANSWER_TOKENS, Config
-from omni_models.multimodal.stages import fetch_model, speaks, thinker_alone, thinker_specs
+from omni_models.multimodal.stages import ACCEPTS, REFUSALS, fetch_model, speaks, thinker_alone, thinker_specs
 from omni_models.processing.generation_config import read_generation_config
 from omni_models.qwen2_5_omni import config as configs
 from omni_models.qwen2_5_omni import voices
@@ -74,6 +74,8 @@ class Qwen25Omni:
             processor=deferred(
                 "omni_models.qwen2_5_omni.processor:SpeakingProcessor", config, speech, deployment
             ),
+            accepts=ACCEPTS | {"voice"},
+            refusals=REFUSALS,
             sample_rate=SAMPLE_RATE,
             voices=tuple(voice.name for voice in speech.voices),
             system_prompt=SYSTEM_PROMPT,

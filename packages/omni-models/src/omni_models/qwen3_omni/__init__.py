@@ -6,7 +6,7 @@ from omni_core.runners.frames import Frames, StreamInput
 from omni_core.sampling import SamplingParams
 from omni_models.multimodal import config as thinker_configs
 from omni_models.multimodal.config import DEFAULT_ANSWER_TOKENS
-from omni_models.multimodal.stages import fetch_model, speaks, thinker_alone, thinker_specs
+from omni_models.multimodal.stages import ACCEPTS, REFUSALS, fetch_model, speaks, thinker_alone, thinker_specs
 from omni_models.processing.generation_config import read_generation_config
 from omni_models.qwen3_omni import config as configs
 from omni_models.qwen3_omni.config import MAX_FRAMES, SAMPLE_RATE
@@ -52,6 +52,8 @@ class Qwen3Omni:
             processor=deferred(
                 "omni_models.qwen3_omni.processor:SpeakingProcessor", config, speech, deployment
             ),
+            accepts=ACCEPTS | {"voice"},
+            refusals=REFUSALS,
             sample_rate=SAMPLE_RATE,
             voices=tuple(sorted(speech.talker_config.speaker_id)),
         )

@@ -7,9 +7,15 @@ from omni_core.sampling import SamplingParams
 from omni_models.download import WEIGHT_FILES, Stages, fetch_checkpoint
 from omni_models.qwen3_tts import config as configs
 from omni_models.qwen3_tts.messages import EncoderInput, TalkerInput, Voice
-from omni_models.refusals import refuse_media_options
+from omni_models.refusals import NO_MEDIA, refuse_media_options
 
 __all__ = ["family"]
+
+REFUSALS = NO_MEDIA | {
+    "audio": "This model does not listen. Give a clip to clone as ref_audio.",
+    "messages": "This model does not chat. Give it the text to read aloud.",
+    "prompt_token_ids": "This model takes text, not prompt_token_ids.",
+}
 
 
 class Qwen3TTS:
@@ -58,6 +64,8 @@ class Qwen3TTS:
             sample_rate=config.codec.output_sample_rate,
             voices=tuple(sorted(config.model.talker_config.spk_id)),
             task_type=config.task,
+            accepts={"speech", "prompt", "voice"},
+            refusals=REFUSALS,
         )
 
 

@@ -20,7 +20,7 @@ from omni_models.qwen3_tts.config import TASKS, Config
 from omni_models.qwen3_tts.messages import EncoderInput, TalkerInput, Voice
 from omni_models.qwen3_tts.script import prompt_length
 from omni_models.qwen3_tts.tokenizer import SpeechTokenizer
-from omni_models.refusals import check_unicode, refuse_media
+from omni_models.refusals import check_unicode
 
 DEFAULT_VOICE = "vivian"
 MAX_CHARACTERS = 4096
@@ -191,16 +191,6 @@ class SpeechProcessor(Processor):
 def _speech(request: Request) -> Speech:
     if request.modalities is not None and set(request.modalities) != {"audio"}:
         raise InvalidRequestError("This model makes only audio. Leave modalities out.", "modalities")
-    if request.audio:
-        raise InvalidRequestError("This model does not listen. Give a clip to clone as ref_audio.", "audio")
-    if request.messages is not None or request.chat_template_kwargs:
-        field = "chat_template_kwargs" if request.messages is None else "messages"
-        raise InvalidRequestError("This model does not chat. Give it the text to read aloud.", field)
-    refuse_media(request)
-    if request.tools:
-        raise InvalidRequestError("This model calls no tools. Leave them out.", "tools")
-    if request.prompt_token_ids is not None:
-        raise InvalidRequestError("This model takes text, not prompt_token_ids.", "prompt_token_ids")
     refuse_text_options(*request.sampling)
     if request.speech is not None:
         if request.voice is not None:

@@ -6,7 +6,6 @@ from omni_core.deployment import Deployment
 from omni_core.errors import InvalidRequestError
 from omni_core.pipeline import Processor
 from omni_core.request import Leg, Plan, Request
-from omni_models.refusals import refuse_media
 from omni_models.text.config import Config
 from omni_models.text.messages import ThinkerInput
 from omni_models.text.prompter import Prompter, check_sampling
@@ -27,14 +26,6 @@ class TextProcessor(Processor):
         return self._prompter.calls_tools
 
     def plan(self, request: Request, max_model_len: Mapping[str, int]) -> Plan:
-        advice = "Use it as the thinker of the model 'cascade' to give it"
-        if request.speech is not None:
-            raise InvalidRequestError(f"This model only writes text. {advice} a voice.", "model")
-        if request.voice is not None:
-            raise InvalidRequestError(f"This model only writes text. {advice} a voice.", "voice")
-        refuse_media(request)
-        if request.audio:
-            raise InvalidRequestError(f"This model takes no audio. {advice} ears.", "audio")
         if request.modalities is not None and set(request.modalities) != {"text"}:
             raise InvalidRequestError(
                 "This model only writes text: modalities must be ['text'].", "modalities"
