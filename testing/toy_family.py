@@ -18,7 +18,7 @@ from safetensors.numpy import save_file
 from omni_connectors.shm import SharedMemoryConnector
 from omni_core.errors import InvalidRequestError
 from omni_core.outputs import Audio
-from omni_core.pipeline import Pipeline, StageSpec
+from omni_core.pipeline import Pipeline, Processor, StageSpec
 from omni_core.request import Leg, Plan
 
 WEIGHTS = ("counter.a", "singer.b", "singer.c")
@@ -193,7 +193,7 @@ def _build(folder, context):
     return runner
 
 
-class Processor:
+class Planner(Processor):
     def plan(self, request, max_model_len):
         """The prompt is the number of chunks."""
         return plan(int(request.prompt), cached=True)
@@ -207,7 +207,7 @@ class Toy:
         build = partial(_build, files["model"])
         counter = StageSpec(name="counter", build=build, input=Count, sends=Numbers)
         singer = StageSpec(name="singer", build=build, input=Count, output="audio")
-        return Pipeline(stages=(counter, singer), processor=Processor)
+        return Pipeline(stages=(counter, singer), processor=Planner)
 
 
 family = Toy()

@@ -282,7 +282,10 @@ def documented(column):
     ],
 )
 def test_aliases_follow_the_table_and_a_real_voice_wins(presets, expected):
-    voices = Voices(SimpleNamespace(pipeline=SimpleNamespace(voices=presets), processor=None), None)
+    voices = Voices(
+        SimpleNamespace(pipeline=SimpleNamespace(voices=presets), processor=SimpleNamespace(cloner=None)),
+        None,
+    )
     for name, speaker in expected.items():
         assert resolved(voices, voice=name).voice == speaker
         assert resolved(voices, speech=Speech(text="Hi", voice=name)).speech.voice == speaker

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from omni_core.deployment import Deployment
 from omni_core.errors import ConfigError, InvalidRequestError
-from omni_core.request import Modality, Plan, Request, refuse_changes
+from omni_core.request import Clip, Modality, Plan, Request, refuse_changes
 from omni_core.sampling import SamplingParams
 
 if TYPE_CHECKING:
     from omni_core.stage import Stage, StageContext
 
-__all__ = ["Family", "Files", "Pipeline", "Processor", "StageSpec", "deferred"]
+__all__ = ["Cloner", "Family", "Files", "Pipeline", "Processor", "StageSpec", "deferred"]
 
 Files = dict[str, str]
 """Local paths of a model's parts, under names the family chooses."""
@@ -32,6 +32,11 @@ def deferred(name: str, *first: object) -> Callable[..., Any]:
     For `StageSpec.build` and `Pipeline.processor`: the frontend needs no PyTorch, and a worker no tokenizer.
     """
     return lambda *rest: pkgutil.resolve_name(name)(*first, *rest)
+
+
+class Cloner(Protocol):
+    def plan(self, clip: Clip | None) -> Plan:
+        """A plan whose output is the clip's `VoiceEncoding`. With no clip, that has only the fingerprint."""
 
 
 class Processor(Protocol):
@@ -53,6 +58,15 @@ class Processor(Protocol):
     @property
     def calls_tools(self) -> bool:
         """Whether it honours `Request.tools`. `omni_models.processing.reply` has the calls' format."""
+        return False
+
+    @property
+    def cloner(self) -> Cloner | None:
+        """Set if the model can speak in a voice from a clip. The frontends then offer saved voices."""
+        return None
+
+    def is_quick(self, request: Request) -> bool:
+        """Whether `plan` is faster than a trip to a thread and back, so that an event loop may call it."""
         return False
 
 

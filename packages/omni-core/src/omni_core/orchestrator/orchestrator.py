@@ -107,8 +107,7 @@ class Orchestrator:
         return self.processor.plan(self._blueprint.settled(request), self.max_model_len)
 
     def is_quick(self, request: Request) -> bool:
-        """Whether `plan` takes about as long as going to a thread and back. A processor need not say."""
-        return hasattr(self.processor, "is_quick") and self.processor.is_quick(request)
+        return self.processor.is_quick(request)
 
     def open(self, request_id: str | None = None, priority: int = 0) -> OpenRequest:
         """Register a request on its arrival, before it is planned. A lower `priority` goes first.

@@ -25,7 +25,7 @@ class Voices:
     def __init__(self, orchestrator: Orchestrator, folder: str | None) -> None:
         self._store = Store(folder)
         self._presets = {name.lower(): name for name in orchestrator.pipeline.voices}
-        cloner = getattr(orchestrator.processor, "cloner", None)
+        cloner = orchestrator.processor.cloner
         self._saved = SavedVoices(self._store, Encoder(orchestrator, cloner)) if cloner else None
         if cloner and any(self._store.folder.glob("*.safetensors")):
             foreign = "%s holds voices in another server's format, which are not read. Save them again."

@@ -1,23 +1,14 @@
 """Has the model encode a voice, and knows which weights its encoder has."""
 
-from typing import Protocol
-
 import numpy as np
 
 from omni_core import UnavailableError
 from omni_core.orchestrator import Orchestrator
 from omni_core.outputs import Audio, Output, Text
+from omni_core.pipeline import Cloner
 from omni_core.request import Clip, Plan, Request, Speech
 from omni_entrypoints.engine.threads import PER_SAMPLE, offload
 from omni_entrypoints.voices.store import Encoding
-
-
-class Cloner(Protocol):
-    """A processor whose model can speak in a voice from a clip has one, as `cloner`."""
-
-    def plan(self, clip: Clip | None) -> Plan:
-        """The plan gives a `Text`, the fingerprint of the encoder's weights. With a clip it also gives an
-        `Audio`, whose samples are `Speech.speaker_embedding` and whose codes are `Speech.ref_codes`."""
 
 
 class EncodingInterruptedError(UnavailableError):

@@ -36,7 +36,6 @@ class SpeechProcessor(Processor):
         self._config = config
         self._talker = config.model.talker_config
         self._task = config.task
-        self.cloner = cloning.Cloner() if self._task == "Base" else None
         self._tokenizer = SpeechTokenizer(tokenizer_folder)
         self._transcribed = lru_cache(KEPT_TRANSCRIPTS)(self._tokenizer.spoken)
         self._max_instructions = deployment.tts_max_instructions_length
@@ -44,6 +43,10 @@ class SpeechProcessor(Processor):
     @cached_property
     def tokenizer(self) -> object:
         return self._tokenizer.for_transformers()
+
+    @property
+    def cloner(self) -> cloning.Cloner | None:
+        return cloning.Cloner() if self._task == "Base" else None
 
     def is_quick(self, request: Request) -> bool:
         """Whether it has little text and no clip, so that an event loop may plan it itself."""
