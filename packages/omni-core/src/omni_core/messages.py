@@ -11,7 +11,7 @@ from omni_core.deployment import Deployment
 from omni_core.keeper import Provenance
 from omni_core.links import Site
 from omni_core.meters import Beat
-from omni_core.outputs import Audio, Finished, FinishReason, Text
+from omni_core.outputs import FinishReason, Output
 from omni_core.planner import Grant, Need
 from omni_core.sampling import SamplingParams
 from omni_core.stage import Usage
@@ -181,7 +181,7 @@ class Failure(_Tagged):
 class Report(_Tagged):
     """One step's output. An empty one is a sign of life."""
 
-    items: list[tuple[int, str, Text | Audio | Finished | Failure]]
+    items: list[tuple[int, str, Output | Failure]]
     beat: Beat | None = None
 
 

@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 import numpy as np
 
-__all__ = ["Audio", "FinishReason", "Finished", "Logprobs", "Output", "Text"]
+__all__ = ["Audio", "FinishReason", "Finished", "Logprobs", "Output", "Text", "VoiceEncoding"]
 
 FinishReason = Literal["stop", "length"]
 
@@ -36,6 +36,15 @@ class Audio(msgspec.Struct, tag=True, array_like=True):
     codes: np.ndarray | None = None
     logprobs: np.ndarray | None = None
     """Float32, one for each of `codes`, if the talker was asked for them."""
+
+
+class VoiceEncoding(msgspec.Struct, tag=True, array_like=True):
+    """A clip's voice, for `Speech.speaker_embedding` and `Speech.ref_codes`."""
+
+    fingerprint: str
+    """Of the encoder's weights. An encoding is of no use with other weights."""
+    embedding: np.ndarray | None = None
+    codes: np.ndarray | None = None
 
 
 class Traffic(msgspec.Struct, array_like=True):
@@ -78,4 +87,4 @@ class Finished(msgspec.Struct, tag=True, array_like=True):
     passage: Passage = msgspec.field(default_factory=Passage)
 
 
-Output = Text | Audio | Finished
+Output = Text | Audio | VoiceEncoding | Finished

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 import msgspec
 
 from omni_core.deployment import Deployment, StageOptions
-from omni_core.outputs import Audio, Finished, FinishReason, Passage, Text
+from omni_core.outputs import Audio, Finished, FinishReason, Output, Passage, Text, VoiceEncoding
 from omni_core.planner import Grant, Need
 from omni_core.sampling import SamplingParams
 
@@ -40,7 +40,7 @@ class Consumed:
     count: int
 
 
-Notice = Sent | Consumed | Text | Audio | Finished | Exception
+Notice = Sent | Consumed | Output | Exception
 
 
 @dataclass(slots=True, eq=False)
@@ -87,7 +87,7 @@ class Job:
             self.send_credit -= 1
             self.outbox.append((self, Sent(payload)))
 
-    def output(self, chunk: Text | Audio) -> None:
+    def output(self, chunk: Text | Audio | VoiceEncoding) -> None:
         """Pass a chunk to the caller, if the caller asked for this stage's output."""
         if self.has_listener:
             self.output_credit -= 1

@@ -185,7 +185,7 @@ class Collector:
             if self._spell:
                 sample.logprobs += for_python(chunk, self._spell)
                 sample.total += sum(step.chosen for step in chunk.logprobs)
-        else:
+        elif isinstance(chunk, Audio):
             sample.audio.append(chunk)
             sample.total += 0 if chunk.logprobs is None else float(chunk.logprobs.sum(dtype=float))
         self.due = self.finished or self._kind != "FINAL_ONLY"

@@ -23,7 +23,7 @@ from omni_core.messages import (
     decode,
 )
 from omni_core.meters import Meters
-from omni_core.outputs import Audio, Finished, FinishReason, Text
+from omni_core.outputs import Audio, Finished, FinishReason, Output, Text, VoiceEncoding
 from omni_core.pipeline import Pipeline
 from omni_core.stage import EDGE_WINDOW, OUTPUT_WINDOW, UNBOUNDED, Consumed, Job, Notice, Sent, Stage
 from omni_core.worker.transfers import Hop, LostChunkError, Transfer, Transfers
@@ -42,7 +42,7 @@ class Router:
         self._newest = -1
         self._early = defaultdict[int, list[tuple[str, Sent | FinishReason, Transfer | None]]](list)
         self._outbox: list[tuple[Job, Notice]] = []
-        self._report: list[tuple[int, str, Text | Audio | Finished | Failure]] = []
+        self._report: list[tuple[int, str, Output | Failure]] = []
         self._credits: defaultdict[Hop, list[tuple[int, int]]] = defaultdict(list)
 
     def receive(self, message: object, sender: tuple[int, int]) -> None:
@@ -145,7 +145,7 @@ class Router:
 
     def _route(self, job: Job, notice: Notice) -> None:
         before, after = self._neighbours[job]
-        if job.passage.first_output is None and isinstance(notice, Sent | Text | Audio):
+        if job.passage.first_output is None and isinstance(notice, Sent | Text | Audio | VoiceEncoding):
             job.passage.first_output = time.monotonic() - job.arrival
         if isinstance(notice, Sent):
             assert after

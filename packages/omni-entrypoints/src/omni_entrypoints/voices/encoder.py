@@ -4,7 +4,7 @@ import numpy as np
 
 from omni_core import UnavailableError
 from omni_core.orchestrator import Orchestrator
-from omni_core.outputs import Audio, Output, Text
+from omni_core.outputs import VoiceEncoding
 from omni_core.pipeline import Cloner
 from omni_core.request import Clip, Plan, Request, Speech
 from omni_entrypoints.engine.threads import PER_SAMPLE, offload
@@ -29,26 +29,23 @@ class Encoder:
 
     async def fingerprint(self) -> str:
         updates, known = self._known
-        return (
-            known
-            if updates == self._lifecycle.weights.count
-            else (await self._run(self._cloner.plan(None)))[0]
-        )
+        if updates == self._lifecycle.weights.count:
+            return known
+        return (await self._run(self._cloner.plan(None))).fingerprint
 
     async def encode(self, clip: Clip) -> tuple[str, Encoding]:
         """With the fingerprint of the weights that made it."""
         plan = await offload(len(clip.samples) * PER_SAMPLE, self._cloner.plan, clip)
-        fingerprint, chunks = await self._run(plan)
-        [made] = (chunk for chunk in chunks if isinstance(chunk, Audio))
+        made = await self._run(plan)
         # Copies, so that the cache does not hold on to the whole message.
-        return fingerprint, Encoding(np.array(made.samples), np.array(made.codes))
+        return made.fingerprint, Encoding(np.array(made.embedding), np.array(made.codes))
 
     def check(self, speech: Speech) -> None:
         """Raises what a request for this speech would."""
         sampling = [stage.sampling for stage in self._orchestrator.pipeline.numbered]
         self._orchestrator.plan(Request(sampling=sampling, speech=speech))
 
-    async def _run(self, plan: Plan) -> tuple[str, list[Output]]:
+    async def _run(self, plan: Plan) -> VoiceEncoding:
         updates, stream = self._lifecycle.weights.count, self._orchestrator.submit(plan)
         try:
             chunks = [chunk async for _, chunk in stream]
@@ -58,6 +55,6 @@ class Encoder:
             raise EncodingInterruptedError(
                 "A pause, a sleep or a weight update interrupted the encoding. Send it again."
             )
-        [fingerprint] = (chunk.text for chunk in chunks if isinstance(chunk, Text))
-        self._known = updates, fingerprint
-        return fingerprint, chunks
+        [made] = (chunk for chunk in chunks if isinstance(chunk, VoiceEncoding))
+        self._known = updates, made.fingerprint
+        return made

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 import torch
 
-from omni_core.outputs import Audio, Text
+from omni_core.outputs import VoiceEncoding
 from omni_core.runners.oneshot import Items, OneShotModel, OneShotRunner
 from omni_core.stage import Job, StageContext
 from omni_core.weights import Checkpoint, load_model, stored_tensors
@@ -43,19 +43,20 @@ class VoiceEncoder(OneShotModel):
     def largest_item(self) -> EncoderInput:
         return EncoderInput(np.zeros(MAX_SECONDS * SAMPLE_RATE, np.float32), b"", wants_codes=True)
 
-    def run(self, item: EncoderInput | None) -> Voice | Text:
+    def run(self, item: EncoderInput | None) -> Voice | str:
         if item is None:
-            return Text(self._fingerprint())
+            return self._fingerprint()
         samples = torch.tensor(item.samples, device=self.device)
         codes = self.codec(samples).cpu().numpy() if item.wants_codes else None
         return Voice(self.speaker(samples).cpu().numpy(), codes)
 
-    def deliver(self, job: Job, result: Voice | Text) -> None:
-        if isinstance(result, Text):
-            job.output(result)
+    def deliver(self, job: Job, result: Voice | str) -> None:
+        if isinstance(result, str):
+            job.input.fingerprint = result
+            if not len(job.input.samples):
+                job.output(VoiceEncoding(result))
         elif job.input.for_saving:
-            assert result.speaker is not None
-            job.output(Audio(result.speaker, result.codes))
+            job.output(VoiceEncoding(job.input.fingerprint, result.speaker, result.codes))
         else:
             job.send(result)
 

@@ -13,7 +13,9 @@ class EncoderInput(msgspec.Struct):
     """Of `samples`."""
     wants_codes: bool
     for_saving: bool = False
-    """The caller gets the fingerprint of the weights, then the voice."""
+    """Whether the caller gets a `VoiceEncoding`. Otherwise the voice goes to the talker."""
+    fingerprint: str = ""
+    """Set by the encoder, for the `VoiceEncoding`."""
 
 
 class Voice(msgspec.Struct):
