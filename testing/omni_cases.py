@@ -18,6 +18,8 @@ import numpy as np
 import torch
 
 from omni_core.request import Clip, Message, Part, Picture, Request, Video
+from omni_models import qwen2_5_omni, qwen3_omni
+from omni_models.multimodal import config as configs
 
 RATE = 16000
 SMALL = {"min_pixels": 64 * 64, "max_pixels": 96 * 128}
@@ -106,6 +108,12 @@ CASES = {
 }
 OTHER_IMAGE = ask(picture(90, 150, 14), "What is this?")
 """The same ids and positions as `CASES["image"]`."""
+
+
+def thinker_config(folder):
+    """The thinker's config of a checkpoint of either family."""
+    kind = json.loads(Path(folder, "config.json").read_text())["model_type"]
+    return configs.read(folder, folder, (qwen3_omni if kind.startswith("qwen3") else qwen2_5_omni).VARIANT)
 
 
 def request(case, sampling, **fields):

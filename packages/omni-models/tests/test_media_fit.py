@@ -7,12 +7,11 @@ from hypothesis import strategies as st
 
 import tiny_qwen2_5_omni
 import tiny_qwen3_omni
-from omni_cases import Case, ask, clip, request
+from omni_cases import Case, ask, clip, request, thinker_config
 from omni_core.deployment import Deployment
 from omni_core.errors import InvalidRequestError
 from omni_core.request import Picture, Video
 from omni_core.sampling import SamplingParams
-from omni_models.multimodal import config as configs
 from omni_models.multimodal.features import Features
 from omni_models.multimodal.processor import MultimodalProcessor
 
@@ -35,7 +34,7 @@ def processor(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     is_qwen3 = request.param == "qwen3"
     folder = tiny_qwen3_omni.write(folder, weights=False) if is_qwen3 else tiny_qwen2_5_omni.describe(folder)
-    config = configs.read(folder, folder)
+    config = thinker_config(folder)
     config.preprocessor.min_pixels, config.preprocessor.max_pixels = 3136, 12_845_056  # As published.
     return MultimodalProcessor(config, Deployment())
 

@@ -12,14 +12,26 @@ import transformers
 import stages
 import tiny_qwen2_5_omni
 import tiny_qwen3_omni
-from omni_cases import CASES, OTHER_IMAGE, RATE, SMALL, ask, clip, picture, reference_inputs, request, video
+from omni_cases import (
+    CASES,
+    OTHER_IMAGE,
+    RATE,
+    SMALL,
+    ask,
+    clip,
+    picture,
+    reference_inputs,
+    request,
+    thinker_config,
+    video,
+)
 from omni_core.deployment import Deployment
 from omni_core.outputs import Finished, Text
 from omni_core.request import Video
 from omni_core.sampling import SamplingParams
 from omni_core.stage import Job, Sent
 from omni_entrypoints import Omni
-from omni_models.multimodal import config as configs
+from omni_models import qwen3_omni
 from omni_models.multimodal import encoder as encoders
 from omni_models.multimodal.positions import positions
 from omni_models.multimodal.processor import MultimodalProcessor, Spoken
@@ -59,7 +71,7 @@ class Reading(MultimodalProcessor):
 class Rig:
     def __init__(self, tiny, name, folder):
         self.folder = tiny.write(folder)
-        self.config = configs.read(folder, folder)
+        self.config = thinker_config(folder)
         self.layer = getattr(tiny, "HIDDEN_LAYER", self.config.thinker.text_config.num_hidden_layers)
         self.reference = getattr(transformers, name).from_pretrained(folder).thinker
         self.processor = Reading(self.config, Deployment())
@@ -179,7 +191,7 @@ def test_ids_and_positions_are_the_reference_s(rig):
         assert prompt.ids == inputs["input_ids"][0].tolist()
         expected = reference_positions(rig, inputs, case.use_audio_in_video)
         np.testing.assert_allclose(prompt.positions, expected, rtol=1e-6)
-        if rig.config.is_qwen3:
+        if rig.config.variant is qwen3_omni.VARIANT:
             ours = positions(rig.config, prompt.ids, prompt.spans, knows_of_sound=False)
             np.testing.assert_allclose(ours, reference_positions(rig, inputs, False), rtol=1e-6)
 

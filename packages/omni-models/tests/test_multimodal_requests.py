@@ -11,14 +11,14 @@ import published
 import stages
 import tiny_qwen2_5_omni
 import tiny_qwen3_omni
-from omni_cases import CASES, SMALL, ask, clip, picture, reference_inputs, request, video
+from omni_cases import CASES, SMALL, ask, clip, picture, reference_inputs, request, thinker_config, video
 from omni_core.deployment import Deployment
 from omni_core.errors import ConfigError, InvalidRequestError
 from omni_core.request import Clip, Message, Picture, Speech, Tool, ToolCall, Video
 from omni_core.sampling import SamplingParams
 from omni_core.stage import Job
 from omni_core.weights import stored_tensors
-from omni_models.multimodal import config as configs
+from omni_models import qwen3_omni
 from omni_models.multimodal.encoder import cut_patches
 from omni_models.multimodal.features import Features
 from omni_models.multimodal.model import Thinker
@@ -33,7 +33,7 @@ WEATHER = Tool("weather", TOOLS[0])
 
 
 def load(folder, **settings):
-    return MultimodalProcessor(configs.read(folder, folder), Deployment(**settings))
+    return MultimodalProcessor(thinker_config(folder), Deployment(**settings))
 
 
 def plan(processor, case, context=1024, **fields):
@@ -194,7 +194,7 @@ def test_limits_and_options_of_the_deployment(qwen3):
     blind = Deployment(limit_mm_per_prompt={"audio": 0, "image": 0, "video": 0})
     assert [spec.name for spec in thinker_specs(qwen3.config, blind, SamplingParams(), None)] == ["thinker"]
     with pytest.raises(ConfigError, match="do_resize"):
-        fetch_model(str(folder), Deployment(mm_processor_kwargs={"do_resize": False}))
+        fetch_model(str(folder), Deployment(mm_processor_kwargs={"do_resize": False}), qwen3_omni.VARIANT)
 
 
 def test_both_caches_go_by_content_and_keep_to_their_bytes(qwen3):
@@ -252,7 +252,7 @@ def test_the_published_tokenizers_templates_and_processors(real):
         for kind, name in {"audio": "audio", "image": "pixel_values", "video": "pixel_values_videos"}.items():
             if name in expected:
                 torch.testing.assert_close(torch.cat(ours[kind]), expected[name], rtol=0, atol=1e-5)
-    assert real.calls_tools == real.config.is_qwen3
+    assert real.calls_tools == (real.config.variant is qwen3_omni.VARIANT)
     if real.calls_tools:
         expected = reference_inputs(real.config.folder, CASES["image"], TOOLS)["input_ids"][0].tolist()
         assert plan(real, CASES["image"], tools=[WEATHER]).prompt_token_ids == expected
@@ -267,7 +267,7 @@ def test_the_published_configs_build_and_account_for_the_index(real):
         }
     names = {prefix + name for prefix, part in parts.items() for name in stored_tensors(part)}
     assert parts["thinker."].shape.state_width == 0
-    if real.config.is_qwen3:
+    if real.config.variant is qwen3_omni.VARIANT:
         index = json.loads((real.config.folder / "model.safetensors.index.json").read_text())
         assert names == {name for name in index["weight_map"] if name.startswith("thinker.")}
 

@@ -7,10 +7,10 @@ import torch
 from transformers import AutoConfig, Qwen3OmniMoeForConditionalGeneration
 
 import published
+from omni_cases import thinker_config
 from omni_core import Deployment, StageOptions, weights
 from omni_core.device import Device
 from omni_core.stage import StageContext
-from omni_models.multimodal import config as thinker_configs
 from omni_models.multimodal.encoder import MediaEncoder
 from omni_models.multimodal.model import load_thinker
 from omni_models.qwen3_omni import config as configs
@@ -51,7 +51,7 @@ def test_every_published_tensor_is_loaded(tmp_path, monkeypatch):
     monkeypatch.setattr(weights, "Shards", Shards)
     options = StageOptions(dtype="bfloat16")
     context = StageContext("all", options, Device("all", "meta", options))
-    config, speech = thinker_configs.read(folder, folder), configs.read(folder)
+    config, speech = thinker_config(folder), configs.read(folder)
     MediaEncoder(config, Deployment(), context)
     load_thinker(config, speech.talker_config.accept_hidden_layer, context)
     load_talker(folder, speech, context)

@@ -16,11 +16,11 @@ import tiny_qwen3_omni
 import tiny_text
 import tiny_tts
 import trained
+from omni_cases import thinker_config
 from omni_core import ConfigError, Deployment, StageOptions
 from omni_core.hub import fetch
 from omni_core.request import Speech
 from omni_models import download, qwen3_omni, qwen3_tts
-from omni_models.multimodal import config as configs
 from omni_models.qwen3_tts.tokenizer import SpeechTokenizer
 from omni_models.text.vocabulary import Vocabulary
 from stages import Chain
@@ -81,7 +81,7 @@ def test_an_omni_model_saved_by_transformers(omni, tmp_path):
 def test_a_thinker_saved_alone_answers_in_text(omni, tmp_path):
     omni.save(omni.load().thinker, tmp_path)
     omni.assert_text_only(tmp_path)
-    saved, published = configs.read(tmp_path, tmp_path), configs.read(omni.folder, omni.folder)
+    saved, published = thinker_config(tmp_path), thinker_config(omni.folder)
     assert saved.thinker.eos_token_id == published.thinker.eos_token_id
 
 
@@ -139,7 +139,7 @@ def test_a_saved_processor_overrules_the_published_files_beside_it(tmp_path):
     processor = omni_cases.reference_processor.__wrapped__(folder)
     processor.image_processor.size = {"shortest_edge": 1024, "longest_edge": 65536}
     processor.save_pretrained(folder)
-    settings = configs.read(folder, folder).preprocessor
+    settings = thinker_config(folder).preprocessor
     assert (settings.min_pixels, settings.max_pixels, settings.sampling_rate) == (1024, 65536, 16000)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+import omni_cases
 import tiny_qwen2_5_omni
 import tiny_qwen3_omni
 from omni_core import SamplingParams, StageOptions
@@ -18,7 +19,6 @@ from omni_core.runners.autoregressive.script import Rows, Script
 from omni_core.runners.autoregressive.sequence import Sequence
 from omni_core.stage import Job, StageContext
 from omni_models import vllm_shim
-from omni_models.multimodal import config as configs
 from omni_models.vllm_shim.versions import check_installed, thinker_config
 
 pytestmark = pytest.mark.vllm
@@ -183,7 +183,7 @@ def test_vllm_finds_the_plugin_and_takes_the_settings_and_a_request(family, tmp_
         tiny_qwen3_omni.write(tmp_path, weights=False)
     else:
         tiny_qwen2_5_omni.describe(tmp_path)
-    width = configs.read(tmp_path, tmp_path).thinker.embedding_width
+    width = omni_cases.thinker_config(tmp_path).thinker.embedding_width
     options = StageOptions(
         load_format="dummy",
         dtype="bfloat16",

@@ -79,8 +79,30 @@ THINKER_ALONE = TensorLayout("", ())
 """As Transformers' thinker class saves itself."""
 
 
+class Variant(msgspec.Struct, frozen=True, kw_only=True):
+    """How one family's thinker differs from another's, in ways that config.json does not state."""
+
+    audio_tower: str
+    vision_tower: str
+    """Each the "module:class" of a Transformers encoder."""
+    decoder: dict[str, Any]
+    """Keyword arguments of `Decoder`."""
+    frames_per_audio_row: int
+    """Mel frames that become one row of the prompt."""
+    audio_rows_per_chunk: int | None
+    """Rows from `2 * n_window` mel frames. None if every clip is padded to one fixed length instead."""
+    video_row_pixels: int
+    """The unit of a video frame's default size limits, which the reference fixes in its code."""
+    weaves_in_chunks: bool
+    """Whether a video and its audio take turns in chunks of `seconds_per_chunk`, or are sorted by time."""
+    shared_markers: int
+    """How many markers at either end of a video with audio share one position."""
+    floors_time: bool
+    """Whether a video's positions in time are rounded down."""
+
+
 class _ModelConfig(msgspec.Struct):
-    model_type: Literal["qwen3_omni_moe", "qwen3_omni_moe_thinker", "qwen2_5_omni", "qwen2_5_omni_thinker"]
+    model_type: str
     thinker_config: dict[str, Any] | None = None
     im_end_token_id: int | None = None
     enable_audio_output: bool = True
@@ -96,7 +118,7 @@ class Config(msgspec.Struct, kw_only=True):
     folder: Path
     tokenizer_folder: Path
     layout: TensorLayout
-    is_qwen3: bool
+    variant: Variant
     is_quantized: bool
     has_talker: bool
     """Whether config.json describes one."""
@@ -119,7 +141,7 @@ class Config(msgspec.Struct, kw_only=True):
         return DEFAULT_CONTEXT + (answer if answer > DEFAULT_ANSWER_TOKENS else 0)
 
 
-def read(folder: str | Path, tokenizer_folder: str | Path) -> Config:
+def read(folder: str | Path, tokenizer_folder: str | Path, variant: Variant) -> Config:
     folder, tokenizer_folder, path = Path(folder), Path(tokenizer_folder), Path(folder, "config.json")
     model = read_config(path, _ModelConfig)
     published = read_config(path, dict) if model.layout == THINKER_ALONE else model.thinker_config or {}
@@ -139,7 +161,7 @@ def read(folder: str | Path, tokenizer_folder: str | Path) -> Config:
         folder=folder,
         tokenizer_folder=tokenizer_folder,
         layout=model.layout,
-        is_qwen3=model.model_type.startswith("qwen3"),
+        variant=variant,
         is_quantized=bool(model.quantization_config),
         has_talker=model.enable_audio_output and bool(model.talker_config),
         lacks_talker_weights=bool(stored) and not any(name.startswith("talker.") for name in stored),

@@ -62,7 +62,7 @@ class MediaEncoder(OneShotModel):
     def largest_item(self) -> Spectrogram | Pixels:
         """What fills the thinker's context. A row of an image takes more memory than one of sound."""
         if "visual" not in self._towers:
-            return self._silence(self._context_rows * (8 if self._config.is_qwen3 else 4))
+            return self._silence(self._context_rows * self._config.variant.frames_per_audio_row)
         side = math.isqrt(self._context_rows) * self._config.thinker.vision_config.row_side
         return Pixels(b"", np.zeros((1, side, side, 3), np.uint8))
 

@@ -13,7 +13,6 @@ from omni_models.multimodal.config import Config, Kind
 from omni_models.multimodal.options import MAX_FPS, MIN_FPS, Options
 
 MAX_ASPECT = 200
-QWEN3_ROWS_PER_CHUNK = 13
 
 
 @dataclass(frozen=True)
@@ -61,24 +60,24 @@ class Sight:
 def measure_sound(config: Config, name: str, clip: Clip, beside: Sequence[Clip]) -> Sound:
     """`beside` are all the clips of the prompt. Qwen3-Omni's reference pads each to the longest of them, and
     Qwen2.5-Omni's to a fixed length. Only the padding next to the sound changes its features."""
-    settings = config.preprocessor
+    settings, per_chunk = config.preprocessor, config.variant.audio_rows_per_chunk
     rate, hop = settings.sampling_rate, settings.hop_length
     samples, longest = _samples(clip, rate), max(_samples(other, rate) for other in beside)
     if samples < settings.n_fft:
         raise InvalidRequestError(
             f"{name} lasts {clip.seconds:g} s. Send at least {settings.n_fft / rate:g} s of sound.", "audio"
         )
-    if not config.is_qwen3 and samples > (longest := settings.chunk_length * rate):
+    if per_chunk is None and samples > (longest := settings.chunk_length * rate):
         raise InvalidRequestError(
             f"{name} lasts {clip.seconds:g} s, and this model takes {longest / rate:g} s. Cut it into parts.",
             "audio",
         )
     silence = min(longest - samples, 2 * settings.n_fft)
     frames = min(-(-samples // hop), (samples + silence) // hop)
-    if not config.is_qwen3:
+    if per_chunk is None:
         return Sound(name, clip, samples, silence, frames, frames, (frames + 1) // 4)
     chunk = 2 * config.thinker.audio_config.n_window
-    rows = frames // chunk * QWEN3_ROWS_PER_CHUNK + -(-(frames % chunk) // 8)
+    rows = frames // chunk * per_chunk + -(-(frames % chunk) // config.variant.frames_per_audio_row)
     return Sound(name, clip, samples, silence, frames, max(frames, min(chunk, longest // hop)), rows)
 
 
@@ -93,8 +92,7 @@ def measure_video(config: Config, options: Options, name: str, video: Video) -> 
         raise InvalidRequestError(
             f"{name} has {fps:g} frames a second. Give {MIN_FPS} to {MAX_FPS}.", "video"
         )
-    # The reference's processors fix these bounds in their code; the checkpoint's are for images.
-    square = 32 * 32 if config.is_qwen3 else 28 * 28
+    square = config.variant.video_row_pixels  # The checkpoint's own bounds are for images.
     seconds = config.thinker.vision_config.temporal_patch_size / fps
     areas = options.areas(128 * square, 768 * square)
     return _sight(config, name, "video", video.frames, video.full_size, areas, seconds)

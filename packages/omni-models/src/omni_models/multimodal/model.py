@@ -24,10 +24,7 @@ from omni_models.text.vocabulary import Vocabulary
 class Backbone(decoder.Decoder):
     def __init__(self, config: Config) -> None:
         text = config.thinker.text_config
-        if config.is_qwen3:
-            super().__init__(text, qk_norm=True, axes="interleaved", mlp=sparse(text))
-        else:
-            super().__init__(text, qkv_bias=True, axes="blocks")
+        super().__init__(text, mlp=sparse(text), **config.variant.decoder)
         self.embed_tokens = nn.Embedding(text.vocab_size, text.hidden_size)
 
 

@@ -39,7 +39,7 @@ def weave(config: Config, span: Span) -> np.ndarray:
     steps, height, width = span.grid
     video = np.arange(steps).repeat(height * width) * span.seconds_per_grid * thinker.position_id_per_seconds
     audio = np.arange(span.audio_rows)
-    if not config.is_qwen3:
+    if config.variant.weaves_in_chunks:
         size = int(thinker.position_id_per_seconds * thinker.seconds_per_chunk)
         # The reference moves on by at most one chunk a row, however far apart two frames are.
         row = np.arange(len(video))
@@ -73,8 +73,7 @@ def positions(
         end, seen = start + span.rows, seen + span.rows
         if span.kind == "audio" or (span.is_woven and not knows_of_sound and n > last_image):
             continue
-        # Qwen2.5-Omni gives the two markers at either end of a video with sound one position.
-        markers = 2 if span.is_woven and not config.is_qwen3 else 0
+        markers = config.variant.shared_markers if span.is_woven else 0
         count(start - markers)
         count(start, shared=True)
         own, is_sound = result[start:end], ids[start:end] == thinker.audio_token_id
@@ -90,5 +89,5 @@ def _grid(config: Config, span: Span) -> np.ndarray:
     """Float32 `[rows, 3]`, from zero. Rounded as the reference rounds it."""
     grid = np.indices(span.grid, np.float32).reshape(3, -1).T
     time = grid[:, 0] * np.float32(span.seconds_per_grid) * np.float32(config.thinker.position_id_per_seconds)
-    grid[:, 0] = time if config.is_qwen3 else np.floor(time)
+    grid[:, 0] = np.floor(time) if config.variant.floors_time else time
     return grid

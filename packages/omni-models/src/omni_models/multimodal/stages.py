@@ -10,7 +10,7 @@ from omni_core.sampling import SamplingParams
 from omni_models import vllm_shim
 from omni_models.download import Stages, fetch_checkpoint
 from omni_models.multimodal import config as configs
-from omni_models.multimodal.config import WHOLE_MODEL, Config
+from omni_models.multimodal.config import WHOLE_MODEL, Config, Variant
 from omni_models.multimodal.messages import Encoded, EncoderInput, ThinkerInput, Thought
 from omni_models.multimodal.options import item_limits, read_options
 from omni_models.refusals import CHAT_FIELDS
@@ -20,15 +20,17 @@ REFUSALS = {"speech": "This model answers prompts and reads no text aloud. Chat 
 NO_VOICE = {"voice": "This model has no talker, or was started without it. Leave voice out."}
 
 
-def fetch_model(model: str, deployment: Deployment, with_weights: Sequence[str] = ()) -> Files:
+def fetch_model(
+    model: str, deployment: Deployment, variant: Variant, with_weights: Sequence[str] = ()
+) -> Files:
     # What the deployment asks for is refused before anything is downloaded.
     vllm_shim.selected(deployment.options("thinker", 0))
     read_options(deployment)
-    return fetch_checkpoint(model, deployment, partial(_stages, deployment), with_weights)
+    return fetch_checkpoint(model, deployment, partial(_stages, deployment, variant), with_weights)
 
 
-def _stages(deployment: Deployment, files: Files) -> Stages:
-    config = configs.read(files["model"], files["tokenizer"])
+def _stages(deployment: Deployment, variant: Variant, files: Files) -> Stages:
+    config = configs.read(files["model"], files["tokenizer"], variant)
     _check_engine(config, deployment.options("thinker", 0))
     encoder: Stages = {"encoder": None} if any(item_limits(deployment).values()) else {}
     speech: Stages = {"talker": 1, "code2wav": 2} if speaks(config, deployment) else {}

@@ -1,6 +1,7 @@
 """Builds Transformers' audio and vision encoders so that Omni's loader can fill them."""
 
 import copy
+import pkgutil
 from typing import Any
 
 import torch
@@ -24,35 +25,23 @@ class PatchEmbedding(nn.Module):
 
 
 def audio_tower(config: Config) -> Any:
-    if config.is_qwen3:
-        from transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe import Qwen3OmniMoeAudioEncoder
-
-        tower = _build(Qwen3OmniMoeAudioEncoder, config.published["audio_config"])
+    tower = _build(config.variant.audio_tower, config.published["audio_config"])
+    if config.variant.audio_rows_per_chunk:
         tower.conv_chunksize = AUDIO_CHUNKS
-    else:
-        from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import Qwen2_5OmniAudioEncoder
-
-        tower = _build(Qwen2_5OmniAudioEncoder, config.published["audio_config"])
     table = tower.positional_embedding
     _derive_by_building(table, table.length, table.channels)
     return tower
 
 
 def vision_tower(config: Config) -> Any:
-    if config.is_qwen3:
-        from transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe import Qwen3OmniMoeVisionEncoder
-
-        tower = _build(Qwen3OmniMoeVisionEncoder, config.published["vision_config"])
-    else:
-        from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import Qwen2_5OmniVisionEncoder
-
-        tower = _build(Qwen2_5OmniVisionEncoder, config.published["vision_config"])
+    tower = _build(config.variant.vision_tower, config.published["vision_config"])
     tower.patch_embed = PatchEmbedding(tower.patch_embed.proj)
     _derive_by_building(tower.rotary_pos_emb, tower.config)
     return tower
 
 
-def _build(kind: Any, settings: dict[str, Any]) -> Any:
+def _build(name: str, settings: dict[str, Any]) -> Any:
+    kind = pkgutil.resolve_name(name)
     return kind(kind.config_class(**copy.deepcopy(settings), attn_implementation="sdpa"))
 
 

@@ -23,6 +23,17 @@ SYSTEM_PROMPT = (
     "and visual inputs, as well as generating text and speech."
 )
 """The model's card asks for this wherever it is to speak. The chat template's default is another."""
+VARIANT = thinker_configs.Variant(
+    audio_tower="transformers.models.qwen2_5_omni.modeling_qwen2_5_omni:Qwen2_5OmniAudioEncoder",
+    vision_tower="transformers.models.qwen2_5_omni.modeling_qwen2_5_omni:Qwen2_5OmniVisionEncoder",
+    decoder={"qkv_bias": True, "axes": "blocks"},
+    frames_per_audio_row=4,
+    audio_rows_per_chunk=None,
+    video_row_pixels=28 * 28,
+    weaves_in_chunks=True,
+    shared_markers=2,
+    floors_time=True,
+)
 THINKER_SAMPLING = SamplingParams(
     temperature=0.0, repetition_penalty=1.1, max_tokens=DEFAULT_ANSWER_TOKENS, seed=42
 )
@@ -36,8 +47,8 @@ logger = logging.getLogger("omni")
 
 class Qwen25Omni:
     def fetch(self, model: str, deployment: Deployment) -> Files:
-        files = fetch_model(model, deployment, [voices.FILE])
-        config = thinker_configs.read(files["model"], files["tokenizer"])
+        files = fetch_model(model, deployment, VARIANT, [voices.FILE])
+        config = thinker_configs.read(files["model"], files["tokenizer"], VARIANT)
         if speaks(config, deployment) and not _has_voices(config, deployment):
             problem = (
                 f"{model!r} has no {voices.FILE}, which holds the voices and which save_pretrained does not "
@@ -49,7 +60,7 @@ class Qwen25Omni:
         return files
 
     def pipeline(self, files: Files, deployment: Deployment) -> Pipeline:
-        config = thinker_configs.read(files["model"], files["tokenizer"])
+        config = thinker_configs.read(files["model"], files["tokenizer"], VARIANT)
         sampling = config.generation.over(THINKER_SAMPLING)
         if not (speaks(config, deployment) and _has_voices(config, deployment)):
             return thinker_alone(config, deployment, sampling)

@@ -14,6 +14,17 @@ from omni_models.qwen3_omni.messages import TalkerInput
 
 __all__ = ["family"]
 
+VARIANT = thinker_configs.Variant(
+    audio_tower="transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe:Qwen3OmniMoeAudioEncoder",
+    vision_tower="transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe:Qwen3OmniMoeVisionEncoder",
+    decoder={"qk_norm": True, "axes": "interleaved"},
+    frames_per_audio_row=8,
+    audio_rows_per_chunk=13,
+    video_row_pixels=32 * 32,
+    weaves_in_chunks=False,
+    shared_markers=0,
+    floors_time=False,
+)
 THINKER_SAMPLING = SamplingParams(temperature=0.0, max_tokens=DEFAULT_ANSWER_TOKENS)
 TALKER_SAMPLING = SamplingParams(
     temperature=0.9, top_k=50, repetition_penalty=1.05, max_tokens=MAX_FRAMES, seed=42
@@ -23,11 +34,11 @@ TALKER_SAMPLING = SamplingParams(
 
 class Qwen3Omni:
     def fetch(self, model: str, deployment: Deployment) -> Files:
-        return fetch_model(model, deployment)
+        return fetch_model(model, deployment, VARIANT)
 
     def pipeline(self, files: Files, deployment: Deployment) -> Pipeline:
         folder = files["model"]
-        config = thinker_configs.read(folder, files["tokenizer"])
+        config = thinker_configs.read(folder, files["tokenizer"], VARIANT)
         sampling = config.generation.over(THINKER_SAMPLING)
         if not speaks(config, deployment):
             return thinker_alone(config, deployment, sampling)
