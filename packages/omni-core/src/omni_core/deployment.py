@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 __all__ = ["ENGINE_KEYS", "Deployment", "StageOptions"]
 
@@ -123,3 +124,8 @@ class Deployment(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_field
 
     def options(self, name: str, number: int | None = None) -> StageOptions:
         return self.stages.get(name) or self.stages.get(str(number)) or self.defaults
+
+    def with_options(self, **changes: Any) -> "Deployment":
+        """A copy with these `StageOptions` changed in every stage."""
+        stages = {name: replace(options, **changes) for name, options in self.stages.items()}
+        return replace(self, defaults=replace(self.defaults, **changes), stages=stages)

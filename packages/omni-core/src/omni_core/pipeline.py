@@ -159,6 +159,11 @@ class Family(Protocol):
         """Find or download the files. Runs in the front, and on each Ray node. By default there are none."""
         return {}
 
+    def fetch_configs(self, model: str, deployment: Deployment) -> Files:
+        """`fetch` without the weights, for `omni plan`. Every stage has `load_format="dummy"` here, so only a
+        family that cannot draw random weights needs to override this."""
+        return self.fetch(model, deployment)
+
     def pipeline(self, files: Files, deployment: Deployment) -> Pipeline:
         """Describe the stages without loading weights. Runs in the front and in every worker."""
 

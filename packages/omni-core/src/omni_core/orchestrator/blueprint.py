@@ -42,22 +42,21 @@ class Blueprint:
     seats: list[Seat]
 
     @classmethod
-    def fetch(cls, model: str, deployment: Deployment, fit: Fit | None = None) -> "Blueprint":
+    def fetch(
+        cls, model: str, deployment: Deployment, fit: Fit | None = None, weights: bool = True
+    ) -> "Blueprint":
+        """Without `weights`, the stages can only be estimated."""
         check_means(deployment)
         path = find_family(model, deployment.revision, deployment.options("thinker", 0).uses_vllm)
         family: Family = pkgutil.resolve_name(path)
-        files = family.fetch(model, deployment)
-        return cls.draw(path, files, family.pipeline(files, deployment), deployment, fit)
-
-    @classmethod
-    def draw(
-        cls, family: str, files: Files, pipeline: Pipeline, deployment: Deployment, fit: Fit | None
-    ) -> "Blueprint":
+        asked = deployment if weights else deployment.with_options(load_format="dummy")
+        files = (family.fetch if weights else family.fetch_configs)(model, asked)
+        pipeline = family.pipeline(files, asked)
         if fit:
-            deployment = fit(family, pipeline, deployment)
+            deployment = fit(path, pipeline, deployment)
         seats = assign_workers(pipeline, deployment)
         named = {s.name: deployment.options(s.name, pipeline.number(s.name)) for s in pipeline.stages}
-        return cls(family, files, pipeline, msgspec.structs.replace(deployment, stages=named), seats)
+        return cls(path, files, pipeline, msgspec.structs.replace(deployment, stages=named), seats)
 
     @cached_property
     def pipeline(self) -> Pipeline:

@@ -15,9 +15,8 @@ from omni_core.pipeline import StageSpec
 from omni_core.planner import Need
 from omni_core.stage import StageContext
 
-
-def natively(options: StageOptions) -> StageOptions:
-    return replace(options, **{key: getattr(StageOptions(), key) for key in ENGINE_KEYS})
+NATIVE = {key: getattr(StageOptions(), key) for key in ENGINE_KEYS} | {"load_format": "dummy"}
+"""The settings with which a stage is built for an estimate: the native engine, and no weights read."""
 
 
 @torch.inference_mode()
@@ -25,7 +24,7 @@ def estimate(
     spec: StageSpec, options: StageOptions, on_gpu: bool, is_roomy: bool = False
 ) -> tuple[Need, str]:
     """The need on each of its devices, without activations, and the dtype. vLLM's is scaled from ours."""
-    own = replace(natively(options), load_format="dummy")
+    own = replace(options, **NATIVE)
     device = _MetaDevice(spec.name, own, on_gpu)
     # The runners choose their batch sizes by this. An encoder would warm its kernels up.
     device.is_gpu = on_gpu and spec.numbered

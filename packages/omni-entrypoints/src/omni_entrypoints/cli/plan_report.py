@@ -1,28 +1,23 @@
 """The lines of `omni plan`."""
 
-import dataclasses
 import itertools
 import math
 import pkgutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from msgspec.structs import replace
-
-from omni_core import ConfigError, Deployment, StageOptions, accelerator
-from omni_core.hub import fetch, find_family
+from omni_core import ConfigError, Deployment, accelerator
 from omni_core.messages import Loaded, Peer, Placed
-from omni_core.orchestrator.blueprint import Blueprint, check_means
-from omni_core.orchestrator.estimate import estimate, natively
+from omni_core.orchestrator.blueprint import Blueprint
+from omni_core.orchestrator.estimate import NATIVE, estimate
 from omni_core.orchestrator.placement import CONTEXT_BYTES, DEFAULT_SHARE, Seat, grant_memory
-from omni_core.pipeline import Pipeline, StageSpec
+from omni_core.pipeline import Family, Pipeline, StageSpec
 from omni_core.planner import BLOCK_SIZE, Grant, Need, gib, is_roomy
 from omni_entrypoints import progress
 from omni_entrypoints.cli.settings import changed
 from omni_entrypoints.dialects.settle import fit
-from omni_entrypoints.options import FrontOptions, translate
-from omni_models.cascade import LEFT_OUT, parts
+from omni_entrypoints.options import translate
 
 SHOWN_APART = (
     "device",
@@ -44,8 +39,8 @@ def report(model: str, keywords: Mapping[str, Any], gpu_gib: float | None) -> It
         raise ConfigError("--gpu-gib must be a number.")
     deployment, front = translate(keywords)
     with progress.downloads():
-        blueprint, buildable = _blueprint(model, deployment, front)
-    deployment, pipeline = blueprint.deployment, blueprint.pipeline
+        blueprint = Blueprint.fetch(model, deployment, partial(fit, model, front), weights=False)
+    deployment, pipeline, buildable = blueprint.deployment, blueprint.pipeline, _native_pipeline(blueprint)
     has_gpu = bool(gpu_gib) or accelerator.resolve("auto") != "cpu"
     workers = [
         _load(blueprint, buildable, seat, index, has_gpu, gpu_gib)
@@ -91,38 +86,13 @@ def report(model: str, keywords: Mapping[str, Any], gpu_gib: float | None) -> It
         raise failure
 
 
-def _blueprint(model: str, deployment: Deployment, front: FrontOptions) -> tuple[Blueprint, Pipeline | None]:
-    """Fetches no weights. Also gives the pipeline on the native engine, if that can run the model."""
-    check_means(deployment)
-    path = find_family(model, deployment.revision, deployment.options("thinker", 0).uses_vllm)
-    family: Any = pkgutil.resolve_name(path)
-    light = _each(deployment, partial(replace, load_format="dummy"))
-    speaks = False
-    if model == "cascade":  # Its listener and its speaker have no random weights.
-        listener, speaker = deployment.options("listener"), deployment.options("speaker", 1)
-        speaks = speaker.model != LEFT_OUT and "audio" in (deployment.output_modalities or ["audio"])
-        if speaks:
-            parts.require_piper()
-        folder = LEFT_OUT
-        if listener.model != LEFT_OUT and deployment.limit_mm_per_prompt.get("audio") != 0:
-            folder = fetch(listener.model or parts.LISTENER, ["*config.json", "tokenizer.json"])
-        own = {"listener": StageOptions(model=folder), "speaker": StageOptions(model=LEFT_OUT)}
-        light = replace(light, stages=light.stages | own)
-    files = family.fetch(model, light)
-    pipeline = family.pipeline(files, light)
+def _native_pipeline(blueprint: Blueprint) -> Pipeline | None:
+    """The pipeline on the native engine, if that can run the model."""
+    family: Family = pkgutil.resolve_name(blueprint.family)
     try:
-        buildable = family.pipeline(files, _each(light, natively))
+        return family.pipeline(blueprint.files, blueprint.deployment.with_options(**NATIVE))
     except ConfigError:
-        buildable = None
-    if speaks:
-        *first, last = pipeline.stages
-        pipeline = dataclasses.replace(pipeline, stages=(*first, dataclasses.replace(last, output="audio")))
-    return Blueprint.draw(path, files, pipeline, deployment, partial(fit, model, front)), buildable
-
-
-def _each(deployment: Deployment, change: Callable[[StageOptions], StageOptions]) -> Deployment:
-    stages = {name: change(options) for name, options in deployment.stages.items()}
-    return replace(deployment, defaults=change(deployment.defaults), stages=stages)
+        return None
 
 
 def _load(

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from omni_core.deployment import Deployment, StageOptions
 from omni_core.errors import ConfigError
-from omni_core.pipeline import Files, Pipeline, StageSpec, deferred
+from omni_core.pipeline import Family, Files, Pipeline, StageSpec, deferred
 from omni_models.cascade import parts
 from omni_models.cascade.messages import SAMPLE_RATE, ListenerInput
 from omni_models.refusals import CHAT_FIELDS, NO_MEDIA, refuse_media_options
@@ -18,8 +18,8 @@ LEFT_OUT = "none"
 VACANT = deferred("omni_models.cascade.vacant:build")
 
 
-class Cascade:
-    def fetch(self, model: str, deployment: Deployment) -> Files:
+class Cascade(Family):
+    def fetch(self, model: str, deployment: Deployment, weights: bool = True) -> Files:
         refuse_media_options(deployment)
         answers = not deployment.speech_only
         listens = answers and deployment.limit_mm_per_prompt.get("audio") != 0
@@ -28,22 +28,26 @@ class Cascade:
         thinker = _part(deployment.options("thinker", 0), parts.THINKER, answers)
         speaker = _part(deployment.options("speaker", 1), parts.SPEAKER, speaks)
         for name, number, part in (("listener", None, listener), ("speaker", 1, speaker)):
-            if deployment.options(name, number).load_format == "dummy" and part != LEFT_OUT:
+            if weights and deployment.options(name, number).load_format == "dummy" and part != LEFT_OUT:
                 raise ConfigError(f"The {name} has no load_format='dummy'. Set it for the thinker alone.")
         files: Files = {}
         if speaker != LEFT_OUT:
-            files["speaker"] = parts.fetch_voice(speaker)
+            parts.require_piper()
+            files["speaker"] = parts.fetch_voice(speaker) if weights else ""
         if thinker != LEFT_OUT:
             files |= fetch_thinker(thinker, deployment)
         elif deployment.revision or deployment.tokenizer:
             raise ConfigError("revision and tokenizer apply to the thinker, which is left out. Remove them.")
         if listener != LEFT_OUT:
-            files["listener"] = parts.fetch_whisper(listener)
+            files["listener"] = parts.fetch_whisper(listener, weights)
         return files
+
+    def fetch_configs(self, model: str, deployment: Deployment) -> Files:
+        return self.fetch(model, deployment, weights=False)
 
     def pipeline(self, files: Files, deployment: Deployment) -> Pipeline:
         config = read_thinker(files, deployment) if "thinker" in files else None
-        voice = parts.read_voice(files["speaker"]) if "speaker" in files else None
+        voice = parts.read_voice(files["speaker"]) if files.get("speaker") else None
         listener = StageSpec(
             name="listener",
             build=deferred("omni_models.cascade.listener:build", files["listener"])
@@ -63,7 +67,7 @@ class Cascade:
             name="speaker",
             build=deferred("omni_models.cascade.speaker:build", voice) if voice else VACANT,
             input=Words,
-            output="audio" if voice else None,
+            output="audio" if "speaker" in files else None,
             cpu_only=True,
         )
         stages = (listener, replace(thinker, sends=Words), speaker)

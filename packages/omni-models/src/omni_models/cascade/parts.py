@@ -61,7 +61,7 @@ class Voice(msgspec.Struct):
         return self.locale not in ("en", "en-us")
 
 
-def fetch_whisper(model: str) -> str:
+def fetch_whisper(model: str, weights: bool = True) -> str:
     patterns = ["config.json", "generation_config.json", "*processor_config.json", "tokenizer.json"]
     folder = Path(fetch(model, patterns))
     kind = read_config(folder / "config.json", _WhisperConfig).model_type
@@ -71,7 +71,7 @@ def fetch_whisper(model: str) -> str:
         )
     if not (folder / "tokenizer.json").exists():
         patterns += ["tokenizer_config.json", "vocab.json", "merges.txt"]
-    return fetch(model, [*patterns, "model*.safetensors"])
+    return fetch(model, [*patterns, "model*.safetensors"] if weights else patterns)
 
 
 def require_piper() -> None:
@@ -85,7 +85,6 @@ def require_piper() -> None:
 
 def fetch_voice(voice: str) -> str:
     """The path of a voice's .onnx file."""
-    require_piper()
     if voice.lower().endswith(".onnx"):
         # Not resolved: a link's target may have no .onnx.json beside it.
         path = Path(voice).expanduser().absolute()

@@ -4,7 +4,7 @@ import logging
 
 from omni_core.deployment import Deployment
 from omni_core.errors import ConfigError
-from omni_core.pipeline import Files, Pipeline, StageSpec, deferred
+from omni_core.pipeline import Family, Files, Pipeline, StageSpec, deferred
 from omni_core.runners.frames import Frames
 from omni_core.sampling import SamplingParams
 from omni_models.multimodal import config as thinker_configs
@@ -45,7 +45,7 @@ TALKER_SAMPLING = SamplingParams(
 logger = logging.getLogger("omni")
 
 
-class Qwen25Omni:
+class Qwen25Omni(Family):
     def fetch(self, model: str, deployment: Deployment) -> Files:
         files = fetch_model(model, deployment, VARIANT, [voices.FILE])
         config = thinker_configs.read(files["model"], files["tokenizer"], VARIANT)

@@ -1,7 +1,7 @@
 """Qwen3-Omni: media encoder, thinker, talker with code predictor, vocoder."""
 
 from omni_core.deployment import Deployment
-from omni_core.pipeline import Files, Pipeline, StageSpec, deferred
+from omni_core.pipeline import Family, Files, Pipeline, StageSpec, deferred
 from omni_core.runners.frames import Frames, StreamInput
 from omni_core.sampling import SamplingParams
 from omni_models.multimodal import config as thinker_configs
@@ -32,7 +32,7 @@ TALKER_SAMPLING = SamplingParams(
 """The defaults for what the checkpoint's generation_config.json leaves out."""
 
 
-class Qwen3Omni:
+class Qwen3Omni(Family):
     def fetch(self, model: str, deployment: Deployment) -> Files:
         return fetch_model(model, deployment, VARIANT)
 

@@ -1,7 +1,7 @@
 """Qwen3-TTS 12 Hz: reference-audio encoder (Base only), talker with code predictor, vocoder."""
 
 from omni_core.deployment import Deployment
-from omni_core.pipeline import Files, Pipeline, StageSpec, deferred
+from omni_core.pipeline import Family, Files, Pipeline, StageSpec, deferred
 from omni_core.runners.frames import Frames, StreamInput
 from omni_core.sampling import SamplingParams
 from omni_models.download import WEIGHT_FILES, Stages, fetch_checkpoint
@@ -18,7 +18,7 @@ REFUSALS = NO_MEDIA | {
 }
 
 
-class Qwen3TTS:
+class Qwen3TTS(Family):
     def fetch(self, model: str, deployment: Deployment) -> Files:
         refuse_media_options(deployment)
         return fetch_checkpoint(model, deployment, _stages, [f"{configs.CODEC_FOLDER}/{WEIGHT_FILES}"])

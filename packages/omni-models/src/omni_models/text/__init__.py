@@ -1,7 +1,7 @@
 """Dense Llama, Qwen2 and Qwen3 language models: one stage, the thinker."""
 
 from omni_core.deployment import Deployment
-from omni_core.pipeline import Files, Pipeline, deferred
+from omni_core.pipeline import Family, Files, Pipeline, deferred
 from omni_core.sampling import SamplingParams
 from omni_models.refusals import CHAT_FIELDS, NO_MEDIA, refuse_media_options
 from omni_models.text.thinker import fetch_thinker, read_thinker, thinker_spec
@@ -13,7 +13,7 @@ REFUSALS = dict.fromkeys(("speech", "voice"), f"This model only writes text. {_A
 REFUSALS |= NO_MEDIA | {"audio": f"This model takes no audio. {_ADVICE} ears."}
 
 
-class TextFamily:
+class TextFamily(Family):
     def fetch(self, model: str, deployment: Deployment) -> Files:
         refuse_media_options(deployment)
         return fetch_thinker(model, deployment)
