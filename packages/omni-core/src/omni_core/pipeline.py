@@ -91,6 +91,8 @@ class StageSpec:
     numbered: bool = True
     """Users count stages from 0 and give each `SamplingParams`. Input encoders are left out."""
     cpu_only: bool = False
+    answers_only: bool = False
+    """Whether text that is read aloud, and audio that is only transcribed, skip this first numbered stage."""
     options: Collection[str] = ()
     """The settings that it honours, of those that only some stages do: "model", `ENGINE_KEYS`,
     "silence_ban_frames", and "code_predictor" for the sampling of a frame's later codebooks."""

@@ -45,17 +45,19 @@ def talker_sampling(sampling: SamplingParams, vocab: int, frames: int, fewest: i
     )
 
 
-def refuse_text_options(talking: SamplingParams, vocoding: SamplingParams) -> None:
-    for stage, sampling in (("talker", talking), ("code2wav", vocoding)):
+def refuse_text_options(**stages: SamplingParams) -> None:
+    """Refuse what only text has use for. The keywords are a talker's stage name, then its vocoder's."""
+    (talker, talking), (vocoder, vocoding) = stages.items()
+    for stage, sampling in stages.items():
         if sampling.stop_strings:
             raise InvalidRequestError(
                 f"Stage '{stage}' writes no text for stop to match. Leave it out of that stage.", "stop"
             )
     if talking.logprobs:
         raise InvalidRequestError(
-            "Stage 'talker' gives logprobs of the sampled codes alone. Set logprobs to 0.", "logprobs"
+            f"Stage '{talker}' gives logprobs of the sampled codes alone. Set logprobs to 0.", "logprobs"
         )
     if vocoding.logprobs is not None:
         raise InvalidRequestError(
-            "Stage 'code2wav' draws no tokens, so it has no logprobs. Ask the talker for them.", "logprobs"
+            f"Stage '{vocoder}' draws no tokens, so it has no logprobs. Ask the talker for them.", "logprobs"
         )

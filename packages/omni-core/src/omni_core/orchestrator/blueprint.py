@@ -47,7 +47,8 @@ class Blueprint:
     ) -> "Blueprint":
         """Without `weights`, the stages can only be estimated."""
         check_means(deployment)
-        path = find_family(model, deployment.revision, deployment.options("thinker", 0).uses_vllm)
+        on_vllm = any(options.uses_vllm for options in (deployment.defaults, *deployment.stages.values()))
+        path = find_family(model, deployment.revision, on_vllm)
         family: Family = pkgutil.resolve_name(path)
         asked = deployment if weights else deployment.with_options(load_format="dummy")
         files = (family.fetch if weights else family.fetch_configs)(model, asked)
@@ -84,8 +85,8 @@ class Blueprint:
             # A caller's whole `SamplingParams` has no say on a code predictor unless it names it.
             one.extra_args = (defaults.get("extra_args") or {}) | (one.extra_args or {}) or None
         transcribes = request.transcription and self.pipeline.has_recogniser
-        if stages[0].name == "thinker" and (request.speech or transcribes):
-            # No thinker runs, and a processor refuses settings for it that it takes for the caller's.
+        if stages[0].answers_only and (request.speech or transcribes):
+            # Stage 0 does not run, and a processor refuses settings for it that it takes for the caller's.
             for key, value in changed[0].items():
                 if getattr(sampling[0], key) == value:
                     setattr(sampling[0], key, getattr(self.published.numbered[0].sampling, key))

@@ -24,7 +24,7 @@ VIDEO_FACTOR = 2.5
 
 class PixelBudget:
     def __init__(self, deployment: Deployment, mm_processor_kwargs: Mapping[str, Any]) -> None:
-        context = max(DEFAULT_CONTEXT, deployment.options("thinker", 0).max_model_len or 0)
+        context = max(DEFAULT_CONTEXT, deployment.options("0").max_model_len or 0)
         self._total = context * TOKEN_PIXELS
         # The processor refuses values of another type.
         bounds = {

@@ -70,7 +70,7 @@ class Cascade(Family):
             output="audio" if "speaker" in files else None,
             cpu_only=True,
         )
-        stages = (listener, replace(thinker, sends=Words), speaker)
+        stages = (listener, replace(thinker, sends=Words, answers_only=True), speaker)
         return Pipeline(
             stages=tuple(replace(stage, options=(*stage.options, "model")) for stage in stages),
             processor=deferred(

@@ -30,7 +30,7 @@ class SpeakingProcessor(MultimodalProcessor):
 
     def speak(self, request: Request, prompt: Prompt, max_model_len: Mapping[str, int]) -> Spoken:
         _, sampling, vocoding = request.sampling
-        refuse_text_options(sampling, vocoding)
+        refuse_text_options(talker=sampling, code2wav=vocoding)
         if sampling.extra_args:
             raise InvalidRequestError("Stage 'talker' takes no extra_args. Leave them out.", "extra_args")
         names = [known.name for known in self._speech.voices]

@@ -35,7 +35,7 @@ class SpeakingProcessor(MultimodalProcessor):
 
     def speak(self, request: Request, prompt: Prompt, max_model_len: Mapping[str, int]) -> Spoken:
         _, sampling, vocoding = request.sampling
-        refuse_text_options(sampling, vocoding)
+        refuse_text_options(talker=sampling, code2wav=vocoding)
         is_user, opening = self._turns(np.array(prompt.ids))
         heard = prompt.heard(is_user, TAIL_ROWS, max_model_len["talker"], knows_of_sound=False)
         speakers = self._speech.talker_config.speaker_id

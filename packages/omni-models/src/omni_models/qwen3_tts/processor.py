@@ -194,7 +194,7 @@ class SpeechProcessor(Processor):
 def _speech(request: Request) -> Speech:
     if request.modalities is not None and set(request.modalities) != {"audio"}:
         raise InvalidRequestError("This model makes only audio. Leave modalities out.", "modalities")
-    refuse_text_options(*request.sampling)
+    refuse_text_options(talker=request.sampling[0], code2wav=request.sampling[1])
     if request.speech is not None:
         if request.voice is not None:
             raise InvalidRequestError("Name the voice beside the text to read aloud.", "voice")
