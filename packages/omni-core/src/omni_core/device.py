@@ -1,5 +1,6 @@
 """A stage's handle on its device: its stream, its memory, copies that never wait, and graphs."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -131,6 +132,11 @@ def choose_dtype(asked: str, gpu: int | None) -> torch.dtype:
             f"GPU {gpu} has no bfloat16, which needs compute capability 8.0. Set dtype to 'auto'.", "dtype"
         )
     return getattr(torch, asked)
+
+
+def bucket_for(count: int, sizes: list[int]) -> int:
+    """The smallest of the ascending `sizes` that holds `count`. With no sizes, nothing is padded."""
+    return sizes[bisect_left(sizes, count)] if sizes else count
 
 
 def buckets(largest: int, fine: bool = True) -> list[int]:

@@ -12,14 +12,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from omni_core.device import Download, buckets
+from omni_core.device import Download, bucket_for, buckets
 from omni_core.errors import StageError
 from omni_core.kernels.layout import Streams
 from omni_core.memory import Memory
 from omni_core.planner import Need
 from omni_core.precision import with_range
 from omni_core.runners.frames import Frames
-from omni_core.runners.vocoding import VocoderStage, Voicing, padded
+from omni_core.runners.vocoding import VocoderStage, Voicing
 from omni_core.stage import Job, StageContext, Usage
 
 __all__ = ["GenerationRunner", "StreamingModel"]
@@ -188,7 +188,7 @@ class GenerationRunner(VocoderStage[_Request, _Chunk]):
 
     def _choose(self, ready: list[_Request]) -> list[_Chunk]:
         # The most urgent request sets the shape; others join if their chunk is no longer.
-        frames = padded(self._available(ready[0]), self._frame_sizes)
+        frames = bucket_for(self._available(ready[0]), self._frame_sizes)
         count = max(1, min(self._max_batch, self._allowance.size // frames))
         chosen = islice((request for request in ready if self._available(request) <= frames), count)
         return [self._cut(request, row) for row, request in enumerate(chosen)]
@@ -204,8 +204,8 @@ class GenerationRunner(VocoderStage[_Request, _Chunk]):
                     self._primed.popitem(last=False)
         batch, frames = len(pieces), max(chunk.size for chunk in pieces)
         if self._graphs:
-            frames = padded(frames, self._frame_sizes)
-            batch = padded(batch, self._batch_sizes(frames))
+            frames = bucket_for(frames, self._frame_sizes)
+            batch = bucket_for(batch, self._batch_sizes(frames))
         self._upload(pieces, batch, frames)
         # An eager step can run out of memory with half of its state written. A graph allocates nothing.
         slots = self._inputs[: len(pieces)]

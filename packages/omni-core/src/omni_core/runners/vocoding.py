@@ -1,7 +1,6 @@
 """What the stages that turn codec frames into sound share: whose turn it is, and how a step ends."""
 
 from abc import ABC, abstractmethod
-from bisect import bisect_left
 from collections import deque
 from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
@@ -197,8 +196,3 @@ class VocoderStage(ABC, Generic[R, P]):
     def _fail(self, job: Job, error: StageError) -> None:
         self.abort(job.id)
         job.fail(error)
-
-
-def padded(count: int, sizes: list[int]) -> int:
-    """The smallest of the ascending `sizes` that holds `count`."""
-    return sizes[bisect_left(sizes, count)]

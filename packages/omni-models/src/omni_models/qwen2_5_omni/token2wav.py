@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from omni_core.device import Download, buckets
+from omni_core.device import Download, bucket_for, buckets
 from omni_core.errors import StageError
 from omni_core.planner import Need
-from omni_core.runners.vocoding import VocoderStage, padded
+from omni_core.runners.vocoding import VocoderStage
 from omni_core.stage import Job, StageContext, Usage
 from omni_core.weights import Checkpoint, load_model
 from omni_models.qwen2_5_omni import voices
@@ -142,7 +142,7 @@ class Token2WavStage(VocoderStage[Utterance, Placed]):
         kind, dtype, used = type(pieces[0].window), pieces[0].dtype, pieces[-1].stop
         blocks = -(-used // self._dit.block_size)
         if self._graphs:
-            blocks = padded(blocks, self._sizes[dtype])
+            blocks = bucket_for(blocks, self._sizes[dtype])
         (self._upload_flows if kind is Flow else self._upload_sounds)(pieces, blocks)
         self._graphs.get((kind, blocks, dtype), self._step(kind, blocks, dtype))()
         return self._device.download((self._mel if kind is Flow else self._samples)[:used])

@@ -4,7 +4,6 @@ The first runs the decoder over the packed rows of all requests, prefill and dec
 samples every codebook for the requests that reached the end of their input.
 """
 
-from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,7 +11,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from omni_core.device import Device, Download, buckets
+from omni_core.device import Device, Download, bucket_for, buckets
 from omni_core.kernels.layout import Layout
 from omni_core.planner import BLOCK_SIZE
 from omni_core.precision import with_range
@@ -118,7 +117,7 @@ class Step:
         if self._shape.state_width:
             self._fetch_states(batch, launched)
         if launched.sequences:
-            size, asking = _padded(len(picks), self._batch_sizes), _asking(launched.sequences)
+            size, asking = bucket_for(len(picks), self._batch_sizes), _asking(launched.sequences)
             self._upload_picks(size, picks)
             # A graph always keeps the logits, since it cannot know whether anyone will ask.
             self._samplers.get(size, partial(self._sample, size, bool(asking)))()
@@ -138,7 +137,7 @@ class Step:
         ]
         starts, counts, samples, slots, steps, on_host = np.array(each, np.int64).T
         ends = counts.cumsum()
-        size = _padded(int(ends[-1]), self._token_sizes)
+        size = bucket_for(int(ends[-1]), self._token_sizes)
         owners = np.arange(len(work)).repeat(counts)
         offsets = np.arange(len(owners)) - (ends - counts)[owners]
 
@@ -265,7 +264,3 @@ def _asking(sequences: list[Sequence]) -> dict[str, list[int]]:
         if sequence.job.sampling.logprobs is not None:
             by_mode.setdefault(sequence.job.sampling.logprobs_mode, []).append(row)
     return by_mode
-
-
-def _padded(count: int, sizes: list[int]) -> int:
-    return sizes[bisect_left(sizes, count)] if sizes else count
