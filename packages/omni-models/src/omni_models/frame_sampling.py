@@ -6,6 +6,8 @@ from omni_core.errors import InvalidRequestError
 from omni_core.runners.autoregressive.script import Filter
 from omni_core.sampling import SamplingParams
 
+__all__ = ["refuse_text_options", "residual_filter", "talker_sampling"]
+
 
 def residual_filter(sampling: SamplingParams, default: Filter) -> Filter:
     """`extra_args` overrides `default`. A greedy talker has a greedy predictor."""

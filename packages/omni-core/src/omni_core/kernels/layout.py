@@ -9,6 +9,8 @@ import torch
 
 from omni_core.planner import BLOCK_SIZE
 
+__all__ = ["Layout", "Streams"]
+
 
 class Gather(NamedTuple):
     tokens: torch.Tensor

@@ -5,6 +5,8 @@ from typing import Literal
 
 import msgspec
 
+__all__ = ["DecoderConfig", "FrameVocoderConfig", "MoeConfig", "PredictorConfig"]
+
 
 class Rope(msgspec.Struct):
     """Only plain rotary positions are implemented, so a config that asks for scaling does not decode."""

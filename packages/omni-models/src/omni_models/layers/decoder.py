@@ -14,6 +14,8 @@ from omni_core.precision import with_range
 from omni_core.runners.autoregressive.model import Shape
 from omni_models.layers.config import DecoderConfig
 
+__all__ = ["Decoder", "Linear", "parameter", "shape"]
+
 
 def shape(config: DecoderConfig, **others: Any) -> Shape:
     return Shape(

@@ -5,6 +5,8 @@ from typing import Protocol
 import torch
 from torch import nn
 
+__all__ = ["Ecapa", "EcapaConfig"]
+
 
 class EcapaConfig(Protocol):
     mel_dim: int

@@ -9,6 +9,8 @@ from omni_core.kernels.experts import add_experts
 from omni_models.layers.config import MoeConfig
 from omni_models.layers.decoder import GatedMLP, Linear, parameter
 
+__all__ = ["sparse"]
+
 
 class SparseMLP(nn.Module):
     def __init__(self, config: MoeConfig) -> None:

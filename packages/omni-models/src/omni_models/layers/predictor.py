@@ -11,6 +11,8 @@ from omni_core.runners.autoregressive.model import Draw
 from omni_models.layers.config import DecoderConfig
 from omni_models.layers.decoder import Decoder, Linear, parameter
 
+__all__ = ["CodePredictor"]
+
 
 class CodePredictor(nn.Module):
     overflows_float16 = True

@@ -11,6 +11,8 @@ from omni_core.planner import BLOCK_SIZE
 from omni_models.layers.config import DecoderConfig
 from omni_models.layers.decoder import Decoder, parameter
 
+__all__ = ["Conv", "ConvNeXt", "Snake", "Stateful", "Upsample", "UpsampleBlock", "WindowedDecoder"]
+
 
 class Stateful(nn.Module):
     def allocate(self, memory: Memory, slots: int, max_frames: int) -> list[torch.Tensor]:

@@ -14,6 +14,8 @@ from omni_models.layers.config import DecoderConfig, PredictorConfig
 from omni_models.layers.decoder import Decoder, Linear
 from omni_models.layers.predictor import CodePredictor
 
+__all__ = ["CodecDecoder", "FrameTalker", "Projection"]
+
 
 class Projection(nn.Module):
     def __init__(self, inputs: int, inner: int, outputs: int) -> None:

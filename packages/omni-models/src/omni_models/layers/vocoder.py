@@ -11,6 +11,8 @@ from omni_core.runners.generation import StreamingModel
 from omni_models.layers.config import FrameVocoderConfig
 from omni_models.layers.streaming import Conv, ConvNeXt, Snake, Stateful, Upsample, UpsampleBlock
 
+__all__ = ["FrameVocoder"]
+
 
 class FrameVocoder(StreamingModel):
     """With `trimmed`, each block drops what its first step in makes. Shapes must stay whole frames, so
