@@ -1,4 +1,4 @@
-"""What stands outside the four packages: the example of a new family, and the deployment files."""
+"""What stands outside the four packages: the examples of a new family, and the deployment files."""
 
 import shutil
 import sys
@@ -12,12 +12,14 @@ ENVIRONMENT = {"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": None}
 
 @nox.session(venv_backend="none")
 def family(session: nox.Session) -> None:
-    """Install the example of a new family beside the workspace's packages, and run its tests."""
-    example, target = Path("examples/wav2vec2").resolve(), Path(".nox/family").resolve()
+    """Install the examples of a new family beside the workspace's packages, and run their tests."""
+    examples = [str(Path("examples", name).resolve()) for name in ("wav2vec2", "talker")]
+    target = Path(".nox/family").resolve()
     shutil.rmtree(target, ignore_errors=True)
     alone = ("--no-config", "--no-deps", f"--python={sys.executable}", f"--target={target}")
-    session.run("uv", "pip", "install", "--quiet", "--refresh-package=wav2vec2-family", *alone, str(example))
-    session.run(*PYTEST, str(example), *session.posargs, env=ENVIRONMENT | {"PYTHONPATH": str(target)})
+    anew = ("--refresh-package=wav2vec2-family", "--refresh-package=byte-talker")
+    session.run("uv", "pip", "install", "--quiet", *anew, *alone, *examples)
+    session.run(*PYTEST, *examples, *session.posargs, env=ENVIRONMENT | {"PYTHONPATH": str(target)})
 
 
 @nox.session(venv_backend="none")
