@@ -19,7 +19,7 @@ from benchmarks.driver import Driver
 from benchmarks.harness import nvidia_smi
 from benchmarks.sections import SECTIONS, choose
 from benchmarks.setting import Run
-from omni_entrypoints import open_files
+from omni_entrypoints.server.http import open_files
 
 
 def _parser() -> argparse.ArgumentParser:

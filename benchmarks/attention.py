@@ -13,10 +13,10 @@ from benchmarks.flatness import growth
 from benchmarks.harness import Rows
 from benchmarks.setting import FRAME_SECONDS, QWEN2_5_OMNI, Run
 from omni_core import StageOptions
-from omni_core.device import Device
+from omni_core.device.budget import BLOCK_SIZE
+from omni_core.device.device import Device
 from omni_core.kernels.attention import rotate_and_attend
 from omni_core.kernels.layout import Layout
-from omni_core.planner import BLOCK_SIZE
 
 KEYS = ("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim")
 

@@ -8,9 +8,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from omni_core import Deployment, StageOptions
-from omni_core.device import Device
+from omni_core.device.budget import BLOCK_SIZE, Grant
+from omni_core.device.device import Device
 from omni_core.hub import find_family
-from omni_core.planner import BLOCK_SIZE, Grant
 from omni_core.request import Leg, Request
 from omni_core.stage import Job, StageContext
 

@@ -22,10 +22,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.direct import Stages, add, finish, notices, seconds_of
 from benchmarks.harness import Rows
 from benchmarks.setting import TTS, Run
-from omni_core.device import Device
+from omni_core.device.device import Device
 from omni_core.outputs import Finished
 from omni_core.request import Speech
-from omni_core.runners.frames import Frames
+from omni_core.runners.vocoder.frames import Frames
 from omni_core.stage import Sent
 from omni_entrypoints.bench.texts import text
 

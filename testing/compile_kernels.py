@@ -21,7 +21,8 @@ from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime.jit import JITFunction
 
 from older_card import SHARED_BYTES
-from omni_core.device import buckets
+from omni_core.device.device import buckets
+from omni_core.device.precision import with_range
 from omni_core.kernels import (
     attention,
     conv,
@@ -34,7 +35,6 @@ from omni_core.kernels import (
     tiling_triton,
 )
 from omni_core.kernels.layout import Layout, Streams
-from omni_core.precision import with_range
 
 # Width, query heads, KV heads, head size and the MLP's width.
 DECODERS = {

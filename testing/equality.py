@@ -20,7 +20,7 @@ from omni_core.stage import Job
 from omni_core.weights import derive
 from omni_models.layers.decoder import Layer
 from omni_models.layers.moe import SparseMLP
-from omni_models.multimodal.messages import Encoded, Placement, ThinkerInput
+from omni_models.qwen_thinker.messages import Encoded, Placement, ThinkerInput
 
 BATCHES = (1, 3, 64)
 STEPS = 12

@@ -14,9 +14,9 @@ from unittest import mock
 
 import msgspec
 
-from omni_core.messages import Launch, decode, encode
-from omni_core.orchestrator.launcher import LocalLauncher
-from omni_core.process_group import kill_group
+from omni_core.ipc.messages import Launch, decode, encode
+from omni_core.ipc.process_group import kill_group
+from omni_core.orchestrator.workers.launcher import LocalLauncher
 
 
 class Fork:

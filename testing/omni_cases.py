@@ -19,7 +19,7 @@ import torch
 
 from omni_core.request import Clip, Message, Part, Picture, Request, Video
 from omni_models import qwen2_5_omni, qwen3_omni
-from omni_models.multimodal import config as configs
+from omni_models.qwen_thinker import config as configs
 
 RATE = 16000
 SMALL = {"min_pixels": 64 * 64, "max_pixels": 96 * 128}

@@ -12,9 +12,9 @@ from functools import partial
 import numpy as np
 
 import modelled_load
+from omni_core.device.budget import Need
 from omni_core.outputs import Audio
 from omni_core.pipeline import Family, Pipeline, Processor, StageSpec
-from omni_core.planner import Need
 from omni_core.request import Leg, Plan
 from omni_core.stage import Job, Usage
 

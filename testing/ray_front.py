@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from inspection import first_pids
 from omni_answers import answers, assert_equal, read, submit
 from omni_core import ConfigError, Deployment, StageOptions, WorkerDiedError
-from omni_core.messages import FRONT, Envelope, Exit, encode
+from omni_core.ipc.messages import FRONT, Envelope, Exit, encode
 from omni_core.orchestrator import Orchestrator
 from omni_core.outputs import Audio
 

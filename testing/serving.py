@@ -114,7 +114,7 @@ def hosted(drain, drain_timeout=25, stall_timeout=60):
     """The server of a `Drain` on a thread, with its `port` and `thread`."""
     import uvloop
 
-    from omni_entrypoints.server.drain import Server
+    from omni_entrypoints.server.http.drain import Server
 
     server = Server(drain, drain_timeout, stall_timeout)
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -131,7 +131,7 @@ def hosted(drain, drain_timeout=25, stall_timeout=60):
 @contextmanager
 def attached(omni, name, folder=None, **settings):
     """An HTTP client of a server on a thread, for an engine that the test can also call directly."""
-    from omni_entrypoints.media.sources import Access
+    from omni_entrypoints.inputs.media.sources import Access
     from omni_entrypoints.server.app import build_app
     from omni_entrypoints.server.settings import Settings
 

@@ -23,7 +23,7 @@ from omni_core.orchestrator import Orchestrator
 from omni_core.request import Request, Speech
 from omni_entrypoints import async_omni
 from omni_entrypoints.cli import main
-from omni_entrypoints.server import speech
+from omni_entrypoints.server.speech import speech
 from tiny_tts import WIDTH
 
 KEPT = []

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 
 from omni_core.deployment import StageOptions
-from omni_core.device import Device
+from omni_core.device.budget import plan_memory
+from omni_core.device.device import Device
 from omni_core.hub import find_family
 from omni_core.kernels.dispatch import plain_functions
-from omni_core.native_keeper import NativeKeeper
 from omni_core.outputs import Audio, Finished, Text
-from omni_core.planner import plan_memory
 from omni_core.sampling import SamplingParams
 from omni_core.stage import Job, Sent, StageContext
+from omni_core.weights.manager import NativeKeeper
 
 
 def start(spec_or_build, **options):

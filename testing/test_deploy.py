@@ -17,7 +17,7 @@ import serving
 import toy_family
 from omni_core import Deployment
 from omni_entrypoints.cli.commands import app
-from omni_entrypoints.server.drain import GRACE_SECONDS
+from omni_entrypoints.server.http.drain import GRACE_SECONDS
 from omni_entrypoints.server.run import EXIT_SECONDS
 
 ROOT = Path(__file__).parents[1]

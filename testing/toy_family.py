@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 from safetensors.numpy import save_file
 
-from omni_connectors.shm import SharedMemoryConnector
+from omni_connectors.transports.shm import SharedMemoryConnector
 from omni_core.errors import InvalidRequestError
 from omni_core.outputs import Audio
 from omni_core.pipeline import Pipeline, Processor, StageSpec
@@ -126,9 +126,9 @@ class _Tripping:
 def _build(folder, context):
     import torch
 
-    from omni_core.native_keeper import NativeKeeper
     from omni_core.runners.oneshot import Items, OneShotModel, OneShotRunner
     from omni_core.weights import Checkpoint, load_model
+    from omni_core.weights.manager import NativeKeeper
 
     own = {name[-1]: at for at, name in enumerate(WEIGHTS, 1) if name.startswith(context.name)}
 

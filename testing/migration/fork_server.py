@@ -17,7 +17,7 @@ import threading
 import msgspec
 
 import forking
-from omni_core.orchestrator.launcher import LocalLauncher
+from omni_core.orchestrator.workers.launcher import LocalLauncher
 
 PRELOADED = [
     "av",

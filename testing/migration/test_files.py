@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from checkpoints import CUSTOM_VOICE, QWEN2_5, QWEN3, SAMPLES
-from omni_entrypoints.dialects import stage_file
-from omni_entrypoints.options import translate
+from omni_entrypoints.config import stage_file
+from omni_entrypoints.config.options import translate
 from releases import DEPLOYMENT_FILES, FAMILY, RELEASES
 from runs import refusal
 

@@ -12,9 +12,9 @@ from omni_core import ConfigError, Deployment, InvalidRequestError, SamplingPara
 from omni_core.hub import fetch, read_config
 from omni_core.pipeline import Family, Files, Pipeline, Processor, StageSpec, deferred
 from omni_core.request import Leg, Plan, Request, Speech, refuse_changes
-from omni_core.runners.frames import Frames, StreamInput
-from omni_models.frame_sampling import refuse_text_options, talker_sampling
+from omni_core.runners.vocoder.frames import Frames, StreamInput
 from omni_models.layers.config import DecoderConfig
+from omni_models.processing.frame_sampling import refuse_text_options, talker_sampling
 
 
 class Config(msgspec.Struct):

@@ -7,12 +7,12 @@ import torch
 from torch import nn
 
 from byte_talker import Config
+from omni_core.device.allocator import Memory
 from omni_core.kernels.layout import Layout, Streams
-from omni_core.memory import Memory
+from omni_core.runners.autoregressive.handler import FrameScript, Rows
 from omni_core.runners.autoregressive.model import AutoregressiveModel, Draw
 from omni_core.runners.autoregressive.runner import AutoregressiveRunner
-from omni_core.runners.autoregressive.script import FrameScript, Rows
-from omni_core.runners.generation import GenerationRunner, StreamingModel
+from omni_core.runners.vocoder.streaming import GenerationRunner, StreamingModel
 from omni_core.stage import Job, StageContext
 from omni_core.weights import Checkpoint, load_model
 from omni_models.layers.decoder import Decoder, Linear, shape

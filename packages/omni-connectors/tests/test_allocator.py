@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from omni_connectors.allocator import ALIGNMENT, Allocator
+from omni_connectors.channel.allocator import ALIGNMENT, Allocator
 
 LINES = 40
 

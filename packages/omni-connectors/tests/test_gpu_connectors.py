@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from omni_connectors import BufferFullError, PeerError, create_connector
+from omni_connectors.channel.link import Link
 from omni_connectors.conformance.ends import eventually, get, held, put
 from omni_connectors.conformance.faults import files_of
 from omni_connectors.conformance.payloads import assert_tensors, tensors
 from omni_connectors.conformance.process import Process
-from omni_connectors.link import Link
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

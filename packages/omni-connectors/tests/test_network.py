@@ -15,10 +15,10 @@ import pytest
 import zmq
 
 from omni_connectors import ConnectorConfigError, ConnectorError, PayloadError, PeerError, create_connector
+from omni_connectors.channel.link import Link
+from omni_connectors.channel.server import Reply
 from omni_connectors.conformance.ends import eventually, get, held, put
 from omni_connectors.conformance.process import Process
-from omni_connectors.link import Link
-from omni_connectors.server import Reply
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs nixl and abstract sockets")
 every_transport = pytest.mark.parametrize("name", ["zmq", "nccl", "nixl"])

@@ -16,7 +16,7 @@ from omni_connectors import (
     codec,
     create_connector,
 )
-from omni_connectors import outbox as pool
+from omni_connectors.channel import outbox as pool
 from omni_connectors.conformance.ends import get, held, put
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the pool needs memfd")

@@ -7,8 +7,9 @@ import psutil
 import pytest
 import torch
 
-from omni_core import ConfigError, accelerator
-from omni_core.memory import Memory
+from omni_core import ConfigError
+from omni_core.device import accelerator
+from omni_core.device.allocator import Memory
 
 
 @pytest.fixture

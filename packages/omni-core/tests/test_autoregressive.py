@@ -13,11 +13,11 @@ import torch
 import stages
 from omni_core import ConfigError, InvalidRequestError, SamplingParams, StageError
 from omni_core.outputs import Finished, Text
-from omni_core.runners.allowance import CALM_STEPS
+from omni_core.runners.autoregressive.handler import Feed, Rows, Script
 from omni_core.runners.autoregressive.model import AutoregressiveModel, Shape
 from omni_core.runners.autoregressive.runner import AutoregressiveRunner
-from omni_core.runners.autoregressive.script import Feed, Rows, Script
 from omni_core.runners.autoregressive.sequence import Sequence
+from omni_core.runners.oom_backoff import CALM_STEPS
 from omni_core.stage import UNBOUNDED, Job
 from scarcity import starve
 

@@ -10,10 +10,10 @@ from torch.overrides import TorchFunctionMode
 
 import stages
 from omni_core import SamplingParams
-from omni_core.planner import BLOCK_SIZE
+from omni_core.device.budget import BLOCK_SIZE
+from omni_core.runners.autoregressive.handler import Feed, FrameScript, Rows
 from omni_core.runners.autoregressive.model import AutoregressiveModel, Shape
 from omni_core.runners.autoregressive.runner import AutoregressiveRunner
-from omni_core.runners.autoregressive.script import Feed, FrameScript, Rows
 from omni_core.stage import Job
 
 HALF_A_MINUTE, FIVE_MINUTES = 375, 3750

@@ -7,10 +7,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from omni_core import ConfigError, StageOptions, accelerator
-from omni_core.device import Device
-from omni_core.memory import Memory
-from omni_core.orchestrator.estimate import _MetaDevice
+from omni_core import ConfigError, StageOptions
+from omni_core.device import accelerator
+from omni_core.device.allocator import Memory
+from omni_core.device.device import Device
+from omni_core.orchestrator.plan.estimate import _MetaDevice
 
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
 

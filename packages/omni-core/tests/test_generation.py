@@ -9,9 +9,9 @@ import torch
 import stages
 from omni_core import StageError
 from omni_core.outputs import Audio, Finished
-from omni_core.runners import generation
-from omni_core.runners.frames import Frames, StreamInput
-from omni_core.runners.generation import GenerationRunner, StreamingModel
+from omni_core.runners.vocoder import streaming
+from omni_core.runners.vocoder.frames import Frames, StreamInput
+from omni_core.runners.vocoder.streaming import GenerationRunner, StreamingModel
 from omni_core.stage import UNBOUNDED, Consumed, Job
 from scarcity import starve
 
@@ -136,7 +136,7 @@ def test_a_code_outside_the_codebook_is_refused(code):
 
 
 def test_a_voice_that_was_heard_before_takes_as_few_steps_as_a_preset(monkeypatch):
-    monkeypatch.setattr(generation, "MAX_PRIMED", 2)
+    monkeypatch.setattr(streaming, "MAX_PRIMED", 2)
     stage = runner()
     assert say(stage, []) == (1, 1)
     for code, steps in [(2, 9), (3, 9), (2, 1), (4, 9), (2, 1), (4, 1), (3, 9)]:

@@ -9,6 +9,7 @@ import copy
 import pytest
 import torch
 
+from omni_core.device.precision import with_range
 from omni_core.kernels import diffusion
 from omni_core.kernels.attention import rotate_and_attend
 from omni_core.kernels.conv import convolve
@@ -16,7 +17,6 @@ from omni_core.kernels.draw import draw
 from omni_core.kernels.experts import add_experts
 from omni_core.kernels.layout import Layout
 from omni_core.kernels.linear import add_projected, normalize, project
-from omni_core.precision import with_range
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's NumPy sees overflows.

@@ -9,10 +9,10 @@ from safetensors.torch import save_file
 from torch import nn
 
 from omni_core import InvalidRequestError, StageOptions
-from omni_core.device import Device
-from omni_core.native_keeper import NativeKeeper
+from omni_core.device.device import Device
 from omni_core.stage import StageContext
 from omni_core.weights import Checkpoint, load_model
+from omni_core.weights.manager import NativeKeeper
 
 BOTH, OWN, NAMES = ["weights", "kv_cache"], ["stage"], ["net.a", "net.b", "net.c"]
 

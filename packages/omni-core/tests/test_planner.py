@@ -3,9 +3,9 @@ import random
 import pytest
 
 from omni_core import ConfigError, Deployment, StageOptions
-from omni_core.messages import Loaded, Placed
-from omni_core.orchestrator.placement import grant_memory
-from omni_core.planner import BLOCK_SIZE, Need, plan_memory
+from omni_core.device.budget import BLOCK_SIZE, Need, plan_memory
+from omni_core.ipc.messages import Loaded, Placed
+from omni_core.orchestrator.plan.placement import grant_memory
 
 
 def talker(**changes):

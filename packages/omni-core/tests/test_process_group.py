@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from omni_core.process_group import kill_group
+from omni_core.ipc.process_group import kill_group
 
 LEADER = """
 import subprocess, time

@@ -11,10 +11,10 @@ from omni_core.orchestrator.routes import Routes
 
 import toy_family
 from omni_core import ConfigError, Deployment, StageError, StageOptions
-from omni_core.links import Links, Site
-from omni_core.messages import Launch
+from omni_core.ipc.connectors import Links, Site
+from omni_core.ipc.messages import Launch
 from omni_core.orchestrator import Orchestrator
-from omni_core.orchestrator.placement import Seat, assign_workers
+from omni_core.orchestrator.plan.placement import Seat, assign_workers
 from omni_core.outputs import Audio
 from omni_core.worker.loading import _own
 

@@ -11,8 +11,8 @@ import pytest
 import toy_family
 from inspection import first_pids
 from omni_core import EngineDeadError, RequestTimeoutError, StageError, WorkerDiedError
-from omni_core.orchestrator import worker_state
 from omni_core.orchestrator.requests import table
+from omni_core.orchestrator.workers import handle
 from toy_engine import FIRST, LONG, begun, heard, in_loop, is_idle, kill, restarts, states, until, weights
 from toy_engine import forks as forks
 from toy_engine import start as start
@@ -138,7 +138,7 @@ async def test_a_chunk_that_is_lost_with_its_sender_is_no_fault_of_the_request(s
 
 @in_loop
 async def test_restarts_back_off_until_the_limit_and_a_finished_request_renews_it(start, monkeypatch):
-    monkeypatch.setattr(worker_state, "BACKOFF_SECONDS", (0, 0.3, 0.9))
+    monkeypatch.setattr(handle, "BACKOFF_SECONDS", (0, 0.3, 0.9))
     engine = start(max_restarts=3)
     for _ in range(4):
         await kill(engine, "singer")

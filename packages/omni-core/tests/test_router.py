@@ -7,8 +7,8 @@ import pytest
 import stages
 import toy_family
 from omni_core import Deployment, SamplingParams
-from omni_core.links import Links, Site
-from omni_core.messages import FRONT, Abort, Add, Failure, Peer, WireLeg, encode
+from omni_core.ipc.connectors import Links, Site
+from omni_core.ipc.messages import FRONT, Abort, Add, Failure, Peer, WireLeg, encode
 from omni_core.outputs import Audio, Finished
 from omni_core.worker.router import Router
 

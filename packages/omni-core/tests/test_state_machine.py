@@ -10,7 +10,7 @@ from collections import Counter
 import pytest
 
 from omni_core import InvalidRequestError, OmniError, StageError, UnavailableError, WorkerDiedError
-from omni_core.orchestrator import worker_state
+from omni_core.orchestrator.workers import handle
 from omni_core.outputs import Audio, Finished
 from toy_engine import COUNTER, FIRST, LONG, SINGER, errors, in_loop, is_idle, states, until, weights
 from toy_engine import forks as forks
@@ -150,7 +150,7 @@ class Machine:
 async def test_every_request_ends_once_with_the_output_of_the_version_it_reports(
     start, tmp_path, monkeypatch, seed
 ):
-    monkeypatch.setattr(worker_state, "BACKOFF_SECONDS", (0,))
+    monkeypatch.setattr(handle, "BACKOFF_SECONDS", (0,))
     rng = random.Random(seed)
     engine = start(max_restarts=1000, max_num_requests=rng.choice([4, 64]), **LAYOUTS[seed % 3])
     m = Machine(engine, rng, tmp_path)

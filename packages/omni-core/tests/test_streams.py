@@ -17,9 +17,9 @@ from omni_core import (
     WorkerDiedError,
 )
 from omni_core.errors import OverloadedError
-from omni_core.messages import Abort, Add, Failure, Report, decode
+from omni_core.ipc.messages import Abort, Add, Failure, Report, decode
 from omni_core.orchestrator import AdmissionPolicy, OpenRequest, Status, Stream
-from omni_core.orchestrator.placement import Seat
+from omni_core.orchestrator.plan.placement import Seat
 from omni_core.orchestrator.requests.balancer import Balancer
 from omni_core.orchestrator.requests.queue import RequestQueue
 from omni_core.orchestrator.requests.state import RequestState

@@ -4,7 +4,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from omni_core import ConfigError, StageOptions
-from omni_core.device import Device
+from omni_core.device.device import Device
 from omni_core.stage import StageContext
 from omni_core.weights import Checkpoint, load_model
 

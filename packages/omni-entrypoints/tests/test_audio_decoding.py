@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from media_files import audio_bytes
-from omni_entrypoints.audio.decode import decode, from_array
+from omni_entrypoints.inputs.media.audio import decode, from_array
 from reference_cases import Sound
 from serving import tones, wav_bytes
 

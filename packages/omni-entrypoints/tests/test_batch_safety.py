@@ -19,9 +19,9 @@ from typer.testing import CliRunner
 import tiny_tts
 from omni_core import ConfigError
 from omni_entrypoints import Omni
-from omni_entrypoints.audio.decode import decode
-from omni_entrypoints.cli import batch, journal
 from omni_entrypoints.cli.commands import app
+from omni_entrypoints.cli.speak import batch, journal
+from omni_entrypoints.inputs.media.audio import decode
 from omni_entrypoints.voices.record import describe
 from omni_entrypoints.voices.store import Store
 from serving import FRAME, OMNI, SMALL, SMALL_FLAGS, frames, is_gone, read_wav, until
@@ -53,7 +53,9 @@ def here(tmp_path, monkeypatch, base, voices, engine):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SPEAKER_SAMPLES_DIR", str(voices))
-    monkeypatch.setattr(sys.modules["omni_entrypoints.cli.speak"], "log_to_stderr", lambda level: None)
+    monkeypatch.setattr(
+        sys.modules["omni_entrypoints.cli.speak.command"], "log_to_stderr", lambda level: None
+    )
     monkeypatch.setattr(batch, "speaking", speaking)
     shutil.copytree(base, "model")
     save_voice("default", 0.1)

@@ -18,7 +18,7 @@ import tiny_caller
 from inspection import open_requests
 from media_files import image_bytes, noise
 from omni_entrypoints import Omni
-from omni_entrypoints.audio.decode import decode
+from omni_entrypoints.inputs.media.audio import decode
 from serving import attached, data_url, events, read_wav, refusal, until, wav_bytes
 from tiny_caller import BECAUSE, GREETING, HELLO, ONE, REASONING, SYSTEM, TOOLS, TWO, WHY
 from words import word_error_rate

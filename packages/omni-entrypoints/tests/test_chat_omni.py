@@ -14,8 +14,8 @@ import tiny_qwen3_omni
 from media_files import image_bytes, noise, video_bytes
 from omni_entrypoints import Omni
 from omni_entrypoints.bench.cli import app as bench
-from omni_entrypoints.cli import record
-from omni_entrypoints.server.transcriptions import INSTRUCTION
+from omni_entrypoints.cli.speak import record
+from omni_entrypoints.server.speech.transcriptions import INSTRUCTION
 from omni_models import qwen2_5_omni
 from realtime_client import talking
 from serving import attached, data_url, events, read_wav, refusal, run, tones, wav_bytes

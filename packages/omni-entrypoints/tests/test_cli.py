@@ -8,8 +8,8 @@ import pytest
 from typer.testing import CliRunner
 
 import tiny_tts
-from omni_entrypoints.audio.decode import decode
 from omni_entrypoints.cli.commands import app
+from omni_entrypoints.inputs.media.audio import decode
 from omni_models import cascade
 from serving import FRAME, OMNI, SMALL_FLAGS, read_wav, run, tones, wav_bytes
 
@@ -113,7 +113,9 @@ def test_a_command_fetches_only_the_parts_that_it_needs(arguments, parts, tmp_pa
         raise LookupError(files.keys() - {"tokenizer"})
 
     monkeypatch.setattr(type(cascade.family), "pipeline", stop)
-    monkeypatch.setattr(sys.modules["omni_entrypoints.cli.speak"], "log_to_stderr", lambda level: None)
+    monkeypatch.setattr(
+        sys.modules["omni_entrypoints.cli.speak.command"], "log_to_stderr", lambda level: None
+    )
     monkeypatch.chdir(tmp_path)
     (tmp_path / "me.wav").write_bytes(wav_bytes(tones(1, 8000), 8000))
     assert CliRunner().invoke(app, [*arguments.split(), "-o", "out.wav"]).exception.args == (parts,)

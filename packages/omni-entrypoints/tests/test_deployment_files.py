@@ -11,15 +11,16 @@ import yaml
 
 import tiny_qwen2_5_omni
 import tiny_tts
-from omni_core import ConfigError, SamplingParams, StageOptions, accelerator
-from omni_core.messages import Launch
-from omni_core.orchestrator.blueprint import Blueprint
-from omni_core.orchestrator.launcher import _environment
+from omni_core import ConfigError, SamplingParams, StageOptions
+from omni_core.device import accelerator
+from omni_core.ipc.messages import Launch
+from omni_core.orchestrator.plan.spec import Blueprint
+from omni_core.orchestrator.workers.launcher import _environment
 from omni_core.request import Request, Speech
 from omni_entrypoints import Omni
-from omni_entrypoints.dialects.settle import fit
-from omni_entrypoints.options import translate
-from omni_models import download
+from omni_entrypoints.config.options import translate
+from omni_entrypoints.config.resolve import fit
+from omni_models.processing import download
 from stage_files import NEW, OLD, write
 
 

@@ -11,9 +11,9 @@ from typer.main import get_command
 from manual import ROOT, blocks
 from omni_entrypoints.cli.commands import app
 from omni_entrypoints.cli.flags import EngineCommand
-from omni_entrypoints.dialects.keys import KEYWORDS
-from omni_entrypoints.dialects.yaml_file import read_yaml
-from omni_entrypoints.options import translate
+from omni_entrypoints.config.keys import KEYWORDS
+from omni_entrypoints.config.options import translate
+from omni_entrypoints.config.yaml_file import read_yaml
 
 BLOCKS = blocks("README.md") + blocks("docs/**/*.md") + blocks("packages/*/README.md")
 FILES = [pytest.param(block.text, id=block.page) for block in BLOCKS if block.kind == "yaml"]

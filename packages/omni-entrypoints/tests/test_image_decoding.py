@@ -16,9 +16,9 @@ from media_files import heic_bytes, image_bytes, noise
 from omni_core import Deployment
 from omni_core.deployment import StageOptions
 from omni_core.request import Picture, Request
-from omni_entrypoints.media import image, strips
-from omni_entrypoints.media.loader import Item, Loader
-from omni_entrypoints.media.pixel_budget import PixelBudget
+from omni_entrypoints.inputs.media import image, strips
+from omni_entrypoints.inputs.media.loader import Item, Loader
+from omni_entrypoints.inputs.media.pixel_budget import PixelBudget
 
 Y, X = np.mgrid[:100, :150]
 SCENE = np.stack([X * 255 // 149, Y * 255 // 99, 40 + (X + Y) // 2], axis=-1).astype(np.uint8)

@@ -13,9 +13,9 @@ from PIL import Image
 
 from media_files import image_bytes, noise, video_bytes
 from omni_core import Deployment, InvalidRequestError, SamplingParams
-from omni_entrypoints.media import image, loader
-from omni_entrypoints.media.loader import Loader
-from omni_entrypoints.prompts import to_request
+from omni_entrypoints.api.prompts import to_request
+from omni_entrypoints.inputs.media import image, loader
+from omni_entrypoints.inputs.media.loader import Loader
 from serving import data_url, tones, wav_bytes
 
 PIXELS = noise(20, 30)

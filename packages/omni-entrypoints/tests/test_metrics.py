@@ -20,11 +20,11 @@ import toy_family
 from forking import forked_workers
 from inspection import as_async, first_pids
 from omni_core import ConfigError
-from omni_core.meters import Meters
+from omni_core.ipc.stats import Meters
 from omni_core.stage import Usage
 from omni_entrypoints import Omni, SamplingParams
-from omni_entrypoints.playback import Player
-from omni_entrypoints.trace import Trace
+from omni_entrypoints.telemetry.playback import Player
+from omni_entrypoints.telemetry.trace import Trace
 from serving import attached, until
 
 CONTRACT = """num_requests_running num_requests_waiting requests_success_total requests_failed_total
@@ -207,7 +207,7 @@ def test_a_trace_that_cannot_be_written_fails_the_start(model, tmp_path, path):
 
 def test_a_full_disk_ends_the_trace_and_leaves_it_whole(tmp_path):
     trace, limits = Trace(str(tmp_path / "trace.json")), resource.getrlimit(resource.RLIMIT_FSIZE)
-    with mock.patch("omni_entrypoints.trace.log") as log:
+    with mock.patch("omni_entrypoints.telemetry.trace.log") as log:
         resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
         try:
             for number in range(100):

@@ -20,9 +20,9 @@ import tiny_tts
 from inspection import as_async, first_pids
 from omni_core import InvalidRequestError
 from omni_entrypoints import SamplingParams
+from omni_entrypoints.api.prompts import to_request
 from omni_entrypoints.async_omni import AsyncOmni
 from omni_entrypoints.omni import Omni
-from omni_entrypoints.prompts import to_request
 from serving import FRAME, attached, launched, until
 from stage_files import NEW, OLD, write
 

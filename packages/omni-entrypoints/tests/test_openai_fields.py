@@ -22,10 +22,10 @@ from websockets.sync.client import connect
 
 import tiny_caller
 from omni_entrypoints import Omni
-from omni_entrypoints.audio.decode import decode
-from omni_entrypoints.conversation import Turn
-from omni_entrypoints.server.body import is_openai_model
-from omni_entrypoints.server.text import transcripts
+from omni_entrypoints.inputs.chat import Turn
+from omni_entrypoints.inputs.media.audio import decode
+from omni_entrypoints.server import transcripts
+from omni_entrypoints.server.http.body import is_openai_model
 from serving import attached, events, refusal
 from tiny_caller import BECAUSE, GREETING, HELLO, ONE, REASONING, SYSTEM, TOOLS, TWO, WHY
 from words import word_error_rate

@@ -1,7 +1,7 @@
 import pytest
 
 from omni_core import ConfigError, Deployment, StageOptions
-from omni_entrypoints.options import translate
+from omni_entrypoints.config.options import translate
 
 
 def test_no_keywords_give_the_default_deployment():

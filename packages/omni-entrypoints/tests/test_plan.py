@@ -13,9 +13,9 @@ import tiny_qwen2_5_omni
 import tiny_qwen3_omni
 import tiny_tts
 from omni_core import ConfigError
-from omni_core.orchestrator.blueprint import Blueprint
+from omni_core.orchestrator.plan.spec import Blueprint
 from omni_entrypoints.cli.commands import app
-from omni_entrypoints.options import translate
+from omni_entrypoints.config.options import translate
 from stage_files import NEW, OLD, write
 
 

@@ -15,7 +15,7 @@ import tiny_tts
 from browsing import LISTEN, chromium, heard
 from media_files import image_bytes, noise, video_bytes
 from omni_entrypoints import Omni
-from omni_entrypoints.server.exchange import Reply
+from omni_entrypoints.server.http.exchange import Reply
 from serving import FRAME, SMALL, attached, read_wav, tones, until, wav_bytes
 
 MARKUP = '<script>window.ran=1</script><img src=x onerror="window.ran=1">'

@@ -27,17 +27,17 @@ import tiny_tts
 import toy_family
 from inspection import as_async, first_pids, open_requests
 from omni_core import InvalidRequestError, SamplingParams
-from omni_entrypoints import Omni, tokenization
+from omni_entrypoints import Omni, threads
+from omni_entrypoints.api import tokenization
+from omni_entrypoints.api.prompts import SAMPLING_KEYS
 from omni_entrypoints.audio.writer import Writer
-from omni_entrypoints.engine import threads
-from omni_entrypoints.media.sources import Access
-from omni_entrypoints.options import translate
-from omni_entrypoints.prompts import SAMPLING_KEYS
-from omni_entrypoints.server import speech_reply
+from omni_entrypoints.config.options import translate
+from omni_entrypoints.inputs.media.sources import Access
 from omni_entrypoints.server.app import build_app
-from omni_entrypoints.server.forms import read_form
+from omni_entrypoints.server.http.forms import read_form
 from omni_entrypoints.server.settings import Settings
-from omni_entrypoints.server.transcriptions import TranscriptionForm
+from omni_entrypoints.server.speech import reply as speech_reply
+from omni_entrypoints.server.speech.transcriptions import TranscriptionForm
 from realtime_client import MANUAL, b64, plain, talking
 from serving import FRAME, SMALL, attached, frames, hosted, posted, refusal, until
 
@@ -225,7 +225,9 @@ def full_disk(room):
 @pytest.mark.parametrize("room", [0, 6 * 2 * FRAME - 1], ids=["at once", "in the last byte"])
 def test_a_full_temporary_folder_fails_only_the_reply_that_needs_it(tts_http, monkeypatch, room):
     monkeypatch.setattr(speech_reply, "BLOCK_BYTES", 3000)  # Three frames stay in memory.
-    monkeypatch.setattr("omni_entrypoints.server.exchange.log.disabled", True)  # pytest captures to a file.
+    monkeypatch.setattr(
+        "omni_entrypoints.server.http.exchange.log.disabled", True
+    )  # pytest captures to a file.
     with full_disk(room):
         long = tts_http.post("/v1/audio/speech", json=frames(6))
         batch = tts_http.post("/v1/audio/speech/batch", json={"items": [frames(2), frames(6), frames(3)]})

@@ -16,7 +16,8 @@ from inspection import as_async, open_requests, submitted_count
 from omni_core import InvalidRequestError, SamplingParams, UnavailableError
 from omni_core.orchestrator import OpenRequest
 from omni_core.request import Request, Speech
-from omni_entrypoints import Omni, generation
+from omni_entrypoints import Omni
+from omni_entrypoints.api import generate as generation
 from serving import FRAME, SMALL, until
 
 ROOM = 32

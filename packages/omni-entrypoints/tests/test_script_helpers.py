@@ -22,7 +22,7 @@ from omni_entrypoints import (
     nullify_stage_engine_defaults,
     video_to_ndarrays,
 )
-from omni_entrypoints.options import translate
+from omni_entrypoints.config.options import translate
 from omni_models.qwen3_tts.config import read
 from omni_models.qwen3_tts.speaker import SpeakerEncoder
 from serving import tones, wav_bytes
@@ -30,7 +30,7 @@ from serving import tones, wav_bytes
 
 @pytest.fixture(autouse=True)
 def no_parser_is_known(monkeypatch):
-    monkeypatch.setattr("omni_entrypoints.api.cli_args._script_arguments", set())
+    monkeypatch.setattr("omni_entrypoints.config.cli_args._script_arguments", set())
 
 
 @pytest.fixture(params=[Omni, AsyncOmni])

@@ -11,8 +11,8 @@ import openai
 import pytest
 
 import tiny_tts
-from omni_entrypoints.audio.decode import decode
-from omni_entrypoints.server.exchange import MAX_BODY_BYTES
+from omni_entrypoints.inputs.media.audio import decode
+from omni_entrypoints.server.http.exchange import MAX_BODY_BYTES
 from serving import FRAME, SMALL_FLAGS, frames, launched, read_wav, until
 
 KEY = "sesame"

@@ -16,9 +16,9 @@ from omni_connectors import create_connector
 from omni_core import UnavailableError
 from omni_core.request import Request
 from omni_entrypoints import Omni
+from omni_entrypoints.api.control import Control, OmniACK
 from omni_entrypoints.audio.writer import Form
-from omni_entrypoints.cli import record
-from omni_entrypoints.lifecycle import Control, OmniACK
+from omni_entrypoints.cli.speak import record
 from serving import answer, attached, events, posted, refusal, until, wav_bytes
 from utterances import pcm, utterance
 
@@ -203,7 +203,7 @@ def test_a_reply_keeps_its_version_if_an_update_overtakes_it(omni, http, monkeyp
         return b""
 
     version = str(omni.weight_version)
-    monkeypatch.setattr("omni_entrypoints.server.chat.Writer._file", encode_late)
+    monkeypatch.setattr("omni_entrypoints.server.text.chat.Writer._file", encode_late)
     response = http.post("/v1/chat/completions", json=CHAT | SHORT)
     assert unquote(response.headers["x-omni-weight-version"]) == version != omni.weight_version
 

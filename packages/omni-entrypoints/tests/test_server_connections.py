@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-from omni_entrypoints.server import connection, exchange
-from omni_entrypoints.server.drain import Drain
-from omni_entrypoints.server.errors import HttpError
-from omni_entrypoints.server.events import send_events
-from omni_entrypoints.server.exchange import Exchange, Room
-from omni_entrypoints.server.sockets import Session
+from omni_entrypoints.server.http import connection, exchange
+from omni_entrypoints.server.http.drain import Drain
+from omni_entrypoints.server.http.errors import HttpError
+from omni_entrypoints.server.http.events import send_events
+from omni_entrypoints.server.http.exchange import Exchange, Room
+from omni_entrypoints.server.http.sockets import Session
 from serving import answer, hosted, posted, until
 
 LARGE = 32 << 20

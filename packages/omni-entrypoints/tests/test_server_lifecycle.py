@@ -12,7 +12,7 @@ import pytest
 import tiny_tts
 import toy_family
 from omni_core import ConfigError
-from omni_entrypoints.media.sources import Access
+from omni_entrypoints.inputs.media.sources import Access
 from omni_entrypoints.server.run import serve
 from omni_entrypoints.server.settings import Settings
 from serving import SMALL_FLAGS, answer, frames, is_gone, launched, posted, run, shared_files, until

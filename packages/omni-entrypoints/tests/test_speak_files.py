@@ -11,10 +11,10 @@ from typer.testing import CliRunner
 
 import tiny_tts
 from omni_core import ConfigError, OmniError
-from omni_entrypoints.audio.decode import decode
-from omni_entrypoints.cli import journal
 from omni_entrypoints.cli.commands import app
-from omni_entrypoints.cli.texts import read_text
+from omni_entrypoints.cli.speak import journal
+from omni_entrypoints.cli.speak.texts import read_text
+from omni_entrypoints.inputs.media.audio import decode
 from serving import FRAME, OMNI, SMALL_FLAGS, frames, read_wav, tones, until, wav_bytes
 from words import transcribe, word_error_rate
 
@@ -22,7 +22,9 @@ from words import transcribe, word_error_rate
 @pytest.fixture(autouse=True)
 def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys.modules["omni_entrypoints.cli.speak"], "log_to_stderr", lambda level: None)
+    monkeypatch.setattr(
+        sys.modules["omni_entrypoints.cli.speak.command"], "log_to_stderr", lambda level: None
+    )
 
 
 def speak(*arguments):
@@ -148,8 +150,8 @@ def test_the_journal_survives_a_torn_entry_and_knows_its_own_files(tmp_path):
 
 
 def test_the_cascade_reads_a_file_in_pieces_and_faster(tmp_path, monkeypatch):
-    monkeypatch.setattr("omni_entrypoints.long_text.SHORT_BYTES", 30)
-    monkeypatch.setattr("omni_entrypoints.long_text.PIECE_BYTES", 30)
+    monkeypatch.setattr("omni_entrypoints.engine.segments.SHORT_BYTES", 30)
+    monkeypatch.setattr("omni_entrypoints.engine.segments.PIECE_BYTES", 30)
     text = "The sky is blue today.\r\n\r\nWe will walk to the river.\r\nThen we will go home."
     (tmp_path / "text").write_bytes(text.encode("utf-8-sig"))
     speak("--file", "text", "-o", "out.opus", "--speed", 1.25)

@@ -18,18 +18,20 @@ from websockets.sync.client import connect
 import tiny_tts
 from inspection import as_async
 from omni_core.request import Clip
-from omni_entrypoints import Omni, long_text
-from omni_entrypoints.audio.decode import decode
+from omni_entrypoints import Omni
 from omni_entrypoints.audio.encode import ENCODERS, G711_ENCODERS
 from omni_entrypoints.audio.writer import SAMPLE_RATES
-from omni_entrypoints.media.sources import Access
-from omni_entrypoints.server import speech_reply, speech_socket
+from omni_entrypoints.engine import segments
+from omni_entrypoints.inputs.media.audio import decode
+from omni_entrypoints.inputs.media.sources import Access
 from omni_entrypoints.server.app import build_app
 from omni_entrypoints.server.settings import Settings
+from omni_entrypoints.server.speech import reply as speech_reply
+from omni_entrypoints.server.speech import socket as speech_socket
 from serving import FRAME, SMALL, attached, frames, hosted, read_wav, refusal, until
 
 LONG = "".join(f"This is sentence number {n} of a long text. " for n in range(55))
-PIECES = [piece.text for piece in long_text.split(LONG)]
+PIECES = [piece.text for piece in segments.split(LONG)]
 
 
 @pytest.fixture(scope="module")

@@ -9,10 +9,10 @@ import av
 import numpy as np
 import pytest
 
-from omni_entrypoints import long_text
-from omni_entrypoints.audio.decode import decode
 from omni_entrypoints.audio.tempo import Tempo
 from omni_entrypoints.audio.writer import Form, Writer
+from omni_entrypoints.engine import segments
+from omni_entrypoints.inputs.media.audio import decode
 from omni_models.processing.speech.sentences import MAX_SENTENCE
 
 WORDS = ["sky ", "Blue ", "Dr. Who ", "3.14 ", "你好。", "天空", "end. ", "Why? ", "so, ", "\n\n", "x" * 70]
@@ -20,7 +20,7 @@ TONE = (0.3 * np.sin(np.arange(48_000) * 2 * np.pi * 220 / 24000)).astype(np.flo
 
 
 def texts(text):
-    return [piece.text for piece in long_text.split(text)]
+    return [piece.text for piece in segments.split(text)]
 
 
 def test_pieces_are_bounded_and_hold_every_word_once():
@@ -29,13 +29,13 @@ def test_pieces_are_bounded_and_hold_every_word_once():
         text = "Go " + "".join(rng.choices(rng.sample(WORDS, rng.randint(1, 6)), k=rng.randint(1, 400)))
         pieces = texts(text)
         assert "".join("".join(pieces).split()) == "".join(text.split())
-        assert all(len(one.encode()) <= long_text.PIECE_BYTES or len(one) <= MAX_SENTENCE for one in pieces)
+        assert all(len(one.encode()) <= segments.PIECE_BYTES or len(one) <= MAX_SENTENCE for one in pieces)
 
 
 @pytest.mark.parametrize("sentence", ["The sky is blue today. ", "今天的天空很蓝。"])
 def test_pieces_end_with_sentences_and_are_full(sentence):
     *pieces, _ = texts(sentence * 300)
-    assert set(pieces) == {(sentence * (long_text.PIECE_BYTES // len(sentence.encode()))).strip()}
+    assert set(pieces) == {(sentence * (segments.PIECE_BYTES // len(sentence.encode()))).strip()}
 
 
 def test_a_stretch_with_nothing_to_say_is_no_piece():
@@ -47,7 +47,7 @@ def test_a_paragraph_starts_a_piece_after_a_pause():
     text = (
         "\n# Title\nOne. Two\n\n* * *\n\nChapter 2\nIt was late, and the line was wrapped at its end by\nBob."
     )
-    assert long_text.split(text) == [
+    assert segments.split(text) == [
         ("# Title", False),
         ("One. Two", True),
         ("Chapter 2", True),

@@ -6,7 +6,8 @@ import pytest
 from websockets.sync.client import connect
 
 import tiny_tts
-from omni_entrypoints import Omni, long_text
+from omni_entrypoints import Omni
+from omni_entrypoints.engine import segments
 from omni_models.qwen3_tts import cloning
 from serving import SMALL, attached, tones
 
@@ -16,8 +17,8 @@ PIECES = ["The first sentence.", "A second one follows.", "And here is the third
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(long_text, "SHORT_BYTES", 30)
-    monkeypatch.setattr(long_text, "PIECE_BYTES", 25)
+    monkeypatch.setattr(segments, "SHORT_BYTES", 30)
+    monkeypatch.setattr(segments, "PIECE_BYTES", 25)
 
 
 def planned_speech(omni, monkeypatch):

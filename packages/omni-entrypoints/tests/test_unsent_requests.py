@@ -11,7 +11,7 @@ import pytest
 import toy_family
 from inspection import open_requests
 from omni_entrypoints import AsyncOmni
-from omni_entrypoints.observer import RequestObserver
+from omni_entrypoints.telemetry.observer import RequestObserver
 from serving import until
 from toy_engine import forks as forks
 from toy_engine import in_loop

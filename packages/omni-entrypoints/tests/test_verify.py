@@ -19,10 +19,10 @@ from forking import forked_workers
 from omni_core import ConfigError
 from omni_core.outputs import Audio
 from omni_entrypoints import Omni
-from omni_entrypoints.call import Call
 from omni_entrypoints.cli.commands import app
 from omni_entrypoints.cli.verify import checks, numbers, trial
 from omni_entrypoints.cli.verify.takes import Take
+from omni_entrypoints.engine.call import Call
 from serving import SMALL_FLAGS
 
 WHISPER = "openai/whisper-tiny"

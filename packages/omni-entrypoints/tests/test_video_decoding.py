@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from media_files import encoded, video_bytes
-from omni_entrypoints.media import video, video_sampling
+from omni_entrypoints.inputs.media import video, video_sampling
 
 CORNER = np.zeros((32, 64, 3), np.uint8)
 CORNER[:16, :16] = 255

@@ -21,7 +21,7 @@ from omni_entrypoints import Omni
 from omni_entrypoints.voices import Voices, saved
 from omni_entrypoints.voices.record import describe
 from omni_entrypoints.voices.store import Store
-from omni_models.aliases import ALIASES
+from omni_models.processing.voices import ALIASES
 from omni_models.qwen3_tts import family
 from serving import SMALL, attached, data_url, frames, refusal, tones, until, wav_bytes
 

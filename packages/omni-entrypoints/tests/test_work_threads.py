@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 from omni_core.request import Clip, Message, Part, Picture, Request, Speech, Tool, ToolCall, Video
+from omni_entrypoints import threads
 from omni_entrypoints.audio.writer import SLICE, Form, Writer
-from omni_entrypoints.engine import threads
-from omni_entrypoints.engine.threads import BOUNDS, SizedPool, planning_seconds
+from omni_entrypoints.threads import BOUNDS, SizedPool, planning_seconds
 
 SIZES = [0, 0.05, 0.5, 5]
 
@@ -102,7 +102,7 @@ def test_every_job_that_is_not_cancelled_runs_once_and_gets_its_own_result(seed)
 def test_a_forked_child_gets_threads_of_its_own():
     script = """
 import asyncio, os, signal, time
-from omni_entrypoints.engine.threads import offload
+from omni_entrypoints.threads import offload
 asyncio.run(offload(5, int))
 time.sleep(0.05)
 if not os.fork():

@@ -19,10 +19,10 @@ import tiny_tts
 from omni_core import Deployment, StageOptions
 from omni_core.outputs import Audio
 from omni_core.request import Request
-from omni_core.runners.frames import Frames
+from omni_core.runners.vocoder.frames import Frames
 from omni_core.stage import Job
 from omni_models import qwen2_5_omni, qwen3_omni, qwen3_tts
-from omni_models.multimodal.messages import Thought
+from omni_models.qwen_thinker.messages import Thought
 
 FAMILIES = {
     "qwen3_tts": (qwen3_tts.family, tiny_tts.write, 16, 12.5),

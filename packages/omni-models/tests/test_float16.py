@@ -14,7 +14,7 @@ import tiny_qwen2_5_omni
 import trained
 from omni_core import SamplingParams
 from omni_core.outputs import Audio
-from omni_core.runners.frames import Frames
+from omni_core.runners.vocoder.frames import Frames
 from omni_core.stage import Job
 from omni_models.qwen2_5_omni import config as configs
 from omni_models.qwen2_5_omni.messages import VocoderInput

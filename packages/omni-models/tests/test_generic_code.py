@@ -15,18 +15,16 @@ from omni_core.request import Request
 
 FAMILY_NAMES = r"cascade|llama|piper|qwen\w*|whisper"
 STAGE_NAMES = r"code2wav|encoder|listener|speaker|talker|thinker"
-SHARED_THINKER = {"multimodal", "vllm_shim"}
+SHARED_THINKER = {"qwen_thinker", "vllm_shim"}
 """Folders of omni_models that implement the stage "thinker" for several families, and so may name stages."""
 EXCEPTIONS = {
-    "dialects": ("vLLM-Omni's spellings in stage files", None),
+    "config": ("vLLM-Omni's spellings in stage files, and the default model", None),
     "verify": ("it starts the cascade as a client would, to judge another model", None),
     "advice.py": ("help text: the checkpoints to suggest", None),
-    "options.py": ("the default model, and its stages' numbers", {"cascade", "thinker", "speaker"}),
     "prompts.py": ("vLLM-Omni's name for a voice", {"speaker"}),
-    "speak.py": ("vLLM-Omni's name for a voice", {"speaker"}),
-    "speech_body.py": ("vLLM-Omni's name for a voice", {"speaker"}),
+    "command.py": ("vLLM-Omni's name for a voice", {"speaker"}),
     "serve.py": ("vLLM's name of a reasoning parser", {"qwen3"}),
-    "body.py": ("OpenAI's model names", {"whisper"}),
+    "body.py": ("OpenAI's model names, and vLLM-Omni's name for a voice", {"whisper", "speaker"}),
     "model.py": ("vLLM's class for a model_type", {"qwen3", "qwen3moeforcausallm", "llama"}),
 }
 """By the name of a folder or a file: why, and the names that it may hold. None allows all."""

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 import published
 import trained
 from omni_core import Deployment, InvalidRequestError, OmniError, StageOptions
-from omni_core.checkpoint import Shards, first_change
+from omni_core.weights.checkpoint import Shards, first_change
 from parity import WRITTEN
 from stages import Chain
 from trained import same

@@ -12,8 +12,8 @@ from omni_core.deployment import Deployment
 from omni_core.errors import InvalidRequestError
 from omni_core.request import Picture, Video
 from omni_core.sampling import SamplingParams
-from omni_models.multimodal.features import Features
-from omni_models.multimodal.processor import MultimodalProcessor
+from omni_models.qwen_thinker.features import Features
+from omni_models.qwen_thinker.processor import MultimodalProcessor
 
 CONTEXT, AMPLE = 8192, 1 << 22
 

@@ -32,10 +32,10 @@ from omni_core.sampling import SamplingParams
 from omni_core.stage import Job, Sent
 from omni_entrypoints import Omni
 from omni_models import qwen3_omni
-from omni_models.multimodal import encoder as encoders
-from omni_models.multimodal.positions import positions
-from omni_models.multimodal.processor import MultimodalProcessor, Spoken
-from omni_models.multimodal.stages import thinker_specs
+from omni_models.qwen_thinker import encoder as encoders
+from omni_models.qwen_thinker.positions import positions
+from omni_models.qwen_thinker.processor import MultimodalProcessor, Spoken
+from omni_models.qwen_thinker.stages import thinker_specs
 from parity import TOLERANCE, error
 
 TOKENS = 10

@@ -19,13 +19,13 @@ from omni_core.sampling import SamplingParams
 from omni_core.stage import Job
 from omni_core.weights import stored_tensors
 from omni_models import qwen3_omni
-from omni_models.multimodal.encoder import cut_patches
-from omni_models.multimodal.features import Features
-from omni_models.multimodal.model import Thinker
-from omni_models.multimodal.processor import MultimodalProcessor
-from omni_models.multimodal.stages import fetch_model, thinker_alone, thinker_specs
-from omni_models.multimodal.towers import audio_tower, vision_tower
-from omni_models.text.vocabulary import Vocabulary
+from omni_models.processing.vocabulary import Vocabulary
+from omni_models.qwen_thinker.encoder import cut_patches
+from omni_models.qwen_thinker.features import Features
+from omni_models.qwen_thinker.model import Thinker
+from omni_models.qwen_thinker.processor import MultimodalProcessor
+from omni_models.qwen_thinker.stages import fetch_model, thinker_alone, thinker_specs
+from omni_models.qwen_thinker.towers import audio_tower, vision_tower
 
 SAMPLING = [SamplingParams()]
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Für 北京", "parameters": {}}}]

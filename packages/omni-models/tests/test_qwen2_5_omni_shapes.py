@@ -15,16 +15,16 @@ import stages
 import tiny_qwen2_5_omni
 from omni_core import Deployment, StageOptions
 from omni_core.outputs import Audio
-from omni_core.runners.frames import Frames
+from omni_core.runners.vocoder.frames import Frames
 from omni_core.sampling import SamplingParams
 from omni_core.stage import Job, Sent
 from omni_core.weights import stored_tensors
-from omni_models.multimodal.messages import Thought
 from omni_models.qwen2_5_omni import config as configs
 from omni_models.qwen2_5_omni import family
 from omni_models.qwen2_5_omni.messages import TalkerInput, VocoderInput
 from omni_models.qwen2_5_omni.talker import Talker
 from omni_models.qwen2_5_omni.token2wav import Token2Wav
+from omni_models.qwen_thinker.messages import Thought
 
 GPU = torch.cuda.is_available()
 

@@ -12,7 +12,7 @@ import tiny_qwen2_5_omni
 from omni_core import SamplingParams
 from omni_core.errors import StageError
 from omni_core.outputs import Audio, Finished
-from omni_core.runners.frames import Frames
+from omni_core.runners.vocoder.frames import Frames
 from omni_core.stage import EDGE_WINDOW, Consumed, Job
 from omni_models.qwen2_5_omni import config as configs
 from omni_models.qwen2_5_omni import utterance

@@ -9,13 +9,13 @@ from transformers import AutoConfig, Qwen3OmniMoeForConditionalGeneration
 import published
 from omni_cases import thinker_config
 from omni_core import Deployment, StageOptions, weights
-from omni_core.device import Device
+from omni_core.device.device import Device
 from omni_core.stage import StageContext
-from omni_models.multimodal.encoder import MediaEncoder
-from omni_models.multimodal.model import load_thinker
 from omni_models.qwen3_omni import config as configs
 from omni_models.qwen3_omni.talker import load_talker
 from omni_models.qwen3_omni.vocoder import load_vocoder
+from omni_models.qwen_thinker.encoder import MediaEncoder
+from omni_models.qwen_thinker.model import load_thinker
 
 
 def reference_tensors(folder):

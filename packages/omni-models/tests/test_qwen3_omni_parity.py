@@ -21,7 +21,7 @@ from omni_cases import SMALL, ask, clip, picture, video
 from omni_core import Deployment, StageOptions
 from omni_core.orchestrator import Orchestrator
 from omni_core.outputs import Audio, Finished, Text
-from omni_core.runners.frames import Frames, StreamInput
+from omni_core.runners.vocoder.frames import Frames, StreamInput
 from omni_core.stage import Job, Sent
 from omni_models.qwen3_omni import family
 from omni_models.qwen3_omni.talker import Talker

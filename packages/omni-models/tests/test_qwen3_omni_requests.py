@@ -13,8 +13,8 @@ from omni_core import Deployment, InvalidRequestError, StageError
 from omni_core.outputs import Finished
 from omni_core.request import Speech
 from omni_core.stage import Consumed, Job, Sent
-from omni_models.multimodal.messages import Thought
 from omni_models.qwen3_omni import family
+from omni_models.qwen_thinker.messages import Thought
 
 CONTEXTS = {"thinker": 512, "talker": 128}
 

@@ -17,14 +17,14 @@ import stages
 import tiny_qwen3_omni
 from omni_core import Deployment
 from omni_core.outputs import Audio
-from omni_core.runners.autoregressive.script import Filter
-from omni_core.runners.frames import Frames, StreamInput
+from omni_core.runners.autoregressive.handler import Filter
+from omni_core.runners.vocoder.frames import Frames, StreamInput
 from omni_core.sampling import SamplingParams
 from omni_core.stage import Job, Sent
-from omni_models.multimodal.messages import Thought
 from omni_models.qwen3_omni import config as configs
 from omni_models.qwen3_omni import family
 from omni_models.qwen3_omni.messages import TAIL_ROWS, TalkerInput
+from omni_models.qwen_thinker.messages import Thought
 
 GPU = torch.cuda.is_available()
 

@@ -11,7 +11,7 @@ import stages
 import tiny_tts
 from omni_core import Deployment
 from omni_core.outputs import Audio, Finished
-from omni_core.runners.frames import Frames, StreamInput
+from omni_core.runners.vocoder.frames import Frames, StreamInput
 from omni_core.stage import Job, Sent
 from omni_core.weights import stored_tensors
 from omni_models.qwen3_tts import config as configs

@@ -11,8 +11,8 @@ import torch
 import stages
 import tiny_tts
 from omni_core import Deployment, SamplingParams, StageOptions
-from omni_core.links import Links, Site
-from omni_core.messages import FRONT, Add, Failure, WireLeg, encode
+from omni_core.ipc.connectors import Links, Site
+from omni_core.ipc.messages import FRONT, Add, Failure, WireLeg, encode
 from omni_core.orchestrator import Orchestrator
 from omni_core.outputs import Audio
 from omni_core.request import Request, Speech

@@ -20,9 +20,10 @@ from omni_cases import thinker_config
 from omni_core import ConfigError, Deployment, StageOptions
 from omni_core.hub import fetch
 from omni_core.request import Speech
-from omni_models import download, qwen3_omni, qwen3_tts
+from omni_models import qwen3_omni, qwen3_tts
+from omni_models.processing import download
+from omni_models.processing.vocabulary import Vocabulary
 from omni_models.qwen3_tts.tokenizer import SpeechTokenizer
-from omni_models.text.vocabulary import Vocabulary
 from stages import Chain
 from trained import same
 

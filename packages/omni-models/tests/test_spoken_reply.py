@@ -18,10 +18,10 @@ from omni_core import SamplingParams
 from omni_core.outputs import Text
 from omni_core.request import Message, Tool
 from omni_core.stage import Job, Sent
-from omni_models.multimodal.messages import ThinkerInput
-from omni_models.multimodal.script import MultimodalScript
 from omni_models.processing.reply import TAGS, prose_of
-from omni_models.text.vocabulary import Vocabulary
+from omni_models.processing.vocabulary import Vocabulary
+from omni_models.qwen_thinker.messages import ThinkerInput
+from omni_models.qwen_thinker.script import MultimodalScript
 
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Köln"}}\n</tool_call>'
 END = 151645

@@ -18,10 +18,10 @@ import stages
 import tiny_tts
 from omni_core.kernels import dispatch
 from omni_core.outputs import Audio
+from omni_core.runners.autoregressive.handler import Filter
 from omni_core.runners.autoregressive.runner import AutoregressiveRunner
-from omni_core.runners.autoregressive.script import Filter
-from omni_core.runners.frames import Frames, StreamInput
-from omni_core.runners.generation import GenerationRunner
+from omni_core.runners.vocoder.frames import Frames, StreamInput
+from omni_core.runners.vocoder.streaming import GenerationRunner
 from omni_core.sampling import SamplingParams
 from omni_core.stage import Job, Sent
 from omni_core.weights import Checkpoint, load_model

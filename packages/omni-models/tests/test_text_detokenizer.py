@@ -6,8 +6,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 
 from omni_core import SamplingParams
 from omni_core.hub import fetch
-from omni_models.text.detokenizer import MAX_PENDING, Detokenizer
-from omni_models.text.vocabulary import Vocabulary
+from omni_models.processing.detokenizer import MAX_PENDING, Detokenizer
+from omni_models.processing.vocabulary import Vocabulary
 
 PIECES = ["the", " cat", " ", "\n", "é", "你好", "🦜", "👩‍🔬", "ᚠ", ".", " 3.14", "a"]
 

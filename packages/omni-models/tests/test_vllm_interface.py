@@ -14,8 +14,8 @@ import omni_cases
 import tiny_qwen2_5_omni
 import tiny_qwen3_omni
 from omni_core import SamplingParams, StageOptions
-from omni_core.device import Device
-from omni_core.runners.autoregressive.script import Rows, Script
+from omni_core.device.device import Device
+from omni_core.runners.autoregressive.handler import Rows, Script
 from omni_core.runners.autoregressive.sequence import Sequence
 from omni_core.stage import Job, StageContext
 from omni_models import vllm_shim

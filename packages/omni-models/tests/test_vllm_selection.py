@@ -9,7 +9,7 @@ import pytest
 from omni_core import ConfigError, Deployment, StageOptions
 from omni_core.deployment import ENGINE_KEYS
 from omni_core.orchestrator import Orchestrator
-from omni_core.orchestrator.placement import assign_workers
+from omni_core.orchestrator.plan.placement import assign_workers
 from omni_core.pipeline import Pipeline, StageSpec
 from omni_models.vllm_shim.versions import check_installed
 

@@ -17,9 +17,9 @@ import transformers
 import stages
 import trained
 from omni_core import Deployment, InvalidRequestError, SamplingParams, StageOptions
-from omni_core.native_keeper import NativeKeeper
 from omni_core.outputs import Finished, Text
 from omni_core.stage import Job, StageContext
+from omni_core.weights.manager import NativeKeeper
 from omni_models.text import family
 from omni_models.text.messages import ThinkerInput, Words
 

@@ -15,9 +15,9 @@ import tiny_qwen3_omni
 import trained
 from omni_cases import CASES, OTHER_IMAGE, request
 from omni_core import Deployment, InvalidRequestError, StageOptions
-from omni_core.native_keeper import NativeKeeper
 from omni_core.outputs import Finished, Text
 from omni_core.stage import Job, Sent, StageContext
+from omni_core.weights.manager import NativeKeeper
 from omni_models import qwen2_5_omni, qwen3_omni
 from parity import TOLERANCE, error
 

@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 
 from omni_connectors.base import OmniConnectorBase
 from omni_connectors.errors import ConnectorConfigError
-from omni_connectors.nccl import NcclConnector
-from omni_connectors.nixl import NixlConnector
-from omni_connectors.shm import SharedMemoryConnector
-from omni_connectors.zeromq import ZmqConnector
+from omni_connectors.transports.nccl import NcclConnector
+from omni_connectors.transports.nixl import NixlConnector
+from omni_connectors.transports.shm import SharedMemoryConnector
+from omni_connectors.transports.zeromq import ZmqConnector
 
 _Constructor = Callable[[dict[str, Any]], OmniConnectorBase]
 _GROUP = "omni.connectors"

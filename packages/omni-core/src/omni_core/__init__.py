@@ -5,7 +5,6 @@ import sys
 if sys.platform == "win32":
     raise ImportError("Omni needs Linux or macOS. On Windows, install it inside WSL 2.")
 
-from omni_core.bucket import WeightBucket
 from omni_core.deployment import Deployment, StageOptions
 from omni_core.errors import (
     ConfigError,
@@ -19,6 +18,7 @@ from omni_core.errors import (
     UnavailableError,
     WorkerDiedError,
 )
+from omni_core.ipc.bucket import WeightBucket
 from omni_core.sampling import SamplingParams
 
 __all__ = [

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 import msgspec
 
 from omni_core.deployment import Deployment, StageOptions
+from omni_core.device.budget import Grant, Need
 from omni_core.outputs import Audio, Finished, FinishReason, Output, Passage, Text, VoiceEncoding
-from omni_core.planner import Grant, Need
 from omni_core.sampling import SamplingParams
 
 if TYPE_CHECKING:
-    from omni_core.device import Device
+    from omni_core.device.device import Device
 
 __all__ = ["Job", "Stage", "StageContext", "Usage"]
 

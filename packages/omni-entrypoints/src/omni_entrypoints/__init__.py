@@ -8,11 +8,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from omni_core import SamplingParams, WeightBucket
     from omni_core.sampling import RequestOutputKind
-    from omni_entrypoints.api.cli_args import (
-        FlexibleArgumentParser,
-        TrackingArgumentParser,
-        nullify_stage_engine_defaults,
-    )
+    from omni_entrypoints.api.control import OmniACK
     from omni_entrypoints.api.media_files import (
         AudioResampler,
         convert_image_mode,
@@ -21,7 +17,11 @@ if TYPE_CHECKING:
     )
     from omni_entrypoints.api.prompt_types import OmniTextPrompt, OmniTokensPrompt, TextPrompt, TokensPrompt
     from omni_entrypoints.async_omni import AsyncOmni
-    from omni_entrypoints.lifecycle import OmniACK
+    from omni_entrypoints.config.cli_args import (
+        FlexibleArgumentParser,
+        TrackingArgumentParser,
+        nullify_stage_engine_defaults,
+    )
     from omni_entrypoints.omni import Omni
     from omni_entrypoints.outputs import CompletionOutput, OmniRequestOutput
     from omni_models.qwen3_tts.standalone import Qwen3TTSConfig, Qwen3TTSSpeakerEncoder, mel_filter_bank
@@ -58,11 +58,11 @@ _EXPORTS = {
     "omni_core": ("SamplingParams", "WeightBucket"),
     "omni_core.sampling": ("RequestOutputKind",),
     "omni_models.qwen3_tts.standalone": ("Qwen3TTSConfig", "Qwen3TTSSpeakerEncoder", "mel_filter_bank"),
-    ".api.cli_args": ("FlexibleArgumentParser", "TrackingArgumentParser", "nullify_stage_engine_defaults"),
+    ".config.cli_args": ("FlexibleArgumentParser", "TrackingArgumentParser", "nullify_stage_engine_defaults"),
     ".api.media_files": ("AudioResampler", "convert_image_mode", "load_audio", "video_to_ndarrays"),
     ".api.prompt_types": ("OmniTextPrompt", "OmniTokensPrompt", "TextPrompt", "TokensPrompt"),
     ".async_omni": ("AsyncOmni",),
-    ".lifecycle": ("OmniACK",),
+    ".api.control": ("OmniACK",),
     ".omni": ("Omni",),
     ".outputs": ("CompletionOutput", "OmniRequestOutput"),
 }

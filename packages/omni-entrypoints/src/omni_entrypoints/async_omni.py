@@ -8,14 +8,14 @@ from typing import Any, Self
 from omni_core import (
     InvalidRequestError,
 )
-from omni_entrypoints import generation
-from omni_entrypoints.checks import typed
-from omni_entrypoints.lifecycle import Control
-from omni_entrypoints.options import DEFAULT_MODEL
+from omni_entrypoints.api import generate as generation
+from omni_entrypoints.api.base import start_engine
+from omni_entrypoints.api.control import Control
+from omni_entrypoints.api.prompts import Prompt, Sampling, stage_sampling
+from omni_entrypoints.api.tokenization import Tokenization
+from omni_entrypoints.config.options import DEFAULT_MODEL
+from omni_entrypoints.inputs.validate import typed
 from omni_entrypoints.outputs import OmniRequestOutput
-from omni_entrypoints.prompts import Prompt, Sampling, stage_sampling
-from omni_entrypoints.running import start_engine
-from omni_entrypoints.tokenization import Tokenization
 
 __all__ = ["AsyncOmni"]
 

@@ -15,12 +15,14 @@ from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, overload
 
 from omni_core import EngineDeadError, OmniError, SamplingParams
 from omni_core.errors import first_line
-from omni_entrypoints import generation, progress, stats
-from omni_entrypoints.lifecycle import Control, OmniACK, StageIds, Weights, as_source
-from omni_entrypoints.options import DEFAULT_MODEL
+from omni_entrypoints.api import generate as generation
+from omni_entrypoints.api.base import Running, start_engine
+from omni_entrypoints.api.control import Control, OmniACK, StageIds, Weights, as_source
+from omni_entrypoints.api.prompts import Prompt, Sampling, stage_sampling
+from omni_entrypoints.config.options import DEFAULT_MODEL
+from omni_entrypoints.engine import progress
 from omni_entrypoints.outputs import CompletionOutput, OmniRequestOutput
-from omni_entrypoints.prompts import Prompt, Sampling, stage_sampling
-from omni_entrypoints.running import Running, start_engine
+from omni_entrypoints.telemetry import stats
 
 __all__ = ["Omni"]
 

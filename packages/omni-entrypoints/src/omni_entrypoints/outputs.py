@@ -7,8 +7,8 @@ from typing import Any
 
 from omni_core import InvalidRequestError, SamplingParams
 from omni_core.outputs import Audio, Finished, Text
-from omni_entrypoints.call import News, Sample, join
-from omni_entrypoints.logprobs import Logprob, Spell, for_python
+from omni_entrypoints.engine.call import News, Sample, join
+from omni_entrypoints.engine.logprobs import Logprob, Spell, for_python
 
 __all__ = ["CompletionOutput", "OmniRequestOutput"]
 

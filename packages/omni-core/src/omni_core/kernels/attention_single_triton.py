@@ -4,9 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
+from omni_core.device.budget import BLOCK_SIZE
 from omni_core.kernels.chain_triton import chained, follow
 from omni_core.kernels.layout import Layout
-from omni_core.planner import BLOCK_SIZE
 
 LONG_SPLITS = 64
 """Programs that share a head's keys, so that minutes of them take little longer than seconds."""

@@ -2,11 +2,11 @@ import torch
 import triton
 import triton.language as tl
 
+from omni_core.device.budget import BLOCK_SIZE
 from omni_core.kernels.attention_single_triton import attend_single
 from omni_core.kernels.chain_triton import chained, follow
 from omni_core.kernels.layout import Layout
 from omni_core.kernels.tiling_triton import card, on_tensor_cores
-from omni_core.planner import BLOCK_SIZE
 
 
 @triton.jit

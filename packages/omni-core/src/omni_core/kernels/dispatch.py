@@ -8,7 +8,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from omni_core.accelerator import runs_triton
+from omni_core.device.accelerator import runs_triton
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from omni_core.planner import BLOCK_SIZE
+from omni_core.device.budget import BLOCK_SIZE
 
 __all__ = ["Layout", "Streams"]
 

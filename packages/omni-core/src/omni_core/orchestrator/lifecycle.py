@@ -8,7 +8,8 @@ from typing import Literal
 
 import msgspec
 
-from omni_core.commands import (
+from omni_core.errors import InvalidRequestError
+from omni_core.ipc.commands import (
     BeginUpdate,
     Command,
     Commit,
@@ -16,15 +17,14 @@ from omni_core.commands import (
     Sleep,
     Wake,
 )
-from omni_core.errors import InvalidRequestError
-from omni_core.keeper import Tag
-from omni_core.links import Links
-from omni_core.messages import Outcome
+from omni_core.ipc.connectors import Links
+from omni_core.ipc.messages import Outcome
 from omni_core.orchestrator.requests.state import Version
 from omni_core.orchestrator.requests.table import Gate
-from omni_core.orchestrator.supervisor import Supervisor
 from omni_core.orchestrator.updates import Source, WeightUpdate, failed, send_weights
-from omni_core.orchestrator.worker_state import Phase, Worker
+from omni_core.orchestrator.workers.handle import Phase, Worker
+from omni_core.orchestrator.workers.supervisor import Supervisor
+from omni_core.weight_manager import Tag
 
 Mode = Literal["abort", "wait", "keep"]
 WakeTag = Literal["weights", "kv_cache", "scheduling"]

@@ -12,28 +12,28 @@ from typing import Self
 
 import msgspec
 
-from omni_core.commands import (
+from omni_core.deployment import Deployment, StageOptions
+from omni_core.device.budget import BLOCK_SIZE, gib
+from omni_core.errors import ConfigError, InvalidRequestError, OmniError, WorkerDiedError
+from omni_core.ipc.commands import (
     Command,
     GetUsage,
     ResetCaches,
     StartProfile,
     StopProfile,
 )
-from omni_core.deployment import Deployment, StageOptions
-from omni_core.errors import ConfigError, InvalidRequestError, OmniError, WorkerDiedError
-from omni_core.links import LOCAL, Links
-from omni_core.messages import Launch, Outcome
-from omni_core.meters import Step
-from omni_core.orchestrator.blueprint import Blueprint, Fit
-from omni_core.orchestrator.launcher import Launcher, LocalLauncher
+from omni_core.ipc.connectors import LOCAL, Links
+from omni_core.ipc.messages import Launch, Outcome
+from omni_core.ipc.stats import Step
 from omni_core.orchestrator.lifecycle import Health, Lifecycle
-from omni_core.orchestrator.placement import Seat
+from omni_core.orchestrator.plan.placement import Seat
+from omni_core.orchestrator.plan.spec import Blueprint, Fit
 from omni_core.orchestrator.requests.state import DEFAULT_POLICY, AdmissionPolicy
 from omni_core.orchestrator.requests.stream import OpenRequest, Stream
-from omni_core.orchestrator.supervisor import Supervisor
 from omni_core.orchestrator.updates import WeightUpdate
-from omni_core.orchestrator.worker_state import Worker
-from omni_core.planner import BLOCK_SIZE, gib
+from omni_core.orchestrator.workers.handle import Worker
+from omni_core.orchestrator.workers.launcher import Launcher, LocalLauncher
+from omni_core.orchestrator.workers.supervisor import Supervisor
 from omni_core.request import Plan, Request
 from omni_core.stage import OUTPUT_WINDOW, Usage
 
@@ -238,7 +238,7 @@ def _largest_batch(worker: Worker) -> int:
 
 def _launcher(model: str, deployment: Deployment, seats: list[Seat]) -> Launcher:
     if deployment.distributed_executor_backend == "ray":
-        from omni_core.orchestrator.ray_launcher import RayLauncher
+        from omni_core.orchestrator.workers.ray_launcher import RayLauncher
 
         return RayLauncher(model, deployment, seats)
     return LocalLauncher()

@@ -5,8 +5,9 @@ from collections.abc import Callable, Generator, Mapping
 from typing import TYPE_CHECKING, Literal
 
 from omni_connectors import ConnectorError
-from omni_core.bucket import WeightBucket
-from omni_core.commands import (
+from omni_core.errors import InvalidRequestError, UnavailableError
+from omni_core.ipc.bucket import WeightBucket
+from omni_core.ipc.commands import (
     CheckBucket,
     CheckFolder,
     CheckShapes,
@@ -15,11 +16,10 @@ from omni_core.commands import (
     WriteBucket,
     WriteFolder,
 )
-from omni_core.errors import InvalidRequestError, UnavailableError
-from omni_core.keeper import Provenance
-from omni_core.links import Links
-from omni_core.messages import Outcome
+from omni_core.ipc.connectors import Links
+from omni_core.ipc.messages import Outcome
 from omni_core.orchestrator.requests.state import Version
+from omni_core.weight_manager import Provenance
 
 if TYPE_CHECKING:
     import torch
@@ -176,7 +176,7 @@ def _split(tensors: Tensors, check: Callable[[Command], None], stages: list[str]
     """Workers check a bucket as it arrives, which is too late for any but the first."""
     import torch
 
-    from omni_core.incoming import check_values
+    from omni_core.weights.update import check_values
 
     for device in {tensor.device for tensor in tensors.values() if not tensor.is_cpu}:
         torch.accelerator.synchronize(device)  # The caller's streams are not this thread's.

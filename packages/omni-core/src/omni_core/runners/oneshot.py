@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from omni_core.cache import ByteCache
+from omni_core.device.budget import Grant, Need
 from omni_core.outputs import FinishReason
-from omni_core.planner import Grant, Need
-from omni_core.runners.allowance import Allowance
+from omni_core.runners.oom_backoff import Allowance
 from omni_core.stage import Job, StageContext, Usage
 
 __all__ = ["Items", "OneShotModel", "OneShotRunner"]

@@ -9,9 +9,9 @@ import threading
 import time
 import traceback
 
-from omni_core.mailbox import Mailbox
-from omni_core.messages import FRONT, Fatal, Launch, decode
-from omni_core.process_group import kill_group
+from omni_core.ipc.mailbox import Mailbox
+from omni_core.ipc.messages import FRONT, Fatal, Launch, decode
+from omni_core.ipc.process_group import kill_group
 
 PR_SET_PDEATHSIG = 1
 

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from omni_connectors import ConnectorError
-from omni_core.bucket import WeightBucket
-from omni_core.commands import (
+from omni_core.errors import InvalidRequestError
+from omni_core.ipc.bucket import WeightBucket
+from omni_core.ipc.commands import (
     BeginUpdate,
     CheckBucket,
     CheckFolder,
@@ -28,12 +29,11 @@ from omni_core.commands import (
     WriteBucket,
     WriteFolder,
 )
-from omni_core.errors import InvalidRequestError
-from omni_core.keeper import Keeper, Provenance
-from omni_core.links import Links
-from omni_core.messages import Launch, Outcome
-from omni_core.native_keeper import NativeKeeper
+from omni_core.ipc.connectors import Links
+from omni_core.ipc.messages import Launch, Outcome
 from omni_core.stage import SelfStepping, Stage, StageContext
+from omni_core.weight_manager import Keeper, Provenance
+from omni_core.weights.manager import NativeKeeper
 
 
 class Commands:

@@ -7,12 +7,12 @@ from collections.abc import Callable
 import msgspec
 import torch
 
-from omni_core import accelerator
 from omni_core.deployment import StageOptions
-from omni_core.device import Device
-from omni_core.messages import Launch, Loaded, Peer, Placed, Ready, Start
+from omni_core.device import accelerator
+from omni_core.device.budget import is_roomy
+from omni_core.device.device import Device
+from omni_core.ipc.messages import Launch, Loaded, Peer, Placed, Ready, Start
 from omni_core.pipeline import Pipeline
-from omni_core.planner import is_roomy
 from omni_core.stage import Stage, StageContext
 from omni_core.worker.commands import Commands
 

@@ -6,11 +6,11 @@ import time
 
 import torch
 
-from omni_core.links import Links
-from omni_core.mailbox import Mailbox
-from omni_core.messages import FRONT, Ack, Add, Execute, Exit, Launch, Loading, Report, Start
+from omni_core.ipc.connectors import Links
+from omni_core.ipc.mailbox import Mailbox
+from omni_core.ipc.messages import FRONT, Ack, Add, Execute, Exit, Launch, Loading, Report, Start
 from omni_core.runners.autoregressive.runner import AutoregressiveRunner
-from omni_core.runners.vocoding import VocoderStage
+from omni_core.runners.vocoder.base import VocoderStage
 from omni_core.stage import SelfStepping
 from omni_core.worker.commands import Commands
 from omni_core.worker.loading import Loader

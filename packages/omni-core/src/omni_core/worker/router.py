@@ -7,9 +7,9 @@ from collections.abc import Mapping
 
 from omni_connectors import ConnectorError
 from omni_core.errors import InvalidRequestError, StageError
-from omni_core.links import Links
-from omni_core.mailbox import Mailbox
-from omni_core.messages import (
+from omni_core.ipc.connectors import Links
+from omni_core.ipc.mailbox import Mailbox
+from omni_core.ipc.messages import (
     FRONT,
     Abort,
     Add,
@@ -22,7 +22,7 @@ from omni_core.messages import (
     Report,
     decode,
 )
-from omni_core.meters import Meters
+from omni_core.ipc.stats import Meters
 from omni_core.outputs import Audio, Finished, FinishReason, Output, Text, VoiceEncoding
 from omni_core.pipeline import Pipeline
 from omni_core.stage import EDGE_WINDOW, OUTPUT_WINDOW, UNBOUNDED, Consumed, Job, Notice, Sent, Stage

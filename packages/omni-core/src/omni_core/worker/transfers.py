@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, Protocol
 
 from omni_connectors import ConnectorError
 from omni_core.errors import StageError
-from omni_core.links import LOCAL, Links
-from omni_core.mailbox import Mailbox
-from omni_core.messages import Chunks, Fetched, Peer, convert
-from omni_core.meters import BYTES, Meters
+from omni_core.ipc.connectors import LOCAL, Links
+from omni_core.ipc.mailbox import Mailbox
+from omni_core.ipc.messages import Chunks, Fetched, Peer, convert
+from omni_core.ipc.stats import BYTES, Meters
 from omni_core.outputs import FinishReason
 from omni_core.pipeline import Pipeline
 from omni_core.stage import Job, Sent

@@ -7,9 +7,9 @@ import numpy as np
 import soxr
 from PIL import Image
 
-from omni_entrypoints.audio import decode
-from omni_entrypoints.media.container import open_container
-from omni_entrypoints.media.video_sampling import MAX_SECONDS
+from omni_entrypoints.inputs.media import audio as decode
+from omni_entrypoints.inputs.media.container import open_container
+from omni_entrypoints.inputs.media.video_sampling import MAX_SECONDS
 
 
 def load_audio(

@@ -9,7 +9,7 @@ import numpy as np
 from omni_core import InvalidRequestError
 from omni_entrypoints.audio.encode import ENCODERS, G711_ENCODERS
 from omni_entrypoints.audio.tempo import BLOCK, Tempo
-from omni_entrypoints.engine.threads import PER_SAMPLE, offload
+from omni_entrypoints.threads import PER_SAMPLE, offload
 
 MIN_SPEED, MAX_SPEED = 0.25, 4
 SAMPLE_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)

@@ -15,11 +15,11 @@ import aiohttp
 import msgspec
 import uvloop
 
-from omni_entrypoints import open_files
 from omni_entrypoints.bench.replies import BadReplyError, Heard, RefusedError, read
 from omni_entrypoints.bench.stats import Record
 from omni_entrypoints.bench.texts import text
 from omni_entrypoints.bench.workload import Workload, arrivals
+from omni_entrypoints.server.http import open_files
 
 _LEAST_PAUSE = 0.05  # seconds before a refused request is sent again, whatever Retry-After says
 

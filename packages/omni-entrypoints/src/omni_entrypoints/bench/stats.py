@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from omni_entrypoints.playback import Player
+from omni_entrypoints.telemetry.playback import Player
 
 
 class Chunk(NamedTuple):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from omni_core import OmniError, StartupError
 from omni_core.errors import FetchError
-from omni_entrypoints.options import DEFAULT_MODEL
+from omni_entrypoints.config.options import DEFAULT_MODEL
 
 KNOWN_MODELS = (
     DEFAULT_MODEL,

@@ -6,7 +6,7 @@ from omni_entrypoints.bench.cli import app as bench
 from omni_entrypoints.cli.flags import EngineCommand
 from omni_entrypoints.cli.plan import plan
 from omni_entrypoints.cli.serve import serve
-from omni_entrypoints.cli.speak import chat, speak
+from omni_entrypoints.cli.speak.command import chat, speak
 from omni_entrypoints.cli.verify import verify
 from omni_entrypoints.cli.voices import app as voices
 

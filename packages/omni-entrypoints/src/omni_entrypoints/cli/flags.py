@@ -10,7 +10,7 @@ import typer
 from typer.core import TyperCommand
 
 from omni_core import ConfigError, Deployment, StageOptions
-from omni_entrypoints.dialects.keys import (
+from omni_entrypoints.config.keys import (
     HARMLESS,
     IGNORED,
     IGNORED_SWITCHES,

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from omni_core import ConfigError
-from omni_entrypoints.origin import ORIGIN
+from omni_entrypoints.telemetry.origin import ORIGIN
 
 MAX_LINE_BYTES = 1 << 16
 COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from omni_entrypoints.cli.flags import MODEL_HELP, with_engine_flags
 from omni_entrypoints.cli.logs import log_to_stderr
-from omni_entrypoints.options import DEFAULT_MODEL
+from omni_entrypoints.config.options import DEFAULT_MODEL
 
 
 @with_engine_flags

@@ -7,17 +7,18 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from omni_core import ConfigError, Deployment, accelerator
-from omni_core.messages import Loaded, Peer, Placed
-from omni_core.orchestrator.blueprint import Blueprint
-from omni_core.orchestrator.estimate import NATIVE, estimate
-from omni_core.orchestrator.placement import CONTEXT_BYTES, DEFAULT_SHARE, Seat, grant_memory
+from omni_core import ConfigError, Deployment
+from omni_core.device import accelerator
+from omni_core.device.budget import BLOCK_SIZE, Grant, Need, gib, is_roomy
+from omni_core.ipc.messages import Loaded, Peer, Placed
+from omni_core.orchestrator.plan.estimate import NATIVE, estimate
+from omni_core.orchestrator.plan.placement import CONTEXT_BYTES, DEFAULT_SHARE, Seat, grant_memory
+from omni_core.orchestrator.plan.spec import Blueprint
 from omni_core.pipeline import Family, Pipeline, StageSpec
-from omni_core.planner import BLOCK_SIZE, Grant, Need, gib, is_roomy
-from omni_entrypoints import progress
 from omni_entrypoints.cli.settings import changed
-from omni_entrypoints.dialects.settle import fit
-from omni_entrypoints.options import translate
+from omni_entrypoints.config.options import translate
+from omni_entrypoints.config.resolve import fit
+from omni_entrypoints.engine import progress
 
 SHOWN_APART = (
     "device",

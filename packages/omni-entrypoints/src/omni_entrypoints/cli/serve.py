@@ -10,7 +10,7 @@ from typer import Argument, Option
 from omni_core import ConfigError
 from omni_entrypoints.cli.flags import with_engine_flags
 from omni_entrypoints.cli.logs import log_for_server
-from omni_entrypoints.options import DEFAULT_MODEL
+from omni_entrypoints.config.options import DEFAULT_MODEL
 
 
 @with_engine_flags
@@ -76,9 +76,9 @@ def serve(
     keywords: dict[str, Any],
 ) -> None:
     """Serve a model over HTTP, in the style of OpenAI's API."""
-    from omni_entrypoints.media.sources import Access
+    from omni_entrypoints.inputs.media.sources import Access
     from omni_entrypoints.server import run
-    from omni_entrypoints.server.origins import read_origins
+    from omni_entrypoints.server.http.cors import read_origins
     from omni_entrypoints.server.settings import Settings
 
     if model and model_flag and model != model_flag:

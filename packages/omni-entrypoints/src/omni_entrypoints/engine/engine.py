@@ -13,13 +13,14 @@ from typing import Any, Self, TypeVar
 from omni_core import ConfigError, Deployment, EngineDeadError, InvalidRequestError, SamplingParams
 from omni_core.orchestrator import Orchestrator
 from omni_core.request import Message, Modality, Request
-from omni_entrypoints import logprobs, progress, stats
-from omni_entrypoints.api.log_file import logging_to
-from omni_entrypoints.call import Call
-from omni_entrypoints.dialects.settle import fit
-from omni_entrypoints.media.loader import Loader
-from omni_entrypoints.observer import Observer
-from omni_entrypoints.options import FrontOptions
+from omni_entrypoints.config.options import FrontOptions
+from omni_entrypoints.config.resolve import fit
+from omni_entrypoints.engine import logprobs, progress
+from omni_entrypoints.engine.call import Call
+from omni_entrypoints.inputs.media.loader import Loader
+from omni_entrypoints.telemetry import stats
+from omni_entrypoints.telemetry.log_file import logging_to
+from omni_entrypoints.telemetry.observer import Observer
 from omni_entrypoints.voices import Voices
 
 T = TypeVar("T")

@@ -6,29 +6,30 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from omni_core import OmniError
 from omni_entrypoints.engine.engine import Engine
-from omni_entrypoints.server import commands, metrics, playground, status, voices
-from omni_entrypoints.server.admin import openapi
-from omni_entrypoints.server.api_key import require_key
-from omni_entrypoints.server.chat import chat
-from omni_entrypoints.server.chat_body import ChatBody
-from omni_entrypoints.server.completions import CompletionBody, completions
-from omni_entrypoints.server.drain import Drain
-from omni_entrypoints.server.errors import INTERNAL, HttpError, error_response
-from omni_entrypoints.server.exchange import Room
+from omni_entrypoints.server import playground
+from omni_entrypoints.server.admin import control, metrics, openapi, status
+from omni_entrypoints.server.context import FORM, Served
+from omni_entrypoints.server.http.auth import require_key
+from omni_entrypoints.server.http.cors import guard_origins
+from omni_entrypoints.server.http.drain import Drain
+from omni_entrypoints.server.http.errors import INTERNAL, HttpError, error_response
+from omni_entrypoints.server.http.exchange import Room
 from omni_entrypoints.server.http.unknown import no_route, other_sockets
-from omni_entrypoints.server.origins import guard_origins
 from omni_entrypoints.server.realtime import client_secrets, converse
-from omni_entrypoints.server.served import FORM, Served
 from omni_entrypoints.server.settings import Settings
-from omni_entrypoints.server.speech import speech
-from omni_entrypoints.server.speech_batch import BatchBody, speech_batch
-from omni_entrypoints.server.speech_body import SpeechBody
-from omni_entrypoints.server.speech_socket import speech_socket
+from omni_entrypoints.server.speech import voices
+from omni_entrypoints.server.speech.batch import BatchBody, speech_batch
+from omni_entrypoints.server.speech.body import SpeechBody
+from omni_entrypoints.server.speech.socket import speech_socket
+from omni_entrypoints.server.speech.speech import speech
+from omni_entrypoints.server.speech.transcriptions import TranscriptionForm, transcriptions
+from omni_entrypoints.server.text.chat import chat
 from omni_entrypoints.server.text.chat_batch import ChatBatchBody, chat_batch
+from omni_entrypoints.server.text.chat_body import ChatBody
+from omni_entrypoints.server.text.completions import CompletionBody, completions
 from omni_entrypoints.server.text.responses import responses
 from omni_entrypoints.server.text.responses_body import ResponsesBody
-from omni_entrypoints.server.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
-from omni_entrypoints.server.transcriptions import TranscriptionForm, transcriptions
+from omni_entrypoints.server.text.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
 
 PROBES = ("/health", "/health/live", "/ping", "/version", "/metrics")
 """They need no key, and answer during a drain."""
@@ -37,7 +38,7 @@ PROBES = ("/health", "/health/live", "/ping", "/version", "/metrics")
 def build_app(engine: Engine, settings: Settings) -> Drain:
     app = FastAPI(openapi_url=None)
     keyed = require_key(app, settings.api_keys, PROBES)
-    guarded = guard_origins(keyed, settings, ("/v1/audio/voices", client_secrets.PATH, *commands.ROUTES))
+    guarded = guard_origins(keyed, settings, ("/v1/audio/voices", client_secrets.PATH, *control.ROUTES))
     secrets = client_secrets.ClientSecrets()
     guarded = client_secrets.admit_secrets(guarded, secrets, settings.api_keys)
     drain = Drain(_also_for_openai(guarded), PROBES)
@@ -62,7 +63,7 @@ def build_app(engine: Engine, settings: Settings) -> Drain:
         *playground.routes(served),
     ]
     listed.append(openapi.route(app.routes, bool(settings.api_keys)))
-    app.routes.extend([*listed, *commands.routes(served), other_sockets(listed)])
+    app.routes.extend([*listed, *control.routes(served), other_sockets(listed)])
 
     @app.exception_handler(OmniError)
     async def refused(request: Request, error: OmniError) -> Response:

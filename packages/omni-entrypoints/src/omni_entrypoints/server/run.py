@@ -14,11 +14,11 @@ from typing import Any
 import uvloop
 
 from omni_core import ConfigError
-from omni_entrypoints import open_files
+from omni_entrypoints.config.options import translate
 from omni_entrypoints.engine.engine import Engine
-from omni_entrypoints.options import translate
 from omni_entrypoints.server.app import build_app
-from omni_entrypoints.server.drain import Server
+from omni_entrypoints.server.http import open_files
+from omni_entrypoints.server.http.drain import Server
 from omni_entrypoints.server.settings import Settings
 
 EXIT_SECONDS = 3

@@ -3,7 +3,7 @@
 import ssl
 from dataclasses import dataclass
 
-from omni_entrypoints.media.sources import Access
+from omni_entrypoints.inputs.media.sources import Access
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,12 +9,12 @@ from msgspec.structs import replace
 from omni_core import InvalidRequestError, OmniError
 from omni_core.orchestrator import Orchestrator
 from omni_core.request import Request, Speech
-from omni_entrypoints.engine.threads import decoders, offload, source_seconds
+from omni_entrypoints.threads import decoders, offload, source_seconds
 from omni_entrypoints.voices.encoder import Encoder
 from omni_entrypoints.voices.record import Record, Source, describe
 from omni_entrypoints.voices.saved import SavedVoices
 from omni_entrypoints.voices.store import Store
-from omni_models.aliases import ALIASES, CLIENT_DEFAULT
+from omni_models.processing.voices import ALIASES, CLIENT_DEFAULT
 
 NO_CLONING = "Saved voices need a checkpoint that clones (task_type Base), and this one does not."
 MAX_LISTED = 50

@@ -7,7 +7,7 @@ from omni_core.orchestrator import Orchestrator
 from omni_core.outputs import VoiceEncoding
 from omni_core.pipeline import Cloner
 from omni_core.request import Clip, Plan, Request, Speech
-from omni_entrypoints.engine.threads import PER_SAMPLE, offload
+from omni_entrypoints.threads import PER_SAMPLE, offload
 from omni_entrypoints.voices.store import Encoding
 
 

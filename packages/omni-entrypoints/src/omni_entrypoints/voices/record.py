@@ -10,9 +10,9 @@ import msgspec
 
 from omni_core import InvalidRequestError
 from omni_core.request import Clip
-from omni_entrypoints.audio.decode import decode, media_type
-from omni_entrypoints.media.sources import REFERENCE_SECONDS
-from omni_models.refusals import check_unicode
+from omni_entrypoints.inputs.media.audio import decode, media_type
+from omni_entrypoints.inputs.media.sources import REFERENCE_SECONDS
+from omni_models.processing.validate import check_unicode
 
 VERSION = 1
 MAX_NAME, MAX_TEXT = 256, 4096

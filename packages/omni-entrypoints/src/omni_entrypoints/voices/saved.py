@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from omni_core import InvalidRequestError, OmniError
 from omni_core.cache import ByteCache
 from omni_core.request import Clip, Speech
-from omni_entrypoints.engine.threads import decoders, offload, source_seconds
+from omni_entrypoints.threads import decoders, offload, source_seconds
 from omni_entrypoints.voices.encoder import Encoder, EncodingInterruptedError
 from omni_entrypoints.voices.record import FIELDS, Record, decode_sample, fold
 from omni_entrypoints.voices.store import Encoding, Store

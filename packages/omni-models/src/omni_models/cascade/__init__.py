@@ -7,7 +7,7 @@ from omni_core.errors import ConfigError
 from omni_core.pipeline import Family, Files, Pipeline, StageSpec, deferred
 from omni_models.cascade import parts
 from omni_models.cascade.messages import SAMPLE_RATE, ListenerInput
-from omni_models.refusals import CHAT_FIELDS, NO_MEDIA, refuse_media_options
+from omni_models.processing.validate import CHAT_FIELDS, NO_MEDIA, refuse_media_options
 from omni_models.text.messages import ThinkerInput, Words
 from omni_models.text.thinker import fetch_thinker, read_thinker, thinker_spec
 

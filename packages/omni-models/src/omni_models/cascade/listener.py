@@ -20,9 +20,9 @@ from omni_core.stage import Job, StageContext
 from omni_core.weights import Checkpoint, load_model
 from omni_models.cascade.messages import LISTENER_RATE
 from omni_models.cascade.windows import find_pause
+from omni_models.processing.vocabulary import Vocabulary
 from omni_models.processing.voice_activity import trim_to_speech
 from omni_models.text.messages import Words
-from omni_models.text.vocabulary import Vocabulary
 
 NO_SPEECH, MAX_DOUBT = 0.6, 0.8
 """A tone or music can get past voice activity detection. Such a window is dropped if Whisper's no-speech

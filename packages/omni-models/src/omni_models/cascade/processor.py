@@ -14,9 +14,9 @@ from omni_models.cascade.questions import Questions
 from omni_models.cascade.speech_plan import check_choice, plan_speech
 from omni_models.cascade.windows import listener_input
 from omni_models.processing import voice_activity
+from omni_models.processing.chat import Prompter, check_sampling, prompt_field
 from omni_models.text.config import Config
 from omni_models.text.messages import Words
-from omni_models.text.prompter import Prompter, check_sampling, prompt_field
 
 HARMLESS = {"seed", "output_kind", "max_tokens", "detokenize"}
 """Sampling fields that speech honours as it is: it repeats exactly, and no token limit cuts a waveform."""

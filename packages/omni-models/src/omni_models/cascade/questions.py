@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from omni_core.errors import ConfigError, InvalidRequestError
 from omni_core.request import Message, Request
 from omni_models.cascade.parts import SYSTEM_PROMPT
+from omni_models.processing.chat import Prompter, prompt_field, text_of
 from omni_models.text.messages import ThinkerInput
-from omni_models.text.prompter import Prompter, prompt_field, text_of
 
 TRANSCRIPT = secrets.token_hex(8)
 """Stands in the chat template for what the listener will hear in a clip. No caller can spell it."""

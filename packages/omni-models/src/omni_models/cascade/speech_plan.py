@@ -5,10 +5,10 @@ import msgspec
 from omni_core.errors import InvalidRequestError
 from omni_core.request import Leg, Plan, Request, Speech
 from omni_models.cascade.parts import Voice
+from omni_models.processing.chat import prompt_field
 from omni_models.processing.speech.plain import has_speech
-from omni_models.refusals import check_unicode
+from omni_models.processing.validate import check_unicode
 from omni_models.text.messages import Words
-from omni_models.text.prompter import prompt_field
 
 MAX_SPEECH = 4096
 """Characters."""

@@ -6,11 +6,11 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from omni_core.device.precision import with_range
 from omni_core.errors import ConfigError
 from omni_core.kernels.attention import rotate_and_attend
 from omni_core.kernels.layout import Layout
 from omni_core.kernels.linear import add_projected, normalize, project
-from omni_core.precision import with_range
 from omni_core.runners.autoregressive.model import Shape
 from omni_models.layers.config import DecoderConfig
 

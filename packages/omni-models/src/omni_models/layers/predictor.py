@@ -3,10 +3,10 @@
 import torch
 from torch import nn
 
+from omni_core.device.allocator import Memory
+from omni_core.device.budget import BLOCK_SIZE
 from omni_core.kernels.embedding import sum_rows
 from omni_core.kernels.layout import Layout
-from omni_core.memory import Memory
-from omni_core.planner import BLOCK_SIZE
 from omni_core.runners.autoregressive.model import Draw
 from omni_models.layers.config import DecoderConfig
 from omni_models.layers.decoder import Decoder, Linear, parameter

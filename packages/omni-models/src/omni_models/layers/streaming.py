@@ -4,10 +4,10 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from omni_core.device.allocator import Memory
+from omni_core.device.budget import BLOCK_SIZE
 from omni_core.kernels.conv import carry, convolve
 from omni_core.kernels.layout import Layout, Streams
-from omni_core.memory import Memory
-from omni_core.planner import BLOCK_SIZE
 from omni_models.layers.config import DecoderConfig
 from omni_models.layers.decoder import Decoder, parameter
 

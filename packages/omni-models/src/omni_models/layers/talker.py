@@ -6,9 +6,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from omni_core.device.allocator import Memory
 from omni_core.kernels.embedding import sum_rows
 from omni_core.kernels.layout import Layout
-from omni_core.memory import Memory
 from omni_core.runners.autoregressive.model import AutoregressiveModel, Draw
 from omni_models.layers.config import DecoderConfig, PredictorConfig
 from omni_models.layers.decoder import Decoder, Linear

@@ -5,9 +5,9 @@ from abc import abstractmethod
 import torch
 from torch import nn
 
+from omni_core.device.allocator import Memory
 from omni_core.kernels.layout import Streams
-from omni_core.memory import Memory
-from omni_core.runners.generation import StreamingModel
+from omni_core.runners.vocoder.streaming import StreamingModel
 from omni_models.layers.config import FrameVocoderConfig
 from omni_models.layers.streaming import Conv, ConvNeXt, Snake, Stateful, Upsample, UpsampleBlock
 

@@ -5,16 +5,23 @@ import logging
 from omni_core.deployment import Deployment
 from omni_core.errors import ConfigError
 from omni_core.pipeline import Family, Files, Pipeline, StageSpec, deferred
-from omni_core.runners.frames import Frames
+from omni_core.runners.vocoder.frames import Frames
 from omni_core.sampling import SamplingParams
-from omni_models.multimodal import config as thinker_configs
-from omni_models.multimodal.config import DEFAULT_ANSWER_TOKENS, Config
-from omni_models.multimodal.stages import ACCEPTS, REFUSALS, fetch_model, speaks, thinker_alone, thinker_specs
 from omni_models.processing.generation_config import read_generation_config
 from omni_models.qwen2_5_omni import config as configs
 from omni_models.qwen2_5_omni import voices
 from omni_models.qwen2_5_omni.config import MAX_CODES, SAMPLE_RATE
 from omni_models.qwen2_5_omni.messages import TalkerInput, VocoderInput
+from omni_models.qwen_thinker import config as thinker_configs
+from omni_models.qwen_thinker.config import DEFAULT_ANSWER_TOKENS, Config
+from omni_models.qwen_thinker.stages import (
+    ACCEPTS,
+    REFUSALS,
+    fetch_model,
+    speaks,
+    thinker_alone,
+    thinker_specs,
+)
 
 __all__ = ["family"]
 

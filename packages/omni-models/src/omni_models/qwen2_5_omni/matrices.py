@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from omni_core.precision import with_range
+from omni_core.device.precision import with_range
 
 
 class Matrices(nn.Module):

@@ -8,14 +8,14 @@ from omni_core.deployment import Deployment
 from omni_core.errors import InvalidRequestError
 from omni_core.request import Leg, Request
 from omni_core.sampling import SamplingParams
-from omni_models.aliases import preset
-from omni_models.frame_sampling import refuse_text_options, talker_sampling
-from omni_models.multimodal.config import Config
-from omni_models.multimodal.processor import MultimodalProcessor, Spoken
-from omni_models.multimodal.prompt import Prompt
+from omni_models.processing.frame_sampling import refuse_text_options, talker_sampling
+from omni_models.processing.voices import preset
 from omni_models.qwen2_5_omni.config import MAX_CODES, SpeechConfig
 from omni_models.qwen2_5_omni.messages import TAIL_ROWS, TalkerInput, VocoderInput
 from omni_models.qwen2_5_omni.voices import DEFAULT
+from omni_models.qwen_thinker.config import Config
+from omni_models.qwen_thinker.processor import MultimodalProcessor, Spoken
+from omni_models.qwen_thinker.prompt import Prompt
 
 
 class SpeakingProcessor(MultimodalProcessor):

@@ -11,10 +11,10 @@ from omni_core.runners.autoregressive.runner import AutoregressiveRunner
 from omni_core.stage import StageContext
 from omni_core.weights import Checkpoint, load_model
 from omni_models.layers import decoder
-from omni_models.multimodal.model import load_text_table
 from omni_models.qwen2_5_omni import voices
 from omni_models.qwen2_5_omni.config import SAMPLE_RATE, SpeechConfig, TalkerConfig
 from omni_models.qwen2_5_omni.script import TalkerScript
+from omni_models.qwen_thinker.model import load_text_table
 
 
 class Backbone(decoder.Decoder):

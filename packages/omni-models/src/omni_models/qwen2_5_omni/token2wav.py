@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from omni_core.device import Download, bucket_for, buckets
+from omni_core.device.budget import Need
+from omni_core.device.device import Download, bucket_for, buckets
 from omni_core.errors import StageError
-from omni_core.planner import Need
-from omni_core.runners.vocoding import VocoderStage
+from omni_core.runners.vocoder.base import VocoderStage
 from omni_core.stage import Job, StageContext, Usage
 from omni_core.weights import Checkpoint, load_model
 from omni_models.qwen2_5_omni import voices

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from omni_core.runners.frames import Frames
-from omni_core.runners.vocoding import Voicing
+from omni_core.runners.vocoder.base import Voicing
+from omni_core.runners.vocoder.frames import Frames
 from omni_core.stage import Job
 from omni_models.qwen2_5_omni.config import CALLS, STEPS, Token2WavConfig
 

@@ -2,15 +2,22 @@
 
 from omni_core.deployment import Deployment
 from omni_core.pipeline import Family, Files, Pipeline, StageSpec, deferred
-from omni_core.runners.frames import Frames, StreamInput
+from omni_core.runners.vocoder.frames import Frames, StreamInput
 from omni_core.sampling import SamplingParams
-from omni_models.multimodal import config as thinker_configs
-from omni_models.multimodal.config import DEFAULT_ANSWER_TOKENS
-from omni_models.multimodal.stages import ACCEPTS, REFUSALS, fetch_model, speaks, thinker_alone, thinker_specs
 from omni_models.processing.generation_config import read_generation_config
 from omni_models.qwen3_omni import config as configs
 from omni_models.qwen3_omni.config import MAX_FRAMES, SAMPLE_RATE
 from omni_models.qwen3_omni.messages import TalkerInput
+from omni_models.qwen_thinker import config as thinker_configs
+from omni_models.qwen_thinker.config import DEFAULT_ANSWER_TOKENS
+from omni_models.qwen_thinker.stages import (
+    ACCEPTS,
+    REFUSALS,
+    fetch_model,
+    speaks,
+    thinker_alone,
+    thinker_specs,
+)
 
 __all__ = ["family"]
 

@@ -6,16 +6,16 @@ import numpy as np
 
 from omni_core.deployment import Deployment
 from omni_core.request import Leg, Request
-from omni_core.runners.autoregressive.script import Filter
-from omni_core.runners.frames import StreamInput
-from omni_models.aliases import preset
-from omni_models.frame_sampling import refuse_text_options, residual_filter, talker_sampling
-from omni_models.multimodal.config import Config
-from omni_models.multimodal.processor import MultimodalProcessor, Spoken
-from omni_models.multimodal.prompt import Prompt
+from omni_core.runners.autoregressive.handler import Filter
+from omni_core.runners.vocoder.frames import StreamInput
+from omni_models.processing.frame_sampling import refuse_text_options, residual_filter, talker_sampling
 from omni_models.processing.reply import prose_of
+from omni_models.processing.voices import preset
 from omni_models.qwen3_omni.config import MAX_FRAMES, SpeechConfig
 from omni_models.qwen3_omni.messages import TAIL_ROWS, TalkerInput
+from omni_models.qwen_thinker.config import Config
+from omni_models.qwen_thinker.processor import MultimodalProcessor, Spoken
+from omni_models.qwen_thinker.prompt import Prompt
 
 DEFAULT_VOICE = "ethan"
 PREDICTOR_SAMPLING = Filter(temperature=1.0, top_k=50, top_p=0.8)

@@ -3,11 +3,11 @@
 import numpy as np
 
 from omni_core.errors import StageError
-from omni_core.runners.autoregressive.script import Feed, FrameScript, Rows
+from omni_core.runners.autoregressive.handler import Feed, FrameScript, Rows
 from omni_core.stage import Job
-from omni_models.multimodal.messages import Thought
 from omni_models.qwen3_omni.config import SpeechConfig
 from omni_models.qwen3_omni.messages import TalkerInput
+from omni_models.qwen_thinker.messages import Thought
 
 
 def lay_out(config: SpeechConfig, input: TalkerInput, states: list[np.ndarray], first: int) -> Rows:

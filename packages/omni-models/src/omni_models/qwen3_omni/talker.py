@@ -12,9 +12,9 @@ from omni_core.weights import Checkpoint, load_model
 from omni_models.layers import decoder
 from omni_models.layers.moe import sparse
 from omni_models.layers.talker import CodecDecoder, FrameTalker, Projection
-from omni_models.multimodal.model import load_text_table
 from omni_models.qwen3_omni.config import SAMPLE_RATE, SpeechConfig, TalkerConfig
 from omni_models.qwen3_omni.script import TalkerScript
+from omni_models.qwen_thinker.model import load_text_table
 
 
 class Talker(FrameTalker):

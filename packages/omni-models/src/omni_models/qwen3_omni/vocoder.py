@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from omni_core.kernels.layout import Streams
-from omni_core.runners.generation import GenerationRunner
+from omni_core.runners.vocoder.streaming import GenerationRunner
 from omni_core.stage import StageContext
 from omni_core.weights import Checkpoint, load_model
 from omni_models.layers.config import FrameVocoderConfig

@@ -2,12 +2,12 @@
 
 from omni_core.deployment import Deployment
 from omni_core.pipeline import Family, Files, Pipeline, StageSpec, deferred
-from omni_core.runners.frames import Frames, StreamInput
+from omni_core.runners.vocoder.frames import Frames, StreamInput
 from omni_core.sampling import SamplingParams
-from omni_models.download import WEIGHT_FILES, Stages, fetch_checkpoint
+from omni_models.processing.download import WEIGHT_FILES, Stages, fetch_checkpoint
+from omni_models.processing.validate import NO_MEDIA, refuse_media_options
 from omni_models.qwen3_tts import config as configs
 from omni_models.qwen3_tts.messages import EncoderInput, TalkerInput, Voice
-from omni_models.refusals import NO_MEDIA, refuse_media_options
 
 __all__ = ["family"]
 

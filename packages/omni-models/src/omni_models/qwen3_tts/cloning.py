@@ -8,9 +8,9 @@ import soxr
 
 from omni_core.errors import InvalidRequestError
 from omni_core.request import Clip, Leg, Plan, Speech
+from omni_models.processing.validate import checked_samples
 from omni_models.qwen3_tts.config import Config
 from omni_models.qwen3_tts.messages import EncoderInput, Voice
-from omni_models.refusals import checked_samples
 
 SAMPLE_RATE = 24000
 MIN_SECONDS, MAX_SECONDS = 1, 30

@@ -3,7 +3,7 @@
 import msgspec
 import numpy as np
 
-from omni_core.runners.autoregressive.script import Filter
+from omni_core.runners.autoregressive.handler import Filter
 
 
 class EncoderInput(msgspec.Struct):

@@ -10,17 +10,17 @@ from omni_core.deployment import Deployment
 from omni_core.errors import InvalidRequestError
 from omni_core.pipeline import Processor
 from omni_core.request import Clip, Leg, Plan, Request, Speech
-from omni_core.runners.autoregressive.script import Filter
-from omni_core.runners.frames import StreamInput
+from omni_core.runners.autoregressive.handler import Filter
+from omni_core.runners.vocoder.frames import StreamInput
 from omni_core.sampling import SamplingParams
-from omni_models.aliases import preset
-from omni_models.frame_sampling import refuse_text_options, residual_filter, talker_sampling
+from omni_models.processing.frame_sampling import refuse_text_options, residual_filter, talker_sampling
+from omni_models.processing.validate import check_unicode
+from omni_models.processing.voices import preset
 from omni_models.qwen3_tts import cloning
 from omni_models.qwen3_tts.config import TASKS, Config
 from omni_models.qwen3_tts.messages import EncoderInput, TalkerInput, Voice
 from omni_models.qwen3_tts.script import prompt_length
 from omni_models.qwen3_tts.tokenizer import SpeechTokenizer
-from omni_models.refusals import check_unicode
 
 DEFAULT_VOICE = "vivian"
 MAX_CHARACTERS = 4096

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from omni_core.runners.autoregressive.script import Feed, FrameScript, Rows
-from omni_core.runners.frames import Frames
+from omni_core.runners.autoregressive.handler import Feed, FrameScript, Rows
+from omni_core.runners.vocoder.frames import Frames
 from omni_core.stage import Job
 from omni_models.qwen3_tts.config import Config
 from omni_models.qwen3_tts.messages import TalkerInput, Voice

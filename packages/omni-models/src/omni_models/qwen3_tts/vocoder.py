@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from omni_core.kernels.layout import Streams
-from omni_core.runners.generation import GenerationRunner
+from omni_core.runners.vocoder.streaming import GenerationRunner
 from omni_core.stage import StageContext
 from omni_core.weights import Checkpoint, load_model
 from omni_models.layers.decoder import parameter

@@ -3,7 +3,7 @@
 from omni_core.deployment import Deployment
 from omni_core.pipeline import Family, Files, Pipeline, deferred
 from omni_core.sampling import SamplingParams
-from omni_models.refusals import CHAT_FIELDS, NO_MEDIA, refuse_media_options
+from omni_models.processing.validate import CHAT_FIELDS, NO_MEDIA, refuse_media_options
 from omni_models.text.thinker import fetch_thinker, read_thinker, thinker_spec
 
 __all__ = ["family"]

@@ -13,9 +13,9 @@ from omni_core.stage import Stage, StageContext
 from omni_core.weights import Checkpoint, load_model
 from omni_models import vllm_shim
 from omni_models.layers import decoder
+from omni_models.processing.vocabulary import Vocabulary
 from omni_models.text.config import Config, ModelConfig
 from omni_models.text.script import ThinkerScript
-from omni_models.text.vocabulary import Vocabulary
 
 SECONDS_PER_TOKEN = 0.3
 """About how long a token takes to say."""

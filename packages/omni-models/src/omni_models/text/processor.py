@@ -6,9 +6,9 @@ from omni_core.deployment import Deployment
 from omni_core.errors import InvalidRequestError
 from omni_core.pipeline import Processor
 from omni_core.request import Leg, Plan, Request
+from omni_models.processing.chat import Prompter, check_sampling
 from omni_models.text.config import Config
 from omni_models.text.messages import ThinkerInput
-from omni_models.text.prompter import Prompter, check_sampling
 
 
 class TextProcessor(Processor):

@@ -8,12 +8,12 @@ import numpy as np
 
 from omni_core.errors import InvalidRequestError
 from omni_core.outputs import Text
-from omni_core.runners.autoregressive.script import Rows, Script
+from omni_core.runners.autoregressive.handler import Rows, Script
 from omni_core.stage import Job
+from omni_models.processing.detokenizer import Detokenizer
 from omni_models.processing.reply import Prose, ReplyParser, ReplyPart
-from omni_models.text.detokenizer import Detokenizer
+from omni_models.processing.vocabulary import Vocabulary
 from omni_models.text.messages import ThinkerInput, Words
-from omni_models.text.vocabulary import Vocabulary
 
 
 class TextScript(Script):

@@ -10,7 +10,7 @@ from omni_core.deployment import StageOptions
 from omni_models.vllm_shim.versions import check_installed
 
 if TYPE_CHECKING:
-    from omni_core.runners.autoregressive.script import Script
+    from omni_core.runners.autoregressive.handler import Script
     from omni_core.stage import Job, Stage, StageContext
 
 __all__: list[str] = []

@@ -15,10 +15,10 @@ import torch
 from safetensors.torch import save_file
 
 from omni_core.errors import InvalidRequestError
-from omni_core.keeper import Tag
-from omni_core.native_keeper import NativeKeeper
 from omni_core.stage import StageContext
+from omni_core.weight_manager import Tag
 from omni_core.weights import Checkpoint, Part
+from omni_core.weights.manager import NativeKeeper
 
 BYTES_PER_CALL = 4 << 30
 """So that no call to the workers outlasts `step_timeout`."""

@@ -6,7 +6,7 @@ from typing import Any
 from safetensors import safe_open
 from vllm.config import ModelConfig
 
-from omni_core.planner import BLOCK_SIZE, Need
+from omni_core.device.budget import BLOCK_SIZE, Need
 from omni_core.stage import StageContext
 from omni_models.vllm_shim import Thinker
 

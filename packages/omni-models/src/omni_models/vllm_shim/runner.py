@@ -18,15 +18,15 @@ import torch
 from vllm.exceptions import VLLMValidationError
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from omni_core.device.budget import Grant, Need
 from omni_core.errors import InvalidRequestError, StageError
 from omni_core.outputs import FinishReason, Logprobs
-from omni_core.planner import Grant, Need
+from omni_core.runners.autoregressive.handler import Script
 from omni_core.runners.autoregressive.model import Shape
-from omni_core.runners.autoregressive.script import Script
 from omni_core.runners.autoregressive.sequence import Sequence
 from omni_core.stage import Job, StageContext, Usage
 from omni_core.weights import Checkpoint
-from omni_models.multimodal.model import thinker_checkpoint
+from omni_models.qwen_thinker.model import thinker_checkpoint
 from omni_models.text.model import TIED_HEAD
 from omni_models.vllm_shim import Thinker, memory
 from omni_models.vllm_shim.keeper import VllmKeeper

@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
-from omni_core.orchestrator.placement import Seat
+from omni_core.orchestrator.plan.placement import Seat
 from omni_core.orchestrator.requests.admission import Admission
 from omni_core.orchestrator.requests.state import AdmissionPolicy
 

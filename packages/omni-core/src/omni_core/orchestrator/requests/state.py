@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from omni_core.errors import OmniError
-from omni_core.messages import WireLeg, encode
+from omni_core.ipc.messages import WireLeg, encode
 from omni_core.orchestrator.requests.admission import Admission
 from omni_core.outputs import Finished, Output
 from omni_core.request import Plan

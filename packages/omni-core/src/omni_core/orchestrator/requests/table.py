@@ -23,8 +23,8 @@ from omni_core.errors import (
     UnavailableError,
     WorkerDiedError,
 )
-from omni_core.mailbox import Mailbox
-from omni_core.messages import Abort, Add, Failure, Read, Report
+from omni_core.ipc.mailbox import Mailbox
+from omni_core.ipc.messages import Abort, Add, Failure, Read, Report
 from omni_core.orchestrator.requests.admission import CUSHION_SECONDS
 from omni_core.orchestrator.requests.balancer import Balancer
 from omni_core.orchestrator.requests.queue import RequestQueue

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from omni_core.device.allocator import Memory
 from omni_core.kernels.layout import Layout
-from omni_core.memory import Memory
 
 __all__ = ["AutoregressiveModel", "Draw", "Shape"]
 

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from omni_core.device import Download
+from omni_core.device.budget import BLOCK_SIZE, Grant, Need
+from omni_core.device.device import Download
 from omni_core.errors import ConfigError, StageError
 from omni_core.outputs import FinishReason, Logprobs
-from omni_core.planner import BLOCK_SIZE, Grant, Need
+from omni_core.runners.autoregressive.handler import Script
 from omni_core.runners.autoregressive.model import AutoregressiveModel
 from omni_core.runners.autoregressive.scheduler import Scheduler
-from omni_core.runners.autoregressive.script import Script
 from omni_core.runners.autoregressive.sequence import Sequence
 from omni_core.runners.autoregressive.step import Launched, Step
 from omni_core.stage import Job, StageContext, Usage

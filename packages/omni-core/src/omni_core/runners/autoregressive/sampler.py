@@ -5,10 +5,10 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from omni_core.device import Device
+from omni_core.device.device import Device
+from omni_core.device.precision import with_range
 from omni_core.kernels.draw import draw, drawn_from
 from omni_core.kernels.penalty import ENDS, IN_PROMPT, SAMPLED, penalize
-from omni_core.precision import with_range
 from omni_core.runners.autoregressive.model import AutoregressiveModel, Draw
 from omni_core.runners.autoregressive.sequence import Sequence
 

@@ -8,11 +8,11 @@ from bisect import bisect_left, insort
 from operator import attrgetter
 from typing import NamedTuple
 
+from omni_core.device.budget import BLOCK_SIZE
 from omni_core.errors import StageError
-from omni_core.planner import BLOCK_SIZE
-from omni_core.runners.allowance import Allowance
 from omni_core.runners.autoregressive.blocks import BlockPool
 from omni_core.runners.autoregressive.sequence import Sequence
+from omni_core.runners.oom_backoff import Allowance
 
 RANK = attrgetter("rank")
 

@@ -8,11 +8,11 @@ from itertools import chain
 
 import numpy as np
 
+from omni_core.device.budget import BLOCK_SIZE
 from omni_core.errors import InvalidRequestError, StageError
 from omni_core.outputs import FinishReason, Logprobs
-from omni_core.planner import BLOCK_SIZE
+from omni_core.runners.autoregressive.handler import Rows, Script
 from omni_core.runners.autoregressive.model import Shape
-from omni_core.runners.autoregressive.script import Rows, Script
 
 
 class Sequence:

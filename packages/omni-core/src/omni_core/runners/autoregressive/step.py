@@ -11,10 +11,10 @@ from functools import partial
 import numpy as np
 import torch
 
-from omni_core.device import Device, Download, bucket_for, buckets
+from omni_core.device.budget import BLOCK_SIZE
+from omni_core.device.device import Device, Download, bucket_for, buckets
+from omni_core.device.precision import with_range
 from omni_core.kernels.layout import Layout
-from omni_core.planner import BLOCK_SIZE
-from omni_core.precision import with_range
 from omni_core.runners.autoregressive.blocks import SCRATCH
 from omni_core.runners.autoregressive.model import AutoregressiveModel
 from omni_core.runners.autoregressive.sampler import Sampler

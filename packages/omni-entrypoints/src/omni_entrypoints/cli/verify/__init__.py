@@ -8,7 +8,7 @@ from typer import Argument, Exit, Option
 
 from omni_entrypoints.cli import flags
 from omni_entrypoints.cli.logs import log_to_stderr
-from omni_entrypoints.options import DEFAULT_MODEL
+from omni_entrypoints.config.options import DEFAULT_MODEL
 
 WHISPER = "openai/whisper-small"
 WAV2VEC2 = "facebook/wav2vec2-base-960h"

@@ -5,8 +5,8 @@ import asyncio
 from omni_core import InvalidRequestError
 from omni_core.outputs import Text
 from omni_core.request import Clip, Request, Transcription
+from omni_entrypoints.config.options import translate
 from omni_entrypoints.engine.engine import Engine
-from omni_entrypoints.options import translate
 from omni_models.cascade import LEFT_OUT
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from importlib import metadata
 
-from omni_core import accelerator
+from omni_core.device import accelerator
 from omni_entrypoints.cli.settings import NESTED, changed
 from omni_entrypoints.cli.verify.checks import Result, failed, word_errors
 from omni_entrypoints.cli.verify.takes import Evidence

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from omni_core import Deployment, StageOptions
-from omni_entrypoints.options import FrontOptions
+from omni_entrypoints.config.options import FrontOptions
 
 
 @dataclass

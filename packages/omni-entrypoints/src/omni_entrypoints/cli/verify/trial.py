@@ -13,15 +13,15 @@ from msgspec.structs import replace
 from omni_core import ConfigError, Deployment, InvalidRequestError, OmniError
 from omni_core.outputs import Audio, Text
 from omni_core.request import Clip, Message, Request, Speech
-from omni_entrypoints import progress
-from omni_entrypoints.call import join
-from omni_entrypoints.cli.engine import rehearse, speaking
+from omni_entrypoints.api.prompts import stage_sampling
+from omni_entrypoints.cli.speak.engine import rehearse, speaking
 from omni_entrypoints.cli.verify import listener, numbers
 from omni_entrypoints.cli.verify.takes import Evidence, Take
+from omni_entrypoints.config.options import translate
+from omni_entrypoints.engine import progress
+from omni_entrypoints.engine.call import join
 from omni_entrypoints.engine.engine import Engine
-from omni_entrypoints.media.sources import REFERENCE_SECONDS, load_clip
-from omni_entrypoints.options import translate
-from omni_entrypoints.prompts import stage_sampling
+from omni_entrypoints.inputs.media.sources import REFERENCE_SECONDS, load_clip
 
 SENTENCES = (
     "Please close the window.",

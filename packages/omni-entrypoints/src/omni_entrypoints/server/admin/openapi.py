@@ -9,8 +9,8 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route
 
-from omni_entrypoints.server.events import Json
-from omni_entrypoints.server.served import BodyRoute
+from omni_entrypoints.server.context import BodyRoute
+from omni_entrypoints.server.http.events import Json
 
 
 class ErrorDetail(msgspec.Struct):

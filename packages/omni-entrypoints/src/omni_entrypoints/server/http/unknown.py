@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from starlette.routing import BaseRoute, WebSocketRoute
 from starlette.websockets import WebSocket
 
-from omni_entrypoints.server.errors import HttpError, error_response
-from omni_entrypoints.server.sockets import POLICY_VIOLATION
+from omni_entrypoints.server.http.errors import HttpError, error_response
+from omni_entrypoints.server.http.sockets import POLICY_VIOLATION
 
 LINGER_SECONDS = 5
 MISSING_SOCKETS = {

@@ -8,14 +8,14 @@ from typing import Any
 import msgspec
 
 from omni_core import OmniError
-from omni_entrypoints.server.body import read, served_name
-from omni_entrypoints.server.errors import SHUTTING_DOWN, HttpError
+from omni_entrypoints.server.context import Served
+from omni_entrypoints.server.http.body import read, served_name
+from omni_entrypoints.server.http.errors import SHUTTING_DOWN, HttpError
+from omni_entrypoints.server.http.sockets import POLICY_VIOLATION, SERVICE_RESTART, Socket
 from omni_entrypoints.server.realtime.line import Line, Refusal, reported
 from omni_entrypoints.server.realtime.openai_dialect import EVENTS, OpenAIDialect
 from omni_entrypoints.server.realtime.openai_response import emit
 from omni_entrypoints.server.realtime.vllm_dialect import APPEND, COMMIT, UPDATE, VllmDialect
-from omni_entrypoints.server.served import Served
-from omni_entrypoints.server.sockets import POLICY_VIOLATION, SERVICE_RESTART, Socket
 
 IDLE_SECONDS = 3600
 """As long as a session of OpenAI's lasts. A muted client sends nothing."""

@@ -11,16 +11,16 @@ import msgspec
 from starlette.routing import BaseRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from omni_entrypoints.server.api_key import SECRET_SESSION, is_allowed, offered_keys, unauthorized
-from omni_entrypoints.server.body import read, require
-from omni_entrypoints.server.errors import HttpError
-from omni_entrypoints.server.events import send_json
-from omni_entrypoints.server.exchange import Reply
+from omni_entrypoints.server.context import Served
+from omni_entrypoints.server.http.auth import SECRET_SESSION, is_allowed, offered_keys, unauthorized
+from omni_entrypoints.server.http.body import read, require
+from omni_entrypoints.server.http.errors import HttpError
+from omni_entrypoints.server.http.events import send_json
+from omni_entrypoints.server.http.exchange import Reply
 from omni_entrypoints.server.realtime.dialogue import Dialogue
 from omni_entrypoints.server.realtime.history import History
 from omni_entrypoints.server.realtime.openai_session import SessionConfig
 from omni_entrypoints.server.realtime.openai_shapes import Strict
-from omni_entrypoints.server.served import Served
 
 SOCKET_PATH = "/v1/realtime"
 PATH = f"{SOCKET_PATH}/client_secrets"

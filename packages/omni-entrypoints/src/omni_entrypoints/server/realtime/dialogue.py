@@ -10,17 +10,17 @@ import numpy as np
 from omni_core import InvalidRequestError
 from omni_core.outputs import Audio
 from omni_core.request import Clip, Message, Plan, Request, Speech
+from omni_entrypoints.api.prompts import stage_sampling
 from omni_entrypoints.audio.tempo import Tempo
-from omni_entrypoints.conversation import to_tools, with_system
 from omni_entrypoints.engine.engine import Engine
-from omni_entrypoints.engine.threads import offload, planning_seconds
-from omni_entrypoints.prompts import stage_sampling
-from omni_entrypoints.server.answer import Answer
-from omni_entrypoints.server.chat_body import effort_variables
+from omni_entrypoints.inputs.chat import to_tools, with_system
 from omni_entrypoints.server.realtime.history import PACE, History, Item, Sound, newer, to_messages
 from omni_entrypoints.server.realtime.microphone import RATE
-from omni_entrypoints.server.text_body import require_thinker, usage
-from omni_entrypoints.server.transcriptions import keep_speech, transcribe, transcription
+from omni_entrypoints.server.speech.transcriptions import keep_speech, transcribe, transcription
+from omni_entrypoints.server.text.answer import Answer
+from omni_entrypoints.server.text.chat_body import effort_variables
+from omni_entrypoints.server.text.text_body import require_thinker, usage
+from omni_entrypoints.threads import offload, planning_seconds
 
 PROMPT_SHARE = 0.75
 """Of the context. Earlier turns give way to keep the rest for the answer."""

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from omni_core import InvalidRequestError, OmniError
-from omni_entrypoints.server.errors import INTERNAL
-from omni_entrypoints.server.events import Json
-from omni_entrypoints.server.served import Served
-from omni_entrypoints.server.sockets import Socket
+from omni_entrypoints.server.context import Served
+from omni_entrypoints.server.http.errors import INTERNAL
+from omni_entrypoints.server.http.events import Json
+from omni_entrypoints.server.http.sockets import Socket
 
 log = logging.getLogger("omni")
 

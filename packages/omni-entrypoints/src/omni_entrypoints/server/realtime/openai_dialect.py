@@ -8,10 +8,9 @@ import msgspec
 
 from omni_core import InvalidRequestError, OmniError
 from omni_core.request import Clip
-from omni_entrypoints.checks import unknown
-from omni_entrypoints.engine.threads import PER_BYTE, PER_SAMPLE, offload
-from omni_entrypoints.server.body import read, require
-from omni_entrypoints.server.events import Json
+from omni_entrypoints.inputs.validate import unknown
+from omni_entrypoints.server.http.body import read, require
+from omni_entrypoints.server.http.events import Json
 from omni_entrypoints.server.realtime.dialogue import Dialogue
 from omni_entrypoints.server.realtime.history import MAX_BYTES, History, Item, Sound, new_id
 from omni_entrypoints.server.realtime.line import Line, Refusal
@@ -21,7 +20,8 @@ from omni_entrypoints.server.realtime.openai_response import Response, describe,
 from omni_entrypoints.server.realtime.openai_session import SessionConfig
 from omni_entrypoints.server.realtime.openai_shapes import ResponseOptions
 from omni_entrypoints.server.realtime.openai_transcripts import Transcripts
-from omni_entrypoints.server.transcriptions import DETECTION_SECONDS
+from omni_entrypoints.server.speech.transcriptions import DETECTION_SECONDS
+from omni_entrypoints.threads import PER_BYTE, PER_SAMPLE, offload
 
 MIN_COMMIT_SECONDS = 0.1
 MAX_OUT_OF_BAND = 4

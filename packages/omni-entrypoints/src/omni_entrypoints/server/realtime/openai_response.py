@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from omni_core import OmniError
-from omni_entrypoints.server.events import Json
+from omni_entrypoints.server.http.events import Json
 from omni_entrypoints.server.realtime.dialogue import Dialogue
 from omni_entrypoints.server.realtime.history import Item, new_id
 from omni_entrypoints.server.realtime.line import Line, reported

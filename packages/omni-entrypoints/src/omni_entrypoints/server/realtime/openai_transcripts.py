@@ -4,7 +4,7 @@ import asyncio
 from functools import partial
 
 from omni_core import OmniError
-from omni_entrypoints.server.errors import HttpError
+from omni_entrypoints.server.http.errors import HttpError
 from omni_entrypoints.server.realtime.dialogue import Dialogue
 from omni_entrypoints.server.realtime.history import Item, Sound
 from omni_entrypoints.server.realtime.line import Line, reported

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from omni_core import OmniError
-from omni_entrypoints.server.body import read, served_name
+from omni_entrypoints.server.http.body import read, served_name
 from omni_entrypoints.server.realtime.dialogue import Dialogue, Reply, Style
 from omni_entrypoints.server.realtime.formats import PCM, Reader, Writer
 from omni_entrypoints.server.realtime.history import History, Item, Sound

@@ -9,14 +9,14 @@ from typing import Annotated
 import msgspec
 
 from omni_core import InvalidRequestError
-from omni_entrypoints.conversation import Turns
-from omni_entrypoints.server.body import read, require, served_name
-from omni_entrypoints.server.chat import start
-from omni_entrypoints.server.chat_body import ChatOptions
-from omni_entrypoints.server.events import Json, send_json
-from omni_entrypoints.server.exchange import Reply
-from omni_entrypoints.server.served import Served
-from omni_entrypoints.server.text_body import usage
+from omni_entrypoints.inputs.chat import Turns
+from omni_entrypoints.server.context import Served
+from omni_entrypoints.server.http.body import read, require, served_name
+from omni_entrypoints.server.http.events import Json, send_json
+from omni_entrypoints.server.http.exchange import Reply
+from omni_entrypoints.server.text.chat import start
+from omni_entrypoints.server.text.chat_body import ChatOptions
+from omni_entrypoints.server.text.text_body import usage
 
 MAX_CONVERSATIONS = 64
 

@@ -5,8 +5,10 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from omni_core import InvalidRequestError
-from omni_entrypoints.conversation import MAX_MESSAGES, MAX_PARTS, Turn
-from omni_entrypoints.server.chat_body import (
+from omni_entrypoints.inputs.chat import MAX_MESSAGES, MAX_PARTS, Turn
+from omni_entrypoints.server.http.events import Json
+from omni_entrypoints.server.http.fields import Ignored, unsupported
+from omni_entrypoints.server.text.chat_body import (
     ChatOptions,
     Effort,
     ResponseFormat,
@@ -14,8 +16,6 @@ from omni_entrypoints.server.chat_body import (
     Tools,
     Verbosity,
 )
-from omni_entrypoints.server.events import Json
-from omni_entrypoints.server.http.fields import Ignored, unsupported
 
 STATELESS = "no response is stored, so send the whole conversation in input"
 

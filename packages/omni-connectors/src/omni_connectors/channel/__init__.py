@@ -1,0 +1,1 @@
+"""What the transports share: the control channel, buffers and the list of peers."""

@@ -1,0 +1,1 @@
+"""The connectors, one for each transport."""

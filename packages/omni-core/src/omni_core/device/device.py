@@ -1,0 +1,150 @@
+"""A stage's handle on its device: its stream, its memory, copies that never wait, and graphs."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from omni_core.deployment import StageOptions
+from omni_core.device import accelerator
+from omni_core.device.accelerator import PORTS, CudaGraphs, Step
+from omni_core.device.allocator import Memory
+from omni_core.errors import ConfigError
+
+__all__ = ["Device"]
+
+
+@dataclass(slots=True)
+class Download:
+    """A copy on its way to the host."""
+
+    tensor: torch.Tensor
+    event: Any = None
+
+    def ready(self) -> bool:
+        return self.event is None or self.event.query()
+
+    def array(self) -> np.ndarray:
+        # A copy, so that a request that keeps its row does not keep pinned memory.
+        return self.tensor.numpy().copy()
+
+
+class Device:
+    def __init__(self, stage: str, name: str, options: StageOptions) -> None:
+        self.torch = torch.device(name)
+        self.is_gpu = self.torch.type not in ("cpu", "meta")
+        if self.is_gpu and (reason := accelerator.why_unusable(accelerator.number(name))):
+            raise ConfigError(f"Stage '{stage}' cannot run on {name}: {reason} Or choose 'cpu'.", "devices")
+        self.is_ported = accelerator.runs_triton(self.torch)
+        """Whether steps run the Triton kernels, and are padded to the sizes that graphs are made for."""
+        self.dtype = choose_dtype(options.dtype, accelerator.number(name) if self.is_gpu else None)
+        self.uses_graphs = self.is_ported and not options.enforce_eager
+        self.memory = Memory(stage, self.torch)
+        self._stream = torch.Stream(self.torch) if self.is_gpu else None
+        self._graphs: CudaGraphs | None = None
+        if self.is_gpu and not self.is_ported:
+            # Plain attention meets a new shape in every step, and cuDNN's would compile for each.
+            torch.backends.cuda.enable_cudnn_sdp(False)
+
+    @contextmanager
+    def stream(self) -> Iterator[None]:
+        """Each stage has its own stream, so a vocoder's step does not queue behind a talker's."""
+        if self._stream is None:
+            yield
+            return
+        before = torch.accelerator.current_stream()
+        torch.accelerator.set_stream(self._stream)
+        try:
+            yield
+        finally:
+            torch.accelerator.set_stream(before)
+
+    def synchronize(self) -> None:
+        if self.is_gpu:
+            torch.accelerator.synchronize(self.torch)
+
+    def release_spare(self) -> int:
+        """Wait for the device, give the driver what PyTorch's allocator holds unused, and say how much."""
+        if not self.is_gpu:
+            return 0
+        self.synchronize()
+        before = torch.accelerator.memory_reserved(self.torch)
+        torch.accelerator.empty_cache()
+        return before - torch.accelerator.memory_reserved(self.torch)
+
+    def reading(self) -> tuple[int, int, int]:
+        """A GPU's bytes: free, held by this process's tensors, and in all."""
+        self.release_spare()
+        free, total = torch.accelerator.get_memory_info(self.torch)
+        return free, torch.accelerator.memory_allocated(self.torch), total
+
+    def upload(self, array: np.ndarray, into: torch.Tensor | None = None) -> torch.Tensor:
+        host = torch.from_numpy(array)
+        # From pageable memory, a copy that did not wait could read what has since been freed.
+        overlap = self.is_ported
+        if overlap:
+            host = host.pin_memory()
+        return host.to(self.torch, non_blocking=overlap) if into is None else into.copy_(host, overlap)
+
+    def download(self, tensor: torch.Tensor) -> Download:
+        """Copy out of a buffer that the next step will overwrite."""
+        if not self.is_ported:
+            return Download(tensor.to("cpu", copy=True))
+        host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor, non_blocking=True)
+        return Download(host, torch.accelerator.current_stream().record_event())
+
+    def peak_bytes(self, step: Callable[[], object]) -> int:
+        """The memory to set aside for a stage whose largest step is `step`. Not measured on a CPU."""
+        if not self.is_gpu:
+            return 0
+        torch.accelerator.reset_peak_memory_stats(self.torch)
+        before = torch.accelerator.memory_allocated(self.torch)
+        step()
+        # A graph pool cannot merge its free segments, so it outgrows the peak it serves.
+        return 2 * (torch.accelerator.max_memory_allocated(self.torch) - before)
+
+    def capture(self, step: Step) -> Step:
+        """`step` as a graph if graphs are on. It must read and write only lasting buffers."""
+        if self.is_ported:
+            step()  # Compiles kernels, which cannot happen during capture and must not during a request.
+        if not self.uses_graphs:
+            return step
+        self._graphs = self._graphs or PORTS[self.torch.type](self.memory.graph_pool())
+        try:
+            return self._graphs.capture(step)
+        except RuntimeError as error:
+            raise RuntimeError("Graph capture failed. Set enforce_eager to run without graphs.") from error
+
+
+def choose_dtype(asked: str, gpu: int | None) -> torch.dtype:
+    """A stage's dtype on the GPU of this number, or with None on the CPU."""
+    if gpu is None:
+        return torch.float32 if asked == "auto" else getattr(torch, asked)
+    has_bfloat16 = accelerator.has_bfloat16(gpu)
+    if asked == "auto":
+        return torch.bfloat16 if has_bfloat16 else torch.float16
+    if asked == "bfloat16" and not has_bfloat16:
+        raise ConfigError(
+            f"GPU {gpu} has no bfloat16, which needs compute capability 8.0. Set dtype to 'auto'.", "dtype"
+        )
+    return getattr(torch, asked)
+
+
+def bucket_for(count: int, sizes: list[int]) -> int:
+    """The smallest of the ascending `sizes` that holds `count`. With no sizes, nothing is padded."""
+    return sizes[bisect_left(sizes, count)] if sizes else count
+
+
+def buckets(largest: int, fine: bool = True) -> list[int]:
+    """The sizes that get a graph: powers of two, and `largest`. `fine` adds the halfway points from 24, and
+    the quarters from 160, where padding begins to cost its share of the time."""
+    sizes = {1 << n for n in range(largest.bit_length())}
+    if fine:
+        sizes = {
+            n * size // 4 for size in sizes for n in (4, 6, 5, 7)[: 4 if size >= 128 else 1 + (size >= 16)]
+        }
+    return sorted({size for size in sizes if size < largest} | {largest})

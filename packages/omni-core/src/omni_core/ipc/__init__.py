@@ -1,0 +1,1 @@
+"""What crosses processes. This file stays empty, since the server must not import torch."""

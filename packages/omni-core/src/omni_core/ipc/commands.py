@@ -1,0 +1,92 @@
+"""The commands that the orchestrator gives its workers, one struct for each."""
+
+from typing import Literal
+
+import msgspec
+
+from omni_core.ipc.bucket import WeightBucket
+from omni_core.weight_manager import Tag
+
+
+class _Command(msgspec.Struct, tag=str.lower):
+    pass
+
+
+class GetUsage(_Command):
+    pass
+
+
+class ResetCaches(_Command):
+    pass
+
+
+class Halt(_Command):
+    """These stages, and no others, must launch no step."""
+
+    stages: list[str]
+
+
+class StartProfile(_Command):
+    stages: list[str]
+    """Whose workers are profiled. Empty means all."""
+    prefix: str
+
+
+class StopProfile(_Command):
+    stages: list[str]
+
+
+class Sleep(_Command):
+    stages: list[str]
+    level: Literal[1, 2]
+
+
+class Wake(_Command):
+    stages: list[str]
+    tags: list[Tag]
+
+
+class BeginUpdate(_Command):
+    pass
+
+
+class CheckShapes(_Command):
+    owners: list[str]
+    """The stages whose weights are meant. Other stages may hold copies of them."""
+    shapes: dict[str, tuple[str, list[int]]]
+    """By tensor: its dtype and shape."""
+
+
+class CheckBucket(_Command):
+    """The worker holds the bucket until `WriteBucket` or `DropBucket`."""
+
+    owners: list[str]
+    bucket: WeightBucket
+
+
+class WriteBucket(_Command):
+    owners: list[str]
+
+
+class DropBucket(_Command):
+    pass
+
+
+class CheckFolder(_Command):
+    owners: list[str]
+    path: str
+
+
+class WriteFolder(_Command):
+    owners: list[str]
+    path: str
+
+
+class Commit(_Command):
+    """Make the stages' weights whole and usable, after an update or a wake."""
+
+    stages: list[str]
+
+
+WeightCommand = BeginUpdate | CheckShapes | CheckBucket | WriteBucket | DropBucket | CheckFolder | WriteFolder
+Command = GetUsage | ResetCaches | Halt | StartProfile | StopProfile | Sleep | Wake | Commit | WeightCommand

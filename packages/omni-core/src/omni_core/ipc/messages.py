@@ -1,0 +1,243 @@
+"""Everything that crosses a socket: tagged msgspec structs, never pickle."""
+
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+
+from omni_core import errors
+from omni_core.deployment import Deployment
+from omni_core.device.budget import Grant, Need
+from omni_core.ipc.commands import Command
+from omni_core.ipc.connectors import Site
+from omni_core.ipc.stats import Beat
+from omni_core.outputs import FinishReason, Output
+from omni_core.sampling import SamplingParams
+from omni_core.stage import Usage
+from omni_core.weight_manager import Provenance
+
+T = TypeVar("T")
+FRONT = -1
+"""The orchestrator's address. Workers count from 0."""
+
+
+class Launch(msgspec.Struct, kw_only=True):
+    """What a worker is told on its standard input."""
+
+    family: str
+    files: dict[str, str]
+    deployment: Deployment
+    index: int = 0
+    incarnation: int = 0
+    stages: dict[str, int] = {}
+    """Those it hosts, each with the number of its replica."""
+    front: str = ""
+    """The endpoint of the orchestrator's mailbox."""
+    site: Site = Site()
+    parent: int = 0
+    neighbours: int = 1
+    """Workers that share this machine's cores, itself included."""
+    roomy: dict[str, bool] = {}
+    """By stage, what the first incarnation found. Less or more may be free now, but the grant is the same."""
+
+
+class _Tagged(msgspec.Struct, tag=True, array_like=True):
+    pass
+
+
+# To a worker, from the orchestrator.
+
+
+class Peer(_Tagged):
+    """Where a worker's present incarnation is."""
+
+    index: int
+    incarnation: int
+    endpoint: str
+    machine: str
+
+
+class Start(_Tagged):
+    grants: dict[str, Grant]
+    provenance: dict[str, Provenance]
+    """By stage, for a restart."""
+
+
+class WireLeg(msgspec.Struct, array_like=True):
+    stage: str
+    input: bytes
+    """Empty for the stages of other workers."""
+    sampling: SamplingParams
+    output: bool
+    worker: int
+
+
+class Add(_Tagged):
+    request: int
+    """Ids only grow, which tells a chunk that is early from one that is late."""
+    priority: int
+    legs: list[WireLeg]
+    traced: bool = False
+    grace: float = 0.0
+    """Seconds until anyone needs its output, in which those who are listening go first."""
+
+
+class Abort(_Tagged):
+    request: int
+
+
+class Read(_Tagged):
+    """The caller has taken chunks of a stage's output."""
+
+    request: int
+    stage: str
+    count: int
+
+
+class Execute(_Tagged):
+    """It is answered by an `Ack` with this id."""
+
+    id: int
+    command: Command
+
+
+class Exit(_Tagged):
+    pass
+
+
+# To a worker, from another.
+
+
+class Chunks(_Tagged):
+    """One step's traffic on an edge. The connector holds one payload for each of `requests`."""
+
+    source: str
+    target: str
+    connector: str
+    requests: list[int]
+    key: str
+    metadata: dict[str, Any] | None
+    ends: list[tuple[int, FinishReason]]
+    sent: float | None = None
+    """When the connector had taken it. None between machines, whose clocks cannot be compared."""
+
+
+class Fetched(_Tagged):
+    """To a worker from itself: a payload has come in on another thread."""
+
+
+class Credits(_Tagged):
+    stage: str
+    counts: list[tuple[int, int]]
+
+
+# To the orchestrator.
+
+
+class Loading(_Tagged):
+    stage: str
+
+
+class Placed(msgspec.Struct):
+    need: Need
+    device: str
+    dtype: str
+    memory: str
+    """Names the GPU or the machine whose memory it takes, alike for all who share it."""
+    is_roomy: bool = False
+
+
+class Loaded(_Tagged):
+    stages: dict[str, Placed]
+    gpu_memory: dict[str, tuple[int, int, int]]
+    """By `Placed.memory`: bytes free, bytes this worker's tensors hold, and the total."""
+    host_memory: int
+    peer: Peer
+
+
+class Ready(_Tagged):
+    lost: list[str]
+    """Tensors that a restart could not bring back."""
+    provenance: dict[str, Provenance]
+
+
+class Fatal(_Tagged):
+    stage: str
+    cause: str
+    traceback: str
+
+
+class Failure(_Tagged):
+    kind: str
+    message: str
+    param: str | None
+    in_transit: bool = False
+    """Whether a chunk could not be fetched, which may be the first sign of its sender's death."""
+
+    def error(self) -> errors.OmniError:
+        return getattr(errors, self.kind)(self.message, self.param)
+
+
+class Report(_Tagged):
+    """One step's output. An empty one is a sign of life."""
+
+    items: list[tuple[int, str, Output | Failure]]
+    beat: Beat | None = None
+
+
+class Outcome(msgspec.Struct):
+    """What a command did in one replica of a stage."""
+
+    stage: str
+    replica: int = 0
+    error: str = ""
+    refused: bool = False
+    """Whether the error lies with the caller, and changed nothing."""
+    freed_bytes: int = 0
+    usage: Usage | None = None
+    path: str = ""
+    unknown: list[str] = []
+    """Of what was checked, the tensors or folder that the stage has no knowledge of."""
+    lost: list[str] = []
+    provenance: Provenance | None = None
+
+
+class Ack(_Tagged):
+    id: int
+    outcomes: list[Outcome]
+
+
+ToWorker = Peer | Start | Add | Abort | Read | Execute | Exit | Chunks | Fetched | Credits
+ToFront = Loading | Loaded | Ready | Fatal | Report | Ack
+
+
+class Envelope(msgspec.Struct, array_like=True):
+    sender: int
+    incarnation: int
+    body: ToWorker | ToFront
+
+
+def _from_array(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value.dtype.str, value.shape, np.ascontiguousarray(value).data
+    raise NotImplementedError(f"{type(value).__name__} cannot be sent to another process")
+
+
+def _to_array(kind: type, value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value
+    dtype, shape, data = value
+    return np.frombuffer(data, dtype).reshape(shape).copy()
+
+
+def encode(value: Any) -> bytes:
+    return msgspec.msgpack.encode(value, enc_hook=_from_array)
+
+
+def decode(data: bytes, kind: type[T]) -> T:
+    return msgspec.msgpack.decode(data, type=kind, dec_hook=_to_array)
+
+
+def convert(value: Any, kind: Any) -> Any:
+    """Give a payload from a connector its edge's type."""
+    return msgspec.convert(value, kind, dec_hook=_to_array)

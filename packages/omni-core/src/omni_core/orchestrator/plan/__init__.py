@@ -1,0 +1,1 @@
+"""What is decided before a worker starts: the engine's specification, placement and memory estimate."""

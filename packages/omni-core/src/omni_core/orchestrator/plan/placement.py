@@ -1,0 +1,168 @@
+"""Assigns stages to workers, and each device's memory to its stages."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from omni_core.deployment import ENGINE_KEYS, Deployment, StageOptions
+from omni_core.device import accelerator
+from omni_core.device.accelerator import spelled_out
+from omni_core.device.budget import Grant, Need, gib, plan_memory
+from omni_core.errors import ConfigError
+from omni_core.ipc.messages import Loaded
+from omni_core.pipeline import Pipeline
+
+CONTEXT_BYTES = 768 << 20
+"""Allowed for a worker's CUDA context, kernels and captured graphs."""
+DEFAULT_SHARE = 0.9
+ROOM_FOR = 2
+"""The default share grows until each KV cache holds this many longest requests."""
+logger = logging.getLogger("omni")
+
+
+@dataclass
+class Seat:
+    """What one worker hosts, and where."""
+
+    stages: dict[str, int]
+    """Each with the number of its replica."""
+    device: str
+    node: str | None
+    width: int = 1
+    """How many GPUs it takes, counting from `device`."""
+    gpus: tuple[int, ...] = ()
+    """Their numbers, rising, if they were listed."""
+
+    def __str__(self) -> str:
+        return ", ".join(f"'{name}'" + (f" (replica {n})" if n else "") for name, n in self.stages.items())
+
+
+def assign_workers(pipeline: Pipeline, deployment: Deployment) -> list[Seat]:
+    """Stages on one device share a worker, unless they ask for their own or have replicas."""
+    names = [stage.name for stage in pipeline.stages]
+    numbers = {str(number): stage.name for number, stage in enumerate(pipeline.numbered)}
+    for key in deployment.stages:
+        if key not in names and key not in numbers:
+            known = ", ".join(
+                [*(f"{n} or {name}" for n, name in numbers.items()), *set(names) - {*numbers.values()}]
+            )
+            raise ConfigError(f"This model has no stage {key!r}. Its stages are {known}.")
+        if numbers.get(key) in deployment.stages:
+            raise ConfigError(f"Stages {key!r} and {numbers[key]!r} are the same stage. Keep one of the two.")
+    seats: dict[Hashable, Seat] = {}
+    shares: defaultdict[tuple[str, str | None], dict[str, float]] = defaultdict(dict)
+    for stage in pipeline.stages:
+        options = deployment.options(stage.name, pipeline.number(stage.name))
+        if options.model is not None and "model" not in stage.options:
+            raise ConfigError(f"Stage '{stage.name}' cannot take another model. Remove its `model` setting.")
+        for key in ENGINE_KEYS:
+            if key not in stage.options and getattr(options, key) != getattr(StageOptions(), key):
+                raise ConfigError(f"{key} applies to a thinker, not to stage '{stage.name}'. Remove it.", key)
+        if options.engine == "native" and options.vllm_settings:
+            key = options.vllm_settings[0]
+            raise ConfigError(f"{key} needs vLLM, but engine is 'native'. Remove one of the two.", key)
+        if options.node is not None and deployment.distributed_executor_backend != "ray":
+            raise ConfigError(
+                "node needs distributed_executor_backend='ray'. Remove it, or add that.", "node"
+            )
+        for place, seat in _seats(stage.name, options):
+            shared = seats.setdefault(place, seat)
+            shared.stages |= seat.stages
+            shared.width = max(shared.width, options.tensor_parallel_size)
+            shared.gpus = shared.gpus or seat.gpus
+            if options.gpu_memory_utilization and ":" in seat.device:
+                shares[seat.device, seat.node][str(seat)] = options.gpu_memory_utilization
+    for (device, _), own in shares.items():
+        _check_shares(device, own)
+    return list(seats.values())
+
+
+def _seats(name: str, options: StageOptions) -> Iterator[tuple[Hashable, Seat]]:
+    """A seat for each replica, and a key that is equal for stages which share a worker."""
+    devices = options.replica_devices or (options.device,) * options.num_replicas
+    ranks, width = [spelled_out(rank) for rank in options.rank_devices], options.tensor_parallel_size
+    groups = [set(ranks[start : start + width]) for start in range(0, len(ranks), width)]
+    if ranks and not (
+        [len(group) for group in groups] == [width] * options.num_replicas
+        and all(":" in rank for rank in ranks)
+    ):
+        raise ConfigError(
+            f"Stage '{name}' is given the devices {', '.join(ranks)}, but needs {width} different GPUs "
+            f"(tensor_parallel_size) for each of {options.num_replicas} replicas.",
+            "devices",
+        )
+    if len(devices) != options.num_replicas:
+        raise ConfigError(
+            f"Stage '{name}' is given {len(devices)} devices, but num_replicas is {options.num_replicas}. "
+            "Give one device, or one for each replica.",
+            "devices",
+        )
+    for replica, device in enumerate(map(spelled_out, devices)):
+        alone = options.process or options.num_replicas > 1
+        gpus = sorted(map(accelerator.number, groups[replica])) if groups else ()
+        yield (
+            (name, replica) if alone else (device, options.node, frozenset(options.env.items())),
+            Seat({name: replica}, device, options.node, gpus=tuple(gpus)),
+        )
+
+
+def _check_shares(device: str, shares: Mapping[str, float]) -> None:
+    if round(total := sum(shares.values()), 6) > 1:
+        parts = ", ".join(f"{name} {share:g}" for name, share in shares.items())
+        raise ConfigError(
+            f"The stages on {device} ask for {total:g} of its memory ({parts}). Lower their "
+            "gpu_memory_utilization, or give one for all stages together as a keyword or flag.",
+            "gpu_memory_utilization",
+        )
+
+
+def grant_memory(reports: Sequence[Loaded], deployment: Deployment) -> list[dict[str, Grant]]:
+    """For each worker, its stages' shares. A stage's own settings must be under its name."""
+    sharers: defaultdict[str, dict[str, tuple[int, str]]] = defaultdict(dict)
+    hosts = Counter(name for report in reports for name in report.stages)
+    for index, report in enumerate(reports):
+        for name, stage in report.stages.items():
+            sharers[stage.memory][name if hosts[name] == 1 else f"{name} in worker {index}"] = index, name
+    grants: list[dict[str, Grant]] = [{} for _ in reports]
+    for memory, stages in sharers.items():
+        needs = {label: reports[index].stages[name].need for label, (index, name) in stages.items()}
+        index, name = next(iter(stages.values()))
+        if (device := reports[index].stages[name].device) == "cpu":
+            budget = deployment.cpu_memory_bytes or reports[index].host_memory * 3 // 4
+            plan = plan_memory(needs, budget, 0, "cpu_memory_bytes")
+        else:
+            readings = [report.gpu_memory[memory] for report in reports if memory in report.gpu_memory]
+            own = {
+                label: share
+                for label, (_, name) in stages.items()
+                if (share := deployment.options(name).gpu_memory_utilization)
+            }
+            plan = _plan_gpu(device, needs, readings, deployment.gpu_memory_utilization, own)
+        for label, (index, name) in stages.items():
+            grants[index][name] = plan[label]
+    return grants
+
+
+def _plan_gpu(
+    device: str,
+    needs: dict[str, Need],
+    readings: list[tuple[int, int, int]],
+    share: float | None,
+    own: dict[str, float],
+) -> dict[str, Grant]:
+    _check_shares(device, own)
+    free, held, total = zip(*readings, strict=True)
+    contexts = CONTEXT_BYTES * len(readings)
+    asked = int(max(share or DEFAULT_SHARE, sum(own.values())) * total[0])
+    caps = {name: int(part * total[0]) for name, part in own.items()}
+    for name, cap in caps.items():
+        if not needs[name].block_bytes and (claim := needs[name].holding(0)) > cap:
+            line = "Stage '%s' takes %s, above its gpu_memory_utilization (%s): it has no KV cache to shrink."
+            logger.warning(line, name, gib(claim), gib(cap))
+    if share is None:
+        claims = (need.holding(ROOM_FOR * need.blocks_for(need.max_model_len)) for need in needs.values())
+        asked = max(asked, contexts + sum(claims))
+    within_reach = min(free) + sum(held)
+    setting = "gpu_memory_utilization" if asked < within_reach else f"the memory free on {device}"
+    return plan_memory(needs, min(asked, within_reach), contexts, setting, caps)

@@ -1,0 +1,105 @@
+"""All that is known of an engine before a worker starts."""
+
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from importlib.util import find_spec
+
+import msgspec
+
+from omni_core.deployment import Deployment
+from omni_core.device import accelerator
+from omni_core.errors import ConfigError, InvalidRequestError
+from omni_core.hub import find_family
+from omni_core.ipc.connectors import check_connectors
+from omni_core.orchestrator.plan.placement import Seat, assign_workers
+from omni_core.pipeline import Family, Files, Pipeline, StageSpec
+from omni_core.request import Request
+
+Fit = Callable[[str, Pipeline, Deployment], Deployment]
+"""A front's last word on its stages' settings, given the family's path and the pipeline."""
+
+
+def check_means(deployment: Deployment) -> None:
+    """Refuse a backend or a connector that cannot be had, before anything is downloaded."""
+    if deployment.distributed_executor_backend == "ray":
+        if find_spec("ray") is None:
+            raise ConfigError("The ray backend needs Ray. On every machine, run: pip install ray")
+    elif deployment.ray_address is not None:
+        raise ConfigError("ray_address needs distributed_executor_backend='ray'. Add that.", "ray_address")
+    check_connectors(deployment)
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    family: str
+    files: Files
+    published: Pipeline
+    """With the model's own sampling settings."""
+    deployment: Deployment
+    """Has every stage under its name."""
+    seats: list[Seat]
+
+    @classmethod
+    def fetch(
+        cls, model: str, deployment: Deployment, fit: Fit | None = None, weights: bool = True
+    ) -> "Blueprint":
+        """Without `weights`, the stages can only be estimated."""
+        check_means(deployment)
+        on_vllm = any(options.uses_vllm for options in (deployment.defaults, *deployment.stages.values()))
+        path = find_family(model, deployment.revision, on_vllm)
+        family: Family = pkgutil.resolve_name(path)
+        asked = deployment if weights else deployment.with_options(load_format="dummy")
+        files = (family.fetch if weights else family.fetch_configs)(model, asked)
+        pipeline = family.pipeline(files, asked)
+        if fit:
+            deployment = fit(path, pipeline, deployment)
+        seats = assign_workers(pipeline, deployment)
+        named = {s.name: deployment.options(s.name, pipeline.number(s.name)) for s in pipeline.stages}
+        return cls(path, files, pipeline, msgspec.structs.replace(deployment, stages=named), seats)
+
+    @cached_property
+    def pipeline(self) -> Pipeline:
+        """With the deployment's sampling settings."""
+        return replace(self.published, stages=tuple(map(self._with_defaults, self.published.stages)))
+
+    def require_devices(self) -> None:
+        """A worker would find a GPU missing only while the others load. Ray's numbers are labels."""
+        for seat in self.seats if self.deployment.distributed_executor_backend == "mp" else ():
+            own_view = any("CUDA_VISIBLE_DEVICES" in self.deployment.stages[name].env for name in seat.stages)
+            if ":" in seat.device and not own_view:
+                last = max(seat.gpus or [accelerator.number(seat.device) + seat.width - 1])
+                accelerator.resolve(f"{seat.device.partition(':')[0]}:{last}", f" for stage {seat}")
+
+    def settled(self, request: Request) -> Request:
+        """The request as the processor must see it, given the deployment's sampling settings. Raises
+        `InvalidRequestError` for a field that the pipeline does not accept."""
+        self.pipeline.check(request)
+        stages = self.pipeline.numbered
+        changed = [self.deployment.stages[stage.name].default_sampling_params for stage in stages]
+        if not any(changed):
+            return request
+        sampling = [one.clone() for one in request.sampling]
+        for one, defaults in zip(sampling, changed, strict=True):
+            # A caller's whole `SamplingParams` has no say on a code predictor unless it names it.
+            one.extra_args = (defaults.get("extra_args") or {}) | (one.extra_args or {}) or None
+        transcribes = request.transcription and self.pipeline.has_recogniser
+        if stages[0].answers_only and (request.speech or transcribes):
+            # Stage 0 does not run, and a processor refuses settings for it that it takes for the caller's.
+            for key, value in changed[0].items():
+                if getattr(sampling[0], key) == value:
+                    setattr(sampling[0], key, getattr(self.published.numbered[0].sampling, key))
+        return msgspec.structs.replace(request, sampling=sampling)
+
+    def _with_defaults(self, stage: StageSpec) -> StageSpec:
+        if not (changes := self.deployment.stages[stage.name].default_sampling_params):
+            return stage
+        if not stage.numbered:
+            raise ConfigError(f"Stage '{stage.name}' draws no tokens. Remove its default_sampling_params.")
+        fewest = {"min_tokens": min(stage.sampling.min_tokens, changes.get("max_tokens") or 2**31)}
+        try:
+            sampling = msgspec.structs.replace(stage.sampling, **fewest | changes).checked()
+        except (InvalidRequestError, TypeError) as error:
+            raise ConfigError(f"In default_sampling_params of stage '{stage.name}': {error}") from None
+        return replace(stage, sampling=sampling)

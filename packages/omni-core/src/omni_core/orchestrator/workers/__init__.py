@@ -1,0 +1,1 @@
+"""Worker processes: launching, supervising and restarting them."""

@@ -1,0 +1,106 @@
+"""One request's side of an autoregressive model: its rows in, its samples out. No tensors here.
+
+A model's input is a sequence of rows. A row is a few integer ids (-1 for none) and, optionally, a
+ready-made embedding that is added to theirs. The first `codebooks` ids of a generated row are what the
+step before sampled; the rest come from the request's `Script`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from omni_core.outputs import Logprobs
+from omni_core.runners.vocoder.frames import Frames
+from omni_core.stage import Job
+
+__all__ = ["Feed", "Filter", "FrameScript", "Rows", "Script"]
+
+
+@dataclass
+class Rows:
+    ids: np.ndarray
+    """Integers `[rows, len(id_limits)]`."""
+    embeddings: dict[int, np.ndarray] = field(default_factory=dict)
+    """Float32 `[Shape.embedding_width]`, by row."""
+    digests: dict[int, bytes] = field(default_factory=dict)
+    """By row: what identifies its embedding, where that is cheaper to hash than the numbers."""
+    positions: np.ndarray | None = None
+    """For a model with three rotary axes: `[rows, 3]`. None is each row's number on every axis."""
+    next_position: float | None = None
+    """Of the first generated row, on every axis. None is one past the largest of `positions`."""
+
+
+class Feed(NamedTuple):
+    """The part of a generated row that is not sampled."""
+
+    ids: tuple[int, ...] = ()
+    embedding: np.ndarray | None = None
+
+
+class Filter(NamedTuple):
+    temperature: float
+    top_k: int
+    top_p: float
+
+
+class Script(ABC):
+    """One request's inputs and outputs, on the host. An exception here fails that request alone."""
+
+    prompt: Rows | None = None
+    """None until it is known, which may take chunks from the stage before."""
+    may_stay_silent = False
+    """Whether it is no error to have no prompt when the stage before ends. The request then just finishes."""
+    eos_ids: Sequence[int] = ()
+    penalized_ids: Sequence[int] = ()
+    """Ids that the repetition penalty counts as seen from the start."""
+    residual_filter = Filter(0.0, 0, 1.0)
+    """How codebooks after the first are sampled."""
+    first_steps = 0
+    """How many samples may not be among the model's `banned_at_first`."""
+    state_rows: Container[int] = ()
+    """The rows whose states `states` is given. A `range` may reach past the prompt."""
+    reads_last_state = False
+    """Whether `states` also needs the row of a last sample that is no end token. That costs one more step,
+    whose sample is discarded."""
+    logprobs: Logprobs | None = None
+    """Set by the runner before each `emit`, if the request asked for them."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    def receive(self, payload: Any) -> None:
+        """Take a chunk from the stage before. Call `job.consumed` once it is no longer held."""
+        raise NotImplementedError
+
+    def close(self) -> None:  # noqa: B027 (optional)
+        """The stage before has ended."""
+
+    def feed(self, step: int) -> Feed | None:
+        """What goes in beside sample number `step`, or None while that has not arrived."""
+        return Feed()
+
+    def states(self, states: np.ndarray) -> None:
+        """Take float32 `[rows, Shape.state_width]` for the next of `state_rows`: each row once, in
+        order, and before the `emit` of any sample that was drawn after it."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def emit(self, codes: np.ndarray, is_stop: bool) -> str | None:
+        """Pass on a step's ids `[codebooks]` as at most one chunk to each reader. `is_stop` marks an
+        end token. Returning a matched stop string ends the request."""
+
+    def flush(self) -> None:  # noqa: B027 (optional)
+        """Pass on whatever was held back. Called once, before the request finishes."""
+
+
+class FrameScript(Script):
+    """A talker's: every step but the end token's is a frame for the vocoder."""
+
+    def emit(self, codes: np.ndarray, is_stop: bool) -> None:
+        if not is_stop:
+            own = self.logprobs
+            logprobs = None if own is None else np.array([[own.chosen, *own.residual]], np.float32)
+            self.job.send(Frames(codes[None], logprobs=logprobs))

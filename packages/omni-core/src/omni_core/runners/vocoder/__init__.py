@@ -1,0 +1,1 @@
+"""Runners that turn codec frames into audio."""

@@ -1,0 +1,1 @@
+"""`omni speak` and `omni chat`, which write audio files."""

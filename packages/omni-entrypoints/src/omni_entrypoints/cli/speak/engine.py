@@ -1,0 +1,44 @@
+"""The engine of a command that writes speech."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from msgspec.structs import replace
+
+from omni_core import ConfigError, Deployment
+from omni_core.request import Plan, Request
+from omni_entrypoints.cli import signals
+from omni_entrypoints.config.options import FrontOptions
+from omni_entrypoints.engine import segments
+from omni_entrypoints.engine.engine import Engine
+
+
+def narrowed(deployment: Deployment, *, answers: bool, hears: bool = False) -> Deployment:
+    """The deployment without the stages that only serve to answer or to hear, unless the command does."""
+    limits = dict(deployment.limit_mm_per_prompt)
+    if not hears:
+        limits.setdefault("audio", 0)
+    return replace(deployment, speech_only=not answers, limit_mm_per_prompt=limits)
+
+
+@contextmanager
+def speaking(
+    model: str, deployment: Deployment, options: FrontOptions, *, answers: bool, hears: bool = False
+) -> Iterator[Engine]:
+    """A running engine that makes audio."""
+    engine = Engine(model, narrowed(deployment, answers=answers, hears=hears), options)
+    try:
+        if not any(stage.output == "audio" for stage in engine.pipeline.stages):
+            raise ConfigError(
+                f"{model!r} cannot speak: it has no stage that makes audio, or a flag left that out. "
+                "Choose a model that speaks, such as 'cascade'."
+            )
+        yield engine
+    finally:
+        with signals.deferred():
+            engine.close()
+
+
+async def rehearse(engine: Engine, request: Request) -> Plan:
+    """Raises what starting the request would, and starts nothing."""
+    return segments.begin(engine.orchestrator, await engine.voices.resolve(request))[0]

@@ -1,0 +1,98 @@
+"""Runs one prompt into an audio file, for `omni chat` and `omni speak`."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from omni_core import ConfigError, SamplingParams, UnavailableError
+from omni_core.outputs import Audio, Text
+from omni_core.request import Request
+from omni_entrypoints.api.prompts import Prompt, stage_sampling, to_request
+from omni_entrypoints.audio.encode import ENCODERS
+from omni_entrypoints.audio.writer import Form, Writer
+from omni_entrypoints.cli.speak.drafts import check_output, replacing
+from omni_entrypoints.cli.speak.engine import speaking
+from omni_entrypoints.config.options import translate
+from omni_entrypoints.engine import progress, segments
+from omni_entrypoints.engine.engine import Engine
+from omni_entrypoints.inputs.media.loader import Loader
+from omni_models.processing.reply import prose_of
+
+log = logging.getLogger("omni")
+
+
+def record(
+    model: str,
+    keywords: Mapping[str, Any],
+    prompt: Prompt,
+    sampling: dict[str, int],
+    path: Path,
+    limit_flag: str,
+    speed: float | None = None,
+    sample_rate: int | None = None,
+    inputs: Sequence[str | Path | None] = (),
+) -> None:
+    """Whatever can fail without the model fails before it loads. `inputs` are the files that it reads."""
+    form = Form(format_of(path), speed, sample_rate)
+    check_output(path, inputs)
+    deployment, options = translate(keywords)
+    request = asyncio.run(
+        to_request(prompt, stage_sampling(sampling, [SamplingParams()]), Loader(deployment))
+    )
+    if request.speech:
+        segments.check(request.speech.text)
+    answers, hears = request.speech is None, bool(request.audio or request.videos)
+    with (
+        speaking(model, deployment, options, answers=answers, hears=hears) as engine,
+        replacing(path) as file,
+    ):
+        request.sampling = stage_sampling(sampling, engine.default_sampling_params_list)
+        with progress.activity() as show:
+            show("Generating")
+            text, cut_off = asyncio.run(write(engine, request, form, file, show))
+    if answers:
+        print(text.strip(), flush=True)
+    if cut_off:
+        log.warning("The output was cut off at its length limit. Raise %s.", limit_flag)
+
+
+def format_of(path: Path) -> str:
+    if (name := path.suffix[1:].lower()) not in ENCODERS:
+        raise ConfigError(
+            f"Cannot tell the format of {str(path)!r:.200}: end its name in .{', .'.join(ENCODERS)}."
+        )
+    return name
+
+
+async def write(
+    engine: Engine,
+    request: Request,
+    form: Form,
+    file: IO[bytes],
+    show: Callable[[str], None] = lambda line: None,
+) -> tuple[str, bool]:
+    """Gives the answer's prose, and whether it was cut off."""
+    words: list[str] = []
+    rate = engine.pipeline.sample_rate
+
+    async def sound() -> AsyncIterator[np.ndarray]:
+        seconds = 0.0
+        async for _, chunk in call:
+            if isinstance(chunk, Text):
+                words.append(chunk.text)
+            elif isinstance(chunk, Audio):
+                seconds += len(chunk.samples) / rate
+                show(f"Generating: {seconds:.1f} s of audio")
+                yield chunk.samples
+
+    with engine.call() as call:
+        await call.start(request)
+        await Writer(form, rate).save(sound(), file)
+        if not call.complete:
+            raise UnavailableError("The request was aborted before its end, so nothing was written.")
+    text = prose_of("".join(words), call.plan.reply_prefix)
+    return text, any(end.reason == "length" for end in call.numbered.values())

@@ -1,0 +1,1 @@
+"""Turns keywords, flags and deployment files into a `Deployment`."""

@@ -1,0 +1,196 @@
+"""Every key there is: its type if it is honoured, and otherwise why not."""
+
+import re
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from omni_core import Deployment, StageOptions
+from omni_core.deployment import Count, DeviceName
+from omni_entrypoints.config.sources import Layer
+
+
+class FrontOptions(msgspec.Struct, kw_only=True, frozen=True):
+    """The keywords that nothing below the front needs to know."""
+
+    log_stats: bool = False
+    log_file: str | None = None
+    """A file that the engine's log is appended to."""
+    async_chunk: bool = True
+    trust_remote_code: bool = False
+    """A permission that Omni never needs: it runs no code from a checkpoint."""
+    custom_voice_dir: str | None = None
+    tts_batch_max_items: Count = 32
+    trace: str | None = None
+    task_type: str | None = None
+    """What the checkpoint must be."""
+    chat_template: str | None = None
+    """Jinja text, in place of the tokenizer's."""
+    layers: tuple[Layer, ...] = ()
+    """The file's and the keywords', for what can be settled only once the model is known."""
+
+
+def _types(struct: type[msgspec.Struct], *but: str) -> dict[str, Any]:
+    return {field.name: field.type for field in msgspec.structs.fields(struct) if field.name not in but}
+
+
+Index = Annotated[int, msgspec.Meta(ge=0, le=63)]
+_EnvName = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*\Z")]
+_EnvText = Annotated[str, msgspec.Meta(pattern=r"^[^\x00]*\Z", max_length=1 << 14)]
+
+STAGE = _types(StageOptions, "replica_devices", "rank_devices") | {
+    "devices": Annotated[tuple[DeviceName, ...], msgspec.Meta(min_length=1, max_length=512)],
+    "env": dict[_EnvName, _EnvText | int],
+}
+WIDE = _types(Deployment, "defaults", "stages", "speech_only") | _types(FrontOptions, "layers")
+"""They hold for the whole engine."""
+CLAIMS: dict[str, Any] = {
+    "stage_type": str,
+    "model_stage": str,
+    "final_output": bool,
+    "final_output_type": Literal["text", "audio"],
+    "is_comprehension": bool,
+    "engine_input_source": list[int],
+}
+"""What a stage is. The model decides that, so these are checked against it."""
+PIPELINE: dict[str, Any] = {"pipeline": str, "session_mode": str}
+TYPES = WIDE | STAGE | CLAIMS | PIPELINE
+TYPES |= {"stage_id": Index, "max_batch_size": STAGE["max_num_seqs"]}
+
+SOURCES = ("stage_configs_path", "deploy_config", "stages")
+OWN = ("default_sampling_params", "silence_ban_frames", "decode_batch_max_size")
+"""They make sense for one stage, and not for all."""
+SETTINGS = tuple(key for key in STAGE | WIDE if key not in OWN)
+KEYWORDS = (*SETTINGS, *SOURCES, "stage_overrides")
+RESPELLED = ("worker_backend", "disable_log_stats")
+"""Keywords that are other spellings of one in `KEYWORDS`."""
+RAISED = (
+    "async_chunk",
+    "distributed_executor_backend",
+    "enable_sleep_mode",
+    "limit_mm_per_prompt",
+    "mm_processor_cache_gb",
+    "mm_processor_kwargs",
+    "revision",
+    "shm_threshold_bytes",
+    "task_type",
+    "tokenizer",
+    "trust_remote_code",
+    "tts_max_instructions_length",
+)
+"""Those of `WIDE` that vLLM-Omni keeps by stage."""
+
+IGNORED_SWITCHES = (
+    "async_scheduling",
+    "disable_custom_all_reduce",
+    "disable_hybrid_kv_cache_manager",
+    "disable_log_requests",
+    "enable_ar_profiler",
+    "enable_flashinfer_autotune",
+    "enable_log_requests",
+    "enable_orch_monitor",
+    "skip_mm_profiling",
+)
+IGNORED = (
+    *IGNORED_SWITCHES,
+    "active_stream_window",
+    "attention_backend",
+    "batch_timeout",
+    "block_size",
+    "code_predictor_prefix_graph_buckets",
+    "code_predictor_prefix_graph_seq_lens",
+    "code_predictor_prefix_graphs",
+    "codec_chunk_adaptive",
+    "codec_chunk_min_frames",
+    "codec_chunk_ramp",
+    "codec_chunk_ramp_delta_min",
+    "codec_chunk_ramp_divisor",
+    "codec_chunk_safety_margin_ms",
+    "codec_left_context_frames",
+    "compilation_config",
+    "connector_get_max_wait",
+    "connector_get_max_wait_first_chunk",
+    "connector_get_sleep_s",
+    "cudagraph_capture_sizes",
+    "decode_cudagraph_batch_sizes",
+    "decode_cudagraph_capture_sizes",
+    "decode_enable_tf32",
+    "engine_output_type",
+    "hf_config_name",
+    "max_cudagraph_capture_size",
+    "max_inflight",
+    "mm_encoder_attn_backend",
+    "mm_encoder_tp_mode",
+    "mm_processor_cache_type",
+    "model_arch",
+    "model_runner",
+    "moe_backend",
+    "profiler_config",
+    "ref_audio_artifact_cache_max_entries",
+    "ref_code_context_frames",
+    "scheduler_cls",
+    "swap_space",
+    "window_size",
+    "worker_cls",
+    "worker_type",
+)
+"""Names of vLLM-Omni's internals, which have no counterpart here."""
+HARMLESS: dict[str, Any] = {
+    "api_server_count": 1,
+    "config_format": "auto",
+    "cpu_offload_gb": 0.0,
+    "data_parallel_size": 1,
+    "enable_expert_parallel": False,
+    "generation_config": "auto",
+    "pipeline_parallel_size": 1,
+    "skip_tokenizer_init": False,
+    "tokenizer_mode": "auto",
+}
+"""The value of a refused key that asks for what Omni does anyway."""
+MISSING_CONNECTORS = re.compile(r"(Mooncake|Yuanrong|Mori)\w*Connector")
+"""vLLM-Omni's connectors for the transports that Omni lacks."""
+
+_REFUSALS = {
+    r"(pipeline|data)_parallel_.*": (
+        "Leave it out: copy a stage with num_replicas, and split a thinker with tensor_parallel_size."
+    ),
+    r"enable_expert_parallel": "Omni has no expert parallelism. Split a thinker with tensor_parallel_size.",
+    r"api_server_count": "One process serves all requests: leave it out.",
+    r"cpu_offload_gb": "Omni keeps all weights on their device. Move a whole stage with devices='cpu'.",
+    r"config_format|tokenizer_mode|generation_config|skip_tokenizer_init": (
+        "Omni always reads the checkpoint's own configs and tokenizer, in Transformers' format: leave it out."
+    ),
+    r"quantization_config": "Omni has no quantization by component. For the thinker, use quantization.",
+    r"speculative_config": "Omni has no speculative decoding: leave it out.",
+    r"download_dir": "Models go to the hub's cache. Move that with the variable HF_HUB_CACHE.",
+    r"hf_token": "Set the variable HF_TOKEN, or run `hf auth login`.",
+    r"engine_args": "Pass its fields as keywords.",
+    r"model_stage": "It describes one stage: put it in `stages`, or in a deployment file.",
+    "|".join(OWN): "It is a stage's own: put it under that stage, or in stage_overrides.",
+    r"hf_overrides": "Only its `architectures` is accepted. Edit a copy of the checkpoint's config.json.",
+    r"custom_process_.*": "Omni runs no function that a file names. A family of models is a plug-in.",
+    r"stage_id|replica_id|headless|omni_(master|replica|dp|lb|heartbeat)_.*": (
+        "One process starts all stages. For several machines, use distributed_executor_backend='ray'."
+    ),
+    r"forced_aligner.*": "Omni has no forced aligner, and gives no word timestamps: leave it out.",
+    r"(.*_)?duplex(_.*)?": "Duplex sessions are not supported. Conversation goes by turns, at /v1/realtime.",
+    (
+        r"(.*_)?(loras?|diffusion|diffusers|vae|dit|ulysses|usp|ring|hsdp|dlo|cfg|layerwise)(_.*)?"
+        r"|cache_(backend|config)|flow_shift|boundary_ratio|enable_cpu_offload|parallel_config|num_gpus"
+    ): "LoRA and diffusion are not supported: leave it out.",
+}
+
+
+def is_known(key: str) -> bool:
+    """Whether a keyword is the engine's, be it honoured, ignored or refused."""
+    return key in (*KEYWORDS, *IGNORED, *RESPELLED) or refusal(key) is not None
+
+
+def asks_for_nothing(key: str, value: object) -> bool:
+    """Whether a refused key has the value that leaves its feature off."""
+    off = 1 if key.endswith(("_degree", "_parallel_size")) else HARMLESS.get(key)
+    return value is False or value in (off, {}, [])
+
+
+def refusal(key: str) -> str | None:
+    return next((reason for names, reason in _REFUSALS.items() if re.fullmatch(names, key)), None)

@@ -1,0 +1,153 @@
+"""Translates the keywords of `Omni` and `AsyncOmni`, which are also the command's flags."""
+
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from omni_core import ConfigError, Deployment
+from omni_core.arrays import unpack_arrays
+from omni_entrypoints.config import resolve
+from omni_entrypoints.config.cli_args import without_script_arguments
+from omni_entrypoints.config.keys import KEYWORDS, SETTINGS, SOURCES, FrontOptions, is_known
+from omni_entrypoints.config.sources import Layer
+from omni_entrypoints.config.validate import Screen, raise_all, with_suggestion
+
+__all__ = ["DEFAULT_MODEL", "FrontOptions", "translate"]
+
+log = logging.getLogger("omni")
+
+DEFAULT_MODEL = "cascade"
+NUMBERS = {"thinker": "0", "speaker": "1"}
+"""The stages that have the same number in every pipeline. Their settings decide what is fetched, so those
+given by name and by number must be joined before the pipeline is known."""
+MAX_TEMPLATE_BYTES = 1 << 20
+
+
+def translate(keywords: Mapping[str, Any]) -> tuple[Deployment, FrontOptions]:
+    """Raises `ConfigError`. A keyword set to None counts as left out. `settle.fit` completes the
+    deployment once the model is known."""
+    ignored: set[str] = set()
+    screen = Screen("", ignored)
+    given_keywords = _unpacked(without_script_arguments(keywords))
+    plain = _checked(screen, _one_backend(_one_stats_switch(given_keywords)))
+    sources = {key: plain.pop(key) for key in SOURCES if key in plain}
+    overrides = _overrides(plain.pop("stage_overrides", {}))
+    given = Layer(screen.entries(plain, ""))
+    given.stages = {
+        stage: screen.stage(own, f"stage_overrides.{stage:.80}") for stage, own in overrides.items()
+    }
+    file = _source(sources, given, ignored)
+    values = resolve.wide_values(file, given)
+    front = {key: values.pop(key) for key in FrontOptions.__struct_fields__ if key in values}
+    if "chat_template" in front:
+        front["chat_template"] = _template(front["chat_template"])
+    stages = resolve.stage_options(file, given, NUMBERS)
+    for key in sorted(ignored):
+        log.warning("%s is ignored: it names a part of vLLM-Omni that Omni does not have.", key)
+    deployment = Deployment(defaults=resolve.defaults(file, given), stages=stages, **values)
+    return deployment, FrontOptions(**front, layers=(file, given))
+
+
+def _checked(screen: Screen, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords that are honoured. One error names every unknown, refused or badly valued one."""
+    strange = [key for key, value in keywords.items() if value is not None and not is_known(key)]
+    honoured, errors = {}, [_unknown_keywords(strange)] if strange else []
+    for key, value in keywords.items():
+        try:
+            if key not in strange and screen.pick({key: value}, "", KEYWORDS):
+                if key in SETTINGS:
+                    screen.entries({key: value}, "")
+                honoured[key] = value
+        except ConfigError as error:
+            errors.append(error)
+    raise_all(errors)
+    return honoured
+
+
+def _unknown_keywords(names: list[str]) -> ConfigError:
+    listed = ", ".join(with_suggestion(name, KEYWORDS) for name in names)
+    return ConfigError(
+        f"Unknown keyword{'s' * (len(names) > 1)} {listed}. If you pass a script's parsed arguments, use "
+        "from_cli_args(args), which takes only the engine's.",
+        names[0],
+    )
+
+
+def _one_stats_switch(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """`disable_log_stats` is vLLM's switch, and wins over `log_stats` as the flag does."""
+    given = dict(keywords)
+    if given.pop("disable_log_stats", None):
+        given["log_stats"] = False
+    return given
+
+
+def _source(sources: dict[str, Any], given: Layer, ignored: set[str]) -> Layer:
+    if not sources:
+        return Layer()
+    from omni_entrypoints.config import stage_file
+
+    (key, source), *others = sources.items()
+    if others:
+        raise ConfigError(f"Give only one of {' and '.join(sources)}.", key)
+    if key == "stages":
+        file = stage_file.read_inline(source, ignored)
+    elif isinstance(source, str | os.PathLike):
+        file = stage_file.read_file(Path(os.path.expanduser(source)), given.shared.get("devices"), ignored)
+    else:
+        raise ConfigError(f"{key} must be the path of a YAML file. Inline, pass a list as stages.", key)
+    resolve.split_single_stage(file)
+    return file
+
+
+def _unpacked(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    unpacked = {}
+    for key, value in keywords.items():
+        try:
+            unpacked[key] = unpack_arrays(value)
+        except RecursionError:
+            raise ConfigError(f"{key} is nested too deeply, or holds itself.", key) from None
+    return unpacked
+
+
+def _one_backend(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """`worker_backend="ray"` is an older spelling of `distributed_executor_backend="ray"`."""
+    given = dict(keywords)
+    if given.get("worker_backend") == "multi_process":
+        return given
+    if (backend := given.pop("worker_backend", None)) is not None:
+        if backend != "ray" or given.get("distributed_executor_backend") not in (None, "ray"):
+            raise ConfigError(
+                "worker_backend must be 'multi_process' or 'ray', and agree with "
+                "distributed_executor_backend.",
+                "worker_backend",
+            )
+        given["distributed_executor_backend"] = "ray"
+    return given
+
+
+def _overrides(value: object) -> dict[str, dict[str, Any]]:
+    try:
+        parsed = msgspec.json.decode(value) if isinstance(value, str) else value
+        stages = msgspec.convert(parsed, dict[int | str, dict[str, Any]])
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(
+            f'stage_overrides must look like {{"0": {{"max_num_seqs": 8}}}}: {error}.', "stage_overrides"
+        ) from None
+    return {str(stage): override for stage, override in stages.items()}
+
+
+def _template(given: str) -> str:
+    """Jinja text, or the path of a file that holds it."""
+    if "{{" in given or "{%" in given:
+        return given
+    path = Path(os.path.expanduser(given))
+    try:
+        if not path.is_file() or path.stat().st_size > MAX_TEMPLATE_BYTES:
+            raise ValueError("it is neither Jinja text nor a file of at most 1 MiB")
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"Cannot read chat_template {given!r:.200}: {error}.", "chat_template") from None

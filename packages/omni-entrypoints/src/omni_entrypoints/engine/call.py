@@ -1,0 +1,288 @@
+"""`Call`: one request in flight, as every frontend sees it."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from omni_core import InvalidRequestError, UnavailableError
+from omni_core.orchestrator import AdmissionPolicy, OpenRequest, Orchestrator, Stream
+from omni_core.outputs import Audio, Finished, Output
+from omni_core.request import Plan, Request
+from omni_entrypoints.engine import segments
+from omni_entrypoints.engine.merge import merged
+from omni_entrypoints.inputs.chat import with_system
+from omni_entrypoints.telemetry import stats
+from omni_entrypoints.telemetry.observer import RequestObserver
+from omni_entrypoints.threads import offload, planning_seconds
+from omni_entrypoints.voices import Voices
+
+
+class News(NamedTuple):
+    sample: int
+    stage: str
+    chunk: Output
+    weight_version: int | str
+
+
+def join(chunks: Sequence[Audio]) -> Audio:
+    """One chunk, in memory of its own, that holds all of `chunks`."""
+    samples = np.concatenate([np.zeros(0, np.float32), *(chunk.samples for chunk in chunks)])
+    codes = [chunk.codes for chunk in chunks if chunk.codes is not None]
+    logprobs = [chunk.logprobs for chunk in chunks if chunk.logprobs is not None]
+    return Audio(samples, *(np.concatenate(parts) if parts else None for parts in (codes, logprobs)))
+
+
+def _for_sample(plan: Plan, index: int) -> Plan:
+    """A copy of a plan with one sample's seeds."""
+    legs = [replace(leg, sampling=leg.sampling and leg.sampling.for_sample(index)) for leg in plan.legs]
+    return replace(plan, legs=legs, prompt_token_ids=list(plan.prompt_token_ids))
+
+
+class Sample:
+    """One of a request's `n` answers. It iterates over the stage names and chunks of its output stages.
+
+    A long text is spoken segment by segment. `stream` is then the newest segment's, and `plan` is the first
+    one's, with the prompts of the later ones added as they start.
+    """
+
+    def __init__(
+        self,
+        request: OpenRequest,
+        observer: RequestObserver,
+        index: int,
+        plan: Plan,
+        stream: Stream,
+        reading: segments.Reading | None,
+        whole_audio: bool,
+    ) -> None:
+        self.plan, self.stream, self.reading = plan, stream, reading
+        self.finished: dict[str, Finished] = {}
+        self._request, self._observer, self._index, self._whole_audio = request, observer, index, whole_audio
+        observer.submitted(index, stream)
+
+    @property
+    def complete(self) -> bool:
+        return len(self.finished) == len(self.plan.legs)
+
+    async def __aiter__(self) -> AsyncIterator[tuple[str, Output]]:
+        outputs = {leg.stage for leg in self.plan.legs if leg.output}
+        last = self.plan.legs[-1].stage
+        held: list[Audio] = []
+        async for stage, chunk in self._segments(self.reading) if self.reading else self.stream:
+            self._observer.saw(self._index, chunk)
+            if isinstance(chunk, Finished):
+                self.finished[stage] = chunk
+                if stage in outputs and stage != last:
+                    yield stage, chunk
+            elif self._whole_audio and not self.reading and isinstance(chunk, Audio):
+                held.append(chunk)
+            else:
+                yield stage, chunk
+        if held:
+            yield last, join(held)
+        # Workers report in any order. The last stage's end is given last, when all counts are in.
+        if self.complete:
+            yield last, self.finished[last]
+
+    async def news(self) -> AsyncIterator[News]:
+        async for stage, chunk in self:
+            yield News(self._index, stage, chunk, self.stream.weight_version)
+
+    async def _segments(self, reading: segments.Reading) -> AsyncIterator[tuple[str, Output]]:
+        """All segments, as if they were one stream. The next starts as soon as one has been made, before its
+        unread audio is given out."""
+        while True:
+            stream = self.stream
+            unread: list[Audio] = []
+            async for stage, chunk in stream:
+                reading.note(stage, chunk)
+                if isinstance(chunk, Audio) and (self._whole_audio or (stream.ended and not stream.error)):
+                    unread.append(chunk)
+                elif not isinstance(chunk, Finished):
+                    yield stage, chunk
+            if not stream.aborted:
+                reading.end_piece()
+                if reading.left:
+                    await self._submit_segment(reading)
+            for chunk in [join(unread)] if self._whole_audio and unread else unread:
+                if self._request.aborted:
+                    return
+                self.stream.keep_alive()
+                yield stream.stages[-1], chunk
+            if self.stream is stream:
+                break
+        if not (stream.aborted or self._request.aborted):
+            for end in reading.ends.items():
+                yield end
+
+    async def _submit_segment(self, reading: segments.Reading) -> None:
+        # As short work, since the segment before it is playing.
+        plan = _for_sample(await offload(0, reading.plan_next), self._index)
+        if stream := self._request.submit_segment(self._index, plan, has_more=bool(reading.left)):
+            self.stream = stream
+            self._observer.submitted(self._index, stream)
+            self.plan.prompt_token_ids += plan.prompt_token_ids
+            self.plan.audio_tokens += plan.audio_tokens
+
+
+class Call:
+    """A request with its samples. After `start`, iterate over its one sample, or read `news` of all."""
+
+    def __init__(
+        self,
+        request_id: str,
+        request: OpenRequest,
+        orchestrator: Orchestrator,
+        voices: Voices,
+        observer: RequestObserver,
+        whole_audio: bool,
+    ) -> None:
+        self.id = request_id
+        self.samples: list[Sample] = []
+        self.admitted, self.abort = request.admitted, request.abort
+        self._request, self._orchestrator, self._voices = request, orchestrator, voices
+        self._observer, self._whole_audio = observer, whole_audio
+
+    async def start(
+        self,
+        request: Request,
+        *,
+        live: bool = False,
+        follows: bool = False,
+        series: bool = False,
+        python_api: bool = False,
+    ) -> None:
+        """Plan the request and submit it.
+
+        `live` audio is played as it arrives. Reading raises `OverloadedError` if there was no room in time,
+        unless the request `follows` another in one reply, which must not break off. With `series`,
+        `reading.request` afterwards holds what keeps more speech in the same voice.
+
+        Only the `python_api` has room for several samples and for the logprobs of codes. It waits for room as
+        long as it takes, and a request that is aborted before it is planned gets no samples.
+        """
+        first, *later = request.sampling
+        if not python_api and any(sampling.n > 1 for sampling in request.sampling):
+            raise InvalidRequestError("n must be 1: send the prompt once for each sample.", "n")
+        if any(sampling.n not in (1, first.n) for sampling in later):
+            raise InvalidRequestError(
+                f"n counts whole answers, and is set on stage 0. On later stages leave it out, or repeat "
+                f"stage 0's, which is {first.n}.",
+                "n",
+            )
+        if first.n > 1:
+            request = replace(request, sampling=[first, *(replace(sampling, n=1) for sampling in later)])
+        request = await self._voices.resolve(with_system(self._orchestrator.pipeline.system_prompt, request))
+        begin = partial(self._plan, request, series, skip_if_aborted=python_api)
+        # Only for a live stream: the many requests of a batch would together hold up the loop.
+        is_quick = live and self._orchestrator.is_quick(request)
+        if (planned := begin() if is_quick else await offload(planning_seconds(request), begin)) is None:
+            return
+        plan, reading = planned
+        if not python_api and (stage := self.scored_stage(plan)):
+            message = f"Only the Python API gives logprobs of stage '{stage}'. Leave them out."
+            raise InvalidRequestError(message, "logprobs")
+        live &= not self._whole_audio and self._speaks(plan)
+        policy = AdmissionPolicy(live, refusable=not (follows or python_api), continuation=live and follows)
+        plans = [_for_sample(plan, index) for index in range(first.n)] if python_api else [plan]
+        streams = self._request.submit(plans, policy, has_more=bool(reading and reading.left))
+        for index, (own, stream) in enumerate(zip(plans, streams, strict=True)):
+            text = reading and reading.fork()
+            sample = Sample(self._request, self._observer, index, own, stream, text, self._whole_audio)
+            self.samples.append(sample)
+
+    def __aiter__(self) -> AsyncIterator[tuple[str, Output]]:
+        return aiter(self.samples[0])
+
+    async def sound(self) -> AsyncIterator[np.ndarray]:
+        """Only the audio samples, for a frontend that can report an abort only by failing."""
+        async for _, chunk in self:
+            if isinstance(chunk, Audio):
+                yield chunk.samples
+        self.require_complete()
+
+    def news(self) -> AsyncGenerator[list[News], None]:
+        """The chunks of all samples, as many at a time as have arrived."""
+        return merged([sample.news() for sample in self.samples])
+
+    def require_complete(self) -> None:
+        """For a reply that has no `finish_reason` to report an abort."""
+        if not self.complete:
+            raise UnavailableError(
+                "The request was aborted, to pause the engine or put it to sleep. Send it again."
+            )
+
+    def scored_stage(self, plan: Plan) -> str | None:
+        """The stage without output of its own that was asked for logprobs: they go with the audio."""
+        inner = {spec.name for spec in self._orchestrator.pipeline.numbered if not spec.output}
+        asked = (leg.stage for leg in plan.legs if leg.sampling and leg.sampling.logprobs is not None)
+        return next((stage for stage in asked if stage in inner), None)
+
+    def record(self) -> stats.Record:
+        return self._observer.record(self.numbered)
+
+    def close(self, error: BaseException | None) -> None:
+        """Report how the request ended."""
+        if self.complete:
+            self._observer.completed(self.finished[self.plan.legs[-1].stage].reason, self.numbered, error)
+        else:
+            self._observer.broke_off(self.aborted, error)
+
+    @property
+    def plan(self) -> Plan:
+        """The first sample's, as are `stream`, `reading` and `finished`."""
+        return self.samples[0].plan
+
+    @property
+    def stream(self) -> Stream | None:
+        return self.samples[0].stream if self.samples else None
+
+    @property
+    def reading(self) -> segments.Reading | None:
+        return self.samples[0].reading if self.samples else None
+
+    @property
+    def finished(self) -> dict[str, Finished]:
+        return self.samples[0].finished
+
+    @property
+    def aborted(self) -> bool:
+        """Whether `abort`, a pause or a sleep ended any sample."""
+        return self._request.aborted or any(sample.stream.aborted for sample in self.samples)
+
+    @property
+    def complete(self) -> bool:
+        return bool(self.samples) and all(sample.complete for sample in self.samples)
+
+    @property
+    def totals(self) -> dict[str, Finished]:
+        """The stages' ends so far, with the tokens of all samples and the time of the slowest."""
+        totals: dict[str, Finished] = {}
+        for sample in self.samples:
+            for stage, end in sample.finished.items():
+                if other := totals.get(stage):
+                    seconds = max(end.seconds, other.seconds)
+                    end = replace(end, tokens_out=end.tokens_out + other.tokens_out, seconds=seconds)
+                totals[stage] = end
+        return totals
+
+    @property
+    def numbered(self) -> dict[int, Finished]:
+        """`totals` by stage number."""
+        stages, totals = enumerate(self._orchestrator.pipeline.numbered), self.totals
+        return {number: totals[spec.name] for number, spec in stages if spec.name in totals}
+
+    def _speaks(self, plan: Plan) -> bool:
+        stages = self._orchestrator.pipeline.stages
+        return any(spec.name == plan.legs[-1].stage and spec.output == "audio" for spec in stages)
+
+    def _plan(
+        self, request: Request, series: bool, skip_if_aborted: bool
+    ) -> tuple[Plan, segments.Reading | None] | None:
+        """An abort may come while the request waits for a thread."""
+        if skip_if_aborted and self._request.aborted:
+            return None
+        return segments.begin(self._orchestrator, request, series)

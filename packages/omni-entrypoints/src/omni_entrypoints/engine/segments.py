@@ -1,0 +1,147 @@
+"""Cuts a long text into pieces that are spoken one after another, and keeps them in one voice."""
+
+import copy
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from omni_core import InvalidRequestError
+from omni_core.orchestrator import Orchestrator
+from omni_core.outputs import Audio, Finished, Output
+from omni_core.request import Plan, Request, Speech
+from omni_models.processing.speech import sentences
+from omni_models.processing.speech.plain import has_speech
+from omni_models.processing.validate import check_unicode
+
+MAX_CHARACTERS = 200_000
+# In bytes of UTF-8, which follow the time that a text takes to say more closely than its characters do.
+SHORT_BYTES = 2048
+"""A text up to this long stays whole."""
+PIECE_BYTES = 400
+"""Short enough for a piece to serve as a clip to clone."""
+
+
+class Piece(NamedTuple):
+    text: str
+    after_pause: bool = False
+
+
+def check(text: str) -> None:
+    if len(text) > MAX_CHARACTERS:
+        raise InvalidRequestError(
+            f"input has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Send it in parts.",
+            "input",
+        )
+    check_unicode(text, "input")
+
+
+def split(text: str) -> list[Piece]:
+    """As many sentences of one paragraph in each piece as fit. A piece with nothing to say is left out,
+    unless all are."""
+    pieces: list[Piece] = []
+    for sentence, starts_paragraph in sentences.split(text):
+        if pieces and not starts_paragraph and _size(pieces[-1].text + sentence) <= PIECE_BYTES:
+            pieces[-1] = Piece(pieces[-1].text + sentence, pieces[-1].after_pause)
+        else:
+            pieces.append(Piece(sentence, starts_paragraph))
+    spoken = (piece for piece in pieces if has_speech(piece.text))
+    kept = [Piece(piece.text.strip(), piece.after_pause and n > 0) for n, piece in enumerate(spoken)]
+    return kept or pieces[:1]
+
+
+def saying(request: Request, text: str) -> Request:
+    assert request.speech is not None
+    return replace(request, speech=replace(request.speech, text=text))
+
+
+class Reading:
+    """The pieces of one text that are still to be spoken, and the voice to speak them in."""
+
+    def __init__(self, orchestrator: Orchestrator, request: Request, speech: Speech) -> None:
+        self._planner, self._request, self._speech = orchestrator.plan, request, speech
+        self._pause_samples = round(sentences.PARAGRAPH_PAUSE * orchestrator.pipeline.sample_rate)
+        self.owes_pause = False
+        """Whether silence is to come before the next audio."""
+        self.codes: list[np.ndarray] = []
+        self._designs = False
+        """Whether the piece being spoken draws the voice, and so is the model for the rest."""
+        self._model_text = ""
+        """What `_codes` say."""
+        self.ends: dict[str, Finished] = {}
+        """Over the pieces so far."""
+        check(speech.text)
+        is_short = not _is_long(speech.text)
+        self.left = deque([Piece(speech.text)] if is_short else split(speech.text))
+        self.first = self.plan_next()
+        if is_short and self._designs and _size(speech.text) > PIECE_BYTES:
+            self.left = deque(split(speech.text))
+            self.first = self.plan_next()
+        if self.left:
+            # What cannot fit fails before any sound.
+            self._planner(saying(self.request, max((piece.text for piece in self.left), key=_size)))
+            self.first.max_samples = None
+
+    @property
+    def request(self) -> Request:
+        return replace(self._request, speech=self._speech)
+
+    def plan_next(self) -> Plan:
+        """It blocks."""
+        self._said, self.owes_pause = self.left.popleft()
+        plan = self._planner(saying(self.request, self._said))
+        self._speech = replace(self._speech, ref_audio=plan.ref_audio or self._speech.ref_audio)
+        # A heading alone is too little to keep a voice by, so what follows it is added.
+        is_too_short = 0 < _size(self._model_text) < PIECE_BYTES // 4
+        self._designs = plan.draws_voice or is_too_short
+        return plan
+
+    def note(self, stage: str, chunk: Output) -> None:
+        """Take account of a chunk. A paragraph's first audio gets its pause here, in place."""
+        if isinstance(chunk, Audio) and self.owes_pause:
+            chunk.samples, self.owes_pause = np.pad(chunk.samples, (self._pause_samples, 0)), False
+        if isinstance(chunk, Audio) and self._designs and chunk.codes is not None:
+            self.codes.append(chunk.codes.copy())
+        elif isinstance(chunk, Finished):
+            before = self.ends.get(stage, Finished("stop"))
+            self.ends[stage] = replace(
+                before if before.reason == "length" else chunk,
+                tokens_in=before.tokens_in + chunk.tokens_in,
+                tokens_out=before.tokens_out + chunk.tokens_out,
+                seconds=before.seconds + chunk.seconds,
+            )
+
+    def end_piece(self) -> None:
+        if self._designs and self.codes:
+            self._model_text = f"{self._model_text} {self._said}".lstrip()
+            codes = np.concatenate(self.codes)
+            self._speech = replace(self._speech, ref_codes=codes, ref_text=self._model_text)
+
+    def fork(self) -> "Reading":
+        """For another sample, before anything is spoken."""
+        other = copy.copy(self)
+        other.left, other.ends, other.codes = self.left.copy(), {}, []
+        return other
+
+
+def begin(orchestrator: Orchestrator, request: Request, series: bool = False) -> tuple[Plan, Reading | None]:
+    """Plan a request, or its first piece. It blocks. With `series`, a short text gets a `Reading` too."""
+    text = request.speech.text if request.speech else request.prompt or ""
+    # Logprobs are of one sequence.
+    is_long = _is_long(text) and request.sampling[0].logprobs is None
+    if is_long and not request.speech and orchestrator.pipeline.numbered[0].output is None:
+        # A model that writes no text reads a bare prompt aloud.
+        request = replace(request, speech=Speech(text=text, voice=request.voice), prompt=None, voice=None)
+    if not (request.speech and (is_long or series)):
+        return orchestrator.plan(request), None
+    reading = Reading(orchestrator, request, request.speech)
+    return reading.first, reading
+
+
+def _is_long(text: str) -> bool:
+    return len(text) > SHORT_BYTES or _size(text) > SHORT_BYTES
+
+
+def _size(text: str) -> int:
+    return len(text.encode(errors="replace"))

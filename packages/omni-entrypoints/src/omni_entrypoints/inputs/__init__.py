@@ -1,0 +1,1 @@
+"""Callers' data: validation, chat messages and media."""

@@ -1,0 +1,110 @@
+"""Decodes a request's media off the event loop, within limits, and keeps the results by content."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, BinaryIO, Literal, NamedTuple
+
+from omni_core import Deployment, InvalidRequestError
+from omni_core.cache import ByteCache, array_bytes
+from omni_core.request import Clip, Picture, Request, Video
+from omni_entrypoints.inputs.media import audio, image, strips, video
+from omni_entrypoints.inputs.media.pixel_budget import PixelBudget
+from omni_entrypoints.inputs.media.sources import QUESTION_SECONDS, Access, load, sound_from_object
+
+Kind = Literal["audio", "image", "video"]
+Media = Clip | Picture | Video
+
+MAX_ITEMS = 64
+"""Of one kind, unless `limit_mm_per_prompt` says otherwise. A model may set a lower limit."""
+MAX_DECODED_BYTES = 1 << 30
+
+_FROM_FILE: dict[Kind, Callable[..., Media]] = {
+    "audio": partial(audio.decode, max_seconds=QUESTION_SECONDS),
+    "image": image.decode,
+    "video": video.decode,
+}
+_FROM_OBJECT: dict[Kind, Callable[..., Media]] = {
+    "audio": partial(sound_from_object, max_seconds=QUESTION_SECONDS),
+    "image": image.from_object,
+    "video": video.from_object,
+}
+
+
+class Item(NamedTuple):
+    kind: Kind
+    source: Any
+    field: str
+    """Where the caller put it."""
+    max_pixels: int | None = None
+    """An image that has more counts as one of this area."""
+
+
+class Loader:
+    def __init__(self, deployment: Deployment) -> None:
+        self._limits = deployment.limit_mm_per_prompt
+        self._deployment = deployment
+        self._kept = ByteCache(int(deployment.mm_processor_cache_gb * 2**30))
+
+    async def fill(self, request: Request, items: Sequence[Item], access: Access | None = None) -> None:
+        """Add the items to the request's media, in order."""
+        counts: Counter[Kind] = Counter()
+        for kind, _, field, _ in items:
+            counts[kind] += 1
+            if counts[kind] > (limit := self._limits.get(kind, MAX_ITEMS)):
+                raise InvalidRequestError(
+                    f"{field} is {kind} number {counts[kind]}, and the limit is {limit}. "
+                    "Send fewer, or raise limit_mm_per_prompt.",
+                    field,
+                )
+        lists: dict[Kind, list[Any]] = {
+            "audio": request.audio,
+            "image": request.images,
+            "video": request.videos,
+        }
+        total = 0
+        for kind, source, field, max_pixels in items:
+            options = self._options(kind, request)
+            if max_pixels:
+                options["useful_pixels"] = min(options["useful_pixels"], max_pixels)
+            from_file, from_object = (
+                partial(self._decode, kind, options),
+                partial(_FROM_OBJECT[kind], **options),
+            )
+            media = await load(source, field, access, from_file, from_object)
+            if max_pixels and isinstance(media, Picture):
+                height, width = media.full_size or media.pixels.shape[:2]
+                media = Picture(media.pixels, strips.within(height, width, max_pixels))
+            total += array_bytes(media)
+            if total > MAX_DECODED_BYTES:
+                raise InvalidRequestError(
+                    f"With {field}, the decoded media take over {MAX_DECODED_BYTES >> 20} MiB. "
+                    "Send fewer, shorter or smaller ones.",
+                    field,
+                )
+            lists[kind].append(media)
+
+    def clear(self) -> None:
+        self._kept.clear()
+
+    def _options(self, kind: Kind, request: Request) -> dict[str, Any]:
+        """The keywords for decoding the request's next item of this kind."""
+        if kind == "audio":
+            return {}
+        given = {**self._deployment.mm_processor_kwargs, **request.mm_processor_kwargs}
+        budget = PixelBudget(self._deployment, given)
+        if kind == "image":
+            return {"useful_pixels": budget.for_image(request.images)}
+        needs_sound = given.get("use_audio_in_video") is True
+        return {
+            "options": video.Options(budget.for_video(), given.get("fps"), budget.max_pixels, needs_sound)
+        }
+
+    def _decode(self, kind: Kind, options: dict[str, Any], file: BinaryIO) -> Media:
+        digest = hashlib.file_digest(file, "sha256").digest()  # type: ignore[call-overload]
+        key = kind, repr(options), digest
+        if (media := self._kept.get(key)) is None:
+            file.seek(0)
+            self._kept.put(key, media := _FROM_FILE[kind](file, **options))
+        return media

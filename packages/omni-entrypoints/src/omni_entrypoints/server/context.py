@@ -1,0 +1,60 @@
+"""What every route's handler is given."""
+
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import msgspec
+from starlette.routing import BaseRoute, Route, WebSocketRoute
+
+from omni_core import SamplingParams
+from omni_entrypoints.engine.engine import Engine
+from omni_entrypoints.server.http.exchange import Exchange, Reply, Room
+from omni_entrypoints.server.http.sockets import Session, Socket
+from omni_entrypoints.server.settings import Settings
+from omni_entrypoints.server.transcripts import Transcripts
+
+JSON, FORM = "application/json", "multipart/form-data"
+Handler = Callable[["Served", bytes, Reply], Coroutine[Any, Any, None]]
+SocketHandler = Callable[["Served", Socket], Coroutine[Any, Any, None]]
+
+
+class BodyRoute(Route):
+    """A route that tells the OpenAPI document which struct parses its body."""
+
+    def __init__(
+        self,
+        path: str,
+        exchange: Exchange,
+        body: type[msgspec.Struct],
+        media_type: str = JSON,
+        method: str = "POST",
+    ) -> None:
+        super().__init__(path, exchange, methods=[method])
+        self.body, self.media_type = body, media_type
+
+
+@dataclass(frozen=True)
+class Served:
+    engine: Engine
+    settings: Settings
+    room: Room
+    transcripts: Transcripts = field(default_factory=Transcripts)
+
+    @cached_property
+    def sampling(self) -> list[SamplingParams]:
+        """The stages' defaults, shared by all requests: copying them for each would delay its first sound."""
+        return self.engine.default_sampling_params_list
+
+    def post(
+        self, path: str, handler: Handler, body: type[msgspec.Struct], media_type: str = JSON
+    ) -> BaseRoute:
+        """A route whose requests take a place in the queue."""
+        exchange = Exchange(partial(handler, self), self.room, lambda: self.engine.weight_version)
+        return BodyRoute(path, exchange, body, media_type)
+
+    def socket(self, path: str, handler: SocketHandler) -> BaseRoute:
+        """A WebSocket, which holds a place for as long as it is open."""
+        stall_timeout = self.engine.orchestrator.deployment.stall_timeout
+        return WebSocketRoute(path, Session(partial(handler, self), self.room, stall_timeout))

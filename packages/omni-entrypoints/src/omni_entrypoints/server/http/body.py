@@ -1,0 +1,100 @@
+"""What the JSON bodies of all routes share."""
+
+import codecs
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+import msgspec
+
+from omni_core import InvalidRequestError
+from omni_entrypoints.inputs.validate import MAX_DEPTH, check_depth
+from omni_entrypoints.server.http.errors import HttpError
+from omni_entrypoints.server.http.fields import refuse_unsupported, unsupported_fields
+from omni_entrypoints.server.settings import Settings
+from omni_entrypoints.threads import PER_BYTE, offload
+
+T = TypeVar("T", bound=msgspec.Struct)
+SMALL_BYTES = 1 << 16
+MAX_MARKS = {"opening brackets": (b"[{", 1 << 18), "colons": (b":", 1 << 18), "commas": (b",", 1 << 21)}
+"""Millions of lists, keys or numbers fit in a body. msgspec builds them with the GIL held, which on any
+thread would hold up every stream for seconds."""
+LONE_SURROGATE = re.compile(
+    rb"\\u(?<!\\\\u)(?:d[89ab]\w\w(?!\\ud[c-f])|(?<!\\ud[89ab]..\\u)d[c-f]\w\w)", re.IGNORECASE
+)
+"""An escaped half of a pair, as JavaScript writes a string that was cut inside an emoji."""
+MAX_SURROGATES = 1024
+OPENAI_MODEL = re.compile(
+    r"(gpt-(?!oss|neo|j\b)|chatgpt-|codex-|davinci-|babbage-|tts-\d|whisper-\d|o\d)[a-z0-9.-]{0,64}"
+)
+"""The models that only OpenAI's API serves. Whoever names open weights, such as gpt-oss, means those."""
+BROKEN_TEXT = "a string holds other bytes, or half of a surrogate pair. Cut text only between characters"
+
+
+def decode(data: bytes, kind: type[T], strict: bool = True) -> T:
+    for name, (marks, limit) in MAX_MARKS.items():
+        if len(data) > limit and sum(map(data.count, marks)) > limit:
+            raise InvalidRequestError(f"The body has over {limit:,} {name}. Send less at once.")
+    try:
+        body = _parse(data.removeprefix(codecs.BOM_UTF8), kind, strict)
+    except msgspec.ValidationError as error:
+        fields = [name for name in kind.__struct_fields__ if name not in unsupported_fields(kind)]
+        raise _misfit(f"{error!s:.300}", fields) from None
+    except RecursionError:
+        raise InvalidRequestError(f"The body is nested over {MAX_DEPTH} levels deep.") from None
+    except ValueError as error:
+        cause = BROKEN_TEXT if "utf-8" in str(error).lower() else error
+        raise InvalidRequestError(f"The body must be JSON in UTF-8: {cause!s:.300}.") from None
+    for name in kind.__struct_fields__:
+        if (value := getattr(body, name)) is not None:
+            check_depth(value, name)
+    refuse_unsupported(body)
+    return body
+
+
+def _parse(data: bytes, kind: type[T], strict: bool) -> T:
+    try:
+        return msgspec.json.decode(data, type=kind, strict=strict)
+    except msgspec.ValidationError:
+        raise
+    except msgspec.DecodeError:
+        # msgspec fails on a lone surrogate even in a part that it only skips, such as an item of a batch. A
+        # byte that is not UTF-8 fails only once that part is read.
+        marked = LONE_SURROGATE.sub(b"\xff", data, MAX_SURROGATES)
+        return msgspec.json.decode(marked, type=kind, strict=strict)
+
+
+def _misfit(cause: str, fields: Sequence[str]) -> InvalidRequestError:
+    # msgspec gives the field only inside its message.
+    match = re.search(r"at `\$\.(\w+)", cause) or re.search(r"field `(\w+)`", cause)
+    message = f"Bad request body: {cause.replace('`$.', '`')}."
+    if "unknown field" in cause and " - at " not in cause:
+        message += f" The fields are {', '.join(fields)}."
+    return InvalidRequestError(message, match[1] if match else None)
+
+
+async def read(data: bytes, kind: type[T], parse: Callable[[bytes, type[T]], T] = decode) -> T:
+    """Parse a body: on a thread, unless that would take longer than the parsing."""
+    if len(data) < SMALL_BYTES:
+        return parse(data, kind)
+    return await offload(len(data) * PER_BYTE, parse, data, kind)
+
+
+def is_openai_model(model: str | None) -> bool:
+    return OPENAI_MODEL.fullmatch(model or "") is not None
+
+
+def served_name(model: str | None, settings: Settings) -> str:
+    """The served model's name for a reply. Any of OpenAI's model names stands for that model."""
+    if model in settings.names:
+        return model
+    if model is not None and not is_openai_model(model):
+        raise HttpError(404, f"Unknown model {model!r:.80}. This server has {settings.names[0]!r}.", "model")
+    return settings.names[0]
+
+
+def require(rules: Iterable[tuple[str, bool, str]]) -> None:
+    """Each rule is a field's name, whether the rule holds, and the rest of the sentence if not."""
+    for name, holds, rule in rules:
+        if not holds:
+            raise InvalidRequestError(f"{name} {rule}.", name)

@@ -1,0 +1,159 @@
+"""One HTTP request and its reply, straight on ASGI: a chunk costs one `send`, and no task or thread."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any
+from urllib.parse import quote
+
+from starlette.types import Receive, Scope, Send
+
+from omni_core import OmniError
+from omni_core.orchestrator import Stream
+from omni_entrypoints.inputs.media.sources import REFERENCE_SECONDS
+from omni_entrypoints.server.http.errors import SHUTTING_DOWN, HttpError, error_response
+
+MAX_BODY_BYTES = 32 << 20
+BODY_SECONDS = 60
+Version = Callable[[], object]
+"""Gives the version of the engine's weights."""
+log = logging.getLogger("omni")
+
+
+class Reply:
+    """A send waits for the client, whose `Connection` ends it if nothing is read."""
+
+    def __init__(self, scope: Scope, send: Send, room: "Room | None", version: Version) -> None:
+        self.scope = scope
+        """The request that this answers."""
+        self.started = False
+        self.error_event: Callable[[OmniError], bytes] | None = None
+        """How a stream that has begun tells of a failure, if it can."""
+        self.stream: Stream | None = None
+        """Where its content comes from. The engine's weights may have changed since it was made."""
+        self._send, self._room, self._version = send, room, version
+
+    def claim(self, places: int) -> None:
+        """Hold this many places in the queue until the request ends."""
+        if self._room:
+            self._room.claim(self, places)
+
+    async def start(self, media_type: str, headers: Mapping[str, object], status: int = 200) -> None:
+        self.started = True
+        pairs = [(name.encode(), str(value).encode()) for name, value in headers.items()]
+        pairs.append((b"content-type", media_type.encode()))
+        version = self.stream.weight_version if self.stream else self._version()
+        pairs.append((b"x-omni-weight-version", quote(str(version)).encode()))
+        await self._send({"type": "http.response.start", "status": status, "headers": pairs})
+
+    async def write(self, data: bytes, last: bool = False) -> None:
+        await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+
+    async def whole(
+        self, media_type: str, data: bytes, headers: Mapping[str, object] | None = None, status: int = 200
+    ) -> None:
+        await self.start(media_type, {"content-length": len(data), **(headers or {})}, status)
+        await self.write(data, last=True)
+
+
+class Room:
+    """The places in the engine's queue. A request takes one before its body is read."""
+
+    def __init__(self, size: int, on_refusal: Callable[[], None] = lambda: None) -> None:
+        self._size = self._free = size
+        self._on_refusal = on_refusal
+        self._held: dict[object, int] = {}
+
+    def claim(self, holder: object, places: int) -> None:
+        limit = f"the server takes {self._size} requests at once (--max-num-requests)"
+        if places > self._size:
+            raise HttpError(400, f"These are {places} requests, and {limit}. Send fewer.")
+        self.release(holder)
+        if places > self._free:
+            self._on_refusal()
+            raise HttpError(429, f"The queue is full: {limit}. Try again shortly.")
+        self._held[holder] = places
+        self._free -= places
+
+    def release(self, holder: object) -> None:
+        self._free += self._held.pop(holder, 0)
+
+
+class Exchange:
+    """An ASGI app that gives a handler the body. An error becomes an error reply or, once a reply has
+    begun, a broken transfer.
+
+    With a `room`, the request needs a place in it, and is cancelled when the client leaves. Without one it
+    is a command, which runs to its end.
+    """
+
+    def __init__(
+        self,
+        handler: Callable[[bytes, Reply], Coroutine[Any, Any, None]],
+        room: Room | None,
+        version: Version,
+    ) -> None:
+        self._handler, self._room, self._version = handler, room, version
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        reply = Reply(scope, send, self._room, self._version)
+        task = asyncio.current_task()
+        assert task is not None
+        watcher = None
+        try:
+            reply.claim(1)
+            body = await _read_body(scope, receive)
+            if body is not None:
+                if self._room:
+                    watcher = asyncio.create_task(_cancel_on_disconnect(receive, task))
+                await self._handler(body, reply)
+            return
+        except asyncio.CancelledError:
+            if watcher is not None and watcher.done():
+                return
+            failure: OmniError = HttpError(503, SHUTTING_DOWN)  # Only the end of a drain cancels otherwise.
+        except OmniError as error:
+            failure = error
+        finally:
+            if watcher is not None:
+                watcher.cancel()
+            if self._room:
+                self._room.release(reply)
+        if reply.started or failure.status_code >= 500:
+            log.error("A request failed: %r", str(failure))
+        if not reply.started:
+            await error_response(failure)(scope, receive, send)
+        elif reply.error_event:
+            await reply.write(reply.error_event(failure))
+            await asyncio.sleep(0.05)  # Chromium drops what arrives together with the break.
+
+
+async def _cancel_on_disconnect(receive: Receive, task: asyncio.Task[Any]) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    task.cancel()
+
+
+async def _read_body(scope: Scope, receive: Receive) -> bytes | None:
+    """None if the client left."""
+    declared = int(dict(scope["headers"]).get(b"content-length", 0))
+    pieces, size = [], 0
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            while declared <= MAX_BODY_BYTES:
+                message = await receive()
+                if message["type"] == "http.disconnect":
+                    return None
+                pieces.append(message["body"])
+                size += len(pieces[-1])
+                if size > MAX_BODY_BYTES:
+                    break
+                if not message["more_body"]:
+                    return b"".join(pieces)
+    except TimeoutError:
+        raise HttpError(408, f"The request body took over {BODY_SECONDS} s to arrive.") from None
+    raise HttpError(
+        400,
+        f"The request body is over the limit of {MAX_BODY_BYTES >> 20} MiB. "
+        f"Send less media, or shorter: ref_audio may last {REFERENCE_SECONDS} s.",
+    )

@@ -1,0 +1,1 @@
+"""The routes for speech, transcription and voices."""

@@ -1,0 +1,134 @@
+"""`POST /v1/audio/speech/batch`: many texts at once, each of which fails alone."""
+
+import asyncio
+import base64
+import logging
+import uuid
+from contextlib import ExitStack
+from functools import cache
+from typing import IO, Annotated, Any
+
+import msgspec
+
+from omni_core import InvalidRequestError, OmniError
+from omni_core.errors import OverloadedError
+from omni_core.request import Request
+from omni_entrypoints.audio.writer import Writer
+from omni_entrypoints.engine.call import Call
+from omni_entrypoints.server.context import Served
+from omni_entrypoints.server.http.body import read, served_name
+from omni_entrypoints.server.http.errors import INTERNAL
+from omni_entrypoints.server.http.exchange import Reply
+from omni_entrypoints.server.speech.body import (
+    Fields,
+    Item,
+    LoadClip,
+    clips,
+    default_format,
+    parse,
+    to_request,
+)
+from omni_entrypoints.server.speech.reply import blocks, finish_reason, spool, usage
+
+log = logging.getLogger("omni")
+
+
+class BatchBody(Fields, kw_only=True):
+    items: Annotated[
+        list[msgspec.Raw], msgspec.Meta(description="Each has `input`, and any of the other fields.")
+    ]
+    """Each is parsed alone, so that it can fail alone."""
+
+
+class _Line:
+    """The item that starts first waits for room in the name of all, so none is refused for its siblings."""
+
+    def __init__(self) -> None:
+        self._front, self._has_head = asyncio.Lock(), False
+
+    async def start(self, call: Call, request: Request) -> None:
+        async with self._front:
+            if not self._has_head:
+                await call.start(request)
+                self._has_head = True
+                return
+        await call.start(request, follows=True)
+
+
+async def speech_batch(served: Served, data: bytes, reply: Reply) -> None:
+    engine, settings = served.engine, served.settings
+    body, limit = await read(data, BatchBody, parse), engine.options.tts_batch_max_items
+    served_name(body.model, settings)
+    if not 1 <= len(body.items) <= limit:
+        raise InvalidRequestError(
+            f"items must hold from 1 to {limit} items (--tts-batch-max-items); got {len(body.items)}.",
+            "items",
+        )
+    body.response_format = body.form(default_format(reply.scope["openai"])).format
+    engine.orchestrator.require_awake()
+    reply.claim(len(body.items))
+    # Items that share a clip share its download and its decoding.
+    fetch = cache(lambda url: asyncio.ensure_future(clips(settings.access)(url)))
+    line = _Line()
+    with ExitStack() as stack:
+        files = [stack.enter_context(spool()) for _ in body.items]
+        try:
+            async with asyncio.TaskGroup() as group:
+                tasks = [
+                    group.create_task(_speak(served, bytes(item), body, fetch, file, line))
+                    for item, file in zip(body.items, files, strict=True)
+                ]
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        await _send([task.result() for task in tasks], files, reply)
+
+
+async def _speak(
+    served: Served, data: bytes, defaults: Fields, load: LoadClip, file: IO[bytes], line: _Line
+) -> dict[str, Any]:
+    try:
+        item = (await read(data, Item, parse)).over(defaults)
+        served_name(item.model, served.settings)
+        form = item.form("wav")
+        with served.engine.call() as call:
+            await line.start(call, await to_request(item, item.input, served.sampling, load))
+            await Writer(form, served.engine.pipeline.sample_rate).save(call.sound(), file)
+    except OverloadedError:
+        raise
+    except OmniError as error:
+        return _failure(str(error))
+    except Exception:
+        log.exception("An item of a speech batch failed.")
+        return _failure(INTERNAL)
+    return {
+        "status": "success",
+        "error": None,
+        "media_type": form.media_type,
+        "usage": usage(call),
+        "finish_reason": finish_reason(call),
+    }
+
+
+def _failure(message: str) -> dict[str, Any]:
+    return {"status": "error", "error": message, "media_type": None, "usage": None}
+
+
+async def _send(results: list[dict[str, Any]], files: list[IO[bytes]], reply: Reply) -> None:
+    """The JSON is written around the files, which together may not fit in memory."""
+    good = sum(result["error"] is None for result in results)
+    counts = {"total": len(results), "succeeded": good, "failed": len(results) - good}
+    await reply.start("application/json", {})
+    await reply.write(_open({"id": f"speech-batch-{uuid.uuid4().hex}", **counts}) + b'"results":[')
+    for index, (result, file) in enumerate(zip(results, files, strict=True)):
+        await reply.write(b"," * bool(index) + _open({"index": index, **result}) + b'"audio_data":')
+        if result["error"] is None:
+            await reply.write(b'"')
+            async for block in blocks(file):
+                await reply.write(base64.b64encode(block))
+        await reply.write(b'"}' if result["error"] is None else b"null}")
+    await reply.write(b"]}", last=True)
+
+
+def _open(fields: dict[str, Any]) -> bytes:
+    """An object to which one more field is to be added."""
+    return msgspec.json.encode(fields)[:-1] + b","

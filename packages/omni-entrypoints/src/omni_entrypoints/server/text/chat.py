@@ -1,0 +1,191 @@
+"""`POST /v1/chat/completions`: whole or streamed, in OpenAI's shape or in vLLM-Omni's."""
+
+import itertools
+import time
+from collections.abc import AsyncGenerator, Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from omni_core.outputs import Audio
+from omni_entrypoints.engine.call import Call, join
+from omni_entrypoints.engine.logprobs import Spell, for_chat
+from omni_entrypoints.inputs.chat import Turn
+from omni_entrypoints.server.context import Served
+from omni_entrypoints.server.http.body import is_openai_model, read, served_name
+from omni_entrypoints.server.http.events import Json, send_events, send_json
+from omni_entrypoints.server.http.exchange import Reply
+from omni_entrypoints.server.text.answer import Answer, Written
+from omni_entrypoints.server.text.chat_body import FORMATS, ChatBody, ChatOptions, to_request
+from omni_entrypoints.server.text.text_body import require_thinker
+from omni_entrypoints.server.transcripts import LIFETIME_SECONDS
+from omni_entrypoints.threads import PER_SAMPLE, offload
+
+T = TypeVar("T")
+
+
+async def chat(served: Served, data: bytes, reply: Reply) -> None:
+    body = await read(data, ChatBody)
+    served_name(body.model, served.settings)
+    require_thinker(served.engine)
+    with served.engine.call() as call:
+        writer = await start(served, body, body.messages, call, reply)
+        if body.stream:
+            await send_events(reply, writer.chunks())
+        else:
+            await send_json(reply, await writer.whole())
+
+
+async def start(
+    served: Served, body: ChatOptions, turns: Sequence[Turn], call: Call, reply: Reply, follows: bool = False
+) -> "Writer":
+    """Start one conversation's answer. It `follows` if it is not the first of its reply."""
+    engine = served.engine
+    model, thinker = served_name(body.model, served.settings), require_thinker(engine)
+    is_stock_client = reply.scope["openai"] or (is_openai_model(body.model) and body.model != model)
+    if is_stock_client and body.modalities is None and body.audio is None:
+        body.modalities = ["text"]  # Such clients would print the sound of a stream as its text.
+    request = await to_request(body, turns, served)
+    spell = None if request.sampling[0].logprobs is None else await engine.speller()
+    await call.start(request, live=bool(body.stream), follows=follows)
+    reply.stream = reply.stream or call.stream
+    return Writer(served, body, Answer(call, thinker, request.tools, body.is_one_call), model, spell)
+
+
+class Writer:
+    """Gives an answer the shape of a whole reply, or of a stream's chunks."""
+
+    def __init__(
+        self, served: Served, body: ChatOptions, answer: Answer, model: str, spell: Spell | None
+    ) -> None:
+        self._body, self._answer, self._spell = body, answer, spell
+        self._rate, self._transcripts = served.engine.pipeline.sample_rate, served.transcripts
+        self._head: Json = {"id": f"chatcmpl-{answer.call.id}", "created": int(time.time()), "model": model}
+        self._encoder = FORMATS[body.format]
+        self._audio_id = self._transcripts.new_id()
+        self._expires_at = self._head["created"] + LIFETIME_SECONDS
+        self._speaks = answer.call.plan.legs[-1].stage != answer.thinker
+        self._opening: Json = {"role": "assistant"}
+        self._call_numbers = itertools.count()
+
+    async def whole(self) -> Json:
+        body, answer = self._body, self._answer
+        pieces = [piece async for piece in answer]
+        texts = [piece for piece in pieces if isinstance(piece, Written)]
+        content = "".join(text.content for text in texts)
+        calls = [call for text in texts for call in _tool_calls(text)]
+        transcript = "".join(text.transcript for text in texts)
+        reasoning = "".join(text.reasoning for text in texts)
+        message: Json = {"role": "assistant", "content": content or (None if calls else "")}
+        if reasoning and body.include_reasoning is not False:
+            message["reasoning"] = reasoning
+        if calls:
+            message["tool_calls"] = calls
+        choice = {"index": 0, "message": message, "stop_reason": answer.stop_reason} | self._tokens(texts)
+        choices = [choice | {"finish_reason": answer.reason if body.openai_shape else answer.text_reason}]
+        if not (body.gives_text or calls):
+            choices = []
+        if self._speaks and (content or not calls):
+            samples = join([piece for piece in pieces if isinstance(piece, Audio)]).samples
+            file = await offload(len(samples) * PER_SAMPLE, self._file, samples)
+            audio = {"id": self._audio_id, "data": file, "expires_at": self._expires_at}
+            self._transcripts.keep(self._audio_id, transcript)
+            if body.openai_shape:
+                message["audio"] = audio | {"transcript": transcript}
+            else:
+                choices.append(self._audio_choice(audio | {"transcript": ""}, len(samples)))
+        reply = self._head | {"object": "chat.completion", "choices": choices, "usage": answer.usage}
+        if body.return_stage_metrics or not body.openai_shape:
+            reply["metrics"] = answer.call.record()
+        return reply | self._prompt()
+
+    async def chunks(self) -> AsyncGenerator[Json, None]:
+        body, answer = self._body, self._answer
+        encoder = await self._encoding(lambda: self._encoder(self._rate)) if body.openai_shape else None
+        modality, spoken = "text", False
+        transcript = []
+        try:
+            async for piece in answer:
+                if isinstance(piece, Written):
+                    transcript.append(piece.transcript)
+                    if delta := self._text_delta(piece):
+                        yield self._chunk(delta, "text", **self._tokens([piece]))
+                elif len(samples := piece.samples):
+                    modality, spoken = "audio", True
+                    if encoder is None:
+                        yield self._chunk({"content": await self._encoding(self._file, samples)}, modality)
+                    elif data := await self._encoding(encoder.encode, samples):
+                        yield self._chunk({"audio": {"id": self._audio_id, "data": data}}, modality)
+        finally:  # A client that interrupts the reply has its id too.
+            if encoder and self._speaks:
+                self._transcripts.keep(self._audio_id, "".join(transcript))
+        if encoder and self._speaks and (spoken or answer.reason != "tool_calls"):
+            yield self._chunk(
+                {"audio": {"id": self._audio_id, "data": await self._encoding(encoder.finish)}}, modality
+            )
+            yield self._chunk({"audio": {"expires_at": self._expires_at}}, modality)
+        last = self._chunk({}, modality, finish_reason=answer.reason, stop_reason=answer.stop_reason)
+        yield last | ({"metrics": answer.call.record()} if body.return_stage_metrics else {})
+        if body.usage_at_end:
+            yield self._head | {"object": "chat.completion.chunk", "choices": [], "usage": answer.usage}
+
+    def _text_delta(self, written: Written) -> Json:
+        calls = [{"index": next(self._call_numbers), **call} for call in _tool_calls(written)]
+        delta: Json = {"tool_calls": calls} if calls else {}
+        has_tokens = written.tokens.token_ids and (self._spell or self._body.return_token_ids)
+        if self._body.gives_text and (written.content or has_tokens):
+            delta["content"] = written.content
+        if written.reasoning and self._body.gives_text and self._body.include_reasoning is not False:
+            delta["reasoning"] = written.reasoning
+        if written.transcript and self._body.openai_shape and self._speaks:
+            delta["audio"] = {"id": self._audio_id, "transcript": written.transcript}
+        return delta
+
+    def _chunk(self, delta: Json, modality: str, **fields: object) -> Json:
+        choice = {"index": 0, "delta": self._opening | delta, "logprobs": None, "finish_reason": None}
+        chunk = self._head | {"object": "chat.completion.chunk", "choices": [choice | fields]}
+        if self._opening:
+            chunk |= self._prompt()
+            self._opening = {}
+        if not self._body.openai_shape:
+            chunk["modality"] = modality
+        if self._body.usage_throughout:
+            chunk["usage"] = self._answer.usage
+        return chunk
+
+    def _audio_choice(self, audio: Json, count: int) -> Json:
+        about = {
+            "format": self._body.format,
+            "sample_rate_hz": self._rate,
+            "frame_count": count,
+            "channels": 1,
+        }
+        return {
+            "index": 0,
+            "message": {"role": "assistant", "content": None, "audio": audio},
+            "audio_metadata": about,
+            "logprobs": None,
+            "finish_reason": self._answer.reason,
+        }
+
+    def _tokens(self, texts: list[Written]) -> Json:
+        fields: Json = {"logprobs": None}
+        if spell := self._spell:
+            fields["logprobs"] = {"content": [one for text in texts for one in for_chat(text.tokens, spell)]}
+        if self._body.return_token_ids:
+            fields["token_ids"] = [token for text in texts for token in text.tokens.token_ids]
+        return fields
+
+    def _prompt(self) -> Json:
+        ids = self._answer.call.plan.prompt_token_ids
+        return {"prompt_token_ids": ids} if self._body.return_token_ids else {}
+
+    def _file(self, samples: np.ndarray) -> bytes:
+        return self._encoder(self._rate).whole(samples)
+
+    async def _encoding(self, work: Callable[..., T], *arguments: object) -> T:
+        return await offload(0, work, *arguments) if self._encoder.slow else work(*arguments)
+
+
+def _tool_calls(written: Written) -> list[Json]:
+    return [{"id": id, "type": "function", "function": call} for id, call in written.calls.items()]

@@ -1,0 +1,165 @@
+"""`POST /v1/completions`: the thinker goes on from a text as it stands."""
+
+import time
+import uuid
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import ExitStack, aclosing
+from typing import Annotated, Any
+
+from omni_core import InvalidRequestError
+from omni_core.outputs import Text
+from omni_core.request import Request
+from omni_entrypoints.engine import logprobs
+from omni_entrypoints.engine.call import Call
+from omni_entrypoints.engine.engine import Engine
+from omni_entrypoints.engine.merge import merged
+from omni_entrypoints.server.context import Served
+from omni_entrypoints.server.http.body import read, require, served_name
+from omni_entrypoints.server.http.events import Json, send_events, send_json
+from omni_entrypoints.server.http.exchange import Reply
+from omni_entrypoints.server.http.fields import unsupported
+from omni_entrypoints.server.text.text_body import TextBody, require_thinker, usage
+from omni_entrypoints.server.text.tokens import encode
+from omni_entrypoints.threads import offload
+from omni_models.processing.chat import MAX_CHARACTERS_PER_TOKEN
+
+MAX_PROMPTS = 64
+DEFAULT_TOKENS = 16
+PER_LOGPROB = 1e-6
+"""Rough CPU seconds to put one in a reply."""
+
+
+class CompletionBody(TextBody, kw_only=True):
+    prompt: str | list[int | str | list[int]]
+    logprobs: int | None = None
+    add_special_tokens: bool | None = None
+    suffix: Annotated[Any, unsupported("")] = None
+
+
+async def completions(served: Served, data: bytes, reply: Reply) -> None:
+    engine, settings = served.engine, served.settings
+    body = await read(data, CompletionBody)
+    model = served_name(body.model, settings)
+    require_thinker(engine)
+    limit = DEFAULT_TOKENS if body.max_tokens is None else body.max_tokens
+    sampling = body.sampling(engine, max_tokens=limit, logprobs=body.logprobs)
+    spell = None if body.logprobs is None else await engine.speller()
+    prompts = await _prompts(body, engine, reply)
+    head = {"id": f"cmpl-{uuid.uuid4().hex}", "object": "text_completion", "created": int(time.time())}
+    with ExitStack() as stack:
+        calls = [stack.enter_context(engine.call()) for _ in prompts]
+        for call, ids in zip(calls, prompts, strict=True):
+            request = Request(sampling=sampling, prompt_token_ids=ids, modalities=["text"])
+            await call.start(request, follows=call is not calls[0])
+        reply.stream = calls[0].stream
+        writer = _Writer(body, calls, head | {"model": model}, spell)
+        if body.stream:
+            await send_events(reply, writer.chunks())
+        else:
+            await send_json(reply, await writer.whole())
+
+
+async def _prompts(body: CompletionBody, engine: Engine, reply: Reply) -> list[list[int]]:
+    """Ids, so that no model takes a text for a question to put in its chat template."""
+    given = [body.prompt] if isinstance(body.prompt, str) else body.prompt
+    kinds = set(map(type, given))  # No loop in Python: there may be a million ids.
+    is_mixed = int in kinds and len(kinds) > 1
+    prompts: list[Any] = [given] if kinds == {int} else given
+    require(
+        [
+            ("prompt", not is_mixed, "must be a text, a list of ids, or a list of those"),
+            ("prompt", len(prompts) <= MAX_PROMPTS, f"may list at most {MAX_PROMPTS} prompts"),
+            ("prompt", bool(given) and all(prompts), "is empty: give the model something to go on from"),
+        ]
+    )
+    reply.claim(len(prompts))
+    context = engine.orchestrator.max_model_len[require_thinker(engine)]
+    names = ["The prompt"] if len(prompts) == 1 else [f"prompt[{index}]" for index in range(len(prompts))]
+    for name, prompt in zip(names, prompts, strict=True):
+        _check_length(name, prompt, context)
+    encoded = []
+    for name, prompt in zip(names, prompts, strict=True):
+        if isinstance(prompt, str):
+            prompt = await encode(engine, prompt, body.add_special_tokens is not False)
+            _check_length(name, prompt, context)
+        encoded.append(prompt)
+    return encoded
+
+
+def _check_length(name: str, prompt: str | list[int], context: int) -> None:
+    """The thinker's own rules, applied here so that no further prompt is tokenized in vain."""
+    if isinstance(prompt, str) and len(prompt) > (limit := context * MAX_CHARACTERS_PER_TOKEN):
+        cause = f"{len(prompt)} characters; the limit is {limit} for a context of {context} tokens"
+    elif isinstance(prompt, list) and len(prompt) >= context:
+        cause = f"{len(prompt)} tokens, and the context of {context} must also hold the answer"
+    else:
+        return
+    raise InvalidRequestError(f"{name} has {cause}. Shorten it, or raise max_model_len.", "prompt")
+
+
+class _Writer:
+    def __init__(
+        self, body: CompletionBody, calls: list[Call], head: Json, spell: logprobs.Spell | None
+    ) -> None:
+        self._body, self._calls, self._head, self._spell = body, calls, head, spell
+        self._offsets = [0] * len(calls)
+        self._prompt_tokens = sum(len(call.plan.prompt_token_ids) for call in calls)
+        self._made = 0
+        self._rounds = merged([_texts(index, call) for index, call in enumerate(calls)])
+
+    async def whole(self) -> Json:
+        texts: list[list[Text]] = [[] for _ in self._calls]
+        async with aclosing(self._rounds):
+            async for outputs in self._rounds:
+                for index, chunk in outputs:
+                    texts[index] += [chunk] if chunk else []
+
+        def choices() -> list[Json]:
+            return [self._choice(index, own, ended=True) for index, own in enumerate(texts)]
+
+        if self._body.logprobs is None:
+            return self._reply(choices(), True)
+        count = (1 + self._body.logprobs) * sum(len(text.token_ids) for own in texts for text in own)
+        return self._reply(await offload(count * PER_LOGPROB, choices), True)
+
+    async def chunks(self) -> AsyncGenerator[Json, None]:
+        async with aclosing(self._rounds):
+            async for outputs in self._rounds:
+                for index, chunk in outputs:
+                    choice = self._choice(index, [chunk] if chunk else [], ended=not chunk)
+                    yield self._reply([choice], self._body.usage_throughout)
+        if self._body.usage_at_end:
+            yield self._reply([], True)
+
+    def _choice(self, index: int, texts: list[Text], ended: bool) -> Json:
+        call = self._calls[index]
+        end = call.finished[call.plan.legs[-1].stage] if ended and call.complete else None
+        ids = [token for text in texts for token in text.token_ids]
+        self._made += len(ids)
+        choice: Json = {
+            "index": index,
+            "text": "".join(text.text for text in texts),
+            "logprobs": None,
+            "finish_reason": end.reason if end else "abort" if ended else None,
+            "stop_reason": end and end.stop_reason,
+        }
+        if self._spell:
+            choice["logprobs"] = logprobs.for_completion(texts, self._spell, self._offsets[index])
+            self._offsets[index] += sum(len(self._spell(token)) for token in ids)
+        if self._body.return_token_ids:
+            choice["token_ids"] = ids
+            if ended:
+                choice["prompt_token_ids"] = call.plan.prompt_token_ids
+        return choice
+
+    def _reply(self, choices: list[Json], with_usage: bool) -> Json:
+        counts = usage(self._prompt_tokens, self._made) if with_usage else None
+        return self._head | {"choices": choices, "usage": counts}
+
+
+async def _texts(index: int, call: Call) -> AsyncIterator[tuple[int, Text | None]]:
+    """The call's text as it comes, and then None."""
+    async for _, chunk in call:
+        if isinstance(chunk, Text):
+            yield index, chunk
+    yield index, None

@@ -1,0 +1,96 @@
+"""The fields that chat and plain completions share."""
+
+from typing import Annotated, Any
+
+import msgspec
+
+from omni_core import InvalidRequestError, SamplingParams
+from omni_entrypoints.api.prompts import SAMPLING_KEYS, overlay, stage_sampling
+from omni_entrypoints.engine.engine import Engine
+from omni_entrypoints.server.http.body import require
+from omni_entrypoints.server.http.fields import Ignored, unsupported, unsupported_fields
+
+
+class StreamOptions(msgspec.Struct, forbid_unknown_fields=True):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+    include_obfuscation: Ignored = None
+
+
+class TextBody(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    """Null counts as left out."""
+
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    seed: int | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+    n: int | None = None
+    return_token_ids: bool | None = None
+
+    user: Ignored = None
+    request_id: Ignored = None
+
+    logit_bias: Annotated[Any, unsupported({})] = None
+    echo: Annotated[Any, unsupported(False)] = None
+    best_of: Annotated[Any, unsupported(1, advice="it must be 1")] = None
+    priority: Annotated[Any, unsupported(0)] = None
+    use_beam_search: Annotated[Any, unsupported(False)] = None
+    length_penalty: Annotated[Any, unsupported(1)] = None
+    include_stop_str_in_output: Annotated[Any, unsupported(False)] = None
+    spaces_between_special_tokens: Annotated[Any, unsupported(True)] = None
+    truncate_prompt_tokens: Annotated[Any, unsupported()] = None
+    prompt_logprobs: Annotated[Any, unsupported()] = None
+    allowed_token_ids: Annotated[Any, unsupported()] = None
+    bad_words: Annotated[Any, unsupported([])] = None
+    structured_outputs: Annotated[Any, unsupported()] = None
+
+    @property
+    def usage_at_end(self) -> bool:
+        return bool(self.stream_options and self.stream_options.include_usage)
+
+    @property
+    def usage_throughout(self) -> bool:
+        return bool(self.stream_options and self.stream_options.continuous_usage_stats)
+
+    def sampling(self, engine: Engine, stages: Any = None, **own: Any) -> list[SamplingParams]:
+        """The fields that were sent, and then `own`, laid over stage 0's settings."""
+        require([("stream_options", bool(self.stream) or self.stream_options is None, "needs stream: true")])
+        first, *rest = stage_sampling(stages, engine.default_sampling_params_list)
+        given = {key: getattr(self, key) for key in SAMPLING_FIELDS}
+        return [overlay(first, {k: v for k, v in (*given.items(), *own.items()) if v is not None}), *rest]
+
+
+SAMPLING_FIELDS = [
+    key
+    for key in TextBody.__struct_fields__
+    if key in SAMPLING_KEYS and key not in unsupported_fields(TextBody)
+]
+
+
+def require_thinker(engine: Engine) -> str:
+    """The name of the stage that writes text."""
+    first = engine.pipeline.numbered[0]
+    if first.output != "text":
+        raise InvalidRequestError("This model writes no text. It reads aloud at /v1/audio/speech.", "model")
+    return first.name
+
+
+def usage(prompt_tokens: int, completion_tokens: int) -> dict[str, int]:
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+    }

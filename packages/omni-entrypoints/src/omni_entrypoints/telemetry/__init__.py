@@ -1,0 +1,1 @@
+"""Metrics, timelines, traces and logs of requests."""

@@ -1,0 +1,173 @@
+"""One engine's Prometheus metrics, under vLLM-Omni's names and labels where it has them."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from omni_core.ipc.stats import BATCHES, BYTES, SECONDS, Tally
+from omni_core.orchestrator import Orchestrator
+from omni_core.outputs import Finished
+from omni_entrypoints.telemetry.playback import Player
+from omni_entrypoints.telemetry.timeline import Timeline
+
+PREFIX = "vllm_omni:"
+LONG = (0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2, 5, 10, 20, 30, 60, 120, 300)
+RATIOS = (0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 1, 1.25, 1.5, 2, 5, 10)
+REPLICA = ("stage", "replica")
+EDGE = ("from_stage", "from_replica", "to_stage", "to_replica")
+OF_ACCOUNTS: Sequence[tuple[Any, str, str, str]] = (
+    (GaugeMetricFamily, "requests", "stage_requests", "Requests that the stage holds."),
+    (GaugeMetricFamily, "waiting", "stage_waiting_requests", "Held requests that have no place in a batch."),
+    (GaugeMetricFamily, "cache_use", "stage_kv_cache_usage_ratio", "The share of KV blocks in use."),
+    (CounterMetricFamily, "cache_hits", "stage_cache_hits", "Tokens or items served from a cache."),
+    (CounterMetricFamily, "preemptions", "stage_preemptions", "Requests put back for lack of memory."),
+)
+OF_STEPS = (
+    ("step", SECONDS, "stage_step_time_s", "The time of a step."),
+    ("batch", BATCHES, "stage_batch_size", "Requests in a step."),
+)
+OF_TRANSFERS = (
+    ("size", BYTES, "transfer_size_bytes", "The size of a transfer between two workers."),
+    ("tx", SECONDS, "transfer_tx_s", "The sender's time in the connector."),
+    ("rx", SECONDS, "transfer_rx_s", "The receiver's time in the connector."),
+    ("in_flight", SECONDS, "transfer_in_flight_s", "From the sending to the receiving, on one machine."),
+)
+
+
+class Metrics:
+    """Those of requests are counted here when a request ends. The workers' are read at a scrape."""
+
+    def __init__(self, orchestrator: Orchestrator) -> None:
+        self._orchestrator, self._registry = orchestrator, CollectorRegistry()
+        pipeline = orchestrator.pipeline
+        self._labels = {spec.name: spec.name for spec in pipeline.stages}
+        self._labels |= {spec.name: str(number) for number, spec in enumerate(pipeline.numbered)}
+
+        def make(kind: Any, name: str, meaning: str, labels: Sequence[str] = (), **more: Any) -> Any:
+            return kind(PREFIX + name, meaning, labels, registry=self._registry, **more)
+
+        counter, histogram = partial(make, Counter), partial(make, Histogram, buckets=LONG)
+        self._success = counter("requests_success", "Requests that ended without error.", ["finished_reason"])
+        self._failed = counter("requests_failed", "Requests that ended with an error.", ["reason"])
+        self._prompt = counter("prompt_tokens", "Tokens that stage 0 read.")
+        self._generation = counter("generation_tokens", "Tokens and frames that all stages made.")
+        self._latency = histogram("e2e_request_latency_s", "From arrival to end, of whole requests.")
+        self._wait = histogram("request_queue_wait_s", "From arrival until workers were given it.")
+        self._stage = histogram("stage_gen_time_s", "A request's time in a stage.", ["stage", "stage_type"])
+        self._first = histogram("audio_ttfp_s", "From arrival to the first sample.", REPLICA)
+        self._duration = histogram("audio_duration_s", "The length of a request's audio.", REPLICA)
+        self._rtf = histogram("audio_rtf", "Time taken over the audio's length.", REPLICA, buckets=RATIOS)
+        self._samples = counter("audio_frames", "Audio samples given out.", REPLICA)
+        self._gap = histogram(
+            "audio_underrun_s", "A request's longest gap.", REPLICA, buckets=(0, *SECONDS[3:])
+        )
+        self._underruns = counter("audio_underruns", "Chunks that came too late to play.", REPLICA)
+        self._completed = counter("speech_stream_completed", "Requests for speech that reached their end.")
+        self._aborted = counter("speech_stream_aborted", "Requests for speech that did not.", ["reason"])
+        # `rate` misses the first rise of a series that did not exist before.
+        for reason in ("stop", "length", "abort"):
+            self._success.labels(reason)
+        for reason in ("stage_error", "overloaded", "queue_full"):
+            self._failed.labels(reason)
+        self._aborted.labels("abort")
+
+    def stage_ended(self, stage: str, end: Finished, first_sample: bool) -> None:
+        label = self._labels[stage]
+        self._stage.labels(label, "llm").observe(end.seconds)
+        if label != stage:  # An input encoder makes no tokens.
+            self._generation.inc(end.tokens_out)
+        if label == "0" and first_sample:
+            self._prompt.inc(end.tokens_in)
+
+    def failed(self, reason: str) -> None:
+        self._failed.labels(reason).inc()
+
+    def request_ended(self, timeline: Timeline, outcome: str, speaks: bool) -> None:
+        whole = outcome in ("stop", "length")
+        (self._success if whole or outcome == "abort" else self._failed).labels(outcome).inc()
+        if whole:
+            self._latency.observe(timeline.seconds)
+        if timeline.dispatched:
+            self._wait.observe(timeline.dispatched - timeline.arrival)
+        if speaks:
+            (self._completed if whole else self._aborted.labels(outcome)).inc()
+
+    def audio_ended(self, timeline: Timeline, player: Player, stage: str, worker: int, whole: bool) -> None:
+        labels = self._labels[stage], self._orchestrator.ledger.replica(stage, worker)
+        self._first.labels(*labels).observe(player.first - timeline.arrival)
+        self._samples.labels(*labels).inc(player.samples)
+        self._gap.labels(*labels).observe(player.longest_gap)
+        self._underruns.labels(*labels).inc(player.underruns)
+        if whole:
+            self._duration.labels(*labels).observe(seconds := player.samples / player.rate)
+            self._rtf.labels(*labels).observe(timeline.seconds / seconds)
+
+    def render(self, model_name: str, running: int, waiting: int) -> bytes:
+        families = [
+            GaugeMetricFamily(PREFIX + "num_requests_running", "Requests that workers were given.", running),
+            GaugeMetricFamily(PREFIX + "num_requests_waiting", "Requests that no worker has yet.", waiting),
+            *self._registry.collect(),
+            *self._of_workers(),
+        ]
+        for family in families:
+            family.samples = [
+                sample._replace(labels={"model_name": model_name, **sample.labels})
+                for sample in family.samples
+                if not sample.name.endswith("_created")
+            ]
+        return generate_latest(_Scrape(families))
+
+    def _of_workers(self) -> Iterator[Metric]:
+        ledger, label = self._orchestrator.ledger, self._labels
+        accounts = {(label[stage], str(n)): account for (stage, n), account in ledger.accounts.items()}
+        for kind, field, name, meaning in OF_ACCOUNTS:
+            family = kind(PREFIX + name, meaning, labels=REPLICA)
+            for labels, account in accounts.items():
+                family.add_metric(labels, getattr(account, field))
+            yield family
+        for key, bounds, name, meaning in OF_STEPS:
+            rows = [(labels, account.tallies.get(key, Tally())) for labels, account in accounts.items()]
+            yield _histogram(name, meaning, REPLICA, bounds, rows)
+        edges = {
+            (label[a], str(m), label[b], str(n)): one for (a, m, b, n), one in ledger.edges.copy().items()
+        }
+        for key, bounds, name, meaning in OF_TRANSFERS:
+            yield _histogram(
+                name, meaning, EDGE, bounds, [(at, one[key]) for at, one in edges.items() if key in one]
+            )
+        restarts = CounterMetricFamily(PREFIX + "stage_restarts", "Restarts of its worker.", labels=REPLICA)
+        about = GaugeMetricFamily(PREFIX + "stage_info", "Always 1.", labels=(*REPLICA, "name", "state"))
+        for one in self._orchestrator.health().stages:
+            restarts.add_metric((label[one.stage], str(one.replica)), one.restarts)
+            about.add_metric((label[one.stage], str(one.replica), one.stage, one.state), 1)
+        yield from (restarts, about)
+
+
+@dataclass
+class _Scrape(Collector):
+    families: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.families
+
+
+def _histogram(
+    name: str,
+    meaning: str,
+    labels: Sequence[str],
+    bounds: Sequence[float],
+    rows: Iterable[tuple[Sequence[str], Tally]],
+) -> Metric:
+    family = HistogramMetricFamily(PREFIX + name, meaning, labels=labels)
+    limits = [*map(floatToGoString, bounds), "+Inf"]
+    for values, tally in rows:
+        counts = itertools.accumulate(tally.counts.get(at, 0) for at in range(len(limits)))
+        family.add_metric(values, list(zip(limits, counts, strict=True)), tally.total)
+    return family

@@ -1,0 +1,174 @@
+"""The parts of an omni checkpoint's JSON files that its thinker reads."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from omni_core.errors import ConfigError
+from omni_core.hub import read_config
+from omni_core.weight_files import tensor_names
+from omni_models.layers.config import MoeConfig
+from omni_models.processing.byte_pairs import read_token_id
+from omni_models.processing.generation_config import GenerationConfig, read_generation_config
+from omni_models.qwen_thinker.preprocessor_config import PreprocessorConfig, read_preprocessor
+
+Kind = Literal["audio", "image", "video"]
+DEFAULT_CONTEXT, DEFAULT_ANSWER_TOKENS = 8192, 2048
+
+
+class TextConfig(MoeConfig, kw_only=True):
+    vocab_size: int
+    tie_word_embeddings: bool = False
+
+
+class AudioConfig(msgspec.Struct):
+    n_window: int
+    """Half the mel frames that the encoder's convolutions take at a time."""
+
+
+class VisionConfig(msgspec.Struct):
+    patch_size: int
+    spatial_merge_size: int
+    temporal_patch_size: int
+    deepstack_visual_indexes: list[int] = []
+
+    @property
+    def row_side(self) -> int:
+        """The side, in pixels, of the square that becomes one row of the prompt."""
+        return self.patch_size * self.spatial_merge_size
+
+
+class ThinkerConfig(msgspec.Struct, kw_only=True):
+    text_config: TextConfig
+    audio_config: AudioConfig
+    vision_config: VisionConfig
+    audio_token_id: int
+    image_token_id: int
+    video_token_id: int
+    audio_start_token_id: int
+    audio_end_token_id: int
+    vision_start_token_id: int
+    vision_end_token_id: int
+    eos_token_id: int
+    position_id_per_seconds: float
+    seconds_per_chunk: float = 2.0
+    tie_word_embeddings: bool = False
+
+    @property
+    def embedding_width(self) -> int:
+        """Of a row of media: the decoder's input, then what each DeepStack layer adds."""
+        return self.text_config.hidden_size * (1 + len(self.vision_config.deepstack_visual_indexes))
+
+    @property
+    def placeholders(self) -> dict[int, Kind]:
+        return {self.audio_token_id: "audio", self.image_token_id: "image", self.video_token_id: "video"}
+
+
+class TensorLayout(msgspec.Struct, frozen=True):
+    """Where a checkpoint keeps its thinker."""
+
+    prefix: str
+    """Of the tensors' names."""
+    section: tuple[str, ...]
+    """The keys that lead to its settings in config.json."""
+
+
+WHOLE_MODEL = TensorLayout("thinker.", ("thinker_config",))
+THINKER_ALONE = TensorLayout("", ())
+"""As Transformers' thinker class saves itself."""
+
+
+class Variant(msgspec.Struct, frozen=True, kw_only=True):
+    """How one family's thinker differs from another's, in ways that config.json does not state."""
+
+    audio_tower: str
+    vision_tower: str
+    """Each the "module:class" of a Transformers encoder."""
+    decoder: dict[str, Any]
+    """Keyword arguments of `Decoder`."""
+    frames_per_audio_row: int
+    """Mel frames that become one row of the prompt."""
+    audio_rows_per_chunk: int | None
+    """Rows from `2 * n_window` mel frames. None if every clip is padded to one fixed length instead."""
+    video_row_pixels: int
+    """The unit of a video frame's default size limits, which the reference fixes in its code."""
+    weaves_in_chunks: bool
+    """Whether a video and its audio take turns in chunks of `seconds_per_chunk`, or are sorted by time."""
+    shared_markers: int
+    """How many markers at either end of a video with audio share one position."""
+    floors_time: bool
+    """Whether a video's positions in time are rounded down."""
+
+
+class _ModelConfig(msgspec.Struct):
+    model_type: str
+    thinker_config: dict[str, Any] | None = None
+    im_end_token_id: int | None = None
+    enable_audio_output: bool = True
+    talker_config: dict[str, Any] | None = None
+    quantization_config: dict[str, Any] | None = None
+
+    @property
+    def layout(self) -> TensorLayout:
+        return THINKER_ALONE if self.model_type.endswith("_thinker") else WHOLE_MODEL
+
+
+class Config(msgspec.Struct, kw_only=True):
+    folder: Path
+    tokenizer_folder: Path
+    layout: TensorLayout
+    variant: Variant
+    is_quantized: bool
+    has_talker: bool
+    """Whether config.json describes one."""
+    lacks_talker_weights: bool
+    """Whether there are weights, but none of a talker: `disable_talker()` leaves config.json as it was."""
+    ties_head: bool
+    """Whether the embedding table also serves as the output head."""
+    thinker: ThinkerConfig
+    preprocessor: PreprocessorConfig
+    generation: GenerationConfig
+    """The thinker's."""
+    published: dict[str, Any]
+    """`thinker_config` as it stands in the file, for Transformers' encoders."""
+
+    @property
+    def default_context(self) -> int:
+        """The thinker's default `max_model_len`. It grows to hold an answer of the length that the
+        checkpoint asks for, as one that reasons at length does."""
+        answer = self.generation.max_new_tokens or 0
+        return DEFAULT_CONTEXT + (answer if answer > DEFAULT_ANSWER_TOKENS else 0)
+
+
+def read(folder: str | Path, tokenizer_folder: str | Path, variant: Variant) -> Config:
+    folder, tokenizer_folder, path = Path(folder), Path(tokenizer_folder), Path(folder, "config.json")
+    model = read_config(path, _ModelConfig)
+    published = read_config(path, dict) if model.layout == THINKER_ALONE else model.thinker_config or {}
+    # Qwen2.5-Omni writes `audio_token_index` where Qwen3-Omni writes `audio_token_id`.
+    fields = {name.replace("_token_index", "_token_id"): value for name, value in published.items()}
+    if model.im_end_token_id is not None:
+        fields["eos_token_id"] = model.im_end_token_id
+    elif not isinstance(fields.get("eos_token_id"), int):
+        fields["eos_token_id"] = read_token_id(tokenizer_folder, "<|im_end|>")
+    try:
+        thinker = msgspec.convert(fields, ThinkerConfig)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"{path} describes a thinker that Omni cannot run: {error}.") from None
+    stored = tensor_names(folder)
+    may_tie = thinker.tie_word_embeddings or thinker.text_config.tie_word_embeddings
+    return Config(
+        folder=folder,
+        tokenizer_folder=tokenizer_folder,
+        layout=model.layout,
+        variant=variant,
+        is_quantized=bool(model.quantization_config),
+        has_talker=model.enable_audio_output and bool(model.talker_config),
+        lacks_talker_weights=bool(stored) and not any(name.startswith("talker.") for name in stored),
+        # Transformers 4 sets the flag in sections that it does not apply to, so a stored head overrules it.
+        ties_head=may_tie and f"{model.layout.prefix}lm_head.weight" not in stored,
+        thinker=thinker,
+        preprocessor=read_preprocessor(folder, tokenizer_folder),
+        generation=read_generation_config(folder, "", "thinker_"),
+        published=published,
+    )

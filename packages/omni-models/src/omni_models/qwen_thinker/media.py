@@ -1,0 +1,127 @@
+"""Checks a clip, image or video and works out its rows from its size, before anything is computed."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+from omni_core.errors import InvalidRequestError
+from omni_core.request import Clip, Picture, Video
+from omni_models.qwen_thinker.config import Config, Kind
+from omni_models.qwen_thinker.options import MAX_FPS, MIN_FPS, Options
+
+MAX_ASPECT = 200
+
+
+@dataclass(frozen=True)
+class Sound:
+    name: str
+    clip: Clip
+    samples: int
+    """At the model's rate."""
+    silence: int
+    """Samples added after it, as the reference pads it."""
+    frames: int
+    width: int
+    """`frames`, or more where the reference pads a short spectrogram."""
+    rows: int
+    kind: Kind = "audio"
+
+
+@dataclass(frozen=True)
+class Sight:
+    name: str
+    kind: Kind
+    frames: np.ndarray
+    """RGB uint8 `[frames, height, width, 3]`, as they came."""
+    full_size: tuple[int, int]
+    """The height and width that a frame stands for. Its decoder may have scaled it down."""
+    min_pixels: int
+    size: tuple[int, int]
+    """The height and width to resize to."""
+    kept_frames: int
+    frames_per_step: int
+    grid: tuple[int, int, int]
+    """Steps in time, and rows along the height and the width."""
+    seconds_per_grid: float
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.grid)
+
+    @property
+    def kept(self) -> list[np.ndarray]:
+        """The frames that the model sees, evenly spaced."""
+        return [self.frames[n * len(self.frames) // self.kept_frames] for n in range(self.kept_frames)]
+
+
+def measure_sound(config: Config, name: str, clip: Clip, beside: Sequence[Clip]) -> Sound:
+    """`beside` are all the clips of the prompt. Qwen3-Omni's reference pads each to the longest of them, and
+    Qwen2.5-Omni's to a fixed length. Only the padding next to the sound changes its features."""
+    settings, per_chunk = config.preprocessor, config.variant.audio_rows_per_chunk
+    rate, hop = settings.sampling_rate, settings.hop_length
+    samples, longest = _samples(clip, rate), max(_samples(other, rate) for other in beside)
+    if samples < settings.n_fft:
+        raise InvalidRequestError(
+            f"{name} lasts {clip.seconds:g} s. Send at least {settings.n_fft / rate:g} s of sound.", "audio"
+        )
+    if per_chunk is None and samples > (longest := settings.chunk_length * rate):
+        raise InvalidRequestError(
+            f"{name} lasts {clip.seconds:g} s, and this model takes {longest / rate:g} s. Cut it into parts.",
+            "audio",
+        )
+    silence = min(longest - samples, 2 * settings.n_fft)
+    frames = min(-(-samples // hop), (samples + silence) // hop)
+    if per_chunk is None:
+        return Sound(name, clip, samples, silence, frames, frames, (frames + 1) // 4)
+    chunk = 2 * config.thinker.audio_config.n_window
+    rows = frames // chunk * per_chunk + -(-(frames % chunk) // config.variant.frames_per_audio_row)
+    return Sound(name, clip, samples, silence, frames, max(frames, min(chunk, longest // hop)), rows)
+
+
+def measure_image(config: Config, options: Options, name: str, image: Picture) -> Sight:
+    areas = options.areas(config.preprocessor.min_pixels, config.preprocessor.max_pixels)
+    return _sight(config, name, "image", image.pixels[None], image.full_size, areas, 0.0)
+
+
+def measure_video(config: Config, options: Options, name: str, video: Video) -> Sight:
+    fps = options.fps or video.fps
+    if not MIN_FPS <= fps <= MAX_FPS:
+        raise InvalidRequestError(
+            f"{name} has {fps:g} frames a second. Give {MIN_FPS} to {MAX_FPS}.", "video"
+        )
+    square = config.variant.video_row_pixels  # The checkpoint's own bounds are for images.
+    seconds = config.thinker.vision_config.temporal_patch_size / fps
+    areas = options.areas(128 * square, 768 * square)
+    return _sight(config, name, "video", video.frames, video.full_size, areas, seconds)
+
+
+def _samples(clip: Clip, rate: int) -> int:
+    return -(-len(clip.samples) * rate // clip.rate)
+
+
+def _sight(
+    config: Config,
+    name: str,
+    kind: Kind,
+    frames: np.ndarray,
+    full_size: tuple[int, int] | None,
+    areas: tuple[int, int],
+    seconds: float,
+) -> Sight:
+    if not frames.size:
+        raise InvalidRequestError(f"{name} is empty. Send at least one pixel.", kind)
+    if frames.dtype != np.uint8 or frames.shape[3:] != (3,):
+        raise InvalidRequestError(f"{name} must be RGB with 8 bits a channel, the channels last.", kind)
+    count, (height, width) = len(frames), full_size or frames.shape[1:3]
+    if max(height, width) > MAX_ASPECT * min(height, width):
+        raise InvalidRequestError(
+            f"{name} is {width}x{height}. Crop it until neither side is over {MAX_ASPECT} times the other.",
+            kind,
+        )
+    vision = config.thinker.vision_config
+    size, depth = smart_resize(height, width, vision.row_side, *areas), vision.temporal_patch_size
+    grid = -(-count // depth), size[0] // vision.row_side, size[1] // vision.row_side
+    return Sight(name, kind, frames, (height, width), areas[0], size, count, depth, grid, seconds)

@@ -1,0 +1,146 @@
+"""Plans requests for a thinker that reads media. A family adds the legs that speak its answer."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from omni_core.deployment import Deployment
+from omni_core.errors import InvalidRequestError
+from omni_core.pipeline import Processor
+from omni_core.request import Leg, Plan, Request
+from omni_models.processing.chat import check_sampling
+from omni_models.qwen_thinker.config import Config
+from omni_models.qwen_thinker.features import Features
+from omni_models.qwen_thinker.messages import EncoderInput, Placement, ThinkerInput
+from omni_models.qwen_thinker.options import cache_bytes, item_limits, read_options
+from omni_models.qwen_thinker.prompt import Prompt, Reader, lay_out
+from omni_models.qwen_thinker.template import Template
+
+FRAMES_PER_TOKEN = 32
+"""More than either talker takes to speak a token of text."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spoken:
+    """The legs after the thinker, and what the first of them must be told."""
+
+    legs: list[Leg]
+    state_rows: Sequence[int] = ()
+    """Rows of `Prompt.ids`, ascending."""
+    reply_states: bool = False
+    max_samples: int | None = None
+
+
+class MultimodalProcessor(Processor):
+    """As it stands, it serves a thinker alone. A family with a talker sets `speaks`, and has `speak` and
+    `talker_rows`."""
+
+    speaks = False
+
+    def __init__(self, config: Config, deployment: Deployment) -> None:
+        self.config, self.deployment = config, deployment
+        self._template = Template(
+            config.tokenizer_folder,
+            config.thinker.text_config.vocab_size,
+            deployment.default_chat_template_kwargs,
+        )
+        self._features = Features(config, cache_bytes(deployment))
+
+    @property
+    def tokenizer(self) -> object:
+        return self._template.tokenizer
+
+    @property
+    def calls_tools(self) -> bool:
+        return self._template.calls_tools
+
+    def speak(self, request: Request, prompt: Prompt, max_model_len: Mapping[str, int]) -> Spoken:
+        """Check `request.voice`, the later stages' sampling and their contexts, and give their legs. Called
+        only if audio is asked for, and before any media are processed."""
+        raise NotImplementedError
+
+    def talker_rows(self, ids: np.ndarray) -> tuple[np.ndarray, int]:
+        """For each of a prompt's ids, whether the talker reads it; and how many rows the talker adds."""
+        raise NotImplementedError
+
+    def prepare(
+        self, request: Request, context: int, talker_context: int | None = None, limit: int | None = None
+    ) -> Prompt:
+        """The prompt, with its images and videos fitted to the thinker's context and, if given, the talker's.
+        It is refused if it reaches `limit` tokens, which is the thinker's context by default."""
+        counts = {"audio": len(request.audio), "image": len(request.images), "video": len(request.videos)}
+        for kind, most in item_limits(self.deployment).items():
+            if counts[kind] > most:
+                raise InvalidRequestError(
+                    f"The request has {counts[kind]} {kind} items and the limit is {most}, so "
+                    f"{kind} {most} is one too many. Send fewer, or raise limit_mm_per_prompt.",
+                    kind,
+                )
+        options = read_options(self.deployment, request.mm_processor_kwargs)
+        ids = self._template.ids(request, limit or context)
+        readers = (
+            self._readers(request, ids, context, talker_context) if request.images or request.videos else []
+        )
+        return lay_out(self.config, options, ids, request, readers, limit or context)
+
+    def tokenize(self, request: Request, max_model_len: Mapping[str, int], limit: int) -> list[int]:
+        """The ids that `plan` gives the thinker, without processing any media. A prompt that `plan` would
+        refuse as too long is still tokenized, up to `limit` tokens."""
+        talker = max_model_len.get("talker") if "audio" in self._modalities(request) else None
+        return self.prepare(request, max_model_len["thinker"], talker, limit).ids
+
+    def plan(self, request: Request, max_model_len: Mapping[str, int]) -> Plan:
+        modalities = self._modalities(request)
+        check_sampling(request.sampling[0])
+        talker = max_model_len.get("talker") if "audio" in modalities else None
+        prompt = self.prepare(request, max_model_len["thinker"], talker)
+        spoken = self.speak(request, prompt, max_model_len) if "audio" in modalities else Spoken(legs=[])
+        prefix = self._template.reply_prefix(request, prompt.short_ids)
+        return Plan(
+            legs=[*self._think(request, prompt, spoken, "text" in modalities, prefix), *spoken.legs],
+            prompt_token_ids=prompt.ids,
+            reply_prefix=prefix,
+            audio_tokens=sum(span.audio_rows for span in prompt.spans),
+            max_samples=spoken.max_samples,
+        )
+
+    def _readers(
+        self, request: Request, ids: list[int], context: int, talker_context: int | None
+    ) -> list[Reader]:
+        answer = request.sampling[0].max_tokens if request.sampling else None
+        readers = [Reader(context, answer, np.ones(len(ids), bool))]
+        if talker_context is not None:
+            # A talker's default limit is far more than most answers take to speak.
+            talking = request.sampling[1]
+            limits = talking.max_tokens, answer and answer * FRAMES_PER_TOKEN, talker_context // 4
+            frames = max(min(filter(None, limits), default=1), talking.min_tokens)
+            reads, added = self.talker_rows(np.array(ids))
+            readers.append(Reader(talker_context - added, frames, reads))
+        return readers
+
+    def _think(
+        self, request: Request, prompt: Prompt, spoken: Spoken, output: bool, prefix: str
+    ) -> list[Leg]:
+        """The legs up to and with the thinker's. This is where media are processed."""
+        items = [self._features.of(item) for item, _ in prompt.items]
+        input = ThinkerInput(
+            ids=prompt.ids,
+            positions=prompt.positions if any(span.kind != "audio" for span in prompt.spans) else None,
+            media=[Placement(item.digest, rows) for item, (_, rows) in zip(items, prompt.items, strict=True)],
+            state_rows=list(map(int, spoken.state_rows)),
+            reply_states=spoken.reply_states,
+            reply_prefix=prefix,
+        )
+        thinker = Leg("thinker", input, request.sampling[0], output)
+        return [Leg("encoder", EncoderInput(items)), thinker] if items else [thinker]
+
+    def _modalities(self, request: Request) -> set[str]:
+        made = {"text", "audio"} if self.speaks else {"text"}
+        asked: set[str] = made if request.modalities is None else set(request.modalities)
+        if not asked or not asked <= made:
+            cause = "" if self.speaks else " This model has no talker, or was started without it."
+            raise InvalidRequestError(
+                f"modalities must be one or more of {sorted(made)}.{cause}", "modalities"
+            )
+        return asked

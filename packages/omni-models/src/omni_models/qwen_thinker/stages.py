@@ -1,0 +1,89 @@
+"""The encoder and thinker stages, for a family to put before its talker: their files and descriptions."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from omni_core.deployment import ENGINE_KEYS, Deployment, StageOptions
+from omni_core.errors import ConfigError
+from omni_core.pipeline import Files, Pipeline, StageSpec, deferred
+from omni_core.sampling import SamplingParams
+from omni_models import vllm_shim
+from omni_models.processing.download import Stages, fetch_checkpoint
+from omni_models.processing.validate import CHAT_FIELDS
+from omni_models.qwen_thinker import config as configs
+from omni_models.qwen_thinker.config import WHOLE_MODEL, Config, Variant
+from omni_models.qwen_thinker.messages import Encoded, EncoderInput, ThinkerInput, Thought
+from omni_models.qwen_thinker.options import item_limits, read_options
+
+ACCEPTS = CHAT_FIELDS | {"audio", "images", "videos", "mm_processor_kwargs", "transcription"}
+REFUSALS = {"speech": "This model answers prompts and reads no text aloud. Chat with it, or use Qwen3-TTS."}
+NO_VOICE = {"voice": "This model has no talker, or was started without it. Leave voice out."}
+
+
+def fetch_model(
+    model: str, deployment: Deployment, variant: Variant, with_weights: Sequence[str] = ()
+) -> Files:
+    # What the deployment asks for is refused before anything is downloaded.
+    vllm_shim.selected(deployment.options("thinker", 0))
+    read_options(deployment)
+    return fetch_checkpoint(model, deployment, partial(_stages, deployment, variant), with_weights)
+
+
+def _stages(deployment: Deployment, variant: Variant, files: Files) -> Stages:
+    config = configs.read(files["model"], files["tokenizer"], variant)
+    _check_engine(config, deployment.options("thinker", 0))
+    encoder: Stages = {"encoder": None} if any(item_limits(deployment).values()) else {}
+    speech: Stages = {"talker": 1, "code2wav": 2} if speaks(config, deployment) else {}
+    return {**encoder, "thinker": 0, **speech}
+
+
+def _check_engine(config: Config, thinker: StageOptions) -> None:
+    if thinker.uses_vllm and config.layout != WHOLE_MODEL:
+        raise ConfigError(
+            f"{config.folder} holds a thinker that was saved alone, which runs only on the native engine. "
+            "Leave out the settings that select vLLM, or save the whole model."
+        )
+    if config.is_quantized and not thinker.uses_vllm and thinker.load_format != "dummy":
+        raise ConfigError(
+            f"{config.folder} is quantized, and the native engine reads only plain weights. Set "
+            "engine='vllm', or use the unquantized checkpoint."
+        )
+
+
+def speaks(config: Config, deployment: Deployment) -> bool:
+    wanted = deployment.output_modalities
+    can_load = not config.lacks_talker_weights or deployment.options("talker", 1).load_format == "dummy"
+    return config.has_talker and can_load and (wanted is None or "audio" in wanted)
+
+
+def thinker_alone(config: Config, deployment: Deployment, sampling: SamplingParams) -> Pipeline:
+    stages = thinker_specs(config, deployment, sampling, None)
+    processor = deferred("omni_models.qwen_thinker.processor:MultimodalProcessor", config, deployment)
+    return Pipeline(stages=stages, processor=processor, accepts=ACCEPTS, refusals=REFUSALS | NO_VOICE)
+
+
+def thinker_specs(
+    config: Config, deployment: Deployment, sampling: SamplingParams, state_layer: int | None
+) -> tuple[StageSpec, ...]:
+    """The encoder, unless no media are allowed, and the thinker.
+
+    `state_layer` is what the talker reads, as an index into Transformers' `hidden_states`: the stream after
+    that many layers, or the final normed states if that is all of them. None if no talker is deployed.
+    """
+    encoder = StageSpec(
+        name="encoder",
+        build=deferred("omni_models.qwen_thinker.encoder:build", config, deployment),
+        input=EncoderInput,
+        sends=Encoded,
+        numbered=False,
+    )
+    thinker = StageSpec(
+        name="thinker",
+        build=deferred("omni_models.qwen_thinker.model:build", config, state_layer),
+        input=ThinkerInput,
+        sends=Thought,
+        output="text",
+        sampling=sampling,
+        options=ENGINE_KEYS,
+    )
+    return (encoder, thinker) if any(item_limits(deployment).values()) else (thinker,)
