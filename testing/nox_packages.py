@@ -26,7 +26,7 @@ import nox
 ROOT = Path(__file__).parents[1]
 NAMES = ["omni-connectors", "omni-core", "omni-models", "omni-entrypoints"]
 """Each needs those before it."""
-WEB = {"aiohttp", "fastapi", "starlette", "uvicorn"}
+WEB = {"aiohttp", "starlette", "uvicorn"}
 ABSENT = {"omni-connectors": WEB | {"torch"}, "omni-core": WEB | {"transformers"}, "omni-models": WEB}
 UV_INSTALL = ["uv", "pip", "install", "--quiet", "--no-sources"]
 START_SECONDS = 600

@@ -38,7 +38,7 @@ def test_no_help_imports_anything_heavy():
         [sys.executable, "-c", HELPS], capture_output=True, text=True, timeout=60, check=True
     )
     imported = set(result.stderr.split())
-    heavy = {"torch", "transformers", "numpy", "fastapi", "av", "aiohttp", "zmq", "huggingface_hub", "yaml"}
+    heavy = {"torch", "transformers", "numpy", "starlette", "av", "aiohttp", "zmq", "huggingface_hub", "yaml"}
     assert "typer" in imported and not imported & heavy
     commands = ("chat", "speak", "serve", "plan", "verify", "voices add", "bench speech")
     assert all(f"Usage: omni {name} " in result.stdout for name in commands)

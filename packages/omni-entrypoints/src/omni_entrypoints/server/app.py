@@ -1,7 +1,11 @@
 """The table of routes, and the guards that a request passes on its way to one."""
 
-from fastapi import FastAPI, Request, Response
+from typing import Any
+
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from omni_core import OmniError
@@ -36,7 +40,7 @@ PROBES = ("/health", "/health/live", "/ping", "/version", "/metrics")
 
 
 def build_app(engine: Engine, settings: Settings) -> Drain:
-    app = FastAPI(openapi_url=None)
+    app = Starlette(exception_handlers={OmniError: _refused, Exception: _unexpected})
     keyed = require_key(app, settings.api_keys, PROBES)
     guarded = guard_origins(keyed, settings, ("/v1/audio/voices", client_secrets.PATH, *control.ROUTES))
     secrets = client_secrets.ClientSecrets()
@@ -65,20 +69,20 @@ def build_app(engine: Engine, settings: Settings) -> Drain:
     listed.append(openapi.route(app.routes, bool(settings.api_keys)))
     app.routes.extend([*listed, *control.routes(served), other_sockets(listed)])
 
-    @app.exception_handler(OmniError)
-    async def refused(request: Request, error: OmniError) -> Response:
-        return error_response(error)
-
-    @app.exception_handler(HTTPException)
-    async def unknown(request: Request, error: HTTPException) -> Response:
+    async def unknown(request: Request, error: Any) -> Response:
         refusal = no_route(error.status_code, request.method, request.scope["path"], listed)
         return error_response(refusal, error.headers)
 
-    @app.exception_handler(Exception)
-    async def unexpected(request: Request, error: Exception) -> Response:
-        return error_response(HttpError(500, INTERNAL))
-
+    app.add_exception_handler(HTTPException, unknown)
     return drain
+
+
+async def _refused(request: Request, error: Any) -> Response:
+    return error_response(error)
+
+
+async def _unexpected(request: Request, error: Exception) -> Response:
+    return error_response(HttpError(500, INTERNAL))
 
 
 def _also_for_openai(app: ASGIApp) -> ASGIApp:

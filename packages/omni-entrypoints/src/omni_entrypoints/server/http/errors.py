@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import msgspec
-from fastapi import Response
+from starlette.responses import Response
 
 from omni_core import OmniError
 
