@@ -5,7 +5,7 @@ Graphs hold raw addresses, so whatever they read is allocated here once and only
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -14,9 +14,6 @@ from omni_core.device.pages import HostPages, Pages
 from omni_core.device.precision import with_range
 from omni_core.errors import ConfigError, InvalidRequestError
 from omni_core.weight_manager import Tag
-
-if TYPE_CHECKING:
-    from omni_core.weights import Part
 
 __all__ = ["Memory"]
 
@@ -31,7 +28,8 @@ class Memory:
         self.allocated: Counter[Kind] = Counter()
         self.sleep_mode = False
         """Whether a GPU's memory is allocated so that it can be given back. A CPU's always is."""
-        self.models: list[tuple[nn.Module, Part]] = []
+        self.models: list[tuple[nn.Module, Any]] = []
+        """The models loaded into it, each with the loader's record of its tensors."""
         self._pages: dict[str, Pages] = {}
 
     def empty(self, kind: Kind, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from starlette.routing import BaseRoute, Route, WebSocketRoute
 
-from omni_core import SamplingParams
+from omni_core import InvalidRequestError, SamplingParams
 from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.server.http.exchange import Exchange, Reply, Room
 from omni_entrypoints.server.http.sockets import Session, Socket
@@ -58,3 +58,11 @@ class Served:
         """A WebSocket, which holds a place for as long as it is open."""
         stall_timeout = self.engine.orchestrator.deployment.stall_timeout
         return WebSocketRoute(path, Session(partial(handler, self), self.room, stall_timeout))
+
+
+def require_thinker(engine: Engine) -> str:
+    """The name of the stage that writes text."""
+    first = engine.pipeline.numbered[0]
+    if first.output != "text":
+        raise InvalidRequestError("This model writes no text. It reads aloud at /v1/audio/speech.", "model")
+    return first.name

@@ -7,6 +7,9 @@ import msgspec
 
 __all__ = ["DecoderConfig", "FrameVocoderConfig", "MoeConfig", "PredictorConfig"]
 
+TIED_HEAD = {"lm_head.weight": "model.embed_tokens.weight"}
+"""With `tie_word_embeddings`: the head, and the embedding that it shares its weights with."""
+
 
 class Rope(msgspec.Struct):
     """Only plain rotary positions are implemented, so a config that asks for scaling does not decode."""

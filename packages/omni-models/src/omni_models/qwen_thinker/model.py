@@ -13,12 +13,12 @@ from omni_core.stage import Stage, StageContext
 from omni_core.weights import Checkpoint, load_model
 from omni_models import vllm_shim
 from omni_models.layers import decoder
-from omni_models.layers.config import MoeConfig
+from omni_models.layers.config import TIED_HEAD, MoeConfig
 from omni_models.layers.moe import sparse
 from omni_models.processing.vocabulary import Vocabulary
 from omni_models.qwen_thinker.config import WHOLE_MODEL, Config, TensorLayout
 from omni_models.qwen_thinker.script import MultimodalScript
-from omni_models.text.model import SECONDS_PER_TOKEN, TIED_HEAD
+from omni_models.text.model import SECONDS_PER_TOKEN
 
 
 class Backbone(decoder.Decoder):
@@ -112,6 +112,7 @@ def build(config: Config, state_layer: int | None, context: StageContext) -> Sta
             seconds_per_token=SECONDS_PER_TOKEN,
             media_width=config.thinker.embedding_width,
             state_layer=state_layer,
+            checkpoint=thinker_checkpoint(config.folder),
             default_max_model_len=config.default_context,
         )
         return vllm_shim.build(context, thinker, script)

@@ -13,13 +13,13 @@ from omni_core.stage import Stage, StageContext
 from omni_core.weights import Checkpoint, load_model
 from omni_models import vllm_shim
 from omni_models.layers import decoder
+from omni_models.layers.config import TIED_HEAD
 from omni_models.processing.vocabulary import Vocabulary
 from omni_models.text.config import Config, ModelConfig
 from omni_models.text.script import ThinkerScript
 
 SECONDS_PER_TOKEN = 0.3
 """About how long a token takes to say."""
-TIED_HEAD = {"lm_head.weight": "model.embed_tokens.weight"}
 
 
 class Backbone(decoder.Decoder):

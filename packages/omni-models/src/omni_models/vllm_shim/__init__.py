@@ -12,6 +12,7 @@ from omni_models.vllm_shim.versions import check_installed
 if TYPE_CHECKING:
     from omni_core.runners.autoregressive.handler import Script
     from omni_core.stage import Job, Stage, StageContext
+    from omni_core.weights import Checkpoint
 
 __all__: list[str] = []
 
@@ -30,6 +31,8 @@ class Thinker:
     """A talker reads the residual stream after this many layers; after all of them, it is normed."""
     default_max_model_len: int | None = None
     """None is the native runner's default."""
+    checkpoint: "Checkpoint | None" = None
+    """Where an Omni thinker's tensors lie among the whole model's."""
 
 
 def selected(options: StageOptions) -> bool:

@@ -26,8 +26,7 @@ from omni_core.runners.autoregressive.model import Shape
 from omni_core.runners.autoregressive.sequence import Sequence
 from omni_core.stage import Job, StageContext, Usage
 from omni_core.weights import Checkpoint
-from omni_models.qwen_thinker.model import thinker_checkpoint
-from omni_models.text.model import TIED_HEAD
+from omni_models.layers.config import TIED_HEAD
 from omni_models.vllm_shim import Thinker, memory
 from omni_models.vllm_shim.keeper import VllmKeeper
 from omni_models.vllm_shim.prompt import engine_input
@@ -227,8 +226,8 @@ async def _start(arguments: Any) -> AsyncLLM:
 
 
 def _checkpoint(thinker: Thinker, model: Any) -> Checkpoint:
-    if thinker.media_width:
-        return thinker_checkpoint(thinker.folder)
+    if thinker.checkpoint:
+        return thinker.checkpoint
     tied = TIED_HEAD if getattr(model.hf_config, "tie_word_embeddings", False) else {}
     return Checkpoint(thinker.folder, unused=tuple(tied), tied=tied)
 

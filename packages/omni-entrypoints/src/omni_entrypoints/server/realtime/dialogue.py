@@ -14,12 +14,13 @@ from omni_entrypoints.api.prompts import stage_sampling
 from omni_entrypoints.audio.tempo import Tempo
 from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.inputs.chat import to_tools, with_system
+from omni_entrypoints.server.context import require_thinker
 from omni_entrypoints.server.realtime.history import PACE, History, Item, Sound, newer, to_messages
 from omni_entrypoints.server.realtime.microphone import RATE
 from omni_entrypoints.server.speech.transcriptions import keep_speech, transcribe, transcription
 from omni_entrypoints.server.text.answer import Answer
 from omni_entrypoints.server.text.chat_body import effort_variables
-from omni_entrypoints.server.text.text_body import require_thinker, usage
+from omni_entrypoints.server.text.text_body import usage
 from omni_entrypoints.threads import offload, planning_seconds
 
 PROMPT_SHARE = 0.75

@@ -12,14 +12,13 @@ from omni_entrypoints.api.prompts import stage_sampling
 from omni_entrypoints.engine.call import Call
 from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.inputs.media.loader import Item
-from omni_entrypoints.server.context import Served
+from omni_entrypoints.server.context import Served, require_thinker
 from omni_entrypoints.server.http.body import require, served_name
 from omni_entrypoints.server.http.events import send_json
 from omni_entrypoints.server.http.exchange import Reply
 from omni_entrypoints.server.http.fields import unsupported
 from omni_entrypoints.server.http.forms import File, read_form
 from omni_entrypoints.server.speech.reply import finish_reason
-from omni_entrypoints.server.text.text_body import require_thinker
 from omni_entrypoints.threads import PER_BYTE, offload
 from omni_models.processing.reply import prose_of
 from omni_models.processing.voice_activity import RATE, trim_to_speech

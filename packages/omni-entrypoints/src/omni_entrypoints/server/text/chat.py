@@ -11,13 +11,12 @@ from omni_core.outputs import Audio
 from omni_entrypoints.engine.call import Call, join
 from omni_entrypoints.engine.logprobs import Spell, for_chat
 from omni_entrypoints.inputs.chat import Turn
-from omni_entrypoints.server.context import Served
+from omni_entrypoints.server.context import Served, require_thinker
 from omni_entrypoints.server.http.body import is_openai_model, read, served_name
 from omni_entrypoints.server.http.events import Json, send_events, send_json
 from omni_entrypoints.server.http.exchange import Reply
 from omni_entrypoints.server.text.answer import Answer, Written
 from omni_entrypoints.server.text.chat_body import FORMATS, ChatBody, ChatOptions, to_request
-from omni_entrypoints.server.text.text_body import require_thinker
 from omni_entrypoints.server.transcripts import LIFETIME_SECONDS
 from omni_entrypoints.threads import PER_SAMPLE, offload
 

@@ -13,12 +13,12 @@ from omni_entrypoints.engine import logprobs
 from omni_entrypoints.engine.call import Call
 from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.engine.merge import merged
-from omni_entrypoints.server.context import Served
+from omni_entrypoints.server.context import Served, require_thinker
 from omni_entrypoints.server.http.body import read, require, served_name
 from omni_entrypoints.server.http.events import Json, send_events, send_json
 from omni_entrypoints.server.http.exchange import Reply
 from omni_entrypoints.server.http.fields import unsupported
-from omni_entrypoints.server.text.text_body import TextBody, require_thinker, usage
+from omni_entrypoints.server.text.text_body import TextBody, usage
 from omni_entrypoints.server.text.tokens import encode
 from omni_entrypoints.threads import offload
 from omni_models.processing.chat import MAX_CHARACTERS_PER_TOKEN

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from omni_core import InvalidRequestError, SamplingParams
+from omni_core import SamplingParams
 from omni_entrypoints.api.prompts import SAMPLING_KEYS, overlay, stage_sampling
 from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.server.http.body import require
@@ -78,14 +78,6 @@ SAMPLING_FIELDS = [
     for key in TextBody.__struct_fields__
     if key in SAMPLING_KEYS and key not in unsupported_fields(TextBody)
 ]
-
-
-def require_thinker(engine: Engine) -> str:
-    """The name of the stage that writes text."""
-    first = engine.pipeline.numbered[0]
-    if first.output != "text":
-        raise InvalidRequestError("This model writes no text. It reads aloud at /v1/audio/speech.", "model")
-    return first.name
 
 
 def usage(prompt_tokens: int, completion_tokens: int) -> dict[str, int]:

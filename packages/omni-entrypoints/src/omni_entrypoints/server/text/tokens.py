@@ -10,12 +10,11 @@ from omni_entrypoints.api import tokenization
 from omni_entrypoints.api.tokenization import MAX_CHARACTERS
 from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.inputs.chat import Turns, to_messages, to_tools, with_system
-from omni_entrypoints.server.context import Served
+from omni_entrypoints.server.context import Served, require_thinker
 from omni_entrypoints.server.http.body import read, require, served_name
 from omni_entrypoints.server.http.events import send_json
 from omni_entrypoints.server.http.exchange import Reply
 from omni_entrypoints.server.text.chat_body import Tools
-from omni_entrypoints.server.text.text_body import require_thinker
 from omni_entrypoints.threads import (
     PER_BYTE,
     PER_CHARACTER,
