@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from omni_core import Deployment, StageOptions
-from omni_core.device.budget import BLOCK_SIZE, Grant
+from omni_core.device.budget import BLOCK_SIZE, MemoryBudget
 from omni_core.device.device import Device
 from omni_core.hub import find_family
 from omni_core.request import Leg, Request
@@ -20,7 +20,7 @@ class Stages:
 
     def __init__(self, model: str, device: str, slots: int, context: int, **options: Any) -> None:
         self._options = StageOptions(device=device, max_num_seqs=slots, max_model_len=context, **options)
-        self._grant = Grant(slots * -(-context // BLOCK_SIZE), context)
+        self._budget = MemoryBudget(slots * -(-context // BLOCK_SIZE), context)
         deployment, family = (
             Deployment(defaults=self._options),
             pkgutil.resolve_name(find_family(model, None)),
@@ -35,7 +35,7 @@ class Stages:
         stage = self._specs[name].build(StageContext(name, self._options, device))
         with device.stream():
             stage.load()
-        stage.start(self._grant)
+        stage.start(self._budget)
         return stage, device
 
     def plan(self, sampling: dict[str, Any], **request: Any) -> list[Leg]:
@@ -44,13 +44,13 @@ class Stages:
             spec.sampling if spec.output == "audio" else replace(spec.sampling, **sampling)
             for spec in self._pipeline.numbered
         ]
-        lengths = dict.fromkeys(self._specs, self._grant.max_model_len)
+        lengths = dict.fromkeys(self._specs, self._budget.max_model_len)
         return self._processor.plan(Request(sampling=settings, **request), lengths).legs
 
 
 def add(stage: Any, legs: Sequence[Leg], **ends: bool) -> list[Job]:
     """Give a stage one job for each leg, numbered from 0."""
-    jobs = [Job(number, leg.input, has_listener=leg.output, **ends) for number, leg in enumerate(legs)]
+    jobs = [Job(number, leg.input, wants_output=leg.output, **ends) for number, leg in enumerate(legs)]
     for job, leg in zip(jobs, legs, strict=True):
         job.sampling = leg.sampling or job.sampling
         stage.add(job)

@@ -34,7 +34,7 @@ from omni_core.kernels import (
     penalty,
     tiling_triton,
 )
-from omni_core.kernels.layout import Layout, Streams
+from omni_core.kernels.layout import Layout, StreamBatch
 
 # Width, query heads, KV heads, head size and the MLP's width.
 DECODERS = {
@@ -136,7 +136,9 @@ def frame_vocoders(dtype):
         convolve(dtype, 4 * batch * frames, 1024, 1536, 7)
         upsampling(dtype, 4 * batch * frames, (8, 5, 4, 3), (7, 1))
     x = torch.empty(1, 64, 1536, dtype=dtype)
-    conv.carry.triton(x, torch.empty(2, 1536), x.new_empty(2, 6, 1536), Streams(ids(1), ids(1), ids(1), 16))
+    conv.carry.triton(
+        x, torch.empty(2, 1536), x.new_empty(2, 6, 1536), StreamBatch(ids(1), ids(1), ids(1), 16)
+    )
 
 
 def token2wav(dtype):

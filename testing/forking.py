@@ -48,8 +48,8 @@ def forked_workers():
         door.bind(path := str(Path(folder, "door")))
         door.listen()
 
-        def start(launcher, launch, seat):
-            return Fork(path, msgspec.structs.replace(launch, site=launcher.site))
+        def start(launcher, launch, placement):
+            return Fork(path, msgspec.structs.replace(launch, node=launcher.node))
 
         command = [sys.executable, __file__, str(door.fileno())]
         with (

@@ -64,7 +64,7 @@ class Trial:
     def __init__(self, session: nox.Session, folder: Path) -> None:
         self.session = session
         self.clone, self.venv, self.work = folder / "clone", folder / "venv", folder / "work"
-        self.site = Path(sysconfig.get_path("purelib", "venv", {"base": str(self.venv)}))
+        self.node = Path(sysconfig.get_path("purelib", "venv", {"base": str(self.venv)}))
         unset = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE", "GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")
         self.environment = {name: value for name, value in os.environ.items() if name not in unset} | {
             "PATH": f"{self.venv / 'bin'}{os.pathsep}{os.environ['PATH']}",
@@ -144,14 +144,14 @@ class Trial:
             wanted = [folder.sub(lambda match: str(self.built(match[1], source)), word) for word in wanted]
         self.run(*installer, *wanted, cwd=self.clone)  # There uv holds the rest to the workspace's pins.
 
-        found = {package.name.lower(): package for package in metadata.distributions(path=[str(self.site)])}
+        found = {package.name.lower(): package for package in metadata.distributions(path=[str(self.node)])}
         ours, unwanted = NAMES[: NAMES.index(name) + 1], ABSENT.get(name, set()) & found.keys()
         self.require(not unwanted, f"{name} brought {unwanted}")
         self.require({each for each in found if each in NAMES} == set(ours), f"{name} should bring {ours}")
         for sibling in ours:
             self.check_origin(found[sibling], source)
             files = self.wheel_files(sibling)
-            installed = files_in(self.site, f"{module_of(sibling)}/**/*", *files)
+            installed = files_in(self.node, f"{module_of(sibling)}/**/*", *files)
             self.require_same(installed, files, f"{sibling}, installed from its {source},")
         self.run("python", "-c", f"from {module_of(name)} import *")
 

@@ -17,7 +17,7 @@ import msgspec
 import numpy as np
 import torch
 
-from omni_core.request import Clip, Message, Part, Picture, Request, Video
+from omni_core.request import Clip, Message, Part, Request, RgbImage, Video
 from omni_models import qwen2_5_omni, qwen3_omni
 from omni_models.qwen_thinker import config as configs
 
@@ -34,7 +34,7 @@ def clip(seconds, seed):
 
 
 def picture(height, width, seed):
-    return Picture(video(1, height, width, seed).frames[0])
+    return RgbImage(video(1, height, width, seed).frames[0])
 
 
 def video(frames, height, width, seed, sound=None, fps=2.0):
@@ -57,7 +57,7 @@ class Case:
 
     @property
     def messages(self):
-        kinds = {Clip: "audio", Picture: "image", Video: "video"}
+        kinds = {Clip: "audio", RgbImage: "image", Video: "video"}
         return [
             Message(role, [Part("text", i) if isinstance(i, str) else Part(kinds[type(i)]) for i in content])
             for role, content in self.turns
@@ -118,7 +118,7 @@ def thinker_config(folder):
 
 def request(case, sampling, **fields):
     """`sampling` is a list with one entry for each numbered stage."""
-    media = {"audio": case.media(Clip), "images": case.media(Picture), "videos": case.media(Video)}
+    media = {"audio": case.media(Clip), "images": case.media(RgbImage), "videos": case.media(Video)}
     given = {"messages": case.messages, "mm_processor_kwargs": case.options, **media}
     return Request(sampling=sampling, **given | fields)
 
@@ -135,7 +135,7 @@ def reference_inputs(folder, case, tools=None):
         inputs = processor(
             text=text,
             audio=[clip.samples for clip in case.clips] or None,
-            images=[picture.pixels for picture in case.media(Picture)] or None,
+            images=[picture.pixels for picture in case.media(RgbImage)] or None,
             videos=[video.frames for video in videos] or None,
             return_tensors="pt",
             use_audio_in_video=case.use_audio_in_video,

@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 
 import modelled_load
-from omni_core.device.budget import Need
+from omni_core.device.budget import MemoryDemand
 from omni_core.outputs import Audio
 from omni_core.pipeline import Family, Pipeline, Processor, StageSpec
 from omni_core.request import Leg, Plan
@@ -35,9 +35,9 @@ class Sleeper:
         self.costs, self.slots, self.held = costs, context.options.max_num_seqs or costs.slots, {}
 
     def load(self):
-        return Need(weights=0, working=0, max_num_seqs=self.slots)
+        return MemoryDemand(weights=0, working=0, max_num_seqs=self.slots)
 
-    def start(self, grant):
+    def start(self, budget):
         pass
 
     def add(self, job):

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from inspection import first_pids
 from omni_answers import answers, assert_equal, read, submit
 from omni_core import ConfigError, Deployment, StageOptions, WorkerDiedError
-from omni_core.ipc.messages import FRONT, Envelope, Exit, encode
+from omni_core.ipc.messages import ORCHESTRATOR, Envelope, Exit, encode
 from omni_core.orchestrator import Orchestrator
 from omni_core.outputs import Audio
 
@@ -58,7 +58,7 @@ with Orchestrator(folder, replace(on_ray, defaults=here, stages={"talker": there
     with zmq.Context() as context, context.socket(zmq.PUSH) as without_the_secret:
         without_the_secret.linger = 0
         without_the_secret.connect(far.endpoint)
-        without_the_secret.send(encode(Envelope(FRONT, 0, Exit())))
+        without_the_secret.send(encode(Envelope(ORCHESTRATOR, 0, Exit())))
         time.sleep(1)
     assert_equal(answers(engine), expected)
     assert not any(stage.restarts for stage in engine.health().stages)

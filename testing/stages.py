@@ -15,7 +15,7 @@ from omni_core.kernels.dispatch import plain_functions
 from omni_core.outputs import Audio, Finished, Text
 from omni_core.sampling import SamplingParams
 from omni_core.stage import Job, Sent, StageContext
-from omni_core.weights.manager import NativeKeeper
+from omni_core.weights.manager import NativeWeightManager
 
 
 def start(spec_or_build, **options):
@@ -31,10 +31,10 @@ def _started(build, context):
     stage = build(context)
     with context.device.stream():
         need = stage.load()
-    budget = need.weights + need.working + need.slots + (4 << 30)
-    grant = plan_memory({context.name: need}, budget, 0, "the budget")[context.name]
-    stage.start(grant)
-    return stage, grant
+    total = need.weights + need.working + need.slots + (4 << 30)
+    budget = plan_memory({context.name: need}, total, 0, "the budget")[context.name]
+    stage.start(budget)
+    return stage, budget
 
 
 @torch.inference_mode()
@@ -95,24 +95,26 @@ class Chain:
         family = pkgutil.resolve_name(find_family(str(model), None))
         self.pipeline = family.pipeline(family.fetch(str(model), deployment), deployment)
         self.processor = self.pipeline.processor()
-        self.stages, self.keepers, self.devices, self._lengths = {}, {}, {}, {}
+        self.stages, self.weight_managers, self.devices, self._lengths = {}, {}, {}, {}
         for spec in self.pipeline.stages:
             options = deployment.options(spec.name, self.pipeline.number(spec.name))
             device = Device(spec.name, "cpu" if spec.cpu_only else options.device, options)
             context = StageContext(spec.name, options, device, sleep_mode=deployment.enable_sleep_mode)
-            stage, grant = _started(spec.build, context)
+            stage, budget = _started(spec.build, context)
             self.stages[spec.name], self.devices[spec.name] = stage, device
-            self.keepers[spec.name] = getattr(stage, "keeper", None) or NativeKeeper(context)
-            self._lengths[spec.name] = grant.max_model_len
+            self.weight_managers[spec.name] = getattr(stage, "weight_manager", None) or NativeWeightManager(
+                context
+            )
+            self._lengths[spec.name] = budget.max_model_len
 
     def __getattr__(self, method):
         @torch.inference_mode()
         def call(*arguments):
             results = {}
-            for name, keeper in self.keepers.items():
+            for name, weight_manager in self.weight_managers.items():
                 self.stages[name].reset_cache()
                 with self.devices[name].stream():
-                    results[name] = getattr(keeper, method)(*arguments)
+                    results[name] = getattr(weight_manager, method)(*arguments)
             return results
 
         return call
@@ -129,7 +131,7 @@ class Chain:
             assert any(self.check_folder(str(weights), owners).values())
             self.begin()
             self.write_folder(str(weights), owners)
-        return [name for lost in self.settle().values() for name in lost]
+        return [name for lost in self.commit().values() for name in lost]
 
     @torch.inference_mode()
     def answer(self, request, between=None):
@@ -139,7 +141,7 @@ class Chain:
         for leg in legs:
             stage = self.stages[leg.stage]
             job = Job(0, leg.input, leg.sampling or SamplingParams(), 0, bool(before), leg is not legs[-1])
-            job.has_listener = leg.output
+            job.wants_output = leg.output
             stage.add(job)
             if before:
                 for sent in notices(before, Sent):

@@ -112,8 +112,8 @@ def _lose_in_transit(number):
 
 
 class _Tripping:
-    def __init__(self, keeper, path):
-        self._keeper, self._path = keeper, path
+    def __init__(self, weight_manager, path):
+        self._keeper, self._path = weight_manager, path
 
     def __getattr__(self, call):
         if (path := Path(f"{self._path}.{call}.trip")).exists():
@@ -128,7 +128,7 @@ def _build(folder, context):
 
     from omni_core.runners.oneshot import Items, OneShotModel, OneShotRunner
     from omni_core.weights import Checkpoint, load_model
-    from omni_core.weights.manager import NativeKeeper
+    from omni_core.weights.manager import NativeWeightManager
 
     own = {name[-1]: at for at, name in enumerate(WEIGHTS, 1) if name.startswith(context.name)}
 
@@ -186,7 +186,7 @@ def _build(folder, context):
             context,
             torch.float32,
         )
-        runner.keeper = _Tripping(NativeKeeper(context), Path(folder, context.name))
+        runner.weight_manager = _Tripping(NativeWeightManager(context), Path(folder, context.name))
         return model
 
     runner = OneShotRunner(context, load)

@@ -90,8 +90,8 @@ def main(programs, workers):
         forking._serve(workers)
         os._exit(0)
     path = workers.getsockname()
-    LocalLauncher.start = lambda self, launch, seat: forking.Fork(
-        path, msgspec.structs.replace(launch, site=self.site)
+    LocalLauncher.start = lambda self, launch, placement: forking.Fork(
+        path, msgspec.structs.replace(launch, node=self.node)
     )
     arguments = _serve(programs)
     if arguments[0] == "-m":

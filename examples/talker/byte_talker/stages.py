@@ -8,11 +8,11 @@ from torch import nn
 
 from byte_talker import Config
 from omni_core.device.allocator import Memory
-from omni_core.kernels.layout import Layout, Streams
-from omni_core.runners.autoregressive.handler import FrameScript, Rows
-from omni_core.runners.autoregressive.model import AutoregressiveModel, Draw
+from omni_core.kernels.layout import Layout, StreamBatch
+from omni_core.runners.autoregressive.handler import FrameHandler, Rows
+from omni_core.runners.autoregressive.model import AutoregressiveModel, SampleFn
 from omni_core.runners.autoregressive.runner import AutoregressiveRunner
-from omni_core.runners.vocoder.streaming import GenerationRunner, StreamingModel
+from omni_core.runners.vocoder.streaming import StreamingModel, StreamingVocoderRunner
 from omni_core.stage import Job, StageContext
 from omni_core.weights import Checkpoint, load_model
 from omni_models.layers.decoder import Decoder, Linear, shape
@@ -40,12 +40,12 @@ class Talker(AutoregressiveModel):
     def forward(self, x: torch.Tensor, layout: Layout, cache: torch.Tensor) -> torch.Tensor:
         return self.model(x, layout, cache)
 
-    def sample(self, hidden: torch.Tensor, draw: Draw) -> torch.Tensor:
+    def sample(self, hidden: torch.Tensor, draw: SampleFn) -> torch.Tensor:
         """`[batch, hidden]` to `[batch, 1]`: there is one codebook."""
         return draw(self.head(hidden), 0)[:, None]
 
 
-class TalkerScript(FrameScript):
+class TalkerHandler(FrameHandler):
     """One request's prompt and end token. The base class sends each frame on to the vocoder."""
 
     def __init__(self, config: Config, job: Job) -> None:
@@ -69,7 +69,7 @@ class Vocoder(StreamingModel):
         layers = self.mix, self.upsample
         return [state for layer in layers for state in layer.allocate(memory, slots, max_frames)]
 
-    def forward(self, codes: torch.Tensor, streams: Streams) -> torch.Tensor:
+    def forward(self, codes: torch.Tensor, streams: StreamBatch) -> torch.Tensor:
         """`[batch, frames, 1]` to `[batch, frames * samples_per_frame]`."""
         x = self.mix(self.embedding(codes[..., 0]), streams).relu()
         return self.upsample(x, streams)[..., 0].tanh()
@@ -77,9 +77,9 @@ class Vocoder(StreamingModel):
 
 def build_talker(folder: str, config: Config, context: StageContext) -> AutoregressiveRunner:
     load = partial(load_model, partial(Talker, config), Checkpoint(folder, "talker."), context)
-    return AutoregressiveRunner(context, load, partial(TalkerScript, config))
+    return AutoregressiveRunner(context, load, partial(TalkerHandler, config))
 
 
-def build_vocoder(folder: str, config: Config, context: StageContext) -> GenerationRunner:
+def build_vocoder(folder: str, config: Config, context: StageContext) -> StreamingVocoderRunner:
     load = partial(load_model, partial(Vocoder, config), Checkpoint(folder, "vocoder."), context)
-    return GenerationRunner(context, load)
+    return StreamingVocoderRunner(context, load)

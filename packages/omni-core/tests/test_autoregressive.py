@@ -13,8 +13,8 @@ import torch
 import stages
 from omni_core import ConfigError, InvalidRequestError, SamplingParams, StageError
 from omni_core.outputs import Finished, Text
-from omni_core.runners.autoregressive.handler import Feed, Rows, Script
-from omni_core.runners.autoregressive.model import AutoregressiveModel, Shape
+from omni_core.runners.autoregressive.handler import Feed, RequestHandler, Rows
+from omni_core.runners.autoregressive.model import AutoregressiveModel, ModelSpec
 from omni_core.runners.autoregressive.runner import AutoregressiveRunner
 from omni_core.runners.autoregressive.sequence import Sequence
 from omni_core.runners.oom_backoff import CALM_STEPS
@@ -25,7 +25,7 @@ VOCAB, END, POISON, BLOCK_BYTES = 61, 0, 1e6, 16 * 3 * 4
 
 
 class Checksum(AutoregressiveModel):
-    shape = Shape(
+    shape = ModelSpec(
         layers=1,
         heads=1,
         kv_heads=1,
@@ -56,7 +56,7 @@ class Checksum(AutoregressiveModel):
         return draw(torch.where(hidden >= POISON, torch.nan, logits), 0)[:, None]
 
 
-class Fed(Script):
+class Fed(RequestHandler):
     """Its input is a prompt and an embedding for row 0; a digit for each step arrives late, if at all."""
 
     eos_ids, state_rows = (END,), range(1, 128, 2)

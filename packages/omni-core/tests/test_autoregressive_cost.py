@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 import stages
 from omni_core import SamplingParams
 from omni_core.device.budget import BLOCK_SIZE
-from omni_core.runners.autoregressive.handler import Feed, FrameScript, Rows
-from omni_core.runners.autoregressive.model import AutoregressiveModel, Shape
+from omni_core.runners.autoregressive.handler import Feed, FrameHandler, Rows
+from omni_core.runners.autoregressive.model import AutoregressiveModel, ModelSpec
 from omni_core.runners.autoregressive.runner import AutoregressiveRunner
 from omni_core.stage import Job
 
@@ -21,7 +21,7 @@ HALF_A_MINUTE, FIVE_MINUTES = 375, 3750
 
 
 class Idle(AutoregressiveModel):
-    shape = Shape(
+    shape = ModelSpec(
         layers=1,
         heads=1,
         kv_heads=1,
@@ -45,7 +45,7 @@ class Idle(AutoregressiveModel):
         return torch.full((len(hidden), 16), 2000)
 
 
-class Talking(FrameScript):
+class Talking(FrameHandler):
     def __init__(self, job):
         super().__init__(job)
         if not job.has_upstream:

@@ -11,7 +11,7 @@ from omni_core import StageError
 from omni_core.outputs import Audio, Finished
 from omni_core.runners.vocoder import streaming
 from omni_core.runners.vocoder.frames import Frames, StreamInput
-from omni_core.runners.vocoder.streaming import GenerationRunner, StreamingModel
+from omni_core.runners.vocoder.streaming import StreamingModel, StreamingVocoderRunner
 from omni_core.stage import UNBOUNDED, Consumed, Job
 from scarcity import starve
 
@@ -30,7 +30,7 @@ class RunningSum(StreamingModel):
 
 
 def runner(**options):
-    return stages.start(lambda context: GenerationRunner(context, RunningSum), **options)
+    return stages.start(lambda context: StreamingVocoderRunner(context, RunningSum), **options)
 
 
 def frames(*codes, silent=False):

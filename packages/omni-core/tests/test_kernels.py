@@ -11,7 +11,7 @@ from omni_core.kernels.conv import carry, convolve
 from omni_core.kernels.draw import draw
 from omni_core.kernels.embedding import sum_rows
 from omni_core.kernels.experts import add_experts
-from omni_core.kernels.layout import Layout, Streams
+from omni_core.kernels.layout import Layout, StreamBatch
 from omni_core.kernels.linear import SMALLEST_WEIGHT, add_projected, linear, normalize, project, silu_gate
 from omni_core.kernels.penalty import penalize
 
@@ -218,7 +218,7 @@ def test_silu_gate(dtype):
 
 @pytest.mark.parametrize(("tail", "activated", "start"), [(1, False, 0), (54, True, 0), (18, True, 57)])
 def test_carry(dtype, tail, activated, start):
-    streams = Streams(*torch.tensor([[2, 0, 3], [0, 5, 9], [4, 1, 3]]), 4)
+    streams = StreamBatch(*torch.tensor([[2, 0, 3], [0, 5, 9], [4, 1, 3]]), 4)
     x, snake = torch.randn(3, 40, 48, dtype=dtype), torch.rand(2, 48) if activated else None
     tails = torch.randn(4, tail, 48, dtype=dtype)
     tails[2] = torch.nan  # What the slot's last owner left must not reach a new one.

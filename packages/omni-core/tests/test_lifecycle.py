@@ -149,7 +149,7 @@ async def test_repeated_and_partial_sleeps_and_wakes(start, process):
 
 
 @pytest.mark.parametrize("fault", ["raise", "exit", "cuda"])
-@pytest.mark.parametrize("call", ["sleep", "wake", "settle"])
+@pytest.mark.parametrize("call", ["sleep", "wake", "commit"])
 @in_loop
 async def test_a_failure_part_way_leaves_the_stage_asleep_until_the_next_wake(start, call, fault):
     engine = start()

@@ -12,7 +12,7 @@ from omni_core import InvalidRequestError, StageOptions
 from omni_core.device.device import Device
 from omni_core.stage import StageContext
 from omni_core.weights import Checkpoint, load_model
-from omni_core.weights.manager import NativeKeeper
+from omni_core.weights.manager import NativeWeightManager
 
 BOTH, OWN, NAMES = ["weights", "kv_cache"], ["stage"], ["net.a", "net.b", "net.c"]
 
@@ -49,19 +49,23 @@ def save(folder, tensors, file="model.safetensors"):
 def load(folder, **options):
     options = StageOptions(**options)
     context = StageContext("stage", options, Device("stage", "cpu", options))
-    return load_model(Net, Checkpoint(folder, "net."), context), NativeKeeper(context), context.device.memory
+    return (
+        load_model(Net, Checkpoint(folder, "net."), context),
+        NativeWeightManager(context),
+        context.device.memory,
+    )
 
 
-def cycle(keeper, level):
-    keeper.sleep(level)
-    keeper.wake(BOTH)
-    return keeper.settle()
+def cycle(weight_manager, level):
+    weight_manager.sleep(level)
+    weight_manager.wake(BOTH)
+    return weight_manager.commit()
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_weights_are_the_last_finished_updates_or_are_called_lost(tmp_path, seed):
     draw, first = random.Random(seed), save(tmp_path / "0", filled(NAMES, 0))
-    net, keeper, _ = load(first)
+    net, weight_manager, _ = load(first)
     expected, sent, lost = dict.fromkeys(NAMES, 0), set(), set()
     for step in range(1, 30):
         action, names = (
@@ -70,62 +74,62 @@ def test_weights_are_the_last_finished_updates_or_are_called_lost(tmp_path, seed
         )
         if action.isdigit():
             for level in action:
-                keeper.sleep(int(level))
-            keeper.wake(BOTH)
+                weight_manager.sleep(int(level))
+            weight_manager.wake(BOTH)
             lost |= sent if "2" in action else set()
         elif action == "folder":
-            keeper.begin()
-            keeper.write_folder(save(tmp_path / str(step), filled(NAMES, step)), OWN)
+            weight_manager.begin()
+            weight_manager.write_folder(save(tmp_path / str(step), filled(NAMES, step)), OWN)
             expected, sent, lost = dict.fromkeys(NAMES, step), set(), set()
         elif action == "restart":
-            provenance, (net, keeper, _) = keeper.provenance(), load(first)
-            keeper.recall(provenance)
+            provenance, (net, weight_manager, _) = weight_manager.provenance(), load(first)
+            weight_manager.restore(provenance)
             lost |= sent
         else:
-            keeper.begin()
-            keeper.write(filled(names, step), OWN)
+            weight_manager.begin()
+            weight_manager.write(filled(names, step), OWN)
             if action == "send" and lost <= set(names):
                 expected, sent, lost = expected | dict.fromkeys(names, step), sent | set(names), set()
             else:
-                assert action == "break" or keeper.settle() == sorted(lost - set(names))
-                keeper.begin()
+                assert action == "break" or weight_manager.commit() == sorted(lost - set(names))
+                weight_manager.begin()
                 lost |= sent & set(names)
-        assert keeper.settle() == sorted(lost)
+        assert weight_manager.commit() == sorted(lost)
         if not lost:
             assert net.rows[:, 0].tolist() == list(expected.values())
             assert net.total == sum(expected.values())
 
 
 def test_a_level_2_sleep_in_an_open_update_loses_what_it_wrote(tmp_path):
-    _, keeper, _ = load(save(tmp_path, filled(NAMES, 1)))
-    keeper.begin()
-    keeper.write(filled(["net.b"], 2), OWN)
-    assert cycle(keeper, 2) == ["net.b"]
+    _, weight_manager, _ = load(save(tmp_path, filled(NAMES, 1)))
+    weight_manager.begin()
+    weight_manager.write(filled(["net.b"], 2), OWN)
+    assert cycle(weight_manager, 2) == ["net.b"]
 
 
 @pytest.mark.parametrize("fate", ["overwritten", "deleted"])
 def test_a_folder_that_has_changed_supplies_nothing(tmp_path, fate):
     first, second = save(tmp_path / "first", filled(NAMES, 1)), save(tmp_path / "second", filled(NAMES, 2))
-    net, keeper, _ = load(first)
-    keeper.write_folder(second, OWN)
-    keeper.settle()
+    net, weight_manager, _ = load(first)
+    weight_manager.write_folder(second, OWN)
+    weight_manager.commit()
     if fate == "deleted":
         shutil.rmtree(second)
     else:
         save(tmp_path / "second", filled([*NAMES, "other"], 3))
-    assert cycle(keeper, 1) == [] and net.total == 6
-    assert cycle(keeper, 2) == NAMES
+    assert cycle(weight_manager, 1) == [] and net.total == 6
+    assert cycle(weight_manager, 2) == NAMES
     restarted = load(first)[1]
-    restarted.recall(keeper.provenance())
-    assert restarted.settle() == NAMES
-    keeper.write_folder(first, OWN)
-    assert keeper.settle() == [] and net.total == 3
+    restarted.restore(weight_manager.provenance())
+    assert restarted.commit() == NAMES
+    weight_manager.write_folder(first, OWN)
+    assert weight_manager.commit() == [] and net.total == 3
 
 
 def test_random_weights_come_back_the_same(tmp_path):
-    net, keeper, _ = load(tmp_path, load_format="dummy")
+    net, weight_manager, _ = load(tmp_path, load_format="dummy")
     before = net.rows.clone()
-    assert cycle(keeper, 2) == [] and torch.equal(net.rows, before)
+    assert cycle(weight_manager, 2) == [] and torch.equal(net.rows, before)
 
 
 @pytest.mark.parametrize(
@@ -143,20 +147,24 @@ def test_random_weights_come_back_the_same(tmp_path):
     ],
 )
 def test_a_tensor_that_does_not_fit_is_refused(tmp_path, tensor, message):
-    _, keeper, _ = load(save(tmp_path, filled(NAMES, 1)), dtype="float16")
+    _, weight_manager, _ = load(save(tmp_path, filled(NAMES, 1)), dtype="float16")
     with pytest.raises(InvalidRequestError, match=message):
-        keeper.check(filled(["net.a"], 2) | {"net.b": tensor}, OWN)
+        weight_manager.check(filled(["net.a"], 2) | {"net.b": tensor}, OWN)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16, torch.float8_e5m2])
 def test_any_float_type_is_taken_and_other_parts_names_are_known(tmp_path, dtype):
-    net, keeper, _ = load(save(tmp_path, filled([*NAMES, "other.a"], 1)))
+    net, weight_manager, _ = load(save(tmp_path, filled([*NAMES, "other.a"], 1)))
     tensors = {name: t.to(dtype) for name, t in filled(["net.a", "other.a", "other.b", "net.d"], 2).items()}
-    assert keeper.check(tensors, OWN) == keeper.check(tensors, ["another"]) == {"net.a", "other.a"}
-    keeper.write(tensors, ["another"])
-    assert keeper.settle() == [] and net.total == 3
-    keeper.write(tensors, OWN)
-    assert keeper.settle() == [] and net.total == 4
+    assert (
+        weight_manager.check(tensors, OWN)
+        == weight_manager.check(tensors, ["another"])
+        == {"net.a", "other.a"}
+    )
+    weight_manager.write(tensors, ["another"])
+    assert weight_manager.commit() == [] and net.total == 3
+    weight_manager.write(tensors, OWN)
+    assert weight_manager.commit() == [] and net.total == 4
 
 
 @pytest.mark.parametrize(
@@ -169,34 +177,34 @@ def test_any_float_type_is_taken_and_other_parts_names_are_known(tmp_path, dtype
     ],
 )
 def test_a_folder_that_does_not_fit_is_refused(tmp_path, tensors, message):
-    _, keeper, _ = load(save(tmp_path / "old", filled(NAMES, 1)))
+    _, weight_manager, _ = load(save(tmp_path / "old", filled(NAMES, 1)))
     with pytest.raises(InvalidRequestError, match=message):
-        keeper.check_folder(save(tmp_path / "new", tensors), OWN)
+        weight_manager.check_folder(save(tmp_path / "new", tensors), OWN)
 
 
 def test_a_folder_without_the_part_is_told_from_one_without_its_shard(tmp_path):
-    _, keeper, _ = load(save(tmp_path / "old", filled(NAMES, 1)))
+    _, weight_manager, _ = load(save(tmp_path / "old", filled(NAMES, 1)))
     folder = save(tmp_path / "new", filled(["other.a", "net.d"], 2), "model-1.safetensors")
-    assert not keeper.check_folder(folder, OWN)
+    assert not weight_manager.check_folder(folder, OWN)
     index = {"weight_map": {"other.a": "model-1.safetensors", "net.a": "model-2.safetensors"}}
     (tmp_path / "new" / "model.safetensors.index.json").write_text(json.dumps(index))
     with pytest.raises(InvalidRequestError, match=r"model-2\.safetensors"):
-        keeper.check_folder(folder, OWN)
+        weight_manager.check_folder(folder, OWN)
 
 
 def test_sleeping_weights_take_nothing(tmp_path):
-    _, keeper, _ = load(folder := save(tmp_path, filled([*NAMES, "other.a"], 1)))
-    keeper.sleep(1)
-    keeper.wake(["kv_cache"])
-    assert keeper.check(filled(["other.a"], 2), OWN) == {"other.a"}
-    for call, what in ((keeper.check, filled(NAMES, 2)), (keeper.check_folder, folder)):
+    _, weight_manager, _ = load(folder := save(tmp_path, filled([*NAMES, "other.a"], 1)))
+    weight_manager.sleep(1)
+    weight_manager.wake(["kv_cache"])
+    assert weight_manager.check(filled(["other.a"], 2), OWN) == {"other.a"}
+    for call, what in ((weight_manager.check, filled(NAMES, 2)), (weight_manager.check_folder, folder)):
         with pytest.raises(InvalidRequestError, match="asleep"):
             call(what, OWN)
 
 
 @pytest.mark.parametrize("level", [1, 2])
 def test_the_cache_goes_back_to_the_system_and_the_state_stays(tmp_path, level):
-    _, keeper, memory = load(save(tmp_path, filled(NAMES, 1)))
+    _, weight_manager, memory = load(save(tmp_path, filled(NAMES, 1)))
     size, process = 64 << 20, psutil.Process()
     state, cache = (
         memory.zeros("state", (5,), torch.int64).add_(7),
@@ -204,16 +212,18 @@ def test_the_cache_goes_back_to_the_system_and_the_state_stays(tmp_path, level):
     )
     cache[0] = 1
     awake = process.memory_info().rss
-    assert size <= keeper.sleep(level) < 2 * size
+    assert size <= weight_manager.sleep(level) < 2 * size
     assert awake - process.memory_info().rss > 0.9 * size
-    assert keeper.sleep(level) == 0
-    keeper.wake(BOTH)
+    assert weight_manager.sleep(level) == 0
+    weight_manager.wake(BOTH)
     assert process.memory_info().rss - awake < size  # What was never used is still not.
     assert cache[0].view(torch.bfloat16).isnan().all() and state.tolist() == [7] * 5
 
 
 def test_a_stage_without_weights_has_nothing_to_keep(tmp_path):
-    keeper = NativeKeeper(StageContext("stage", StageOptions(), Device("stage", "cpu", StageOptions())))
-    assert keeper.sleep(2) == 0 and cycle(keeper, 1) == []
-    assert keeper.check(filled(NAMES, 1), OWN) == set()
-    assert not keeper.check_folder(save(tmp_path, filled(NAMES, 1)), OWN)
+    weight_manager = NativeWeightManager(
+        StageContext("stage", StageOptions(), Device("stage", "cpu", StageOptions()))
+    )
+    assert weight_manager.sleep(2) == 0 and cycle(weight_manager, 1) == []
+    assert weight_manager.check(filled(NAMES, 1), OWN) == set()
+    assert not weight_manager.check_folder(save(tmp_path, filled(NAMES, 1)), OWN)

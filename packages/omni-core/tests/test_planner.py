@@ -3,20 +3,22 @@ import random
 import pytest
 
 from omni_core import ConfigError, Deployment, StageOptions
-from omni_core.device.budget import BLOCK_SIZE, Need, plan_memory
+from omni_core.device.budget import BLOCK_SIZE, MemoryDemand, plan_memory
 from omni_core.ipc.messages import Loaded, Placed
-from omni_core.orchestrator.plan.placement import grant_memory
+from omni_core.orchestrator.plan.placement import split_memory
 
 
 def talker(**changes):
-    return Need(**{"weights": 1000, "block_bytes": 10, "max_model_len": 1024, "max_num_seqs": 4, **changes})
+    return MemoryDemand(
+        **{"weights": 1000, "block_bytes": 10, "max_model_len": 1024, "max_num_seqs": 4, **changes}
+    )
 
 
 @pytest.mark.parametrize("seed", range(100))
 def test_a_plan_fits_and_holds_one_longest_request_in_every_stage(seed):
     rng = random.Random(seed)
     needs = {
-        f"stage{n}": Need(
+        f"stage{n}": MemoryDemand(
             weights=rng.randrange(5000),
             working=rng.randrange(500),
             slots=rng.randrange(500),
@@ -32,15 +34,17 @@ def test_a_plan_fits_and_holds_one_longest_request_in_every_stage(seed):
     with pytest.raises(ConfigError):
         plan_memory(needs, least - 1, 100, "x")
     budget = least + rng.choice([0, 300, 10_000, 10**9])
-    grants = plan_memory(needs, budget, 100, "x")
-    assert fixed + sum(grants[name].blocks * need.block_bytes for name, need in needs.items()) <= budget
+    budgets = plan_memory(needs, budget, 100, "x")
+    assert fixed + sum(budgets[name].blocks * need.block_bytes for name, need in needs.items()) <= budget
     for name, need in needs.items():
         if need.block_bytes:
             assert (
-                min(256, need.max_model_len) <= grants[name].max_model_len <= grants[name].blocks * BLOCK_SIZE
+                min(256, need.max_model_len)
+                <= budgets[name].max_model_len
+                <= budgets[name].blocks * BLOCK_SIZE
             )
             if not need.may_shrink or budget > 10**9:
-                assert grants[name].max_model_len == need.max_model_len
+                assert budgets[name].max_model_len == need.max_model_len
 
 
 def test_a_default_context_shrinks_and_a_cache_stops_at_a_full_batch():
@@ -50,7 +54,9 @@ def test_a_default_context_shrinks_and_a_cache_stops_at_a_full_batch():
 
 def test_what_does_not_fit_is_told_stage_by_stage():
     with pytest.raises(ConfigError, match=r"a: weights 2\.00 GiB.*b: weights 1\.00 GiB.*Raise the_setting"):
-        plan_memory({"a": talker(weights=2 << 30), "b": Need(weights=1 << 30)}, 1 << 30, 0, "the_setting")
+        plan_memory(
+            {"a": talker(weights=2 << 30), "b": MemoryDemand(weights=1 << 30)}, 1 << 30, 0, "the_setting"
+        )
     with pytest.raises(ConfigError, match=r"1024 tokens in stage 'a'\. Raise it to 640"):
         plan_memory({"a": talker(cache_bytes=639, may_shrink=False)}, 10**9, 0, "x")
 
@@ -60,7 +66,7 @@ def test_only_the_default_share_of_a_gpu_grows_for_a_large_model():
         need = talker(weights=weights << 30, block_bytes=1 << 24, max_num_seqs=999)
         placed, reading = Placed(need, "cuda:0", "bfloat16", "gpu"), (free << 30, need.weights, 80 << 30)
         loaded = Loaded({"a": placed}, {"gpu": reading}, 0, None)
-        return grant_memory([loaded], Deployment(**settings))[0]["a"].blocks / 64  # In GiB.
+        return split_memory([loaded], Deployment(**settings))[0]["a"].blocks / 64  # In GiB.
 
     assert blocks(10, free=70) == 72 - 10 - 0.75
     assert blocks(10, free=20) == 20 - 0.75
@@ -74,12 +80,12 @@ def test_only_the_default_share_of_a_gpu_grows_for_a_large_model():
 def test_a_stages_own_share_bounds_its_cache_and_one_that_is_too_small_names_every_need(caplog):
     def plan(*shares):
         needs = {name: talker(weights=8 << 30, block_bytes=1 << 24, max_num_seqs=999) for name in "ab"}
-        needs["c"] = Need(weights=2 << 30)
+        needs["c"] = MemoryDemand(weights=2 << 30)
         placed = {name: Placed(need, "cuda:0", "bfloat16", "gpu") for name, need in needs.items()}
         loaded = Loaded(placed, {"gpu": (62 << 30, 18 << 30, 80 << 30)}, 0, None)
         own = {name: StageOptions(gpu_memory_utilization=s) for name, s in zip(needs, shares, strict=True)}
-        [grants] = grant_memory([loaded], Deployment(stages=own))
-        return [grants[name].blocks / 64 for name in "ab"]  # In GiB.
+        [budgets] = split_memory([loaded], Deployment(stages=own))
+        return [budgets[name].blocks / 64 for name in "ab"]  # In GiB.
 
     assert plan(0.25, 0.5, None) == [20 - 8, 40 - 8]
     assert sum(plan(0.25, None, None)) == pytest.approx(72 - 18 - 0.75, abs=0.05)

@@ -11,31 +11,31 @@ from omni_core.orchestrator.routes import Routes
 
 import toy_family
 from omni_core import ConfigError, Deployment, StageError, StageOptions
-from omni_core.ipc.connectors import Links, Site
+from omni_core.ipc.connectors import Connectors, Node
 from omni_core.ipc.messages import Launch
 from omni_core.orchestrator import Orchestrator
-from omni_core.orchestrator.plan.placement import Seat, assign_workers
+from omni_core.orchestrator.plan.placement import WorkerPlacement, assign_workers
 from omni_core.outputs import Audio
 from omni_core.worker.loading import _own
 
 
-def seats(tmp_path, **stages):
+def placements(tmp_path, **stages):
     deployment = Deployment(stages=stages)
     pipeline = toy_family.family.pipeline({"model": toy_family.install(tmp_path)}, deployment)
-    return [(seat.stages, seat.device) for seat in assign_workers(pipeline, deployment)]
+    return [(placement.stages, placement.device) for placement in assign_workers(pipeline, deployment)]
 
 
 def test_stages_share_a_devices_worker_and_replicas_do_not(tmp_path):
     first, second = StageOptions(device="cuda"), StageOptions(device="cuda:1")
-    assert seats(tmp_path, counter=first, singer=StageOptions(device="cuda:0")) == [
+    assert placements(tmp_path, counter=first, singer=StageOptions(device="cuda:0")) == [
         ({"counter": 0, "singer": 0}, "cuda:0")
     ]
-    assert seats(tmp_path, counter=first, singer=second) == [
+    assert placements(tmp_path, counter=first, singer=second) == [
         ({"counter": 0}, "cuda:0"),
         ({"singer": 0}, "cuda:1"),
     ]
     spread = StageOptions(num_replicas=2, replica_devices=("cuda:0", "cuda:2"))
-    assert seats(tmp_path, counter=first, singer=spread) == [
+    assert placements(tmp_path, counter=first, singer=spread) == [
         ({"counter": 0}, "cuda:0"),
         ({"singer": 0}, "cuda:0"),
         ({"singer": 1}, "cuda:2"),
@@ -70,7 +70,7 @@ def test_replicas_and_restarts_draw_their_own_seeds():
 
 
 def test_an_edge_follows_its_machines_unless_told():
-    free, told = Links(Deployment(), Site()), Links(Deployment(connector="nixl"), Site())
+    free, told = Connectors(Deployment(), Node()), Connectors(Deployment(connector="nixl"), Node())
     assert [free.choose(None, apart) for apart in (False, True)] == ["shm", "zmq"]
     assert [told.choose(None, False), told.choose("nccl", True)] == ["nixl", "nccl"]
 
@@ -78,7 +78,7 @@ def test_an_edge_follows_its_machines_unless_told():
 @pytest.mark.parametrize("seed", range(20))
 def test_a_request_takes_the_least_loaded_replica_that_is_up(seed):
     rng, held = random.Random(seed), []
-    routes = Routes([Seat({"a": replica}, "cpu", None) for replica in range(4)])
+    routes = Routes([WorkerPlacement({"a": replica}, "cpu", None) for replica in range(4)])
     for _ in range(200):
         routes.up = set(rng.sample(range(4), rng.randrange(5)))
         if held and rng.random() < 0.4:

@@ -50,11 +50,14 @@ async def test_a_restarted_stage_is_as_large_as_the_one_that_memory_was_granted_
         return {name: one for w in engine._supervisor.workers for name, one in w.loaded.stages.items()}
 
     before = placed()
-    before["singer"].is_roomy = True  # As on a GPU that was empty at the start.
+    before["singer"].has_spare_memory = True  # As on a GPU that was empty at the start.
     for stage in before:
         await kill(engine, stage)
         assert await weights(engine) == FIRST and placed()[stage] is not before[stage]
-    assert {name: one.is_roomy for name, one in placed().items()} == {"counter": False, "singer": True}
+    assert {name: one.has_spare_memory for name, one in placed().items()} == {
+        "counter": False,
+        "singer": True,
+    }
 
 
 @in_loop

@@ -7,8 +7,8 @@ import pytest
 import stages
 import toy_family
 from omni_core import Deployment, SamplingParams
-from omni_core.ipc.connectors import Links, Site
-from omni_core.ipc.messages import FRONT, Abort, Add, Failure, Peer, WireLeg, encode
+from omni_core.ipc.connectors import Connectors, Node
+from omni_core.ipc.messages import ORCHESTRATOR, Abort, Add, Failure, Peer, WireLeg, encode
 from omni_core.outputs import Audio, Finished
 from omni_core.worker.router import Router
 
@@ -35,8 +35,8 @@ def workers(tmp_path):
     made = []
     for index, spec in enumerate(pipeline.stages):
         stage = stages.start(spec)
-        router = Router(index, pipeline, {spec.name: stage}, post, Links(deployment, Site()))
-        router.receive(Peer(1 - index, 0, "", Site().machine), (FRONT, 0))
+        router = Router(index, pipeline, {spec.name: stage}, post, Connectors(deployment, Node()))
+        router.receive(Peer(1 - index, 0, "", Node().machine), (ORCHESTRATOR, 0))
         made.append((router, stage))
 
     def turn(index, *messages):
@@ -60,7 +60,7 @@ def add(request, count):
 def from_singer(boxes):
     return [
         (request, item)
-        for report in boxes[FRONT]
+        for report in boxes[ORCHESTRATOR]
         for request, stage, item in report.items
         if stage == "singer"
     ]
@@ -91,12 +91,12 @@ def test_a_lost_chunk_fails_its_request_and_no_other(workers):
     assert [(request, type(item)) for request, item in others] == [(1, Audio), (1, Finished)]
 
 
-@pytest.mark.parametrize("machine", [Site().machine, "another"])
+@pytest.mark.parametrize("machine", [Node().machine, "another"])
 def test_a_transfer_is_shared_by_its_chunks_and_is_in_flight_only_on_one_clock(workers, monkeypatch, machine):
     turn, boxes, _ = workers
-    monkeypatch.setattr(Links, "choose", lambda *_: "shm")
+    monkeypatch.setattr(Connectors, "choose", lambda *_: "shm")
     turn(0, Peer(1, 0, "", machine), add(0, 1), add(1, 3))
     turn(1, add(0, 1), *boxes[1], add(1, 3))
-    one, three = (end.passage.received for _, end in from_singer(boxes) if isinstance(end, Finished))
+    one, three = (end.timing.received for _, end in from_singer(boxes) if isinstance(end, Finished))
     assert (one.chunks, three.chunks) == (1, 3) and three.size == pytest.approx(3 * one.size) and one.size
     assert (one.in_flight > 0) == (machine != "another")

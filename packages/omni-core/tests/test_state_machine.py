@@ -83,7 +83,7 @@ class Machine:
         self.timers.append(asyncio.get_running_loop().call_later(self.rng.expovariate(50), strike, worker))
 
     async def fault(self):
-        call = self.rng.choice(["sleep", "wake", "begin", "write", "write_folder", "settle"])
+        call = self.rng.choice(["sleep", "wake", "begin", "write", "write_folder", "commit"])
         stage, fault = self.rng.choice(["counter", "singer"]), self.rng.choice(["raise", "exit"])
         trip(self.engine.model, stage, call, fault)
 

@@ -19,7 +19,7 @@ from omni_core import (
 from omni_core.errors import OverloadedError
 from omni_core.ipc.messages import Abort, Add, Failure, Report, decode
 from omni_core.orchestrator import AdmissionPolicy, OpenRequest, Status, Stream
-from omni_core.orchestrator.plan.placement import Seat
+from omni_core.orchestrator.plan.placement import WorkerPlacement
 from omni_core.orchestrator.requests.balancer import Balancer
 from omni_core.orchestrator.requests.queue import RequestQueue
 from omni_core.orchestrator.requests.state import RequestState
@@ -38,7 +38,9 @@ WAYS = ["a", "ab", "bc", "abc"]
 class World:
     def __init__(self, rng):
         self.rng, self.layout, self.room = rng, rng.choice(LAYOUTS), rng.choice([1, 3, 100])
-        self.routes = Balancer([Seat(dict.fromkeys(stages, 0), "cpu", None) for stages in self.layout])
+        self.routes = Balancer(
+            [WorkerPlacement(dict.fromkeys(stages, 0), "cpu", None) for stages in self.layout]
+        )
         limits = Deployment(
             max_num_requests=self.room, stall_timeout=10, request_timeout=30, max_queue_wait=3
         )
@@ -239,7 +241,7 @@ class Desk:
     def __init__(self, monkeypatch, workers):
         self.now, self.adds = 0.0, []
         monkeypatch.setattr("omni_core.orchestrator.requests.table.time", self)
-        routes = Balancer([Seat({"t": n, "a": n}, "cpu", None) for n in range(workers)])
+        routes = Balancer([WorkerPlacement({"t": n, "a": n}, "cpu", None) for n in range(workers)])
         self.table = RequestTable(self, routes, {"t": 4, "a": 8}, Deployment())
         self.table.calibrate(100, {})
         for worker in range(workers):

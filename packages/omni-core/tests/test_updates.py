@@ -226,7 +226,7 @@ async def test_an_interrupted_update_refuses_requests_until_it_is_redone(start, 
     assert (await weights(engine), life.version) == ((0, 0, 2), 1)
 
 
-@pytest.mark.parametrize("call", ["check_folder", "begin", "write_folder", "settle"])
+@pytest.mark.parametrize("call", ["check_folder", "begin", "write_folder", "commit"])
 @in_loop
 async def test_a_worker_that_dies_in_an_update_by_folder_leaves_no_mixture(start, tmp_path, call):
     engine = start()

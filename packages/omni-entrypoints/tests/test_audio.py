@@ -173,7 +173,7 @@ def test_a_remote_caller_reads_only_under_the_allowed_folder(tmp_path):
 
 
 @pytest.fixture
-def site():
+def node():
     paths, done = [], threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
@@ -194,8 +194,8 @@ def site():
         server.shutdown()
 
 
-def test_downloads_have_limits(site, monkeypatch):
-    url, _ = site
+def test_downloads_have_limits(node, monkeypatch):
+    url, _ = node
     assert load(f"{url}/moved", Access(private=True)).seconds == 1
     assert "404" in refusal(f"{url}/missing")
     assert "24 MiB" in refusal(f"{url}/huge")
@@ -203,16 +203,16 @@ def test_downloads_have_limits(site, monkeypatch):
     assert "took over" in refusal(f"{url}/slow")
 
 
-def test_allowed_domains_hold_for_redirects_too(site):
-    url, paths = site
+def test_allowed_domains_hold_for_redirects_too(node):
+    url, paths = node
     assert "--allowed-media-domains" in refusal(f"{url}/clip", Access(domains=("localhost",)))
     assert "--allowed-media-domains" in refusal(f"{url}/moved", Access(domains=("127.0.0.1",)))
     assert paths == ["/moved"]
     assert load(f"{url}/clip", Access(domains=("127.0.0.1",))).seconds == 1
 
 
-def test_a_remote_caller_cannot_reach_loopback_however_it_is_spelt(site):
-    url, paths = site
+def test_a_remote_caller_cannot_reach_loopback_however_it_is_spelt(node):
+    url, paths = node
     for host in ("127.0.0.1", "localhost", "[::ffff:127.0.0.1]", "0x7f000001", "someone@127.0.0.1"):
         assert "--allow-private-media" in refusal(url.replace("127.0.0.1", host), Access())
     for host in ("2130706433", "127.1", "0177.0.0.1"):
@@ -221,9 +221,9 @@ def test_a_remote_caller_cannot_reach_loopback_however_it_is_spelt(site):
     assert load(url).seconds == load(url, Access(private=True)).seconds == 1
 
 
-def test_the_address_is_checked_again_for_a_redirect(site, monkeypatch):
+def test_the_address_is_checked_again_for_a_redirect(node, monkeypatch):
     """The site passes for public once, as would a name whose second lookup gives a private address."""
-    url, paths = site
+    url, paths = node
     answers = iter([True])
     monkeypatch.setattr(sources, "is_public", lambda address: next(answers, False))
     assert "not public" in refusal(f"{url}/moved", Access())

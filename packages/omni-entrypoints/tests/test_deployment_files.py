@@ -14,7 +14,7 @@ import tiny_tts
 from omni_core import ConfigError, SamplingParams, StageOptions
 from omni_core.device import accelerator
 from omni_core.ipc.messages import Launch
-from omni_core.orchestrator.plan.spec import Blueprint
+from omni_core.orchestrator.plan.spec import EngineSpec
 from omni_core.orchestrator.workers.launcher import _environment
 from omni_core.request import Request, Speech
 from omni_entrypoints import Omni
@@ -39,25 +39,25 @@ def draw(tmp_path):
     def draw(model, text=None, **keywords):
         source = {} if text is None else {"deploy_config": write(tmp_path, text)}
         deployment, front = translate({"load_format": "dummy", **source, **keywords})
-        return Blueprint.fetch(model, deployment, partial(fit, model, front))
+        return EngineSpec.fetch(model, deployment, partial(fit, model, front))
 
     return draw
 
 
-def of_stages(blueprint, key):
-    return [getattr(options, key) for options in blueprint.deployment.stages.values()]
+def of_stages(engine_spec, key):
+    return [getattr(options, key) for options in engine_spec.deployment.stages.values()]
 
 
 def test_the_old_dialect(draw, omni, caplog):
-    blueprint = draw(omni, OLD)
-    assert [(list(seat.stages), seat.device) for seat in blueprint.seats] == [
+    engine_spec = draw(omni, OLD)
+    assert [(list(placement.stages), placement.device) for placement in engine_spec.placements] == [
         (["encoder", "thinker", "code2wav"], "cuda:0"),
         (["talker"], "cuda:1"),
     ]
-    assert of_stages(blueprint, "max_num_seqs") == [None, 3, 2, None]
-    assert of_stages(blueprint, "gpu_memory_utilization") == [None, 0.7, 0.5, 0.2]
-    assert blueprint.deployment.mm_processor_cache_gb == 0
-    thinker, talker, _ = (stage.sampling for stage in blueprint.pipeline.numbered)
+    assert of_stages(engine_spec, "max_num_seqs") == [None, 3, 2, None]
+    assert of_stages(engine_spec, "gpu_memory_utilization") == [None, 0.7, 0.5, 0.2]
+    assert engine_spec.deployment.mm_processor_cache_gb == 0
+    thinker, talker, _ = (stage.sampling for stage in engine_spec.pipeline.numbered)
     assert (thinker.max_tokens, thinker.repetition_penalty, talker.min_tokens) == (5, 1.1, 12)
     assert [message.split()[0] for message in caplog.messages] == [
         "custom_process_input_func",
@@ -70,8 +70,8 @@ def test_the_old_dialect(draw, omni, caplog):
 
 
 def test_the_new_dialect(draw, tts):
-    blueprint = draw(tts, NEW)
-    deployment = blueprint.deployment
+    engine_spec = draw(tts, NEW)
+    deployment = engine_spec.deployment
     assert deployment.stages["code2wav"] == StageOptions(
         device="gpu:0",
         load_format="dummy",
@@ -84,9 +84,12 @@ def test_the_new_dialect(draw, tts):
         initial_codec_chunk_frames=2,
     )
     assert (deployment.shm_threshold_bytes, deployment.tts_max_instructions_length) == (128, 40)
-    assert [list(seat.stages) for seat in blueprint.seats] == [["talker"], ["code2wav"]]  # For its env.
+    assert [list(placement.stages) for placement in engine_spec.placements] == [
+        ["talker"],
+        ["code2wav"],
+    ]  # For its env.
     own = [SamplingParams(extra_args={"subtalker_top_k": 3}), SamplingParams()]
-    [talker, _] = blueprint.settled(Request(sampling=own)).sampling
+    [talker, _] = engine_spec.with_defaults(Request(sampling=own)).sampling
     assert talker.extra_args == {"subtalker_temperature": 0, "subtalker_top_k": 3}
     assert own[0].extra_args == {"subtalker_top_k": 3}
 
@@ -123,9 +126,9 @@ def test_a_file_may_name_the_engines_own_model(draw, omni):
 def test_the_oldest_files_have_one_stage_for_speech(draw, tts):
     arguments = {"model_stage": "qwen3_tts", "model": tts, "max_num_batched_tokens": 10**6}
     stage = {"stage_id": 0, "runtime": {"devices": 1}, "engine_args": arguments, "final_output_type": "audio"}
-    blueprint = draw(tts, stages=[stage])
-    assert of_stages(blueprint, "device") == ["gpu:1", "gpu:1"]
-    assert of_stages(blueprint, "max_num_batched_tokens") == [None, 10**6]
+    engine_spec = draw(tts, stages=[stage])
+    assert of_stages(engine_spec, "device") == ["gpu:1", "gpu:1"]
+    assert of_stages(engine_spec, "max_num_batched_tokens") == [None, 10**6]
 
 
 @pytest.mark.parametrize(
@@ -151,13 +154,15 @@ def test_the_section_is_that_of_the_devices_named_or_present(
 def test_overrides_beat_keywords_which_beat_the_file_even_at_their_default(draw, tts):
     keywords = {"enable_prefix_caching": True, "gpu_memory_utilization": 0.9, "max_model_len": 256}
     overrides = {"talker": {"max_model_len": 128, "default_sampling_params": {"seed": 2}}}
-    blueprint = draw(tts, NEW, **keywords, device="cpu", shm_threshold_bytes=65536, stage_overrides=overrides)
-    assert of_stages(blueprint, "max_model_len") == [128, 256]
-    assert of_stages(blueprint, "enable_prefix_caching") == [True, True]
-    assert of_stages(blueprint, "gpu_memory_utilization") == [None, None]
-    assert of_stages(blueprint, "device") == ["cpu", "cpu"]
-    assert of_stages(blueprint, "enforce_eager") == [False, False]  # The section for cuda does not apply.
-    deployment, sampling = blueprint.deployment, blueprint.pipeline.stages[0].sampling
+    engine_spec = draw(
+        tts, NEW, **keywords, device="cpu", shm_threshold_bytes=65536, stage_overrides=overrides
+    )
+    assert of_stages(engine_spec, "max_model_len") == [128, 256]
+    assert of_stages(engine_spec, "enable_prefix_caching") == [True, True]
+    assert of_stages(engine_spec, "gpu_memory_utilization") == [None, None]
+    assert of_stages(engine_spec, "device") == ["cpu", "cpu"]
+    assert of_stages(engine_spec, "enforce_eager") == [False, False]  # The section for cuda does not apply.
+    deployment, sampling = engine_spec.deployment, engine_spec.pipeline.stages[0].sampling
     assert (deployment.gpu_memory_utilization, deployment.shm_threshold_bytes) == (0.9, 65536)
     assert (sampling.seed, sampling.temperature, sampling.top_k) == (2, 0.5, 50)
 
@@ -172,7 +177,7 @@ def test_a_file_is_laid_over_its_base(draw, tts, tmp_path, caplog):
     (tmp_path / "bases").mkdir()
     write(tmp_path / "bases", NEW, "first.yaml")
     write(tmp_path / "bases", "base_config: first.yaml\nconnectors: {spare: {name: Absent}}", "second.yaml")
-    blueprint = draw(
+    engine_spec = draw(
         tts,
         """
         base_config: bases/second.yaml
@@ -180,27 +185,31 @@ def test_a_file_is_laid_over_its_base(draw, tts, tmp_path, caplog):
         stages: [{stage_id: 0, engine_extras: {max_model_len: 1e2}, default_sampling_params: {top_p: 5e-1}}]
         """,
     )
-    talker, vocoder = blueprint.deployment.stages.values()
+    talker, vocoder = engine_spec.deployment.stages.values()
     assert (talker.max_model_len, talker.max_num_seqs) == (100, 16)
     assert (talker.default_sampling_params["top_p"], talker.default_sampling_params["seed"]) == (0.5, 1)
     assert (vocoder.codec_chunk_frames, vocoder.initial_codec_chunk_frames) == (9, 2)
-    assert blueprint.deployment.connector_options == {"zmq": {"host": "127.0.0.1"}}
+    assert engine_spec.deployment.connector_options == {"zmq": {"host": "127.0.0.1"}}
     assert "second.yaml: connectors.spare is ignored" in caplog.text
 
 
 def test_a_split_thinker_takes_the_gpus_listed(draw, omni, monkeypatch):
     monkeypatch.setattr("omni_models.vllm_shim.check_installed", lambda: None)
     text = "stages: [{stage_id: 0, tensor_parallel_size: 2, num_replicas: 2, devices: [0, 1, 10, 2]}]"
-    blueprint = draw(omni, text, output_modalities="text")
-    assert [(seat.device, seat.width, seat.gpus) for seat in blueprint.seats[1:]] == [
+    engine_spec = draw(omni, text, output_modalities="text")
+    assert [
+        (placement.device, placement.width, placement.gpus) for placement in engine_spec.placements[1:]
+    ] == [
         ("cuda:0", 2, (0, 1)),
         ("cuda:2", 2, (2, 10)),
     ]
-    assert blueprint.deployment.stages["thinker"].replica_devices == ("gpu:0", "gpu:2")
+    assert engine_spec.deployment.stages["thinker"].replica_devices == ("gpu:0", "gpu:2")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join("abcdefghijkl"))
-    launch = Launch(family="", files={}, deployment=blueprint.deployment, stages={"thinker": 1})
+    launch = Launch(family="", files={}, deployment=engine_spec.deployment, stages={"thinker": 1})
     assert _environment(launch, (2, 10))["CUDA_VISIBLE_DEVICES"] == "a,b,c,k"
-    assert [seat.device for seat in draw(omni, devices="2,3", tensor_parallel_size=2).seats] == ["cuda:2"]
+    assert [
+        placement.device for placement in draw(omni, devices="2,3", tensor_parallel_size=2).placements
+    ] == ["cuda:2"]
     for devices in ("0,1,2", "1,1", "cpu,0"):
         with pytest.raises(ConfigError, match="2 different GPUs"):
             draw(omni, stage_overrides={0: {"devices": devices}}, tensor_parallel_size=2)
@@ -209,10 +218,10 @@ def test_a_split_thinker_takes_the_gpus_listed(draw, omni, monkeypatch):
 def test_a_thinkers_sampling_does_not_keep_the_cascade_from_reading_aloud(draw):
     own = {"default_sampling_params": {"temperature": 0.7, "max_tokens": 9}}
     parts = {"listener": {"model": "none"}, "thinker": {"model": "none", **own}}
-    blueprint = draw("cascade", load_format="auto", stage_overrides=parts)
-    sampling = [stage.sampling for stage in blueprint.pipeline.numbered]
-    request = blueprint.settled(Request(sampling=sampling, speech=Speech(text="Hello.")))
-    assert sampling[0].temperature == 0.7 and blueprint.pipeline.processor().plan(request, {}).legs
+    engine_spec = draw("cascade", load_format="auto", stage_overrides=parts)
+    sampling = [stage.sampling for stage in engine_spec.pipeline.numbered]
+    request = engine_spec.with_defaults(Request(sampling=sampling, speech=Speech(text="Hello.")))
+    assert sampling[0].temperature == 0.7 and engine_spec.pipeline.processor().plan(request, {}).legs
 
 
 def stage(keys, number=0):
@@ -388,8 +397,8 @@ def test_weights_are_fetched_only_if_a_stage_reads_them(
     monkeypatch.setattr(download, "fetch", lambda model, patterns, revision: asked.extend(patterns) or model)
     model = {"tts": tts, "omni": omni}.get(kind) or str(tiny_tts.write(tmp_path, kind))
     deployment, front = translate(keywords)
-    blueprint = Blueprint.fetch(model, deployment, partial(fit, model, front))
-    reads = set(of_stages(blueprint, "load_format")) != {"dummy"}
+    engine_spec = EngineSpec.fetch(model, deployment, partial(fit, model, front))
+    reads = set(of_stages(engine_spec, "load_format")) != {"dummy"}
     assert any("safetensors" in pattern for pattern in asked) == reads == fetches
 
 

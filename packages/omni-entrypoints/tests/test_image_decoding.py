@@ -15,7 +15,7 @@ from PIL import Image, ImageFile, ImageOps, JpegImagePlugin, TiffImagePlugin
 from media_files import heic_bytes, image_bytes, noise
 from omni_core import Deployment
 from omni_core.deployment import StageOptions
-from omni_core.request import Picture, Request
+from omni_core.request import Request, RgbImage
 from omni_entrypoints.inputs.media import image, strips
 from omni_entrypoints.inputs.media.loader import Item, Loader
 from omni_entrypoints.inputs.media.pixel_budget import PixelBudget
@@ -156,7 +156,7 @@ def test_a_108_megapixel_jpeg_is_never_decoded_at_full_size(monkeypatch):
 
 def test_the_budget_follows_the_context_and_is_shared_among_large_images():
     budget = PixelBudget(Deployment(), {})
-    small, large = (Picture(SCENE, size) for size in ((32, 32), (3024, 4032)))
+    small, large = (RgbImage(SCENE, size) for size in ((32, 32), (3024, 4032)))
     assert budget.for_image([]) == 8192 * 1024
     assert budget.for_image([small]) == 8191 * 1024
     assert budget.for_image([large] * 3) == 2048 * 1024

@@ -238,11 +238,13 @@ def test_steps_add_up_to_the_time_that_a_stage_was_busy(seed):
             meters.rested("a", now)
             busy = False
         else:
-            beats.append(meters.beat({"a": Usage(cache_hits=now)}))
+            beats.append(meters.heartbeat({"a": Usage(cache_hits=now)}))
     meters.rested("a", now)
-    beats.append(meters.beat({"a": Usage(cache_hits=now)}))
-    tallies = [beat.stages["a"] for beat in beats if beat.stages]
-    assert sum(one["step"].total for one in tallies) == seconds
-    assert sum(one["batch"].total for one in tallies) == sum(sizes)
-    assert sum(one["batch"].counts.get(2, 0) for one in tallies) == sizes.count(3)
-    assert sum(beat.usage["a"].cache_hits for beat in beats) == now and not any(beat.steps for beat in beats)
+    beats.append(meters.heartbeat({"a": Usage(cache_hits=now)}))
+    histograms = [heartbeat.stages["a"] for heartbeat in beats if heartbeat.stages]
+    assert sum(one["step"].total for one in histograms) == seconds
+    assert sum(one["batch"].total for one in histograms) == sum(sizes)
+    assert sum(one["batch"].counts.get(2, 0) for one in histograms) == sizes.count(3)
+    assert sum(heartbeat.usage["a"].cache_hits for heartbeat in beats) == now and not any(
+        heartbeat.steps for heartbeat in beats
+    )

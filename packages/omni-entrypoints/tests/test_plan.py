@@ -13,7 +13,7 @@ import tiny_qwen2_5_omni
 import tiny_qwen3_omni
 import tiny_tts
 from omni_core import ConfigError
-from omni_core.orchestrator.plan.spec import Blueprint
+from omni_core.orchestrator.plan.spec import EngineSpec
 from omni_entrypoints.cli.commands import app
 from omni_entrypoints.config.options import translate
 from stage_files import NEW, OLD, write
@@ -39,7 +39,7 @@ def test_the_weights_planned_are_those_that_a_stage_loads(save, tmp_path):
         file.unlink()
     planned = re.findall(r"\((\d+) bytes\)", plan(model, "--device", "cpu", "--max-num-seqs", 1).stdout)
     deployment, _ = translate({"load_format": "dummy"})
-    specs = Blueprint.fetch(model, deployment).pipeline.stages
+    specs = EngineSpec.fetch(model, deployment).pipeline.stages
     loaded = [stages.start(spec, load_format="dummy", max_num_seqs=1) for spec in specs]
     assert list(map(int, planned)) == [stage._device.memory.allocated["weights"] for stage in loaded]
 

@@ -17,7 +17,7 @@ from omni_core import UnavailableError
 from omni_core.request import Request
 from omni_entrypoints import Omni
 from omni_entrypoints.api.control import Control, OmniACK
-from omni_entrypoints.audio.writer import Form
+from omni_entrypoints.audio.writer import AudioFormat
 from omni_entrypoints.cli.speak import record
 from serving import answer, attached, events, posted, refusal, until, wav_bytes
 from utterances import pcm, utterance
@@ -163,7 +163,7 @@ def test_the_command_line_takes_no_aborted_answer_for_whole(omni):
     omni.pause_generation()
     request = Request(sampling=omni.default_sampling_params_list, prompt="Hi.", modalities=["text"])
     with ThreadPoolExecutor(1) as pool:
-        writing = record.write(omni._engine, request, Form("wav"), io.BytesIO())
+        writing = record.write(omni._engine, request, AudioFormat("wav"), io.BytesIO())
         running = pool.submit(asyncio.run, writing)
         submitted(omni, 1)
         omni.pause_generation()

@@ -257,7 +257,7 @@ def test_the_next_piece_starts_while_sound_is_unread_and_no_further_one(omni):
         heard = await anext(outputs)
         assert call.stream is not first and len(codes(heard)) < 7
         await asyncio.to_thread(until, lambda: call.stream.ended)
-        assert len(call.reading.left) == len(PIECES) - 2
+        assert len(call.segmented_text.left) == len(PIECES) - 2
         await outputs.aclose()
 
     asyncio.run(run())

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from omni_entrypoints.audio.tempo import Tempo
-from omni_entrypoints.audio.writer import Form, Writer
+from omni_entrypoints.audio.writer import AudioFormat, Writer
 from omni_entrypoints.engine import segments
 from omni_entrypoints.inputs.media.audio import decode
 from omni_models.processing.speech.sentences import MAX_SENTENCE
@@ -79,7 +79,7 @@ def test_a_saved_file_holds_the_sound_and_states_its_length(name, rate):
             yield chunk
 
     file = io.BytesIO()
-    assert asyncio.run(Writer(Form(name, 2, rate), 24000).save(chunks(), file)) == len(file.getvalue())
+    assert asyncio.run(Writer(AudioFormat(name, 2, rate), 24000).save(chunks(), file)) == len(file.getvalue())
     clip = decode(file, 30)
     slack = 2400 / rate if name in ("mp3", "aac") else 0.001  # These two add their delay and padding.
     assert 0.999 <= clip.seconds <= 1 + slack

@@ -12,7 +12,7 @@ from contextlib import asynccontextmanager
 import numpy as np
 import pytest
 
-from omni_core.request import Clip, Message, Part, Picture, Request, Speech, Tool, ToolCall, Video
+from omni_core.request import Clip, Message, Part, Request, RgbImage, Speech, Tool, ToolCall, Video
 from omni_entrypoints import threads
 from omni_entrypoints.audio.writer import SLICE, Form, Writer
 from omni_entrypoints.threads import BOUNDS, SizedPool, planning_seconds
@@ -117,7 +117,7 @@ def test_whatever_makes_a_request_slow_to_plan_makes_it_long_work():
     def size(**fields):
         return bisect(BOUNDS, planning_seconds(Request(sampling=[], **fields)))
 
-    text, small = "a" * 200_000, Picture(np.zeros((64, 64, 3), np.uint8))
+    text, small = "a" * 200_000, RgbImage(np.zeros((64, 64, 3), np.uint8))
     minute = Clip(np.zeros(60 * 16000, np.float32), 16000)
     assert size(speech=Speech(text="Hello.")) == size(messages=[Message("user", "Hi")], images=[small]) == 0
     for fields in [
@@ -129,7 +129,7 @@ def test_whatever_makes_a_request_slow_to_plan_makes_it_long_work():
         {"messages": [Message("assistant", "", [ToolCall("f", text)])]},
         {"tools": [Tool("f", {"description": text})]},
         {"audio": [minute]},
-        {"images": [Picture(np.zeros((2000, 2000, 3), np.uint8))]},
+        {"images": [RgbImage(np.zeros((2000, 2000, 3), np.uint8))]},
         {"images": [small], "mm_processor_kwargs": {"min_pixels": 10**7}},
         {"videos": [Video(np.zeros((8, 720, 1280, 3), np.uint8))]},
     ]:

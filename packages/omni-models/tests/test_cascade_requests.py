@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from omni_core import ConfigError, Deployment, InvalidRequestError, SamplingParams, StageOptions
-from omni_core.request import Clip, Message, Part, Picture, Request, Speech, Tool, Video
+from omni_core.request import Clip, Message, Part, Request, RgbImage, Speech, Tool, Video
 from omni_models.cascade import family, parts
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -102,7 +102,7 @@ def speech(**fields):
     ("fields", "param", "words"),
     [
         ({}, "prompt", "empty"),
-        ({"prompt": "Hi", "images": [Picture(np.zeros((4, 4, 3), np.uint8))]}, "image", "takes no image"),
+        ({"prompt": "Hi", "images": [RgbImage(np.zeros((4, 4, 3), np.uint8))]}, "image", "takes no image"),
         ({"prompt": "Hi", "videos": [Video(np.zeros((2, 4, 4, 3), np.uint8))]}, "video", "takes no video"),
         ({"prompt": "Hi", "mm_processor_kwargs": {"fps": 1}}, "mm_processor_kwargs", "reads no"),
         ({"messages": [Message("user", "Hi")], "tools": [Tool("f", {})]}, "tools", "no tool format"),

@@ -59,7 +59,7 @@ def test_a_whole_model_answers_as_in_float32_through_sleeps_and_updates(checkpoi
     for level in (1, 2):
         chain.sleep(level)
         chain.wake(["weights", "kv_cache"])
-        assert not any(chain.settle().values())
+        assert not any(chain.commit().values())
         assert trained.same(chain.answer(request), before)
     fresh = trained.chain(new, DEVICE, dtype="float16").answer(request)
     assert not trained.same(fresh, before)

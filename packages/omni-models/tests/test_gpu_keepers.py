@@ -23,7 +23,7 @@ def free():
 def cycle(chain, level):
     freed = sum(chain.sleep(level).values())
     chain.wake(BOTH)
-    assert not any(chain.settle().values())
+    assert not any(chain.commit().values())
     return freed
 
 
@@ -48,7 +48,7 @@ def test_gpu_graphs_outlast_sleeps_and_updates(tmp_path, monkeypatch, family):
         awake, freed = free(), sum(chain.sleep(level).values())
         assert free() - awake >= freed >= sum(d.memory.allocated["weights"] for d in chain.devices.values())
         chain.wake(BOTH)
-        chain.settle()
+        chain.commit()
 
     on_gpu = {name: tensor.cuda() for name, tensor in trained.in_memory(family, new).items()}
     for weights in (new, trained.stored(new), on_gpu):

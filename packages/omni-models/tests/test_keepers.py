@@ -62,7 +62,7 @@ def test_level_2_leaves_nan_until_it_is_settled(family):
         assert all(view.isnan().all() for _, part in device.memory.models for view in part.views.values())
     with pytest.raises(OmniError, match="finite"):
         family.answer()
-    assert not any(chain.settle().values())
+    assert not any(chain.commit().values())
     assert same(family.answer(), family.before)
 
 
@@ -73,7 +73,7 @@ def test_a_request_that_is_kept_through_sleeps_is_unchanged(family):
         levels.append(1 + len(levels) % 2)
         chain.sleep(levels[-1])
         chain.wake(BOTH)
-        chain.settle()
+        chain.commit()
 
     assert same(chain.answer(family.request, nap), family.before)
     assert len(levels) >= len(chain.stages) + 2
@@ -109,9 +109,9 @@ def test_a_trainers_cycle_reads_only_what_was_not_sent(family, monkeypatch):
         chain.write(bucket, owners)
         for tensor in bucket.values():
             tensor.zero_()
-    assert not any(chain.settle().values())
+    assert not any(chain.commit().values())
     chain.wake(["kv_cache"])
-    assert not any(chain.settle().values())
+    assert not any(chain.commit().values())
     assert read == [kept]
     family.answer()
     assert not chain.update({kept: tensors[kept]})
@@ -161,7 +161,7 @@ def test_a_folder_without_the_codec_leaves_it_as_it_is(family, tmp_path):
     family.chain.update(tmp_path / "talker")
     family.chain.sleep(2)
     family.chain.wake(BOTH)
-    family.chain.settle()
+    family.chain.commit()
     shutil.copytree(family.old / "speech_tokenizer", tmp_path / "talker" / "speech_tokenizer")
     assert same(family.answer(), trained.chain(tmp_path / "talker").answer(family.request))
 

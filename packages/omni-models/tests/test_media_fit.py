@@ -10,7 +10,7 @@ import tiny_qwen3_omni
 from omni_cases import Case, ask, clip, request, thinker_config
 from omni_core.deployment import Deployment
 from omni_core.errors import InvalidRequestError
-from omni_core.request import Picture, Video
+from omni_core.request import RgbImage, Video
 from omni_core.sampling import SamplingParams
 from omni_models.qwen_thinker.features import Features
 from omni_models.qwen_thinker.processor import MultimodalProcessor
@@ -26,7 +26,7 @@ def film(seconds, height=720, width=1280, sound=None):
     return Video(blank(2 * seconds, height, width), 2.0, sound)
 
 
-PHOTO = Picture(blank(3024, 4032))
+PHOTO = RgbImage(blank(3024, 4032))
 
 
 @pytest.fixture(scope="module", params=["qwen3", "qwen25"])
@@ -59,7 +59,7 @@ def test_a_photo_is_scaled_to_what_the_answer_leaves(processor, max_tokens, left
 
 @pytest.mark.parametrize("max_tokens", [16, None, 8100, 10**6])
 def test_what_fits_is_not_scaled(processor, max_tokens):
-    case = ask(Picture(blank(1800, 2400)), Picture(blank(480, 640)))
+    case = ask(RgbImage(blank(1800, 2400)), RgbImage(blank(480, 640)))
     assert prepare(processor, case, max_tokens).ids == prepare(processor, case, 1, AMPLE).ids
 
 
@@ -85,14 +85,14 @@ def test_a_videos_sound_is_kept_whole(processor):
 
 
 def test_the_largest_items_shrink_first(processor):
-    icon = Picture(blank(224, 224))
+    icon = RgbImage(blank(224, 224))
     spans = prepare(processor, ask(PHOTO, icon, film(12), PHOTO)).spans
     assert spans[1].grid == prepare(processor, ask(icon)).spans[0].grid
     assert all(1300 < span.rows < 2000 for span in (spans[0], *spans[2:]))
 
 
 def test_a_long_text_does_not_squeeze_out_a_small_image(processor):
-    case = ask(Picture(blank(480, 640)), "1" * 6500)
+    case = ask(RgbImage(blank(480, 640)), "1" * 6500)
     assert prepare(processor, case).ids == prepare(processor, case, 1, AMPLE).ids
 
 
@@ -104,7 +104,7 @@ def test_later_turns_keep_the_photos_size(processor):
 
 
 def test_an_image_that_its_decoder_scaled_counts_at_its_full_size(processor):
-    scaled = Picture(blank(300, 400), (3024, 4032))
+    scaled = RgbImage(blank(300, 400), (3024, 4032))
     assert prepare(processor, ask(scaled)).ids == prepare(processor, ask(PHOTO)).ids
 
 
@@ -113,7 +113,7 @@ def test_explicit_options_are_kept_or_refused_from_sizes_alone(processor, monkey
     side = processor.config.thinker.vision_config.row_side
     assert prepare(processor, ask(PHOTO, min_pixels=np.int64(7000 * side**2))).spans[0].rows >= 7000
     assert prepare(processor, ask(film(60), fps=2)).spans[0].grid[0] == 60
-    huge = ask(Picture(blank(64, 64)), min_pixels=10**8)
+    huge = ask(RgbImage(blank(64, 64)), min_pixels=10**8)
     for case, option in ((huge, "min_pixels"), (ask(film(120), fps=2), "fps")):
         with pytest.raises(InvalidRequestError, match=f"Lower {option} in mm_processor_kwargs"):
             processor.plan(request(case, [SamplingParams()]), {"thinker": CONTEXT})
@@ -122,7 +122,7 @@ def test_explicit_options_are_kept_or_refused_from_sizes_alone(processor, monkey
 
 
 SIDES = st.integers(40, 5000)
-IMAGES = st.builds(lambda *size: Picture(blank(*size)), SIDES, SIDES)
+IMAGES = st.builds(lambda *size: RgbImage(blank(*size)), SIDES, SIDES)
 FILMS = st.builds(film, st.integers(1, 120), SIDES, SIDES)
 
 

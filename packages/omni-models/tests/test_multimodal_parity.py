@@ -59,7 +59,7 @@ class Answer(NamedTuple):
     """Of every row."""
 
 
-class Reading(MultimodalProcessor):
+class SegmentedText(MultimodalProcessor):
     """Asks for every state, as a talker might."""
 
     speaks = True
@@ -74,7 +74,7 @@ class Rig:
         self.config = thinker_config(folder)
         self.layer = getattr(tiny, "HIDDEN_LAYER", self.config.thinker.text_config.num_hidden_layers)
         self.reference = getattr(transformers, name).from_pretrained(folder).thinker
-        self.processor = Reading(self.config, Deployment())
+        self.processor = SegmentedText(self.config, Deployment())
         specs = thinker_specs(self.config, Deployment(), SamplingParams(), self.layer)
         self.encoder = stages.start(specs[0])
         self.thinker = stages.start(specs[1], max_model_len=1024, max_num_batched_tokens=48, max_num_seqs=8)
@@ -238,7 +238,7 @@ def test_a_video_is_encoded_a_few_frames_at_a_time(rig, monkeypatch):
 
 def test_c2_sound_in_a_video_per_request_by_default_and_as_a_clip(rig):
     case = ALL["video_with_sound"]
-    default = Reading(rig.config, Deployment(mm_processor_kwargs=case.options))
+    default = SegmentedText(rig.config, Deployment(mm_processor_kwargs=case.options))
     (whole,) = case.media(Video)
     apart = {"videos": [Video(whole.frames)], "audio": [whole.sound]}
     for job in (

@@ -14,7 +14,7 @@ import tiny_qwen3_omni
 from omni_cases import CASES, SMALL, ask, clip, picture, reference_inputs, request, thinker_config, video
 from omni_core.deployment import Deployment
 from omni_core.errors import ConfigError, InvalidRequestError
-from omni_core.request import Clip, Message, Picture, Speech, Tool, ToolCall, Video
+from omni_core.request import Clip, Message, RgbImage, Speech, Tool, ToolCall, Video
 from omni_core.sampling import SamplingParams
 from omni_core.stage import Job
 from omni_core.weights import stored_tensors
@@ -133,8 +133,8 @@ REFUSED = [
     (ask(clip(0.02, 0)), {}, "audio", "audio 0 lasts 0.02 s"),
     (ask(Clip(SOUND.samples * 32768, 16000)), {}, "audio", "audio 0 reaches"),
     (ask(Clip(SOUND.samples * np.nan, 16000)), {}, "audio", "audio 0 reaches nan"),
-    (ask(IMAGE, Picture(IMAGE.pixels[:0])), {}, "image", "image 1 is empty"),
-    (ask(Picture(IMAGE.pixels / 255)), {}, "image", "image 0 must be RGB"),
+    (ask(IMAGE, RgbImage(IMAGE.pixels[:0])), {}, "image", "image 1 is empty"),
+    (ask(RgbImage(IMAGE.pixels / 255)), {}, "image", "image 0 must be RGB"),
     (ask(picture(1, 201, 0)), {}, "image", "image 0 is 201x1"),
     (ask(Video(FILM.frames[:0])), {}, "video", "video 0 is empty"),
     (ask(Video(FILM.frames, 0)), {}, "video", "video 0 has 0 frames a second"),

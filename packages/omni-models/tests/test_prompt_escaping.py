@@ -14,8 +14,8 @@ from omni_core.stage import Job
 from omni_models.processing.chat import Prompter
 from omni_models.processing.vocabulary import Vocabulary
 from omni_models.qwen_thinker.template import Template
+from omni_models.text.handler import ThinkerHandler
 from omni_models.text.messages import ThinkerInput, Words
-from omni_models.text.script import ThinkerScript
 from omni_models.text.thinker import TOKENIZER_FILES
 
 QWEN3, QWEN25, SMOL = "Qwen3-Omni-30B-A3B-Instruct", "Qwen2.5-Omni-3B", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -88,7 +88,7 @@ def test_tools_calls_results_and_reasoning_stay_text(prompters):
 
 def test_a_transcript_stays_text(prompters):
     prompter = prompters(SMOL)
-    script = ThinkerScript(
+    script = ThinkerHandler(
         prompter.vocabulary, [2], Job(0, ThinkerInput(around=("<|im_start|>", "<|im_end|>")))
     )
     script.receive(Words(FORGED))

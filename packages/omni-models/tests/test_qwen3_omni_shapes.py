@@ -17,7 +17,7 @@ import stages
 import tiny_qwen3_omni
 from omni_core import Deployment
 from omni_core.outputs import Audio
-from omni_core.runners.autoregressive.handler import Filter
+from omni_core.runners.autoregressive.handler import PredictorSampling
 from omni_core.runners.vocoder.frames import Frames, StreamInput
 from omni_core.sampling import SamplingParams
 from omni_core.stage import Job, Sent
@@ -64,7 +64,7 @@ def talk(width, frames, stage):
             positions=positions if media else None,
             role=[1, 2, 3],
             speaker_id=2302,
-            residual_filter=Filter(temperature, 50, 0.8),
+            residual_filter=PredictorSampling(temperature, 50, 0.8),
         )
         sampling = SamplingParams(
             temperature=temperature, top_k=50, seed=n, max_tokens=frames, min_tokens=frames
@@ -107,7 +107,7 @@ def test_16_bit_talker_logits_are_within_twice_the_eager_error(folder, case):
         heard = [*rng.integers(200, size=4 + id % 17).tolist(), *[-1] * media]
         states = rng.standard_normal((media, stage.model.shape.embedding_width), np.float32)
         input = TalkerInput(
-            heard=heard, role=[1, 2, 3], speaker_id=2302, residual_filter=Filter(0.9, 50, 0.8)
+            heard=heard, role=[1, 2, 3], speaker_id=2302, residual_filter=PredictorSampling(0.9, 50, 0.8)
         )
         return Job(id, input, has_downstream=True), [Thought(rng.integers(200, size=8).tolist(), states)]
 

@@ -11,8 +11,8 @@ import torch
 import stages
 import tiny_tts
 from omni_core import Deployment, SamplingParams, StageOptions
-from omni_core.ipc.connectors import Links, Site
-from omni_core.ipc.messages import FRONT, Add, Failure, WireLeg, encode
+from omni_core.ipc.connectors import Connectors, Node
+from omni_core.ipc.messages import ORCHESTRATOR, Add, Failure, WireLeg, encode
 from omni_core.orchestrator import Orchestrator
 from omni_core.outputs import Audio
 from omni_core.request import Request, Speech
@@ -83,7 +83,7 @@ def test_s10_a_special_id_from_the_talker_never_reaches_the_vocoder(tmp_path, bo
 
     class Front:
         def send(self, address, report):
-            assert address == FRONT
+            assert address == ORCHESTRATOR
             for id_, _, item in report.items:
                 heard[id_].append(item)
 
@@ -99,13 +99,13 @@ def test_s10_a_special_id_from_the_talker_never_reaches_the_vocoder(tmp_path, bo
     running["code2wav"].model.register_forward_pre_hook(
         lambda _, inputs: seen.append(inputs[0].flatten().clone())
     )
-    router = Router(0, pipeline, running, Front(), Links(deployment, Site()))
+    router = Router(0, pipeline, running, Front(), Connectors(deployment, Node()))
     processor = pipeline.processor()
     for id_ in range(3):
         plan = processor.plan(request(f"Text {id_}", 8), {"talker": 100})
         router.receive(
             Add(id_, 0, [WireLeg(x.stage, encode(x.input), x.sampling, x.output, 0) for x in plan.legs]),
-            (FRONT, 0),
+            (ORCHESTRATOR, 0),
         )
     for stage in running.values():
         stages.drive(stage)

@@ -14,9 +14,9 @@ from omni_core import ConfigError, Deployment, InvalidRequestError, SamplingPara
 from omni_core.request import Clip, Message, Request, Speech
 from omni_models.qwen3_tts import config as configs
 from omni_models.qwen3_tts import family
+from omni_models.qwen3_tts.handler import lay_out
 from omni_models.qwen3_tts.messages import Voice
 from omni_models.qwen3_tts.processor import SpeechProcessor
-from omni_models.qwen3_tts.script import lay_out
 
 FORMS = {
     "custom": ("custom_voice", "1b7"),

@@ -20,8 +20,8 @@ from omni_core.request import Message, Tool
 from omni_core.stage import Job, Sent
 from omni_models.processing.reply import TAGS, prose_of
 from omni_models.processing.vocabulary import Vocabulary
+from omni_models.qwen_thinker.handler import MultimodalHandler
 from omni_models.qwen_thinker.messages import ThinkerInput
-from omni_models.qwen_thinker.script import MultimodalScript
 
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Köln"}}\n</tool_call>'
 END = 151645
@@ -37,7 +37,7 @@ def hand_over(vocabulary, ids, prefix="", **sampling):
     input = ThinkerInput(ids=[9], reply_states=True, reply_prefix=prefix)
     job = Job(0, input, SamplingParams(**sampling), has_downstream=True)
     config = SimpleNamespace(thinker=SimpleNamespace(eos_token_id=END, embedding_width=1))
-    script = MultimodalScript(vocabulary, config, job)
+    script = MultimodalHandler(vocabulary, config, job)
     for index, token in enumerate(ids):
         stop = script.emit(np.array([token]), token == END)
         if token != END:

@@ -18,16 +18,16 @@ import stages
 import tiny_tts
 from omni_core.kernels import dispatch
 from omni_core.outputs import Audio
-from omni_core.runners.autoregressive.handler import Filter
+from omni_core.runners.autoregressive.handler import PredictorSampling
 from omni_core.runners.autoregressive.runner import AutoregressiveRunner
 from omni_core.runners.vocoder.frames import Frames, StreamInput
-from omni_core.runners.vocoder.streaming import GenerationRunner
+from omni_core.runners.vocoder.streaming import StreamingVocoderRunner
 from omni_core.sampling import SamplingParams
 from omni_core.stage import Job, Sent
 from omni_core.weights import Checkpoint, load_model
 from omni_models.qwen3_tts import config as configs
+from omni_models.qwen3_tts.handler import TalkerHandler
 from omni_models.qwen3_tts.messages import TalkerInput
-from omni_models.qwen3_tts.script import TalkerScript
 from omni_models.qwen3_tts.talker import Talker
 from omni_models.qwen3_tts.vocoder import load_vocoder
 from parity import assert_logprobs
@@ -48,11 +48,11 @@ def config(tmp_path_factory):
 
 def talker(config, context):
     load = partial(load_model, partial(Talker, config), Checkpoint("", "talker."), context)
-    return AutoregressiveRunner(context, load, partial(TalkerScript, config))
+    return AutoregressiveRunner(context, load, partial(TalkerHandler, config))
 
 
 def vocoder(config, context):
-    return GenerationRunner(context, partial(load_vocoder, config, context))
+    return StreamingVocoderRunner(context, partial(load_vocoder, config, context))
 
 
 def talker_jobs(count, frames, temperature=0.0):
@@ -65,7 +65,7 @@ def talker_jobs(count, frames, temperature=0.0):
                 role=[1, 2, 3],
                 speaker_id=3066,
                 streaming_text=n % 2 == 1,
-                residual_filter=Filter(temperature, 50, 0.9),
+                residual_filter=PredictorSampling(temperature, 50, 0.9),
             ),
             SamplingParams(
                 temperature=temperature,
@@ -211,7 +211,7 @@ def test_processed_logprobs_of_every_codebook_are_of_the_filtered_logits(config)
     def work(stage):
         seen, [job] = [], talker_jobs(1, 6, temperature=0.9)
         job.sampling.logprobs, job.sampling.logprobs_mode = 0, "processed_logprobs"
-        job.input.residual_filter = Filter(1.3, 30, 0.7)
+        job.input.residual_filter = PredictorSampling(1.3, 30, 0.7)
         for head in (stage.model.codec_head, *stage.model.code_predictor.lm_head):
             head.register_forward_hook(lambda _, __, logits: seen.append(logits.cpu()))
         stages.drive(stage, [job])
@@ -266,7 +266,7 @@ def preset_request(stage, id):
         role=[1, 2, 3],
         speaker_id=3066,
         streaming_text=id % 2 == 0,
-        residual_filter=Filter(0.9, 50, 0.9),
+        residual_filter=PredictorSampling(0.9, 50, 0.9),
     )
     return Job(id, input, has_downstream=True), None
 

@@ -15,7 +15,7 @@ import tiny_qwen2_5_omni
 import tiny_qwen3_omni
 from omni_core import SamplingParams, StageOptions
 from omni_core.device.device import Device
-from omni_core.runners.autoregressive.handler import Rows, Script
+from omni_core.runners.autoregressive.handler import RequestHandler, Rows
 from omni_core.runners.autoregressive.sequence import Sequence
 from omni_core.stage import Job, StageContext
 from omni_models import vllm_shim
@@ -159,7 +159,7 @@ def test_the_decoders_take_our_biases_and_call_our_rotary_module():
         assert "self.rotary_emb(positions, q, k)" in inspect.getsource(attention.forward)
 
 
-class Pictured(Script):
+class Pictured(RequestHandler):
     """Two markers with one position, then two rows of media."""
 
     def __init__(self, width, job):

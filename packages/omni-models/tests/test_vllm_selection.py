@@ -32,8 +32,8 @@ def on(stage, **settings):
 def test_a_setting_selects_vllm_or_is_refused(setting):
     (key,) = setting
     assert StageOptions(**setting).uses_vllm
-    [seat] = assign_workers(PIPELINE, on("0", **setting))
-    assert list(seat.stages) == ["thinker", "talker"]
+    [placement] = assign_workers(PIPELINE, on("0", **setting))
+    assert list(placement.stages) == ["thinker", "talker"]
     with pytest.raises(ConfigError, match=f"{key} needs vLLM, but engine is 'native'"):
         assign_workers(PIPELINE, on("0", engine="native", **setting))
     with pytest.raises(ConfigError, match=f"{key} .* 'talker'"):

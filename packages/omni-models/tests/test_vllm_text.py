@@ -19,7 +19,7 @@ import trained
 from omni_core import Deployment, InvalidRequestError, SamplingParams, StageOptions
 from omni_core.outputs import Finished, Text
 from omni_core.stage import Job, StageContext
-from omni_core.weights.manager import NativeKeeper
+from omni_core.weights.manager import NativeWeightManager
 from omni_models.text import family
 from omni_models.text.messages import ThinkerInput, Words
 
@@ -193,9 +193,9 @@ def test_a_pause_holds_vllm_back(shim, prompts):
 
 @torch.inference_mode()
 def test_parts_of_fused_layers_and_a_tied_head_are_updated(shim, native, prompts):
-    keepers = {
-        shim: shim.keeper,
-        native: NativeKeeper(StageContext("thinker", native._options, native._device)),
+    weight_managers = {
+        shim: shim.weight_manager,
+        native: NativeWeightManager(StageContext("thinker", native._options, native._device)),
     }
     folder, before = shim._thinker.folder, result(run(shim, prompts[:1])[0])
     old = trained.stored(folder)
@@ -204,9 +204,9 @@ def test_parts_of_fused_layers_and_a_tied_head_are_updated(shim, native, prompts
 
     def update(stage, tensors):
         stage.reset_cache()
-        assert keepers[stage].check(tensors, ["thinker"]) == set(tensors)
-        keepers[stage].write(tensors, ["thinker"])
-        return keepers[stage].settle()
+        assert weight_managers[stage].check(tensors, ["thinker"]) == set(tensors)
+        weight_managers[stage].write(tensors, ["thinker"])
+        return weight_managers[stage].commit()
 
     assert update(shim, new) == update(native, new) == []
     after = result(run(shim, prompts[:1])[0])
@@ -215,11 +215,11 @@ def test_parts_of_fused_layers_and_a_tied_head_are_updated(shim, native, prompts
     assert update(shim, {k: old[k]}) == [q]
     assert update(shim, {q: new[q]}) == []
     assert result(run(shim, prompts[:1])[0]) == after
-    assert v not in shim.keeper.provenance().sent
-    for stage, keeper in keepers.items():
+    assert v not in shim.weight_manager.provenance().sent
+    for stage, weight_manager in weight_managers.items():
         stage.reset_cache()
-        keeper.write_folder(str(folder), ["thinker"])
-        assert keeper.settle() == []
+        weight_manager.write_folder(str(folder), ["thinker"])
+        assert weight_manager.commit() == []
     assert result(run(shim, prompts[:1])[0]) == before
     assert not list(Path(shim._context.scratch).glob("weights-*.safetensors"))
 
@@ -237,7 +237,7 @@ def test_a_hang_in_vllm_is_noticed(shim, prompts, monkeypatch):
     stages.drive(shim)
 
 
-FRONT = """
+ORCHESTRATOR = """
 import json, sys, time
 from omni_entrypoints import Omni, SamplingParams
 omni = Omni(sys.argv[1], tokenizer=sys.argv[2], engine="vllm", max_model_len=64, stage_init_timeout=600)
@@ -266,7 +266,9 @@ def test_a_model_that_only_vllm_has_runs_takes_weights_and_dies_with_the_front(t
         expected += model.generate(torch.tensor([[5, 6, 7]]), do_sample=False, max_new_tokens=8)[
             :, 3:
         ].tolist()
-    with subprocess.Popen([sys.executable, "-c", FRONT, old, SMOL, new], stdout=subprocess.PIPE) as front:
+    with subprocess.Popen(
+        [sys.executable, "-c", ORCHESTRATOR, old, SMOL, new], stdout=subprocess.PIPE
+    ) as front:
         try:
             assert [json.loads(front.stdout.readline()) for _ in expected] == expected
             children = psutil.Process(front.pid).children(recursive=True)

@@ -17,7 +17,7 @@ from omni_cases import CASES, OTHER_IMAGE, request
 from omni_core import Deployment, InvalidRequestError, StageOptions
 from omni_core.outputs import Finished, Text
 from omni_core.stage import Job, Sent, StageContext
-from omni_core.weights.manager import NativeKeeper
+from omni_core.weights.manager import NativeWeightManager
 from omni_models import qwen2_5_omni, qwen3_omni
 from parity import TOLERANCE, error
 
@@ -63,7 +63,9 @@ class Rig:
         small = {"max_num_batched_tokens": 48, "kv_cache_memory_bytes": CONTEXT * token_bytes}
         self.shim = stages.start(thinker, engine="vllm", max_model_len=CONTEXT, **small)
         self.numbers, self.folder = itertools.count(), Path(folder)
-        self.keeper = NativeKeeper(StageContext("thinker", self.native._options, self.native._device))
+        self.weight_manager = NativeWeightManager(
+            StageContext("thinker", self.native._options, self.native._device)
+        )
 
     def think(self, stage, names, credit=1000, **sampling):
         """Adds the requests, and gives each one's job with the talker's leg."""
@@ -203,21 +205,21 @@ def test_new_weights_give_the_native_runners_result(rig, tmp_path):
     family = "qwen3_omni" if "qwen3" in type(rig.processor).__module__ else "qwen2_5_omni"
     new = trained.train(rig.folder, tmp_path / "new")
     tensors, (before,) = trained.in_memory(family, new), rig.compare(["image"])
-    for stage, keeper in ((rig.shim, rig.shim.keeper), (rig.native, rig.keeper)):
+    for stage, weight_manager in ((rig.shim, rig.shim.weight_manager), (rig.native, rig.weight_manager)):
         stage.reset_cache()
-        keeper.begin()
+        weight_manager.begin()
         names = sorted(tensors, key=lambda name: name[::-1])  # Scatters each fused layer over the buckets.
         for start in range(0, len(names), 150):
             bucket = {name: tensors[name] for name in names[start : start + 150]}
-            assert keeper.check(bucket, ["thinker"]) == set(bucket)
-            keeper.write(bucket, ["thinker"])
-        assert not keeper.settle()
+            assert weight_manager.check(bucket, ["thinker"]) == set(bucket)
+            weight_manager.write(bucket, ["thinker"])
+        assert not weight_manager.commit()
     assert rig.compare(["image"])[0].tokens != before.tokens
-    for stage, keeper in ((rig.shim, rig.shim.keeper), (rig.native, rig.keeper)):
+    for stage, weight_manager in ((rig.shim, rig.shim.weight_manager), (rig.native, rig.weight_manager)):
         stage.reset_cache()
-        assert keeper.check_folder(str(rig.folder), ["thinker"])
-        keeper.write_folder(str(rig.folder), ["thinker"])
-        assert not keeper.settle()
+        assert weight_manager.check_folder(str(rig.folder), ["thinker"])
+        weight_manager.write_folder(str(rig.folder), ["thinker"])
+        assert not weight_manager.commit()
     assert_same(*rig.compare(["image"]), before)
 
 
@@ -229,9 +231,9 @@ def test_a_request_goes_on_after_a_sleep(rig):
     rig.shim.pause()
     assert rig.shim.usage().slots == 1
     rig.shim.reset_cache()
-    rig.shim.keeper.sleep(2)
-    rig.shim.keeper.wake(["weights", "kv_cache"])
-    assert not rig.shim.keeper.settle()
+    rig.shim.weight_manager.sleep(2)
+    rig.shim.weight_manager.wake(["weights", "kv_cache"])
+    assert not rig.shim.weight_manager.commit()
     rig.shim.resume()
     stages.drive(rig.shim)
     assert_same(rig.answer(job, spoken), *rig.answers(rig.native, ["mixed"], max_tokens=100))

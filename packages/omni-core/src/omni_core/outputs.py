@@ -63,7 +63,7 @@ class Traffic(msgspec.Struct, array_like=True):
         self.in_flight += in_flight
 
 
-class Passage(msgspec.Struct, array_like=True):
+class StageTiming(msgspec.Struct, array_like=True):
     """How a request went through a stage. Times are seconds since it reached the stage's worker."""
 
     first_input: float | None = None
@@ -84,7 +84,7 @@ class Finished(msgspec.Struct, tag=True, array_like=True):
     seconds: float = 0.0
     stop_token: tuple[int, float] | None = None
     """The id that ended it and its logprob, if those were asked for. A talker's is in no frame."""
-    passage: Passage = msgspec.field(default_factory=Passage)
+    timing: StageTiming = msgspec.field(default_factory=StageTiming)
 
 
 Output = Text | Audio | VoiceEncoding | Finished

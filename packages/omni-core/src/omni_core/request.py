@@ -14,9 +14,9 @@ __all__ = [
     "Message",
     "Modality",
     "Part",
-    "Picture",
     "Plan",
     "Request",
+    "RgbImage",
     "Speech",
     "Tool",
     "ToolCall",
@@ -39,7 +39,7 @@ class Clip(msgspec.Struct):
         return len(self.samples) / self.rate
 
 
-class Picture(msgspec.Struct):
+class RgbImage(msgspec.Struct):
     """RGB uint8 `[height, width, 3]`."""
 
     pixels: np.ndarray
@@ -129,7 +129,7 @@ class Request(msgspec.Struct, kw_only=True):
     prompt_token_ids: list[int] | None = None
     messages: list[Message] | None = None
     audio: list[Clip] = []
-    images: list[Picture] = []
+    images: list[RgbImage] = []
     videos: list[Video] = []
     mm_processor_kwargs: dict[str, Any] = {}
     tools: list[Tool] = []

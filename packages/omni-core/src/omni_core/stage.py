@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 import msgspec
 
 from omni_core.deployment import Deployment, StageOptions
-from omni_core.device.budget import Grant, Need
-from omni_core.outputs import Audio, Finished, FinishReason, Output, Passage, Text, VoiceEncoding
+from omni_core.device.budget import MemoryBudget, MemoryDemand
+from omni_core.outputs import Audio, Finished, FinishReason, Output, StageTiming, Text, VoiceEncoding
 from omni_core.sampling import SamplingParams
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class Job:
     """Lower goes first."""
     has_upstream: bool = False
     has_downstream: bool = False
-    has_listener: bool = True
+    wants_output: bool = True
     """Whether the caller gets this stage's output."""
     send_credit: int = UNBOUNDED
     output_credit: int = UNBOUNDED
@@ -65,7 +65,7 @@ class Job:
     playing_until: float = 0.0
     """On the monotonic clock, like `arrival`. 0 until the first chunk is `made`."""
     failed: bool = False
-    passage: Passage = field(default_factory=Passage)
+    timing: StageTiming = field(default_factory=StageTiming)
 
     @property
     def credit(self) -> int:
@@ -89,7 +89,7 @@ class Job:
 
     def output(self, chunk: Text | Audio | VoiceEncoding) -> None:
         """Pass a chunk to the caller, if the caller asked for this stage's output."""
-        if self.has_listener:
+        if self.wants_output:
             self.output_credit -= 1
             self.outbox.append((self, chunk))
 
@@ -140,18 +140,18 @@ class StageContext:
     """For a stage that steps in another process, whose hang the worker's heartbeat would hide."""
     sleep_mode: bool = False
     """`Deployment.enable_sleep_mode`."""
-    is_roomy: bool = False
+    has_spare_memory: bool = False
     """Whether its GPU is so large that a small model may take more memory by default."""
 
 
 class Stage(Protocol):
     """An exception from `add`, `feed` or `end` fails that request. One from any other method
-    ends the worker. A stage whose memory is not all in `Device.memory` also has a `keeper: Keeper`."""
+    ends the worker. A stage whose memory is not all in `Device.memory` also has a `weight_manager`."""
 
-    def load(self) -> Need:
+    def load(self) -> MemoryDemand:
         """Load the weights, and say how much more memory the stage needs."""
 
-    def start(self, grant: Grant) -> None:
+    def start(self, budget: MemoryBudget) -> None:
         """Allocate caches and capture graphs."""
 
     def add(self, job: Job) -> None:

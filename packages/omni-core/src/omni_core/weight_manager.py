@@ -8,7 +8,7 @@ import msgspec
 if TYPE_CHECKING:
     import torch
 
-__all__ = ["Keeper", "Provenance", "Tag"]
+__all__ = ["Provenance", "Tag", "WeightManager"]
 
 Tag = Literal["weights", "kv_cache"]
 
@@ -24,7 +24,7 @@ class Provenance(msgspec.Struct):
     """Tensors that came from a caller, and so are in no folder."""
 
 
-class Keeper(Protocol):
+class WeightManager(Protocol):
     """Called with no step in flight, and after `Stage.reset_cache`. Every call may be repeated.
 
     A tensor is *missing* while its memory holds nothing valid, and *lost* if no folder can supply it.
@@ -53,11 +53,11 @@ class Keeper(Protocol):
     def write_folder(self, folder: str, owners: Collection[str]) -> None:
         """Load a checked folder, which is from now on where those tensors come from."""
 
-    def settle(self) -> list[str]:
+    def commit(self) -> list[str]:
         """Read what is missing from its folder, and give what is lost. If nothing is, rebuild every
         derived tensor in place and end the update. Costs nothing if nothing has changed."""
 
     def provenance(self) -> Provenance: ...
 
-    def recall(self, provenance: Provenance) -> None:
-        """In a restarted worker: what `provenance` names is missing, until `settle`."""
+    def restore(self, provenance: Provenance) -> None:
+        """In a restarted worker: what `provenance` names is missing, until `commit`."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from omni_core import InvalidRequestError, SamplingParams
 from omni_core.outputs import Audio, Finished, Text
-from omni_entrypoints.engine.call import News, Sample, join
+from omni_entrypoints.engine.call import OutputEvent, Sample, join
 from omni_entrypoints.engine.logprobs import Logprob, Spell, for_python
 
 __all__ = ["CompletionOutput", "OmniRequestOutput"]
@@ -169,10 +169,10 @@ class Collector:
     def finished(self) -> bool:
         return not self._running
 
-    def add(self, news: News, source: Sample) -> None:
-        sample, chunk = self._samples[news.sample], news.chunk
+    def add(self, events: OutputEvent, source: Sample) -> None:
+        sample, chunk = self._samples[events.sample], events.chunk
         if not isinstance(chunk, Finished):
-            self.weight_version = news.weight_version
+            self.weight_version = events.weight_version
         if isinstance(chunk, Finished):
             sample.finish_reason, sample.stop_reason = chunk.reason, chunk.stop_reason
             self._running -= 1

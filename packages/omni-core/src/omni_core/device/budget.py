@@ -7,7 +7,7 @@ import msgspec
 from omni_core.deployment import Deployment
 from omni_core.errors import ConfigError
 
-__all__ = ["Grant", "Need"]
+__all__ = ["MemoryBudget", "MemoryDemand"]
 
 BLOCK_SIZE = 16
 """Tokens in a block of a KV cache."""
@@ -16,7 +16,7 @@ SHORTEST_CONTEXT = 256
 """A default context is never shrunk below this."""
 
 
-class Need(msgspec.Struct, kw_only=True):
+class MemoryDemand(msgspec.Struct, kw_only=True):
     """A stage's claim on its device, in bytes."""
 
     weights: int = 0
@@ -47,7 +47,7 @@ class Need(msgspec.Struct, kw_only=True):
         return self.blocks_for(shortest)
 
 
-class Grant(msgspec.Struct):
+class MemoryBudget(msgspec.Struct):
     blocks: int = 0
     max_model_len: int = 0
 
@@ -56,7 +56,7 @@ def gib(size: float) -> str:
     return f"{size / 2**30:.2f} GiB"
 
 
-def is_roomy(deployment: Deployment, free: int, total: int) -> bool:
+def has_spare_memory(deployment: Deployment, free: int, total: int) -> bool:
     """Whether a GPU has memory to spare, which neither a stage's settings nor its replicas have claimed."""
     for stage in deployment.defaults, *deployment.stages.values():
         is_shared = stage.num_replicas > max(1, len(set(stage.replica_devices)))
@@ -66,8 +66,12 @@ def is_roomy(deployment: Deployment, free: int, total: int) -> bool:
 
 
 def plan_memory(
-    needs: Mapping[str, Need], budget: int, contexts: int, setting: str, caps: Mapping[str, int] | None = None
-) -> dict[str, Grant]:
+    needs: Mapping[str, MemoryDemand],
+    budget: int,
+    contexts: int,
+    setting: str,
+    caps: Mapping[str, int] | None = None,
+) -> dict[str, MemoryBudget]:
     """Give each stage what it cannot do without, then share the rest among the KV caches.
 
     `contexts` is what the workers' own device contexts take, and `setting` names the option that
@@ -111,10 +115,12 @@ def plan_memory(
             extra = count * share // max(total, 1)
             blocks[name] += extra
             spare -= extra * elastic[name].block_bytes
-    return {n: Grant(blocks[n], min(d.max_model_len, blocks[n] * BLOCK_SIZE)) for n, d in needs.items()}
+    return {
+        n: MemoryBudget(blocks[n], min(d.max_model_len, blocks[n] * BLOCK_SIZE)) for n, d in needs.items()
+    }
 
 
-def _first_blocks(name: str, need: Need) -> int:
+def _first_blocks(name: str, need: MemoryDemand) -> int:
     if not need.block_bytes:
         return 0
     if need.cache_bytes is None:

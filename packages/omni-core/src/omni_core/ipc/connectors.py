@@ -13,7 +13,7 @@ LOCAL = ("shm", "SharedMemoryConnector")
 NETWORKED = ("zmq", "nccl", "nixl", "NixlConnector")
 
 
-class Site(msgspec.Struct, frozen=True):
+class Node(msgspec.Struct, frozen=True):
     folder: str = ""
     """Private to the engine's user. It holds the sockets on this machine, and goes with the engine."""
     machine: str = "local"
@@ -23,11 +23,11 @@ class Site(msgspec.Struct, frozen=True):
     secret: str = ""
 
 
-class Links:
+class Connectors:
     """One process's connectors, each made when first needed. Safe to share among threads."""
 
-    def __init__(self, deployment: Deployment, site: Site) -> None:
-        self.deployment, self.site = deployment, site
+    def __init__(self, deployment: Deployment, node: Node) -> None:
+        self.deployment, self.node = deployment, node
         self._made: dict[str, OmniConnectorBase] = {}
         self._lock = threading.Lock()
 
@@ -41,8 +41,8 @@ class Links:
         options: dict[str, Any] = {}
         if name in LOCAL:
             options = {"shm_threshold_bytes": self.deployment.shm_threshold_bytes}
-        elif name in NETWORKED and self.site.host:
-            options = {"host": self.site.host, "secret": self.site.secret}
+        elif name in NETWORKED and self.node.host:
+            options = {"host": self.node.host, "secret": self.node.secret}
         return create_connector(name, **options | self.deployment.connector_options.get(name, {}) | own)
 
     def __getitem__(self, name: str) -> OmniConnectorBase:
@@ -66,6 +66,6 @@ def check_connectors(deployment: Deployment) -> None:
     names = {deployment.connector, *deployment.connector_options, *(one.input_connector for one in stages)}
     for name in filter(None, names - {"auto"}):
         try:
-            Links(deployment, Site()).create(name).close()
+            Connectors(deployment, Node()).create(name).close()
         except ConnectorError as error:
             raise ConfigError(str(error), "connector") from None

@@ -5,24 +5,24 @@ import threading
 import zmq
 
 from omni_connectors.channel.curve import present_secret, require_secret
-from omni_core.ipc.connectors import Site
-from omni_core.ipc.messages import FRONT, Envelope, ToFront, ToWorker, decode, encode
+from omni_core.ipc.connectors import Node
+from omni_core.ipc.messages import ORCHESTRATOR, Envelope, ToOrchestrator, ToWorker, decode, encode
 
 
 class Mailbox:
     """Sending never blocks: credits, not the sockets, bound what can be queued. Any thread may send;
     one receives. Each incarnation has an endpoint of its own, so none gets what was sent to another."""
 
-    def __init__(self, site: Site, address: int, incarnation: int = 0) -> None:
-        self._site, self._address, self._incarnation = site, address, incarnation
+    def __init__(self, node: Node, address: int, incarnation: int = 0) -> None:
+        self._node, self._address, self._incarnation = node, address, incarnation
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._context.sndhwm = self._context.rcvhwm = 0
         self._inbox = self._context.socket(zmq.PULL)
-        if site.host:
-            require_secret(self._inbox, site.secret)
-            self._inbox.bind(f"tcp://{site.host}:*")
+        if node.host:
+            require_secret(self._inbox, node.secret)
+            self._inbox.bind(f"tcp://{node.host}:*")
         else:
-            self._inbox.bind(f"ipc://{socket_path(site, address, incarnation)}")
+            self._inbox.bind(f"ipc://{socket_path(node, address, incarnation)}")
         self._poller = zmq.Poller()  # `Socket.poll` would build one for each message.
         self._poller.register(self._inbox, zmq.POLLIN)
         self.endpoint = self._inbox.getsockopt_string(zmq.LAST_ENDPOINT)
@@ -33,8 +33,8 @@ class Mailbox:
         with self._lock:
             self.disconnect(address)
             socket = self._peers[address] = self._context.socket(zmq.PUSH)
-            if self._site.host:
-                present_secret(socket, self._site.secret)
+            if self._node.host:
+                present_secret(socket, self._node.secret)
             socket.connect(endpoint)
 
     def disconnect(self, address: int) -> None:
@@ -42,7 +42,7 @@ class Mailbox:
             if socket := self._peers.pop(address, None):
                 socket.close(linger=0)
 
-    def send(self, address: int, body: ToWorker | ToFront) -> None:
+    def send(self, address: int, body: ToWorker | ToOrchestrator) -> None:
         """What is sent to a process that is gone is dropped."""
         data = encode(Envelope(self._address, self._incarnation, body))
         with self._lock:
@@ -58,5 +58,5 @@ class Mailbox:
             self._context.destroy(linger=0)
 
 
-def socket_path(site: Site, address: int, incarnation: int) -> str:
-    return f"{site.folder}/{'front' if address == FRONT else f'{address}.{incarnation}'}"
+def socket_path(node: Node, address: int, incarnation: int) -> str:
+    return f"{node.folder}/{'front' if address == ORCHESTRATOR else f'{address}.{incarnation}'}"

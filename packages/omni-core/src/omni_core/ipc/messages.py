@@ -7,17 +7,17 @@ import numpy as np
 
 from omni_core import errors
 from omni_core.deployment import Deployment
-from omni_core.device.budget import Grant, Need
+from omni_core.device.budget import MemoryBudget, MemoryDemand
 from omni_core.ipc.commands import Command
-from omni_core.ipc.connectors import Site
-from omni_core.ipc.stats import Beat
+from omni_core.ipc.connectors import Node
+from omni_core.ipc.stats import Heartbeat
 from omni_core.outputs import FinishReason, Output
 from omni_core.sampling import SamplingParams
 from omni_core.stage import Usage
 from omni_core.weight_manager import Provenance
 
 T = TypeVar("T")
-FRONT = -1
+ORCHESTRATOR = -1
 """The orchestrator's address. Workers count from 0."""
 
 
@@ -33,11 +33,11 @@ class Launch(msgspec.Struct, kw_only=True):
     """Those it hosts, each with the number of its replica."""
     front: str = ""
     """The endpoint of the orchestrator's mailbox."""
-    site: Site = Site()
+    node: Node = Node()
     parent: int = 0
     neighbours: int = 1
     """Workers that share this machine's cores, itself included."""
-    roomy: dict[str, bool] = {}
+    spare_memory: dict[str, bool] = {}
     """By stage, what the first incarnation found. Less or more may be free now, but the grant is the same."""
 
 
@@ -58,7 +58,7 @@ class Peer(_Tagged):
 
 
 class Start(_Tagged):
-    grants: dict[str, Grant]
+    budgets: dict[str, MemoryBudget]
     provenance: dict[str, Provenance]
     """By stage, for a restart."""
 
@@ -139,12 +139,12 @@ class Loading(_Tagged):
 
 
 class Placed(msgspec.Struct):
-    need: Need
+    need: MemoryDemand
     device: str
     dtype: str
     memory: str
     """Names the GPU or the machine whose memory it takes, alike for all who share it."""
-    is_roomy: bool = False
+    has_spare_memory: bool = False
 
 
 class Loaded(_Tagged):
@@ -182,7 +182,7 @@ class Report(_Tagged):
     """One step's output. An empty one is a sign of life."""
 
     items: list[tuple[int, str, Output | Failure]]
-    beat: Beat | None = None
+    heartbeat: Heartbeat | None = None
 
 
 class Outcome(msgspec.Struct):
@@ -208,13 +208,13 @@ class Ack(_Tagged):
 
 
 ToWorker = Peer | Start | Add | Abort | Read | Execute | Exit | Chunks | Fetched | Credits
-ToFront = Loading | Loaded | Ready | Fatal | Report | Ack
+ToOrchestrator = Loading | Loaded | Ready | Fatal | Report | Ack
 
 
 class Envelope(msgspec.Struct, array_like=True):
     sender: int
     incarnation: int
-    body: ToWorker | ToFront
+    body: ToWorker | ToOrchestrator
 
 
 def _from_array(value: Any) -> Any:

@@ -19,7 +19,7 @@ Edge = tuple[str, int, str, int]
 """A stage and its worker, then the next stage and its worker."""
 
 
-class Tally(msgspec.Struct, array_like=True):
+class HistogramCounts(msgspec.Struct, array_like=True):
     """A histogram with no lock."""
 
     counts: dict[int, int] = {}
@@ -31,17 +31,17 @@ class Tally(msgspec.Struct, array_like=True):
         self.counts[at] = self.counts.get(at, 0) + 1
         self.total += value
 
-    def plus(self, other: "Tally") -> "Tally":
+    def plus(self, other: "HistogramCounts") -> "HistogramCounts":
         both = self.counts.keys() | other.counts.keys()
         counts = {at: self.counts.get(at, 0) + other.counts.get(at, 0) for at in both}
-        return Tally(counts, self.total + other.total)
+        return HistogramCounts(counts, self.total + other.total)
 
 
-Tallies = dict[str, Tally]
-_tallies = partial(defaultdict[str, Tally], Tally)
+Tallies = dict[str, HistogramCounts]
+_tallies = partial(defaultdict[str, HistogramCounts], HistogramCounts)
 
 
-class Beat(msgspec.Struct, array_like=True):
+class Heartbeat(msgspec.Struct, array_like=True):
     """What a worker holds now, and what it has done since its last beat."""
 
     clock: float
@@ -72,14 +72,14 @@ class Meters:
 
     def rested(self, stage: str, now: float = 0.0) -> None:
         if step := self._open.pop(stage, None):
-            (began, batch), now, tallies = step, now or time.monotonic(), self._stages[stage]
-            tallies["step"].add(now - began)
+            (began, batch), now, histograms = step, now or time.monotonic(), self._stages[stage]
+            histograms["step"].add(now - began)
             if batch:
-                tallies["batch"].add(batch, BATCHES)
+                histograms["batch"].add(batch, BATCHES)
             if self.tracing:
                 self._steps.append((stage, began, now, batch))
 
-    def beat(self, usage: Mapping[str, Usage]) -> Beat:
+    def heartbeat(self, usage: Mapping[str, Usage]) -> Heartbeat:
         news, waiting = {}, {}
         for stage, now in usage.items():
             before = self._before.get(stage, Usage())
@@ -92,8 +92,10 @@ class Meters:
             # A stage that has no slots is working on those in its step.
             served = max(now.slots, self._open.get(stage, (0.0, 0))[1] or 0)
             waiting[stage] = max(0, now.requests - served)
-        beat = Beat(time.monotonic(), news, waiting, dict(self._stages), dict(self.edges), self._steps)
+        heartbeat = Heartbeat(
+            time.monotonic(), news, waiting, dict(self._stages), dict(self.edges), self._steps
+        )
         self._stages.clear()
         self.edges.clear()
         self._steps, self._before = [], usage
-        return beat
+        return heartbeat

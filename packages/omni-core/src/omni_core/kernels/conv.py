@@ -6,7 +6,7 @@
 import torch
 
 from omni_core.kernels.dispatch import Kernel
-from omni_core.kernels.layout import Streams
+from omni_core.kernels.layout import StreamBatch
 
 
 def _snake(x: torch.Tensor, snake: torch.Tensor | None) -> torch.Tensor:
@@ -15,7 +15,7 @@ def _snake(x: torch.Tensor, snake: torch.Tensor | None) -> torch.Tensor:
 
 @Kernel
 def carry(
-    x: torch.Tensor, snake: torch.Tensor | None, tails: torch.Tensor, streams: Streams, start: int = 0
+    x: torch.Tensor, snake: torch.Tensor | None, tails: torch.Tensor, streams: StreamBatch, start: int = 0
 ) -> torch.Tensor:
     """Put each request's saved tail before its activated chunk, and save the new tail.
 

@@ -3,7 +3,7 @@ import triton
 import triton.language as tl
 
 from omni_core.kernels.chain_triton import chained, follow
-from omni_core.kernels.layout import Streams
+from omni_core.kernels.layout import StreamBatch
 from omni_core.kernels.tiling_triton import Tiling, on_tensor_cores
 
 
@@ -71,7 +71,7 @@ def _save(
 
 
 def carry(
-    x: torch.Tensor, snake: torch.Tensor | None, tails: torch.Tensor, streams: Streams, start: int = 0
+    x: torch.Tensor, snake: torch.Tensor | None, tails: torch.Tensor, streams: StreamBatch, start: int = 0
 ) -> torch.Tensor:
     batch, time, channels = x.shape
     tail, rate = tails.shape[1], time // streams.frames

@@ -9,7 +9,7 @@ import torch
 
 from omni_core.device.budget import BLOCK_SIZE
 
-__all__ = ["Layout", "Streams"]
+__all__ = ["Layout", "StreamBatch"]
 
 
 class Gather(NamedTuple):
@@ -69,7 +69,7 @@ class Layout:
         return gathers
 
 
-class Streams(NamedTuple):
+class StreamBatch(NamedTuple):
     """A batch of chunks, one for each request, padded to `frames`. Tensors are int64 `[batch]`."""
 
     slots: torch.Tensor

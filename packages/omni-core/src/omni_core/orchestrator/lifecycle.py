@@ -17,7 +17,7 @@ from omni_core.ipc.commands import (
     Sleep,
     Wake,
 )
-from omni_core.ipc.connectors import Links
+from omni_core.ipc.connectors import Connectors
 from omni_core.ipc.messages import Outcome
 from omni_core.orchestrator.requests.state import Version
 from omni_core.orchestrator.requests.table import Gate
@@ -54,7 +54,7 @@ class Lifecycle:
     an error has left the engine refusing requests, and can be repeated."""
 
     def __init__(
-        self, supervisor: Supervisor, weights: WeightUpdate, links: Links, stages: frozenset[str]
+        self, supervisor: Supervisor, weights: WeightUpdate, links: Connectors, stages: frozenset[str]
     ) -> None:
         self._supervisor, self._requests = supervisor, supervisor.requests
         self._links, self._all = links, stages
@@ -158,7 +158,7 @@ class Lifecycle:
         stages = [
             StageHealth(name, replica, self._state(name, worker), worker.incarnation, worker.cause)
             for worker in self._supervisor.workers
-            for name, replica in worker.seat.stages.items()
+            for name, replica in worker.placement.stages.items()
         ]
         fit = {one.stage for one in stages if one.state not in ("needs_weights", "restarting", "dead")}
         return Health(fit == self._all, stages)
@@ -218,16 +218,18 @@ class Lifecycle:
         }
         # Weights are read only when nothing else is asleep, so that an update before then saves the reading.
         if not self.weights.status:
-            settled = self._settle([stage for stage, left in after.items() if not left.intersection(MEMORY)])
-            after |= {stage: self._asleep[stage] for stage in failed(settled)}
-            outcomes += [outcome for outcome in settled if outcome.stage in stages]
+            committed = self._commit(
+                [stage for stage, left in after.items() if not left.intersection(MEMORY)]
+            )
+            after |= {stage: self._asleep[stage] for stage in failed(committed)}
+            outcomes += [outcome for outcome in committed if outcome.stage in stages]
         self._asleep = after
         return outcomes
 
-    def _settle(self, stages: list[str]) -> list[Outcome]:
+    def _commit(self, stages: list[str]) -> list[Outcome]:
         outcomes = self._command(Commit(stages))
         for worker in self._supervisor.workers:
-            own = [one for one in outcomes if worker.seat.stages.get(one.stage) == one.replica]
+            own = [one for one in outcomes if worker.placement.stages.get(one.stage) == one.replica]
             if own:
                 self._supervisor.note_lost(worker, [name for one in own for name in one.lost])
         if self.weights.status:
@@ -258,7 +260,7 @@ class Lifecycle:
         return outcomes
 
     def _finish(self, version: Version | None) -> list[Outcome]:
-        outcomes = self.weights.finish(lambda: self._settle([*self._all]), self._supervisor.lives, self._all)
+        outcomes = self.weights.finish(lambda: self._commit([*self._all]), self._supervisor.lives, self._all)
         if not failed(outcomes):
             self._requests.version = self.weights.next_version(self.version) if version is None else version
         return outcomes

@@ -22,12 +22,12 @@ from omni_core.ipc.commands import (
     StartProfile,
     StopProfile,
 )
-from omni_core.ipc.connectors import LOCAL, Links
+from omni_core.ipc.connectors import LOCAL, Connectors
 from omni_core.ipc.messages import Launch, Outcome
 from omni_core.ipc.stats import Step
 from omni_core.orchestrator.lifecycle import Health, Lifecycle
-from omni_core.orchestrator.plan.placement import Seat
-from omni_core.orchestrator.plan.spec import Blueprint, Fit
+from omni_core.orchestrator.plan.placement import WorkerPlacement
+from omni_core.orchestrator.plan.spec import EngineSpec, Fit
 from omni_core.orchestrator.requests.state import DEFAULT_POLICY, AdmissionPolicy
 from omni_core.orchestrator.requests.stream import OpenRequest, Stream
 from omni_core.orchestrator.updates import WeightUpdate
@@ -51,18 +51,24 @@ class Orchestrator:
         fit: Fit | None = None,
     ) -> None:
         self.model = model
-        self._blueprint = blueprint = Blueprint.fetch(model, deployment or Deployment(), fit)
-        self.deployment = deployment = blueprint.deployment
-        self.files, self.pipeline, seats = blueprint.files, blueprint.pipeline, blueprint.seats
-        blueprint.require_devices()
+        self._engine_spec = engine_spec = EngineSpec.fetch(model, deployment or Deployment(), fit)
+        self.deployment = deployment = engine_spec.deployment
+        self.files, self.pipeline, placements = (
+            engine_spec.files,
+            engine_spec.pipeline,
+            engine_spec.placements,
+        )
+        engine_spec.require_devices()
         windows = {stage.name: OUTPUT_WINDOW[stage.output] for stage in self.pipeline.stages if stage.output}
-        launcher = _launcher(model, deployment, seats)
+        launcher = _launcher(model, deployment, placements)
         template = Launch(
-            family=blueprint.family, files=self.files, deployment=deployment, neighbours=len(seats)
+            family=engine_spec.family, files=self.files, deployment=deployment, neighbours=len(placements)
         )
         weights = WeightUpdate()
-        self._supervisor = supervisor = Supervisor(launcher, template, seats, windows, weights.provenance)
-        self.ledger, self._requests = supervisor.ledger, supervisor.requests
+        self._supervisor = supervisor = Supervisor(
+            launcher, template, placements, windows, weights.provenance
+        )
+        self.worker_stats, self._requests = supervisor.worker_stats, supervisor.requests
         self._finalizer = weakref.finalize(self, supervisor.close, 1.0)
         atexit.register(self._finalizer)  # Again, so that it runs before Ray's own exit.
         try:
@@ -74,13 +80,15 @@ class Orchestrator:
             self.close()
             raise
         names = [stage.name for stage in self.pipeline.stages]
-        self.lifecycle = Lifecycle(supervisor, weights, Links(deployment, launcher.site), frozenset(names))
+        self.lifecycle = Lifecycle(
+            supervisor, weights, Connectors(deployment, launcher.node), frozenset(names)
+        )
         # A request must fit whichever replica it goes to.
         tightest = {
-            name: min(self._replicas(name), key=lambda worker: worker.grants[name].max_model_len)
+            name: min(self._replicas(name), key=lambda worker: worker.budgets[name].max_model_len)
             for name in names
         }
-        self.max_model_len = {name: worker.grants[name].max_model_len for name, worker in tightest.items()}
+        self.max_model_len = {name: worker.budgets[name].max_model_len for name, worker in tightest.items()}
         self.options = {name: self._in_force(name, worker) for name, worker in tightest.items()}
         batches = {worker.index: batch for worker in supervisor.workers if (batch := _largest_batch(worker))}
         self._requests.calibrate(self.pipeline.sample_rate, batches)
@@ -104,7 +112,7 @@ class Orchestrator:
 
     def plan(self, request: Request) -> Plan:
         """Check and tokenize a request. An event loop calls it on a thread, unless it `is_quick`."""
-        return self.processor.plan(self._blueprint.settled(request), self.max_model_len)
+        return self.processor.plan(self._engine_spec.with_defaults(request), self.max_model_len)
 
     def is_quick(self, request: Request) -> bool:
         return self.processor.is_quick(request)
@@ -153,7 +161,7 @@ class Orchestrator:
 
     def trace(self, on_steps: Callable[[int, list[Step]], None]) -> None:
         """From the next request on, have workers report each step and each transfer."""
-        self.ledger.on_steps, self._requests.traced = on_steps, True
+        self.worker_stats.on_steps, self._requests.traced = on_steps, True
 
     def reset_caches(self) -> None:
         self._command(ResetCaches())
@@ -182,7 +190,7 @@ class Orchestrator:
         self.close()
 
     def _replicas(self, stage: str) -> list[Worker]:
-        return [worker for worker in self._supervisor.workers if stage in worker.seat.stages]
+        return [worker for worker in self._supervisor.workers if stage in worker.placement.stages]
 
     def _check_edges(self) -> None:
         for source, target in itertools.pairwise(stage.name for stage in self.pipeline.stages):
@@ -205,16 +213,16 @@ class Orchestrator:
 
     def _in_force(self, name: str, worker: Worker) -> StageOptions:
         assert worker.loaded
-        placed, grant = worker.loaded.stages[name], worker.grants[name]
+        placed, budget = worker.loaded.stages[name], worker.budgets[name]
         need = placed.need
-        if grant.max_model_len < need.max_model_len:
+        if budget.max_model_len < need.max_model_len:
             shrunk = "Stage '%s': max_model_len lowered from %d to %d, to fit in memory."
-            logger.warning(shrunk, name, need.max_model_len, grant.max_model_len)
+            logger.warning(shrunk, name, need.max_model_len, budget.max_model_len)
         line = f"Stage '{name}' on {placed.device} in {placed.dtype}: weights {gib(need.weights)}"
-        if grant.blocks:
+        if budget.blocks:
             line += (
-                f", KV cache {gib(grant.blocks * need.block_bytes)} ({grant.blocks * BLOCK_SIZE} tokens), "
-                f"max_model_len {grant.max_model_len}, max_num_seqs {need.max_num_seqs}"
+                f", KV cache {gib(budget.blocks * need.block_bytes)} ({budget.blocks * BLOCK_SIZE} tokens), "
+                f"max_model_len {budget.max_model_len}, max_num_seqs {need.max_num_seqs}"
             )
         options = self.deployment.stages[name]
         if share := options.gpu_memory_utilization or self.deployment.gpu_memory_utilization:
@@ -226,7 +234,7 @@ class Orchestrator:
             gpu_memory_utilization=share,
             device=placed.device,
             dtype=placed.dtype,
-            max_model_len=grant.max_model_len or None,
+            max_model_len=budget.max_model_len or None,
             max_num_seqs=need.max_num_seqs or None,
         )
 
@@ -236,9 +244,9 @@ def _largest_batch(worker: Worker) -> int:
     return max(placed.need.max_num_seqs for placed in worker.loaded.stages.values())
 
 
-def _launcher(model: str, deployment: Deployment, seats: list[Seat]) -> Launcher:
+def _launcher(model: str, deployment: Deployment, placements: list[WorkerPlacement]) -> Launcher:
     if deployment.distributed_executor_backend == "ray":
         from omni_core.orchestrator.workers.ray_launcher import RayLauncher
 
-        return RayLauncher(model, deployment, seats)
+        return RayLauncher(model, deployment, placements)
     return LocalLauncher()

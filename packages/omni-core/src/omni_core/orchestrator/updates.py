@@ -16,7 +16,7 @@ from omni_core.ipc.commands import (
     WriteBucket,
     WriteFolder,
 )
-from omni_core.ipc.connectors import Links
+from omni_core.ipc.connectors import Connectors
 from omni_core.ipc.messages import Outcome
 from omni_core.orchestrator.requests.state import Version
 from omni_core.weight_manager import Provenance
@@ -124,7 +124,7 @@ def failed(outcomes: list[Outcome]) -> set[str]:
 
 
 def send_weights(
-    run: Run, links: Links, source: Source, owners: frozenset[str], before_writing: Callable[[], None]
+    run: Run, links: Connectors, source: Source, owners: frozenset[str], before_writing: Callable[[], None]
 ) -> list[Outcome]:
     """Raises only while nothing has been written. `before_writing` is called once."""
     stages = [*owners]
@@ -196,8 +196,8 @@ def _split(tensors: Tensors, check: Callable[[Command], None], stages: list[str]
     return list(buckets)
 
 
-def _own(links: Links, buckets: list[Tensors]) -> Generator[WeightBucket, None, None]:
-    name = "zmq" if links.site.host else "shm"
+def _own(links: Connectors, buckets: list[Tensors]) -> Generator[WeightBucket, None, None]:
+    name = "zmq" if links.node.host else "shm"
     # A kilobyte covers a tensor's name, its layout and its alignment.
     size = max(sum(tensor.nbytes + 1024 for tensor in bucket.values()) for bucket in buckets) + (1 << 20)
     with links.create(name, pool_bytes=size) as connector:
@@ -210,7 +210,7 @@ def _own(links: Links, buckets: list[Tensors]) -> Generator[WeightBucket, None, 
             connector.cleanup(str(key))
 
 
-def _borrowed(links: Links, bucket: WeightBucket) -> Generator[WeightBucket, None, None]:
+def _borrowed(links: Connectors, bucket: WeightBucket) -> Generator[WeightBucket, None, None]:
     """Taken or refused, the bucket is freed: the sender has only so much room."""
     try:
         yield bucket

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from omni_core.cache import ByteCache
-from omni_core.device.budget import Grant, Need
+from omni_core.device.budget import MemoryBudget, MemoryDemand
 from omni_core.outputs import FinishReason
-from omni_core.runners.oom_backoff import Allowance
+from omni_core.runners.oom_backoff import OomBackoff
 from omni_core.stage import Job, StageContext, Usage
 
 __all__ = ["Items", "OneShotModel", "OneShotRunner"]
@@ -88,25 +88,25 @@ class OneShotRunner:
         self._running: tuple[_Request, Hashable | None, Future[Any]] | None = None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=context.name)
         self._cache = ByteCache(cache_bytes)
-        self._allowance = Allowance(1)
+        self._oom_backoff = OomBackoff(1)
         self._steps = self._hits = 0
 
-    def load(self) -> Need:
+    def load(self) -> MemoryDemand:
         self._model = self._load()
         item = self._model.largest_item()
         working = 0
         if item is not None:
             working = self._device.peak_bytes(lambda: self._thread.submit(self._run, item).result())
-        return Need(weights=self._device.memory.allocated["weights"], working=working)
+        return MemoryDemand(weights=self._device.memory.allocated["weights"], working=working)
 
-    def start(self, grant: Grant) -> None:
+    def start(self, budget: MemoryBudget) -> None:
         pass
 
     def add(self, job: Job) -> None:
         request = self._requests[job.id] = _Request(job, self._model.items(job))
         request.queue.extend(request.items.begin())
         if job.has_upstream:
-            self._settle(request)
+            self._commit(request)
         else:
             self.end(job.id, "stop")
 
@@ -114,13 +114,13 @@ class OneShotRunner:
         state = self._requests[request]
         state.queue.extend(state.items.receive(payload))
         state.held += 1
-        self._settle(state)
+        self._commit(state)
 
     def end(self, request: int, reason: FinishReason) -> None:
         state = self._requests[request]
         state.queue.extend(state.items.close())
         state.ended = reason
-        self._settle(state)
+        self._commit(state)
 
     def abort(self, request: int) -> None:
         if state := self._requests.pop(request, None):
@@ -139,7 +139,7 @@ class OneShotRunner:
             self._hits += 1
             request.queue.popleft()
             self._model.deliver(request.job, cached)
-            self._settle(request)
+            self._commit(request)
         else:
             self._steps += 1
             self._running = request, key, self._thread.submit(self._run, item)
@@ -154,10 +154,10 @@ class OneShotRunner:
         self._running = None
         error = future.exception()
         if isinstance(error, torch.OutOfMemoryError):
-            if (error := self._allowance.missed(1)) is None:
+            if (error := self._oom_backoff.missed(1)) is None:
                 return False  # The item is still first in its queue, and other stages may give memory back.
         else:
-            self._allowance.fitted()
+            self._oom_backoff.fitted()
         if isinstance(error, torch.AcceleratorError) or (
             type(error) is RuntimeError and str(error).startswith(CUDA_ERRORS)
         ):
@@ -172,7 +172,7 @@ class OneShotRunner:
         else:
             request.queue.popleft()
             self._model.deliver(request.job, future.result())
-            self._settle(request)
+            self._commit(request)
         return False
 
     def reset_cache(self) -> None:
@@ -191,7 +191,7 @@ class OneShotRunner:
         ready = (request for request in self._due if request.job.credit > 0)
         return min(ready, key=lambda request: (request.job.priority, request.job.deadline), default=None)
 
-    def _settle(self, request: _Request) -> None:
+    def _commit(self, request: _Request) -> None:
         if request.queue:
             self._due.add(request)
             return

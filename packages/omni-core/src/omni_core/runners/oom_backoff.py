@@ -8,7 +8,7 @@ CALM_STEPS = 32
 """Steps that must fit in a row before the size doubles again."""
 
 
-class Allowance:
+class OomBackoff:
     def __init__(self, most: int) -> None:
         self.most = self.size = most
         self._fits = self._misses = 0

@@ -23,7 +23,7 @@ from omni_core.weights.checkpoint import Checkpoint, Shards
 M = TypeVar("M", bound=nn.Module)
 
 
-class Part:
+class LoadedModel:
     """One model of a stage: its tensors by their whole names in a checkpoint, and where they come from."""
 
     def __init__(self, checkpoint: Checkpoint, views: Mapping[str, torch.Tensor], is_dummy: bool) -> None:
@@ -110,7 +110,7 @@ def load_model(
     memory.materialize(model, dtype or context.device.dtype)
     with torch.no_grad():
         views = {checkpoint.prefix + name: view for name, view in stored_tensors(model).items()}
-        part = Part(checkpoint, views, context.options.load_format == "dummy")
+        part = LoadedModel(checkpoint, views, context.options.load_format == "dummy")
         if not part.is_dummy:
             if not part.shards.files:
                 raise ConfigError(

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from omni_core.errors import InvalidRequestError
-from omni_core.weights.loader import Part
+from omni_core.weights.loader import LoadedModel
 
 __all__ = ["check_tensor", "check_values", "pieces", "stored_name"]
 
@@ -15,14 +15,14 @@ _FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
 _CHUNK = 1 << 24
 
 
-def stored_name(part: Part, name: str) -> str:
+def stored_name(part: LoadedModel, name: str) -> str:
     """The checkpoint's name for a tensor, or for the first of those it is fused from."""
     if name not in part.views and (fused := _FUSED.fullmatch(name)):
         return f"{fused[1]}.0.{fused[2].removesuffix('_up')}_proj.weight"
     return part.checkpoint.tied.get(name, name)
 
 
-def pieces(part: Part, name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
+def pieces(part: LoadedModel, name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
     """A checked tensor as views under the checkpoint's names."""
     if name not in part.views and (fused := _FUSED.fullmatch(name)):
         kinds = fused[2].split("_")
@@ -33,7 +33,7 @@ def pieces(part: Part, name: str, tensor: torch.Tensor) -> Iterator[tuple[str, t
         yield stored_name(part, name), tensor
 
 
-def check_tensor(part: Part, name: str, tensor: torch.Tensor) -> None:
+def check_tensor(part: LoadedModel, name: str, tensor: torch.Tensor) -> None:
     view = part.views[stored_name(part, name)]
     shape = list(view.shape)
     if name not in part.views and (fused := _FUSED.fullmatch(name)):

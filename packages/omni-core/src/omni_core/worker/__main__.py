@@ -10,7 +10,7 @@ import time
 import traceback
 
 from omni_core.ipc.mailbox import Mailbox
-from omni_core.ipc.messages import FRONT, Fatal, Launch, decode
+from omni_core.ipc.messages import ORCHESTRATOR, Fatal, Launch, decode
 from omni_core.ipc.process_group import kill_group
 
 PR_SET_PDEATHSIG = 1
@@ -20,7 +20,7 @@ def _leave_with_parent(launch: Launch) -> None:
     # Not a pipe's end of file: the parent's forks would hold the pipe open.
     while os.getppid() == launch.parent:
         time.sleep(0.1)
-    shutil.rmtree(launch.site.folder, ignore_errors=True)
+    shutil.rmtree(launch.node.folder, ignore_errors=True)
     kill_group(os.getpid())
 
 
@@ -29,8 +29,8 @@ def main() -> None:
     if sys.platform == "linux":  # A worker that has been stopped must run to see that its parent is gone.
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGCONT)
     threading.Thread(target=_leave_with_parent, args=(launch,), daemon=True).start()
-    mailbox = Mailbox(launch.site, launch.index, launch.incarnation)
-    mailbox.connect(FRONT, launch.front)
+    mailbox = Mailbox(launch.node, launch.index, launch.incarnation)
+    mailbox.connect(ORCHESTRATOR, launch.front)
     mailbox.connect(launch.index, mailbox.endpoint)
     worker = None
     try:
@@ -40,7 +40,7 @@ def main() -> None:
         worker.run()
     except BaseException as error:
         cause = f"{type(error).__name__}: {error}"
-        mailbox.send(FRONT, Fatal(worker.current if worker else "", cause, traceback.format_exc()))
+        mailbox.send(ORCHESTRATOR, Fatal(worker.current if worker else "", cause, traceback.format_exc()))
         time.sleep(5)  # The orchestrator kills it on reading the message, which an exit could overtake.
         os._exit(1)
     os._exit(0)

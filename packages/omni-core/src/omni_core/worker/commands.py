@@ -29,38 +29,42 @@ from omni_core.ipc.commands import (
     WriteBucket,
     WriteFolder,
 )
-from omni_core.ipc.connectors import Links
+from omni_core.ipc.connectors import Connectors
 from omni_core.ipc.messages import Launch, Outcome
 from omni_core.stage import SelfStepping, Stage, StageContext
-from omni_core.weight_manager import Keeper, Provenance
-from omni_core.weights.manager import NativeKeeper
+from omni_core.weight_manager import Provenance, WeightManager
+from omni_core.weights.manager import NativeWeightManager
 
 
 class Commands:
-    def __init__(self, launch: Launch, links: Links) -> None:
+    def __init__(self, launch: Launch, links: Connectors) -> None:
         self.halted: set[str] = set()
         """Stages that must launch no step."""
         self._launch, self._links = launch, links
-        self._stages: dict[str, tuple[Stage, Keeper, StageContext]] = {}
+        self._stages: dict[str, tuple[Stage, WeightManager, StageContext]] = {}
         self._profile: tuple[torch.profiler.profile, str] | None = None
         self._borrowed = contextlib.ExitStack()
         self._tensors: Mapping[str, torch.Tensor] = {}
 
     def adopt(self, stage: Stage, context: StageContext) -> None:
-        self._stages[context.name] = stage, getattr(stage, "keeper", None) or NativeKeeper(context), context
+        self._stages[context.name] = (
+            stage,
+            getattr(stage, "weight_manager", None) or NativeWeightManager(context),
+            context,
+        )
 
-    def recall(self, provenance: Mapping[str, Provenance]) -> list[str]:
+    def restore(self, provenance: Mapping[str, Provenance]) -> list[str]:
         """After a restart: return to the weights of the last update, and give the tensors that are lost."""
         lost = []
-        for name, (_, keeper, context) in self._stages.items():
+        for name, (_, weight_manager, context) in self._stages.items():
             if name in provenance:
                 with context.device.stream():
-                    keeper.recall(provenance[name])
-                    lost += keeper.settle()
+                    weight_manager.restore(provenance[name])
+                    lost += weight_manager.commit()
         return lost
 
     def provenance(self) -> dict[str, Provenance]:
-        return {name: keeper.provenance() for name, (_, keeper, _) in self._stages.items()}
+        return {name: weight_manager.provenance() for name, (_, weight_manager, _) in self._stages.items()}
 
     def execute(self, command: Command) -> list[Outcome]:
         chosen = command.stages if isinstance(command, Sleep | Wake | Commit) else self._stages
@@ -77,9 +81,9 @@ class Commands:
         with _reported(outcomes):
             self._in_worker(command, outcomes)
             for outcome in outcomes:
-                stage, keeper, context = self._stages[outcome.stage]
+                stage, weight_manager, context = self._stages[outcome.stage]
                 with _reported([outcome]), context.device.stream():
-                    self._in_stage(command, stage, keeper, outcome)
+                    self._in_stage(command, stage, weight_manager, outcome)
             if isinstance(command, WriteBucket | DropBucket | CheckShapes):
                 self._give_back()
         return outcomes
@@ -119,26 +123,28 @@ class Commands:
                     raise InvalidRequestError(f"Cannot write the profile to {path}: {error}") from error
                 outcomes[0].path = path
 
-    def _in_stage(self, command: Command, stage: Stage, keeper: Keeper, outcome: Outcome) -> None:
+    def _in_stage(
+        self, command: Command, stage: Stage, weight_manager: WeightManager, outcome: Outcome
+    ) -> None:
         match command:
             case GetUsage():
                 outcome.usage = stage.usage()
             case Sleep(_, level):
-                outcome.freed_bytes = keeper.sleep(level)
+                outcome.freed_bytes = weight_manager.sleep(level)
             case Wake(_, tags):
-                keeper.wake(tags)
+                weight_manager.wake(tags)
             case BeginUpdate():
-                keeper.begin()
+                weight_manager.begin()
             case CheckShapes(owners) | CheckBucket(owners):
-                outcome.unknown = sorted(self._tensors.keys() - keeper.check(self._tensors, owners))
+                outcome.unknown = sorted(self._tensors.keys() - weight_manager.check(self._tensors, owners))
             case WriteBucket(owners):
-                keeper.write(self._tensors, owners)
+                weight_manager.write(self._tensors, owners)
             case CheckFolder(owners, path):
-                outcome.unknown = [] if keeper.check_folder(path, owners) else [path]
+                outcome.unknown = [] if weight_manager.check_folder(path, owners) else [path]
             case WriteFolder(owners, path):
-                keeper.write_folder(path, owners)
+                weight_manager.write_folder(path, owners)
             case Commit():
-                outcome.lost, outcome.provenance = keeper.settle(), keeper.provenance()
+                outcome.lost, outcome.provenance = weight_manager.commit(), weight_manager.provenance()
 
     def _hosts_any(self, stages: list[str]) -> bool:
         return not stages or any(name in self._stages for name in stages)

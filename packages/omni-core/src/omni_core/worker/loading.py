@@ -9,7 +9,7 @@ import torch
 
 from omni_core.deployment import StageOptions
 from omni_core.device import accelerator
-from omni_core.device.budget import is_roomy
+from omni_core.device.budget import has_spare_memory
 from omni_core.device.device import Device
 from omni_core.ipc.messages import Launch, Loaded, Peer, Placed, Ready, Start
 from omni_core.pipeline import Pipeline
@@ -27,7 +27,7 @@ class Loader:
         self._launch, self._commands, self._begin = launch, commands, begin
 
     def load(self, pipeline: Pipeline, endpoint: str) -> Loaded:
-        launch, placed, roomy = self._launch, {}, {}
+        launch, placed, spare_memory = self._launch, {}, {}
         torch.backends.cudnn.allow_tf32 = False  # Float32 means float32. For matmuls it already does.
         torch.set_num_threads(max(1, torch.get_num_threads() // launch.neighbours))
         for spec in pipeline.stages:
@@ -38,31 +38,31 @@ class Loader:
             device = Device(
                 spec.name, "cpu" if spec.cpu_only else accelerator.resolve(options.device), options
             )
-            memory = accelerator.memory_name(device.torch, launch.site.machine)
+            memory = accelerator.memory_name(device.torch, launch.node.machine)
             if device.is_gpu:
                 torch.accelerator.set_device_index(device.torch)
                 if memory not in self.gpus:  # Once, so that a talker and its vocoder agree.
                     free, _, total = device.reading()
-                    roomy[memory] = is_roomy(launch.deployment, free, total)
+                    spare_memory[memory] = has_spare_memory(launch.deployment, free, total)
                 self.gpus[memory] = device
             timeout, sleep_mode = launch.deployment.step_timeout, launch.deployment.enable_sleep_mode
-            room = launch.roomy.get(spec.name, roomy.get(memory, False))
-            context = StageContext(spec.name, options, device, launch.site.folder, timeout, sleep_mode, room)
+            room = launch.spare_memory.get(spec.name, spare_memory.get(memory, False))
+            context = StageContext(spec.name, options, device, launch.node.folder, timeout, sleep_mode, room)
             stage = self.stages[spec.name] = spec.build(context)
             with device.stream():
                 need = stage.load()
             self._commands.adopt(stage, context)
             dtype = str(device.dtype).removeprefix("torch.")
-            placed[spec.name] = Placed(need, str(device.torch), dtype, memory, context.is_roomy)
+            placed[spec.name] = Placed(need, str(device.torch), dtype, memory, context.has_spare_memory)
         readings = {memory: gpu.reading() for memory, gpu in self.gpus.items()}
-        peer = Peer(launch.index, launch.incarnation, endpoint, launch.site.machine)
+        peer = Peer(launch.index, launch.incarnation, endpoint, launch.node.machine)
         return Loaded(placed, readings, accelerator.host_memory(), peer)
 
     def start(self, message: Start) -> Ready:
         for name, stage in self.stages.items():
             self._begin(name)
-            stage.start(message.grants[name])
-        lost = self._commands.recall(message.provenance)
+            stage.start(message.budgets[name])
+        lost = self._commands.restore(message.provenance)
         for gpu in self.gpus.values():
             gpu.release_spare()
         gc.freeze()  # A full collection over torch's modules would pause every stream.

@@ -6,11 +6,11 @@ import time
 
 import torch
 
-from omni_core.ipc.connectors import Links
+from omni_core.ipc.connectors import Connectors
 from omni_core.ipc.mailbox import Mailbox
-from omni_core.ipc.messages import FRONT, Ack, Add, Execute, Exit, Launch, Loading, Report, Start
+from omni_core.ipc.messages import ORCHESTRATOR, Ack, Add, Execute, Exit, Launch, Loading, Report, Start
 from omni_core.runners.autoregressive.runner import AutoregressiveRunner
-from omni_core.runners.vocoder.base import VocoderStage
+from omni_core.runners.vocoder.base import VocoderRunner
 from omni_core.stage import SelfStepping
 from omni_core.worker.commands import Commands
 from omni_core.worker.loading import Loader
@@ -21,13 +21,13 @@ MESSAGES_PER_TURN = 512
 SPIN_SECONDS = 0.02
 """For so long after a request has come, the loop does not sleep while a GPU works: its first sound would
 wait for each waking. Later, the next step is always queued behind the one that runs."""
-THREADLESS = (AutoregressiveRunner, VocoderStage)
+THREADLESS = (AutoregressiveRunner, VocoderRunner)
 
 
 class Worker:
     def __init__(self, launch: Launch, mailbox: Mailbox) -> None:
         self._launch, self._mailbox = launch, mailbox
-        self._links = Links(launch.deployment, launch.site)
+        self._links = Connectors(launch.deployment, launch.node)
         self._commands = Commands(launch, self._links)
         self._loader = Loader(launch, self._commands, self._begin)
         self._stages = self._loader.stages
@@ -42,16 +42,16 @@ class Worker:
         launch = self._launch
         pipeline = pkgutil.resolve_name(launch.family).pipeline(launch.files, launch.deployment)
         self._router = Router(launch.index, pipeline, self._stages, self._mailbox, self._links)
-        self._mailbox.send(FRONT, self._loader.load(pipeline, self._mailbox.endpoint))
+        self._mailbox.send(ORCHESTRATOR, self._loader.load(pipeline, self._mailbox.endpoint))
         self._serve(started=False)
         self._serve(started=True)
 
     def _begin(self, stage: str) -> None:
         self.current = stage
-        self._mailbox.send(FRONT, Loading(stage))
+        self._mailbox.send(ORCHESTRATOR, Loading(stage))
 
     def _serve(self, started: bool) -> None:
-        idle, beat = True, 0.0
+        idle, heartbeat = True, 0.0
         while True:
             self.current = ""
             for count in range(MESSAGES_PER_TURN):
@@ -60,7 +60,7 @@ class Worker:
                     break
                 match envelope.body:
                     case Start() as start:
-                        return self._mailbox.send(FRONT, self._loader.start(start))
+                        return self._mailbox.send(ORCHESTRATOR, self._loader.start(start))
                     case Exit():
                         return self._links.close()
                     case Execute(id, command):
@@ -68,14 +68,14 @@ class Worker:
                             self._router.meters.rested(name)
                         outcomes = self._commands.execute(command)
                         self._router.flush()  # What the last steps made comes before the acknowledgement.
-                        self._mailbox.send(FRONT, Ack(id, outcomes))
+                        self._mailbox.send(ORCHESTRATOR, Ack(id, outcomes))
                     case message:
                         self._router.receive(message, (envelope.sender, envelope.incarnation))
                         if isinstance(message, Add) and len({leg.worker for leg in message.legs}) == 1:
                             self._spin_until = time.monotonic() + SPIN_SECONDS
             idle = not (started and self._turn())
-            if time.monotonic() > beat:
-                beat = time.monotonic() + HEARTBEAT_SECONDS
+            if time.monotonic() > heartbeat:
+                heartbeat = time.monotonic() + HEARTBEAT_SECONDS
                 self._beat(started)
 
     def _beat(self, started: bool) -> None:
@@ -87,7 +87,7 @@ class Worker:
                 self.current = name
                 raise TimeoutError(f"a step has not ended within step_timeout={limit:g} s")
         usage = {name: stage.usage() for name, stage in self._stages.items() if started}
-        self._mailbox.send(FRONT, Report([], self._router.meters.beat(usage)))
+        self._mailbox.send(ORCHESTRATOR, Report([], self._router.meters.heartbeat(usage)))
 
     def _turn(self) -> bool:
         """Whether there may be more to do without a new message."""

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 
 from omni_connectors import ConnectorError
 from omni_core.errors import InvalidRequestError, StageError
-from omni_core.ipc.connectors import Links
+from omni_core.ipc.connectors import Connectors
 from omni_core.ipc.mailbox import Mailbox
 from omni_core.ipc.messages import (
-    FRONT,
+    ORCHESTRATOR,
     Abort,
     Add,
     Chunks,
@@ -31,7 +31,7 @@ from omni_core.worker.transfers import Hop, LostChunkError, Transfer, Transfers
 
 class Router:
     def __init__(
-        self, index: int, pipeline: Pipeline, stages: Mapping[str, Stage], mailbox: Mailbox, links: Links
+        self, index: int, pipeline: Pipeline, stages: Mapping[str, Stage], mailbox: Mailbox, links: Connectors
     ) -> None:
         self.meters = Meters()
         self._index, self._stages, self._mailbox = index, stages, mailbox
@@ -78,7 +78,7 @@ class Router:
             (stage, worker), counts = self._credits.popitem()
             self._mailbox.send(worker, Credits(stage, counts))
         if self._report:
-            self._mailbox.send(FRONT, Report(self._report))
+            self._mailbox.send(ORCHESTRATOR, Report(self._report))
             self._report = []
 
     def deliver(
@@ -89,8 +89,8 @@ class Router:
             # It overtook the orchestrator's `Add`.
             self._early[request].append((stage, item, transfer))
         elif (job := self._jobs.get((request, stage))) and not job.failed:
-            if job.passage.first_input is None:
-                job.passage.first_input = time.monotonic() - job.arrival
+            if job.timing.first_input is None:
+                job.timing.first_input = time.monotonic() - job.arrival
             if transfer:
                 transfer.charge(job, self.meters.tracing)
             try:
@@ -145,8 +145,8 @@ class Router:
 
     def _route(self, job: Job, notice: Notice) -> None:
         before, after = self._neighbours[job]
-        if job.passage.first_output is None and isinstance(notice, Sent | Text | Audio | VoiceEncoding):
-            job.passage.first_output = time.monotonic() - job.arrival
+        if job.timing.first_output is None and isinstance(notice, Sent | Text | Audio | VoiceEncoding):
+            job.timing.first_output = time.monotonic() - job.arrival
         if isinstance(notice, Sent):
             assert after
             self._pass_on(job, after, notice)
@@ -157,7 +157,7 @@ class Router:
         else:
             self._report.append((job.id, job.stage, notice))
         if isinstance(notice, Finished):
-            notice.passage = job.passage  # Not a copy: its last chunks are yet to be shipped.
+            notice.timing = job.timing  # Not a copy: its last chunks are yet to be shipped.
             del self._jobs[job.id, job.stage], self._neighbours[job]
             # The stage before may still be running, and nothing it sends from now on is held.
             self._credit(job.id, before, UNBOUNDED)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from omni_connectors import ConnectorError
 from omni_core.errors import StageError
-from omni_core.ipc.connectors import LOCAL, Links
+from omni_core.ipc.connectors import LOCAL, Connectors
 from omni_core.ipc.mailbox import Mailbox
 from omni_core.ipc.messages import Chunks, Fetched, Peer, convert
 from omni_core.ipc.stats import BYTES, Meters
@@ -38,12 +38,12 @@ class Transfer(NamedTuple):
 
     def charge(self, job: Job, tracing: bool) -> None:
         """Give a request one chunk's share."""
-        traffic = job.passage.sent if self.sent else job.passage.received
+        traffic = job.timing.sent if self.sent else job.timing.received
         traffic.add(1, self.size / self.chunks, self.seconds / self.chunks, self.in_flight / self.chunks)
         if tracing:
             span = self.sent, self.began - job.arrival, self.seconds, self.size
-            if span not in job.passage.transfers[-1:]:
-                job.passage.transfers.append(span)
+            if span not in job.timing.transfers[-1:]:
+                job.timing.transfers.append(span)
 
 
 class LostChunkError(StageError):
@@ -81,7 +81,13 @@ class _Lane:
 
 class Transfers:
     def __init__(
-        self, index: int, pipeline: Pipeline, mailbox: Mailbox, links: Links, meters: Meters, to: Receiver
+        self,
+        index: int,
+        pipeline: Pipeline,
+        mailbox: Mailbox,
+        links: Connectors,
+        meters: Meters,
+        to: Receiver,
     ) -> None:
         self._index, self._mailbox, self._links, self._meters, self._to = index, mailbox, links, meters, to
         self._kinds = {spec.name: spec.sends for spec in pipeline.stages}
@@ -138,7 +144,7 @@ class Transfers:
     def _ship(self, source: str, hop: Hop, parcel: _Parcel) -> None:
         target, worker = hop
         key, metadata = f"{self._prefix(worker)}_{next(self._keys)}", None
-        apart = self._machines[worker] != self._links.site.machine
+        apart = self._machines[worker] != self._links.node.machine
         name = self._links.choose(self._told[target], apart)
         requests, began, sent = [job.id for job in parcel.jobs], time.monotonic(), None
         if parcel.payloads:
@@ -152,9 +158,9 @@ class Transfers:
         chunks = Chunks(source, target, name, requests, key, metadata, parcel.ends, None if apart else sent)
         self._mailbox.send(worker, chunks)
         if sent:
-            tallies = self._meters.edges[source, self._index, target, worker]
-            tallies["size"].add(size, BYTES)
-            tallies["tx"].add(sent - began)
+            histograms = self._meters.edges[source, self._index, target, worker]
+            histograms["size"].add(size, BYTES)
+            histograms["tx"].add(sent - began)
             transfer = Transfer(True, len(requests), size, began, sent - began)
             for job in parcel.jobs:
                 transfer.charge(job, self._meters.tracing)
@@ -181,10 +187,10 @@ class Transfers:
             ends = self._lose(chunks.requests, ends, chunks.target, error)
         else:
             if transfer:
-                tallies = self._meters.edges[chunks.source, sender, chunks.target, self._index]
-                tallies["rx"].add(transfer.seconds)
+                histograms = self._meters.edges[chunks.source, sender, chunks.target, self._index]
+                histograms["rx"].add(transfer.seconds)
                 if chunks.sent:
-                    tallies["in_flight"].add(transfer.in_flight)
+                    histograms["in_flight"].add(transfer.in_flight)
             kind = self._kinds[chunks.source]
             for request, payload in zip(chunks.requests, payloads, strict=True):
                 self._to.deliver(request, chunks.target, Sent(convert(payload, kind)), transfer)

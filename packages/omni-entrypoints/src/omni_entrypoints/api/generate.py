@@ -62,9 +62,9 @@ async def generate(
             )
 
         samples = call.samples
-        async with aclosing(call.news()) as rounds:
-            async for news in rounds:
-                for one in news:
+        async with aclosing(call.events()) as rounds:
+            async for events in rounds:
+                for one in events:
                     collectors[one.stage].add(one, samples[one.sample])
                 for collector in collectors.values():
                     if collector.due:

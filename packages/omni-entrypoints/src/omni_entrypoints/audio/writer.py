@@ -18,7 +18,7 @@ SLICE = 100 * BLOCK
 
 
 @dataclass(frozen=True)
-class Form:
+class AudioFormat:
     """What the file is to be like. None keeps the model's own."""
 
     format: str
@@ -54,7 +54,7 @@ class Form:
 class Writer:
     """Makes one file of chunks of samples at `rate`."""
 
-    def __init__(self, form: Form, rate: int) -> None:
+    def __init__(self, form: AudioFormat, rate: int) -> None:
         self._kind, self._speed = ENCODERS[form.format], form.speed or 1
         self._rates = rate, form.rate(rate)
         self._changes = self._speed != 1 or self._rates[0] != self._rates[1]

@@ -15,7 +15,7 @@ from omni_entrypoints.config.keys import (
     IGNORED,
     IGNORED_SWITCHES,
     KEYWORDS,
-    FrontOptions,
+    FrontendOptions,
     refusal,
 )
 
@@ -110,7 +110,7 @@ def _kinds() -> Iterator[tuple[str, type]]:
     yield from dict.fromkeys(
         ("deploy_config", "stage_configs_path", "stage_overrides", "devices"), str
     ).items()
-    for struct in (StageOptions, Deployment, FrontOptions):
+    for struct in (StageOptions, Deployment, FrontendOptions):
         described: Any = msgspec.inspect.type_info(struct)
         for field in described.fields:
             if field.name in KEYWORDS and field.name not in NOT_FLAGS:

@@ -9,11 +9,11 @@ from typing import Any
 
 from omni_core import ConfigError, Deployment
 from omni_core.device import accelerator
-from omni_core.device.budget import BLOCK_SIZE, Grant, Need, gib, is_roomy
+from omni_core.device.budget import BLOCK_SIZE, MemoryBudget, MemoryDemand, gib, has_spare_memory
 from omni_core.ipc.messages import Loaded, Peer, Placed
 from omni_core.orchestrator.plan.estimate import NATIVE, estimate
-from omni_core.orchestrator.plan.placement import CONTEXT_BYTES, DEFAULT_SHARE, Seat, grant_memory
-from omni_core.orchestrator.plan.spec import Blueprint
+from omni_core.orchestrator.plan.placement import CONTEXT_BYTES, DEFAULT_SHARE, WorkerPlacement, split_memory
+from omni_core.orchestrator.plan.spec import EngineSpec
 from omni_core.pipeline import Family, Pipeline, StageSpec
 from omni_entrypoints.cli.settings import changed
 from omni_entrypoints.config.options import translate
@@ -40,18 +40,22 @@ def report(model: str, keywords: Mapping[str, Any], gpu_gib: float | None) -> It
         raise ConfigError("--gpu-gib must be a number.")
     deployment, front = translate(keywords)
     with progress.downloads():
-        blueprint = Blueprint.fetch(model, deployment, partial(fit, model, front), weights=False)
-    deployment, pipeline, buildable = blueprint.deployment, blueprint.pipeline, _native_pipeline(blueprint)
+        engine_spec = EngineSpec.fetch(model, deployment, partial(fit, model, front), weights=False)
+    deployment, pipeline, buildable = (
+        engine_spec.deployment,
+        engine_spec.pipeline,
+        _native_pipeline(engine_spec),
+    )
     has_gpu = bool(gpu_gib) or accelerator.resolve("auto") != "cpu"
     workers = [
-        _load(blueprint, buildable, seat, index, has_gpu, gpu_gib)
-        for index, seat in enumerate(blueprint.seats)
+        _load(engine_spec, buildable, placement, index, has_gpu, gpu_gib)
+        for index, placement in enumerate(engine_spec.placements)
     ]
-    failure, grants = None, [dict[str, Grant]() for _ in workers]
+    failure, budgets = None, [dict[str, MemoryBudget]() for _ in workers]
     known = [index for index, worker in enumerate(workers) if all(t for *_, t in worker.gpu_memory.values())]
     try:
-        for index, own in zip(known, grant_memory([workers[n] for n in known], deployment), strict=True):
-            grants[index] = own
+        for index, own in zip(known, split_memory([workers[n] for n in known], deployment), strict=True):
+            budgets[index] = own
     except ConfigError as error:
         failure = error
 
@@ -62,16 +66,16 @@ def report(model: str, keywords: Mapping[str, Any], gpu_gib: float | None) -> It
         number = pipeline.number(spec.name)
         title = f"Stage {number}" if spec.numbered else "Input stage"
         yield f"\n{title}: {spec.name}" + (f", gives {spec.output}" if spec.output else "")
-        for index, (seat, worker) in enumerate(zip(blueprint.seats, workers, strict=True)):
+        for index, (placement, worker) in enumerate(zip(engine_spec.placements, workers, strict=True)):
             if placed := worker.stages.get(spec.name):
                 devices = (
-                    ",".join(accelerator.spelled_out(f"gpu:{n}") for n in seat.gpus)
+                    ",".join(accelerator.spelled_out(f"gpu:{n}") for n in placement.gpus)
                     if "tensor_parallel_size" in spec.options
                     else ""
                 )
-                node = f" of node {seat.node}" if seat.node else ""
+                node = f" of node {placement.node}" if placement.node else ""
                 yield f"  worker {index} on {devices or placed.device}{node}, in {placed.dtype}"
-                yield from _memory(placed.need, grants[index].get(spec.name))
+                yield from _memory(placed.need, budgets[index].get(spec.name))
         if settings := changed(deployment.stages[spec.name], SHOWN_APART):
             yield f"  settings: {', '.join(settings)}"
         if spec.numbered and spec.output != "audio":
@@ -79,7 +83,7 @@ def report(model: str, keywords: Mapping[str, Any], gpu_gib: float | None) -> It
     if len(pipeline.stages) > 1:
         yield "\nEdges"
     for source, target in itertools.pairwise(stage.name for stage in pipeline.stages):
-        yield f"  {source} -> {target}: {_connector(blueprint, source, target)}"
+        yield f"  {source} -> {target}: {_connector(engine_spec, source, target)}"
     yield "\nMemory"
     yield from _budgets(workers, deployment)
     yield NOTE
@@ -87,47 +91,51 @@ def report(model: str, keywords: Mapping[str, Any], gpu_gib: float | None) -> It
         raise failure
 
 
-def _native_pipeline(blueprint: Blueprint) -> Pipeline | None:
+def _native_pipeline(engine_spec: EngineSpec) -> Pipeline | None:
     """The pipeline on the native engine, if that can run the model."""
-    family: Family = pkgutil.resolve_name(blueprint.family)
+    family: Family = pkgutil.resolve_name(engine_spec.family)
     try:
-        return family.pipeline(blueprint.files, blueprint.deployment.with_options(**NATIVE))
+        return family.pipeline(engine_spec.files, engine_spec.deployment.with_options(**NATIVE))
     except ConfigError:
         return None
 
 
 def _load(
-    blueprint: Blueprint,
+    engine_spec: EngineSpec,
     buildable: Pipeline | None,
-    seat: Seat,
+    placement: WorkerPlacement,
     index: int,
     has_gpu: bool,
     gpu_gib: float | None,
 ) -> Loaded:
     """What the worker would report. A GPU of unknown size has a total of 0."""
-    specs: dict[str, StageSpec] = {spec.name: spec for spec in (buildable or blueprint.pipeline).stages}
+    specs: dict[str, StageSpec] = {spec.name: spec for spec in (buildable or engine_spec.pipeline).stages}
     stages, gpus = {}, {}
-    for name in seat.stages:
+    for name in placement.stages:
         device = (
-            (accelerator.spelled_out("gpu") if has_gpu else "cpu") if seat.device == "auto" else seat.device
+            (accelerator.spelled_out("gpu") if has_gpu else "cpu")
+            if placement.device == "auto"
+            else placement.device
         )
         device = "cpu" if specs[name].cpu_only else device
-        options, total = blueprint.deployment.stages[name], 0
-        memory = f"{device} of node {seat.node}" if seat.node else device
+        options, total = engine_spec.deployment.stages[name], 0
+        memory = f"{device} of node {placement.node}" if placement.node else device
         if device != "cpu":
             number, total = accelerator.number(device), int((gpu_gib or 0) * 2**30)
             if not total and number < accelerator.count():
                 total = accelerator.total_memory(number)
             gpus[memory] = total, 0, total
-        roomy = is_roomy(blueprint.deployment, total, total)
+        spare_memory = has_spare_memory(engine_spec.deployment, total, total)
         need, dtype = (
-            estimate(specs[name], options, device != "cpu", roomy) if buildable else (Need(), options.dtype)
+            estimate(specs[name], options, device != "cpu", spare_memory)
+            if buildable
+            else (MemoryDemand(), options.dtype)
         )
         stages[name] = Placed(need, device, dtype, memory)
     return Loaded(stages, gpus, accelerator.host_memory(), Peer(index, 0, "", ""))
 
 
-def _memory(need: Need, grant: Grant | None) -> Iterator[str]:
+def _memory(need: MemoryDemand, budget: MemoryBudget | None) -> Iterator[str]:
     if not need.weights:
         yield "    memory not estimated"
         return
@@ -135,9 +143,9 @@ def _memory(need: Need, grant: Grant | None) -> Iterator[str]:
     yield f"    weights {gib(need.weights)} ({need.weights} bytes), state {gib(need.slots)}{batch}"
     if need.block_bytes:
         line = f"    KV cache {need.block_bytes // BLOCK_SIZE} bytes a token"
-        if grant:
-            line += f", {gib(grant.blocks * need.block_bytes)} ({grant.blocks * BLOCK_SIZE} tokens)"
-        yield f"{line}, max_model_len {(grant or need).max_model_len}"
+        if budget:
+            line += f", {gib(budget.blocks * need.block_bytes)} ({budget.blocks * BLOCK_SIZE} tokens)"
+        yield f"{line}, max_model_len {(budget or need).max_model_len}"
 
 
 def _budgets(workers: list[Loaded], deployment: Deployment) -> Iterator[str]:
@@ -150,18 +158,18 @@ def _budgets(workers: list[Loaded], deployment: Deployment) -> Iterator[str]:
         )
         share = max(deployment.gpu_memory_utilization or DEFAULT_SHARE, own)
         if not totals:
-            budget = gib(deployment.cpu_memory_bytes or workers[0].host_memory * 3 // 4)
+            limit = gib(deployment.cpu_memory_bytes or workers[0].host_memory * 3 // 4)
         elif totals[0]:
-            budget = f"{gib(share * totals[0])} ({share:g} of {gib(totals[0])})"
+            limit = f"{gib(share * totals[0])} ({share:g} of {gib(totals[0])})"
         else:
-            budget = f"{share:g} of a GPU that this machine lacks: give its size with --gpu-gib"
-        yield f"  {memory}: needs at least {gib(least + CONTEXT_BYTES * len(totals))}; the budget is {budget}"
+            limit = f"{share:g} of a GPU that this machine lacks: give its size with --gpu-gib"
+        yield f"  {memory}: needs at least {gib(least + CONTEXT_BYTES * len(totals))}; the budget is {limit}"
 
 
-def _connector(blueprint: Blueprint, source: str, target: str) -> str:
-    if any(source in seat.stages and target in seat.stages for seat in blueprint.seats):
+def _connector(engine_spec: EngineSpec, source: str, target: str) -> str:
+    if any(source in placement.stages and target in placement.stages for placement in engine_spec.placements):
         return "by reference, within a worker"
-    deployment = blueprint.deployment
+    deployment = engine_spec.deployment
     name = deployment.stages[target].input_connector or deployment.connector
     on_ray = deployment.distributed_executor_backend == "ray"
     return name if name != "auto" else "shm, or zmq between machines" if on_ray else "shm"

@@ -10,7 +10,7 @@ from omni_core.deployment import Count, DeviceName
 from omni_entrypoints.config.sources import Layer
 
 
-class FrontOptions(msgspec.Struct, kw_only=True, frozen=True):
+class FrontendOptions(msgspec.Struct, kw_only=True, frozen=True):
     """The keywords that nothing below the front needs to know."""
 
     log_stats: bool = False
@@ -42,7 +42,7 @@ STAGE = _types(StageOptions, "replica_devices", "rank_devices") | {
     "devices": Annotated[tuple[DeviceName, ...], msgspec.Meta(min_length=1, max_length=512)],
     "env": dict[_EnvName, _EnvText | int],
 }
-WIDE = _types(Deployment, "defaults", "stages", "speech_only") | _types(FrontOptions, "layers")
+WIDE = _types(Deployment, "defaults", "stages", "speech_only") | _types(FrontendOptions, "layers")
 """They hold for the whole engine."""
 CLAIMS: dict[str, Any] = {
     "stage_type": str,

@@ -12,11 +12,11 @@ from omni_core import ConfigError, Deployment
 from omni_core.arrays import unpack_arrays
 from omni_entrypoints.config import resolve
 from omni_entrypoints.config.cli_args import without_script_arguments
-from omni_entrypoints.config.keys import KEYWORDS, SETTINGS, SOURCES, FrontOptions, is_known
+from omni_entrypoints.config.keys import KEYWORDS, SETTINGS, SOURCES, FrontendOptions, is_known
 from omni_entrypoints.config.sources import Layer
-from omni_entrypoints.config.validate import Screen, raise_all, with_suggestion
+from omni_entrypoints.config.validate import KeyValidator, raise_all, with_suggestion
 
-__all__ = ["DEFAULT_MODEL", "FrontOptions", "translate"]
+__all__ = ["DEFAULT_MODEL", "FrontendOptions", "translate"]
 
 log = logging.getLogger("omni")
 
@@ -27,11 +27,11 @@ given by name and by number must be joined before the pipeline is known."""
 MAX_TEMPLATE_BYTES = 1 << 20
 
 
-def translate(keywords: Mapping[str, Any]) -> tuple[Deployment, FrontOptions]:
+def translate(keywords: Mapping[str, Any]) -> tuple[Deployment, FrontendOptions]:
     """Raises `ConfigError`. A keyword set to None counts as left out. `settle.fit` completes the
     deployment once the model is known."""
     ignored: set[str] = set()
-    screen = Screen("", ignored)
+    screen = KeyValidator("", ignored)
     given_keywords = _unpacked(without_script_arguments(keywords))
     plain = _checked(screen, _one_backend(_one_stats_switch(given_keywords)))
     sources = {key: plain.pop(key) for key in SOURCES if key in plain}
@@ -42,17 +42,17 @@ def translate(keywords: Mapping[str, Any]) -> tuple[Deployment, FrontOptions]:
     }
     file = _source(sources, given, ignored)
     values = resolve.wide_values(file, given)
-    front = {key: values.pop(key) for key in FrontOptions.__struct_fields__ if key in values}
+    front = {key: values.pop(key) for key in FrontendOptions.__struct_fields__ if key in values}
     if "chat_template" in front:
         front["chat_template"] = _template(front["chat_template"])
     stages = resolve.stage_options(file, given, NUMBERS)
     for key in sorted(ignored):
         log.warning("%s is ignored: it names a part of vLLM-Omni that Omni does not have.", key)
     deployment = Deployment(defaults=resolve.defaults(file, given), stages=stages, **values)
-    return deployment, FrontOptions(**front, layers=(file, given))
+    return deployment, FrontendOptions(**front, layers=(file, given))
 
 
-def _checked(screen: Screen, keywords: Mapping[str, Any]) -> dict[str, Any]:
+def _checked(screen: KeyValidator, keywords: Mapping[str, Any]) -> dict[str, Any]:
     """The keywords that are honoured. One error names every unknown, refused or badly valued one."""
     strange = [key for key, value in keywords.items() if value is not None and not is_known(key)]
     honoured, errors = {}, [_unknown_keywords(strange)] if strange else []

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from omni_core import ConfigError, Deployment, StageOptions
 from omni_core.deployment import ENGINE_KEYS
 from omni_entrypoints.config import keys
-from omni_entrypoints.config.keys import FrontOptions
-from omni_entrypoints.config.sources import Entries, Layer, Said, merged
+from omni_entrypoints.config.keys import FrontendOptions
+from omni_entrypoints.config.sources import Entries, Layer, Setting, merged
 
 if TYPE_CHECKING:  # It imports numpy, which --help must not wait for.
     from omni_core.pipeline import Pipeline, StageSpec
@@ -46,7 +46,7 @@ def stage_options(file: Layer, given: Layer, numbers: Mapping[str, str]) -> dict
 
 
 def fit(
-    model: str, front: FrontOptions, family: str, pipeline: Pipeline, deployment: Deployment
+    model: str, front: FrontendOptions, family: str, pipeline: Pipeline, deployment: Deployment
 ) -> Deployment:
     """Refuse what does not describe this model, and settle what needed its stages' names."""
     if not front.layers:
@@ -100,9 +100,9 @@ def _implied(file: Layer) -> Entries:
     first = file.stages.get("0", {})
     listed = [entries for entries in file.stages.values() if "listed" in entries]
     if len(listed) == 1 or (_value(file.shared, "pipeline") or "").endswith(THINKER_ONLY):
-        return {"output_modalities": Said(("text",), "")}
+        return {"output_modalities": Setting(("text",), "")}
     if _value(first, "final_output") is False:
-        return {"output_modalities": Said(("audio",), "")}
+        return {"output_modalities": Setting(("audio",), "")}
     return {}
 
 
@@ -113,7 +113,7 @@ def _raised(layer: Layer) -> Entries:
             if (first := raised.setdefault(key, entries[key])).value != entries[key].value:
                 if key not in _SWITCHES:
                     entries[key].refuse(f"It holds for all stages, and contradicts {first.where}.")
-                raised[key] = Said(_SWITCHES[key], first.where)
+                raised[key] = Setting(_SWITCHES[key], first.where)
     return raised
 
 
@@ -124,7 +124,7 @@ def _shared(shared: Entries, stage: str | None) -> Entries:
     if stage == "0":
         return entries
     if "devices" in entries and (width := _value(entries, "tensor_parallel_size")):
-        entries["devices"] = Said(entries["devices"].value[::width], entries["devices"].where)
+        entries["devices"] = Setting(entries["devices"].value[::width], entries["devices"].where)
     return {key: said for key, said in entries.items() if key not in ENGINE_KEYS}
 
 
@@ -150,7 +150,7 @@ def _stage_entries(file: Layer, given: Layer, numbers: Mapping[str, str]) -> dic
 
 def _encoder(file: Layer, given: Layer, first: Entries) -> StageOptions:
     inherited = {key: said for key, said in first.items() if key in FOLLOWED}
-    inherited["devices"] = Said((_options(first).device,), "")
+    inherited["devices"] = Setting((_options(first).device,), "")
     shared = _shared(file.shared, None) | _shared(given.shared, None)
     return _options(merged(shared, inherited, given.stages.get("encoder", {})))
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, NoReturn
 from omni_core import ConfigError
 
 
-class Said(NamedTuple):
+class Setting(NamedTuple):
     value: Any
     where: str
     """A keyword, or a file and a key's path in it."""
@@ -15,7 +15,7 @@ class Said(NamedTuple):
         raise ConfigError(f"{self.where} is refused. {reason}", self.where.rpartition(".")[2])
 
 
-Entries = dict[str, Said]
+Entries = dict[str, Setting]
 
 
 @dataclass
@@ -38,7 +38,7 @@ def merged(*layers: Entries) -> Entries:
     result: Entries = {}
     for entries in layers:
         for key, said in entries.items():
-            result[key] = Said(_deep(result[key].value, said.value), said.where) if key in result else said
+            result[key] = Setting(_deep(result[key].value, said.value), said.where) if key in result else said
     return result
 
 

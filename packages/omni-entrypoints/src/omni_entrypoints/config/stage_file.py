@@ -11,8 +11,8 @@ from omni_connectors import OmniConnectorFactory
 from omni_core import ConfigError
 from omni_core.device import accelerator
 from omni_entrypoints.config import keys
-from omni_entrypoints.config.sources import Entries, Layer, Said, merged
-from omni_entrypoints.config.validate import Screen
+from omni_entrypoints.config.sources import Entries, Layer, Setting, merged
+from omni_entrypoints.config.validate import KeyValidator
 from omni_entrypoints.config.yaml_file import read_yaml
 from omni_entrypoints.inputs.validate import unknown
 
@@ -34,11 +34,11 @@ OF_NETWORK = ("host", "port", "secret", "timeout_seconds")
 log = logging.getLogger("omni")
 
 
-def read_file(path: Path, devices: Said | None, ignored: set[str]) -> Layer:
+def read_file(path: Path, devices: Setting | None, ignored: set[str]) -> Layer:
     """`devices` are the keywords', which may decide the platform."""
-    chain: list[tuple[Screen, dict[str, Any]]] = []
+    chain: list[tuple[KeyValidator, dict[str, Any]]] = []
     while True:
-        screen, document = Screen(str(path), ignored), read_yaml(path)
+        screen, document = KeyValidator(str(path), ignored), read_yaml(path)
         if document is None:
             raise ConfigError(f"{path} is empty. Give it `stages`, or leave the file out.")
         top = screen.pick(document, "", (*SECTION, "base_config", "platforms"))
@@ -66,10 +66,10 @@ def read_file(path: Path, devices: Said | None, ignored: set[str]) -> Layer:
 
 
 def read_inline(stages: object, ignored: set[str]) -> Layer:
-    return _wired(Layer(stages=_stages(Screen("", ignored), stages, "stages", whole=True)))
+    return _wired(Layer(stages=_stages(KeyValidator("", ignored), stages, "stages", whole=True)))
 
 
-def _section(screen: Screen, given: dict[str, Any], path: str) -> Layer:
+def _section(screen: KeyValidator, given: dict[str, Any], path: str) -> Layer:
     def at(key: str) -> str:
         return f"{path}.{key}".removeprefix(".")
 
@@ -108,7 +108,7 @@ def _section(screen: Screen, given: dict[str, Any], path: str) -> Layer:
     return layer
 
 
-def _stages(screen: Screen, given: object, path: str, whole: bool) -> dict[str, Entries]:
+def _stages(screen: KeyValidator, given: object, path: str, whole: bool) -> dict[str, Entries]:
     stages: dict[str, Entries] = {}
     for index, entry in enumerate(screen.typed(given, list[Any], path)):
         place = f"{path}[{index}]"
@@ -137,21 +137,23 @@ def _stages(screen: Screen, given: object, path: str, whole: bool) -> dict[str, 
     return stages
 
 
-def _require_next(source: int, target: int, said: Said) -> None:
+def _require_next(source: int, target: int, said: Setting) -> None:
     if source < 0 or target != source + 1:
         said.refuse(
             f"Stage {source} cannot feed stage {target}: each feeds the next, with no cycle or branch."
         )
 
 
-def _connector(screen: Screen, given: object, path: str) -> Entries:
+def _connector(screen: KeyValidator, given: object, path: str) -> Entries:
     own = screen.pick(given, path, ("name", "extra"))
     entries = {"label": screen.said(None, path)}
     if "name" in own:
         entries["name"] = screen.said(screen.typed(own["name"], str, f"{path}.name"), f"{path}.name")
     # Which keys are right depends on the name, which a later file may change.
     extra = screen.typed(own.get("extra", {}), dict[str, Any], f"{path}.extra")
-    return entries | {f"extra.{key}": Said((screen, value), f"{path}.extra") for key, value in extra.items()}
+    return entries | {
+        f"extra.{key}": Setting((screen, value), f"{path}.extra") for key, value in extra.items()
+    }
 
 
 def _wired(layer: Layer) -> Layer:
@@ -176,13 +178,13 @@ def _wired(layer: Layer) -> Layer:
             name.refuse("Connectors of one kind share their options, and another of this kind has others.")
         layer.stages[number] = settings | {"input_connector": name} | entries
         if own:
-            layer.shared = merged({"connector_options": Said({name.value: own}, name.where)}, layer.shared)
+            layer.shared = merged({"connector_options": Setting({name.value: own}, name.where)}, layer.shared)
     for label in sorted(layer.connectors.keys() - used):
         log.warning("%s is ignored: no edge names it.", layer.connectors[label]["label"].where)
     return layer
 
 
-def _transport(connector: Entries) -> tuple[Said, Entries, dict[str, Any]]:
+def _transport(connector: Entries) -> tuple[Setting, Entries, dict[str, Any]]:
     """Its name, what it sets for the stage that receives, and its own options."""
     given = connector.get("name") or connector["label"].refuse("It needs a name, such as shm.")
     name, known = CONNECTORS.get(given.value, given.value), OmniConnectorFactory.list_registered_connectors()
@@ -207,10 +209,10 @@ def _transport(connector: Entries) -> tuple[Said, Entries, dict[str, Any]]:
                 settings[setting] = screen.said(screen.typed(value, keys.TYPES[setting], place), place)
             else:
                 own[key] = value
-    return Said(name, given.where), settings, own
+    return Setting(name, given.where), settings, own
 
 
-def _platform(layer: Layer, devices: Said | None) -> str:
+def _platform(layer: Layer, devices: Setting | None) -> str:
     """The kind of the GPUs named, so that a machine without them can plan for them; else this machine's."""
     said = [devices] if devices else [one.get("devices") for one in (layer.shared, *layer.stages.values())]
     names = {name for one in said if one for name in one.value} - {"auto"} or {accelerator.preferred()}

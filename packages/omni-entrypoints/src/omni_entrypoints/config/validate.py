@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from omni_core import ConfigError, InvalidRequestError, SamplingParams
 from omni_entrypoints.config import keys
-from omni_entrypoints.config.sources import Entries, Said, merged
+from omni_entrypoints.config.sources import Entries, Setting, merged
 from omni_entrypoints.inputs.validate import unknown
 
 MAX_ERRORS = 50
@@ -43,14 +43,14 @@ def raise_all(errors: list[ConfigError]) -> None:
         raise ConfigError(" ".join([*map(str, errors[:MAX_ERRORS]), *more]), errors[0].param)
 
 
-class Screen:
+class KeyValidator:
     """`source` is a file's name, or empty for keywords. Ignored keys are added to `ignored`."""
 
     def __init__(self, source: str, ignored: set[str]) -> None:
         self._source, self._ignored = source, ignored
 
-    def said(self, value: Any, path: str) -> Said:
-        return Said(value, f"{self._source}: {path}" if self._source else path)
+    def said(self, value: Any, path: str) -> Setting:
+        return Setting(value, f"{self._source}: {path}" if self._source else path)
 
     def pick(self, given: object, path: str, valid: Collection[str]) -> dict[str, Any]:
         """The honoured entries of a mapping. None counts as left out. One error names all wrong keys."""

@@ -20,7 +20,7 @@ from omni_entrypoints.threads import offload, planning_seconds
 from omni_entrypoints.voices import Voices
 
 
-class News(NamedTuple):
+class OutputEvent(NamedTuple):
     sample: int
     stage: str
     chunk: Output
@@ -55,10 +55,10 @@ class Sample:
         index: int,
         plan: Plan,
         stream: Stream,
-        reading: segments.Reading | None,
+        segmented_text: segments.SegmentedText | None,
         whole_audio: bool,
     ) -> None:
-        self.plan, self.stream, self.reading = plan, stream, reading
+        self.plan, self.stream, self.segmented_text = plan, stream, segmented_text
         self.finished: dict[str, Finished] = {}
         self._request, self._observer, self._index, self._whole_audio = request, observer, index, whole_audio
         observer.submitted(index, stream)
@@ -71,13 +71,13 @@ class Sample:
         outputs = {leg.stage for leg in self.plan.legs if leg.output}
         last = self.plan.legs[-1].stage
         held: list[Audio] = []
-        async for stage, chunk in self._segments(self.reading) if self.reading else self.stream:
+        async for stage, chunk in self._segments(self.segmented_text) if self.segmented_text else self.stream:
             self._observer.saw(self._index, chunk)
             if isinstance(chunk, Finished):
                 self.finished[stage] = chunk
                 if stage in outputs and stage != last:
                     yield stage, chunk
-            elif self._whole_audio and not self.reading and isinstance(chunk, Audio):
+            elif self._whole_audio and not self.segmented_text and isinstance(chunk, Audio):
                 held.append(chunk)
             else:
                 yield stage, chunk
@@ -87,26 +87,26 @@ class Sample:
         if self.complete:
             yield last, self.finished[last]
 
-    async def news(self) -> AsyncIterator[News]:
+    async def events(self) -> AsyncIterator[OutputEvent]:
         async for stage, chunk in self:
-            yield News(self._index, stage, chunk, self.stream.weight_version)
+            yield OutputEvent(self._index, stage, chunk, self.stream.weight_version)
 
-    async def _segments(self, reading: segments.Reading) -> AsyncIterator[tuple[str, Output]]:
+    async def _segments(self, segmented_text: segments.SegmentedText) -> AsyncIterator[tuple[str, Output]]:
         """All segments, as if they were one stream. The next starts as soon as one has been made, before its
         unread audio is given out."""
         while True:
             stream = self.stream
             unread: list[Audio] = []
             async for stage, chunk in stream:
-                reading.note(stage, chunk)
+                segmented_text.note(stage, chunk)
                 if isinstance(chunk, Audio) and (self._whole_audio or (stream.ended and not stream.error)):
                     unread.append(chunk)
                 elif not isinstance(chunk, Finished):
                     yield stage, chunk
             if not stream.aborted:
-                reading.end_piece()
-                if reading.left:
-                    await self._submit_segment(reading)
+                segmented_text.end_piece()
+                if segmented_text.left:
+                    await self._submit_segment(segmented_text)
             for chunk in [join(unread)] if self._whole_audio and unread else unread:
                 if self._request.aborted:
                     return
@@ -115,13 +115,13 @@ class Sample:
             if self.stream is stream:
                 break
         if not (stream.aborted or self._request.aborted):
-            for end in reading.ends.items():
+            for end in segmented_text.ends.items():
                 yield end
 
-    async def _submit_segment(self, reading: segments.Reading) -> None:
+    async def _submit_segment(self, segmented_text: segments.SegmentedText) -> None:
         # As short work, since the segment before it is playing.
-        plan = _for_sample(await offload(0, reading.plan_next), self._index)
-        if stream := self._request.submit_segment(self._index, plan, has_more=bool(reading.left)):
+        plan = _for_sample(await offload(0, segmented_text.plan_next), self._index)
+        if stream := self._request.submit_segment(self._index, plan, has_more=bool(segmented_text.left)):
             self.stream = stream
             self._observer.submitted(self._index, stream)
             self.plan.prompt_token_ids += plan.prompt_token_ids
@@ -129,7 +129,7 @@ class Sample:
 
 
 class Call:
-    """A request with its samples. After `start`, iterate over its one sample, or read `news` of all."""
+    """A request with its samples. After `start`, iterate over its one sample, or read `events` of all."""
 
     def __init__(
         self,
@@ -159,7 +159,7 @@ class Call:
 
         `live` audio is played as it arrives. Reading raises `OverloadedError` if there was no room in time,
         unless the request `follows` another in one reply, which must not break off. With `series`,
-        `reading.request` afterwards holds what keeps more speech in the same voice.
+        `segmented_text.request` afterwards holds what keeps more speech in the same voice.
 
         Only the `python_api` has room for several samples and for the logprobs of codes. It waits for room as
         long as it takes, and a request that is aborted before it is planned gets no samples.
@@ -181,16 +181,16 @@ class Call:
         is_quick = live and self._orchestrator.is_quick(request)
         if (planned := begin() if is_quick else await offload(planning_seconds(request), begin)) is None:
             return
-        plan, reading = planned
+        plan, segmented_text = planned
         if not python_api and (stage := self.scored_stage(plan)):
             message = f"Only the Python API gives logprobs of stage '{stage}'. Leave them out."
             raise InvalidRequestError(message, "logprobs")
         live &= not self._whole_audio and self._speaks(plan)
         policy = AdmissionPolicy(live, refusable=not (follows or python_api), continuation=live and follows)
         plans = [_for_sample(plan, index) for index in range(first.n)] if python_api else [plan]
-        streams = self._request.submit(plans, policy, has_more=bool(reading and reading.left))
+        streams = self._request.submit(plans, policy, has_more=bool(segmented_text and segmented_text.left))
         for index, (own, stream) in enumerate(zip(plans, streams, strict=True)):
-            text = reading and reading.fork()
+            text = segmented_text and segmented_text.fork()
             sample = Sample(self._request, self._observer, index, own, stream, text, self._whole_audio)
             self.samples.append(sample)
 
@@ -204,9 +204,9 @@ class Call:
                 yield chunk.samples
         self.require_complete()
 
-    def news(self) -> AsyncGenerator[list[News], None]:
+    def events(self) -> AsyncGenerator[list[OutputEvent], None]:
         """The chunks of all samples, as many at a time as have arrived."""
-        return merged([sample.news() for sample in self.samples])
+        return merged([sample.events() for sample in self.samples])
 
     def require_complete(self) -> None:
         """For a reply that has no `finish_reason` to report an abort."""
@@ -233,7 +233,7 @@ class Call:
 
     @property
     def plan(self) -> Plan:
-        """The first sample's, as are `stream`, `reading` and `finished`."""
+        """The first sample's, as are `stream`, `segmented_text` and `finished`."""
         return self.samples[0].plan
 
     @property
@@ -241,8 +241,8 @@ class Call:
         return self.samples[0].stream if self.samples else None
 
     @property
-    def reading(self) -> segments.Reading | None:
-        return self.samples[0].reading if self.samples else None
+    def segmented_text(self) -> segments.SegmentedText | None:
+        return self.samples[0].segmented_text if self.samples else None
 
     @property
     def finished(self) -> dict[str, Finished]:
@@ -281,7 +281,7 @@ class Call:
 
     def _plan(
         self, request: Request, series: bool, skip_if_aborted: bool
-    ) -> tuple[Plan, segments.Reading | None] | None:
+    ) -> tuple[Plan, segments.SegmentedText | None] | None:
         """An abort may come while the request waits for a thread."""
         if skip_if_aborted and self._request.aborted:
             return None

@@ -13,7 +13,7 @@ from typing import Any, Self, TypeVar
 from omni_core import ConfigError, Deployment, EngineDeadError, InvalidRequestError, SamplingParams
 from omni_core.orchestrator import Orchestrator
 from omni_core.request import Message, Modality, Request
-from omni_entrypoints.config.options import FrontOptions
+from omni_entrypoints.config.options import FrontendOptions
 from omni_entrypoints.config.resolve import fit
 from omni_entrypoints.engine import logprobs, progress
 from omni_entrypoints.engine.call import Call
@@ -33,7 +33,7 @@ class Engine:
         self,
         model: str | os.PathLike[str],
         deployment: Deployment,
-        options: FrontOptions,
+        options: FrontendOptions,
         meanwhile: Callable[[], object] = lambda: None,
     ) -> None:
         self.options = options

@@ -56,7 +56,7 @@ def saying(request: Request, text: str) -> Request:
     return replace(request, speech=replace(request.speech, text=text))
 
 
-class Reading:
+class SegmentedText:
     """The pieces of one text that are still to be spoken, and the voice to speak them in."""
 
     def __init__(self, orchestrator: Orchestrator, request: Request, speech: Speech) -> None:
@@ -118,15 +118,17 @@ class Reading:
             codes = np.concatenate(self.codes)
             self._speech = replace(self._speech, ref_codes=codes, ref_text=self._model_text)
 
-    def fork(self) -> "Reading":
+    def fork(self) -> "SegmentedText":
         """For another sample, before anything is spoken."""
         other = copy.copy(self)
         other.left, other.ends, other.codes = self.left.copy(), {}, []
         return other
 
 
-def begin(orchestrator: Orchestrator, request: Request, series: bool = False) -> tuple[Plan, Reading | None]:
-    """Plan a request, or its first piece. It blocks. With `series`, a short text gets a `Reading` too."""
+def begin(
+    orchestrator: Orchestrator, request: Request, series: bool = False
+) -> tuple[Plan, SegmentedText | None]:
+    """Plan a request, or its first piece. It blocks. With `series`, a short text is segmented too."""
     text = request.speech.text if request.speech else request.prompt or ""
     # Logprobs are of one sequence.
     is_long = _is_long(text) and request.sampling[0].logprobs is None
@@ -135,8 +137,8 @@ def begin(orchestrator: Orchestrator, request: Request, series: bool = False) ->
         request = replace(request, speech=Speech(text=text, voice=request.voice), prompt=None, voice=None)
     if not (request.speech and (is_long or series)):
         return orchestrator.plan(request), None
-    reading = Reading(orchestrator, request, request.speech)
-    return reading.first, reading
+    segmented_text = SegmentedText(orchestrator, request, request.speech)
+    return segmented_text.first, segmented_text
 
 
 def _is_long(text: str) -> bool:

@@ -12,7 +12,7 @@ from omni_core import OmniError
 from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.server import playground
 from omni_entrypoints.server.admin import control, metrics, openapi, status
-from omni_entrypoints.server.context import FORM, Served
+from omni_entrypoints.server.context import FORM, ServerContext
 from omni_entrypoints.server.http.auth import require_key
 from omni_entrypoints.server.http.cors import guard_origins
 from omni_entrypoints.server.http.drain import Drain
@@ -47,27 +47,27 @@ def build_app(engine: Engine, settings: Settings) -> Drain:
     guarded = client_secrets.admit_secrets(guarded, secrets, settings.api_keys)
     drain = Drain(_also_for_openai(guarded), PROBES)
     room = Room(engine.orchestrator.deployment.max_num_requests, engine.observer.turned_away)
-    served = Served(engine, settings, room)
+    context = ServerContext(engine, settings, room)
     listed = [
-        served.post("/v1/audio/speech", speech, SpeechBody),
-        served.post("/v1/audio/speech/batch", speech_batch, BatchBody),
-        served.socket("/v1/audio/speech/stream", speech_socket),
-        served.post("/v1/audio/transcriptions", transcriptions, TranscriptionForm, FORM),
-        served.post("/v1/chat/completions", chat, ChatBody),
-        served.post("/v1/chat/completions/batch", chat_batch, ChatBatchBody),
-        served.post("/v1/responses", responses, ResponsesBody),
-        served.post("/v1/completions", completions, CompletionBody),
-        served.socket("/v1/realtime", converse),
-        *client_secrets.routes(served, secrets),
-        served.post("/tokenize", tokenize, TokenizeBody),
-        served.post("/detokenize", detokenize, DetokenizeBody),
-        *voices.routes(served),
-        *status.routes(served, drain),
-        *metrics.routes(served),
-        *playground.routes(served),
+        context.post("/v1/audio/speech", speech, SpeechBody),
+        context.post("/v1/audio/speech/batch", speech_batch, BatchBody),
+        context.socket("/v1/audio/speech/stream", speech_socket),
+        context.post("/v1/audio/transcriptions", transcriptions, TranscriptionForm, FORM),
+        context.post("/v1/chat/completions", chat, ChatBody),
+        context.post("/v1/chat/completions/batch", chat_batch, ChatBatchBody),
+        context.post("/v1/responses", responses, ResponsesBody),
+        context.post("/v1/completions", completions, CompletionBody),
+        context.socket("/v1/realtime", converse),
+        *client_secrets.routes(context, secrets),
+        context.post("/tokenize", tokenize, TokenizeBody),
+        context.post("/detokenize", detokenize, DetokenizeBody),
+        *voices.routes(context),
+        *status.routes(context, drain),
+        *metrics.routes(context),
+        *playground.routes(context),
     ]
     listed.append(openapi.route(app.routes, bool(settings.api_keys)))
-    app.routes.extend([*listed, *control.routes(served), other_sockets(listed)])
+    app.routes.extend([*listed, *control.routes(context), other_sockets(listed)])
 
     async def unknown(request: Request, error: Any) -> Response:
         refusal = no_route(error.status_code, request.method, request.scope["path"], listed)

@@ -16,8 +16,8 @@ from omni_entrypoints.server.settings import Settings
 from omni_entrypoints.server.transcripts import Transcripts
 
 JSON, FORM = "application/json", "multipart/form-data"
-Handler = Callable[["Served", bytes, Reply], Coroutine[Any, Any, None]]
-SocketHandler = Callable[["Served", Socket], Coroutine[Any, Any, None]]
+Handler = Callable[["ServerContext", bytes, Reply], Coroutine[Any, Any, None]]
+SocketHandler = Callable[["ServerContext", Socket], Coroutine[Any, Any, None]]
 
 
 class BodyRoute(Route):
@@ -36,7 +36,7 @@ class BodyRoute(Route):
 
 
 @dataclass(frozen=True)
-class Served:
+class ServerContext:
     engine: Engine
     settings: Settings
     room: Room

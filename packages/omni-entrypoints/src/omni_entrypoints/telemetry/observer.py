@@ -12,7 +12,7 @@ from starlette.websockets import WebSocketDisconnect
 from omni_core import errors
 from omni_core.orchestrator import Orchestrator, Stream
 from omni_core.outputs import Audio, Finished, Output
-from omni_entrypoints.config.options import FrontOptions
+from omni_entrypoints.config.options import FrontendOptions
 from omni_entrypoints.telemetry import stats
 from omni_entrypoints.telemetry.origin import ORIGIN
 from omni_entrypoints.telemetry.playback import Player
@@ -34,7 +34,7 @@ log = logging.getLogger("omni.requests")
 class Observer:
     """The engine's metrics, trace and recent timelines. Any thread may call it."""
 
-    def __init__(self, orchestrator: Orchestrator, options: FrontOptions) -> None:
+    def __init__(self, orchestrator: Orchestrator, options: FrontendOptions) -> None:
         self.pipeline, self.log_stats = orchestrator.pipeline, options.log_stats
         self.metrics = Metrics(orchestrator)
         self.trace = None if options.trace is None else Trace(options.trace)
@@ -151,7 +151,7 @@ class RequestObserver:
             self._engine.metrics.stage_ended(stage, end, sample == 0)
             if trace := self._engine.trace:
                 spans = [(stage, start, at, {"tokens_in": end.tokens_in, "tokens_out": end.tokens_out})]
-                for sent, began, seconds, size in end.passage.transfers:
+                for sent, began, seconds, size in end.timing.transfers:
                     name = f"send {stage} > {after[stage]}" if sent else f"receive {before[stage]} > {stage}"
                     began += at - end.seconds
                     spans.append((name, began, began + seconds, {"bytes": size}))

@@ -11,7 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from omni_core.ipc.stats import BATCHES, BYTES, SECONDS, Tally
+from omni_core.ipc.stats import BATCHES, BYTES, SECONDS, HistogramCounts
 from omni_core.orchestrator import Orchestrator
 from omni_core.outputs import Finished
 from omni_entrypoints.telemetry.playback import Player
@@ -100,7 +100,7 @@ class Metrics:
             (self._completed if whole else self._aborted.labels(outcome)).inc()
 
     def audio_ended(self, timeline: Timeline, player: Player, stage: str, worker: int, whole: bool) -> None:
-        labels = self._labels[stage], self._orchestrator.ledger.replica(stage, worker)
+        labels = self._labels[stage], self._orchestrator.worker_stats.replica(stage, worker)
         self._first.labels(*labels).observe(player.first - timeline.arrival)
         self._samples.labels(*labels).inc(player.samples)
         self._gap.labels(*labels).observe(player.longest_gap)
@@ -125,18 +125,22 @@ class Metrics:
         return generate_latest(_Scrape(families))
 
     def _of_workers(self) -> Iterator[Metric]:
-        ledger, label = self._orchestrator.ledger, self._labels
-        accounts = {(label[stage], str(n)): account for (stage, n), account in ledger.accounts.items()}
+        worker_stats, label = self._orchestrator.worker_stats, self._labels
+        accounts = {(label[stage], str(n)): account for (stage, n), account in worker_stats.accounts.items()}
         for kind, field, name, meaning in OF_ACCOUNTS:
             family = kind(PREFIX + name, meaning, labels=REPLICA)
             for labels, account in accounts.items():
                 family.add_metric(labels, getattr(account, field))
             yield family
         for key, bounds, name, meaning in OF_STEPS:
-            rows = [(labels, account.tallies.get(key, Tally())) for labels, account in accounts.items()]
+            rows = [
+                (labels, account.histograms.get(key, HistogramCounts()))
+                for labels, account in accounts.items()
+            ]
             yield _histogram(name, meaning, REPLICA, bounds, rows)
         edges = {
-            (label[a], str(m), label[b], str(n)): one for (a, m, b, n), one in ledger.edges.copy().items()
+            (label[a], str(m), label[b], str(n)): one
+            for (a, m, b, n), one in worker_stats.edges.copy().items()
         }
         for key, bounds, name, meaning in OF_TRANSFERS:
             yield _histogram(
@@ -163,7 +167,7 @@ def _histogram(
     meaning: str,
     labels: Sequence[str],
     bounds: Sequence[float],
-    rows: Iterable[tuple[Sequence[str], Tally]],
+    rows: Iterable[tuple[Sequence[str], HistogramCounts]],
 ) -> Metric:
     family = HistogramMetricFamily(PREFIX + name, meaning, labels=labels)
     limits = [*map(floatToGoString, bounds), "+Inf"]

@@ -32,15 +32,15 @@ class Timeline:
 
     def add(self, stage: str, end: Finished, at: float, first_sample: bool) -> float:
         """Note a stage's end, which came `at` that time. Gives the time when its work began."""
-        passage, arrival = end.passage, at - end.seconds
-        output = None if passage.first_output is None else arrival + passage.first_output
-        start, span = arrival + (passage.first_input or 0.0), self.stages[stage]
+        timing, arrival = end.timing, at - end.seconds
+        output = None if timing.first_output is None else arrival + timing.first_output
+        start, span = arrival + (timing.first_input or 0.0), self.stages[stage]
         span.start = _earliest(span.start, start)
         span.first_output = _earliest(span.first_output, output)
         span.end = max(span.end or at, at)
         span.tokens_in += end.tokens_in * first_sample
         span.tokens_out += end.tokens_out
-        for total, part in ((span.sent, passage.sent), (span.received, passage.received)):
+        for total, part in ((span.sent, timing.sent), (span.received, timing.received)):
             total.add(part.chunks, part.size, part.seconds, part.in_flight)
         return start
 

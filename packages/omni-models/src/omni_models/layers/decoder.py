@@ -11,14 +11,14 @@ from omni_core.errors import ConfigError
 from omni_core.kernels.attention import rotate_and_attend
 from omni_core.kernels.layout import Layout
 from omni_core.kernels.linear import add_projected, normalize, project
-from omni_core.runners.autoregressive.model import Shape
+from omni_core.runners.autoregressive.model import ModelSpec
 from omni_models.layers.config import DecoderConfig
 
 __all__ = ["Decoder", "Linear", "parameter", "shape"]
 
 
-def shape(config: DecoderConfig, **others: Any) -> Shape:
-    return Shape(
+def shape(config: DecoderConfig, **others: Any) -> ModelSpec:
+    return ModelSpec(
         layers=config.num_hidden_layers,
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads,

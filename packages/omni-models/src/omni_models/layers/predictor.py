@@ -7,7 +7,7 @@ from omni_core.device.allocator import Memory
 from omni_core.device.budget import BLOCK_SIZE
 from omni_core.kernels.embedding import sum_rows
 from omni_core.kernels.layout import Layout
-from omni_core.runners.autoregressive.model import Draw
+from omni_core.runners.autoregressive.model import SampleFn
 from omni_models.layers.config import DecoderConfig
 from omni_models.layers.decoder import Decoder, Linear, parameter
 
@@ -62,7 +62,7 @@ class CodePredictor(nn.Module):
         """The summed embeddings of `[tokens, codebooks - 1]`, where -1 adds nothing."""
         return sum_rows(self.tables, codes)
 
-    def forward(self, hidden: torch.Tensor, first: torch.Tensor, draw: Draw) -> list[torch.Tensor]:
+    def forward(self, hidden: torch.Tensor, first: torch.Tensor, draw: SampleFn) -> list[torch.Tensor]:
         """Codes 1 and up, each `[batch]`, from the talker's state and its embedding of code 0."""
         batch, inputs = len(hidden), self.tables if self.inputs is None else self.inputs
         x = self.small_to_mtp_projection(torch.stack([hidden, first], dim=1).flatten(0, 1).to(inputs.dtype))

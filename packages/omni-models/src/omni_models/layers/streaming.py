@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from omni_core.device.allocator import Memory
 from omni_core.device.budget import BLOCK_SIZE
 from omni_core.kernels.conv import carry, convolve
-from omni_core.kernels.layout import Layout, Streams
+from omni_core.kernels.layout import Layout, StreamBatch
 from omni_models.layers.config import DecoderConfig
 from omni_models.layers.decoder import Decoder, parameter
 
@@ -53,7 +53,7 @@ class Conv(Stateful):
     def forward(
         self,
         x: torch.Tensor,
-        streams: Streams,
+        streams: StreamBatch,
         before: Snake | None = None,
         after: Snake | None = None,
         residual: torch.Tensor | None = None,
@@ -100,7 +100,7 @@ class ConvNeXt(Stateful):
         self.tails = memory.zeros("state", (slots, self.TAPS - 1, len(self.bias)), self.weight.dtype)
         return [self.tails]
 
-    def forward(self, x: torch.Tensor, streams: Streams) -> torch.Tensor:
+    def forward(self, x: torch.Tensor, streams: StreamBatch) -> torch.Tensor:
         windows = carry(x, None, self.tails, streams).float().unfold(1, self.TAPS, 1)
         mixed = ((windows * self.weight).sum(-1) + self.bias).to(x.dtype)
         return torch.addcmul(x, self.pwconv2(F.gelu(self.pwconv1(self.norm(mixed)))), self.gamma)
@@ -112,7 +112,7 @@ class ResidualUnit(nn.Module):
         self.act1, self.conv1 = Snake(channels), Conv(channels, channels, 7, dilation, start)
         self.act2, self.conv2 = Snake(channels), Conv(channels, channels, 1)
 
-    def forward(self, x: torch.Tensor, streams: Streams) -> torch.Tensor:
+    def forward(self, x: torch.Tensor, streams: StreamBatch) -> torch.Tensor:
         return self.conv2(self.conv1(x, streams, self.act1, self.act2), streams, residual=x)
 
 
@@ -122,7 +122,7 @@ class UpsampleBlock(nn.Module):
         units = [ResidualUnit(channels // 2, dilation, start) for dilation in (1, 3, 9)]
         self.block = nn.ModuleList([Snake(channels), Upsample(channels, channels // 2, 2, rate), *units])
 
-    def forward(self, x: torch.Tensor, streams: Streams) -> torch.Tensor:
+    def forward(self, x: torch.Tensor, streams: StreamBatch) -> torch.Tensor:
         snake, upsample, *units = self.block
         x = upsample(x, streams, snake)
         for unit in units:
@@ -147,7 +147,7 @@ class WindowedDecoder(Decoder, Stateful):
         self.table.copy_(torch.arange(slots * width).view(slots, width))
         return [self.cache.unflatten(2, (slots, self.ring)).movedim(2, 0)]
 
-    def stream(self, x: torch.Tensor, streams: Streams) -> torch.Tensor:
+    def stream(self, x: torch.Tensor, streams: StreamBatch) -> torch.Tensor:
         slots, offsets, _, frames = streams
         positions = offsets[:, None] + torch.arange(frames, device=x.device)
         cache_rows = slots[:, None] * self.ring + positions % self.ring

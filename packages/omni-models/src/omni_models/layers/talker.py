@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from omni_core.device.allocator import Memory
 from omni_core.kernels.embedding import sum_rows
 from omni_core.kernels.layout import Layout
-from omni_core.runners.autoregressive.model import AutoregressiveModel, Draw
+from omni_core.runners.autoregressive.model import AutoregressiveModel, SampleFn
 from omni_models.layers.config import DecoderConfig, PredictorConfig
 from omni_models.layers.decoder import Decoder, Linear
 from omni_models.layers.predictor import CodePredictor
@@ -62,7 +62,7 @@ class FrameTalker(AutoregressiveModel):
     def forward(self, x: torch.Tensor, layout: Layout, cache: torch.Tensor) -> torch.Tensor:
         return self.model(x, layout, cache)
 
-    def sample(self, hidden: torch.Tensor, draw: Draw) -> torch.Tensor:
+    def sample(self, hidden: torch.Tensor, draw: SampleFn) -> torch.Tensor:
         first = draw(self.codec_head(hidden), 0)
         rest = self.code_predictor(hidden, self.model.codec_embedding(first), draw)
         return torch.stack([first, *rest], dim=1)

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from omni_core.device.allocator import Memory
-from omni_core.kernels.layout import Streams
+from omni_core.kernels.layout import StreamBatch
 from omni_core.runners.vocoder.streaming import StreamingModel
 from omni_models.layers.config import FrameVocoderConfig
 from omni_models.layers.streaming import Conv, ConvNeXt, Snake, Stateful, Upsample, UpsampleBlock
@@ -36,14 +36,14 @@ class FrameVocoder(StreamingModel):
         self.decoder.extend([Snake(width), Conv(width, 1, 7, start=self.lead)])
 
     @abstractmethod
-    def latents(self, codes: torch.Tensor, streams: Streams) -> torch.Tensor:
+    def latents(self, codes: torch.Tensor, streams: StreamBatch) -> torch.Tensor:
         """`[batch, frames, codebooks]` to `[batch, frames, latent]`."""
 
     def allocate(self, memory: Memory, slots: int, max_frames: int) -> list[torch.Tensor]:
         layers = [module for module in self.modules() if isinstance(module, Stateful)]
         return [state for layer in layers for state in layer.allocate(memory, slots, max_frames)]
 
-    def forward(self, codes: torch.Tensor, streams: Streams) -> torch.Tensor:
+    def forward(self, codes: torch.Tensor, streams: StreamBatch) -> torch.Tensor:
         x = self.latents(codes, streams)
         *blocks, snake, last = self.decoder
         for layer in [*(layer for pair in self.upsample for layer in pair.children()), *blocks]:

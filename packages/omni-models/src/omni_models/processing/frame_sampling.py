@@ -3,13 +3,13 @@
 import msgspec
 
 from omni_core.errors import InvalidRequestError
-from omni_core.runners.autoregressive.handler import Filter
+from omni_core.runners.autoregressive.handler import PredictorSampling
 from omni_core.sampling import SamplingParams
 
 __all__ = ["refuse_text_options", "residual_filter", "talker_sampling"]
 
 
-def residual_filter(sampling: SamplingParams, default: Filter) -> Filter:
+def residual_filter(sampling: SamplingParams, default: PredictorSampling) -> PredictorSampling:
     """`extra_args` overrides `default`. A greedy talker has a greedy predictor."""
     settings = {f"subtalker_{name}": value for name, value in default._asdict().items()}
     for name, value in (sampling.extra_args or {}).items():
@@ -25,7 +25,7 @@ def residual_filter(sampling: SamplingParams, default: Filter) -> Filter:
         raise InvalidRequestError(
             f"In the subtalker_ settings of extra_args: {error}", "extra_args"
         ) from None
-    return Filter(p.temperature if sampling.temperature else 0.0, max(p.top_k, 0), p.top_p)
+    return PredictorSampling(p.temperature if sampling.temperature else 0.0, max(p.top_k, 0), p.top_p)
 
 
 def talker_sampling(sampling: SamplingParams, vocab: int, frames: int, fewest: int = 0) -> SamplingParams:

@@ -6,14 +6,14 @@ import torch
 from torch import nn
 
 from omni_core.kernels.layout import Layout
-from omni_core.runners.autoregressive.model import AutoregressiveModel, Draw
+from omni_core.runners.autoregressive.model import AutoregressiveModel, SampleFn
 from omni_core.runners.autoregressive.runner import AutoregressiveRunner
 from omni_core.stage import StageContext
 from omni_core.weights import Checkpoint, load_model
 from omni_models.layers import decoder
 from omni_models.qwen2_5_omni import voices
 from omni_models.qwen2_5_omni.config import SAMPLE_RATE, SpeechConfig, TalkerConfig
-from omni_models.qwen2_5_omni.script import TalkerScript
+from omni_models.qwen2_5_omni.handler import TalkerHandler
 from omni_models.qwen_thinker.model import load_text_table
 
 
@@ -57,7 +57,7 @@ class Talker(AutoregressiveModel):
     def forward(self, x: torch.Tensor, layout: Layout, cache: torch.Tensor) -> torch.Tensor:
         return self.model(self.thinker_to_talker_proj(x), layout, cache)
 
-    def sample(self, hidden: torch.Tensor, draw: Draw) -> torch.Tensor:
+    def sample(self, hidden: torch.Tensor, draw: SampleFn) -> torch.Tensor:
         return draw(self.codec_head(hidden), 0)[:, None]
 
 
@@ -74,4 +74,4 @@ def load_talker(config: SpeechConfig, context: StageContext) -> Talker:
 
 def build(config: SpeechConfig, context: StageContext) -> AutoregressiveRunner:
     load = partial(load_talker, config, context)
-    return AutoregressiveRunner(context, load, partial(TalkerScript, config.talker))
+    return AutoregressiveRunner(context, load, partial(TalkerHandler, config.talker))

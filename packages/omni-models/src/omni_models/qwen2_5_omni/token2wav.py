@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from omni_core.device.budget import Need
+from omni_core.device.budget import MemoryDemand
 from omni_core.device.device import Download, bucket_for, buckets
 from omni_core.errors import StageError
-from omni_core.runners.vocoder.base import VocoderStage
+from omni_core.runners.vocoder.base import VocoderRunner
 from omni_core.stage import Job, StageContext, Usage
 from omni_core.weights import Checkpoint, load_model
 from omni_models.qwen2_5_omni import voices
@@ -47,7 +47,7 @@ class Token2Wav(nn.Module):
         self.code2wav_bigvgan_model = BigVgan(config.bigvgan_config, dtype)
 
 
-class Token2WavStage(VocoderStage[Utterance, Placed]):
+class Token2WavStage(VocoderRunner[Utterance, Placed]):
     def __init__(self, config: SpeechConfig, context: StageContext) -> None:
         self._config, self._context = config, context
         device, options, parts = context.device, context.options, config.token2wav
@@ -72,7 +72,7 @@ class Token2WavStage(VocoderStage[Utterance, Placed]):
         self._seeds = random.Random(options.seed)
         self._graphs: dict[tuple[type, int, torch.dtype], Callable[[], None]] = {}
 
-    def load(self) -> Need:
+    def load(self) -> MemoryDemand:
         dit, device, zeros = self._dit, self._device, self._device.memory.zeros
         build = partial(Token2Wav, self._config.token2wav, self._config.voices, device.dtype)
         checkpoint = Checkpoint(
@@ -131,7 +131,7 @@ class Token2WavStage(VocoderStage[Utterance, Placed]):
             if type(window) is kind and self._dtype(request) == dtype and stop <= self._capacity * block:
                 placed.append(Placed(request, window, used, stop, dtype))
                 used = stop
-                if len(placed) == self._allowance.size:
+                if len(placed) == self._oom_backoff.size:
                     break
         return placed
 

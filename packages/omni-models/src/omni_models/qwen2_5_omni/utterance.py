@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from omni_core.runners.vocoder.base import Voicing
+from omni_core.runners.vocoder.base import VocoderRequest
 from omni_core.runners.vocoder.frames import Frames
 from omni_core.stage import Job
 from omni_models.qwen2_5_omni.config import CALLS, STEPS, Token2WavConfig
@@ -52,7 +52,7 @@ def noise(seed: int, block: int, shape: tuple[int, int]) -> np.ndarray:
     return np.random.Generator(np.random.Philox(key=key)).standard_normal(shape, np.float32)
 
 
-class Utterance(Voicing):
+class Utterance(VocoderRequest):
     def __init__(
         self, job: Job, config: Token2WavConfig, seed: int, first: int, largest: int, capacity: int
     ) -> None:

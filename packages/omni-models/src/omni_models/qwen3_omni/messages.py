@@ -3,7 +3,7 @@
 import msgspec
 import numpy as np
 
-from omni_core.runners.autoregressive.handler import Filter
+from omni_core.runners.autoregressive.handler import PredictorSampling
 
 TAIL_ROWS = 9
 """The rows of the prompt that follow the user's turns."""
@@ -19,5 +19,5 @@ class TalkerInput(msgspec.Struct, kw_only=True):
     opening: list[int] = []
     """The beginning of the reply, if the thinker's prompt holds one."""
     speaker_id: int
-    residual_filter: Filter
+    residual_filter: PredictorSampling
     """How the code predictor samples."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from omni_core.deployment import Deployment
 from omni_core.request import Leg, Request
-from omni_core.runners.autoregressive.handler import Filter
+from omni_core.runners.autoregressive.handler import PredictorSampling
 from omni_core.runners.vocoder.frames import StreamInput
 from omni_models.processing.frame_sampling import refuse_text_options, residual_filter, talker_sampling
 from omni_models.processing.reply import prose_of
@@ -18,7 +18,7 @@ from omni_models.qwen_thinker.processor import MultimodalProcessor, Spoken
 from omni_models.qwen_thinker.prompt import Prompt
 
 DEFAULT_VOICE = "ethan"
-PREDICTOR_SAMPLING = Filter(temperature=1.0, top_k=50, top_p=0.8)
+PREDICTOR_SAMPLING = PredictorSampling(temperature=1.0, top_k=50, top_p=0.8)
 
 
 class SpeakingProcessor(MultimodalProcessor):

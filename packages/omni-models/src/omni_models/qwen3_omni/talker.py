@@ -13,7 +13,7 @@ from omni_models.layers import decoder
 from omni_models.layers.moe import sparse
 from omni_models.layers.talker import CodecDecoder, FrameTalker, Projection
 from omni_models.qwen3_omni.config import SAMPLE_RATE, SpeechConfig, TalkerConfig
-from omni_models.qwen3_omni.script import TalkerScript
+from omni_models.qwen3_omni.handler import TalkerHandler
 from omni_models.qwen_thinker.model import load_text_table
 
 
@@ -64,4 +64,4 @@ def load_talker(folder: str, config: SpeechConfig, context: StageContext) -> Tal
 
 def build(folder: str, config: SpeechConfig, context: StageContext) -> AutoregressiveRunner:
     load = partial(load_talker, folder, config, context)
-    return AutoregressiveRunner(context, load, partial(TalkerScript, config))
+    return AutoregressiveRunner(context, load, partial(TalkerHandler, config))

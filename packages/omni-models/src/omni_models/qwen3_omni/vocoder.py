@@ -5,8 +5,8 @@ from functools import partial
 import torch
 from torch import nn
 
-from omni_core.kernels.layout import Streams
-from omni_core.runners.vocoder.streaming import GenerationRunner
+from omni_core.kernels.layout import StreamBatch
+from omni_core.runners.vocoder.streaming import StreamingVocoderRunner
 from omni_core.stage import StageContext
 from omni_core.weights import Checkpoint, load_model
 from omni_models.layers.config import FrameVocoderConfig
@@ -21,7 +21,7 @@ class Vocoder(FrameVocoder):
         self.code_embedding = nn.Embedding(self.codebooks * self.codebook_size, config.hidden_size)
         self.pre_transformer = WindowedDecoder(config, config.sliding_window)
 
-    def latents(self, codes: torch.Tensor, streams: Streams) -> torch.Tensor:
+    def latents(self, codes: torch.Tensor, streams: StreamBatch) -> torch.Tensor:
         books = torch.arange(self.codebooks, device=codes.device)
         x = self.code_embedding(codes + books * self.codebook_size).mean(2)
         return self.pre_transformer.stream(x, streams)
@@ -32,5 +32,5 @@ def load_vocoder(folder: str, config: FrameVocoderConfig, context: StageContext)
     return load_model(lambda: Vocoder(config), checkpoint, context)
 
 
-def build(folder: str, config: FrameVocoderConfig, context: StageContext) -> GenerationRunner:
-    return GenerationRunner(context, partial(load_vocoder, folder, config, context))
+def build(folder: str, config: FrameVocoderConfig, context: StageContext) -> StreamingVocoderRunner:
+    return StreamingVocoderRunner(context, partial(load_vocoder, folder, config, context))

@@ -3,7 +3,7 @@
 import msgspec
 import numpy as np
 
-from omni_core.runners.autoregressive.handler import Filter
+from omni_core.runners.autoregressive.handler import PredictorSampling
 
 
 class EncoderInput(msgspec.Struct):
@@ -39,5 +39,5 @@ class TalkerInput(msgspec.Struct, kw_only=True):
     voice: Voice | None = None
     """A voice the caller gave. One from the encoder stage arrives as a chunk."""
     streaming_text: bool
-    residual_filter: Filter
+    residual_filter: PredictorSampling
     """How the code predictor samples."""

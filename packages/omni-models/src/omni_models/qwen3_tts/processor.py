@@ -10,7 +10,7 @@ from omni_core.deployment import Deployment
 from omni_core.errors import InvalidRequestError
 from omni_core.pipeline import Processor
 from omni_core.request import Clip, Leg, Plan, Request, Speech
-from omni_core.runners.autoregressive.handler import Filter
+from omni_core.runners.autoregressive.handler import PredictorSampling
 from omni_core.runners.vocoder.frames import StreamInput
 from omni_core.sampling import SamplingParams
 from omni_models.processing.frame_sampling import refuse_text_options, residual_filter, talker_sampling
@@ -18,8 +18,8 @@ from omni_models.processing.validate import check_unicode
 from omni_models.processing.voices import preset
 from omni_models.qwen3_tts import cloning
 from omni_models.qwen3_tts.config import TASKS, Config
+from omni_models.qwen3_tts.handler import prompt_length
 from omni_models.qwen3_tts.messages import EncoderInput, TalkerInput, Voice
-from omni_models.qwen3_tts.script import prompt_length
 from omni_models.qwen3_tts.tokenizer import SpeechTokenizer
 
 DEFAULT_VOICE = "vivian"
@@ -183,11 +183,11 @@ class SpeechProcessor(Processor):
             )
         return self._tokenizer.instruction(_text(instructions, "instructions", self._max_instructions))
 
-    def _residual_filter(self, sampling: SamplingParams) -> Filter:
+    def _residual_filter(self, sampling: SamplingParams) -> PredictorSampling:
         published = self._config.generation
         temperature = published.subtalker_temperature if published.subtalker_dosample else 0.0
         return residual_filter(
-            sampling, Filter(temperature, published.subtalker_top_k, published.subtalker_top_p)
+            sampling, PredictorSampling(temperature, published.subtalker_top_k, published.subtalker_top_p)
         )
 
 

@@ -13,7 +13,7 @@ from omni_core.weights import Checkpoint, load_model
 from omni_models.layers import decoder
 from omni_models.layers.talker import CodecDecoder, FrameTalker, Projection
 from omni_models.qwen3_tts.config import Config, TalkerConfig
-from omni_models.qwen3_tts.script import TalkerScript
+from omni_models.qwen3_tts.handler import TalkerHandler
 from omni_models.qwen3_tts.silence import silent_codes
 from omni_models.qwen3_tts.vocoder import with_default_batch
 
@@ -71,5 +71,5 @@ def build(config: Config, context: StageContext) -> AutoregressiveRunner:
     if frames is None:
         frames = SILENCE_BAN_FRAMES if config.task == "Base" else 0
     context = dataclasses.replace(context, options=replace(context.options, silence_ban_frames=frames))
-    script = partial(TalkerScript, config, silence_ban_frames=frames)
-    return AutoregressiveRunner(with_default_batch(context), partial(load_talker, config, context), script)
+    handler = partial(TalkerHandler, config, silence_ban_frames=frames)
+    return AutoregressiveRunner(with_default_batch(context), partial(load_talker, config, context), handler)

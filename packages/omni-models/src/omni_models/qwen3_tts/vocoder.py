@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from torch import nn
 from torch.nn import functional as F
 
-from omni_core.kernels.layout import Streams
-from omni_core.runners.vocoder.streaming import GenerationRunner
+from omni_core.kernels.layout import StreamBatch
+from omni_core.runners.vocoder.streaming import StreamingVocoderRunner
 from omni_core.stage import StageContext
 from omni_core.weights import Checkpoint, load_model
 from omni_models.layers.decoder import parameter
@@ -58,7 +58,7 @@ class Transformer(WindowedDecoder):
         self.input_proj = nn.Linear(config.latent_dim, config.hidden_size)
         self.output_proj = nn.Linear(config.hidden_size, config.latent_dim)
 
-    def stream(self, x: torch.Tensor, streams: Streams) -> torch.Tensor:
+    def stream(self, x: torch.Tensor, streams: StreamBatch) -> torch.Tensor:
         return self.output_proj(super().stream(self.input_proj(x), streams))
 
 
@@ -69,7 +69,7 @@ class Vocoder(FrameVocoder):
         self.pre_conv = Conv(config.codebook_dim, config.latent_dim, 3)
         self.pre_transformer = Transformer(config)
 
-    def latents(self, codes: torch.Tensor, streams: Streams) -> torch.Tensor:
+    def latents(self, codes: torch.Tensor, streams: StreamBatch) -> torch.Tensor:
         return self.pre_transformer.stream(self.pre_conv(self.quantizer(codes), streams), streams)
 
 
@@ -86,10 +86,10 @@ def load_vocoder(config: Config, context: StageContext) -> Vocoder:
 def with_default_batch(context: StageContext) -> StageContext:
     """The context with `ROOMY_BATCH` where that applies. The talker and the vocoder must agree on it."""
     options = context.options
-    if not context.is_roomy or options.max_num_seqs or options.max_num_batched_tokens:
+    if not context.has_spare_memory or options.max_num_seqs or options.max_num_batched_tokens:
         return context
     return dataclasses.replace(context, options=replace(options, max_num_seqs=ROOMY_BATCH))
 
 
-def build(config: Config, context: StageContext) -> GenerationRunner:
-    return GenerationRunner(with_default_batch(context), partial(load_vocoder, config, context))
+def build(config: Config, context: StageContext) -> StreamingVocoderRunner:
+    return StreamingVocoderRunner(with_default_batch(context), partial(load_vocoder, config, context))

@@ -8,7 +8,7 @@ import numpy as np
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from omni_core.errors import InvalidRequestError
-from omni_core.request import Clip, Picture, Video
+from omni_core.request import Clip, RgbImage, Video
 from omni_models.qwen_thinker.config import Config, Kind
 from omni_models.qwen_thinker.options import MAX_FPS, MIN_FPS, Options
 
@@ -81,7 +81,7 @@ def measure_sound(config: Config, name: str, clip: Clip, beside: Sequence[Clip])
     return Sound(name, clip, samples, silence, frames, max(frames, min(chunk, longest // hop)), rows)
 
 
-def measure_image(config: Config, options: Options, name: str, image: Picture) -> Sight:
+def measure_image(config: Config, options: Options, name: str, image: RgbImage) -> Sight:
     areas = options.areas(config.preprocessor.min_pixels, config.preprocessor.max_pixels)
     return _sight(config, name, "image", image.pixels[None], image.full_size, areas, 0.0)
 

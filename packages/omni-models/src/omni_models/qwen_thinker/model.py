@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from omni_core.kernels.layout import Layout
-from omni_core.runners.autoregressive.model import AutoregressiveModel, Draw
+from omni_core.runners.autoregressive.model import AutoregressiveModel, SampleFn
 from omni_core.runners.autoregressive.runner import AutoregressiveRunner
 from omni_core.stage import Stage, StageContext
 from omni_core.weights import Checkpoint, load_model
@@ -17,7 +17,7 @@ from omni_models.layers.config import TIED_HEAD, MoeConfig
 from omni_models.layers.moe import sparse
 from omni_models.processing.vocabulary import Vocabulary
 from omni_models.qwen_thinker.config import WHOLE_MODEL, Config, TensorLayout
-from omni_models.qwen_thinker.script import MultimodalScript
+from omni_models.qwen_thinker.handler import MultimodalHandler
 from omni_models.text.model import SECONDS_PER_TOKEN
 
 
@@ -73,7 +73,7 @@ class Thinker(AutoregressiveModel):
         hidden = self.model(x, layout, cache, after_layer)
         return hidden, hidden if states is None else states
 
-    def sample(self, hidden: torch.Tensor, draw: Draw) -> torch.Tensor:
+    def sample(self, hidden: torch.Tensor, draw: SampleFn) -> torch.Tensor:
         if self.lm_head is None:
             return draw(nn.functional.linear(hidden, self.model.embed_tokens.weight), 0)[:, None]
         return draw(self.lm_head(hidden), 0)[:, None]
@@ -105,7 +105,7 @@ def load_text_table(folder: str | Path, vocab: int, width: int, context: StageCo
 
 
 def build(config: Config, state_layer: int | None, context: StageContext) -> Stage:
-    script = partial(MultimodalScript, Vocabulary(config.tokenizer_folder), config)
+    handler = partial(MultimodalHandler, Vocabulary(config.tokenizer_folder), config)
     if context.options.uses_vllm:
         thinker = vllm_shim.Thinker(
             folder=config.folder,
@@ -115,5 +115,5 @@ def build(config: Config, state_layer: int | None, context: StageContext) -> Sta
             checkpoint=thinker_checkpoint(config.folder),
             default_max_model_len=config.default_context,
         )
-        return vllm_shim.build(context, thinker, script)
-    return AutoregressiveRunner(context, partial(load_thinker, config, state_layer, context), script)
+        return vllm_shim.build(context, thinker, handler)
+    return AutoregressiveRunner(context, partial(load_thinker, config, state_layer, context), handler)

@@ -7,7 +7,7 @@ from torch import nn
 
 from omni_core.kernels.layout import Layout
 from omni_core.kernels.linear import linear
-from omni_core.runners.autoregressive.model import AutoregressiveModel, Draw
+from omni_core.runners.autoregressive.model import AutoregressiveModel, SampleFn
 from omni_core.runners.autoregressive.runner import AutoregressiveRunner
 from omni_core.stage import Stage, StageContext
 from omni_core.weights import Checkpoint, load_model
@@ -16,7 +16,7 @@ from omni_models.layers import decoder
 from omni_models.layers.config import TIED_HEAD
 from omni_models.processing.vocabulary import Vocabulary
 from omni_models.text.config import Config, ModelConfig
-from omni_models.text.script import ThinkerScript
+from omni_models.text.handler import ThinkerHandler
 
 SECONDS_PER_TOKEN = 0.3
 """About how long a token takes to say."""
@@ -51,7 +51,7 @@ class LanguageModel(AutoregressiveModel):
     def forward(self, x: torch.Tensor, layout: Layout, cache: torch.Tensor) -> torch.Tensor:
         return self.model(x, layout, cache)
 
-    def sample(self, hidden: torch.Tensor, draw: Draw) -> torch.Tensor:
+    def sample(self, hidden: torch.Tensor, draw: SampleFn) -> torch.Tensor:
         head = self.lm_head or self.model.embed_tokens
         return draw(linear(hidden, head.weight), 0)[:, None]
 
@@ -66,8 +66,8 @@ def load_language_model(config: Config, context: StageContext) -> LanguageModel:
 
 
 def build(config: Config, context: StageContext) -> Stage:
-    script = partial(ThinkerScript, Vocabulary(config.tokenizer_folder), config.eos_ids)
+    handler = partial(ThinkerHandler, Vocabulary(config.tokenizer_folder), config.eos_ids)
     if context.options.uses_vllm:
         thinker = vllm_shim.Thinker(folder=config.folder, seconds_per_token=SECONDS_PER_TOKEN)
-        return vllm_shim.build(context, thinker, script)
-    return AutoregressiveRunner(context, partial(load_language_model, config, context), script)
+        return vllm_shim.build(context, thinker, handler)
+    return AutoregressiveRunner(context, partial(load_language_model, config, context), handler)

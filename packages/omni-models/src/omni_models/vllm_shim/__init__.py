@@ -10,7 +10,7 @@ from omni_core.deployment import StageOptions
 from omni_models.vllm_shim.versions import check_installed
 
 if TYPE_CHECKING:
-    from omni_core.runners.autoregressive.handler import Script
+    from omni_core.runners.autoregressive.handler import RequestHandler
     from omni_core.stage import Job, Stage, StageContext
     from omni_core.weights import Checkpoint
 
@@ -42,7 +42,7 @@ def selected(options: StageOptions) -> bool:
     return options.uses_vllm
 
 
-def build(context: "StageContext", thinker: Thinker, script: Callable[["Job"], "Script"]) -> "Stage":
+def build(context: "StageContext", thinker: Thinker, handler: Callable[["Job"], "RequestHandler"]) -> "Stage":
     # vLLM reads these when it is imported.
     os.environ["VLLM_NO_USAGE_STATS"] = "1"
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"  # The worker has threads, and may have used CUDA.
@@ -52,7 +52,7 @@ def build(context: "StageContext", thinker: Thinker, script: Callable[["Job"], "
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     from omni_models.vllm_shim.runner import VllmRunner
 
-    return VllmRunner(context, thinker, script)
+    return VllmRunner(context, thinker, handler)
 
 
 def register() -> None:

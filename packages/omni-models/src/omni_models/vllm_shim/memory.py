@@ -6,7 +6,7 @@ from typing import Any
 from safetensors import safe_open
 from vllm.config import ModelConfig
 
-from omni_core.device.budget import BLOCK_SIZE, Need
+from omni_core.device.budget import BLOCK_SIZE, MemoryDemand
 from omni_core.stage import StageContext
 from omni_models.vllm_shim import Thinker
 
@@ -16,7 +16,9 @@ SPARE_TOKENS = 512
 """vLLM's blocks are larger than the planner's, and it keeps one for itself."""
 
 
-def need(context: StageContext, thinker: Thinker, model: ModelConfig, length: int, slots: int) -> Need:
+def need(
+    context: StageContext, thinker: Thinker, model: ModelConfig, length: int, slots: int
+) -> MemoryDemand:
     options, itemsize = context.options, context.device.dtype.itemsize
     ranks = options.tensor_parallel_size
     kv_itemsize = 1 if "8" in options.kv_cache_dtype else itemsize
@@ -25,7 +27,7 @@ def need(context: StageContext, thinker: Thinker, model: ModelConfig, length: in
     if thinker.state_layer is not None:
         # States take whole blocks of the same pool, and fill only one layer's page of each.
         token *= 1 + 2 ** max(0, math.ceil(math.log2(model.get_hidden_size() * itemsize / layer)))
-    return Need(
+    return MemoryDemand(
         weights=_weights(context, thinker, model) // ranks,
         working=PROCESS_BYTES + length * thinker.media_width * itemsize,
         slots=SPARE_TOKENS * token,

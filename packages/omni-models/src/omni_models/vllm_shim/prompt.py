@@ -27,7 +27,7 @@ def engine_input(sequence: Sequence) -> Any:
     if not sequence.embeddings:
         return tokens_input(ids)
     # Rows of media keep their placeholders' ids, which the repetition penalty counts.
-    ids = list(sequence.script.penalized_ids)
+    ids = list(sequence.handler.penalized_ids)
     runs = [[row for _, row in run] for _, run in groupby(enumerate(sorted(sequence.embeddings)), _distance)]
     # With one row more, for the first generated token.
     rows = np.arange(len(ids) + 1)

@@ -1,4 +1,4 @@
-"""Makes a stage of vLLM's `AsyncLLM`. Requests are the same scripts that the native runner takes.
+"""Makes a stage of vLLM's `AsyncLLM`. Requests are the same handlers that the native runner takes.
 
 vLLM steps in processes of its own and cannot hold one request back. So its tokens wait in a backlog, which
 `max_tokens` and the context bound, and `launch` passes on as many as the request has credit for.
@@ -18,20 +18,20 @@ import torch
 from vllm.exceptions import VLLMValidationError
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from omni_core.device.budget import Grant, Need
+from omni_core.device.budget import MemoryBudget, MemoryDemand
 from omni_core.errors import InvalidRequestError, StageError
 from omni_core.outputs import FinishReason, Logprobs
-from omni_core.runners.autoregressive.handler import Script
-from omni_core.runners.autoregressive.model import Shape
+from omni_core.runners.autoregressive.handler import RequestHandler
+from omni_core.runners.autoregressive.model import ModelSpec
 from omni_core.runners.autoregressive.sequence import Sequence
 from omni_core.stage import Job, StageContext, Usage
 from omni_core.weights import Checkpoint
 from omni_models.layers.config import TIED_HEAD
 from omni_models.vllm_shim import Thinker, memory
-from omni_models.vllm_shim.keeper import VllmKeeper
 from omni_models.vllm_shim.prompt import engine_input
 from omni_models.vllm_shim.settings import engine_arguments, sampling_parameters
 from omni_models.vllm_shim.states import StateFile
+from omni_models.vllm_shim.weight_manager import VllmWeightManager
 
 HOPS = 4
 """Turns of the event loop that take an output from vLLM's socket to its request."""
@@ -52,8 +52,10 @@ class _Request:
 
 
 class VllmRunner:
-    def __init__(self, context: StageContext, thinker: Thinker, script: Callable[[Job], Script]) -> None:
-        self._context, self._thinker, self._script = context, thinker, script
+    def __init__(
+        self, context: StageContext, thinker: Thinker, handler: Callable[[Job], RequestHandler]
+    ) -> None:
+        self._context, self._thinker, self._handler = context, thinker, handler
         self._requests: dict[int, _Request] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._steps = self._cache_hits = 0
@@ -62,10 +64,10 @@ class VllmRunner:
         # It runs only inside this stage's methods, so nothing here needs a lock.
         self._loop = asyncio.new_event_loop()
 
-    def load(self) -> Need:
+    def load(self) -> MemoryDemand:
         self._arguments = engine_arguments(self._context, self._thinker)
         model = self._arguments.create_model_config()
-        self._shape = Shape(
+        self._shape = ModelSpec(
             layers=model.get_total_num_hidden_layers(),
             heads=model.hf_text_config.num_attention_heads,
             kv_heads=model.get_total_num_kv_heads(),
@@ -81,14 +83,16 @@ class VllmRunner:
         default = self._thinker.default_max_model_len or self._shape.default_max_model_len
         length = self._arguments.max_model_len or min(model.max_model_len, default)
         self._need = memory.need(self._context, self._thinker, model, length, self._arguments.max_num_seqs)
-        self.keeper = VllmKeeper(self._context, _checkpoint(self._thinker, model), self._in_workers)
+        self.weight_manager = VllmWeightManager(
+            self._context, _checkpoint(self._thinker, model), self._in_workers
+        )
         return self._need
 
-    def start(self, grant: Grant) -> None:
+    def start(self, budget: MemoryBudget) -> None:
         need, device = self._need, self._context.device
-        self._max_model_len = grant.max_model_len
-        cache = grant.blocks * need.block_bytes + need.slots
-        arguments = replace(self._arguments, max_model_len=grant.max_model_len, kv_cache_memory_bytes=cache)
+        self._max_model_len = budget.max_model_len
+        cache = budget.blocks * need.block_bytes + need.slots
+        arguments = replace(self._arguments, max_model_len=budget.max_model_len, kv_cache_memory_bytes=cache)
         if device.is_gpu:
             # With the cache's size given, this is only the share that vLLM checks to be free.
             total = torch.accelerator.get_memory_info(device.torch)[1]
@@ -96,13 +100,13 @@ class VllmRunner:
         self._engine = self._loop.run_until_complete(_start(arguments))
 
     def add(self, job: Job) -> None:
-        sequence = Sequence(self._script(job), self._shape, self._max_model_len, 0)
+        sequence = Sequence(self._handler(job), self._shape, self._max_model_len, 0)
         sequence.pull()
         self._requests[job.id] = _Request(sequence)
 
     def feed(self, request: int, payload: Any) -> None:
         sequence = self._requests[request].sequence
-        sequence.script.receive(payload)
+        sequence.handler.receive(payload)
         sequence.pull()
 
     def end(self, request: int, reason: FinishReason) -> None:
@@ -210,7 +214,7 @@ class VllmRunner:
         """Whether the request goes on."""
         sequence = held.sequence
         if held.states and len(states := held.states.take(sequence.length)):
-            sequence.script.states(states)
+            sequence.handler.states(states)
         if finished := sequence.accept(np.array([token]), logprobs):
             self.abort(sequence.job.id)
         return not finished

@@ -24,7 +24,7 @@ def engine_arguments(context: StageContext, thinker: Thinker) -> AsyncEngineArgs
     slots = options.max_num_seqs or min(slots, options.max_num_batched_tokens or slots)
     return AsyncEngineArgs(
         model=str(thinker.folder),
-        skip_tokenizer_init=True,  # The script makes the text, as on the native runner.
+        skip_tokenizer_init=True,  # The handler makes the text, as on the native runner.
         generation_config="vllm",
         dtype=str(device.dtype).removeprefix("torch."),
         load_format=options.load_format,
@@ -68,7 +68,7 @@ def sampling_parameters(sequence: Sequence, thinker: Thinker, extra: dict[str, A
         frequency_penalty=asked.frequency_penalty,
         max_tokens=sequence.limit,
         min_tokens=min(asked.min_tokens, sequence.limit),
-        ignore_eos=True,  # The script's end tokens count, not those that vLLM finds in the files.
+        ignore_eos=True,  # The handler's end tokens count, not those that vLLM finds in the files.
         stop_token_ids=sorted(sequence.stop_ids),
         logprobs=asked.logprobs,
         detokenize=False,

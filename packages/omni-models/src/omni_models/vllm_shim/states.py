@@ -40,7 +40,7 @@ class StateFile:
     @classmethod
     def for_sequence(cls, sequence: Sequence, path: Path, width: int) -> Self | None:
         computed = range(sequence.prompt_rows + sequence.limit - 1)
-        rows = [row for row in computed if row in sequence.script.state_rows]
+        rows = [row for row in computed if row in sequence.handler.state_rows]
         return cls(path, rows, width) if rows else None
 
     def take(self, before: int) -> np.ndarray:

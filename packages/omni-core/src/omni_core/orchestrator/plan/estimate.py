@@ -10,7 +10,7 @@ from torch import nn
 from omni_core.deployment import ENGINE_KEYS, StageOptions
 from omni_core.device import accelerator
 from omni_core.device.allocator import Memory
-from omni_core.device.budget import Need
+from omni_core.device.budget import MemoryDemand
 from omni_core.device.device import Device, choose_dtype
 from omni_core.pipeline import StageSpec
 from omni_core.stage import StageContext
@@ -21,14 +21,14 @@ NATIVE = {key: getattr(StageOptions(), key) for key in ENGINE_KEYS} | {"load_for
 
 @torch.inference_mode()
 def estimate(
-    spec: StageSpec, options: StageOptions, on_gpu: bool, is_roomy: bool = False
-) -> tuple[Need, str]:
+    spec: StageSpec, options: StageOptions, on_gpu: bool, has_spare_memory: bool = False
+) -> tuple[MemoryDemand, str]:
     """The need on each of its devices, without activations, and the dtype. vLLM's is scaled from ours."""
     own = replace(options, **NATIVE)
     device = _MetaDevice(spec.name, own, on_gpu)
     # The runners choose their batch sizes by this. An encoder would warm its kernels up.
     device.is_gpu = on_gpu and spec.numbered
-    need = spec.build(StageContext(spec.name, own, device, is_roomy=is_roomy)).load()
+    need = spec.build(StageContext(spec.name, own, device, has_spare_memory=has_spare_memory)).load()
     ranks, itemsize = options.tensor_parallel_size, device.dtype.itemsize
     need.weights //= ranks * (itemsize if options.quantization else 1)
     need.block_bytes //= ranks * (itemsize if "8" in options.kv_cache_dtype else 1)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from omni_core.deployment import ENGINE_KEYS, Deployment, StageOptions
 from omni_core.device import accelerator
 from omni_core.device.accelerator import spelled_out
-from omni_core.device.budget import Grant, Need, gib, plan_memory
+from omni_core.device.budget import MemoryBudget, MemoryDemand, gib, plan_memory
 from omni_core.errors import ConfigError
 from omni_core.ipc.messages import Loaded
 from omni_core.pipeline import Pipeline
@@ -22,7 +22,7 @@ logger = logging.getLogger("omni")
 
 
 @dataclass
-class Seat:
+class WorkerPlacement:
     """What one worker hosts, and where."""
 
     stages: dict[str, int]
@@ -38,7 +38,7 @@ class Seat:
         return ", ".join(f"'{name}'" + (f" (replica {n})" if n else "") for name, n in self.stages.items())
 
 
-def assign_workers(pipeline: Pipeline, deployment: Deployment) -> list[Seat]:
+def assign_workers(pipeline: Pipeline, deployment: Deployment) -> list[WorkerPlacement]:
     """Stages on one device share a worker, unless they ask for their own or have replicas."""
     names = [stage.name for stage in pipeline.stages]
     numbers = {str(number): stage.name for number, stage in enumerate(pipeline.numbered)}
@@ -50,7 +50,7 @@ def assign_workers(pipeline: Pipeline, deployment: Deployment) -> list[Seat]:
             raise ConfigError(f"This model has no stage {key!r}. Its stages are {known}.")
         if numbers.get(key) in deployment.stages:
             raise ConfigError(f"Stages {key!r} and {numbers[key]!r} are the same stage. Keep one of the two.")
-    seats: dict[Hashable, Seat] = {}
+    placements: dict[Hashable, WorkerPlacement] = {}
     shares: defaultdict[tuple[str, str | None], dict[str, float]] = defaultdict(dict)
     for stage in pipeline.stages:
         options = deployment.options(stage.name, pipeline.number(stage.name))
@@ -66,19 +66,19 @@ def assign_workers(pipeline: Pipeline, deployment: Deployment) -> list[Seat]:
             raise ConfigError(
                 "node needs distributed_executor_backend='ray'. Remove it, or add that.", "node"
             )
-        for place, seat in _seats(stage.name, options):
-            shared = seats.setdefault(place, seat)
-            shared.stages |= seat.stages
+        for place, placement in _seats(stage.name, options):
+            shared = placements.setdefault(place, placement)
+            shared.stages |= placement.stages
             shared.width = max(shared.width, options.tensor_parallel_size)
-            shared.gpus = shared.gpus or seat.gpus
-            if options.gpu_memory_utilization and ":" in seat.device:
-                shares[seat.device, seat.node][str(seat)] = options.gpu_memory_utilization
+            shared.gpus = shared.gpus or placement.gpus
+            if options.gpu_memory_utilization and ":" in placement.device:
+                shares[placement.device, placement.node][str(placement)] = options.gpu_memory_utilization
     for (device, _), own in shares.items():
         _check_shares(device, own)
-    return list(seats.values())
+    return list(placements.values())
 
 
-def _seats(name: str, options: StageOptions) -> Iterator[tuple[Hashable, Seat]]:
+def _seats(name: str, options: StageOptions) -> Iterator[tuple[Hashable, WorkerPlacement]]:
     """A seat for each replica, and a key that is equal for stages which share a worker."""
     devices = options.replica_devices or (options.device,) * options.num_replicas
     ranks, width = [spelled_out(rank) for rank in options.rank_devices], options.tensor_parallel_size
@@ -103,7 +103,7 @@ def _seats(name: str, options: StageOptions) -> Iterator[tuple[Hashable, Seat]]:
         gpus = sorted(map(accelerator.number, groups[replica])) if groups else ()
         yield (
             (name, replica) if alone else (device, options.node, frozenset(options.env.items())),
-            Seat({name: replica}, device, options.node, gpus=tuple(gpus)),
+            WorkerPlacement({name: replica}, device, options.node, gpus=tuple(gpus)),
         )
 
 
@@ -117,14 +117,14 @@ def _check_shares(device: str, shares: Mapping[str, float]) -> None:
         )
 
 
-def grant_memory(reports: Sequence[Loaded], deployment: Deployment) -> list[dict[str, Grant]]:
+def split_memory(reports: Sequence[Loaded], deployment: Deployment) -> list[dict[str, MemoryBudget]]:
     """For each worker, its stages' shares. A stage's own settings must be under its name."""
     sharers: defaultdict[str, dict[str, tuple[int, str]]] = defaultdict(dict)
     hosts = Counter(name for report in reports for name in report.stages)
     for index, report in enumerate(reports):
         for name, stage in report.stages.items():
             sharers[stage.memory][name if hosts[name] == 1 else f"{name} in worker {index}"] = index, name
-    grants: list[dict[str, Grant]] = [{} for _ in reports]
+    budgets: list[dict[str, MemoryBudget]] = [{} for _ in reports]
     for memory, stages in sharers.items():
         needs = {label: reports[index].stages[name].need for label, (index, name) in stages.items()}
         index, name = next(iter(stages.values()))
@@ -140,17 +140,17 @@ def grant_memory(reports: Sequence[Loaded], deployment: Deployment) -> list[dict
             }
             plan = _plan_gpu(device, needs, readings, deployment.gpu_memory_utilization, own)
         for label, (index, name) in stages.items():
-            grants[index][name] = plan[label]
-    return grants
+            budgets[index][name] = plan[label]
+    return budgets
 
 
 def _plan_gpu(
     device: str,
-    needs: dict[str, Need],
+    needs: dict[str, MemoryDemand],
     readings: list[tuple[int, int, int]],
     share: float | None,
     own: dict[str, float],
-) -> dict[str, Grant]:
+) -> dict[str, MemoryBudget]:
     _check_shares(device, own)
     free, held, total = zip(*readings, strict=True)
     contexts = CONTEXT_BYTES * len(readings)

@@ -13,7 +13,7 @@ from omni_core.device import accelerator
 from omni_core.errors import ConfigError, InvalidRequestError
 from omni_core.hub import find_family
 from omni_core.ipc.connectors import check_connectors
-from omni_core.orchestrator.plan.placement import Seat, assign_workers
+from omni_core.orchestrator.plan.placement import WorkerPlacement, assign_workers
 from omni_core.pipeline import Family, Files, Pipeline, StageSpec
 from omni_core.request import Request
 
@@ -32,19 +32,19 @@ def check_means(deployment: Deployment) -> None:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class EngineSpec:
     family: str
     files: Files
     published: Pipeline
     """With the model's own sampling settings."""
     deployment: Deployment
     """Has every stage under its name."""
-    seats: list[Seat]
+    placements: list[WorkerPlacement]
 
     @classmethod
     def fetch(
         cls, model: str, deployment: Deployment, fit: Fit | None = None, weights: bool = True
-    ) -> "Blueprint":
+    ) -> "EngineSpec":
         """Without `weights`, the stages can only be estimated."""
         check_means(deployment)
         on_vllm = any(options.uses_vllm for options in (deployment.defaults, *deployment.stages.values()))
@@ -55,9 +55,9 @@ class Blueprint:
         pipeline = family.pipeline(files, asked)
         if fit:
             deployment = fit(path, pipeline, deployment)
-        seats = assign_workers(pipeline, deployment)
+        placements = assign_workers(pipeline, deployment)
         named = {s.name: deployment.options(s.name, pipeline.number(s.name)) for s in pipeline.stages}
-        return cls(path, files, pipeline, msgspec.structs.replace(deployment, stages=named), seats)
+        return cls(path, files, pipeline, msgspec.structs.replace(deployment, stages=named), placements)
 
     @cached_property
     def pipeline(self) -> Pipeline:
@@ -66,13 +66,15 @@ class Blueprint:
 
     def require_devices(self) -> None:
         """A worker would find a GPU missing only while the others load. Ray's numbers are labels."""
-        for seat in self.seats if self.deployment.distributed_executor_backend == "mp" else ():
-            own_view = any("CUDA_VISIBLE_DEVICES" in self.deployment.stages[name].env for name in seat.stages)
-            if ":" in seat.device and not own_view:
-                last = max(seat.gpus or [accelerator.number(seat.device) + seat.width - 1])
-                accelerator.resolve(f"{seat.device.partition(':')[0]}:{last}", f" for stage {seat}")
+        for placement in self.placements if self.deployment.distributed_executor_backend == "mp" else ():
+            own_view = any(
+                "CUDA_VISIBLE_DEVICES" in self.deployment.stages[name].env for name in placement.stages
+            )
+            if ":" in placement.device and not own_view:
+                last = max(placement.gpus or [accelerator.number(placement.device) + placement.width - 1])
+                accelerator.resolve(f"{placement.device.partition(':')[0]}:{last}", f" for stage {placement}")
 
-    def settled(self, request: Request) -> Request:
+    def with_defaults(self, request: Request) -> Request:
         """The request as the processor must see it, given the deployment's sampling settings. Raises
         `InvalidRequestError` for a field that the pipeline does not accept."""
         self.pipeline.check(request)

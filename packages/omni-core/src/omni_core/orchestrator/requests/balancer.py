@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
-from omni_core.orchestrator.plan.placement import Seat
+from omni_core.orchestrator.plan.placement import WorkerPlacement
 from omni_core.orchestrator.requests.admission import Admission
 from omni_core.orchestrator.requests.state import AdmissionPolicy
 
@@ -14,17 +14,17 @@ BATCHES_HELD = 2
 
 
 class Balancer:
-    def __init__(self, seats: Sequence[Seat]) -> None:
+    def __init__(self, placements: Sequence[WorkerPlacement]) -> None:
         self.replicas: dict[str, list[int]] = {}
-        for worker, seat in enumerate(seats):
-            for stage in seat.stages:
+        for worker, placement in enumerate(placements):
+            for stage in placement.stages:
                 self.replicas.setdefault(stage, []).append(worker)
         self.up: set[int] = set()
         self.barred: dict[int, str] = {}
         """Workers that no request should wait for, and why. The others are up, or on their way."""
         self.load: Counter[int] = Counter()
         """By worker: the legs it has not finished."""
-        self.admissions = [Admission() for _ in seats]
+        self.admissions = [Admission() for _ in placements]
         self.batch: dict[int, float] = defaultdict(lambda: math.inf)
         """By worker: the largest `max_num_seqs` of its stages."""
         self._turns: Counter[int] = Counter()

@@ -4,9 +4,9 @@ import enum
 from dataclasses import dataclass, field
 
 from omni_core.deployment import Deployment
-from omni_core.device.budget import Grant
+from omni_core.device.budget import MemoryBudget
 from omni_core.ipc.messages import Execute, Loaded, Outcome
-from omni_core.orchestrator.plan.placement import Seat
+from omni_core.orchestrator.plan.placement import WorkerPlacement
 from omni_core.orchestrator.workers.launcher import Process
 from omni_core.weight_manager import Provenance
 
@@ -25,7 +25,7 @@ class Phase(enum.Enum):
 @dataclass(eq=False)
 class Worker:
     index: int
-    seat: Seat
+    placement: WorkerPlacement
     phase: Phase = Phase.DOWN
     incarnation: int = -1
     process: Process | None = None
@@ -36,7 +36,7 @@ class Worker:
     silence: float = 0.0
     loading: str = ""
     loaded: Loaded | None = None
-    grants: dict[str, Grant] = field(default_factory=dict)
+    budgets: dict[str, MemoryBudget] = field(default_factory=dict)
     originals: dict[str, dict[str, Provenance]] = field(default_factory=dict)
     """What it first loaded on each machine, since two machines' copies of a model differ in their times."""
     failures: int = 0
@@ -54,7 +54,7 @@ class Worker:
     @property
     def culprit(self) -> str:
         """The stage to name in an error: the one that is loading, or else all."""
-        return repr(self.loading) if self.loading else str(self.seat)
+        return repr(self.loading) if self.loading else str(self.placement)
 
     @property
     def is_due(self) -> bool:
@@ -68,7 +68,7 @@ class Worker:
             if self.loading and self.silence > limits.stage_init_timeout:
                 return f"was not ready within stage_init_timeout={limits.stage_init_timeout:g} s"
             # One that only waits for the others to load is not to blame.
-            if self.age > limits.init_timeout and (self.grants or not self.loaded):
+            if self.age > limits.init_timeout and (self.budgets or not self.loaded):
                 return f"was not ready within init_timeout={limits.init_timeout:g} s"
         elif self.awaited:
             message, seconds = self.awaited
@@ -84,5 +84,5 @@ class Worker:
             self.failures = 0
         self.failures += not has_suspect
         if self.awaited:
-            self.outcomes = [Outcome(name, replica, cause) for name, replica in self.seat.stages.items()]
+            self.outcomes = [Outcome(name, replica, cause) for name, replica in self.placement.stages.items()]
         self.cause, self.awaited, self.lost = cause, None, []

@@ -15,11 +15,11 @@ from typing import IO, Protocol
 
 import msgspec
 
-from omni_core.ipc.connectors import Site
+from omni_core.ipc.connectors import Node
 from omni_core.ipc.mailbox import socket_path
 from omni_core.ipc.messages import Launch, encode
 from omni_core.ipc.process_group import kill_group
-from omni_core.orchestrator.plan.placement import Seat
+from omni_core.orchestrator.plan.placement import WorkerPlacement
 
 PREFIX = "omni-engine-"
 TORCHRUN = re.compile(r"((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*")
@@ -37,11 +37,11 @@ class Process(Protocol):
 
 
 class Launcher(Protocol):
-    site: Site
+    node: Node
     """The front's."""
 
-    def start(self, launch: Launch, seat: Seat) -> Process:
-        """Fill in the launch's `site` and `parent`, and start its worker. Does not wait."""
+    def start(self, launch: Launch, placement: WorkerPlacement) -> Process:
+        """Fill in the launch's `node` and `parent`, and start its worker. Does not wait."""
 
     def close(self) -> None: ...
 
@@ -53,21 +53,23 @@ class LocalLauncher:
         unnamed = Path(tempfile.mkdtemp(prefix="omni-"))
         self._lock = os.open(unnamed, os.O_RDONLY)
         fcntl.flock(self._lock, fcntl.LOCK_EX)
-        self.site = Site(str(unnamed.rename(unnamed.with_name(unnamed.name.replace("omni-", PREFIX, 1)))))
+        self.node = Node(str(unnamed.rename(unnamed.with_name(unnamed.name.replace("omni-", PREFIX, 1)))))
 
-    def start(self, launch: Launch, seat: Seat) -> Process:
-        return LocalProcess(msgspec.structs.replace(launch, site=self.site, parent=os.getpid()), seat.gpus)
+    def start(self, launch: Launch, placement: WorkerPlacement) -> Process:
+        return LocalProcess(
+            msgspec.structs.replace(launch, node=self.node, parent=os.getpid()), placement.gpus
+        )
 
     def close(self) -> None:
-        shutil.rmtree(self.site.folder, ignore_errors=True)
+        shutil.rmtree(self.node.folder, ignore_errors=True)
         os.close(self._lock)
 
 
 class LocalProcess:
     def __init__(self, launch: Launch, gpus: Sequence[int] = ()) -> None:
-        self._socket = Path(socket_path(launch.site, launch.index, launch.incarnation))
+        self._socket = Path(socket_path(launch.node, launch.index, launch.incarnation))
         # In its own session, so Ctrl-C reaches only the front; and with no say on standard output.
-        with _message_file(launch.site.folder) as message:
+        with _message_file(launch.node.folder) as message:
             message.write(encode(launch))
             message.seek(0)
             self._process = subprocess.Popen(

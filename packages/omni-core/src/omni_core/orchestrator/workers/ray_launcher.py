@@ -11,9 +11,9 @@ import msgspec
 
 from omni_core.deployment import Deployment, StageOptions
 from omni_core.errors import ConfigError
-from omni_core.ipc.connectors import Site
+from omni_core.ipc.connectors import Node
 from omni_core.ipc.messages import Launch, decode, encode
-from omni_core.orchestrator.plan.placement import Seat
+from omni_core.orchestrator.plan.placement import WorkerPlacement
 from omni_core.orchestrator.workers.launcher import LocalLauncher, LocalProcess, Process
 
 # Ray reads these on import. It would report usage, upload a `uv run` project, and start a cluster unasked.
@@ -28,14 +28,14 @@ class Host:
 
     def __init__(self, model: str, secret: str) -> None:
         self._model, self._local = model, LocalLauncher()
-        self._site = _site(self._local.site.folder, secret)
+        self._node = _node(self._local.node.folder, secret)
         self._processes: dict[tuple[int, int], LocalProcess] = {}
 
     def start(self, message: bytes) -> int:
         launch = decode(message, Launch)
         if not all(map(os.path.exists, launch.files.values())):
             launch.files = pkgutil.resolve_name(launch.family).fetch(self._model, launch.deployment)
-        launch.site, launch.parent, launch.neighbours = self._site, os.getpid(), 1
+        launch.node, launch.parent, launch.neighbours = self._node, os.getpid(), 1
         process = self._processes[launch.index, launch.incarnation] = LocalProcess(launch)
         return process.pid
 
@@ -53,30 +53,32 @@ class Host:
 
 
 class RayLauncher:
-    def __init__(self, model: str, deployment: Deployment, seats: Sequence[Seat]) -> None:
+    def __init__(self, model: str, deployment: Deployment, placements: Sequence[WorkerPlacement]) -> None:
         _join(deployment.ray_address or "auto")
-        self.site = _site("", secrets.token_urlsafe(32))
-        self._model, self._calls = model, 2 * len(seats) + 1
+        self.node = _node("", secrets.token_urlsafe(32))
+        self._model, self._calls = model, 2 * len(placements) + 1
         self._resources = ray.cluster_resources()
         self._hosts: dict[Hashable, Any] = {}
         self._gpus: dict[Hashable, int] = {}
-        for seat in seats:
-            self._gpus[self._place(seat)] = max(self._gpus.get(self._place(seat), 0), self._gpus_of(seat))
-            self._node_resource(seat)
+        for placement in placements:
+            self._gpus[self._place(placement)] = max(
+                self._gpus.get(self._place(placement), 0), self._gpus_of(placement)
+            )
+            self._node_resource(placement)
         if (wanted := sum(self._gpus.values())) > (there := self._resources.get("GPU", 0)):
             raise ConfigError(f"The stages need {wanted} GPUs, but the Ray cluster has {there:g}.", "devices")
 
-    def start(self, launch: Launch, seat: Seat) -> Process:
-        place = self._place(seat)
+    def start(self, launch: Launch, placement: WorkerPlacement) -> Process:
+        place = self._place(placement)
         if place not in self._hosts:
             actor: Any = ray.remote(Host)
             self._hosts[place] = actor.options(
                 num_cpus=0,
                 num_gpus=self._gpus[place],
-                resources=self._node_resource(seat),
+                resources=self._node_resource(placement),
                 scheduling_strategy="SPREAD",
                 max_concurrency=self._calls,
-            ).remote(self._model, self.site.secret)
+            ).remote(self._model, self.node.secret)
         deployment = _on_device(launch.deployment, "cuda:0" if self._gpus[place] else "cpu")
         return _RayProcess(self._hosts, place, msgspec.structs.replace(launch, deployment=deployment))
 
@@ -87,24 +89,24 @@ class RayLauncher:
         for host in hosts:
             ray.kill(host)
 
-    def _gpus_of(self, seat: Seat) -> int:
-        on_cpu = seat.device == "cpu" or (seat.device == "auto" and not self._resources.get("GPU"))
-        return 0 if on_cpu else seat.width
+    def _gpus_of(self, placement: WorkerPlacement) -> int:
+        on_cpu = placement.device == "cpu" or (placement.device == "auto" and not self._resources.get("GPU"))
+        return 0 if on_cpu else placement.width
 
-    def _place(self, seat: Seat) -> Hashable:
+    def _place(self, placement: WorkerPlacement) -> Hashable:
         """Workers that name the same GPU share an actor. Ray chooses which GPU that is."""
-        device = "cuda:0" if seat.device == "auto" else seat.device
-        return (device, seat.node) if self._gpus_of(seat) else str(seat)
+        device = "cuda:0" if placement.device == "auto" else placement.device
+        return (device, placement.node) if self._gpus_of(placement) else str(placement)
 
-    def _node_resource(self, seat: Seat) -> dict[str, float]:
-        if seat.node is None:
+    def _node_resource(self, placement: WorkerPlacement) -> dict[str, float]:
+        if placement.node is None:
             return {}
-        for name in (f"node:{seat.node}", seat.node):
+        for name in (f"node:{placement.node}", placement.node):
             if name in self._resources:
                 return {name: 0.001}
         raise ConfigError(
-            f"Stage {seat} asks for node {seat.node!r}, which is neither the address of a node of the Ray "
-            f"cluster nor one of its resources: {', '.join(sorted(self._resources))}.",
+            f"Stage {placement} asks for node {placement.node!r}, which is neither the address of a node "
+            f"of the Ray cluster nor one of its resources: {', '.join(sorted(self._resources))}.",
             "node",
         )
 
@@ -157,8 +159,8 @@ def _join(address: str) -> None:
             ) from None
 
 
-def _site(folder: str, secret: str) -> Site:
-    return Site(folder, ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), secret)
+def _node(folder: str, secret: str) -> Node:
+    return Node(folder, ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), secret)
 
 
 def _on_device(deployment: Deployment, device: str) -> Deployment:

@@ -19,7 +19,7 @@ from omni_core.ipc.commands import (
 )
 from omni_core.ipc.mailbox import Mailbox
 from omni_core.ipc.messages import (
-    FRONT,
+    ORCHESTRATOR,
     Ack,
     Envelope,
     Execute,
@@ -33,12 +33,12 @@ from omni_core.ipc.messages import (
     Report,
     Start,
 )
-from omni_core.orchestrator.plan.placement import Seat, grant_memory
+from omni_core.orchestrator.plan.placement import WorkerPlacement, split_memory
 from omni_core.orchestrator.requests.balancer import Balancer
 from omni_core.orchestrator.requests.table import RequestTable
 from omni_core.orchestrator.workers.handle import Phase, Worker
 from omni_core.orchestrator.workers.launcher import Launcher, Process
-from omni_core.orchestrator.workers.stats import Ledger
+from omni_core.orchestrator.workers.stats import WorkerStats
 from omni_core.weight_manager import Provenance
 
 logger = logging.getLogger("omni")
@@ -50,22 +50,22 @@ class Supervisor:
         self,
         launcher: Launcher,
         template: Launch,
-        seats: Sequence[Seat],
+        placements: Sequence[WorkerPlacement],
         windows: Mapping[str, int],
         provenance: Mapping[str, Provenance],
     ) -> None:
         self.error: OmniError | None = None
         self.is_ready = self.is_over = False
-        self.workers = [Worker(index, seat) for index, seat in enumerate(seats)]
-        self.ledger = Ledger(seats)
+        self.workers = [Worker(index, placement) for index, placement in enumerate(placements)]
+        self.worker_stats = WorkerStats(placements)
         self._provenance = provenance
         """By stage, of the last weight update."""
         self.dormant: frozenset[str] = frozenset()
         """Stages whose workers stay down: a restart would take memory that was given away."""
         self._launcher, self._deployment, self._pid = launcher, template.deployment, os.getpid()
-        self._mailbox = Mailbox(launcher.site, FRONT)
+        self._mailbox = Mailbox(launcher.node, ORCHESTRATOR)
         self._template = msgspec.structs.replace(template, front=self._mailbox.endpoint)
-        self.requests = RequestTable(self._mailbox, Balancer(seats), windows, self._deployment)
+        self.requests = RequestTable(self._mailbox, Balancer(placements), windows, self._deployment)
         self._halted: list[str] = []
         self._may_restart = True
         self._command_ids = itertools.count()
@@ -90,9 +90,9 @@ class Supervisor:
         with self._changed:
             self._wait(lambda: show("Loading", all(worker.loaded for worker in self.workers)))
             reports = [worker.loaded for worker in self.workers if worker.loaded]
-            for worker, grants in zip(self.workers, grant_memory(reports, self._deployment), strict=True):
-                worker.grants = grants
-                self._mailbox.send(worker.index, Start(grants, {}))
+            for worker, budgets in zip(self.workers, split_memory(reports, self._deployment), strict=True):
+                worker.budgets = budgets
+                self._mailbox.send(worker.index, Start(budgets, {}))
             self._wait(lambda: show("Starting", all(worker.phase is Phase.UP for worker in self.workers)))
             self.is_ready = True
 
@@ -127,7 +127,7 @@ class Supervisor:
         """A block in which no worker is starting, so none misses a command. Those of `revive` are up."""
 
         def is_busy(worker: Worker) -> bool:
-            wanted = worker.phase is Phase.DOWN and not revive.isdisjoint(worker.seat.stages)
+            wanted = worker.phase is Phase.DOWN and not revive.isdisjoint(worker.placement.stages)
             return wanted or worker.phase is Phase.STARTING
 
         try:
@@ -152,7 +152,7 @@ class Supervisor:
                 return self.requests.open_worker(worker.index)
             self.requests.bar_worker(
                 worker.index,
-                f"Stage {worker.seat} lacks {len(lost)} tensors, first {lost[0]}. A level 2 sleep or a "
+                f"Stage {worker.placement} lacks {len(lost)} tensors, first {lost[0]}. A level 2 sleep or a "
                 "restart dropped them, and no unchanged folder holds them: send them again.",
             )
 
@@ -191,14 +191,18 @@ class Supervisor:
         worker.incarnation += 1
         self._enter(worker, Phase.STARTING)
         launch = msgspec.structs.replace(
-            self._template, index=worker.index, incarnation=worker.incarnation, stages=worker.seat.stages
+            self._template, index=worker.index, incarnation=worker.incarnation, stages=worker.placement.stages
         )
         if worker.loaded:
-            launch.roomy = {name: placed.is_roomy for name, placed in worker.loaded.stages.items()}
+            launch.spare_memory = {
+                name: placed.has_spare_memory for name, placed in worker.loaded.stages.items()
+            }
         try:
-            worker.process = process = self._launcher.start(launch, worker.seat)
+            worker.process = process = self._launcher.start(launch, worker.placement)
         except OSError as error:
-            return self._lose(worker, f"The worker of stage {worker.seat} could not be started: {error}.")
+            return self._lose(
+                worker, f"The worker of stage {worker.placement} could not be started: {error}."
+            )
         worker.pid = process.pid
         threading.Thread(target=self._watch, args=(worker, process), daemon=True).start()
 
@@ -234,20 +238,22 @@ class Supervisor:
             case Report() as report:
                 if report.items:
                     self.requests.deliver(report)
-                if report.beat:
-                    self.ledger.take(worker.index, report.beat, worker.grants)
+                if report.heartbeat:
+                    self.worker_stats.take(worker.index, report.heartbeat, worker.budgets)
                 return
             case Fatal(stage, cause, trace):
                 verb = "failed" if worker.phase is Phase.UP else "failed to start"
-                self._lose(worker, f"Stage {repr(stage) if stage else worker.seat} {verb}: {cause}", trace)
+                self._lose(
+                    worker, f"Stage {repr(stage) if stage else worker.placement} {verb}: {cause}", trace
+                )
             case Loading(stage):
                 worker.loading = stage
             case Loaded() as loaded:
                 worker.loading, worker.loaded = "", loaded
                 self._mailbox.connect(worker.index, loaded.peer.endpoint)
-                if worker.grants:
+                if worker.budgets:
                     provenance = {**worker.originals.get(loaded.peer.machine, {}), **self._provenance}
-                    self._mailbox.send(worker.index, Start(worker.grants, provenance))
+                    self._mailbox.send(worker.index, Start(worker.budgets, provenance))
             case Ready(lost, provenance) if worker.loaded:
                 worker.originals.setdefault(worker.loaded.peer.machine, provenance)
                 self._welcome(worker, lost)
@@ -264,7 +270,7 @@ class Supervisor:
         self._enter(worker, Phase.UP)
         self.note_lost(worker, lost)
         if worker.incarnation:
-            logger.warning("Stage %s has been restarted.", worker.seat)
+            logger.warning("Stage %s has been restarted.", worker.placement)
 
     def _tick(self, seconds: float) -> None:
         for worker in self.workers:
@@ -274,7 +280,7 @@ class Supervisor:
                 self._lose(worker, f"Stage {worker.culprit} {late}.")
             elif worker.phase is Phase.DOWN and worker.process and worker.age > self._deployment.init_timeout:
                 self._give_up(worker, "Its process cannot be killed.")
-            elif self._may_restart and self.dormant.isdisjoint(worker.seat.stages):
+            elif self._may_restart and self.dormant.isdisjoint(worker.placement.stages):
                 self._restart_if_due(worker)
         self.requests.tick(seconds)
 
@@ -298,7 +304,7 @@ class Supervisor:
         worker.note_death(cause, *self.requests.crash_history(worker.index))
         self._enter(worker, Phase.DOWN)
         self._mailbox.disconnect(worker.index)
-        self.ledger.lose(worker.index)
+        self.worker_stats.lose(worker.index)
         if worker.process:
             worker.process.kill()
         if worker.failures > (limit := self._deployment.max_restarts):
@@ -309,8 +315,10 @@ class Supervisor:
     def _give_up(self, worker: Worker, why: str) -> None:
         self._enter(worker, Phase.GIVEN_UP)
         worker.cause = f"{worker.cause} {why}"
-        left = {name for one in self.workers if one.phase is not Phase.GIVEN_UP for name in one.seat.stages}
-        if left.issuperset(worker.seat.stages):
+        left = {
+            name for one in self.workers if one.phase is not Phase.GIVEN_UP for name in one.placement.stages
+        }
+        if left.issuperset(worker.placement.stages):
             logger.error("A replica is given up. %s", worker.cause)
             self.requests.lose_worker(worker.index, worker.cause)
             self.requests.bar_worker(worker.index, worker.cause)

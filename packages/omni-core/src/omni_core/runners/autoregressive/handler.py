@@ -2,7 +2,7 @@
 
 A model's input is a sequence of rows. A row is a few integer ids (-1 for none) and, optionally, a
 ready-made embedding that is added to theirs. The first `codebooks` ids of a generated row are what the
-step before sampled; the rest come from the request's `Script`.
+step before sampled; the rest come from the request's `RequestHandler`.
 """
 
 from abc import ABC, abstractmethod
@@ -16,7 +16,7 @@ from omni_core.outputs import Logprobs
 from omni_core.runners.vocoder.frames import Frames
 from omni_core.stage import Job
 
-__all__ = ["Feed", "Filter", "FrameScript", "Rows", "Script"]
+__all__ = ["Feed", "FrameHandler", "PredictorSampling", "RequestHandler", "Rows"]
 
 
 @dataclass
@@ -24,7 +24,7 @@ class Rows:
     ids: np.ndarray
     """Integers `[rows, len(id_limits)]`."""
     embeddings: dict[int, np.ndarray] = field(default_factory=dict)
-    """Float32 `[Shape.embedding_width]`, by row."""
+    """Float32 `[ModelSpec.embedding_width]`, by row."""
     digests: dict[int, bytes] = field(default_factory=dict)
     """By row: what identifies its embedding, where that is cheaper to hash than the numbers."""
     positions: np.ndarray | None = None
@@ -40,13 +40,13 @@ class Feed(NamedTuple):
     embedding: np.ndarray | None = None
 
 
-class Filter(NamedTuple):
+class PredictorSampling(NamedTuple):
     temperature: float
     top_k: int
     top_p: float
 
 
-class Script(ABC):
+class RequestHandler(ABC):
     """One request's inputs and outputs, on the host. An exception here fails that request alone."""
 
     prompt: Rows | None = None
@@ -56,7 +56,7 @@ class Script(ABC):
     eos_ids: Sequence[int] = ()
     penalized_ids: Sequence[int] = ()
     """Ids that the repetition penalty counts as seen from the start."""
-    residual_filter = Filter(0.0, 0, 1.0)
+    residual_filter = PredictorSampling(0.0, 0, 1.0)
     """How codebooks after the first are sampled."""
     first_steps = 0
     """How many samples may not be among the model's `banned_at_first`."""
@@ -83,7 +83,7 @@ class Script(ABC):
         return Feed()
 
     def states(self, states: np.ndarray) -> None:
-        """Take float32 `[rows, Shape.state_width]` for the next of `state_rows`: each row once, in
+        """Take float32 `[rows, ModelSpec.state_width]` for the next of `state_rows`: each row once, in
         order, and before the `emit` of any sample that was drawn after it."""
         raise NotImplementedError
 
@@ -96,7 +96,7 @@ class Script(ABC):
         """Pass on whatever was held back. Called once, before the request finishes."""
 
 
-class FrameScript(Script):
+class FrameHandler(RequestHandler):
     """A talker's: every step but the end token's is a frame for the vocoder."""
 
     def emit(self, codes: np.ndarray, is_stop: bool) -> None:

@@ -1,4 +1,4 @@
-"""What a model gives the autoregressive runner. `script` describes the rows it reads."""
+"""What a model gives the autoregressive runner. `handler` describes the rows it reads."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -10,11 +10,11 @@ from torch import nn
 from omni_core.device.allocator import Memory
 from omni_core.kernels.layout import Layout
 
-__all__ = ["AutoregressiveModel", "Draw", "Shape"]
+__all__ = ["AutoregressiveModel", "ModelSpec", "SampleFn"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Shape:
+class ModelSpec:
     layers: int
     heads: int
     kv_heads: int
@@ -39,18 +39,18 @@ class Shape:
     """How long a step's output lasts when spoken. It sets the deadlines."""
 
 
-Draw = Callable[[torch.Tensor, int], torch.Tensor]
+SampleFn = Callable[[torch.Tensor, int], torch.Tensor]
 """Samples ids `[batch]` from logits `[batch, vocab]`, given the codebook's number."""
 
 
 class AutoregressiveModel(nn.Module, ABC):
     """The tensor methods are captured in CUDA graphs: static shapes, no reads by the host."""
 
-    shape: Shape
+    shape: ModelSpec
     banned: torch.Tensor | None
     """If the model has it: `[vocab]`, true for the ids of the first codebook that are never drawn."""
     banned_at_first: torch.Tensor | None = None
-    """The same, but only in a request's `Script.first_steps`."""
+    """The same, but only in a request's `RequestHandler.first_steps`."""
 
     @abstractmethod
     def embed(self, ids: torch.Tensor) -> torch.Tensor:
@@ -72,7 +72,7 @@ class AutoregressiveModel(nn.Module, ABC):
         return hidden, hidden
 
     @abstractmethod
-    def sample(self, hidden: torch.Tensor, draw: Draw) -> torch.Tensor:
+    def sample(self, hidden: torch.Tensor, draw: SampleFn) -> torch.Tensor:
         """`[batch, hidden]` to ids `[batch, codebooks]`."""
 
     def allocate(self, memory: Memory, max_batch: int) -> None:

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from omni_core.device.budget import BLOCK_SIZE, Grant, Need
+from omni_core.device.budget import BLOCK_SIZE, MemoryBudget, MemoryDemand
 from omni_core.device.device import Download
 from omni_core.errors import ConfigError, StageError
 from omni_core.outputs import FinishReason, Logprobs
-from omni_core.runners.autoregressive.handler import Script
+from omni_core.runners.autoregressive.handler import RequestHandler
 from omni_core.runners.autoregressive.model import AutoregressiveModel
 from omni_core.runners.autoregressive.scheduler import Scheduler
 from omni_core.runners.autoregressive.sequence import Sequence
@@ -27,15 +27,23 @@ STEPS_IN_FLIGHT = 2
 
 class AutoregressiveRunner:
     def __init__(
-        self, context: StageContext, load: Callable[[], AutoregressiveModel], script: Callable[[Job], Script]
+        self,
+        context: StageContext,
+        load: Callable[[], AutoregressiveModel],
+        handler: Callable[[Job], RequestHandler],
     ) -> None:
-        self._options, self._device, self._load, self._script = context.options, context.device, load, script
+        self._options, self._device, self._load, self._handler = (
+            context.options,
+            context.device,
+            load,
+            handler,
+        )
         self._seeds = random.Random(context.options.seed)
         self._sequences: dict[int, Sequence] = {}
         self._in_flight: deque[tuple[Launched, Download]] = deque()
         self._steps = 0
 
-    def load(self) -> Need:
+    def load(self) -> MemoryDemand:
         with self._device.stream():
             self.model = self._load()
             max_model_len = self._choose_limits()
@@ -45,7 +53,7 @@ class AutoregressiveRunner:
         token_bytes = (
             shape.layers * 2 * shape.kv_heads * shape.head_dim + shape.state_width
         ) * self._device.dtype.itemsize
-        return Need(
+        return MemoryDemand(
             weights=allocated["weights"],
             working=working,
             slots=allocated["state"] + allocated["kv_cache"],
@@ -56,17 +64,17 @@ class AutoregressiveRunner:
             cache_bytes=self._options.kv_cache_memory_bytes,
         )
 
-    def start(self, grant: Grant) -> None:
-        self._max_model_len = grant.max_model_len
+    def start(self, budget: MemoryBudget) -> None:
+        self._max_model_len = budget.max_model_len
         chunked, caching = self._options.enable_chunked_prefill, self._options.enable_prefix_caching
-        self._scheduler = Scheduler(grant.blocks, self._slots, self._max_tokens, chunked, caching)
+        self._scheduler = Scheduler(budget.blocks, self._slots, self._max_tokens, chunked, caching)
         with self._device.stream():
-            self.step.start(grant.blocks)
+            self.step.start(budget.blocks)
 
     def add(self, job: Job) -> None:
         seed = self._seeds.getrandbits(63) if job.sampling.seed is None else job.sampling.seed
         sequence = Sequence(
-            self._script(job), self.model.shape, self._max_model_len, seed, gives_processed=True
+            self._handler(job), self.model.shape, self._max_model_len, seed, gives_processed=True
         )
         sequence.pull()
         self._sequences[job.id] = sequence
@@ -74,7 +82,7 @@ class AutoregressiveRunner:
 
     def feed(self, request: int, payload: Any) -> None:
         sequence = self._sequences[request]
-        sequence.script.receive(payload)
+        sequence.handler.receive(payload)
         sequence.pull()
         self._queue(sequence)
 
@@ -171,7 +179,7 @@ class AutoregressiveRunner:
         for sequence, span in launched.readers:
             if sequence.job.id in self._sequences:
                 try:
-                    sequence.script.states(states[span])
+                    sequence.handler.states(states[span])
                 except Exception as error:
                     self._fail(sequence, error)
 
@@ -195,7 +203,7 @@ class AutoregressiveRunner:
                 self._fail(sequence, error)
 
     def _fail(self, sequence: Sequence, error: Exception) -> None:
-        """Whatever goes wrong in a request's script is that request's alone."""
+        """Whatever goes wrong in a request's handler is that request's alone."""
         self.abort(sequence.job.id)
         sequence.job.fail(error)
 

@@ -9,7 +9,7 @@ from omni_core.device.device import Device
 from omni_core.device.precision import with_range
 from omni_core.kernels.draw import draw, drawn_from
 from omni_core.kernels.penalty import ENDS, IN_PROMPT, SAMPLED, penalize
-from omni_core.runners.autoregressive.model import AutoregressiveModel, Draw
+from omni_core.runners.autoregressive.model import AutoregressiveModel, SampleFn
 from omni_core.runners.autoregressive.sequence import Sequence
 
 
@@ -30,7 +30,7 @@ class Sampler:
     def admit(self, sequences: list[Sequence]) -> None:
         floats, integers, marks = [], [], []
         for sequence in sequences:
-            p, rest = sequence.job.sampling, sequence.script.residual_filter
+            p, rest = sequence.job.sampling, sequence.handler.residual_filter
             floats.append(
                 [
                     *(p.temperature, max(p.top_k, 0), p.top_p, p.min_p),
@@ -38,8 +38,8 @@ class Sampler:
                     *(p.repetition_penalty, p.presence_penalty, p.frequency_penalty),
                 ]
             )
-            integers.append([sequence.seed, p.min_tokens, sequence.script.first_steps])
-            history = dict.fromkeys(sequence.script.penalized_ids, IN_PROMPT)
+            integers.append([sequence.seed, p.min_tokens, sequence.handler.first_steps])
+            history = dict.fromkeys(sequence.handler.penalized_ids, IN_PROMPT)
             for id_ in sequence.end_ids:
                 history[id_] = history.get(id_, 0) + ENDS
             for id_ in sequence.rows[sequence.prompt_rows :][: sequence.sampled, 0].tolist():
@@ -57,7 +57,7 @@ class Sampler:
             self._history[rows, ids] = values.int()
 
     def sample(
-        self, slots: torch.Tensor, steps: torch.Tensor, model: Callable[[Draw], torch.Tensor], keep: bool
+        self, slots: torch.Tensor, steps: torch.Tensor, model: Callable[[SampleFn], torch.Tensor], keep: bool
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Run a model's sampling for `slots`: ids `[batch, codebooks]`, and fault flags `[batch]`.
         `logprobs` can follow only with `keep`."""

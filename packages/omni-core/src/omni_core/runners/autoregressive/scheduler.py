@@ -12,7 +12,7 @@ from omni_core.device.budget import BLOCK_SIZE
 from omni_core.errors import StageError
 from omni_core.runners.autoregressive.blocks import BlockPool
 from omni_core.runners.autoregressive.sequence import Sequence
-from omni_core.runners.oom_backoff import Allowance
+from omni_core.runners.oom_backoff import OomBackoff
 
 RANK = attrgetter("rank")
 
@@ -32,7 +32,7 @@ class Scheduler:
         self.waiting: list[Sequence] = []
         self.preemptions = self.cache_hits = 0
         self._slots = list(range(slots))
-        self._rows, self._chunked, self._caching = Allowance(max_tokens), chunked, caching
+        self._rows, self._chunked, self._caching = OomBackoff(max_tokens), chunked, caching
 
     def add(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=RANK)

@@ -11,20 +11,25 @@ import numpy as np
 from omni_core.device.budget import BLOCK_SIZE
 from omni_core.errors import InvalidRequestError, StageError
 from omni_core.outputs import FinishReason, Logprobs
-from omni_core.runners.autoregressive.handler import Rows, Script
-from omni_core.runners.autoregressive.model import Shape
+from omni_core.runners.autoregressive.handler import RequestHandler, Rows
+from omni_core.runners.autoregressive.model import ModelSpec
 
 
 class Sequence:
     def __init__(
-        self, script: Script, shape: Shape, max_model_len: int, seed: int, gives_processed: bool = False
+        self,
+        handler: RequestHandler,
+        shape: ModelSpec,
+        max_model_len: int,
+        seed: int,
+        gives_processed: bool = False,
     ) -> None:
-        self.script, self.job, self.seed = script, script.job, seed
+        self.handler, self.job, self.seed = handler, handler.job, seed
         self.rank = (self.job.priority, self.job.id)
         self._shape, self._max_model_len = shape, max_model_len
         sampling = self.job.sampling
         asked = sampling.stop_token_ids or []
-        self.end_ids = {*script.eos_ids, *asked}
+        self.end_ids = {*handler.eos_ids, *asked}
         self.stop_ids = set(asked) if sampling.ignore_eos else self.end_ids
         self._check_vocabulary(self.end_ids, "stop_token_ids")
         if sampling.logprobs and not shape.gives_top_logprobs:
@@ -43,7 +48,7 @@ class Sequence:
         self.prompt_rows = 0
         """0 until the prompt is known."""
         self.limit = 0
-        """The most samples it may draw, counting the one that `Script.reads_last_state` adds."""
+        """The most samples it may draw, counting the one that `RequestHandler.reads_last_state` adds."""
         self._ending: Callable[[], None] | None = None
         """Finishes the job. Set once the last sample is known."""
         self.sampled = self.fed = 0
@@ -53,7 +58,7 @@ class Sequence:
         self._positions: list[list[float]] = []
         self._next_position = 0.0
         self.states_sent = 0
-        """Rows whose states, if the script wants them, are on their way to it."""
+        """Rows whose states, if the handler wants them, are on their way to it."""
         self.in_flight = 0
         """Samples launched and not yet collected."""
         self.computed = 0
@@ -90,18 +95,18 @@ class Sequence:
         )
 
     def pull(self) -> None:
-        """Take from the script whatever the next step needs and has arrived. Ids are checked here,
+        """Take from the handler whatever the next step needs and has arrived. Ids are checked here,
         because a bad index on the device would end every request."""
         if not self.prompt_rows:
-            if self.script.prompt is None:
+            if self.handler.prompt is None:
                 return
-            self._begin(self.script.prompt)
+            self._begin(self.handler.prompt)
         if self.fed < self.sampled + self.in_flight < self.limit:
-            if (feed := self.script.feed(self.fed)) is None:
+            if (feed := self.handler.feed(self.fed)) is None:
                 return
             row, limits = self.prompt_rows + self.fed, self._shape.id_limits
             if self._shape.codebooks + len(feed.ids) != len(limits):
-                raise StageError(f"its script feeds the ids {feed.ids}, which do not complete a row")
+                raise StageError(f"its handler feeds the ids {feed.ids}, which do not complete a row")
             for column, id_ in enumerate(feed.ids, self._shape.codebooks):
                 if not -1 <= id_ < limits[column]:
                     raise InvalidRequestError(f"The input ids {feed.ids} are outside the model's vocabulary.")
@@ -112,35 +117,35 @@ class Sequence:
 
     def close(self, reason: FinishReason) -> bool:
         """The stage before has ended. Whether that finished the request, for want of anything to say."""
-        self.script.close()
+        self.handler.close()
         self.pull()
         if self.prompt_rows:
             return False
-        if not self.script.may_stay_silent:
+        if not self.handler.may_stay_silent:
             raise StageError("the stage before it ended without giving it a prompt")
         self.job.finish(reason)
         return True
 
     def accept(self, codes: np.ndarray, logprobs: Logprobs | None) -> bool:
         """Record a sample and pass it on. Whether it finished the request."""
-        script, first = self.script, codes.item(0)
+        handler, first = self.handler, codes.item(0)
         self.rows[self.prompt_rows + self.sampled, : len(codes)] = codes
         self.sampled += 1
         if self._ending is None:
             self.job.made(self._shape.seconds_per_step)
-            script.logprobs = logprobs
+            handler.logprobs = logprobs
             is_stop = first in self.stop_ids
-            matched = script.emit(codes, is_stop)
+            matched = handler.emit(codes, is_stop)
             stopped = is_stop or matched is not None
-            if not stopped and self.sampled < self.limit - script.reads_last_state:
+            if not stopped and self.sampled < self.limit - handler.reads_last_state:
                 return False
-            stop = first if is_stop and first not in script.eos_ids else matched
+            stop = first if is_stop and first not in handler.eos_ids else matched
             stop_token = (first, logprobs.chosen) if is_stop and logprobs else None
             reason: FinishReason = "stop" if stopped else "length"
             self._ending = partial(self.job.finish, reason, stop, self.prompt_rows, self.sampled, stop_token)
-            if script.reads_last_state and not is_stop:
+            if handler.reads_last_state and not is_stop:
                 return False
-        script.flush()
+        handler.flush()
         self._ending()
         return True
 
@@ -171,7 +176,7 @@ class Sequence:
         return self._hashes[skip:known]
 
     def _begin(self, prompt: Rows) -> None:
-        count, extra = len(prompt.ids), self.script.reads_last_state
+        count, extra = len(prompt.ids), self.handler.reads_last_state
         room = self._max_model_len - count - extra
         if count == 0:
             raise InvalidRequestError("The prompt is empty.", "prompt")
@@ -184,7 +189,7 @@ class Sequence:
         limits = self._shape.id_limits
         if prompt.ids.shape != (count, len(limits)) or ((prompt.ids < -1) | (prompt.ids >= limits)).any():
             raise InvalidRequestError("The prompt holds an id outside the model's vocabulary.", "prompt")
-        self._check_vocabulary(set(self.script.penalized_ids), "prompt")
+        self._check_vocabulary(set(self.handler.penalized_ids), "prompt")
         for position, embedding in prompt.embeddings.items():
             self._embed(position, embedding)
         self._digests = prompt.digests

@@ -180,7 +180,7 @@ class Step:
         """Read from the cache, so a prefix hit gives its states too and a replay gives none twice."""
         rows: list[int] = []
         for sequence, start, count, _ in work:
-            new = [p for p in range(sequence.states_sent, start + count) if p in sequence.script.state_rows]
+            new = [p for p in range(sequence.states_sent, start + count) if p in sequence.handler.state_rows]
             if new:
                 launched.readers.append((sequence, slice(len(rows), len(rows) + len(new))))
                 rows += map(sequence.cache_row, new)

@@ -8,21 +8,21 @@ from typing import Generic, Protocol, TypeVar
 import numpy as np
 import torch
 
-from omni_core.device.budget import Grant, Need
+from omni_core.device.budget import MemoryBudget, MemoryDemand
 from omni_core.device.device import Device, Download
 from omni_core.errors import StageError
 from omni_core.outputs import Audio, FinishReason
-from omni_core.runners.oom_backoff import Allowance
+from omni_core.runners.oom_backoff import OomBackoff
 from omni_core.runners.vocoder.frames import Frames
 from omni_core.stage import Job
 
-__all__ = ["VocoderStage", "Voicing"]
+__all__ = ["VocoderRequest", "VocoderRunner"]
 
 STEPS_IN_FLIGHT = 2
 URGENCY = attrgetter("job.priority", "job.deadline")
 
 
-class Voicing:
+class VocoderRequest:
     """One request in a vocoder."""
 
     def __init__(self, job: Job) -> None:
@@ -58,8 +58,8 @@ class Voicing:
         self.job.made(seconds)
 
 
-R = TypeVar("R", bound=Voicing)
-R_co = TypeVar("R_co", bound=Voicing, covariant=True)
+R = TypeVar("R", bound=VocoderRequest)
+R_co = TypeVar("R_co", bound=VocoderRequest, covariant=True)
 
 
 class Piece(Protocol[R_co]):
@@ -70,18 +70,18 @@ class Piece(Protocol[R_co]):
 
     @property
     def size(self) -> int:
-        """In the unit of the stage's `Allowance`."""
+        """In the unit of the stage's `OomBackoff`."""
 
 
-P = TypeVar("P", bound=Piece[Voicing])
+P = TypeVar("P", bound=Piece[VocoderRequest])
 
 
-class VocoderStage(ABC, Generic[R, P]):
+class VocoderRunner(ABC, Generic[R, P]):
     _codebooks: int
     _codebook_size: int
 
     def __init__(self, device: Device, largest_step: int) -> None:
-        self._device, self._allowance = device, Allowance(largest_step)
+        self._device, self._oom_backoff = device, OomBackoff(largest_step)
         self._requests: dict[int, R] = {}
         self._due: set[R] = set()
         """Those with work that could be launched, given credit. A turn looks at no others."""
@@ -93,7 +93,7 @@ class VocoderStage(ABC, Generic[R, P]):
         """Fix the shapes that steps are padded to. Largest first, so the others fit in its memory."""
 
     @abstractmethod
-    def _settle(self, request: R) -> None:
+    def _commit(self, request: R) -> None:
         """After any change to a request: give credit back, keep `_due` right, and finish it if it is done."""
 
     @abstractmethod
@@ -112,7 +112,7 @@ class VocoderStage(ABC, Generic[R, P]):
     def _deliver(self, piece: P, result: np.ndarray) -> None:
         """Hand on a piece's own part of a step's result. A `StageError` fails its request."""
 
-    def start(self, grant: Grant) -> None:
+    def start(self, budget: MemoryBudget) -> None:
         if self._device.is_ported:
             self.capture()
 
@@ -126,11 +126,11 @@ class VocoderStage(ABC, Generic[R, P]):
             )
         state = self._requests[request]
         state.extend(payload)
-        self._settle(state)
+        self._commit(state)
 
     def end(self, request: int, reason: FinishReason) -> None:
         self._requests[request].ended = reason
-        self._settle(self._requests[request])
+        self._commit(self._requests[request])
 
     def abort(self, request: int) -> None:
         if state := self._requests.pop(request, None):
@@ -151,15 +151,15 @@ class VocoderStage(ABC, Generic[R, P]):
                 self._in_flight.append((pieces, self._enqueue(pieces)))
         except torch.OutOfMemoryError:
             self._preemptions += len(pieces)
-            if error := self._allowance.missed(sum(piece.size for piece in pieces)):
+            if error := self._oom_backoff.missed(sum(piece.size for piece in pieces)):
                 self._fail(pieces[0].request.job, error)
             return 0
-        self._allowance.fitted()
+        self._oom_backoff.fitted()
         self._steps += 1
         for piece in pieces:
             piece.request.in_flight += 1
             self._advance(piece)
-            self._settle(self._requests[piece.request.job.id])
+            self._commit(self._requests[piece.request.job.id])
         return len(pieces)
 
     def collect(self) -> bool:
@@ -174,15 +174,15 @@ class VocoderStage(ABC, Generic[R, P]):
                     except StageError as error:
                         self._fail(request.job, error)
                     else:
-                        self._settle(request)
+                        self._commit(request)
         return bool(self._in_flight)
 
     def reset_cache(self) -> None:
         """A request's state outlasts a sleep, and is kept under new weights so that its sound joins up."""
 
-    def _need(self, working: int, max_num_seqs: int) -> Need:
+    def _need(self, working: int, max_num_seqs: int) -> MemoryDemand:
         allocated = self._device.memory.allocated
-        return Need(
+        return MemoryDemand(
             weights=allocated["weights"], working=working, slots=allocated["state"], max_num_seqs=max_num_seqs
         )
 

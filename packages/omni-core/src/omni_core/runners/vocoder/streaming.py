@@ -13,16 +13,16 @@ import torch
 from torch import nn
 
 from omni_core.device.allocator import Memory
-from omni_core.device.budget import Need
+from omni_core.device.budget import MemoryDemand
 from omni_core.device.device import Download, bucket_for, buckets
 from omni_core.device.precision import with_range
 from omni_core.errors import StageError
-from omni_core.kernels.layout import Streams
-from omni_core.runners.vocoder.base import VocoderStage, Voicing
+from omni_core.kernels.layout import StreamBatch
+from omni_core.runners.vocoder.base import VocoderRequest, VocoderRunner
 from omni_core.runners.vocoder.frames import Frames
 from omni_core.stage import Job, StageContext, Usage
 
-__all__ = ["GenerationRunner", "StreamingModel"]
+__all__ = ["StreamingModel", "StreamingVocoderRunner"]
 
 MAX_PRIMED = 256
 """How many voices' states the host keeps, each as large as a slot."""
@@ -41,7 +41,7 @@ class StreamingModel(nn.Module, ABC):
         """Allocate the carried state, and return all of it as views whose first axis is the slot."""
 
     @abstractmethod
-    def forward(self, codes: torch.Tensor, streams: Streams) -> torch.Tensor:
+    def forward(self, codes: torch.Tensor, streams: StreamBatch) -> torch.Tensor:
         """`[batch, frames, codebooks]` to `[batch, frames * samples_per_frame]`. Captured in graphs."""
 
 
@@ -65,7 +65,7 @@ class _Backlog:
         self._parts = [np.concatenate(self._parts)[count:]] if self.count else []
 
 
-class _Request(Voicing):
+class _Request(VocoderRequest):
     def __init__(self, job: Job, first_chunk: int) -> None:
         super().__init__(job)
         self.first_chunk = first_chunk
@@ -95,7 +95,7 @@ class _Chunk(NamedTuple):
         return len(self.codes)
 
 
-class GenerationRunner(VocoderStage[_Request, _Chunk]):
+class StreamingVocoderRunner(VocoderRunner[_Request, _Chunk]):
     def __init__(self, context: StageContext, load: Callable[[], StreamingModel]) -> None:
         options, is_gpu = context.options, context.device.is_gpu
         # A step overwrites the state that it starts from, so one that overflowed could not be redone.
@@ -118,7 +118,7 @@ class GenerationRunner(VocoderStage[_Request, _Chunk]):
         """Primed, and best swapped in while the talker still reads their prompts."""
         self._caches, self._cache_hits = options.enable_prefix_caching, 0
 
-    def load(self) -> Need:
+    def load(self) -> MemoryDemand:
         memory = self._device.memory
         with self._device.stream():
             model = self.model = self._load()
@@ -189,7 +189,7 @@ class GenerationRunner(VocoderStage[_Request, _Chunk]):
     def _choose(self, ready: list[_Request]) -> list[_Chunk]:
         # The most urgent request sets the shape; others join if their chunk is no longer.
         frames = bucket_for(self._available(ready[0]), self._frame_sizes)
-        count = max(1, min(self._max_batch, self._allowance.size // frames))
+        count = max(1, min(self._max_batch, self._oom_backoff.size // frames))
         chosen = islice((request for request in ready if self._available(request) <= frames), count)
         return [self._cut(request, row) for row, request in enumerate(chosen)]
 
@@ -243,9 +243,9 @@ class GenerationRunner(VocoderStage[_Request, _Chunk]):
 
     def _available(self, request: _Request) -> int:
         count = request.frames.count if request.spoken else min(request.frames.count, request.first_chunk)
-        return min(request.silent.count or count, self._max_frames, self._allowance.size)
+        return min(request.silent.count or count, self._max_frames, self._oom_backoff.size)
 
-    def _settle(self, request: _Request) -> None:
+    def _commit(self, request: _Request) -> None:
         request.release(request.offset)
         # Chunks double, so each one is made while the sound before it is still playing.
         count = request.frames.count
@@ -272,7 +272,7 @@ class GenerationRunner(VocoderStage[_Request, _Chunk]):
         request.silent.drop(request.received)
         self._cache_hits += request.received
         self._arriving.add(request)
-        self._settle(request)
+        self._commit(request)
 
     def _seat(self, request: _Request, batch: list[_Request]) -> None:
         """Find a slot, if need be by moving a stalled or unhurried request's state to the host."""
@@ -310,5 +310,5 @@ class GenerationRunner(VocoderStage[_Request, _Chunk]):
     def _run(self, batch: int, frames: int) -> None:
         slots, offsets, lengths = self._inputs[: 3 * batch].view(3, batch)
         codes = self._inputs[3 * batch :][: batch * frames * self.model.codebooks].view(batch, frames, -1)
-        samples = self.model(codes, Streams(slots, offsets, lengths, frames))
+        samples = self.model(codes, StreamBatch(slots, offsets, lengths, frames))
         self._samples[: samples.numel()] = samples.flatten()

@@ -12,8 +12,8 @@ from typing import IO, Any
 import numpy as np
 
 from omni_core import ConfigError
-from omni_core.orchestrator.plan.spec import Blueprint
-from omni_entrypoints.audio.writer import Form, Writer
+from omni_core.orchestrator.plan.spec import EngineSpec
+from omni_entrypoints.audio.writer import AudioFormat, Writer
 from omni_entrypoints.cli import signals
 from omni_entrypoints.cli.speak import journal
 from omni_entrypoints.cli.speak.batch_file import Faults, Task, clip_loader, read_tasks
@@ -44,10 +44,10 @@ def speak_batch(
         batch = Batch(tasks, written, faults, overwrite)
         batch.check_outputs()
         with progress.downloads():
-            blueprint = Blueprint.fetch(
+            engine_spec = EngineSpec.fetch(
                 model, narrowed(deployment, answers=False), partial(fit, model, options)
             )
-        batch.find_due(Fingerprints(blueprint, options.custom_voice_dir, written.checksum))
+        batch.find_due(Fingerprints(engine_spec, options.custom_voice_dir, written.checksum))
         try:
             if batch.due:
                 with (
@@ -140,7 +140,7 @@ class Batch:
             )
 
 
-async def _write_silence(form: Form, rate: int, file: IO[bytes]) -> None:
+async def _write_silence(form: AudioFormat, rate: int, file: IO[bytes]) -> None:
     async def chunks() -> AsyncIterator[np.ndarray]:
         yield np.zeros(round(SILENCE_SECONDS * rate), np.float32)
 

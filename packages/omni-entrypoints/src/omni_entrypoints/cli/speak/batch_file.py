@@ -17,7 +17,7 @@ from msgspec.structs import asdict, replace
 from omni_core import ConfigError, InvalidRequestError, OmniError, SamplingParams
 from omni_core.request import Clip
 from omni_entrypoints.audio.encode import ENCODERS
-from omni_entrypoints.audio.writer import Form
+from omni_entrypoints.audio.writer import AudioFormat
 from omni_entrypoints.cli.speak import journal, texts
 from omni_entrypoints.cli.speak.record import format_of
 from omni_entrypoints.engine import segments
@@ -44,7 +44,7 @@ class Task:
     line: Line
     name: str
     """Of its file, from the output folder."""
-    form: Form
+    form: AudioFormat
     digest: str
     """Of the line, its clip and the model's name."""
     voice: str | None

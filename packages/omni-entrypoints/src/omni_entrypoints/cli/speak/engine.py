@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from omni_core import ConfigError, Deployment
 from omni_core.request import Plan, Request
 from omni_entrypoints.cli import signals
-from omni_entrypoints.config.options import FrontOptions
+from omni_entrypoints.config.options import FrontendOptions
 from omni_entrypoints.engine import segments
 from omni_entrypoints.engine.engine import Engine
 
@@ -23,7 +23,7 @@ def narrowed(deployment: Deployment, *, answers: bool, hears: bool = False) -> D
 
 @contextmanager
 def speaking(
-    model: str, deployment: Deployment, options: FrontOptions, *, answers: bool, hears: bool = False
+    model: str, deployment: Deployment, options: FrontendOptions, *, answers: bool, hears: bool = False
 ) -> Iterator[Engine]:
     """A running engine that makes audio."""
     engine = Engine(model, narrowed(deployment, answers=answers, hears=hears), options)

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from omni_core import ConfigError, StageOptions
-from omni_core.orchestrator.plan.spec import Blueprint
+from omni_core.orchestrator.plan.spec import EngineSpec
 from omni_entrypoints.voices.store import Store
 from omni_models.processing.voices import ALIASES
 
@@ -21,21 +21,21 @@ class Fingerprints:
     """Files count by their content, so a model that was copied or downloaded again is still the same."""
 
     def __init__(
-        self, blueprint: Blueprint, voice_folder: str | None, checksum: Callable[[Path], str]
+        self, engine_spec: EngineSpec, voice_folder: str | None, checksum: Callable[[Path], str]
     ) -> None:
-        paths = {path for part in blueprint.files.values() for path in _model_files(Path(part))}
+        paths = {path for part in engine_spec.files.values() for path in _model_files(Path(part))}
         try:
             files = sorted(_hub_checksum(path) or checksum(path) for path in paths)
         except OSError as error:
             raise ConfigError(f"Cannot read the model's file {error.filename!r}: {error.strerror}.") from None
         changed = [
             (stage, key, getattr(options, key))
-            for stage, options in blueprint.deployment.stages.items()
+            for stage, options in engine_spec.deployment.stages.items()
             for key in AUDIBLE_OPTIONS
             if getattr(options, key) != getattr(StageOptions(), key)
         ]
         self._model = files, changed
-        self._store = Store(voice_folder) if blueprint.pipeline.task_type == "Base" else None
+        self._store = Store(voice_folder) if engine_spec.pipeline.task_type == "Base" else None
         self._known: dict[str | None, str] = {}
 
     def of(self, voice: str | None) -> str:

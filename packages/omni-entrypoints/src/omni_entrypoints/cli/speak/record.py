@@ -13,7 +13,7 @@ from omni_core.outputs import Audio, Text
 from omni_core.request import Request
 from omni_entrypoints.api.prompts import Prompt, stage_sampling, to_request
 from omni_entrypoints.audio.encode import ENCODERS
-from omni_entrypoints.audio.writer import Form, Writer
+from omni_entrypoints.audio.writer import AudioFormat, Writer
 from omni_entrypoints.cli.speak.drafts import check_output, replacing
 from omni_entrypoints.cli.speak.engine import speaking
 from omni_entrypoints.config.options import translate
@@ -37,7 +37,7 @@ def record(
     inputs: Sequence[str | Path | None] = (),
 ) -> None:
     """Whatever can fail without the model fails before it loads. `inputs` are the files that it reads."""
-    form = Form(format_of(path), speed, sample_rate)
+    form = AudioFormat(format_of(path), speed, sample_rate)
     check_output(path, inputs)
     deployment, options = translate(keywords)
     request = asyncio.run(
@@ -71,7 +71,7 @@ def format_of(path: Path) -> str:
 async def write(
     engine: Engine,
     request: Request,
-    form: Form,
+    form: AudioFormat,
     file: IO[bytes],
     show: Callable[[str], None] = lambda line: None,
 ) -> tuple[str, bool]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from omni_core import Deployment, StageOptions
-from omni_entrypoints.config.options import FrontOptions
+from omni_entrypoints.config.options import FrontendOptions
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Evidence:
     whisper: str
     wav2vec2: str
     deployment: Deployment
-    options: FrontOptions
+    options: FrontendOptions
     stages: dict[str, StageOptions]
     """The settings in force."""
     task: str

@@ -1,4 +1,4 @@
-"""Files, PIL images and arrays to RGB `Picture`s, as a viewer shows them. An image with more pixels than the
+"""Files, PIL images and arrays to RGB `RgbImage`s, as a viewer shows them. An image with more pixels than the
 model can use is scaled down while it is decoded. Errors are `ValueError`s that name no field."""
 
 import math
@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL import ExifTags, Image, JpegImagePlugin, TiffImagePlugin, UnidentifiedImageError
 
-from omni_core.request import Picture
+from omni_core.request import RgbImage
 from omni_entrypoints.inputs.media import color, heif, png, strips
 from omni_entrypoints.inputs.media.audio import as_array
 from omni_entrypoints.inputs.media.container import open_container
@@ -34,7 +34,7 @@ Size = tuple[int, int]
 """Height and width."""
 
 
-def decode(file: BinaryIO, useful_pixels: float = math.inf) -> Picture:
+def decode(file: BinaryIO, useful_pixels: float = math.inf) -> RgbImage:
     """The first frame, upright. `useful_pixels` is the most that the model will see of it."""
     prefix = file.read(64)
     file.seek(0)
@@ -58,7 +58,7 @@ def decode(file: BinaryIO, useful_pixels: float = math.inf) -> Picture:
         raise ValueError(f"it is a damaged image ({error})") from None
 
 
-def from_object(image: Any, useful_pixels: float = math.inf) -> Picture:
+def from_object(image: Any, useful_pixels: float = math.inf) -> RgbImage:
     """A PIL image, or an array as `pixels` takes it."""
     if isinstance(image, Image.Image):
         check_size(*image.size, MAX_PHOTO_PIXELS)
@@ -95,7 +95,7 @@ def check_size(width: int, height: int, limit: int) -> None:
         raise ValueError(f"it has {width}x{height} pixels, and may have 1 to {limit:,}")
 
 
-def _jpeg(file: BinaryIO, useful_pixels: float) -> Picture:
+def _jpeg(file: BinaryIO, useful_pixels: float) -> RgbImage:
     # With an end marker, libjpeg finishes a cut file in grey. `Image.open` would apply Pillow's own limit.
     image = JpegImagePlugin.JpegImageFile(BytesIO(file.read() + JPEG_END))
     # libjpeg holds all coefficients of a progressive file.
@@ -108,7 +108,7 @@ def _jpeg(file: BinaryIO, useful_pixels: float) -> Picture:
     return _loaded(image, useful_pixels, full_size)
 
 
-def _heic(file: BinaryIO, useful_pixels: float) -> Picture:
+def _heic(file: BinaryIO, useful_pixels: float) -> RgbImage:
     photo = heif.Heic(file.read())
     check_size(photo.coded_width, photo.coded_height, MAX_PHOTO_PIXELS)
     parts = (color.to_rgb(part) for row in photo.strips() for part in strips.cut(row))
@@ -117,7 +117,7 @@ def _heic(file: BinaryIO, useful_pixels: float) -> Picture:
     return _turned(stored, photo.upright(stored.pixels), photo.is_sideways)
 
 
-def _other(file: BinaryIO, useful_pixels: float) -> Picture:
+def _other(file: BinaryIO, useful_pixels: float) -> RgbImage:
     image = Image.open(file, formats=FORMATS)
     check_size(*image.size, MAX_PIXELS)
     size = image.height, image.width
@@ -135,7 +135,7 @@ def _other(file: BinaryIO, useful_pixels: float) -> Picture:
     return _loaded(image, useful_pixels)
 
 
-def _float_tiff(file: BinaryIO, useful_pixels: float) -> Picture:
+def _float_tiff(file: BinaryIO, useful_pixels: float) -> RgbImage:
     """FFmpeg reads 32-bit floats in colour, which Pillow does not. It garbles other wide samples."""
     import av
 
@@ -170,17 +170,17 @@ def _check_rows(rows: int, height: int) -> None:
         raise ValueError("it is a damaged image (most of the file is missing)")
 
 
-def _loaded(image: Image.Image, useful_pixels: float, full_size: Size | None = None) -> Picture:
+def _loaded(image: Image.Image, useful_pixels: float, full_size: Size | None = None) -> RgbImage:
     image.load()  # Before the size and the orientation are read: loading a TIFF turns it upright.
     stored = image.height, image.width
     parts = map(color.rgb_converter(image), strips.cut(image))
     return _upright(_picture(parts, stored, full_size or stored, useful_pixels), image)
 
 
-def _picture(parts: Iterable[Image.Image], stored: Size, full_size: Size, useful_pixels: float) -> Picture:
+def _picture(parts: Iterable[Image.Image], stored: Size, full_size: Size, useful_pixels: float) -> RgbImage:
     """`parts` are the RGB strips of an image of the size `stored`, which stands for one of `full_size`."""
     kept = min(stored, _kept_size(full_size, useful_pixels))
-    return Picture(strips.assemble(parts, stored[0], *kept), None if kept == full_size else full_size)
+    return RgbImage(strips.assemble(parts, stored[0], *kept), None if kept == full_size else full_size)
 
 
 def _kept_size(size: Size, useful_pixels: float) -> Size:
@@ -188,7 +188,7 @@ def _kept_size(size: Size, useful_pixels: float) -> Size:
     return size if math.prod(size) <= 2 * useful_pixels else strips.within(*size, useful_pixels)
 
 
-def _upright(picture: Picture, source: Image.Image) -> Picture:
+def _upright(picture: RgbImage, source: Image.Image) -> RgbImage:
     try:
         # Not the PNG reader's own method, which decodes the whole image first.
         orientation = Image.Image.getexif(source).get(ExifTags.Base.Orientation)
@@ -200,6 +200,6 @@ def _upright(picture: Picture, source: Image.Image) -> Picture:
     return _turned(picture, values, orientation in SIDEWAYS)
 
 
-def _turned(picture: Picture, values: np.ndarray, is_sideways: bool) -> Picture:
+def _turned(picture: RgbImage, values: np.ndarray, is_sideways: bool) -> RgbImage:
     size = picture.full_size
-    return Picture(np.ascontiguousarray(values), (size[1], size[0]) if size and is_sideways else size)
+    return RgbImage(np.ascontiguousarray(values), (size[1], size[0]) if size and is_sideways else size)

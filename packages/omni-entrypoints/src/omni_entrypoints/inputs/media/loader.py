@@ -8,13 +8,13 @@ from typing import Any, BinaryIO, Literal, NamedTuple
 
 from omni_core import Deployment, InvalidRequestError
 from omni_core.cache import ByteCache, array_bytes
-from omni_core.request import Clip, Picture, Request, Video
+from omni_core.request import Clip, Request, RgbImage, Video
 from omni_entrypoints.inputs.media import audio, image, strips, video
 from omni_entrypoints.inputs.media.pixel_budget import PixelBudget
 from omni_entrypoints.inputs.media.sources import QUESTION_SECONDS, Access, load, sound_from_object
 
 Kind = Literal["audio", "image", "video"]
-Media = Clip | Picture | Video
+Media = Clip | RgbImage | Video
 
 MAX_ITEMS = 64
 """Of one kind, unless `limit_mm_per_prompt` says otherwise. A model may set a lower limit."""
@@ -73,9 +73,9 @@ class Loader:
                 partial(_FROM_OBJECT[kind], **options),
             )
             media = await load(source, field, access, from_file, from_object)
-            if max_pixels and isinstance(media, Picture):
+            if max_pixels and isinstance(media, RgbImage):
                 height, width = media.full_size or media.pixels.shape[:2]
-                media = Picture(media.pixels, strips.within(height, width, max_pixels))
+                media = RgbImage(media.pixels, strips.within(height, width, max_pixels))
             total += array_bytes(media)
             if total > MAX_DECODED_BYTES:
                 raise InvalidRequestError(

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from omni_core import Deployment
-from omni_core.request import Picture
+from omni_core.request import RgbImage
 
 DEFAULT_CONTEXT = 8192
 """The most tokens that a stage has unless `max_model_len` says more."""
@@ -33,7 +33,7 @@ class PixelBudget:
         self.max_pixels: float = bounds.get("max_pixels", math.inf)
         self._image = max(IMAGE_PIXELS, bounds.get("min_pixels", 0), bounds.get("max_pixels", 0))
 
-    def for_image(self, earlier: Sequence[Picture]) -> int:
+    def for_image(self, earlier: Sequence[RgbImage]) -> int:
         """An equal share of what the smaller images before it leave. Later images can only lower the share,
         and are not counted, so that each turn of a conversation finds the earlier turns' in the cache."""
         areas = sorted(math.prod(image.full_size or image.pixels.shape[:2]) for image in earlier)

@@ -10,7 +10,7 @@ from starlette.routing import BaseRoute, Route
 
 from omni_core import StageError, WeightBucket
 from omni_entrypoints.api.control import Control, OmniACK
-from omni_entrypoints.server.context import BodyRoute, Served
+from omni_entrypoints.server.context import BodyRoute, ServerContext
 from omni_entrypoints.server.http.body import decode, read, require
 from omni_entrypoints.server.http.errors import HttpError, describe
 from omni_entrypoints.server.http.events import Json
@@ -71,11 +71,11 @@ ROUTES: dict[str, tuple[Literal["GET", "POST"], type[_Options]]] = {
 }
 
 
-def routes(served: Served) -> list[BaseRoute]:
+def routes(context: ServerContext) -> list[BaseRoute]:
     """They take no place in the queue, and run to their end even if the client leaves."""
     made: list[BaseRoute] = []
     for path, (method, options) in ROUTES.items():
-        exchange = Exchange(partial(_command, served, path), None, lambda: served.engine.weight_version)
+        exchange = Exchange(partial(_command, context, path), None, lambda: context.engine.weight_version)
         made.append(
             BodyRoute(path, exchange, options)
             if method == "POST"
@@ -84,8 +84,8 @@ def routes(served: Served) -> list[BaseRoute]:
     return made
 
 
-async def _command(served: Served, path: str, data: bytes, reply: Reply) -> None:
-    engine, settings = served.engine, served.settings
+async def _command(context: ServerContext, path: str, data: bytes, reply: Reply) -> None:
+    engine, settings = context.engine, context.settings
     if not (settings.dev_mode or engine.orchestrator.deployment.enable_sleep_mode):
         raise HttpError(404, f"{path} is off. It needs --enable-sleep-mode or VLLM_SERVER_DEV_MODE=1.")
     # Any page that the user's browser shows can post to loopback. Browsers alone send this header.

@@ -5,16 +5,16 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route
 
-from omni_entrypoints.server.context import Served
+from omni_entrypoints.server.context import ServerContext
 from omni_entrypoints.server.http.errors import HttpError
 from omni_entrypoints.telemetry.observer import REMEMBERED
 
 
-def routes(served: Served) -> list[BaseRoute]:
-    observer = served.engine.observer
+def routes(context: ServerContext) -> list[BaseRoute]:
+    observer = context.engine.observer
 
     async def metrics(request: Request) -> Response:
-        return Response(observer.scrape(served.settings.names[0]), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(observer.scrape(context.settings.names[0]), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def timeline(request: Request) -> Response:
         if found := observer.timeline(request.path_params["id"]):

@@ -8,14 +8,14 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route
 
-from omni_entrypoints.server.context import Served
+from omni_entrypoints.server.context import ServerContext
 from omni_entrypoints.server.http.auth import is_allowed
 from omni_entrypoints.server.http.body import served_name
 from omni_entrypoints.server.http.drain import Drain
 
 
-def routes(served: Served, drain: Drain) -> list[BaseRoute]:
-    engine, settings = served.engine, served.settings
+def routes(context: ServerContext, drain: Drain) -> list[BaseRoute]:
+    engine, settings = context.engine, context.settings
     created, release = int(time.time()), metadata.version("omni-entrypoints")
 
     def card(name: str) -> dict[str, object]:

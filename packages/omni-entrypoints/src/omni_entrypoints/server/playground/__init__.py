@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route
 
-from omni_entrypoints.server.context import Served
+from omni_entrypoints.server.context import ServerContext
 from omni_entrypoints.server.playground.abilities import abilities
 
 MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
@@ -34,9 +34,9 @@ HEADERS = {
 }
 
 
-def routes(served: Served) -> list[BaseRoute]:
+def routes(context: ServerContext) -> list[BaseRoute]:
     files = {file.name: file.read_bytes() for file in (resources.files(__name__) / "static").iterdir()}
-    found = cache(partial(abilities, served.engine))
+    found = cache(partial(abilities, context.engine))
 
     async def file(request: Request) -> Response:
         name = request.path_params.get("file", "index.html")
@@ -45,6 +45,6 @@ def routes(served: Served) -> list[BaseRoute]:
         return Response(files[name], headers=HEADERS, media_type=MEDIA_TYPES[name.rpartition(".")[2]])
 
     async def model(request: Request) -> Response:
-        return JSONResponse({"name": served.settings.names[0], **await asyncio.to_thread(found)})
+        return JSONResponse({"name": context.settings.names[0], **await asyncio.to_thread(found)})
 
     return [Route("/", file), Route("/playground/{file}", file), Route("/v1/omni/model", model)]

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from omni_core import InvalidRequestError
-from omni_core.request import Clip, Message, Part, Picture, Request, Speech, Video
+from omni_core.request import Clip, Message, Part, Request, RgbImage, Speech, Video
 from omni_entrypoints.engine.engine import Engine
 
 
@@ -29,7 +29,7 @@ def abilities(engine: Engine) -> dict[str, Any]:
     takes = {
         "text": answers(),
         "audio": answers(Part("audio"), audio=[tone]),
-        "image": answers(Part("image"), images=[Picture(frames[0])]),
+        "image": answers(Part("image"), images=[RgbImage(frames[0])]),
         "video": answers(Part("video"), videos=[Video(frames)]),
     }
     makes = {"text": takes["text"], "audio": answers(modalities=("text", "audio"))}

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from omni_core import OmniError
-from omni_entrypoints.server.context import Served
+from omni_entrypoints.server.context import ServerContext
 from omni_entrypoints.server.http.body import read, served_name
 from omni_entrypoints.server.http.errors import SHUTTING_DOWN, HttpError
 from omni_entrypoints.server.http.sockets import POLICY_VIOLATION, SERVICE_RESTART, Socket
@@ -34,9 +34,9 @@ class Head(msgspec.Struct):
     final: Any = None
 
 
-async def converse(served: Served, socket: Socket) -> None:
+async def converse(context: ServerContext, socket: Socket) -> None:
     async with asyncio.TaskGroup() as tasks:
-        await _Session(Line(served, socket, tasks), socket).run(tasks)
+        await _Session(Line(context, socket, tasks), socket).run(tasks)
 
 
 class _Session:

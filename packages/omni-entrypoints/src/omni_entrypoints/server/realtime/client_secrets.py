@@ -11,7 +11,7 @@ import msgspec
 from starlette.routing import BaseRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from omni_entrypoints.server.context import Served
+from omni_entrypoints.server.context import ServerContext
 from omni_entrypoints.server.http.auth import SECRET_SESSION, is_allowed, offered_keys, unauthorized
 from omni_entrypoints.server.http.body import read, require
 from omni_entrypoints.server.http.errors import HttpError
@@ -80,13 +80,13 @@ class ClientSecrets:
             self._bytes -= len(self._sessions.pop(digest)) + ENTRY_BYTES
 
 
-def routes(served: Served, store: ClientSecrets) -> list[BaseRoute]:
-    async def create(served: Served, data: bytes, reply: Reply) -> None:
+def routes(context: ServerContext, store: ClientSecrets) -> list[BaseRoute]:
+    async def create(context: ServerContext, data: bytes, reply: Reply) -> None:
         body = await read(data or b"{}", ClientSecretBody)
         given = {key: value for key, value in (body.session or {}).items() if (key, value) != ("type", None)}
         session = msgspec.json.encode(given)
         require([("session", len(session) <= MAX_SESSION_BYTES, f"may take {MAX_SESSION_BYTES >> 20} MiB")])
-        config = SessionConfig(Dialogue(served.engine, History()), served.settings)
+        config = SessionConfig(Dialogue(context.engine, History()), context.settings)
         config.apply(await config.checked(given))
         secret, expires_at = store.create(
             session, (body.expires_after or Expiry()).seconds or DEFAULT_SECONDS
@@ -94,7 +94,7 @@ def routes(served: Served, store: ClientSecrets) -> list[BaseRoute]:
         created = {"value": secret, "expires_at": expires_at, "session": config.shown}
         await send_json(reply, created, {"cache-control": "no-store"})
 
-    return [served.post(PATH, create, ClientSecretBody)]
+    return [context.post(PATH, create, ClientSecretBody)]
 
 
 def admit_secrets(app: ASGIApp, store: ClientSecrets, keys: Collection[str]) -> ASGIApp:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from omni_core import InvalidRequestError, OmniError
-from omni_entrypoints.server.context import Served
+from omni_entrypoints.server.context import ServerContext
 from omni_entrypoints.server.http.errors import INTERNAL
 from omni_entrypoints.server.http.events import Json
 from omni_entrypoints.server.http.sockets import Socket
@@ -56,8 +56,8 @@ class Tasks:
 class Line:
     """`post` never waits, so a change of state and its events are one step that no other task can split."""
 
-    def __init__(self, served: Served, socket: Socket, tasks: asyncio.TaskGroup) -> None:
-        self.engine, self.settings, self.tasks = served.engine, served.settings, Tasks(tasks)
+    def __init__(self, context: ServerContext, socket: Socket, tasks: asyncio.TaskGroup) -> None:
+        self.engine, self.settings, self.tasks = context.engine, context.settings, Tasks(tasks)
         self._socket = socket
         self._unsent: asyncio.Queue[Json] = asyncio.Queue()
         self._sender = tasks.create_task(self._send())

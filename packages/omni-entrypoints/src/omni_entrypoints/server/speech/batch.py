@@ -15,7 +15,7 @@ from omni_core.errors import OverloadedError
 from omni_core.request import Request
 from omni_entrypoints.audio.writer import Writer
 from omni_entrypoints.engine.call import Call
-from omni_entrypoints.server.context import Served
+from omni_entrypoints.server.context import ServerContext
 from omni_entrypoints.server.http.body import read, served_name
 from omni_entrypoints.server.http.errors import INTERNAL
 from omni_entrypoints.server.http.exchange import Reply
@@ -55,8 +55,8 @@ class _Line:
         await call.start(request, follows=True)
 
 
-async def speech_batch(served: Served, data: bytes, reply: Reply) -> None:
-    engine, settings = served.engine, served.settings
+async def speech_batch(context: ServerContext, data: bytes, reply: Reply) -> None:
+    engine, settings = context.engine, context.settings
     body, limit = await read(data, BatchBody, parse), engine.options.tts_batch_max_items
     served_name(body.model, settings)
     if not 1 <= len(body.items) <= limit:
@@ -75,7 +75,7 @@ async def speech_batch(served: Served, data: bytes, reply: Reply) -> None:
         try:
             async with asyncio.TaskGroup() as group:
                 tasks = [
-                    group.create_task(_speak(served, bytes(item), body, fetch, file, line))
+                    group.create_task(_speak(context, bytes(item), body, fetch, file, line))
                     for item, file in zip(body.items, files, strict=True)
                 ]
         except ExceptionGroup as failures:
@@ -84,15 +84,15 @@ async def speech_batch(served: Served, data: bytes, reply: Reply) -> None:
 
 
 async def _speak(
-    served: Served, data: bytes, defaults: Fields, load: LoadClip, file: IO[bytes], line: _Line
+    context: ServerContext, data: bytes, defaults: Fields, load: LoadClip, file: IO[bytes], line: _Line
 ) -> dict[str, Any]:
     try:
         item = (await read(data, Item, parse)).over(defaults)
-        served_name(item.model, served.settings)
+        served_name(item.model, context.settings)
         form = item.form("wav")
-        with served.engine.call() as call:
-            await line.start(call, await to_request(item, item.input, served.sampling, load))
-            await Writer(form, served.engine.pipeline.sample_rate).save(call.sound(), file)
+        with context.engine.call() as call:
+            await line.start(call, await to_request(item, item.input, context.sampling, load))
+            await Writer(form, context.engine.pipeline.sample_rate).save(call.sound(), file)
     except OverloadedError:
         raise
     except OmniError as error:

@@ -9,7 +9,7 @@ import msgspec
 from omni_core import InvalidRequestError, SamplingParams
 from omni_core.request import Clip, Request, Speech
 from omni_entrypoints.api.prompts import overlay
-from omni_entrypoints.audio.writer import Form
+from omni_entrypoints.audio.writer import AudioFormat
 from omni_entrypoints.engine import segments
 from omni_entrypoints.inputs.media.sources import REFERENCE_SECONDS, Access, load_clip
 from omni_entrypoints.server.http.body import decode, require
@@ -71,9 +71,9 @@ class Fields(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     ambient_sound: Annotated[str | None, unsupported(advice=FOREIGN)] = None
     duration_seconds: Annotated[float | None, unsupported(advice=FOREIGN)] = None
 
-    def form(self, default: str) -> Form:
+    def form(self, default: str) -> AudioFormat:
         name = default if self.response_format is None else self.response_format.lower()
-        return Form(name, self.speed, self.sample_rate)
+        return AudioFormat(name, self.speed, self.sample_rate)
 
     def over(self, defaults: "Fields") -> Self:
         """With `defaults` for what is left out."""

@@ -9,10 +9,10 @@ import msgspec
 
 from omni_core import InvalidRequestError, OmniError
 from omni_core.request import Request
-from omni_entrypoints.audio.writer import Form, Writer
+from omni_entrypoints.audio.writer import AudioFormat, Writer
 from omni_entrypoints.engine.call import Call
 from omni_entrypoints.engine.segments import MAX_CHARACTERS, saying
-from omni_entrypoints.server.context import Served
+from omni_entrypoints.server.context import ServerContext
 from omni_entrypoints.server.http.body import decode, require, served_name
 from omni_entrypoints.server.http.errors import SHUTTING_DOWN, HttpError
 from omni_entrypoints.server.http.sockets import POLICY_VIOLATION, SERVICE_RESTART, Socket
@@ -61,7 +61,7 @@ class Style:
 
     request: Request
     """Once something has been spoken, it holds what keeps the voice."""
-    form: Form
+    form: AudioFormat
     streams: bool
     granularity: str
 
@@ -104,8 +104,8 @@ class Utterance:
         self.ended = True
 
 
-async def speech_socket(served: Served, socket: Socket) -> None:
-    await _Session(served, socket).run()
+async def speech_socket(context: ServerContext, socket: Socket) -> None:
+    await _Session(context, socket).run()
 
 
 class _Session:
@@ -113,9 +113,9 @@ class _Session:
 
     _style: Style
 
-    def __init__(self, served: Served, socket: Socket) -> None:
-        self._engine, self._settings, self._socket = served.engine, served.settings, socket
-        self._sampling = served.sampling
+    def __init__(self, context: ServerContext, socket: Socket) -> None:
+        self._engine, self._settings, self._socket = context.engine, context.settings, socket
+        self._sampling = context.sampling
         self._utterances: deque[Utterance] = deque()
         self._count = 0
         self._call: Call | None = None
@@ -255,8 +255,8 @@ class _Session:
                     call.abort()
                 request = saying(style.request, text)
                 await call.start(request, series=True, live=style.streams, follows=utterance.has_sounded)
-                if call.reading:
-                    call.reading.owes_pause = starts_paragraph and utterance.has_sounded
+                if call.segmented_text:
+                    call.segmented_text.owes_pause = starts_paragraph and utterance.has_sounded
                 if not style.streams:
                     await writer.save(call.sound(), file)
                 async for data in writer.stream(call.sound()) if style.streams else blocks(file):
@@ -271,8 +271,8 @@ class _Session:
             if not utterance.cancelled:
                 done["error"] = True
                 await send({"type": "error", "message": str(error), "partial_audio": done["total_bytes"] > 0})
-        if self._call and self._call.reading:
-            style.request = self._call.reading.request
+        if self._call and self._call.segmented_text:
+            style.request = self._call.segmented_text.request
         self._call = None
         await send(done | _cancelled(utterance))
 

@@ -3,9 +3,9 @@
 from collections.abc import AsyncGenerator
 
 from omni_core import OmniError
-from omni_entrypoints.audio.writer import Form, Writer
+from omni_entrypoints.audio.writer import AudioFormat, Writer
 from omni_entrypoints.engine.call import Call
-from omni_entrypoints.server.context import Served
+from omni_entrypoints.server.context import ServerContext
 from omni_entrypoints.server.http.body import read, served_name
 from omni_entrypoints.server.http.errors import describe
 from omni_entrypoints.server.http.events import SSE, named_event, send_stream
@@ -20,8 +20,8 @@ from omni_entrypoints.server.speech.body import (
 from omni_entrypoints.server.speech.reply import blocks, finish_reason, spool, usage
 
 
-async def speech(served: Served, data: bytes, reply: Reply) -> None:
-    engine, settings = served.engine, served.settings
+async def speech(context: ServerContext, data: bytes, reply: Reply) -> None:
+    engine, settings = context.engine, context.settings
     body = await read(data, SpeechBody, parse)
     served_name(body.model, settings)
     form = body.form(default_format(reply.scope["openai"]))
@@ -30,13 +30,13 @@ async def speech(served: Served, data: bytes, reply: Reply) -> None:
         mode = mode or "audio"  # The bytes are the same, and such clients play them as they come.
     send = _send_raw if mode == "audio" else _send_events if mode == "sse" else _send_whole
     with engine.call() as call:
-        request = await to_request(body, body.input, served.sampling, clips(settings.access))
+        request = await to_request(body, body.input, context.sampling, clips(settings.access))
         await call.start(request, live=send is not _send_whole)
         reply.stream = call.stream
         await send(call, form, Writer(form, engine.pipeline.sample_rate), reply)
 
 
-async def _send_whole(call: Call, form: Form, writer: Writer, reply: Reply) -> None:
+async def _send_whole(call: Call, form: AudioFormat, writer: Writer, reply: Reply) -> None:
     with spool() as file:
         size = await writer.save(call.sound(), file)
         counts = usage(call)
@@ -56,13 +56,13 @@ async def _send_whole(call: Call, form: Form, writer: Writer, reply: Reply) -> N
         await reply.write(b"", last=True)
 
 
-async def _send_raw(call: Call, form: Form, writer: Writer, reply: Reply) -> None:
+async def _send_raw(call: Call, form: AudioFormat, writer: Writer, reply: Reply) -> None:
     most = call.plan.max_samples
     limit = {} if most is None else {"x-omni-max-samples": writer.length(most)}
     await send_stream(reply, form.media_type, writer.stream(call.sound()), limit)
 
 
-async def _send_events(call: Call, form: Form, writer: Writer, reply: Reply) -> None:
+async def _send_events(call: Call, form: AudioFormat, writer: Writer, reply: Reply) -> None:
     async def events() -> AsyncGenerator[bytes, None]:
         async for piece in writer.stream(call.sound()):
             yield named_event("speech.audio.delta", audio=piece, response_format=form.format)

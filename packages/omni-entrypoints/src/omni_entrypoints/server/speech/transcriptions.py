@@ -12,7 +12,7 @@ from omni_entrypoints.api.prompts import stage_sampling
 from omni_entrypoints.engine.call import Call
 from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.inputs.media.loader import Item
-from omni_entrypoints.server.context import Served, require_thinker
+from omni_entrypoints.server.context import ServerContext, require_thinker
 from omni_entrypoints.server.http.body import require, served_name
 from omni_entrypoints.server.http.events import send_json
 from omni_entrypoints.server.http.exchange import Reply
@@ -48,8 +48,8 @@ class TranscriptionForm(msgspec.Struct):
     known_speaker_references: Annotated[Any, unsupported(advice="speakers are not told apart")] = None
 
 
-async def transcriptions(served: Served, data: bytes, reply: Reply) -> None:
-    engine, settings = served.engine, served.settings
+async def transcriptions(context: ServerContext, data: bytes, reply: Reply) -> None:
+    engine, settings = context.engine, context.settings
     form = await offload(len(data) * PER_BYTE, read_form, data, reply.scope, TranscriptionForm)
     require([("file", form.file is not None, "is missing: send the audio in it, as multipart/form-data")])
     served_name(form.model, settings)
@@ -57,7 +57,7 @@ async def transcriptions(served: Served, data: bytes, reply: Reply) -> None:
         require_thinker(engine)
     languages = {code.lower() for code in (*_listed(form.language), *_listed(form.languages))}
     language = min(languages, default=None)
-    context = " ".join(filter(None, (form.prompt, ", ".join(_listed(form.keywords)))))
+    spelling = " ".join(filter(None, (form.prompt, ", ".join(_listed(form.keywords)))))
     is_code = not language or (len(language) in (2, 3) and language.isascii() and language.isalpha())
     require(
         [
@@ -72,7 +72,7 @@ async def transcriptions(served: Served, data: bytes, reply: Reply) -> None:
         ]
     )
     changes = {"temperature": form.temperature, "seed": form.seed, "max_tokens": form.max_completion_tokens}
-    request = transcription(engine, [], language, context or None, **changes)
+    request = transcription(engine, [], language, spelling or None, **changes)
     engine.orchestrator.require_awake()
     await engine.media.fill(request, [Item("audio", form.file, "file")], settings.access)
     usage = {"type": "duration", "seconds": math.ceil(request.audio[0].seconds)}
@@ -95,17 +95,17 @@ def _listed(value: list[str] | str | None) -> list[str]:
 
 
 def transcription(
-    engine: Engine, clips: list[Clip], language: str | None, context: str | None, **sampling: float | None
+    engine: Engine, clips: list[Clip], language: str | None, spelling: str | None, **sampling: float | None
 ) -> Request:
     asked = INSTRUCTION
     asked += f' The language has the code "{language}".' if language else ""
-    asked += f" This context may help with spelling: {context}" if context else ""
+    asked += f" This context may help with spelling: {spelling}" if spelling else ""
     changes = {"temperature": 0.0} | {key: value for key, value in sampling.items() if value is not None}
     return Request(
         sampling=stage_sampling(changes, engine.default_sampling_params_list),
         messages=[Message("user", [Part("audio"), Part("text", asked)])],
         audio=clips,
-        transcription=Transcription(language=language, context=context),
+        transcription=Transcription(language=language, context=spelling),
         modalities=["text"],
     )
 

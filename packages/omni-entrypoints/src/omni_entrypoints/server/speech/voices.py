@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route
 
-from omni_entrypoints.server.context import FORM, Served
+from omni_entrypoints.server.context import FORM, ServerContext
 from omni_entrypoints.server.http.body import require
 from omni_entrypoints.server.http.errors import HttpError
 from omni_entrypoints.server.http.events import send_json
@@ -30,8 +30,8 @@ class VoiceForm(msgspec.Struct):
     """A JSON list, as a field or a file."""
 
 
-def routes(served: Served) -> list[BaseRoute]:
-    voices, settings = served.engine.voices, served.settings
+def routes(context: ServerContext) -> list[BaseRoute]:
+    voices, settings = context.engine.voices, context.settings
 
     async def list_models(request: Request) -> Response:
         return JSONResponse({"models": _objects(settings.names)})
@@ -42,7 +42,7 @@ def routes(served: Served) -> list[BaseRoute]:
         body = {"voices": _objects(names) if as_objects else names, "uploaded_voices": [*map(_card, records)]}
         return JSONResponse(body | ({"unreadable_voices": faults} if faults else {}))
 
-    async def upload(served: Served, data: bytes, reply: Reply) -> None:
+    async def upload(context: ServerContext, data: bytes, reply: Reply) -> None:
         form = await offload(len(data) * PER_BYTE, read_form, data, reply.scope, VoiceForm)
         sources = [source for source, field in FIELDS.items() if getattr(form, field) is not None]
         require([("audio_sample", len(sources) == 1, "or speaker_embedding must be given, and not both")])
@@ -59,7 +59,7 @@ def routes(served: Served) -> list[BaseRoute]:
     return [
         Route("/v1/audio/models", list_models, methods=["GET"]),
         Route("/v1/audio/voices", list_voices, methods=["GET"]),
-        served.post("/v1/audio/voices", upload, VoiceForm, FORM),
+        context.post("/v1/audio/voices", upload, VoiceForm, FORM),
         Route("/v1/audio/voices/{name:path}", delete, methods=["DELETE"]),
     ]
 

@@ -11,7 +11,7 @@ from omni_core.outputs import Audio
 from omni_entrypoints.engine.call import Call, join
 from omni_entrypoints.engine.logprobs import Spell, for_chat
 from omni_entrypoints.inputs.chat import Turn
-from omni_entrypoints.server.context import Served, require_thinker
+from omni_entrypoints.server.context import ServerContext, require_thinker
 from omni_entrypoints.server.http.body import is_openai_model, read, served_name
 from omni_entrypoints.server.http.events import Json, send_events, send_json
 from omni_entrypoints.server.http.exchange import Reply
@@ -23,12 +23,12 @@ from omni_entrypoints.threads import PER_SAMPLE, offload
 T = TypeVar("T")
 
 
-async def chat(served: Served, data: bytes, reply: Reply) -> None:
+async def chat(context: ServerContext, data: bytes, reply: Reply) -> None:
     body = await read(data, ChatBody)
-    served_name(body.model, served.settings)
-    require_thinker(served.engine)
-    with served.engine.call() as call:
-        writer = await start(served, body, body.messages, call, reply)
+    served_name(body.model, context.settings)
+    require_thinker(context.engine)
+    with context.engine.call() as call:
+        writer = await start(context, body, body.messages, call, reply)
         if body.stream:
             await send_events(reply, writer.chunks())
         else:
@@ -36,29 +36,34 @@ async def chat(served: Served, data: bytes, reply: Reply) -> None:
 
 
 async def start(
-    served: Served, body: ChatOptions, turns: Sequence[Turn], call: Call, reply: Reply, follows: bool = False
+    context: ServerContext,
+    body: ChatOptions,
+    turns: Sequence[Turn],
+    call: Call,
+    reply: Reply,
+    follows: bool = False,
 ) -> "Writer":
     """Start one conversation's answer. It `follows` if it is not the first of its reply."""
-    engine = served.engine
-    model, thinker = served_name(body.model, served.settings), require_thinker(engine)
+    engine = context.engine
+    model, thinker = served_name(body.model, context.settings), require_thinker(engine)
     is_stock_client = reply.scope["openai"] or (is_openai_model(body.model) and body.model != model)
     if is_stock_client and body.modalities is None and body.audio is None:
         body.modalities = ["text"]  # Such clients would print the sound of a stream as its text.
-    request = await to_request(body, turns, served)
+    request = await to_request(body, turns, context)
     spell = None if request.sampling[0].logprobs is None else await engine.speller()
     await call.start(request, live=bool(body.stream), follows=follows)
     reply.stream = reply.stream or call.stream
-    return Writer(served, body, Answer(call, thinker, request.tools, body.is_one_call), model, spell)
+    return Writer(context, body, Answer(call, thinker, request.tools, body.is_one_call), model, spell)
 
 
 class Writer:
     """Gives an answer the shape of a whole reply, or of a stream's chunks."""
 
     def __init__(
-        self, served: Served, body: ChatOptions, answer: Answer, model: str, spell: Spell | None
+        self, context: ServerContext, body: ChatOptions, answer: Answer, model: str, spell: Spell | None
     ) -> None:
         self._body, self._answer, self._spell = body, answer, spell
-        self._rate, self._transcripts = served.engine.pipeline.sample_rate, served.transcripts
+        self._rate, self._transcripts = context.engine.pipeline.sample_rate, context.transcripts
         self._head: Json = {"id": f"chatcmpl-{answer.call.id}", "created": int(time.time()), "model": model}
         self._encoder = FORMATS[body.format]
         self._audio_id = self._transcripts.new_id()

@@ -10,7 +10,7 @@ import msgspec
 
 from omni_core import InvalidRequestError
 from omni_entrypoints.inputs.chat import Turns
-from omni_entrypoints.server.context import Served
+from omni_entrypoints.server.context import ServerContext
 from omni_entrypoints.server.http.body import read, require, served_name
 from omni_entrypoints.server.http.events import Json, send_json
 from omni_entrypoints.server.http.exchange import Reply
@@ -25,19 +25,19 @@ class ChatBatchBody(ChatOptions, kw_only=True):
     messages: Annotated[list[Turns], msgspec.Meta(min_length=1, max_length=MAX_CONVERSATIONS)]
 
 
-async def chat_batch(served: Served, data: bytes, reply: Reply) -> None:
+async def chat_batch(context: ServerContext, data: bytes, reply: Reply) -> None:
     body = await read(data, ChatBatchBody)
-    model = served_name(body.model, served.settings)
+    model = served_name(body.model, context.settings)
     require([("stream", not body.stream, "is not supported for a batch: use /v1/chat/completions")])
     reply.claim(len(body.messages))
     with ExitStack() as stack:
-        calls = [stack.enter_context(served.engine.call()) for _ in body.messages]
+        calls = [stack.enter_context(context.engine.call()) for _ in body.messages]
         try:
             async with asyncio.TaskGroup() as group:
                 tasks = []
                 for index, (call, turns) in enumerate(zip(calls, body.messages, strict=True)):
                     try:
-                        writer = await start(served, body, turns, call, reply, follows=index > 0)
+                        writer = await start(context, body, turns, call, reply, follows=index > 0)
                     except InvalidRequestError as error:
                         raise InvalidRequestError(f"Conversation {index}: {error}", error.param) from None
                     tasks.append(group.create_task(writer.whole()))

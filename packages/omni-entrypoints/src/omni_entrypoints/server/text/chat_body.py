@@ -10,7 +10,7 @@ from omni_core.request import Message, Modality, Part, Request, Tool
 from omni_entrypoints.api.prompts import speaker
 from omni_entrypoints.audio.encode import ENCODERS, G711_ENCODERS, Encoder
 from omni_entrypoints.inputs.chat import Turn, Turns, to_messages, to_tools
-from omni_entrypoints.server.context import Served
+from omni_entrypoints.server.context import ServerContext
 from omni_entrypoints.server.http.body import require
 from omni_entrypoints.server.http.fields import Ignored, unsupported
 from omni_entrypoints.server.speech.body import VoiceId
@@ -120,10 +120,10 @@ class ChatBody(ChatOptions, kw_only=True):
 
 
 async def to_request(
-    body: ChatOptions, turns: Sequence[Turn], served: Served, fields: Sequence[str] = ()
+    body: ChatOptions, turns: Sequence[Turn], context: ServerContext, fields: Sequence[str] = ()
 ) -> Request:
     """`fields` name the turns in errors, if they did not come as `messages`."""
-    engine = served.engine
+    engine = context.engine
     voices = (
         (body.audio or AudioOptions()).voice,
         body.voice,
@@ -147,7 +147,7 @@ async def to_request(
     modalities = body.modalities or (["text", "audio"] if body.audio else engine.default_modalities)
     if modalities and "text" not in modalities and (body.openai_shape or tools):
         modalities = ["text", *modalities]  # For the transcript, and to find the calls.
-    served.transcripts.fill(turns)
+    context.transcripts.fill(turns)
     messages, items = await offload(len(turns) * PER_MESSAGE, to_messages, turns, (), fields)
     if prompt := VERBOSITY_PROMPTS.get(body.verbosity or ""):
         messages[0] = _with_sentence(messages[0], prompt)
@@ -162,7 +162,7 @@ async def to_request(
         mm_processor_kwargs=body.mm_processor_kwargs or {},
         chat_template_kwargs=effort_variables(body.reasoning_effort) | (body.chat_template_kwargs or {}),
     )
-    await engine.media.fill(request, items, served.settings.access)
+    await engine.media.fill(request, items, context.settings.access)
     return request
 
 

@@ -13,7 +13,7 @@ from omni_entrypoints.engine import logprobs
 from omni_entrypoints.engine.call import Call
 from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.engine.merge import merged
-from omni_entrypoints.server.context import Served, require_thinker
+from omni_entrypoints.server.context import ServerContext, require_thinker
 from omni_entrypoints.server.http.body import read, require, served_name
 from omni_entrypoints.server.http.events import Json, send_events, send_json
 from omni_entrypoints.server.http.exchange import Reply
@@ -36,8 +36,8 @@ class CompletionBody(TextBody, kw_only=True):
     suffix: Annotated[Any, unsupported("")] = None
 
 
-async def completions(served: Served, data: bytes, reply: Reply) -> None:
-    engine, settings = served.engine, served.settings
+async def completions(context: ServerContext, data: bytes, reply: Reply) -> None:
+    engine, settings = context.engine, context.settings
     body = await read(data, CompletionBody)
     model = served_name(body.model, settings)
     require_thinker(engine)
@@ -73,25 +73,25 @@ async def _prompts(body: CompletionBody, engine: Engine, reply: Reply) -> list[l
         ]
     )
     reply.claim(len(prompts))
-    context = engine.orchestrator.max_model_len[require_thinker(engine)]
+    max_model_len = engine.orchestrator.max_model_len[require_thinker(engine)]
     names = ["The prompt"] if len(prompts) == 1 else [f"prompt[{index}]" for index in range(len(prompts))]
     for name, prompt in zip(names, prompts, strict=True):
-        _check_length(name, prompt, context)
+        _check_length(name, prompt, max_model_len)
     encoded = []
     for name, prompt in zip(names, prompts, strict=True):
         if isinstance(prompt, str):
             prompt = await encode(engine, prompt, body.add_special_tokens is not False)
-            _check_length(name, prompt, context)
+            _check_length(name, prompt, max_model_len)
         encoded.append(prompt)
     return encoded
 
 
-def _check_length(name: str, prompt: str | list[int], context: int) -> None:
+def _check_length(name: str, prompt: str | list[int], max_model_len: int) -> None:
     """The thinker's own rules, applied here so that no further prompt is tokenized in vain."""
-    if isinstance(prompt, str) and len(prompt) > (limit := context * MAX_CHARACTERS_PER_TOKEN):
-        cause = f"{len(prompt)} characters; the limit is {limit} for a context of {context} tokens"
-    elif isinstance(prompt, list) and len(prompt) >= context:
-        cause = f"{len(prompt)} tokens, and the context of {context} must also hold the answer"
+    if isinstance(prompt, str) and len(prompt) > (limit := max_model_len * MAX_CHARACTERS_PER_TOKEN):
+        cause = f"{len(prompt)} characters; the limit is {limit} for a context of {max_model_len} tokens"
+    elif isinstance(prompt, list) and len(prompt) >= max_model_len:
+        cause = f"{len(prompt)} tokens, and the context of {max_model_len} must also hold the answer"
     else:
         return
     raise InvalidRequestError(f"{name} has {cause}. Shorten it, or raise max_model_len.", "prompt")

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 
 from omni_core import OmniError
-from omni_entrypoints.server.context import Served, require_thinker
+from omni_entrypoints.server.context import ServerContext, require_thinker
 from omni_entrypoints.server.http.body import read, served_name
 from omni_entrypoints.server.http.events import SSE, Json, named_event, send_json, send_stream
 from omni_entrypoints.server.http.exchange import Reply
@@ -17,13 +17,13 @@ from omni_entrypoints.server.text.responses_body import ResponsesBody, to_option
 from omni_entrypoints.threads import PER_BYTE, offload
 
 
-async def responses(served: Served, data: bytes, reply: Reply) -> None:
-    engine = served.engine
+async def responses(context: ServerContext, data: bytes, reply: Reply) -> None:
+    engine = context.engine
     body = await read(data, ResponsesBody)
-    model, thinker = served_name(body.model, served.settings), require_thinker(engine)
+    model, thinker = served_name(body.model, context.settings), require_thinker(engine)
     options, (turns, fields) = to_options(body), await offload(len(data) * PER_BYTE, to_turns, body)
     with engine.call() as call:
-        request = await to_request(options, turns, served, fields)
+        request = await to_request(options, turns, context, fields)
         await call.start(request)
         reply.stream = call.stream
         writer = _Writer(body, Answer(call, thinker, request.tools, options.is_one_call), model)

@@ -10,7 +10,7 @@ from omni_entrypoints.api import tokenization
 from omni_entrypoints.api.tokenization import MAX_CHARACTERS
 from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.inputs.chat import Turns, to_messages, to_tools, with_system
-from omni_entrypoints.server.context import Served, require_thinker
+from omni_entrypoints.server.context import ServerContext, require_thinker
 from omni_entrypoints.server.http.body import read, require, served_name
 from omni_entrypoints.server.http.events import send_json
 from omni_entrypoints.server.http.exchange import Reply
@@ -47,8 +47,8 @@ class DetokenizeBody(msgspec.Struct, forbid_unknown_fields=True):
     model: str | None = None
 
 
-async def tokenize(served: Served, data: bytes, reply: Reply) -> None:
-    engine, settings = served.engine, served.settings
+async def tokenize(context: ServerContext, data: bytes, reply: Reply) -> None:
+    engine, settings = context.engine, context.settings
     body = await read(data, TokenizeBody)
     served_name(body.model, settings)
     chat_only = ("tools", "mm_processor_kwargs", "chat_template_kwargs", "add_generation_prompt")
@@ -57,16 +57,18 @@ async def tokenize(served: Served, data: bytes, reply: Reply) -> None:
         require((name, not getattr(body, name), "goes with messages") for name in chat_only)
         ids = await encode(engine, body.prompt, body.add_special_tokens is not False)
     else:
-        ids = await _encode_chat(served, body, len(data))
+        ids = await _encode_chat(context, body, len(data))
     names = None
     if body.return_token_strs:
         names = await offload(len(ids) * PER_TOKEN, (await _tokenizer(engine)).convert_ids_to_tokens, ids)
-    context = engine.orchestrator.max_model_len[engine.pipeline.numbered[0].name]
-    await send_json(reply, {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": names})
+    max_model_len = engine.orchestrator.max_model_len[engine.pipeline.numbered[0].name]
+    await send_json(
+        reply, {"count": len(ids), "max_model_len": max_model_len, "tokens": ids, "token_strs": names}
+    )
 
 
-async def detokenize(served: Served, data: bytes, reply: Reply) -> None:
-    engine, settings = served.engine, served.settings
+async def detokenize(context: ServerContext, data: bytes, reply: Reply) -> None:
+    engine, settings = context.engine, context.settings
     body = await read(data, DetokenizeBody)
     served_name(body.model, settings)
     tokenizer = await _tokenizer(engine)
@@ -87,11 +89,11 @@ async def encode(engine: Engine, text: str, add_special_tokens: bool) -> list[in
     return await offload(len(text) * PER_CHARACTER, tokenization.encode, tokenizer, text, add_special_tokens)
 
 
-async def _encode_chat(served: Served, body: TokenizeBody, size: int) -> list[int]:
+async def _encode_chat(context: ServerContext, body: TokenizeBody, size: int) -> list[int]:
     """The ids that the chat route would give the thinker, media included. `size` is the body's."""
-    engine, settings = served.engine, served.settings
+    engine, settings = context.engine, context.settings
     require_thinker(engine)
-    served.transcripts.fill(body.messages or [])
+    context.transcripts.fill(body.messages or [])
     require([("add_special_tokens", not body.add_special_tokens, "is for prompt: the template adds its own")])
     messages, items = await offload(size * PER_BYTE, to_messages, body.messages or [])
     request = Request(

@@ -13,7 +13,7 @@ from omni_models.processing.vocabulary import Vocabulary
 from omni_models.qwen_thinker.config import Config
 from omni_models.qwen_thinker.messages import Encoded, ThinkerInput, Thought
 from omni_models.qwen_thinker.spoken_tokens import SpokenTokens
-from omni_models.text.script import TextScript
+from omni_models.text.handler import TextHandler
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class _Wanted:
         return row in self.listed or (self.first_of_reply is not None and int(row) >= self.first_of_reply)
 
 
-class MultimodalScript(TextScript):
+class MultimodalHandler(TextHandler):
     def __init__(self, vocabulary: Vocabulary, config: Config, job: Job) -> None:
         super().__init__(vocabulary, [config.thinker.eos_token_id], job)
         self._input: ThinkerInput = job.input

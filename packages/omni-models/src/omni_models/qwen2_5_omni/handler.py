@@ -3,14 +3,14 @@
 import numpy as np
 
 from omni_core.errors import StageError
-from omni_core.runners.autoregressive.handler import Feed, FrameScript, Rows
+from omni_core.runners.autoregressive.handler import Feed, FrameHandler, Rows
 from omni_core.stage import Job
 from omni_models.qwen2_5_omni.config import TalkerConfig
 from omni_models.qwen2_5_omni.messages import TAIL_ROWS, TalkerInput
 from omni_models.qwen_thinker.messages import Thought
 
 
-class TalkerScript(FrameScript):
+class TalkerHandler(FrameHandler):
     may_stay_silent = True
 
     def __init__(self, config: TalkerConfig, job: Job) -> None:

@@ -17,8 +17,8 @@ from safetensors.torch import save_file
 from omni_core.errors import InvalidRequestError
 from omni_core.stage import StageContext
 from omni_core.weight_manager import Tag
-from omni_core.weights import Checkpoint, Part
-from omni_core.weights.manager import NativeKeeper
+from omni_core.weights import Checkpoint, LoadedModel
+from omni_core.weights.manager import NativeWeightManager
 
 BYTES_PER_CALL = 4 << 30
 """So that no call to the workers outlasts `step_timeout`."""
@@ -27,7 +27,7 @@ Call = Callable[..., list[Any]]
 """Runs a method of `Extension` in each of vLLM's workers, and gives their results."""
 
 
-class VllmPart(Part):
+class VllmLoadedModel(LoadedModel):
     """Its views are meta tensors, as the checkpoint's files describe them."""
 
     def __init__(self, checkpoint: Checkpoint, context: StageContext, call: Call) -> None:
@@ -94,11 +94,11 @@ class VllmPart(Part):
                 names, size = [], 0
 
 
-class VllmKeeper(NativeKeeper):
+class VllmWeightManager(NativeWeightManager):
     def __init__(self, context: StageContext, checkpoint: Checkpoint, call: Call) -> None:
-        self._part = VllmPart(checkpoint, context, call)
+        self._part = VllmLoadedModel(checkpoint, context, call)
         super().__init__(context, [self._part])
-        (self._ledger,) = self._ledgers
+        (self._worker_stats,) = self._ledgers
         self._call, self._sleep_mode = call, context.sleep_mode
         self._asleep: set[Tag] = set()
 
@@ -117,7 +117,7 @@ class VllmKeeper(NativeKeeper):
         return freed
 
     def begin(self) -> None:
-        self._ledger.missing |= self._part.waiting.keys()
+        self._worker_stats.missing |= self._part.waiting.keys()
         self._part.drop(self._part.waiting)
         super().begin()
 
@@ -137,12 +137,12 @@ class VllmKeeper(NativeKeeper):
             self._need_names()
         return super().check_folder(folder, owners)
 
-    def settle(self) -> list[str]:
-        if needed := self._ledger.missing | self._part.waiting.keys():
+    def commit(self) -> list[str]:
+        if needed := self._worker_stats.missing | self._part.waiting.keys():
             for group in self._part.groups:
                 if group & needed:
-                    self._ledger.missing |= group - self._part.waiting.keys()
-        return super().settle()
+                    self._worker_stats.missing |= group - self._part.waiting.keys()
+        return super().commit()
 
     def _need_names(self) -> None:
         if not self._part.views:

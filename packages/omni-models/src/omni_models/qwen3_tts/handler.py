@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from omni_core.runners.autoregressive.handler import Feed, FrameScript, Rows
+from omni_core.runners.autoregressive.handler import Feed, FrameHandler, Rows
 from omni_core.runners.vocoder.frames import Frames
 from omni_core.stage import Job
 from omni_models.qwen3_tts.config import Config
@@ -61,7 +61,7 @@ def lay_out(config: Config, input: TalkerInput, voice: Voice | None) -> tuple[Ro
     return Rows(ids, embeddings), queue
 
 
-class TalkerScript(FrameScript):
+class TalkerHandler(FrameHandler):
     def __init__(self, config: Config, job: Job, silence_ban_frames: int = 0) -> None:
         super().__init__(job)
         if not job.input.transcript:  # A clone in context goes on as its clip does, pauses and all.

@@ -8,7 +8,7 @@ import numpy as np
 
 from omni_core.errors import InvalidRequestError
 from omni_core.outputs import Text
-from omni_core.runners.autoregressive.handler import Rows, Script
+from omni_core.runners.autoregressive.handler import RequestHandler, Rows
 from omni_core.stage import Job
 from omni_models.processing.detokenizer import Detokenizer
 from omni_models.processing.reply import Prose, ReplyParser, ReplyPart
@@ -16,7 +16,7 @@ from omni_models.processing.vocabulary import Vocabulary
 from omni_models.text.messages import ThinkerInput, Words
 
 
-class TextScript(Script):
+class TextHandler(RequestHandler):
     """Gives the caller tokens and their text, and `_speak` the prose among them, once `_begin` has been
     given the prompt."""
 
@@ -54,7 +54,7 @@ class TextScript(Script):
         self.job.output(Text(text if self.job.sampling.detokenize else "", tokens, logprobs))
 
 
-class ThinkerScript(TextScript):
+class ThinkerHandler(TextHandler):
     def __init__(self, vocabulary: Vocabulary, eos_ids: Sequence[int], job: Job) -> None:
         super().__init__(vocabulary, eos_ids, job)
         self._input: ThinkerInput = job.input

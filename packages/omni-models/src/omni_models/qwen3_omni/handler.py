@@ -3,7 +3,7 @@
 import numpy as np
 
 from omni_core.errors import StageError
-from omni_core.runners.autoregressive.handler import Feed, FrameScript, Rows
+from omni_core.runners.autoregressive.handler import Feed, FrameHandler, Rows
 from omni_core.stage import Job
 from omni_models.qwen3_omni.config import SpeechConfig
 from omni_models.qwen3_omni.messages import TalkerInput
@@ -24,7 +24,7 @@ def lay_out(config: SpeechConfig, input: TalkerInput, states: list[np.ndarray], 
     return Rows(ids, dict(zip(media, states, strict=True)), positions=input.positions)
 
 
-class TalkerScript(FrameScript):
+class TalkerHandler(FrameHandler):
     may_stay_silent = True
 
     def __init__(self, config: SpeechConfig, job: Job) -> None:
