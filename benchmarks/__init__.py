@@ -1,4 +1,4 @@
-"""Every figure of docs/performance.md, by one command: `python -m benchmarks --help`."""
+"""Every figure of docs/reference/performance.md, by one command: `python -m benchmarks --help`."""
 
 import sys
 from pathlib import Path

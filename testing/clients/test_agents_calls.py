@@ -16,7 +16,7 @@ from manual import names_from
 @pytest.fixture(autouse=True)
 def manual(cascade):
     """The manual's settings, which point the SDK at the server and turn its tracing off."""
-    return names_from("docs/clients.md", "set_tracing_disabled", cascade)
+    return names_from("docs/guide/clients.md", "set_tracing_disabled", cascade)
 
 
 @asynccontextmanager

@@ -41,7 +41,7 @@ def test_its_defaults_give_the_plain_reply_as_one_mp3_with_its_usage(server, pla
 
 
 def test_the_manuals_example(server, plain):
-    heard, _ = speak(server, TEXT, make=lambda: names_from("docs/clients.md", "livekit", server)["tts"])
+    heard, _ = speak(server, TEXT, make=lambda: names_from("docs/guide/clients.md", "livekit", server)["tts"])
     assert_sounds_like(heard[:-MARKER] if not heard[-MARKER:].any() else heard, plain(TEXT, "ash"), "pcm")
 
 

@@ -43,7 +43,7 @@ def test_its_defaults_give_the_plain_reply(server, plain):
 def test_the_manuals_example(server, plain):
     sent = [frames.TTSSpeakFrame(TEXT)]
     heard, errors = speak(
-        server, sent, make=lambda: names_from("docs/clients.md", "OpenAITTSService", server)["tts"]
+        server, sent, make=lambda: names_from("docs/guide/clients.md", "OpenAITTSService", server)["tts"]
     )
     assert not errors
     assert_sounds_like(heard, plain(TEXT, "alloy"), "pcm")

@@ -96,7 +96,7 @@ def aggregators(caller, messages=None, **user):
 
 def test_the_realtime_service(cascade, caller):
     async def call():
-        llm = names_from("docs/clients.md", "OpenAIRealtimeLLMService", cascade)["llm"]
+        llm = names_from("docs/guide/clients.md", "OpenAIRealtimeLLMService", cascade)["llm"]
         # By default it asks for no transcripts, so they are read from the conversation's items.
         items, (user, assistant) = [], aggregators(caller, [{"role": "system", "content": INSTRUCTIONS}])
         llm.add_event_handler("on_conversation_item_created", lambda _, id, item: items.append(item))

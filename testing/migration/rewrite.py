@@ -14,7 +14,7 @@ MIGRATION = [
     (r"\bimport vllm$", "import omni_entrypoints as vllm"),
     (r'\bvllm(-omni)?(" "| )serve\b', r"omni\2serve"),
 ]
-"""What docs/migration.md asks of a user."""
+"""What docs/guide/migration.md asks of a user."""
 ADDRESS = re.compile(r"\b(?:https?|wss?)://([\w.-]+)|\b(\d{1,3}(?:\.\d{1,3}){3})\b")
 LOOPBACK = ("localhost", "127.0.0.1")
 

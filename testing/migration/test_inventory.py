@@ -1,4 +1,4 @@
-"""Nothing is left out, nothing leaves loopback, and docs/migration.md has the true counts."""
+"""Nothing is left out, nothing leaves loopback, and docs/guide/migration.md has the true counts."""
 
 import re
 from pathlib import Path
@@ -34,7 +34,7 @@ def test_remote_addresses_are_found_and_rewritten():
 
 
 def test_the_docs_give_the_counts_and_name_the_rest():
-    page, readme = ((ROOT / name).read_text() for name in ("docs/migration.md", "README.md"))
+    page, readme = ((ROOT / name).read_text() for name in ("docs/guide/migration.md", "README.md"))
     failing = [name for name in DEPLOYMENT_FILES if runs.refusal(name)]
     examples = f"{len(UNCHANGED)} of {len(EXAMPLES) - len(runs.DIFFUSION)} examples"
     files = f"{len(DEPLOYMENT_FILES) - len(failing)} of {len(DEPLOYMENT_FILES)} deployment files"

@@ -20,7 +20,7 @@ MODEL = "facebook/wav2vec2-base-960h"
 SENTENCE = "The children walked home through the rain."
 HEARD = "THE CHILDREN WALKED HOME THROUGH THE RAIN"
 EXAMPLE = Path(__file__).parents[1]
-GUIDE = EXAMPLE.parents[1] / "docs" / "new-family.md"
+GUIDE = EXAMPLE.parents[1] / "docs/guide/new-family.md"
 
 
 @pytest.fixture(scope="module")

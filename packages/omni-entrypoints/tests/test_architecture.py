@@ -1,4 +1,4 @@
-"""docs/architecture.md against the functions that a real request calls, in the server and in its worker."""
+"""docs/internals/architecture.md against the functions that a real request calls, in the server and in its worker."""
 
 import os
 import re
@@ -10,7 +10,9 @@ from serving import SMALL_FLAGS, frames, launched, until
 
 
 def test_a_request_takes_the_way_that_the_page_says(tmp_path):
-    way = re.findall(r"^\| \d+ \| `(.+?)` \| `(.+?)` \|", (ROOT / "docs/architecture.md").read_text(), re.M)
+    way = re.findall(
+        r"^\| \d+ \| `(.+?)` \| `(.+?)` \|", (ROOT / "docs/internals/architecture.md").read_text(), re.M
+    )
     (notes := tmp_path / "notes").mkdir()
     env = os.environ | {"PYTHONPATH": str(ROOT / "testing/footprints"), "FOOTPRINTS": str(notes)}
 

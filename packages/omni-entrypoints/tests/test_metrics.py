@@ -101,7 +101,7 @@ def test_the_metrics_and_the_records_tell_the_same_story(omni, http, caplog):
     assert rise(http, before, "stage_batch_size_bucket", stage="1", le="1.0") == 12
     names = {name for name, *_ in scrape(http)}
     assert names >= set(CONTRACT.split())
-    page = Path(__file__).parents[3].joinpath("docs/metrics.md").read_text()
+    page = Path(__file__).parents[3].joinpath("docs/reference/metrics.md").read_text()
     documented = {name for name in names if f"`{name}`" in page or f"`{name.rpartition('_')[0]}`" in page}
     assert documented == names
 

@@ -264,7 +264,7 @@ def resolved(voices, **fields):
 
 
 def documented(column):
-    page = (Path(__file__).parents[3] / "docs" / "voices.md").read_text().partition("## OpenAI's names")[2]
+    page = (Path(__file__).parents[3] / "docs/guide/voices.md").read_text().partition("## OpenAI's names")[2]
     rows = [line.split("|")[1:] for line in page.splitlines() if line.startswith("| `")]
     table = {name: row[column].strip(" `") for row in rows for name in re.findall(r"\w+", row[0])}
     return {name: table[name] for name in OPENAI}

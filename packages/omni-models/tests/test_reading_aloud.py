@@ -201,7 +201,7 @@ def test_fuzzed_text_crashes_nothing():
 
 
 def test_the_manuals_table_is_what_is_said():
-    table = (ROOT / "docs/reading-aloud.md").read_text().partition("## English")[2]
+    table = (ROOT / "docs/reference/reading-aloud.md").read_text().partition("## English")[2]
     rows = re.findall(r"^\| [\w ]+ \| (`.+`) \| (.+) \|$", table, re.MULTILINE)
     assert len(rows) == 12
     for written, said in rows:

@@ -1,6 +1,6 @@
 """What runs: a family's chain of stages, and the processor that plans requests for it.
 
-This interface is provisional. docs/new-family.md goes through an example.
+This interface is provisional. docs/guide/new-family.md goes through an example.
 """
 
 import pkgutil
