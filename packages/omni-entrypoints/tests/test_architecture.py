@@ -1,4 +1,4 @@
-"""docs/internals/architecture.md against the functions that a real request calls, in the server and in its worker."""
+"""The architecture page against the functions that a real request calls, in the server and its worker."""
 
 import os
 import re
