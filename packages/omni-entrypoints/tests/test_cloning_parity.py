@@ -42,11 +42,11 @@ def assert_references(omni, cases, source=str):
         assert_same(Spoken(sound["codes"].numpy(), sound["audio"].numpy()), expected(name))
 
 
-def test_S1_four_clones_in_one_offline_batch(omni):
+def test_four_clones_in_one_offline_batch(omni):
     names = ["x_vector", "long_clip", "text_shorter_than_clip", "text_as_long_as_clip"]
     assert_references(omni, {name: CASES[name] for name in names})
 
 
 @pytest.mark.parametrize("source", [str, data_url], ids=["path", "data_url"])
-def test_S6_mono_and_stereo_clips_at_any_rate(omni, source):
+def test_mono_and_stereo_clips_at_any_rate(omni, source):
     assert_references(omni, RECORDINGS, source)

@@ -38,7 +38,7 @@ def gauge(http, name, stage):
     return float(re.search(rf'{name}{{.*stage="{stage}"}} (.*)', http.get("/metrics").text)[1])
 
 
-def test_h6_every_line_is_json_and_the_trace_survives_a_kill(tmp_path):
+def test_every_line_is_json_and_the_trace_survives_a_kill(tmp_path):
     file, trace = tmp_path / "own.log", tmp_path / "trace.json"
     flags = ["--log-stats", "--log-file", file, "--trace", trace, "--served-model-name", "tiny"]
     with launched(tmp_path, tiny_tts.write(tmp_path / "model"), *SMALL_FLAGS, *flags) as server:
@@ -89,7 +89,7 @@ def test_h6_every_line_is_json_and_the_trace_survives_a_kill(tmp_path):
     assert spans == ["talker", "code2wav", "request"]
 
 
-def test_h6_what_libraries_and_other_processes_print_is_json_too(tmp_path):
+def test_what_libraries_and_other_processes_print_is_json_too(tmp_path):
     file = tmp_path / "own.log"
     result = subprocess.run([sys.executable, "-c", NOISE, file], capture_output=True, text=True, timeout=120)
     lines = records(result.stderr)

@@ -61,7 +61,7 @@ def test_a_whole_reply_is_wav_with_usage_headers(server):
     assert (out, total, text, audio) == (5, tokens_in + 5, tokens_in, 0) and text > 0
 
 
-def test_h3_a_streamed_wav_has_one_header_and_the_pcm_replys_samples(server):
+def test_a_streamed_wav_has_one_header_and_the_pcm_replys_samples(server):
     expected = pcm(server.speak(frames(40)).content)
     streamed = server.speak(frames(40, response_format="wav", stream_format="audio"))
     assert streamed.headers["transfer-encoding"] == "chunked"
@@ -82,7 +82,7 @@ def test_events_join_into_the_raw_stream(server, name):
     assert (done["type"], done["usage"]["output_tokens"]) == ("speech.audio.done", 20)
 
 
-def test_h4_audio_arrives_while_the_request_is_still_running(server):
+def test_audio_arrives_while_the_request_is_still_running(server):
     ended = server.log.count("request_level_metrics")
     with server.stream(frames(3000, stream_format="audio")) as response:
         assert len(next(response.iter_raw())) > 0
@@ -92,7 +92,7 @@ def test_h4_audio_arrives_while_the_request_is_still_running(server):
     assert all(json.loads(record)["stages"]["0"]["num_tokens_out"] < 3000 for record in records)
 
 
-def test_s4_a_missed_end_token_stops_at_the_limit_and_every_client_can_tell(server):
+def test_a_missed_end_token_stops_at_the_limit_and_every_client_can_tell(server):
     limit = 50 + 12 * 2
     body = {"input": "Hi", "response_format": "pcm", "extra_params": {"min_tokens": limit}}
     whole = server.speak(body)
@@ -157,7 +157,7 @@ BAD_FIELDS = [
 ]
 
 
-def test_h5_bad_input_gets_a_400_that_names_it_while_other_requests_go_on(server):
+def test_bad_input_gets_a_400_that_names_it_while_other_requests_go_on(server):
     expected = pcm(server.speak(frames(200)).content)
     with server.stream(frames(200, stream_format="audio")) as neighbour, ThreadPoolExecutor(1) as pool:
         heard = pool.submit(neighbour.read)
@@ -242,7 +242,7 @@ def test_the_openai_client(server):
             client.audio.speech.create(**arguments | {"voice": "nobody"})
 
 
-def test_h6_a_log_file_holds_plain_lines_and_json_records(server):
+def test_a_log_file_holds_plain_lines_and_json_records(server):
     server.speak(frames(2, voice="\x1b[31m\nforged"))
     server.http.get("/%1b%0aforged")
     server.speak(frames(7))

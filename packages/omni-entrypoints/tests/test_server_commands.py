@@ -81,7 +81,7 @@ def states(http):
 @pytest.mark.parametrize(
     ("sleep", "wake"), [("/sleep?level=1&mode=wait", "/wake_up"), ("/v1/omni/sleep", "/v1/omni/wakeup")]
 )
-def test_l7_a_sleeping_engine_refuses_and_repeated_calls_do_nothing(http, sleep, wake):
+def test_a_sleeping_engine_refuses_and_repeated_calls_do_nothing(http, sleep, wake):
     before = result(http)
     first, second = call(http, sleep), call(http, sleep)
     assert [(ack["stage_id"], ack["status"]) for ack in first["acks"]] == [(n, "SUCCESS") for n in range(3)]

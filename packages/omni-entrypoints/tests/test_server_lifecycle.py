@@ -76,7 +76,7 @@ def test_a_server_raises_its_limit_on_open_files(tmp_path):
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
-def test_l1_a_stage_that_fails_to_start_never_lets_the_port_answer(model, tmp_path):
+def test_a_stage_that_fails_to_start_never_lets_the_port_answer(model, tmp_path):
     port = free_port()
     # The tiny checkpoint has no weights.
     overrides = '{"talker": {"load_format": "safetensors"}}'
@@ -97,7 +97,7 @@ def test_l1_a_stage_that_fails_to_start_never_lets_the_port_answer(model, tmp_pa
     until(lambda: all(map(is_gone, children)), 10)
 
 
-def test_l1_a_stage_that_is_never_ready_fails_the_start_at_its_deadline(tmp_path):
+def test_a_stage_that_is_never_ready_fails_the_start_at_its_deadline(tmp_path):
     model = toy_family.install(tmp_path, hangs="counter")
     with launched(tmp_path, model, "--stage-init-timeout", 2, env=with_toy(tmp_path)) as server:
         children = until(lambda: server.children, 120)
@@ -106,7 +106,7 @@ def test_l1_a_stage_that_is_never_ready_fails_the_start_at_its_deadline(tmp_path
 
 
 @pytest.mark.parametrize(("name", "status"), [("SIGINT", 130), ("SIGTERM", 143), ("SIGKILL", -9)])
-def test_l5_a_signal_during_the_start_leaves_nothing_behind(tmp_path, name, status):
+def test_a_signal_during_the_start_leaves_nothing_behind(tmp_path, name, status):
     with launched(tmp_path, toy_family.install(tmp_path, hangs="singer"), env=with_toy(tmp_path)) as server:
         until((tmp_path / "singer.pid").exists, 120)
         with leaving_nothing(server):
@@ -127,7 +127,7 @@ def test_off_loopback_the_lifecycle_routes_need_a_key_before_the_model_is_looked
         assert result.returncode == 1 and cause in result.stderr
 
 
-def test_l4_a_killed_worker_is_restarted_until_the_limit_is_spent(model, tmp_path):
+def test_a_killed_worker_is_restarted_until_the_limit_is_spent(model, tmp_path):
     def kill_worker():
         for worker in server.children:
             with suppress(psutil.NoSuchProcess):
@@ -163,7 +163,7 @@ def test_l4_a_killed_worker_is_restarted_until_the_limit_is_spent(model, tmp_pat
         assert server.speak(frames(3)).status_code == 503
 
 
-def test_l5_sigterm_fails_readiness_and_lets_a_request_finish(model, tmp_path):
+def test_sigterm_fails_readiness_and_lets_a_request_finish(model, tmp_path):
     with (
         launched(tmp_path, model, *SMALL_FLAGS, "--drain-timeout", 600) as server,
         leaving_nothing(server.wait_ready()),
@@ -183,7 +183,7 @@ def test_l5_sigterm_fails_readiness_and_lets_a_request_finish(model, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
-def test_l5_a_signal_leaves_nothing_behind_even_with_a_stalled_client(model, tmp_path, name):
+def test_a_signal_leaves_nothing_behind_even_with_a_stalled_client(model, tmp_path, name):
     flags = {
         "SIGINT": ["--drain-timeout", 600],
         "SIGTERM": ["--drain-timeout", 0.5],

@@ -51,7 +51,7 @@ def usage(omni):
     return omni._engine.orchestrator.usage().values()
 
 
-def test_s6_data_urls_and_arrays_agree_at_every_rate(omni, http):
+def test_data_urls_and_arrays_agree_at_every_rate(omni, http):
     sounds = []
     for rate, channels in [(8000, 1), (16000, 2), (44100, 2), (48000, 1)]:
         samples = tones(1.16, rate, channels)
@@ -64,7 +64,7 @@ def test_s6_data_urls_and_arrays_agree_at_every_rate(omni, http):
 
 
 @pytest.mark.parametrize(("seconds", "rate", "channels"), [(0.5, 8000, 1), (300, 8000, 1), (180, 44100, 2)])
-def test_s6_a_clip_outside_the_limits_gets_a_400_that_states_them(http, seconds, rate, channels):
+def test_a_clip_outside_the_limits_gets_a_400_that_states_them(http, seconds, rate, channels):
     silence = np.zeros((int(seconds * rate), channels), np.int16)
     response = speak(http, ref_audio=data_url(wav_bytes(silence, rate)), ref_text="La.")
     assert response.status_code == 400 and "30 s" in response.json()["error"]["message"]
@@ -86,7 +86,7 @@ def test_every_way_to_name_a_voice(omni, http, folder):
     np.testing.assert_allclose(heard(speak(http, speaker_embedding=embedding.tolist())), expected, atol=2)
 
 
-def test_s7_a_wrong_clone_request_names_its_field_before_any_stage_works(omni, http):
+def test_a_wrong_clone_request_names_its_field_before_any_stage_works(omni, http):
     until(lambda: not any(stage.requests for stage in usage(omni)))
     steps = [stage.steps for stage in usage(omni)]
     cases = {
@@ -102,7 +102,7 @@ def test_s7_a_wrong_clone_request_names_its_field_before_any_stage_works(omni, h
     assert len(heard(speak(http, ref_audio=CLIP, ref_text="La."))) == 3 * FRAME
 
 
-def test_h1_fifty_disconnects_stop_all_work(omni, http):
+def test_fifty_disconnects_stop_all_work(omni, http):
     """With 8 slots most are still queued when they leave. A third wait for a whole reply."""
     voice = {"ref_audio": CLIP, "x_vector_only_mode": True}
     before = heard(speak(http, **voice))

@@ -116,7 +116,7 @@ def test_the_routes_have_the_contracts_shapes(http, omni):
     assert gone.status_code == gone.json()["error"]["code"] == 404
 
 
-def test_S6_a_saved_voice_sounds_as_its_clip_does(http):
+def test_a_saved_voice_sounds_as_its_clip_does(http):
     upload(http, "anna", ref_text=WORDS)
     upload(http, "bare", OTHER)
     upload(http, "vector", None, speaker_embedding=json.dumps(EMBEDDING))

@@ -236,7 +236,7 @@ def test_a_video_is_encoded_a_few_frames_at_a_time(rig, monkeypatch):
     assert steps == [1, 1, 1]
 
 
-def test_c2_sound_in_a_video_per_request_by_default_and_as_a_clip(rig):
+def test_sound_in_a_video_per_request_by_default_and_as_a_clip(rig):
     case = ALL["video_with_sound"]
     default = SegmentedText(rig.config, Deployment(mm_processor_kwargs=case.options))
     (whole,) = case.media(Video)
@@ -251,7 +251,7 @@ def test_c2_sound_in_a_video_per_request_by_default_and_as_a_clip(rig):
     assert rig.config.thinker.audio_token_id not in deaf.input.ids
 
 
-def test_c3_media_do_not_depend_on_what_came_before(rig):
+def test_media_do_not_depend_on_what_came_before(rig):
     names = ["audio", "video", "audio_then_video", "video_then_audio"]
     for name in (*names, *reversed(names)):
         rig.check(*rig.run(ALL[name]), name)
@@ -275,7 +275,7 @@ def test_the_talker_gets_the_token_at_a_limit_but_no_stop(rig):
         assert error(own, states[: prompt + count]) < TOLERANCE
 
 
-def test_c2_an_engine_starts_with_sound_in_video_as_its_default(rig):
+def test_an_engine_starts_with_sound_in_video_as_its_default(rig):
     case = ALL["video_with_sound"]
     prompt = {
         "prompt_token_ids": rig.processor.prepare(request(case, []), 1024).short_ids,

@@ -120,7 +120,7 @@ def test_tools_and_their_calls_reach_the_template_as_text(qwen3):
     assert "<tool_response>\n<|audio_pad|>\n" in text
 
 
-def test_c5_tools_are_refused_without_a_tool_format(qwen25):
+def test_tools_are_refused_without_a_tool_format(qwen25):
     assert not qwen25.calls_tools
     with pytest.raises(InvalidRequestError, match="no tool format"):
         plan(qwen25, CASES["text"], tools=[WEATHER])

@@ -262,7 +262,7 @@ def test_changing_one_code_breaks_parity(direct, reference):
 
 
 @pytest.mark.parametrize(("size", "first"), [(1, 1), (3, 2), (16, 1), (25, 0)])
-def test_S2_chunks_join_to_one_pass_over_the_codes(direct, reference, size, first):
+def test_chunks_join_to_one_pass_over_the_codes(direct, reference, size, first):
     codes = np.random.default_rng(size).integers(2048, size=(6 * tiny.VOCODER_WINDOW + 3, 16))
     stage = stages.start(direct.pipeline.stages[-1], codec_chunk_frames=size, max_num_seqs=1)
     for part in (codes, codes[:1]):  # The second takes over the first's slot.
@@ -366,7 +366,7 @@ def test_a_reply_cut_after_one_token_is_spoken(direct, reference):
     assert_agree(direct.run(CASES["text"], thinking={"max_tokens": 1}), reference.run(CASES["text"], 1))
 
 
-def test_S5_a_seed_fixes_the_codes_whatever_shares_the_batch(engine):
+def test_a_seed_fixes_the_codes_whatever_shares_the_batch(engine):
     same, other = (
         request(engine.pipeline, CASES["audio"], talking={"temperature": 0.9, "seed": seed})
         for seed in (7, 8)

@@ -121,7 +121,7 @@ def test_refusals_name_the_field_and_the_way_out(plan, settings, param, words):
     assert refusal.value.param == param
 
 
-def test_C4_a_prompt_that_fits_the_thinker_but_not_the_talker(plan):
+def test_a_prompt_that_fits_the_thinker_but_not_the_talker(plan):
     # Five ids wrap the user's turn, and nine rows follow it.
     assert plan(ask("x" * 113))["talker"].sampling.max_tokens == 1
     with pytest.raises(InvalidRequestError, match=r"takes 128 positions in the talker.*max_model_len of 128"):
@@ -198,7 +198,7 @@ def test_missing_states_fail_the_request(talker, plan):
     talker.abort(job.id)
 
 
-def test_S10_no_id_past_the_codebook_is_drawn(pipeline, plan):
+def test_no_id_past_the_codebook_is_drawn(pipeline, plan):
     talker = stages.start(pipeline.stages[2], load_format="dummy", max_num_seqs=1, max_model_len=128)
     with torch.inference_mode():
         talker.model.codec_head.weight[2048:] *= 100

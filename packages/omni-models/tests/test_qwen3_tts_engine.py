@@ -95,12 +95,12 @@ def test_preset_voices_stop_at_their_end_token():
 
 
 @pytest.mark.parametrize("gap", [0.0, 0.15], ids=["together", "staggered"])
-def test_S1_four_clones_keep_their_own_voices(engine, gap):
+def test_four_clones_keep_their_own_voices(engine, gap):
     engine.reset_caches()
     assert_references(engine, CLONES, gap)
 
 
-def test_S5_a_seed_fixes_the_codes_whatever_shares_the_batch(engine, split):
+def test_a_seed_fixes_the_codes_whatever_shares_the_batch(engine, split):
     case, others = CASES["text_shorter_than_clip"], [CASES["x_vector"], CASES["embedding_whole"]]
     first = alone(engine, case, **SEEDED)
     assert_same(speak(engine, [case], **SEEDED)[0], first)
@@ -111,7 +111,7 @@ def test_S5_a_seed_fixes_the_codes_whatever_shares_the_batch(engine, split):
 
 
 @GREEDY_AND_SEEDED
-def test_S8_preemption_changes_nothing(engine, split, sampling):
+def test_preemption_changes_nothing(engine, split, sampling):
     cases = [Case("base", LONG[n:], 16, ref_audio=Sound(20 + n, 2.5), ref_text="Once.") for n in range(4)]
     # Their prompts fill the cache. With the clips encoded already, they reach the talker together.
     speak(split, [replace(case, max_new_tokens=1) for case in cases], **sampling)
@@ -123,7 +123,7 @@ def test_S8_preemption_changes_nothing(engine, split, sampling):
     assert_clean(split)
 
 
-def test_S9_a_repeated_request_hits_the_caches_and_is_the_same(engine):
+def test_a_repeated_request_hits_the_caches_and_is_the_same(engine):
     engine.reset_caches()
     before = engine.usage()
     for _ in range(4):

@@ -75,7 +75,7 @@ def test_a_new_request_finishes_among_more_stalled_listeners_than_slots(tmp_path
 
 
 @pytest.mark.parametrize(("book", "code"), [(0, 2149), (0, 3071), (15, -1)])
-def test_s10_a_special_id_from_the_talker_never_reaches_the_vocoder(tmp_path, book, code):
+def test_a_special_id_from_the_talker_never_reaches_the_vocoder(tmp_path, book, code):
     files, deployment = family.fetch(str(tiny_tts.write(tmp_path)), Deployment()), Deployment()
     pipeline = family.pipeline(files, deployment)
     running = {spec.name: stages.start(spec, load_format="dummy") for spec in pipeline.stages}
@@ -116,7 +116,7 @@ def test_s10_a_special_id_from_the_talker_never_reaches_the_vocoder(tmp_path, bo
     assert not any(stage.usage().requests or stage.usage().slots for stage in running.values())
 
 
-def test_s10_the_talker_cannot_sample_a_special_id(tmp_path):
+def test_the_talker_cannot_sample_a_special_id(tmp_path):
     files = family.fetch(str(tiny_tts.write(tmp_path)), Deployment())
     pipeline = family.pipeline(files, Deployment())
     stage = stages.start(pipeline.stages[0], load_format="dummy")

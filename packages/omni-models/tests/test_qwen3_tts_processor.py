@@ -152,7 +152,7 @@ def refusal(call, *args, **fields):
         ({"task_type": ""}, "task_type", "CustomVoice checkpoint"),
     ],
 )
-def test_H5_empty_or_unknown_fields(plan, fields, param, says):
+def test_empty_or_unknown_fields(plan, fields, param, says):
     named, message = refusal(plan, **fields)
     assert named == param and says in message
 
@@ -168,7 +168,7 @@ def test_H5_empty_or_unknown_fields(plan, fields, param, says):
         ({"speaker_embedding": []}, "speaker_embedding", "has 0 values"),
     ],
 )
-def test_S7_a_clone_that_lacks_something(plan, fields, param, says):
+def test_a_clone_that_lacks_something(plan, fields, param, says):
     named, message = refusal(plan, "base", **fields)
     assert named == param and says in message
 
