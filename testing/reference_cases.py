@@ -11,8 +11,10 @@ import numpy as np
 import tiny_tts
 
 ROOT = Path(__file__).resolve().parent.parent
-PUBLISHED = ROOT.parent / "shared" / "checkpoints"
-"""The published checkpoints' configs and tokenizer, where this machine has them."""
+PUBLISHED = [
+    f"Qwen3-TTS-12Hz-{name}"
+    for name in ("0.6B-Base", "0.6B-CustomVoice", "1.7B-Base", "1.7B-CustomVoice", "1.7B-VoiceDesign")
+]
 
 CHECKPOINTS = {
     "custom": ("custom_voice", "1b7"),

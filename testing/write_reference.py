@@ -5,16 +5,17 @@ Run it as `python testing/write_reference.py OUT_DIR`, in an environment made fr
 """
 
 import json
-import shutil
 import sys
 import zlib
 from pathlib import Path
+from unittest import SkipTest
 from unittest.mock import MagicMock
 
 import numpy as np
 import soundfile
 import torch
 
+import published
 import tiny_tts
 from reference_cases import CASES, CHECKPOINTS, PUBLISHED, RECORDINGS, TEXTS
 
@@ -145,7 +146,8 @@ def write_case(tts, case, stem):
 def write_published(out, tts):
     """The real configs' tensor shapes, and the real tokenizer's ids."""
     shapes = {}
-    for folder in sorted(PUBLISHED.glob("Qwen3-TTS-*")):
+    for name in PUBLISHED:
+        folder = published.assemble(name, out / "published" / name)
         with torch.device("meta"):
             models = build(folder)
         shapes[folder.name] = {
@@ -153,9 +155,7 @@ def write_published(out, tts):
         }
     (out / "shapes.json").write_text(json.dumps(shapes))
 
-    (out / "tokenizer").mkdir(exist_ok=True)
-    for path in [*folder.glob("*.json"), *(PUBLISHED / "tokenizer").iterdir()]:
-        shutil.copyfile(path, out / "tokenizer" / path.name)
+    published.assemble(PUBLISHED[-1], out / "tokenizer")
     # Qwen's own word rule, which the reference has when it loads by hub name. Given a folder, it passes
     # `fix_mistral_regex=True`, and this Transformers then takes so large a vocabulary for Mistral's.
     tts.processor = AutoProcessor.from_pretrained(out / "tokenizer", fix_mistral_regex=False)
@@ -180,8 +180,10 @@ def main(out):
         for name, case in (CASES | RECORDINGS).items():
             if case.checkpoint == checkpoint:
                 write_case(tts, case, out / "cases" / name)
-    if PUBLISHED.is_dir():
+    try:
         write_published(out, tts)
+    except SkipTest as reason:
+        print(f"Left out the published configs: {reason}.")
 
 
 if __name__ == "__main__":

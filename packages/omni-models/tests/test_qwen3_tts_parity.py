@@ -35,7 +35,10 @@ from parity import (
 from reference_cases import CASES, PUBLISHED, RECORDINGS, TEXTS
 
 pytestmark = pytest.mark.reference
-needs_published = pytest.mark.skipif(not PUBLISHED.is_dir(), reason="needs the published configs")
+needs_published = pytest.mark.skipif(
+    not (WRITTEN / "ids.json").exists(),
+    reason="the reference had no published configs: see OMNI_TEST_CONFIGS",
+)
 
 END = 2150
 DRAWABLE = [*range(2048), END]
@@ -130,7 +133,7 @@ def test_a_clip_is_encoded_as_by_the_reference(name):
         np.testing.assert_array_equal(sent.payload.codes, theirs["clip_codes"])
 
 
-@pytest.mark.parametrize("name", ["preset", "text_longer_than_clip"], ids=["S2", "S3"])
+@pytest.mark.parametrize("name", ["preset", "text_longer_than_clip"])
 @pytest.mark.parametrize(("first", "later"), [(1, 1), (1, 2), (3, 7), (0, 25), (0, 128)])
 def test_streamed_audio_is_the_one_shot_decode(name, first, later):
     theirs = recorded(name)
@@ -191,11 +194,9 @@ def test_zeroing_a_layer_breaks_parity(stage, part, tensor):
 
 
 @needs_published
-@pytest.mark.parametrize(
-    "name", ["0.6B-Base", "0.6B-CustomVoice", "1.7B-Base", "1.7B-CustomVoice", "1.7B-VoiceDesign"]
-)
+@pytest.mark.parametrize("name", PUBLISHED)
 def test_a_published_config_builds_with_the_references_tensors(name):
-    config = configs.read(PUBLISHED / f"Qwen3-TTS-12Hz-{name}")
+    config = configs.read(WRITTEN / "published" / name)
     with torch.device("meta"):
         parts = {
             "talker": Talker(config),
