@@ -1,95 +1,105 @@
-"""Workers that start in a moment, for tests that restart many: forks of a process that has imported torch."""
+"""Starts workers and `omni` commands as forks of `fork_server.py`, which saves seconds on each.
+
+As a script, this stands in for the `omni` command. It imports only the standard library, to start at once.
+"""
 
 import contextlib
-import io
+import json
 import os
-import runpy
+import re
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
-import threading
 from pathlib import Path
-from unittest import mock
+from types import SimpleNamespace
 
-import msgspec
-
-from omni_core.ipc.messages import Launch, decode, encode
-from omni_core.ipc.process_group import kill_group
-from omni_core.orchestrator.workers.launcher import LocalLauncher
-
-
-class Fork:
-    def __init__(self, path, launch):
-        self._line = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._line.settimeout(300)
-        self._line.connect(path)
-        self._line.send(encode(launch))
-        self.pid = int(self._line.recv(32))
-        self._line.settimeout(None)
-
-    def wait(self):
-        with self._line:
-            code = int(self._line.recv(32))
-        return f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
-
-    def kill(self):
-        if self._line.fileno() >= 0:
-            kill_group(self.pid)
+ADDRESS = "OMNI_TEST_FORK_SERVER"
+"""The variable that holds the server's socket. Beside that lies the environment that the server has."""
+READ_AT_IMPORT = re.compile(
+    r"HF_(?!HUB_VERBOSITY)|(TRANSFORMERS|TORCH|TRITON|CUDA|OMP|MKL|LD)_|PYTHON(?!PATH)|TMPDIR|HOME"
+)
 
 
 @contextlib.contextmanager
-def forked_workers():
-    """Engines that are started and closed in this block get such workers."""
+def fork_server():
+    """Gives the server's address."""
     with (
         tempfile.TemporaryDirectory() as folder,
-        socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as door,
+        socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener,
     ):
-        door.bind(path := str(Path(folder, "door")))
-        door.listen()
-
-        def start(launcher, launch, placement):
-            return Fork(path, msgspec.structs.replace(launch, node=launcher.node))
-
-        command = [sys.executable, __file__, str(door.fileno())]
-        with (
-            subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[door.fileno()]),
-            mock.patch.object(LocalLauncher, "start", start),
-        ):
-            yield
+        listener.bind(address := str(Path(folder, "socket")))
+        listener.listen()
+        Path(address).with_name("environment").write_text(_fixed_at_import(os.environ))
+        command = [sys.executable, Path(__file__).with_name("fork_server.py"), str(listener.fileno())]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[listener.fileno()]):
+            listener.close()
+            yield address
 
 
-def _attend(line):
-    """Be one worker's parent, and tell the engine its id and how it ended."""
-    launch = msgspec.structs.replace(decode(line.recv(1 << 16), Launch), parent=os.getpid())
-    if not (worker := os.fork()):
-        os.setsid()
-        line.send(b"%d" % os.getpid())
-        line.close()
-        sys.stdin = io.TextIOWrapper(io.BytesIO(encode(launch)))
-        runpy.run_module("omni_core.worker")
-    threading.Thread(target=lambda: line.recv(1) or os._exit(0), daemon=True).start()
-    line.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1]))
+def _fixed_at_import(env):
+    return json.dumps(sorted(item for item in env.items() if READ_AT_IMPORT.match(item[0])))
 
 
-def _serve(door):
-    import select
+def _can_fork(env):
+    """A fork cannot honour a variable that the server's libraries have already read."""
+    return ADDRESS in env and Path(env[ADDRESS]).with_name("environment").read_text() == _fixed_at_import(env)
 
-    import omni_core.runners.oneshot
-    import omni_core.worker.loop  # noqa: F401
-    import toy_family  # noqa: F401
 
-    while sys.stdin not in select.select([door, sys.stdin], [], [])[0]:
-        with door.accept()[0] as line:
-            if not os.fork():
-                try:
-                    _attend(line)
-                finally:
-                    os._exit(0)
-        with contextlib.suppress(ChildProcessError):
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
+class Fork:
+    """`python -m MODULE` in a session of its own, with the part of `Popen` that the launcher uses."""
+
+    def __init__(self, module, arguments, streams, env):
+        request = dict(module=module, arguments=arguments, env=env, cwd=os.getcwd(), parent=os.getpid())
+        self._server = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._server.settimeout(300)
+        self._server.connect(env[ADDRESS])
+        socket.send_fds(self._server, [json.dumps(request).encode()], streams)
+        self.pid, self.returncode = int(self._server.recv(32)), None
+        self._server.settimeout(None)
+
+    def wait(self):
+        if self.returncode is None:
+            with self._server:
+                self.returncode = int(self._server.recv(32))
+        return self.returncode
+
+
+def fork_workers():
+    """A patch under which engines fork their workers."""
+    from unittest import mock
+
+    from omni_core.orchestrator.workers import launcher
+
+    def start(command, *, stdin, stdout, env, **options):
+        if _can_fork(env):
+            return Fork(command[-1], [], [stdin.fileno(), stdout, 2], env)
+        return subprocess.Popen(command, stdin=stdin, stdout=stdout, env=env, **options)
+
+    return mock.patch.object(launcher, "subprocess", SimpleNamespace(Popen=start))
+
+
+@contextlib.contextmanager
+def fork_commands():
+    """In this block `serving.OMNI` is this script, which passes on SIGINT and SIGTERM but has no children."""
+    from serving import OMNI
+
+    real, OMNI[1:] = OMNI[1:], [__file__]
+    try:
+        yield
+    finally:
+        OMNI[1:] = real
+
+
+def _run_command(arguments):
+    if not _can_fork(os.environ):
+        os.execv(sys.executable, [sys.executable, "-m", "omni_entrypoints", *arguments])
+    fork = Fork("omni_entrypoints", arguments, [0, 1, 2], dict(os.environ))
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, _: os.kill(fork.pid, number))
+    sys.exit(fork.wait())
 
 
 if __name__ == "__main__":
-    _serve(socket.socket(fileno=int(sys.argv[1])))
+    _run_command(sys.argv[1:])

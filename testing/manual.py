@@ -16,7 +16,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from serving import launched
+from serving import OMNI, launched
 
 ROOT = Path(__file__).parents[1]
 FENCE = re.compile(r"^(?: *<!-- (.*?) -->\n)? *```(\w*)\n(.*?)^ *```", re.M | re.S)
@@ -68,7 +68,10 @@ class Reader(ExitStack):
         super().__init__()
         self.server, self.names = None, {"__name__": "__main__"}
         Path(".curlrc").write_text('fail-with-body\nsilent\nshow-error\nnoproxy = "*"\n')
-        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+        (command := Path(".bin/omni").resolve()).parent.mkdir()
+        command.write_text(f'#!/bin/sh\nexec {shlex.join(OMNI)} "$@"\n')
+        command.chmod(0o755)
+        path = os.pathsep.join([str(command.parent), str(Path(sys.executable).parent), os.environ["PATH"]])
         self.environment = os.environ | {"CURL_HOME": os.getcwd(), "PATH": path}
 
     def run(self, block):

@@ -1,11 +1,18 @@
 """A small Qwen2 chat model, trained on the spot to reason, to call a tool and to answer from its result."""
 
+import hashlib
 import json
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
 
 import torch
+import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast, Qwen2Config, Qwen2ForCausalLM
 
+CACHE = Path(__file__).parents[1] / ".cache" / "tiny_caller"
 TEMPLATE = (
     "{% for tool in tools or [] %}{{ '+' ~ tool.function.name }}{% endfor %}"
     "{% for turn in messages %}{{ '<|im_start|>' ~ turn.role[0] ~ turn.content }}"
@@ -39,6 +46,20 @@ def _lessons():
 
 
 def write(folder):
+    """Copy the checkpoint to `folder`. It is trained once for each version of this file and the libraries."""
+    recipe = f"{Path(__file__).read_text()} {torch.__version__} {transformers.__version__}"
+    kept = CACHE / hashlib.sha256(recipe.encode()).hexdigest()[:16]
+    if not kept.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+            made = _train(Path(scratch, "model"))
+            with suppress(OSError):  # Another process was first.
+                made.rename(kept)
+    shutil.copytree(kept, folder, dirs_exist_ok=True)
+    return folder
+
+
+def _train(folder):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     core = Tokenizer(models.BPE({piece: id for id, piece in enumerate(alphabet)}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()

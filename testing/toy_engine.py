@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 import toy_family
-from forking import forked_workers
 from inspection import first_pids
 from omni_core import Deployment, StageOptions
 from omni_core.orchestrator import Orchestrator
@@ -25,14 +24,8 @@ LONG = EDGE_WINDOW + 50
 COUNTER, SINGER = frozenset(["counter"]), frozenset(["singer"])
 
 
-@pytest.fixture(scope="module")
-def forks():
-    with forked_workers():
-        yield
-
-
 @pytest.fixture
-def start(forks, tmp_path):
+def start(tmp_path):
     """Starts an engine, by default with a worker for each stage."""
     with contextlib.ExitStack() as stack:
 

@@ -25,7 +25,6 @@ from toy_engine import (
     until,
     weights,
 )
-from toy_engine import forks as forks
 from toy_engine import start as start
 from toy_family import WIDTH, plan, trip
 

@@ -14,7 +14,6 @@ from omni_core import EngineDeadError, RequestTimeoutError, StageError, WorkerDi
 from omni_core.orchestrator.requests import table
 from omni_core.orchestrator.workers import handle
 from toy_engine import FIRST, LONG, begun, heard, in_loop, is_idle, kill, restarts, states, until, weights
-from toy_engine import forks as forks
 from toy_engine import start as start
 from toy_family import plan
 

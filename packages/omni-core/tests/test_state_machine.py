@@ -13,7 +13,6 @@ from omni_core import InvalidRequestError, OmniError, StageError, UnavailableErr
 from omni_core.orchestrator.workers import handle
 from omni_core.outputs import Audio, Finished
 from toy_engine import COUNTER, FIRST, LONG, SINGER, errors, in_loop, is_idle, states, until, weights
-from toy_engine import forks as forks
 from toy_engine import start as start
 from toy_family import plan, save, tensors, trip, weights_in
 

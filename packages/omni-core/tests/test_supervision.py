@@ -18,6 +18,8 @@ from inspection import first_pids
 from omni_core import ConfigError, Deployment, EngineDeadError, StageOptions, StartupError
 from omni_core.orchestrator import Orchestrator
 
+pytestmark = pytest.mark.real_processes
+
 SPLIT = StageOptions(process=True)
 
 

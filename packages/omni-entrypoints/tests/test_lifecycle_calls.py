@@ -12,7 +12,6 @@ import toy_family
 from omni_core import EngineDeadError, InvalidRequestError, UnavailableError
 from omni_entrypoints import AsyncOmni, Omni
 from toy_engine import FIRST
-from toy_engine import forks as forks
 from toy_family import WIDTH, save, tensors, trip, weights_in
 
 
@@ -50,7 +49,7 @@ class Front:
 
 
 @pytest.fixture(params=[Omni, AsyncOmni])
-def front(request, forks, tmp_path):
+def front(request, tmp_path):
     model = toy_family.install(tmp_path / "model")
     with request.param(model, process=True) as engine:
         yield Front(engine, model)

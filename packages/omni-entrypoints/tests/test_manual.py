@@ -16,6 +16,8 @@ from media_files import image_bytes, noise, video_bytes
 from omni_entrypoints import Omni
 from serving import tones, wav_bytes
 
+pytestmark = pytest.mark.forked_commands
+
 BLOCKS = blocks("README.md") + blocks("docs/**/*.md")
 PAGES = sorted({block.page for block in BLOCKS if block.runs})
 

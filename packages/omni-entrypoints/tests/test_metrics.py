@@ -17,7 +17,6 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import toy_family
-from forking import forked_workers
 from inspection import as_async, first_pids
 from omni_core import ConfigError
 from omni_core.ipc.stats import Meters
@@ -36,8 +35,7 @@ transfer_size_bytes_count transfer_tx_s_count transfer_rx_s_count transfer_in_fl
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    with forked_workers():
-        yield toy_family.install(tmp_path_factory.mktemp("toy"))
+    return toy_family.install(tmp_path_factory.mktemp("toy"))
 
 
 @pytest.fixture(scope="module")

@@ -112,6 +112,7 @@ def test_vllms_other_forms_of_media_are_taken(old):
     assert request.videos[0].fps == 0.5
 
 
+@pytest.mark.real_processes
 def test_a_new_script_with_a_new_file(tts):
     prompt = {"prompt_token_ids": [0] * 9, "additional_information": {"text": ["Hi."], "speaker": ["ryan"]}}
     args = Namespace(model=tts, deploy_config=write(tts, NEW), task_type="CustomVoice", output_dir="out")

@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from websockets.sync.client import connect
 
-from forking import forked_workers
 from omni_entrypoints import Omni
 from serving import FRAME, attached, posted, until
 
@@ -21,14 +20,8 @@ def speech(text, **fields):
     return {"input": str(text), "response_format": "pcm", **fields}
 
 
-@pytest.fixture(scope="module")
-def forks():
-    with forked_workers():
-        yield
-
-
 @pytest.fixture
-def omni(forks):
+def omni():
     limits = {"max_queue_wait": WAIT, "max_num_seqs": 2, "max_num_requests": 8}
     with Omni("paced_family:free", device="cpu", **limits) as omni:
         yield omni

@@ -16,6 +16,8 @@ from omni_entrypoints import Omni
 from omni_models.cascade import parts
 from trained import same
 
+pytestmark = pytest.mark.real_processes
+
 CLIP = omni_cases.clip(1.0, 1)
 SOUND = CLIP.samples, CLIP.rate
 IMAGE = np.random.default_rng(0).integers(0, 256, (64, 96, 3), np.uint8)

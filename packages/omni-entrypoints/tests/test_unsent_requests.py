@@ -13,7 +13,6 @@ from inspection import open_requests
 from omni_entrypoints import AsyncOmni
 from omni_entrypoints.telemetry.observer import RequestObserver
 from serving import until
-from toy_engine import forks as forks
 from toy_engine import in_loop
 
 ENDLESS = 50_000
@@ -28,7 +27,7 @@ ABORTS = {
 
 
 @pytest.fixture(scope="module")
-def running(forks, tmp_path_factory):
+def running(tmp_path_factory):
     with AsyncOmni(toy_family.install(tmp_path_factory.mktemp("model")), max_num_requests=3) as engine:
         yield engine
 
@@ -103,7 +102,7 @@ async def test_a_sleep_does_not_wait_for_requests_that_a_pause_keeps_out(engine)
     assert await asyncio.gather(*batch) == [["stop"]] * 7
 
 
-def test_a_sleep_gives_up_on_a_request_whose_loop_stands_still(forks, tmp_path):
+def test_a_sleep_gives_up_on_a_request_whose_loop_stands_still(tmp_path):
     with AsyncOmni(toy_family.install(tmp_path), stall_timeout=0.3) as engine, asyncio.Runner() as stopped:
         unsent = stopped.run(ask(engine, 2))
         asyncio.run(asyncio.wait_for(engine.sleep(1, "wait"), 20))

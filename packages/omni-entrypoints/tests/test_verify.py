@@ -15,7 +15,6 @@ from typer.testing import CliRunner
 import tiny_qwen2_5_omni
 import tiny_qwen3_omni
 import tiny_tts
-from forking import forked_workers
 from omni_core import ConfigError
 from omni_core.outputs import Audio
 from omni_entrypoints import Omni
@@ -30,7 +29,7 @@ WHISPER = "openai/whisper-tiny"
 
 @pytest.fixture(scope="module", autouse=True)
 def briefly():
-    with pytest.MonkeyPatch.context() as patch, forked_workers():
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr(numbers, "Speller", cache(numbers.Speller))
         patch.setattr(trial, "SENTENCES", trial.SENTENCES[:2])
         patch.setattr(sys.modules["omni_entrypoints.cli.verify"], "log_to_stderr", lambda level: None)
