@@ -6,6 +6,8 @@ import pytest
 
 import forking
 
+pytest_plugins = ["tiers"]
+
 # A shell's background job ignores Ctrl-C, and so would every process that a test starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -10,7 +10,8 @@ WORKSPACE = tomllib.loads(Path(__file__).parents[1].joinpath("pyproject.toml").r
 PACKAGES = [
     f"-e=packages/omni-{name}" for name in ("connectors", "core[cuda]", "models", "entrypoints[piper]")
 ]
-PYTEST = ["-m", "pytest", "-q", "--numprocesses=logical", "--maxprocesses=4", "--dist=loadfile"]
+PYTEST = ["-m", "pytest", "-q", "--numprocesses=logical", "--maxprocesses=4"]
+PYTEST += ["--dist=loadfile", "--no-loadscope-reorder"]  # tiers.py puts the longest files first.
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": None}
 
 
@@ -19,7 +20,7 @@ ENVIRONMENT = {"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": None}
 def matrix(session: nox.Session, versions: str) -> None:
     """Every test, or those named after `--`, in an environment of the cell's own."""
     if versions == "pinned":
-        session.install(*PACKAGES, "--group=dev")
+        session.install(*PACKAGES, "--group=dev", "--group=full")
     else:
         session.install("--no-config", "--resolution=lowest-direct", *PACKAGES, *pinned_tools())
     session.run("uv", "pip", "tree", "--depth=0", "--package=torch", "--package=transformers")
@@ -32,5 +33,6 @@ def pinned_tools() -> list[str]:
     def name(requirement: str) -> str:
         return re.match(r"[\w-]+", requirement)[0]
 
-    tools = set(map(name, WORKSPACE["dependency-groups"]["dev"])) - {"triton"}
+    groups = WORKSPACE["dependency-groups"]
+    tools = set(map(name, groups["dev"] + groups["full"])) - {"triton"}
     return [pin for pin in WORKSPACE["tool"]["uv"]["constraint-dependencies"] if name(pin) in tools]

@@ -108,7 +108,10 @@ def test_the_workflows_sessions_exist_and_cover_the_local_checks():
     matrix = JOBS["nox"]["strategy"]["matrix"]
     called = {*matrix["session"], *(cell["session"] for cell in matrix["include"])}
     assert sessions("-s", *called) == called
-    lines = re.findall(r"^[^#\n]*nox -s (.*?)(?: (?:--|>|\|\|).*)?$", (ROOT / ".ci/run").read_text(), re.M)
+    lines = re.findall(r"^[^#\n]*nox -s (.*?)(?: -- .*)?$", (ROOT / ".ci/run").read_text(), re.M)
     local = sessions() | sessions("-s", *(name for line in lines for name in shlex.split(line)))
-    # That cell is what `tests` runs.
-    assert "lint" in local and local - called <= {"matrix-3.11(pinned)"}
+    assert "lint" in local and local <= called
+    # That cell is what `quick` and `full` run.
+    assert sessions("-s", "vllm", "matrix") - called == {"matrix-3.11(pinned)"}
+    shards = [cell["arguments"] for cell in matrix["include"] if cell["session"] == "full"]
+    assert shards == [f"--shard={number + 1}/{len(shards)}" for number in range(len(shards))]

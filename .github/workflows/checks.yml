@@ -15,10 +15,11 @@ concurrency:
 env:
   # A hosted runner has about 14 GB free, and PyTorch with CUDA goes into two environments at a time.
   UNUSED_TOOLS: /usr/local/lib/android /usr/share/dotnet /usr/local/.ghcup /opt/hostedtoolcache/CodeQL
+  PYTEST_ADDOPTS: --durations=40
 
 jobs:
   nox:
-    name: ${{ matrix.session }}
+    name: ${{ matrix.session }} ${{ matrix.arguments }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     strategy:
@@ -27,21 +28,26 @@ jobs:
       matrix:
         session:
           - lint
-          - tests
-          - reference
+          - quick
           - rehearsal
           - packages
           - family
           - deploy
           - clients
+          - migration
+          - vllm(cpu-0.29.0)
           - vllm(cpu-0.32.0)
+          - vllm(official-0.29.0)
+          - vllm(official-0.32.0)
           - vllm(official-0.35.0)
           - matrix-3.11(lowest)
           - matrix-3.12(lowest)
           - matrix-3.12(pinned)
         include:
-          - session: soak
-            arguments: --short
+          - { session: full, arguments: --shard=1/3 }
+          - { session: full, arguments: --shard=2/3 }
+          - { session: full, arguments: --shard=3/3 }
+          - { session: soak, arguments: --short }
     steps:
       - uses: actions/checkout@v4
         with:
