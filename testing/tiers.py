@@ -1,7 +1,7 @@
-"""A pytest plugin that splits the test files into tiers and shards, and runs the longest first.
+"""A pytest plugin that splits the tests into tiers and shards, and runs the longest files first.
 
-`tiers.toml` names the quick tier's files. Every other file is in the full tier, and the quick tier does not
-even import it.
+The quick tier is the files that `tiers.toml` names, less their tests marked `slow` or `reference`. It does
+not even import the others. All the rest is the full tier.
 """
 
 import tomllib
@@ -10,48 +10,43 @@ from pathlib import Path
 import pytest
 
 TABLE = tomllib.loads(Path(__file__).with_name("tiers.toml").read_text())
-LEFT_OUT = pytest.StashKey[set]()
 
 
 def seconds(file):
     return TABLE["seconds"].get(file.stem, 5)
 
 
-def all_files(config):
-    folders = (config.rootpath / folder for folder in config.getini("testpaths"))
-    return sorted(file for folder in folders for file in folder.rglob("test_*.py"))
+def tier_of(item):
+    is_slow = item.get_closest_marker("slow") or item.get_closest_marker("reference")
+    return "quick" if item.path.stem in TABLE["quick"] and not is_slow else "full"
 
 
-def choose(files, tier, shard):
-    """The files of a tier, or of both, that fall to a shard such as "1/3"."""
+def files_of_shard(files, shard):
+    """The files that fall to a shard such as "1/3"."""
     number, count = map(int, shard.split("/"))
     if not 1 <= number <= count:
         raise pytest.UsageError(f"There is no shard {shard}. They run from 1/{count} to {count}/{count}.")
-    shards = [[] for _ in range(count)]
-    for file in sorted(files, key=seconds, reverse=True):
-        if tier in (None, "quick" if file.stem in TABLE["quick"] else "full"):
-            min(shards, key=lambda files: sum(map(seconds, files))).append(file)
+    shards = [set() for _ in range(count)]
+    for file in sorted(files, key=lambda file: (-seconds(file), file)):
+        min(shards, key=lambda files: sum(map(seconds, files))).add(file)
     return shards[number - 1]
 
 
 def pytest_addoption(parser):
-    parser.addoption("--tier", choices=["quick", "full"], help="run only one tier's files")
+    parser.addoption("--tier", choices=["quick", "full"], help="run only one tier's tests")
     parser.addoption("--shard", default="1/1", help="run only a share of the files, such as 1/3")
 
 
-def pytest_configure(config):
-    files = all_files(config)
-    config.stash[LEFT_OUT] = set(files) - set(choose(files, config.option.tier, config.option.shard))
-
-
 def pytest_ignore_collect(collection_path, config):
-    return collection_path in config.stash[LEFT_OUT] or None
+    is_full = collection_path.match("test_*.py") and collection_path.stem not in TABLE["quick"]
+    return (is_full and config.option.tier == "quick") or None
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.path.stem in TABLE["quick"] and item.get_closest_marker("reference"):
-            raise pytest.UsageError(f"{item.nodeid} needs the reference, so its file cannot be a quick one.")
+def pytest_collection_modifyitems(config, items):
     yield
-    items.sort(key=lambda item: -seconds(item.path))
+    in_tier = [item for item in items if config.option.tier in (None, tier_of(item))]
+    files = files_of_shard({item.path for item in in_tier}, config.option.shard)
+    chosen = [item for item in in_tier if item.path in files]
+    config.hook.pytest_deselected(items=list(set(items) - set(chosen)))
+    items[:] = sorted(chosen, key=lambda item: -seconds(item.path))
