@@ -1,6 +1,6 @@
 """A pytest plugin that splits the tests into tiers and shards, and runs the longest files first.
 
-The quick tier is the files that `tiers.toml` names, less their tests marked `slow` or `reference`. It does
+The quick tier is the files that `tiers.toml` names, less their tests marked `full` or `reference`. It does
 not even import the others. All the rest is the full tier.
 """
 
@@ -17,8 +17,8 @@ def seconds(file):
 
 
 def tier_of(item):
-    is_slow = item.get_closest_marker("slow") or item.get_closest_marker("reference")
-    return "quick" if item.path.stem in TABLE["quick"] and not is_slow else "full"
+    is_marked = item.get_closest_marker("full") or item.get_closest_marker("reference")
+    return "quick" if item.path.stem in TABLE["quick"] and not is_marked else "full"
 
 
 def files_of_shard(files, shard):

@@ -61,6 +61,7 @@ def test_a_missing_extra_names_the_command(name, monkeypatch):
         create_connector(name)
 
 
+@pytest.mark.full  # It needs NIXL.
 def test_creating_a_connector_starts_and_imports_nothing():
     script = """
 import sys, psutil, omni_connectors

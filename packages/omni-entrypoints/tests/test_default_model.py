@@ -27,7 +27,7 @@ def test_the_first_command_answers_aloud(tmp_path):
     assert word_error_rate(result.stdout, transcribe(samples / 32768, rate)) < 0.15
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_chat_answers_a_spoken_question(omni, tmp_path):
     [spoken] = omni.generate({"additional_information": {"text": "What is the capital of France?"}})
     assert spoken.outputs[0].finish_reason == "stop"
@@ -38,7 +38,7 @@ def test_chat_answers_a_spoken_question(omni, tmp_path):
     assert len(read_wav((tmp_path / "answer.wav").read_bytes())[0]) > 12000
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_text_and_audio_are_separate_outputs(omni):
     text, audio, alone = omni.generate([QUESTION, QUESTION | {"modalities": ["text"]}])
     kinds = [(output.stage_id, output.final_output_type) for output in (text, audio, alone)]
@@ -49,7 +49,7 @@ def test_text_and_audio_are_separate_outputs(omni):
     assert text.metrics["stages"].keys() == {0, 1} and alone.metrics["stages"].keys() == {0}
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_streamed_text_is_cumulative_unless_deltas_are_asked_for(omni):
     async def texts(kind):
         params = SamplingParams(max_tokens=6, output_kind=kind)

@@ -301,7 +301,7 @@ def test_a_prompt_that_fits_only_the_thinker_is_refused_with_its_length_and_the_
     assert len(join(asyncio.run(chunks_of(engine, of_length(CONTEXT - 3)))).codes) == 1
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_hundred_mixed_requests_at_one_a_second_succeed_if_they_fit(engine):
     rng, requests = random.Random(1), []
     makers = [
