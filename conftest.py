@@ -4,9 +4,9 @@ from contextlib import ExitStack
 
 import pytest
 
-import forking
+from testing.harness import forking
 
-pytest_plugins = ["tiers"]
+pytest_plugins = ["testing.harness.tiers"]
 
 # A shell's background job ignores Ctrl-C, and so would every process that a test starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -48,3 +48,10 @@ def real_processes_for_one_test(request):
         if request.node.get_closest_marker("real_processes"):
             patch.delenv(forking.ADDRESS, raising=False)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_voice_folder(tmp_path_factory):
+    """No test, and no process that one starts, sees the user's saved voices."""
+    os.environ["SPEAKER_SAMPLES_DIR"] = str(tmp_path_factory.mktemp("data") / "voices")
+    os.environ.pop("SPEAKER_MAX_UPLOADED", None)

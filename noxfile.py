@@ -11,7 +11,7 @@ from pathlib import Path
 import nox
 
 ROOT = Path(__file__).parent
-for sessions in sorted(ROOT.glob("testing/nox_*.py")):
+for sessions in sorted(ROOT.glob("testing/nox/*.py")):
     runpy.run_path(str(sessions))
 
 nox.options.default_venv_backend = "uv"
@@ -22,12 +22,12 @@ HELD = ["torch==2.13.0", "transformers==5.17.0"]
 """What `pins` does not upgrade. Transformers is also the reference for the Omni models."""
 QWEN_TTS = "qwen-tts==0.1.1"
 REFERENCE_SCRIPTS = [
-    "write_reference.py",
-    "reference_cases.py",
-    "reference-requirements.txt",
-    "published.py",
-    "tiny_tts.py",
-    "tiny_files.py",
+    "reference/write_reference.py",
+    "reference/reference_cases.py",
+    "reference/requirements.txt",
+    "checkpoints/published.py",
+    "checkpoints/tiny_tts.py",
+    "checkpoints/tiny_files.py",
 ]
 PYTEST = ["-m", "pytest", "-q", "--numprocesses=logical", "--maxprocesses=4"]
 PYTEST += ["--dist=loadfile", "--no-loadscope-reorder"]  # tiers.py puts the longest files first.
@@ -76,9 +76,10 @@ def write_reference(session: nox.Session) -> None:
         "uv", "venv", "--quiet", "--clear", "--no-config", f"--python={sys.executable}", ".nox/qwen-tts"
     )
     install = ("uv", "pip", "install", "--quiet", "--no-config", "--python=.nox/qwen-tts")
-    session.run(*install, "-r", "testing/reference-requirements.txt")
+    session.run(*install, "-r", "testing/reference/requirements.txt")
     session.run(*install, "--no-deps", QWEN_TTS)
-    session.run(".nox/qwen-tts/bin/python", "testing/write_reference.py", done.parent, env=ENVIRONMENT)
+    script = ("-m", "testing.reference.write_reference", done.parent)
+    session.run(".nox/qwen-tts/bin/python", *script, env=ENVIRONMENT)
     done.touch()
 
 
@@ -86,7 +87,7 @@ def write_reference(session: nox.Session) -> None:
 def rehearsal(session: nox.Session) -> None:
     """Every section of the benchmarks that a CPU can run, on small checkpoints."""
     install_group(session, "full")
-    tests = ("-m", "rehearsal", "packages/omni-entrypoints/tests/test_benchmarks.py")
+    tests = ("-m", "rehearsal", "tests/test_benchmarks.py")
     session.run(sys.executable, "-m", "pytest", "-q", *tests, *session.posargs, env=ENVIRONMENT)
 
 

@@ -20,7 +20,7 @@ from benchmarks.setting import CASCADE_PARTS, Run
 from omni_entrypoints import Omni
 from omni_entrypoints.server.realtime.formats import PCM, Reader
 from omni_entrypoints.server.realtime.microphone import RATE, Detection, Microphone
-from serving import attached
+from testing.harness.serving import attached
 
 STEP, PIECE = 0.02, 960
 STARTED, AUDIO = "input_audio_buffer.speech_started", "response.output_audio.delta"

@@ -105,14 +105,14 @@ def _copy_unless_weights(file: Path, target: Path) -> None:
 
 def _write_small(name: str, folder: Path) -> None:
     if name == QWEN3_OMNI:
-        import tiny_qwen3_omni
+        from testing.checkpoints import tiny_qwen3_omni
 
         tiny_qwen3_omni.write(folder, weights=False)
     elif name == QWEN2_5_OMNI:
-        import tiny_qwen2_5_omni
+        from testing.checkpoints import tiny_qwen2_5_omni
 
         tiny_qwen2_5_omni.describe(folder)
     else:
-        import tiny_tts
+        from testing.checkpoints import tiny_tts
 
         tiny_tts.write(folder, "base" if name == TTS_BASE else "custom_voice")

@@ -7,9 +7,9 @@ import sys
 import numpy as np
 import pytest
 
-import serving
-import tiny_tts
-from client_caller import Caller
+from testing.checkpoints import tiny_tts
+from testing.clients.client_caller import Caller
+from testing.harness import serving
 
 serving.OMNI[0] = os.environ["OMNI_PYTHON"]
 LOOPBACK = "127.0.0.1"

@@ -9,8 +9,8 @@ import pytest
 from agents.realtime import RealtimeAgent, RealtimeRunner
 from agents.voice import AudioInput, SingleAgentVoiceWorkflow, StreamedAudioInput, VoicePipeline
 
-from client_caller import FRANCE, INSTRUCTIONS, ITALY, letters
-from manual import names_from
+from testing.clients.client_caller import FRANCE, INSTRUCTIONS, ITALY, letters
+from testing.harness.manual import names_from
 
 
 @pytest.fixture(autouse=True)

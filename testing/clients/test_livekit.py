@@ -6,8 +6,8 @@ import pytest
 from livekit.agents import APIConnectionError, APIConnectOptions, APIStatusError
 from livekit.plugins.openai import TTS
 
-from client_sound import LONG, RATE, TEXT, assert_sounds_like, decoded
-from manual import names_from
+from testing.harness.manual import names_from
+from testing.media.client_sound import LONG, RATE, TEXT, assert_sounds_like, decoded
 
 MODELS = ["gpt-4o-mini-tts", "tts-1"]
 """The plugin asks the first for events, and the second for raw chunks."""

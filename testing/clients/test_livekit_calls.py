@@ -10,7 +10,7 @@ from livekit.agents import Agent, AgentSession, utils
 from livekit.agents.voice import io
 from livekit.plugins import openai
 
-from client_caller import FRANCE, INSTRUCTIONS, ITALY, RATE
+from testing.clients.client_caller import FRANCE, INSTRUCTIONS, ITALY, RATE
 
 
 class Microphone(io.AudioInput):

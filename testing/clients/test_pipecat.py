@@ -7,8 +7,8 @@ from pipecat.frames import frames
 from pipecat.services.openai.tts import OpenAITTSService
 from pipecat.tests.utils import run_test
 
-from client_sound import RATE, TEXT, assert_sounds_like, decoded
-from manual import names_from
+from testing.harness.manual import names_from
+from testing.media.client_sound import RATE, TEXT, assert_sounds_like, decoded
 
 
 def speak(server, sent, patience=60, base="/openai/v1", make=None, **settings):

@@ -21,8 +21,8 @@ from pipecat.transports.base_output import BaseOutputTransport
 from pipecat.transports.base_transport import TransportParams
 from pipecat.workers.runner import WorkerRunner
 
-from client_caller import FRANCE, INSTRUCTIONS, ITALY, RATE
-from manual import names_from
+from testing.clients.client_caller import FRANCE, INSTRUCTIONS, ITALY, RATE
+from testing.harness.manual import names_from
 
 
 class Speaker(BaseOutputTransport):

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-import serving
-from client_sound import TEXT, assert_sounds_like, decoded
-from media_files import image_bytes, noise, video_bytes
-from serving import data_url, events, read_wav, refusal, tones, wav_bytes
+from testing.harness import serving
+from testing.harness.serving import data_url, events, read_wav, refusal, tones, wav_bytes
+from testing.media.client_sound import TEXT, assert_sounds_like, decoded
+from testing.media.media_files import image_bytes, noise, video_bytes
 
 NO_KEY = {"authorization": "Bearer None"}
 SOUND = wav_bytes(tones(1, 16000), 16000)
@@ -19,9 +19,9 @@ SOUND = wav_bytes(tones(1, 16000), 16000)
 @pytest.fixture(scope="module")
 def omni_server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("omni")
-    write = "import sys, tiny_qwen2_5_omni; tiny_qwen2_5_omni.write(sys.argv[1])"
+    write = "import sys; from testing.checkpoints.tiny_qwen2_5_omni import write; write(sys.argv[1])"
     command = [serving.OMNI[0], "-c", write, folder / "model"]
-    subprocess.run(command, cwd=Path(serving.__file__).parent, check=True, timeout=300)
+    subprocess.run(command, cwd=Path(__file__).parents[2], check=True, timeout=300)
     flags = ["--omni", "--device", "cpu", "--max-model-len", 896, "--served-model-name", "tiny"]
     brief = {stage: {"default_sampling_params": {"max_tokens": 6}} for stage in ("0", "1")}
     flags += ["--stage-overrides", json.dumps(brief)]

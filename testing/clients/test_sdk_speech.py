@@ -7,7 +7,7 @@ import numpy as np
 import openai
 import pytest
 
-from client_sound import LONG, TEXT, assert_sounds_like, decoded
+from testing.media.client_sound import LONG, TEXT, assert_sounds_like, decoded
 
 FORMATS = ["wav", "pcm", "flac", "mp3", "aac", "opus"]
 ASKED = {"model": "tts-1", "input": TEXT, "voice": "alloy"}

@@ -9,15 +9,13 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
-import tiny_qwen2_5_omni
-import tiny_qwen3_omni
-import tiny_tts
 from omni_core.weights import _random_values, stored_tensors
 from omni_models.qwen3_tts import config as tts_config
 from omni_models.qwen3_tts.mimi import Mimi
 from omni_models.qwen3_tts.speaker import SpeakerEncoder
 from omni_models.qwen3_tts.talker import Talker
 from omni_models.qwen3_tts.vocoder import Vocoder
+from testing.checkpoints import tiny_qwen2_5_omni, tiny_qwen3_omni, tiny_tts
 
 CUSTOM_VOICE, VOICE_DESIGN, BASE = (
     f"Qwen/Qwen3-TTS-12Hz-1.7B-{task}" for task in ("CustomVoice", "VoiceDesign", "Base")

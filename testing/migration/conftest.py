@@ -22,9 +22,9 @@ os.environ["no_proxy"] = "localhost,127.0.0.1"
 
 import checkpoints  # noqa: E402
 from fork_server import only_loopback  # noqa: E402
-from media_files import noise, video_bytes  # noqa: E402
 from programs import Checkout  # noqa: E402
-from serving import tones  # noqa: E402
+from testing.harness.serving import tones  # noqa: E402
+from testing.media.media_files import noise, video_bytes  # noqa: E402
 
 sys.addaudithook(only_loopback)
 
@@ -59,7 +59,7 @@ def environment(tmp_path_factory, media, media_url):
     with tempfile.TemporaryDirectory() as short, ExitStack() as stack:  # A socket's path must be short.
         variables = os.environ | {
             "PATH": f"{home}:{os.environ['PATH']}",
-            "PYTHONPATH": f"{HERE}:{HERE.parent}",
+            "PYTHONPATH": f"{HERE}:{HERE.parents[1]}",
             "PYTHONUNBUFFERED": "1",
             "HF_HUB_CACHE": str(home / "hub"),
             "SPEAKER_SAMPLES_DIR": str(home / "voices"),

@@ -16,8 +16,8 @@ import threading
 
 import msgspec
 
-import forking
 from omni_core.orchestrator.workers.launcher import LocalLauncher
+from testing.harness import forking
 
 PRELOADED = [
     "av",

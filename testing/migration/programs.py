@@ -14,7 +14,7 @@ import soundfile
 from checkpoints import REPLY
 from fork_server import OFF_LOOPBACK
 from rewrite import copy_release
-from serving import until
+from testing.harness.serving import until
 
 
 def free_port():

@@ -10,7 +10,7 @@ from gradio_client import Client, handle_file
 import runs
 from checkpoints import BASE, CUSTOM_VOICE, REPLY, SAMPLES, VOICE_DESIGN
 from programs import length
-from serving import data_url
+from testing.harness.serving import data_url
 
 
 @pytest.mark.parametrize("model", [CUSTOM_VOICE, VOICE_DESIGN, BASE])

@@ -11,10 +11,10 @@ import pytest
 import wav2vec2_family
 from packaging.requirements import Requirement
 
-import serving
 from omni_core import ConfigError
 from omni_core.hub import fetch
 from omni_entrypoints import Omni
+from testing.harness import serving
 
 MODEL = "facebook/wav2vec2-base-960h"
 SENTENCE = "The children walked home through the rain."

@@ -39,9 +39,9 @@ def test_a_script_that_would_start_engines_without_end_is_stopped(tmp_path):
         ("__main__:family", "script's name"),
         ("qwen3:latest", "No module named 'qwen3'"),
         ("llama3:8b", "no family's module:attribute"),
-        ("toy_family:famly", "famly"),
-        ("toy_family:Toy", "instance"),
-        ("toy_family:WIDTH", "no family"),
+        ("testing.toys.toy_family:famly", "famly"),
+        ("testing.toys.toy_family:Toy", "instance"),
+        ("testing.toys.toy_family:WIDTH", "no family"),
     ],
 )
 def test_a_name_that_is_no_family(model, cause):

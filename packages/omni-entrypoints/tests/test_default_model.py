@@ -4,11 +4,11 @@ import asyncio
 
 import pytest
 
-from inspection import as_async
 from omni_entrypoints import Omni, SamplingParams
 from omni_entrypoints.audio.encode import ENCODERS
-from serving import read_wav, run
-from words import transcribe, word_error_rate
+from testing.harness.inspection import as_async
+from testing.harness.serving import read_wav, run
+from testing.media.words import transcribe, word_error_rate
 
 QUESTION = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
 

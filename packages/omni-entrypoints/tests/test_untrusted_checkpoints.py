@@ -7,11 +7,10 @@ import pickle
 import pytest
 import torch
 
-import tiny_qwen2_5_omni
-import tiny_tts
 from omni_core import ConfigError
 from omni_entrypoints import Omni
-from serving import SMALL
+from testing.checkpoints import tiny_qwen2_5_omni, tiny_tts
+from testing.harness.serving import SMALL
 
 
 class Trap:

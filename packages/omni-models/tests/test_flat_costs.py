@@ -12,10 +12,6 @@ import numpy as np
 import pytest
 import torch
 
-import stages
-import tiny_qwen2_5_omni
-import tiny_qwen3_omni
-import tiny_tts
 from omni_core import Deployment, StageOptions
 from omni_core.outputs import Audio
 from omni_core.request import Request
@@ -23,6 +19,8 @@ from omni_core.runners.vocoder.frames import Frames
 from omni_core.stage import Job
 from omni_models import qwen2_5_omni, qwen3_omni, qwen3_tts
 from omni_models.qwen_thinker.messages import Thought
+from testing.checkpoints import tiny_qwen2_5_omni, tiny_qwen3_omni, tiny_tts
+from testing.harness import stages
 
 FAMILIES = {
     "qwen3_tts": (qwen3_tts.family, tiny_tts.write, 16, 12.5),

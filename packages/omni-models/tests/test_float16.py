@@ -7,11 +7,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-import equality
-import outliers
-import stages
-import tiny_qwen2_5_omni
-import trained
 from omni_core import SamplingParams
 from omni_core.outputs import Audio
 from omni_core.runners.vocoder.frames import Frames
@@ -19,6 +14,9 @@ from omni_core.stage import Job
 from omni_models.qwen2_5_omni import config as configs
 from omni_models.qwen2_5_omni.messages import VocoderInput
 from omni_models.qwen2_5_omni.token2wav import Token2WavStage
+from testing.checkpoints import outliers, tiny_qwen2_5_omni, trained
+from testing.harness import stages
+from testing.reference import equality
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SPEAKING = ["qwen3_tts", "qwen3_omni", "qwen2_5_omni"]

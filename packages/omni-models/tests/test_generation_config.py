@@ -5,14 +5,12 @@ import json
 import pytest
 from msgspec.structs import replace
 
-import stages
-import tiny_qwen2_5_omni
-import tiny_qwen3_omni
-import tiny_tts
 from omni_core import ConfigError, Deployment, SamplingParams, StageOptions
 from omni_core.request import Request, Speech
 from omni_models import qwen2_5_omni, qwen3_omni, qwen3_tts
 from omni_models.processing.generation_config import read_generation_config
+from testing.checkpoints import tiny_qwen2_5_omni, tiny_qwen3_omni, tiny_tts
+from testing.harness import stages
 
 DUMMY = Deployment(defaults=StageOptions(load_format="dummy"))
 THINKING = {

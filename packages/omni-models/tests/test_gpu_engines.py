@@ -7,12 +7,11 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-import omni_cases
-import tiny_qwen2_5_omni
-import tiny_qwen3_omni
 from omni_core import Deployment, StageOptions
 from omni_core.orchestrator import Orchestrator
 from omni_core.outputs import Audio, Text
+from testing.checkpoints import tiny_qwen2_5_omni, tiny_qwen3_omni
+from testing.reference import omni_cases
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

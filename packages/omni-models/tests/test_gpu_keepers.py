@@ -5,9 +5,9 @@ from functools import partial
 import pytest
 import torch
 
-import trained
 from omni_core import InvalidRequestError
-from trained import same
+from testing.checkpoints import trained
+from testing.checkpoints.trained import same
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

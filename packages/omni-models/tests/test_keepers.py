@@ -9,13 +9,12 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-import published
-import trained
 from omni_core import Deployment, InvalidRequestError, OmniError, StageOptions
 from omni_core.weights.checkpoint import Shards, first_change
-from parity import WRITTEN
-from stages import Chain
-from trained import same
+from testing.checkpoints import published, trained
+from testing.checkpoints.trained import same
+from testing.harness.stages import Chain
+from testing.reference.parity import WRITTEN
 
 BOTH = ["weights", "kv_cache"]
 OMNI = pytest.mark.parametrize("family", ["qwen3_omni", "qwen2_5_omni"], indirect=True)

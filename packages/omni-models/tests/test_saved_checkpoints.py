@@ -10,13 +10,6 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-import omni_cases
-import tiny_qwen2_5_omni
-import tiny_qwen3_omni
-import tiny_text
-import tiny_tts
-import trained
-from omni_cases import thinker_config
 from omni_core import ConfigError, Deployment, StageOptions
 from omni_core.hub import fetch
 from omni_core.request import Speech
@@ -24,8 +17,11 @@ from omni_models import qwen3_omni, qwen3_tts
 from omni_models.processing import download
 from omni_models.processing.vocabulary import Vocabulary
 from omni_models.qwen3_tts.tokenizer import SpeechTokenizer
-from stages import Chain
-from trained import same
+from testing.checkpoints import tiny_qwen2_5_omni, tiny_qwen3_omni, tiny_text, tiny_tts, trained
+from testing.checkpoints.trained import same
+from testing.harness.stages import Chain
+from testing.reference import omni_cases
+from testing.reference.omni_cases import thinker_config
 
 WRITERS = {"qwen3_omni": tiny_qwen3_omni.write, "qwen2_5_omni": tiny_qwen2_5_omni.write}
 

@@ -1,0 +1,35 @@
+"""Every Triton kernel compiles for each generation of NVIDIA card, and fits its shared memory. No GPU."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from omni_core import kernels
+from testing.harness import older_card
+
+pytest.importorskip("triton")
+
+
+def test_every_kernel_compiles_and_fits_every_card():
+    # In a process of its own, since this one has Triton's interpreter in place of its compiler.
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "testing.harness.compile_kernels", *map(str, older_card.SHARED_BYTES)]
+    cards = json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[4]))
+    launched = {
+        f"omni_core.kernels.{path.stem}.{name}"
+        for path in Path(kernels.__file__).parent.glob("*_triton.py")
+        for name in re.findall(r"^ +(_\w+)\[", path.read_text(), re.MULTILINE)
+    }
+    for capability, limit in older_card.SHARED_BYTES.items():
+        rows = cards[str(capability)]
+        assert not [row for row in rows if row["shared"] > limit], f"sm_{capability}"
+        # Where Triton has no tensor cores, cuBLAS takes the dense products.
+        unused = {"omni_core.kernels.linear_triton._times_matrix"} if capability < 80 else set()
+        assert {row["kernel"] for row in rows} == launched - unused
+        assert any(row["mma"] for row in rows) == (capability >= 80)
+        assert any(row["chained"] for row in rows) == (capability >= 90)

@@ -1,0 +1,129 @@
+"""Realtime sessions with small Omni checkpoints, and with a model that only reads aloud."""
+
+import numpy as np
+import pytest
+
+from omni_entrypoints import Omni
+from omni_entrypoints.server.realtime.read_aloud import VERBATIM
+from testing.checkpoints import tiny_qwen2_5_omni, tiny_qwen3_omni, tiny_tts
+from testing.harness.realtime_client import MANUAL, RATE, b64, connected, of, plain, silence, sound, talking
+from testing.harness.serving import SMALL, attached
+
+CLIPS, CONTEXT = 4, 512
+
+
+@pytest.fixture(scope="module", params=[tiny_qwen3_omni, tiny_qwen2_5_omni], ids=["qwen3", "qwen2_5"])
+def omni(request, tmp_path_factory):
+    folder = request.param.write(tmp_path_factory.mktemp("omni"))
+    with Omni(folder, device="cpu", max_model_len=CONTEXT, limit_mm_per_prompt={"audio": CLIPS}) as omni:
+        for stage in omni._engine.pipeline.numbered[:2]:  # Random weights never come to an end.
+            stage.sampling.max_tokens, stage.sampling.ignore_eos = 4, True
+        yield omni
+
+
+@pytest.fixture(scope="module")
+def http(omni):
+    with attached(omni, "tiny") as client:
+        yield client
+
+
+def noise(seconds, seed):
+    return np.random.default_rng(seed).integers(-9000, 9000, round(seconds * RATE), np.int16).tobytes()
+
+
+def turn(omni, talk, **response):
+    """Its events, its prompt's length, and by stage the cache's hits and the steps."""
+    usage = omni._engine.orchestrator.usage
+    before, events, after = usage(), talk.respond(**response), usage()
+    hits = {name: after[name].cache_hits - before[name].cache_hits for name in after}
+    steps = {name: after[name].steps - before[name].steps for name in after}
+    assert events[-1]["response"]["status"] != "failed", events[-1]
+    return events, events[-1]["response"]["usage"]["input_tokens"], hits, steps
+
+
+def test_earlier_turns_come_from_the_caches_until_half_are_dropped(omni, http):
+    with talking(http, audio=MANUAL) as talk:
+        ids, last = [], 0
+        for number, seconds in enumerate([1.503, 0.4, 1.2, 0.7, 1.1, 0.9]):
+            ids.append(talk.commit(noise(seconds, number)))
+            events, length, hits, steps = turn(omni, talk)
+            dropped = {event["item_id"] for event in of(events, "conversation.item.deleted")}
+            assert sound(events) and events[-1]["response"]["usage"]["input_token_details"]["audio_tokens"]
+            assert dropped & set(ids) == (set(ids[:2]) if number == CLIPS else set())
+            if number < CLIPS:
+                assert (hits["encoder"], steps["encoder"]) == (number, 1)
+            if number != CLIPS:
+                assert hits["thinker"] > last - 16
+            last = length
+
+
+def test_a_longer_turn_leaves_the_earlier_ones_in_the_prefix_cache(omni, http):
+    with talking(http, audio=MANUAL, output_modalities=["text"]) as talk:
+        last = 0
+        for seconds in (0.333, 1.777, 2.5):
+            talk.commit(noise(seconds, 9))
+            _, length, hits, _ = turn(omni, talk)
+            assert hits["thinker"] > last - 16
+            last = length
+
+
+def test_a_full_context_is_halved(omni, http):
+    with talking(http, output_modalities=["text"]) as talk:
+        rule, drops, lengths = talk.write("Rules.", "system"), [], []
+        for number in range(20):
+            talk.write(f"This is question number {number}.")
+            events, length, _, _ = turn(omni, talk)
+            drops.append(bool(of(events, "conversation.item.deleted")))
+            lengths.append(length)
+        assert 1 <= sum(drops) <= 4 and CONTEXT / 2 < max(lengths) <= CONTEXT * 0.75
+        assert talk.retrieve(rule)["role"] == "system"
+        # A turn that fits no context costs nothing else.
+        huge = talk.write("word " * CONTEXT)
+        failed = talk.respond()
+        assert "context" in failed[-1]["response"]["status_details"]["error"]["message"]
+        assert not of(failed, "conversation.item.deleted")
+        talk.sdk.conversation.item.delete(item_id=huge)
+        assert turn(omni, talk)[1] >= lengths[-1] / 2
+
+
+def test_the_thinker_transcribes_if_asked(http):
+    with talking(http, audio={"input": {"transcription": {"language": "en"}}}) as talk:
+        content = [
+            {"type": "input_audio", "audio": b64(noise(0.5, 0))},
+            {"type": "input_text", "text": "Hm?"},
+        ]
+        talk.sdk.conversation.item.create(item={"type": "message", "role": "user", "content": content})
+        heard = talk.until("conversation.item.input_audio_transcription.completed")[-1]
+        assert heard["usage"] == {"type": "duration", "seconds": 0.5}
+        assert talk.retrieve(heard["item_id"])["content"][0]["transcript"] == heard["transcript"] == ""
+
+
+def test_the_thinker_prompts_an_idle_user_and_takes_a_text_to_read(http):
+    rules = {"type": "server_vad", "idle_timeout_ms": 500}
+    with talking(http, audio={"input": {"turn_detection": rules}}) as talk:
+        talk.append(silence(0.6))
+        events = talk.until("response.done")
+        assert events[0]["type"] == "input_audio_buffer.timeout_triggered" and sound(events)
+        text = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "Hi."}]}
+        events = talk.respond(instructions=VERBATIM, input=[text])
+        assert sound(events) and events[-1]["response"]["usage"]["output_tokens"] == 4
+
+
+def test_vllm_omnis_dialect_twice(http):
+    with plain(http) as client:
+        client.send("session.update", model="tiny")
+        for seed in range(2):
+            client.send("input_audio_buffer.commit")
+            client.send("input_audio_buffer.append", audio=b64(noise(0.5, seed)))
+            client.send("input_audio_buffer.commit", final=True)
+        first, second = (client.until("response.output_audio.done") for _ in range(2))
+    assert first[-1]["has_audio"] and second[-1]["has_audio"]
+    assert first[-3]["usage"]["prompt_tokens"] < second[-3]["usage"]["prompt_tokens"]
+
+
+def test_a_model_that_cannot_converse_says_so(tmp_path):
+    with Omni(tiny_tts.write(tmp_path, "base"), **SMALL) as omni, attached(omni, "tts") as http:
+        with connected(http) as talk:
+            assert "cannot hold a conversation" in talk.error()["message"]
+        with plain(http) as client:
+            assert "/v1/audio/speech" in client.next()["error"]

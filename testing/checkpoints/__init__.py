@@ -1,0 +1,1 @@
+"""Small checkpoints of each family, and the published configs."""

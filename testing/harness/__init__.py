@@ -1,0 +1,1 @@
+"""Drivers of servers, stages, browsers and pytest itself."""

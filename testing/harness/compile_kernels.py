@@ -1,0 +1,215 @@
+"""Compiles the Triton kernels for cards that this machine lacks, and prints their shared memory as JSON.
+
+    python -m testing.harness.compile_kernels 75 86 [--all]
+
+The published models' layers run on the meta device at the sizes of their graphs, so the tiles are those that
+Omni chooses. Each kernel is compiled to machine code once, and each of its other tiles as far as its
+shared memory. `--all` compiles every launch whole, in every dtype, which takes minutes for each card.
+"""
+
+import json
+import sys
+from contextlib import contextmanager, nullcontext
+from tempfile import TemporaryDirectory
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
+from triton.runtime.jit import JITFunction
+
+from omni_core.device.device import buckets
+from omni_core.device.precision import with_range
+from omni_core.kernels import (
+    attention,
+    conv,
+    diffusion,
+    draw,
+    embedding,
+    experts,
+    linear,
+    penalty,
+    tiling_triton,
+)
+from omni_core.kernels.layout import Layout, StreamBatch
+from testing.harness.older_card import SHARED_BYTES
+
+# Width, query heads, KV heads, head size and the MLP's width.
+DECODERS = {
+    "Qwen2.5-Omni 7B thinker": (3584, 28, 4, 128, 18944),
+    "Qwen2.5-Omni 3B thinker": (2048, 16, 2, 128, 11008),
+    "Qwen2.5-Omni 3B talker": (896, 14, 2, 64, 4864),
+    "Qwen3-Omni thinker": (2048, 32, 4, 128, 768),
+    "Qwen3-Omni talker": (1024, 16, 2, 128, 768),
+    "Qwen3-TTS 1.7B talker": (2048, 16, 8, 128, 6144),
+    "Qwen3-TTS 0.6B talker": (1024, 16, 8, 128, 3072),
+    "SmolLM2 135M": (576, 9, 3, 64, 1536),
+}
+PREDICTOR = DECODERS["Qwen3-TTS 0.6B talker"]
+VOCODERS = [(1024, 16, 16, 64, 3072), (512, 16, 16, 64, 1024)]
+MIXTURES = [(2048, 768, 8), (1024, 384, 6)]
+"""Width, an expert's width, and how many of the 128 a token takes."""
+TILES = {
+    "_attend": ("QUERIES", "KEYS", "DIMS", "SEEN"),
+    "_convolve": ("M", "N", "K"),
+    "_project_queue": ("M", "N", "K", "GATED"),
+    "_times_matrix": ("M", "N", "K", "GATED"),
+}
+"""The kernels with a matrix product, whose tiles lie in shared memory. The others only reduce there."""
+
+
+def ids(*shape):
+    return torch.empty(shape, dtype=torch.int64)
+
+
+def layer(sizes, dtype, tokens, tile_tokens, tiles, blocks=512, window=0, single=False):
+    width, heads, kv_heads, size, inner = sizes
+    x, norm = torch.empty(tokens, width, dtype=with_range(dtype)), torch.nn.RMSNorm(width, 1e-6, dtype=dtype)
+    for outputs, gated in ((2 * inner, True), ((heads + 2 * kv_heads) * size, False)):
+        linear.project.triton(x, torch.empty(outputs, width, dtype=dtype), None, norm, gated)
+    linear.add_projected.triton(x, x.new_empty(tokens, inner), torch.empty(width, inner, dtype=dtype))
+    layout = Layout(
+        ids(tokens), ids(tokens), ids(tiles, 4), ids(1, blocks), tile_tokens, window, None, single
+    )
+    qkv, norms, cache = (
+        torch.empty(shape, dtype=dtype)
+        for shape in ((tokens, heads + 2 * kv_heads, size), (2, size), (2, 16, kv_heads, size))
+    )
+    attention.rotate_and_attend.triton(qkv, norms, 1e-6, torch.empty(size // 2), layout, cache)
+
+
+def decoders(dtype):
+    for sizes in DECODERS.values():
+        for tokens in buckets(1024, fine=False):
+            tile_tokens = (16 if tokens <= 256 else 64) * sizes[2] // sizes[1]
+            for slots in (8, 128):
+                tiles = min(tokens, tokens // tile_tokens + slots)
+                layer(sizes, dtype, tokens, tile_tokens, tiles, single=tokens == 1)
+    for batch in buckets(512, fine=False):
+        for count in (1, 2):
+            layer(PREDICTOR, with_range(dtype), batch * count, count, batch, blocks=1, single=count == 1)
+    for width, inner, top_k in MIXTURES:
+        gate_up, down = (
+            torch.empty(128, *shape, dtype=dtype) for shape in ((2 * inner, width), (width, inner))
+        )
+        for tokens in (1, 64, 1024):
+            x = torch.empty(tokens, width, dtype=with_range(dtype))
+            shared = x, x.new_empty(tokens, 1)
+            experts.add_experts.triton(x, x, x.new_empty(tokens, 128), gate_up, down, top_k, True, shared)
+    linear.project.triton(torch.empty(3, 2048), torch.empty(2048, 2048, dtype=torch.float16))
+    embedding.sum_rows.triton(torch.empty(15, 2048, 2048, dtype=dtype), ids(1, 15))
+    for vocab in (8448, 3072):
+        logits, flags = torch.empty(2, vocab, dtype=dtype), torch.empty(vocab, dtype=torch.bool)
+        history, early = ids(2, vocab).int(), flags.new_empty(2, 2)
+        logits = penalty.penalize.triton(logits, history, torch.empty(2, 3), early, flags, flags)
+        draw.draw.triton(logits, torch.empty(2, 4), ids(2), ids(2), 0, ids(2))
+
+
+def convolve(dtype, rows, channels, outputs, taps):
+    x, weight = (
+        torch.empty(1, rows + taps - 1, channels, dtype=dtype),
+        torch.empty(taps, outputs, channels, dtype=dtype),
+    )
+    snake, residual = torch.empty(2, outputs), x.new_empty(1, rows, outputs)
+    conv.convolve.triton(
+        x, weight, x.new_empty(outputs), 1, *((snake, None) if taps > 2 else (None, residual))
+    )
+
+
+def upsampling(dtype, rows, rates, taps):
+    channels = 1536
+    for rate in rates:
+        convolve(dtype, rows, channels, rate * channels // 2, 2)
+        rows, channels = rows * rate, channels // 2
+        for count in taps:
+            convolve(dtype, rows, channels, channels, count)
+    convolve(dtype, rows, channels, 1, 7)
+
+
+def frame_vocoders(dtype):
+    for batch, frames in ((1, 1), (1, 4), (1, 16), (4, 16), (16, 16), (128, 2), (2, 128)):
+        for sizes in VOCODERS:
+            layer(sizes, dtype, batch * frames, frames, batch, blocks=6, window=72)
+        convolve(dtype, batch * frames, 512, 1024, 3)
+        convolve(dtype, 4 * batch * frames, 1024, 1536, 7)
+        upsampling(dtype, 4 * batch * frames, (8, 5, 4, 3), (7, 1))
+    x = torch.empty(1, 64, 1536, dtype=dtype)
+    conv.carry.triton(
+        x, torch.empty(2, 1536), x.new_empty(2, 6, 1536), StreamBatch(ids(1), ids(1), ids(1), 16)
+    )
+
+
+def token2wav(dtype):
+    for blocks in buckets(64, fine=False):
+        convolve(dtype, 24 * blocks, 80, 1536, 7)
+        upsampling(dtype, 24 * blocks, (5, 3, 2, 2, 2, 2), (3, 11))
+    x, blocks = torch.empty(2, 24, 1024), diffusion.Blocks(ids(2, 3), ids(2), torch.empty(2, 2, 24, 64))
+    diffusion.modulate.triton(x, x.to(dtype), torch.empty(36, 3, 1024), ids(2), dtype)
+    for behind in (False, True):
+        diffusion.attend.triton(torch.empty(2, 24, 3, 16, 64, dtype=dtype), blocks, behind, False)
+    diffusion.activate.triton(x[0].to(dtype), torch.empty(2, 1024), torch.empty(12), ids(48), 3)
+
+
+@contextmanager
+def layout_only():
+    """Stop once Triton has laid out a kernel's shared memory, which takes a fraction of the time."""
+
+    def no_ptx(backend, source, metadata, *_):
+        metadata["name"] = ""
+        return ""
+
+    with (
+        patch("triton.backends.nvidia.compiler.llvm.optimize_module"),
+        patch.multiple(CUDABackend, make_ptx=no_ptx, make_cubin=lambda *_: b""),
+    ):
+        yield
+
+
+def compile_for(capability, everything):
+    """A row for each kernel that was compiled."""
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: capability,  # Triton keeps its target and its kernels by device.
+        get_current_stream=lambda device: 0,
+        utils=SimpleNamespace(get_device_properties=lambda _: {"max_shared_mem": SHARED_BYTES[capability]}),
+    )
+    triton.runtime.driver.set_active(driver)
+    tiling_triton._card.cache_clear()
+    rows, assembled, run = {}, set(), JITFunction.run
+
+    def compile_only(kernel, *args, grid, warmup, **options):
+        name, given = kernel.fn.__name__, dict(zip(kernel.arg_names, args, strict=True))
+        tiles = {key: given[key] for key in TILES.get(name, ()) if key in given}
+        path = f"{kernel.fn.__module__}.{name}"
+        key = (path, args[0].dtype, args[1].dtype, str(tiles | options)) if tiles else path
+        if key in rows and not everything:
+            return
+        with layout_only() if path in assembled and not everything else nullcontext():
+            compiled = run(kernel, *args, grid=grid, warmup=True, **options)
+        assembled.add(path)
+        rows[compiled.hash if everything else key] = {
+            "kernel": path,
+            "dtype": str(args[0].dtype),
+            "tiles": tiles | options,
+            "shared": compiled.metadata.shared,
+            "mma": "mma." in compiled.asm["ptx"],
+            "chained": "griddepcontrol" in compiled.asm["ptx"],
+        }
+
+    default = torch.bfloat16 if capability >= 80 else torch.float16
+    with patch.object(JITFunction, "run", compile_only), torch.device("meta"), torch.inference_mode():
+        for dtype in dict.fromkeys([default, torch.float16, torch.float32]) if everything else [default]:
+            decoders(dtype)
+            frame_vocoders(with_range(dtype))
+        token2wav(torch.float16)
+        token2wav(torch.float32)
+    return list(rows.values())
+
+
+if __name__ == "__main__":
+    capabilities = [int(argument) for argument in sys.argv[1:] if argument != "--all"]
+    with TemporaryDirectory() as cache:  # Half-compiled kernels must not get into the real one.
+        triton.knobs.cache.dir = cache
+        print(json.dumps({number: compile_for(number, "--all" in sys.argv) for number in capabilities}))

@@ -1,0 +1,1 @@
+"""Audio, images and videos to send, and checks of what comes back."""

@@ -1,0 +1,1 @@
+"""Expected results, and the rules for comparing with them."""

@@ -1,0 +1,1 @@
+"""Families and workloads that stand in for a model."""
