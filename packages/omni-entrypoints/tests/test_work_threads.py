@@ -14,7 +14,7 @@ import pytest
 
 from omni_core.request import Clip, Message, Part, Request, RgbImage, Speech, Tool, ToolCall, Video
 from omni_entrypoints import threads
-from omni_entrypoints.audio.writer import SLICE, Form, Writer
+from omni_entrypoints.audio.writer import SLICE, AudioFormat, Writer
 from omni_entrypoints.threads import BOUNDS, SizedPool, planning_seconds
 
 SIZES = [0, 0.05, 0.5, 5]
@@ -136,7 +136,9 @@ def test_whatever_makes_a_request_slow_to_plan_makes_it_long_work():
         assert size(**fields) >= 2, list(fields)
 
 
-@pytest.mark.parametrize("form", [Form("wav"), Form("mp3"), Form("flac", speed=1.5, sample_rate=8000)])
+@pytest.mark.parametrize(
+    "form", [AudioFormat("wav"), AudioFormat("mp3"), AudioFormat("flac", speed=1.5, sample_rate=8000)]
+)
 def test_a_long_chunk_is_encoded_beside_long_work_and_to_the_same_bytes(form):
     samples = np.sin(np.arange(3 * SLICE + 1000, dtype=np.float32) / 9) / 2
 

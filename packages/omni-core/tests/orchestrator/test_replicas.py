@@ -7,13 +7,13 @@ import signal
 from collections import Counter
 
 import pytest
-from omni_core.orchestrator.routes import Routes
 
 from omni_core import ConfigError, Deployment, StageError, StageOptions
 from omni_core.ipc.connectors import Connectors, Node
 from omni_core.ipc.messages import Launch
 from omni_core.orchestrator import Orchestrator
 from omni_core.orchestrator.plan.placement import WorkerPlacement, assign_workers
+from omni_core.orchestrator.requests.balancer import Balancer
 from omni_core.outputs import Audio
 from omni_core.worker.loading import _own
 from testing.toys import toy_family
@@ -78,7 +78,7 @@ def test_an_edge_follows_its_machines_unless_told():
 @pytest.mark.parametrize("seed", range(20))
 def test_a_request_takes_the_least_loaded_replica_that_is_up(seed):
     rng, held = random.Random(seed), []
-    routes = Routes([WorkerPlacement({"a": replica}, "cpu", None) for replica in range(4)])
+    routes = Balancer([WorkerPlacement({"a": replica}, "cpu", None) for replica in range(4)])
     for _ in range(200):
         routes.up = set(rng.sample(range(4), rng.randrange(5)))
         if held and rng.random() < 0.4:
