@@ -114,7 +114,7 @@ class Token2WavStage(VocoderRunner[Utterance, Placed]):
     def usage(self) -> Usage:
         return Usage(len(self._requests), steps=self._steps, preemptions=self._preemptions)
 
-    def _settle(self, request: Utterance) -> None:
+    def _commit(self, request: Utterance) -> None:
         request.advance()
         (self._due.add if request.due else self._due.discard)(request)
         if request.is_done and request.ended:
