@@ -1,4 +1,4 @@
-# The `omni` command, for an NVIDIA GPU or a CPU. PyTorch's wheels bring CUDA. See docs/guide/containers.md.
+# The `omni` command, for an NVIDIA GPU or a CPU. PyTorch's wheels bring CUDA. See docs/guide/deployment.md.
 FROM python:3.12-slim
 
 # Triton compiles its launcher with a C compiler on first use.

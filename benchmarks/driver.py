@@ -64,7 +64,7 @@ class Driver:
     def _check(self, section: Section) -> None:
         if section.imports and not find_spec(section.imports):
             raise RuntimeError(
-                f"It needs the module {section.imports}: docs/reference/performance.md says what to install"
+                f"It needs the module {section.imports}: benchmarks/README.md says what to install"
             )
         for name in section.needs:
             if not self._results["sections"][name].get("complete"):

@@ -1,4 +1,4 @@
-# Qwen3-TTS on one GPU. See docs/guide/containers.md. It needs a Secret first:
+# Qwen3-TTS on one GPU. See docs/guide/deployment.md. It needs a Secret first:
 #   kubectl create secret generic omni --from-literal=api-key=KEY
 apiVersion: apps/v1
 kind: Deployment
