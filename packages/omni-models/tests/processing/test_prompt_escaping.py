@@ -12,10 +12,10 @@ from omni_core.request import Message, Part, Request, Tool, ToolCall
 from omni_core.stage import Job
 from omni_models.processing.chat import Prompter
 from omni_models.processing.vocabulary import Vocabulary
-from omni_models.qwen_thinker.template import Template
+from omni_models.qwen_thinker.processor import Template
+from omni_models.text import TOKENIZER_FILES
 from omni_models.text.handler import ThinkerHandler
 from omni_models.text.messages import ThinkerInput, Words
-from omni_models.text.thinker import TOKENIZER_FILES
 from testing.checkpoints import published
 
 QWEN3, QWEN25, SMOL = "Qwen3-Omni-30B-A3B-Instruct", "Qwen2.5-Omni-3B", "HuggingFaceTB/SmolLM2-135M-Instruct"

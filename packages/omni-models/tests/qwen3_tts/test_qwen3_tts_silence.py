@@ -8,7 +8,7 @@ from omni_core import Deployment, SamplingParams
 from omni_core.request import Request, Speech
 from omni_core.stage import Job, Sent
 from omni_models.qwen3_tts import family
-from omni_models.qwen3_tts.silence import quiet_clips
+from omni_models.qwen3_tts.encoder import quiet_clips
 from testing.checkpoints import tiny_tts
 from testing.harness import stages
 

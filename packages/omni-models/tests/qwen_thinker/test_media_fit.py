@@ -9,7 +9,7 @@ from omni_core.deployment import Deployment
 from omni_core.errors import InvalidRequestError
 from omni_core.request import RgbImage, Video
 from omni_core.sampling import SamplingParams
-from omni_models.qwen_thinker.features import Features
+from omni_models.qwen_thinker.media import Features
 from omni_models.qwen_thinker.processor import MultimodalProcessor
 from testing.checkpoints import tiny_qwen2_5_omni, tiny_qwen3_omni
 from testing.reference.omni_cases import Case, ask, clip, request, thinker_config

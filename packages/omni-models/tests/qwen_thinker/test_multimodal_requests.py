@@ -15,12 +15,11 @@ from omni_core.stage import Job
 from omni_core.weights import stored_tensors
 from omni_models import qwen3_omni
 from omni_models.processing.vocabulary import Vocabulary
-from omni_models.qwen_thinker.encoder import cut_patches
-from omni_models.qwen_thinker.features import Features
+from omni_models.qwen_thinker.encoder import audio_tower, cut_patches, vision_tower
+from omni_models.qwen_thinker.media import Features
 from omni_models.qwen_thinker.model import Thinker
 from omni_models.qwen_thinker.processor import MultimodalProcessor
 from omni_models.qwen_thinker.stages import fetch_model, thinker_alone, thinker_specs
-from omni_models.qwen_thinker.towers import audio_tower, vision_tower
 from testing.checkpoints import published, tiny_qwen2_5_omni, tiny_qwen3_omni
 from testing.harness import stages
 from testing.reference.omni_cases import (

@@ -8,8 +8,9 @@ from omni_core.pipeline import Family, Files, Pipeline, StageSpec, deferred
 from omni_models.cascade import parts
 from omni_models.cascade.messages import SAMPLE_RATE, ListenerInput
 from omni_models.processing.validate import CHAT_FIELDS, NO_MEDIA, refuse_media_options
+from omni_models.text import fetch_thinker, thinker_spec
+from omni_models.text.config import read_thinker
 from omni_models.text.messages import ThinkerInput, Words
-from omni_models.text.thinker import fetch_thinker, read_thinker, thinker_spec
 
 __all__ = ["family"]
 

@@ -1,25 +1,31 @@
-"""Plans the cascade's requests: which of the three stages each one walks, and with what."""
+"""Plans the cascade's requests: which of the three stages each one uses, and their inputs."""
 
+import secrets
 from collections.abc import Mapping
 
 import msgspec
+from msgspec.structs import replace
 
 from omni_core.deployment import Deployment
-from omni_core.errors import InvalidRequestError
+from omni_core.errors import ConfigError, InvalidRequestError
 from omni_core.pipeline import Processor
-from omni_core.request import Leg, Plan, Request, Transcription
+from omni_core.request import Leg, Message, Plan, Request, Speech, Transcription
 from omni_core.sampling import SamplingParams
-from omni_models.cascade.parts import SAMPLING, Voice
-from omni_models.cascade.questions import Questions
-from omni_models.cascade.speech_plan import check_choice, plan_speech
+from omni_models.cascade.parts import SAMPLING, SYSTEM_PROMPT, Voice
 from omni_models.cascade.windows import listener_input
 from omni_models.processing import voice_activity
-from omni_models.processing.chat import Prompter, check_sampling, prompt_field
+from omni_models.processing.chat import Prompter, check_sampling, prompt_field, text_of
+from omni_models.processing.speech.plain import has_speech
+from omni_models.processing.validate import check_unicode
 from omni_models.text.config import Config
-from omni_models.text.messages import Words
+from omni_models.text.messages import ThinkerInput, Words
 
 HARMLESS = {"seed", "output_kind", "max_tokens", "detokenize"}
 """Sampling fields that speech honours as it is: it repeats exactly, and no token limit cuts a waveform."""
+MAX_SPEECH = 4096
+"""Characters."""
+TRANSCRIPT = secrets.token_hex(8)
+"""Stands in the chat template for what the listener will hear in a clip. No caller can spell it."""
 
 
 class CascadeProcessor(Processor):
@@ -92,6 +98,112 @@ class CascadeProcessor(Processor):
             )
         heard = listener_input(request.audio, transcription.language)
         return Plan(legs=[Leg("listener", heard, output=True)])
+
+
+class Questions:
+    """Builds the thinker's prompt: a typed question, or the text around a spoken one."""
+
+    def __init__(self, prompter: Prompter) -> None:
+        self._prompter = prompter
+        greeting = Request(
+            sampling=[], messages=[Message("system", SYSTEM_PROMPT), Message("user", "Hello.")]
+        )
+        try:
+            text = prompter.render(greeting, 4096, "messages")
+        except InvalidRequestError as error:
+            raise ConfigError(
+                "The thinker needs a chat template that takes a system message. Choose an instruct model."
+            ) from error
+        self._template_tokens = [token for token in prompter.vocabulary.special.values() if token in text]
+        """A `prompt` that holds one of these has the chat template applied already."""
+
+    def thinker_input(self, request: Request, context: int) -> ThinkerInput:
+        prompter, field = self._prompter, prompt_field(request) or "prompt"
+        prompter.check_tools(request)
+        question = request.prompt or ""
+        if field == "prompt_token_ids" or any(token in question for token in self._template_tokens):
+            if request.audio:
+                raise InvalidRequestError(
+                    f"With the chat template already applied, {field} has no place for the audio. "
+                    "Send the bare text as prompt, or send messages.",
+                    field,
+                )
+            ids = prompter.ids(request, context, add_special_tokens=False)
+            return ThinkerInput(ids=ids, reply_prefix=prompter.reply_prefix(request, ids))
+        turns = list(request.messages or [Message("user", question)])
+        if not request.audio and not any(text_of(turn).strip() for turn in turns):
+            raise InvalidRequestError(f"{field} is empty. Ask something, in text or in audio.", field)
+        if turns[0].role != "system":
+            turns.insert(0, Message("system", SYSTEM_PROMPT))
+        turns, question_clips = _with_transcripts(turns, len(request.audio), field)
+        request = replace(request, messages=turns)
+        around = prompter.render(request, context, field).split(TRANSCRIPT)
+        if len(around) != len(request.audio) + 1:
+            raise InvalidRequestError("The chat template leaves out or repeats a message with audio.", field)
+        ids = prompter.encode("".join(around), context, field)  # What cannot fit is refused before listening.
+        prefix = prompter.reply_prefix(request, ids)
+        if request.audio:
+            return ThinkerInput(around=tuple(around), question_clips=question_clips, reply_prefix=prefix)
+        return ThinkerInput(ids=ids, reply_prefix=prefix)
+
+
+def _with_transcripts(turns: list[Message], clips: int, field: str) -> tuple[list[Message], list[int]]:
+    """The turns with a `TRANSCRIPT` after their text for each of their clips, and
+    `ThinkerInput.question_clips`. Clips that no part stands for go to the last turn, a user's."""
+    counts = [0 if isinstance(t.content, str) else sum(p.type == "audio" for p in t.content) for t in turns]
+    if (spare := clips - sum(counts)) < 0:
+        raise InvalidRequestError(
+            f"{field} has {sum(counts)} audio parts, and the request {clips} clips.", field
+        )
+    if spare and turns[-1].role != "user":
+        turns, counts = [*turns, Message("user", "")], [*counts, 0]
+    counts[-1] += spare
+    marked = [
+        replace(turn, content=f"{text_of(turn)}\n{' '.join([TRANSCRIPT] * count)}".lstrip())
+        if count
+        else turn
+        for turn, count in zip(turns, counts, strict=True)
+    ]
+    return marked, [] if text_of(turns[-1]).strip() else list(range(clips - counts[-1], clips))
+
+
+def plan_speech(request: Request, speech: Speech, voice: Voice) -> Plan:
+    if other := prompt_field(request) or next(
+        (f for f in ("audio", "tools", "chat_template_kwargs", "voice") if getattr(request, f)), None
+    ):
+        raise InvalidRequestError(f"Give either text to read aloud or {other}, not both.", other)
+    if request.modalities is not None and "audio" not in request.modalities:
+        raise InvalidRequestError("Speech is audio: modalities must hold 'audio'.", "modalities")
+    for name, value in msgspec.structs.asdict(speech).items():
+        is_blank = value is None or (isinstance(value, str) and not value)
+        if name not in ("text", "voice", "language") and not is_blank:
+            raise InvalidRequestError(
+                f"The cascade's Piper voice has no {name}. Leave it out, or use a Qwen3-TTS model.", name
+            )
+    check_choice("voice", speech.voice, ["default", voice.name])
+    check_choice("language", speech.language, ["Auto", *voice.languages])
+    if len(speech.text) > MAX_SPEECH:
+        raise InvalidRequestError(
+            f"The text has {len(speech.text)} characters; the limit is {MAX_SPEECH}. Send it in parts.",
+            "input",
+        )
+    check_unicode(speech.text, "input")
+    if not has_speech(speech.text):
+        raise InvalidRequestError(
+            "The text is empty, or has no letter, digit or sign to read aloud. Emoji and Markdown's marks "
+            "are silent.",
+            "input",
+        )
+    return Plan(legs=[Leg("speaker", Words(speech.text.removeprefix("\ufeff")), output=True)])
+
+
+def check_choice(field: str, value: str | None, choices: list[str]) -> None:
+    if value is not None and value.casefold() not in (choice.casefold() for choice in choices):
+        raise InvalidRequestError(
+            f"Unknown {field} {value!r:.80}. Choose one of: {', '.join(choices)}; or start with another "
+            "Piper voice as the speaker's model.",
+            field,
+        )
 
 
 def _left_out(stage: str, field: str) -> InvalidRequestError:

@@ -9,19 +9,11 @@ from omni_core.runners.vocoder.frames import Frames
 from omni_core.sampling import SamplingParams
 from omni_models.processing.generation_config import read_generation_config
 from omni_models.qwen2_5_omni import config as configs
-from omni_models.qwen2_5_omni import voices
-from omni_models.qwen2_5_omni.config import MAX_CODES, SAMPLE_RATE
+from omni_models.qwen2_5_omni.config import MAX_CODES, SAMPLE_RATE, VOICES_FILE
 from omni_models.qwen2_5_omni.messages import TalkerInput, VocoderInput
 from omni_models.qwen_thinker import config as thinker_configs
+from omni_models.qwen_thinker import stages
 from omni_models.qwen_thinker.config import DEFAULT_ANSWER_TOKENS, Config
-from omni_models.qwen_thinker.stages import (
-    ACCEPTS,
-    REFUSALS,
-    fetch_model,
-    speaks,
-    thinker_alone,
-    thinker_specs,
-)
 
 __all__ = ["family"]
 
@@ -54,11 +46,11 @@ logger = logging.getLogger("omni")
 
 class Qwen25Omni(Family):
     def fetch(self, model: str, deployment: Deployment) -> Files:
-        files = fetch_model(model, deployment, VARIANT, [voices.FILE])
+        files = stages.fetch_model(model, deployment, VARIANT, [VOICES_FILE])
         config = thinker_configs.read(files["model"], files["tokenizer"], VARIANT)
-        if speaks(config, deployment) and not _has_voices(config, deployment):
+        if stages.speaks(config, deployment) and not _has_voices(config, deployment):
             problem = (
-                f"{model!r} has no {voices.FILE}, which holds the voices and which save_pretrained does not "
+                f"{model!r} has no {VOICES_FILE}, which holds the voices and which save_pretrained does not "
                 "write. For speech, copy it from the checkpoint that this one was trained from."
             )
             if deployment.output_modalities:
@@ -69,11 +61,11 @@ class Qwen25Omni(Family):
     def pipeline(self, files: Files, deployment: Deployment) -> Pipeline:
         config = thinker_configs.read(files["model"], files["tokenizer"], VARIANT)
         sampling = config.generation.over(THINKER_SAMPLING)
-        if not (speaks(config, deployment) and _has_voices(config, deployment)):
-            return thinker_alone(config, deployment, sampling)
+        if not (stages.speaks(config, deployment) and _has_voices(config, deployment)):
+            return stages.thinker_alone(config, deployment, sampling)
         text = config.thinker.text_config
         speech = configs.read(config.folder, text.vocab_size, _is_dummy(deployment))
-        thinking = thinker_specs(config, deployment, sampling, text.num_hidden_layers)
+        thinking = stages.thinker_specs(config, deployment, sampling, text.num_hidden_layers)
         talker = StageSpec(
             name="talker",
             build=deferred("omni_models.qwen2_5_omni.talker:build", speech),
@@ -92,8 +84,8 @@ class Qwen25Omni(Family):
             processor=deferred(
                 "omni_models.qwen2_5_omni.processor:SpeakingProcessor", config, speech, deployment
             ),
-            accepts=ACCEPTS | {"voice"},
-            refusals=REFUSALS,
+            accepts=stages.ACCEPTS | {"voice"},
+            refusals=stages.REFUSALS,
             sample_rate=SAMPLE_RATE,
             voices=tuple(voice.name for voice in speech.voices),
             system_prompt=SYSTEM_PROMPT,
@@ -102,12 +94,12 @@ class Qwen25Omni(Family):
 
 def _is_dummy(deployment: Deployment) -> bool:
     """Whether both speech stages have random weights, and so may have random voices."""
-    stages = deployment.options("talker", 1), deployment.options("code2wav", 2)
-    return all(options.load_format == "dummy" for options in stages)
+    speech = deployment.options("talker", 1), deployment.options("code2wav", 2)
+    return all(options.load_format == "dummy" for options in speech)
 
 
 def _has_voices(config: Config, deployment: Deployment) -> bool:
-    return _is_dummy(deployment) or (config.folder / voices.FILE).exists()
+    return _is_dummy(deployment) or (config.folder / VOICES_FILE).exists()
 
 
 family = Qwen25Omni()

@@ -1,20 +1,23 @@
-"""The parts of a Qwen2.5-Omni checkpoint that describe its speech."""
+"""The parts of a Qwen2.5-Omni checkpoint that describe its speech: its settings and its voices."""
 
 import math
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
+import numpy as np
 
+from omni_core.errors import ConfigError, first_line
 from omni_core.hub import read_config
 from omni_models.layers.config import DecoderConfig, Rope
-from omni_models.qwen2_5_omni import voices
-from omni_models.qwen2_5_omni.voices import Voice
 
 SAMPLE_RATE = 24000
 MAX_CODES = 4096
 """Unless the request sets the talker's `max_tokens`."""
 STEPS, CALLS = 9, 4
 """The steps of the DiT's ODE, and the network's calls in each."""
+VOICES_FILE = "spk_dict.pt"
+DEFAULT_VOICE = "chelsie"
 
 
 class TalkerConfig(DecoderConfig, kw_only=True):
@@ -130,6 +133,53 @@ class Token2WavConfig(msgspec.Struct):
         return self.dit_config.repeats * self.bigvgan_config.samples_per_frame
 
 
+class Voice(NamedTuple):
+    name: str
+    """In lower case."""
+    token: int
+    """The text id that tells the talker who speaks."""
+    vector: np.ndarray
+    """Float32 `[enc_emb_dim]`."""
+    mel: np.ndarray
+    """A recording: float32 `[frames, mel_dim]`."""
+
+
+def _read_voices(path: Path, vocab: int, width: int, mel_dim: int) -> list[Voice]:
+    """The speakers that come with a checkpoint, sorted by name."""
+    import torch
+
+    try:
+        voices = [
+            Voice(
+                name.lower(), int(own["bos_token"]), *(own[k][0].float().numpy() for k in ("cond", "ref_mel"))
+            )
+            for name, own in torch.load(path, map_location="cpu", weights_only=True).items()
+        ]
+    except Exception as error:
+        raise ConfigError(
+            f"Cannot read the voices in {path} ({first_line(error)}). Download it again, or "
+            "start with text as the only output."
+        ) from error
+    fits = (
+        0 <= v.token < vocab and v.vector.shape == (width,) and v.mel.shape[1:] == (mel_dim,) for v in voices
+    )
+    if not voices or not all(fits):
+        raise ConfigError(
+            f"{path} does not match its config.json: it must hold voices, each with a bos_token below "
+            f"{vocab}, cond [1, {width}] and ref_mel [1, frames, {mel_dim}]."
+        )
+    return sorted(voices, key=lambda voice: voice.name)
+
+
+def _random_voices(width: int, mel_dim: int) -> list[Voice]:
+    """Random voices under the published names, to go with random weights."""
+    draw = np.random.default_rng(0).standard_normal
+    return [
+        Voice(name, token, draw(width, np.float32), draw((100, mel_dim), np.float32))
+        for token, name in enumerate((DEFAULT_VOICE, "ethan"))
+    ]
+
+
 class _Speech(msgspec.Struct):
     talker_config: TalkerConfig
     token2wav_config: Token2WavConfig
@@ -145,10 +195,10 @@ class SpeechConfig(msgspec.Struct):
 
 def read(folder: str | Path, text_vocab_size: int, dummy: bool = False) -> SpeechConfig:
     """With `dummy`, the voices' file may be missing."""
-    speech, speakers = read_config(Path(folder, "config.json"), _Speech), Path(folder, voices.FILE)
+    speech, speakers = read_config(Path(folder, "config.json"), _Speech), Path(folder, VOICES_FILE)
     widths = speech.token2wav_config.dit_config.enc_emb_dim, speech.token2wav_config.dit_config.mel_dim
     if dummy and not speakers.exists():
-        known = voices.invent(*widths)
+        known = _random_voices(*widths)
     else:
-        known = voices.read(speakers, text_vocab_size, *widths)
+        known = _read_voices(speakers, text_vocab_size, *widths)
     return SpeechConfig(Path(folder), speech.talker_config, speech.token2wav_config, text_vocab_size, known)

@@ -14,9 +14,8 @@ from torch.nn import functional as F
 
 from omni_core.kernels.diffusion import Blocks, attend, modulate
 from omni_models.layers.ecapa import Ecapa
-from omni_models.qwen2_5_omni.config import CALLS, STEPS, DitConfig
+from omni_models.qwen2_5_omni.config import CALLS, STEPS, DitConfig, Voice
 from omni_models.qwen2_5_omni.matrices import Matrices
-from omni_models.qwen2_5_omni.voices import Voice
 
 GUIDANCE = 0.5
 TIME_WIDTH = 256

@@ -10,9 +10,8 @@ from omni_core.request import Leg, Request
 from omni_core.sampling import SamplingParams
 from omni_models.processing.frame_sampling import refuse_text_options, talker_sampling
 from omni_models.processing.voices import preset
-from omni_models.qwen2_5_omni.config import MAX_CODES, SpeechConfig
+from omni_models.qwen2_5_omni.config import DEFAULT_VOICE, MAX_CODES, SpeechConfig
 from omni_models.qwen2_5_omni.messages import TAIL_ROWS, TalkerInput, VocoderInput
-from omni_models.qwen2_5_omni.voices import DEFAULT
 from omni_models.qwen_thinker.config import Config
 from omni_models.qwen_thinker.processor import MultimodalProcessor, Spoken
 from omni_models.qwen_thinker.prompt import Prompt
@@ -34,7 +33,7 @@ class SpeakingProcessor(MultimodalProcessor):
         if sampling.extra_args:
             raise InvalidRequestError("Stage 'talker' takes no extra_args. Leave them out.", "extra_args")
         names = [known.name for known in self._speech.voices]
-        voice = names.index(preset(request.voice, names, DEFAULT))
+        voice = names.index(preset(request.voice, names, DEFAULT_VOICE))
         heard = prompt.heard(*self.talker_rows(np.array(prompt.ids)), max_model_len["talker"])
         input = TalkerInput(
             heard=heard.ids, positions=heard.positions, voice_token=self._speech.voices[voice].token

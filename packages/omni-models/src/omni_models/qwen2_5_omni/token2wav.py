@@ -20,9 +20,15 @@ from omni_core.errors import StageError
 from omni_core.runners.vocoder.base import VocoderRunner
 from omni_core.stage import Job, StageContext, Usage
 from omni_core.weights import Checkpoint, load_model
-from omni_models.qwen2_5_omni import voices
 from omni_models.qwen2_5_omni.bigvgan import BigVgan
-from omni_models.qwen2_5_omni.config import CALLS, SAMPLE_RATE, SpeechConfig, Token2WavConfig
+from omni_models.qwen2_5_omni.config import (
+    CALLS,
+    SAMPLE_RATE,
+    VOICES_FILE,
+    SpeechConfig,
+    Token2WavConfig,
+    Voice,
+)
 from omni_models.qwen2_5_omni.dit import Batch, Dit
 from omni_models.qwen2_5_omni.utterance import Flow, Sound, Utterance
 
@@ -41,7 +47,7 @@ class Placed(NamedTuple):
 
 
 class Token2Wav(nn.Module):
-    def __init__(self, config: Token2WavConfig, known: list[voices.Voice], dtype: torch.dtype) -> None:
+    def __init__(self, config: Token2WavConfig, known: list[Voice], dtype: torch.dtype) -> None:
         super().__init__()
         self.code2wav_dit_model = Dit(config.dit_config, known, dtype)
         self.code2wav_bigvgan_model = BigVgan(config.bigvgan_config, dtype)
@@ -81,7 +87,7 @@ class Token2WavStage(VocoderRunner[Utterance, Placed]):
             ("code2wav_dit_model.rotary_embed.",),
             section=("token2wav_config",),
             schema=Token2WavConfig,
-            fixed=(voices.FILE,),
+            fixed=(VOICES_FILE,),
         )
         frames = self._capacity * dit.block_size
         with device.stream():

@@ -9,15 +9,8 @@ from omni_models.qwen3_omni import config as configs
 from omni_models.qwen3_omni.config import MAX_FRAMES, SAMPLE_RATE
 from omni_models.qwen3_omni.messages import TalkerInput
 from omni_models.qwen_thinker import config as thinker_configs
+from omni_models.qwen_thinker import stages
 from omni_models.qwen_thinker.config import DEFAULT_ANSWER_TOKENS
-from omni_models.qwen_thinker.stages import (
-    ACCEPTS,
-    REFUSALS,
-    fetch_model,
-    speaks,
-    thinker_alone,
-    thinker_specs,
-)
 
 __all__ = ["family"]
 
@@ -41,16 +34,18 @@ TALKER_SAMPLING = SamplingParams(
 
 class Qwen3Omni(Family):
     def fetch(self, model: str, deployment: Deployment) -> Files:
-        return fetch_model(model, deployment, VARIANT)
+        return stages.fetch_model(model, deployment, VARIANT)
 
     def pipeline(self, files: Files, deployment: Deployment) -> Pipeline:
         folder = files["model"]
         config = thinker_configs.read(folder, files["tokenizer"], VARIANT)
         sampling = config.generation.over(THINKER_SAMPLING)
-        if not speaks(config, deployment):
-            return thinker_alone(config, deployment, sampling)
+        if not stages.speaks(config, deployment):
+            return stages.thinker_alone(config, deployment, sampling)
         speech = configs.read(folder)
-        thinking = thinker_specs(config, deployment, sampling, speech.talker_config.accept_hidden_layer)
+        thinking = stages.thinker_specs(
+            config, deployment, sampling, speech.talker_config.accept_hidden_layer
+        )
         talker = StageSpec(
             name="talker",
             build=deferred("omni_models.qwen3_omni.talker:build", folder, speech),
@@ -70,8 +65,8 @@ class Qwen3Omni(Family):
             processor=deferred(
                 "omni_models.qwen3_omni.processor:SpeakingProcessor", config, speech, deployment
             ),
-            accepts=ACCEPTS | {"voice"},
-            refusals=REFUSALS,
+            accepts=stages.ACCEPTS | {"voice"},
+            refusals=stages.REFUSALS,
             sample_rate=SAMPLE_RATE,
             voices=tuple(sorted(speech.talker_config.speaker_id)),
         )

@@ -18,6 +18,11 @@ from omni_models.qwen3_tts.messages import EncoderInput, Voice
 from omni_models.qwen3_tts.mimi import Mimi, unused_tensors
 from omni_models.qwen3_tts.speaker import SpeakerEncoder
 
+LEVELS_DBFS = (-80, -70, -60, -50)
+"""The levels of noise that count as silence, up to that of a quiet room."""
+SLOPES = (0.0, 0.5, 1.0)
+"""The powers of the frequency by which the amplitude of white, pink and brown noise falls."""
+
 
 class _Items(Items):
     """None stands for the fingerprint. As an item it is cached for exactly as long as the weights hold."""
@@ -100,3 +105,35 @@ def codec_checkpoint(config: Config) -> Checkpoint:
 
 def build(config: Config, context: StageContext) -> OneShotRunner:
     return OneShotRunner(context, partial(load_encoder, config, context))
+
+
+def quiet_clips() -> torch.Tensor:
+    """`[clips, samples]`: a second of digital silence, and of each noise at each level."""
+    white = torch.randn(SAMPLE_RATE, generator=torch.Generator().manual_seed(0))
+    spectrum = torch.fft.rfft(white)
+    frequencies = torch.arange(len(spectrum)).clamp(min=1)
+    noises = [torch.fft.irfft(spectrum / frequencies**slope) for slope in SLOPES]
+    scaled = [
+        10 ** (dbfs / 20) * noise / noise.square().mean().sqrt() for noise in noises for dbfs in LEVELS_DBFS
+    ]
+    return torch.stack([torch.zeros(SAMPLE_RATE), *scaled])
+
+
+class Silence(Mimi):
+    mask: torch.Tensor
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config.codec)
+        vocab = config.model.talker_config.vocab_size
+        self.register_buffer("mask", torch.empty(vocab, dtype=torch.bool), persistent=False)
+
+    def derive(self) -> None:
+        self.mask.zero_()
+        for clip in quiet_clips().to(self.mask.device):
+            self.mask[self(clip)[:, 0]] = True
+
+
+def silent_codes(config: Config, context: StageContext) -> torch.Tensor:
+    """A mask `[vocab]` of the first codes that stand for silence. They differ by checkpoint, so the codec is
+    asked. The mask follows the encoder stage's weights through an update."""
+    return load_model(lambda: Silence(config), codec_checkpoint(config), context, torch.float32).mask

@@ -13,8 +13,8 @@ from omni_core.weights import Checkpoint, load_model
 from omni_models.layers import decoder
 from omni_models.layers.talker import CodecDecoder, FrameTalker, Projection
 from omni_models.qwen3_tts.config import Config, TalkerConfig
+from omni_models.qwen3_tts.encoder import silent_codes
 from omni_models.qwen3_tts.handler import TalkerHandler
-from omni_models.qwen3_tts.silence import silent_codes
 from omni_models.qwen3_tts.vocoder import with_default_batch
 
 SILENCE_BAN_FRAMES = 2

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from omni_models.processing.byte_pairs import read_byte_pairs, read_token_id
+from omni_models.processing.vocabulary import read_byte_pairs, read_token_id
 
 
 class SpeechTokenizer:

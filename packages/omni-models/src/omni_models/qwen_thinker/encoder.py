@@ -1,6 +1,8 @@
 """The encoder stage: Transformers' audio and vision towers, on one clip, image or video a step."""
 
+import copy
 import math
+import pkgutil
 from collections.abc import Hashable, Iterable
 from contextlib import nullcontext
 from functools import partial
@@ -18,10 +20,11 @@ from omni_core.weights import Checkpoint, load_model
 from omni_models.qwen_thinker.config import DEFAULT_CONTEXT, Config
 from omni_models.qwen_thinker.messages import Encoded, Pixels, Spectrogram
 from omni_models.qwen_thinker.options import cache_bytes, item_limits
-from omni_models.qwen_thinker.towers import audio_tower, vision_tower
 
 VIDEO_ROWS = 2048
 """The most rows of a video that are encoded together, unless one step of its grid has more."""
+AUDIO_CHUNKS = 64
+"""Seconds of sound that pass Qwen3-Omni's convolutions together. The published 500 take gigabytes."""
 
 
 class MediaItems(Items):
@@ -115,6 +118,48 @@ def cut_patches(
     steps, height, width = len(frames) // depth, frames.shape[1] // side, frames.shape[2] // side
     values = values.view(steps, depth, height // merge, merge, side, width // merge, merge, side, 3)
     return values.permute(0, 2, 5, 3, 6, 8, 1, 4, 7).flatten(5).flatten(0, 4), (steps, height, width)
+
+
+class PatchEmbedding(nn.Module):
+    """A convolution whose kernel is its whole input, as a matrix product: cuDNN would plan for each size."""
+
+    def __init__(self, proj: nn.Conv3d) -> None:
+        super().__init__()
+        self.proj = proj
+
+    def forward(self, patches: torch.Tensor) -> torch.Tensor:
+        return nn.functional.linear(patches, self.proj.weight.flatten(1), self.proj.bias)
+
+
+def audio_tower(config: Config) -> Any:
+    tower = _build_tower(config.variant.audio_tower, config.published["audio_config"])
+    if config.variant.audio_rows_per_chunk:
+        tower.conv_chunksize = AUDIO_CHUNKS
+    table = tower.positional_embedding
+    _derive_by_building(table, table.length, table.channels)
+    return tower
+
+
+def vision_tower(config: Config) -> Any:
+    tower = _build_tower(config.variant.vision_tower, config.published["vision_config"])
+    tower.patch_embed = PatchEmbedding(tower.patch_embed.proj)
+    _derive_by_building(tower.rotary_pos_emb, tower.config)
+    return tower
+
+
+def _build_tower(name: str, settings: dict[str, Any]) -> Any:
+    kind = pkgutil.resolve_name(name)
+    return kind(kind.config_class(**copy.deepcopy(settings), attn_implementation="sdpa"))
+
+
+def _derive_by_building(module: Any, *arguments: Any) -> None:
+    """No checkpoint holds this module's buffers. Its constructor computes them, off the meta device."""
+
+    def derive() -> None:
+        for name, buffer in type(module)(*arguments).named_buffers():
+            module.get_buffer(name).copy_(buffer)
+
+    module.derive = derive
 
 
 def build(config: Config, deployment: Deployment, context: StageContext) -> OneShotRunner:

@@ -1,15 +1,24 @@
-"""Checks a clip, image or video and works out its rows from its size, before anything is computed."""
+"""Checks a clip, image or video, counts its rows from its size alone, and later makes the encoder's input."""
 
+import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import soxr
+import torch
+from transformers import WhisperFeatureExtractor
+from transformers.image_transforms import resize
+from transformers.image_utils import PILImageResampling
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
+from omni_core.cache import ByteCache
 from omni_core.errors import InvalidRequestError
 from omni_core.request import Clip, RgbImage, Video
+from omni_models.processing.validate import checked_samples
 from omni_models.qwen_thinker.config import Config, Kind
+from omni_models.qwen_thinker.messages import Pixels, Spectrogram
 from omni_models.qwen_thinker.options import MAX_FPS, MIN_FPS, Options
 
 MAX_ASPECT = 200
@@ -125,3 +134,62 @@ def _sight(
     size, depth = smart_resize(height, width, vision.row_side, *areas), vision.temporal_patch_size
     grid = -(-count // depth), size[0] // vision.row_side, size[1] // vision.row_side
     return Sight(name, kind, frames, (height, width), areas[0], size, count, depth, grid, seconds)
+
+
+class Features:
+    """Turns measured media into the encoder's input, and caches that by content."""
+
+    def __init__(self, config: Config, cache_bytes: int) -> None:
+        settings = config.preprocessor
+        self._rate = settings.sampling_rate
+        self._extractor = WhisperFeatureExtractor(
+            settings.feature_size, self._rate, settings.hop_length, n_fft=settings.n_fft
+        )
+        self.cache = ByteCache(cache_bytes)
+
+    def of(self, item: Sound | Sight) -> Spectrogram | Pixels:
+        if isinstance(item, Sound):
+            clip, hop, n_fft = item.clip, self._extractor.hop_length, self._extractor.n_fft
+            # Silence after silence changes no feature, so such a clip is the same beside any other.
+            settled = clip.rate == self._rate and not (item.samples % hop or clip.samples[-n_fft:].any())
+            digest = _digest([clip.samples], clip.rate, 0 if settled else item.silence, item.width)
+        else:
+            digest = _digest(item.kept, item.kind, item.size)
+        if (result := self.cache.get(digest)) is None:
+            if isinstance(item, Sound):
+                result = Spectrogram(digest, self._spectrogram(item), item.frames)
+            else:
+                result = Pixels(digest, _resized(item))
+            self.cache.put(digest, result)
+        return result
+
+    def _spectrogram(self, sound: Sound) -> np.ndarray:
+        samples = checked_samples(sound.clip, sound.name, "audio")
+        if sound.clip.rate != self._rate:
+            samples = soxr.resample(samples, sound.clip.rate, self._rate, quality="HQ")[: sound.samples]
+        samples = np.pad(samples, (0, sound.samples + sound.silence - len(samples)))
+        batch = self._extractor(samples, sampling_rate=self._rate, padding=False, truncation=False)
+        features = batch["input_features"][0][:, : sound.frames]
+        return np.pad(features, ((0, 0), (0, sound.width - sound.frames)))
+
+
+def _digest(arrays: list[np.ndarray], *settings: object) -> bytes:
+    """The arrays share a shape and a type."""
+    digest = hashlib.sha256(repr((len(arrays), arrays[0].shape, arrays[0].dtype, settings)).encode())
+    for array in arrays:
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.digest()
+
+
+def _resized(sight: Sight) -> np.ndarray:
+    """Always a new array: the caller may go on to write in its own."""
+    result = np.empty((sight.kept_frames, *sight.size, 3), np.uint8)
+    for frame, into in zip(sight.kept, result, strict=True):
+        if sight.kind == "image":
+            into[:] = resize(frame, sight.size, PILImageResampling.BICUBIC, input_data_format="channels_last")
+        else:
+            # Transformers resizes a video with torchvision, which makes this call.
+            planes = torch.from_numpy(frame.copy()).permute(2, 0, 1)[None]
+            planes = torch.nn.functional.interpolate(planes, sight.size, mode="bicubic", antialias=True)
+            into[:] = planes[0].permute(1, 2, 0).numpy()
+    return result

@@ -2,23 +2,55 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import Any
 
+import msgspec
 import numpy as np
+from transformers import Qwen2Tokenizer
 
 from omni_core.deployment import Deployment
 from omni_core.errors import InvalidRequestError
+from omni_core.hub import read_config
 from omni_core.pipeline import Processor
-from omni_core.request import Leg, Plan, Request
-from omni_models.processing.chat import check_sampling
+from omni_core.request import Leg, Message, Plan, Request
+from omni_models.processing.chat import Prompter, check_sampling
 from omni_models.qwen_thinker.config import Config
-from omni_models.qwen_thinker.features import Features
+from omni_models.qwen_thinker.media import Features
 from omni_models.qwen_thinker.messages import EncoderInput, Placement, ThinkerInput
 from omni_models.qwen_thinker.options import cache_bytes, item_limits, read_options
 from omni_models.qwen_thinker.prompt import Prompt, Reader, lay_out
-from omni_models.qwen_thinker.template import Template
 
 FRAMES_PER_TOKEN = 32
 """More than either talker takes to speak a token of text."""
+
+
+class _TemplateFile(msgspec.Struct):
+    chat_template: str
+
+
+class Template(Prompter):
+    """Applies the chat template of the Omni models, whose messages have parts for media."""
+
+    def _load_tokenizer(self, folder: Path) -> Any:
+        tokenizer = Qwen2Tokenizer.from_pretrained(folder)
+        # Transformers reads this file for its processors, but not for a tokenizer.
+        if (path := folder / "chat_template.json").exists():
+            tokenizer.chat_template = read_config(path, _TemplateFile).chat_template
+        return tokenizer
+
+    def _content(self, message: Message) -> str | list[dict[str, str]]:
+        if isinstance(message.content, str):
+            return super()._content(message)
+        parts: list[dict[str, str]] = []
+        for kind, run in groupby(message.content, key=lambda part: part.type):
+            texts = [part.text for part in run]
+            joined = "".join(texts)
+            if (escaped := self.vocabulary.escape(joined)) != joined:
+                texts = [escaped]  # A control token may lie across two parts.
+            parts += [{"type": kind, "text": text} if kind == "text" else {"type": kind} for text in texts]
+        return parts
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,8 +5,10 @@ from typing import Literal
 
 import msgspec
 
+from omni_core.deployment import Deployment
 from omni_core.errors import ConfigError
 from omni_core.hub import read_config
+from omni_core.pipeline import Files
 from omni_core.weight_files import stores_different_values
 from omni_models.layers.config import DecoderConfig
 from omni_models.processing.generation_config import GenerationConfig, read_generation_config
@@ -46,7 +48,7 @@ class Config(msgspec.Struct):
         return [ids] if isinstance(ids, int) else ids or []
 
 
-def read_model(folder: str | Path, on_vllm: bool = False) -> ModelConfig | ForeignConfig:
+def read_model(folder: str | Path, on_vllm: bool) -> ModelConfig | ForeignConfig:
     path = Path(folder, "config.json")
     if on_vllm:
         return read_config(path, ForeignConfig)
@@ -60,10 +62,11 @@ def read_model(folder: str | Path, on_vllm: bool = False) -> ModelConfig | Forei
         ) from None
 
 
-def read(folder: str | Path, tokenizer_folder: str | Path, on_vllm: bool = False) -> Config:
-    model = read_model(folder, on_vllm)
+def read_thinker(files: Files, deployment: Deployment) -> Config:
+    folder = Path(files["thinker"])
+    model = read_model(folder, deployment.options("thinker", 0).uses_vllm)
     if isinstance(model, ModelConfig) and model.tie_word_embeddings:
         # Merging an adapter that trained the head leaves the flag set. Transformers then unties the two.
         tensors = "lm_head.weight", "model.embed_tokens.weight"
-        model.tie_word_embeddings = not stores_different_values(Path(folder), *tensors)
-    return Config(Path(folder), Path(tokenizer_folder), model, read_generation_config(folder))
+        model.tie_word_embeddings = not stores_different_values(folder, *tensors)
+    return Config(folder, Path(files["tokenizer"]), model, read_generation_config(folder))

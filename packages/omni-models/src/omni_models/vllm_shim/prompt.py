@@ -28,7 +28,8 @@ def engine_input(sequence: Sequence) -> Any:
         return tokens_input(ids)
     # Rows of media keep their placeholders' ids, which the repetition penalty counts.
     ids = list(sequence.handler.penalized_ids)
-    runs = [[row for _, row in run] for _, run in groupby(enumerate(sorted(sequence.embeddings)), _distance)]
+    consecutive = groupby(enumerate(sorted(sequence.embeddings)), lambda pair: pair[1] - pair[0])
+    runs = [[row for _, row in run] for _, run in consecutive]
     # With one row more, for the first generated token.
     rows = np.arange(len(ids) + 1)
     shifts = pack(np.array([sequence.rotary(row) for row in rows.tolist()]), sequence.limit) - rows[:, None]
@@ -54,10 +55,6 @@ def engine_input(sequence: Sequence) -> Any:
     return mm_input(
         ids, MultiModalKwargsItems({MODALITY: items}), {MODALITY: hashes}, {MODALITY: places}, cache_salt=salt
     )
-
-
-def _distance(numbered: tuple[int, int]) -> int:
-    return numbered[1] - numbered[0]
 
 
 def _hash(embeddings: np.ndarray, shifts: np.ndarray) -> str:

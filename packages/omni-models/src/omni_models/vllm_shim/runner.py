@@ -27,9 +27,9 @@ from omni_core.runners.autoregressive.sequence import Sequence
 from omni_core.stage import Job, StageContext, Usage
 from omni_core.weights import Checkpoint
 from omni_models.layers.config import TIED_HEAD
-from omni_models.vllm_shim import Thinker, memory
+from omni_models.vllm_shim import Thinker
 from omni_models.vllm_shim.prompt import engine_input
-from omni_models.vllm_shim.settings import engine_arguments, sampling_parameters
+from omni_models.vllm_shim.settings import engine_arguments, memory_demand, sampling_parameters
 from omni_models.vllm_shim.states import StateFile
 from omni_models.vllm_shim.weight_manager import VllmWeightManager
 
@@ -82,21 +82,23 @@ class VllmRunner:
         )
         default = self._thinker.default_max_model_len or self._shape.default_max_model_len
         length = self._arguments.max_model_len or min(model.max_model_len, default)
-        self._need = memory.need(self._context, self._thinker, model, length, self._arguments.max_num_seqs)
+        self._demand = memory_demand(
+            self._context, self._thinker, model, length, self._arguments.max_num_seqs
+        )
         self.weight_manager = VllmWeightManager(
             self._context, _checkpoint(self._thinker, model), self._in_workers
         )
-        return self._need
+        return self._demand
 
     def start(self, budget: MemoryBudget) -> None:
-        need, device = self._need, self._context.device
+        demand, device = self._demand, self._context.device
         self._max_model_len = budget.max_model_len
-        cache = budget.blocks * need.block_bytes + need.slots
+        cache = budget.blocks * demand.block_bytes + demand.slots
         arguments = replace(self._arguments, max_model_len=budget.max_model_len, kv_cache_memory_bytes=cache)
         if device.is_gpu:
             # With the cache's size given, this is only the share that vLLM checks to be free.
             total = torch.accelerator.get_memory_info(device.torch)[1]
-            arguments.gpu_memory_utilization = min((need.weights + cache) / total, 1.0)
+            arguments.gpu_memory_utilization = min((demand.weights + cache) / total, 1.0)
         self._engine = self._loop.run_until_complete(_start(arguments))
 
     def add(self, job: Job) -> None:
