@@ -176,3 +176,9 @@ class Decoder(nn.Module):
             if after_layer:
                 after_layer(number, x)
         return normalize(x, self.norm).to(cache.dtype) if normed else x
+
+
+class TokenDecoder(Decoder):
+    def __init__(self, config: DecoderConfig, vocab: int, width: int, **options: Any) -> None:
+        super().__init__(config, **options)
+        self.embed_tokens = nn.Embedding(vocab, width)

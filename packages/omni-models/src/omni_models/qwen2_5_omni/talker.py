@@ -20,12 +20,6 @@ from omni_models.qwen_thinker.messages import Thought
 from omni_models.qwen_thinker.model import load_text_table
 
 
-class Backbone(decoder.Decoder):
-    def __init__(self, config: TalkerConfig) -> None:
-        super().__init__(config, qkv_bias=True, axes="blocks")
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.embedding_size)
-
-
 class Talker(AutoregressiveModel):
     banned: torch.Tensor
     text_table: nn.Embedding
@@ -43,7 +37,9 @@ class Talker(AutoregressiveModel):
             seconds_per_step=config.token2wav.samples_per_code / SAMPLE_RATE,
         )
         self.thinker_to_talker_proj = nn.Linear(talker.embedding_size, talker.hidden_size)
-        self.model = Backbone(talker)
+        self.model = decoder.TokenDecoder(
+            talker, talker.vocab_size, talker.embedding_size, qkv_bias=True, axes="blocks"
+        )
         self.codec_head = nn.Linear(talker.hidden_size, talker.vocab_size, bias=False)
         self.register_buffer("banned", torch.empty(talker.vocab_size, dtype=torch.bool), persistent=False)
 

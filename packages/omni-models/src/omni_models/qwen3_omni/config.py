@@ -6,6 +6,7 @@ import msgspec
 
 from omni_core.hub import read_config
 from omni_models.layers.config import FrameVocoderConfig, MoeConfig, PredictorConfig
+from omni_models.qwen_thinker.config import TextConfig
 
 SAMPLE_RATE = 24000
 MAX_FRAMES = 4096
@@ -35,12 +36,8 @@ class TalkerConfig(msgspec.Struct):
     codec_think_eos_id: int
 
 
-class _Vocabulary(msgspec.Struct):
-    vocab_size: int
-
-
 class _Thinker(msgspec.Struct):
-    text_config: _Vocabulary
+    text_config: TextConfig
 
 
 class SpeechConfig(msgspec.Struct):

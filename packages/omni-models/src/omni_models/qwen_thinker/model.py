@@ -21,20 +21,15 @@ from omni_models.qwen_thinker.handler import MultimodalHandler
 from omni_models.text.model import SECONDS_PER_TOKEN
 
 
-class Backbone(decoder.Decoder):
-    def __init__(self, config: Config) -> None:
-        text = config.thinker.text_config
-        super().__init__(text, mlp=sparse(text), **config.variant.decoder)
-        self.embed_tokens = nn.Embedding(text.vocab_size, text.hidden_size)
-
-
 class Thinker(AutoregressiveModel):
     """A row of media has the id -1. Its embedding is the input, then what each DeepStack layer adds."""
 
     def __init__(self, config: Config, state_layer: int | None) -> None:
         super().__init__()
         text = config.thinker.text_config
-        self.model = Backbone(config)
+        self.model = decoder.TokenDecoder(
+            text, text.vocab_size, text.hidden_size, mlp=sparse(text), **config.variant.decoder
+        )
         self.lm_head = None if config.ties_head else nn.Linear(text.hidden_size, text.vocab_size, bias=False)
         self.state_layer = state_layer
         self.shape = decoder.shape(

@@ -22,20 +22,13 @@ SECONDS_PER_TOKEN = 0.3
 """About how long a token takes to say."""
 
 
-class Backbone(decoder.Decoder):
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__(config, qk_norm=config.model_type == "qwen3", qkv_bias=config.model_type == "qwen2")
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
-
-
 class LanguageModel(AutoregressiveModel):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        vocab = config.vocab_size
-        self.model = Backbone(config)
-        self.lm_head = (
-            None if config.tie_word_embeddings else nn.Linear(config.hidden_size, vocab, bias=False)
-        )
+        vocab, width = config.vocab_size, config.hidden_size
+        qk_norm, qkv_bias = config.model_type == "qwen3", config.model_type == "qwen2"
+        self.model = decoder.TokenDecoder(config, vocab, width, qk_norm=qk_norm, qkv_bias=qkv_bias)
+        self.lm_head = None if config.tie_word_embeddings else nn.Linear(width, vocab, bias=False)
         self.shape = decoder.shape(
             config,
             vocab=vocab,
