@@ -18,7 +18,7 @@ from omni_core.request import Request
 from omni_core.runners.vocoder.frames import Frames
 from omni_core.stage import Job
 from omni_models import qwen2_5_omni, qwen3_omni, qwen3_tts
-from omni_models.qwen_thinker.messages import Thought
+from omni_models.qwen_thinker.messages import ThinkerChunk
 from testing.checkpoints import tiny_qwen2_5_omni, tiny_qwen3_omni, tiny_tts
 from testing.harness import stages
 
@@ -43,7 +43,7 @@ class Speaker:
 
     def vocoder(self):
         stage = stages.start(self.specs["code2wav"], load_format="dummy")
-        stage._run = stage._flow = stage._sound = lambda *shape: None
+        stage._run = stage._run_dit = stage._run_bigvgan = lambda *shape: None
         return stage
 
     def begin(self, stage, number):
@@ -111,8 +111,8 @@ def test_a_talkers_script_keeps_no_frame(speaker):
     stage = stages.start(speaker.specs["talker"], load_format="dummy", max_model_len=64)
     script = stage._script(job := Job(0, speaker.talker.input, has_downstream=True))
     if "thinker" in speaker.specs:
-        rows = len(job.input.heard) + 2 if speaker.codebooks == 1 else 0
-        script.receive(Thought([5, 6], np.zeros((rows, 64), np.float32)))
+        rows = len(job.input.prompt_ids) + 2 if speaker.codebooks == 1 else 0
+        script.receive(ThinkerChunk([5, 6], np.zeros((rows, 64), np.float32)))
         script.close()
     steps = iter(range(1 << 20))
 

@@ -16,7 +16,7 @@ from omni_core.stage import Job, Sent
 from omni_models.cascade import family
 from omni_models.cascade.messages import ListenerInput
 from omni_models.cascade.windows import windows
-from omni_models.text.messages import Words
+from omni_models.text.messages import TextChunk
 from testing.harness import stages
 from testing.harness.inspection import first_pids
 from testing.media.words import transcribe, word_error_rate
@@ -215,6 +215,6 @@ def test_a_piece_with_many_phonemes_is_spoken_in_bounded_passes(monkeypatch):
         return np.ones(100, np.float32)
 
     monkeypatch.setattr("piper.PiperVoice.phoneme_ids_to_audio", count)
-    stages.drive(speaker, [Job(0, Words("777777 " * 42))])
+    stages.drive(speaker, [Job(0, TextChunk("777777 " * 42))])
     assert sum(sizes) > 2000
     assert max(sizes) <= 2 * 500 + 3  # Piper pads each phoneme, and marks both ends.

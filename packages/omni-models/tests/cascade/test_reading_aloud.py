@@ -18,7 +18,7 @@ from omni_models.cascade import family, parts, phonemes
 from omni_models.processing.speech.english import spoken_form
 from omni_models.processing.speech.plain import has_speech, plain_text
 from omni_models.processing.speech.sentences import split
-from omni_models.text.messages import Words
+from omni_models.text.messages import TextChunk
 from testing.harness import speech_fuzz, stages
 from testing.harness.manual import ROOT
 from testing.reference.spoken_sentences import PAIRS
@@ -41,7 +41,7 @@ def speaker():
 
 def speak(speaker, text):
     """The sound of each sentence."""
-    sounds, job = [], Job(0, Words(text))
+    sounds, job = [], Job(0, TextChunk(text))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(speaker._model, "deliver", lambda job, sound: sounds.append(sound))
         stages.drive(speaker, [job])

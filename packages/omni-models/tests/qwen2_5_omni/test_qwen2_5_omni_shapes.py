@@ -19,7 +19,7 @@ from omni_models.qwen2_5_omni import family
 from omni_models.qwen2_5_omni.messages import TalkerInput, VocoderInput
 from omni_models.qwen2_5_omni.talker import Talker
 from omni_models.qwen2_5_omni.token2wav import Token2Wav
-from omni_models.qwen_thinker.messages import Thought
+from omni_models.qwen_thinker.messages import ThinkerChunk
 from testing.checkpoints import outliers, published, tiny_qwen2_5_omni
 from testing.harness import stages
 from testing.reference import equality
@@ -69,11 +69,11 @@ def test_padded_talker_steps_give_the_eager_codes(folder):
             sampling = SamplingParams(
                 temperature=0.9 * (n > 4), top_k=40, seed=n, max_tokens=12, min_tokens=12
             )
-            input = TalkerInput(heard=heard, positions=places, voice_token=1)
+            input = TalkerInput(prompt_ids=heard, positions=places, voice_token=1)
             jobs.append(Job(n, input, sampling, has_upstream=True, has_downstream=True))
             states = rng.standard_normal((len(heard + reply), stage.model.shape.embedding_width), np.float32)
             stage.add(jobs[-1])
-            stage.feed(n, Thought(reply, states))
+            stage.feed(n, ThinkerChunk(reply, states))
             stage.end(n, "stop")
         stages.drive(stage)
         return [[sent.payload.codes.item() for sent in stages.notices(job, Sent)] for job in jobs]
@@ -96,7 +96,9 @@ def test_16_bit_talker_logits_are_within_twice_the_eager_error(folder, case):
         rng = np.random.default_rng(id)
         heard, reply = rng.integers(-1, 200, 5 + id % 29).tolist(), rng.integers(200, size=8).tolist()
         states = rng.standard_normal((len(heard + reply), stage.model.shape.embedding_width), np.float32)
-        return Job(id, TalkerInput(heard=heard, voice_token=1), has_downstream=True), [Thought(reply, states)]
+        return Job(id, TalkerInput(prompt_ids=heard, voice_token=1), has_downstream=True), [
+            ThinkerChunk(reply, states)
+        ]
 
     equality.assert_logits_within_twice_eager_error("talker", build(folder, "talker"), request, case)
 

@@ -16,7 +16,7 @@ from omni_models.qwen2_5_omni import config as configs
 from omni_models.qwen2_5_omni import utterance
 from omni_models.qwen2_5_omni.messages import VocoderInput
 from omni_models.qwen2_5_omni.token2wav import Token2WavStage
-from omni_models.qwen2_5_omni.utterance import Flow, Utterance
+from omni_models.qwen2_5_omni.utterance import DitWindow, Utterance
 from testing.checkpoints import tiny_qwen2_5_omni
 from testing.harness import stages
 from testing.harness.scarcity import starve
@@ -200,7 +200,7 @@ def test_windows_cover_every_code_once_whatever_the_settings(config, seed):
             break
         while request.due:
             window = request.due.pop()
-            if isinstance(window, Flow):
+            if isinstance(window, DitWindow):
                 assert len(window.y) <= capacity and window.codes[0, 0] == 12 * window.numbers[0]
                 window.into[:] = spread(window.y)[window.skip :][: len(window.into)]
             else:

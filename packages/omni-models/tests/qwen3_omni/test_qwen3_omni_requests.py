@@ -10,7 +10,7 @@ from omni_core.outputs import Finished
 from omni_core.request import Speech
 from omni_core.stage import Consumed, Job, Sent
 from omni_models.qwen3_omni import family
-from omni_models.qwen_thinker.messages import Thought
+from omni_models.qwen_thinker.messages import ThinkerChunk
 from testing.checkpoints import tiny_qwen3_omni as tiny
 from testing.harness import stages
 from testing.reference import omni_cases
@@ -152,7 +152,7 @@ def test_the_predictors_sampling(plan, talker, predictor):
 )
 def test_only_a_last_turn_of_the_assistants_opens_the_reply(plan, prompt, heard, opening):
     input = plan(messages=None, prompt=prompt)["talker"].input
-    assert (len(input.heard), input.opening) == (heard, list(opening))
+    assert (len(input.prompt_ids), input.opening) == (heard, list(opening))
 
 
 def begin(talker, plan, id, case=CASES["text"]):
@@ -171,12 +171,12 @@ def test_the_talker_starts_on_the_first_token_and_waits_for_late_ones(talker, pl
     late = begin(talker, plan, 0)
     for count, token in enumerate(reply):
         assert len(frames(late)) == count
-        talker.feed(late.id, Thought([token]))
+        talker.feed(late.id, ThinkerChunk([token]))
         stages.drive(talker)
     assert len(frames(late)) == len(stages.notices(late, Consumed)) == len(reply)
     talker.end(late.id, "stop")
     prompt = begin(talker, plan, 1)
-    talker.feed(prompt.id, Thought(reply))
+    talker.feed(prompt.id, ThinkerChunk(reply))
     talker.end(prompt.id, "stop")
     stages.drive(talker)
     assert len(frames(late)) == 8 and frames(late) == frames(prompt)
@@ -191,7 +191,7 @@ def test_an_empty_reply_ends_the_talker_without_a_step(talker, plan):
 
 def test_missing_states_fail_the_request(talker, plan):
     job = begin(talker, plan, 3, CASES["audio"])
-    talker.feed(job.id, Thought([11], np.zeros((2, tiny.WIDTH), np.float32)))
+    talker.feed(job.id, ThinkerChunk([11], np.zeros((2, tiny.WIDTH), np.float32)))
     assert talker.deadline() is None
     with pytest.raises(StageError, match="2 states for 31 media rows"):
         talker.end(job.id, "stop")
@@ -203,7 +203,7 @@ def test_no_id_past_the_codebook_is_drawn(pipeline, plan):
     with torch.inference_mode():
         talker.model.codec_head.weight[2048:] *= 100
     job = begin(talker, plan, 0)
-    talker.feed(job.id, Thought([11]))
+    talker.feed(job.id, ThinkerChunk([11]))
     talker.end(job.id, "stop")
     stages.drive(talker)
     assert len(frames(job)) == 8 and np.max(frames(job)) < 2048

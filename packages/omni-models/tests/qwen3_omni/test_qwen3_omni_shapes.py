@@ -20,7 +20,7 @@ from omni_core.stage import Job, Sent
 from omni_models.qwen3_omni import config as configs
 from omni_models.qwen3_omni import family
 from omni_models.qwen3_omni.messages import TAIL_ROWS, TalkerInput
-from omni_models.qwen_thinker.messages import Thought
+from omni_models.qwen_thinker.messages import ThinkerChunk
 from testing.checkpoints import published, tiny_qwen3_omni
 from testing.harness import stages
 from testing.reference import equality
@@ -59,7 +59,7 @@ def talk(width, frames, stage):
         heard = [*rng.integers(200, size=4 + 3 * n).tolist(), *[-1] * media]
         positions = rng.uniform(0, 3, (len(heard) + TAIL_ROWS, 3)).cumsum(0).astype(np.float32)
         input = TalkerInput(
-            heard=heard,
+            prompt_ids=heard,
             positions=positions if media else None,
             role=[1, 2, 3],
             speaker_id=2302,
@@ -70,10 +70,10 @@ def talk(width, frames, stage):
         )
         jobs.append(Job(n, input, sampling, has_upstream=True, has_downstream=True))
         stage.add(jobs[-1])
-        stage.feed(n, Thought([5, 6 + n], rng.standard_normal((media, width), np.float32)))
+        stage.feed(n, ThinkerChunk([5, 6 + n], rng.standard_normal((media, width), np.float32)))
     stages.drive(stage)
     for job in jobs:
-        stage.feed(job.id, Thought([7, 8, 9]))
+        stage.feed(job.id, ThinkerChunk([7, 8, 9]))
         stage.end(job.id, "stop")
     stages.drive(stage)
     assert stage.usage().preemptions
@@ -106,9 +106,9 @@ def test_16_bit_talker_logits_are_within_twice_the_eager_error(folder, case):
         heard = [*rng.integers(200, size=4 + id % 17).tolist(), *[-1] * media]
         states = rng.standard_normal((media, stage.model.shape.embedding_width), np.float32)
         input = TalkerInput(
-            heard=heard, role=[1, 2, 3], speaker_id=2302, residual_filter=PredictorSampling(0.9, 50, 0.8)
+            prompt_ids=heard, role=[1, 2, 3], speaker_id=2302, residual_filter=PredictorSampling(0.9, 50, 0.8)
         )
-        return Job(id, input, has_downstream=True), [Thought(rng.integers(200, size=8).tolist(), states)]
+        return Job(id, input, has_downstream=True), [ThinkerChunk(rng.integers(200, size=8).tolist(), states)]
 
     equality.assert_logits_within_twice_eager_error("talker", build(folder, "talker"), request, case)
 

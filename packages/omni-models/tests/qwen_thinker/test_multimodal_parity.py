@@ -18,7 +18,7 @@ from omni_entrypoints import Omni
 from omni_models import qwen3_omni
 from omni_models.qwen_thinker import encoder as encoders
 from omni_models.qwen_thinker.positions import positions
-from omni_models.qwen_thinker.processor import MultimodalProcessor, Spoken
+from omni_models.qwen_thinker.processor import MultimodalProcessor, SpeechPlan
 from omni_models.qwen_thinker.stages import thinker_specs
 from testing.checkpoints import tiny_qwen2_5_omni, tiny_qwen3_omni
 from testing.harness import stages
@@ -64,7 +64,7 @@ class SegmentedText(MultimodalProcessor):
     speaks = True
 
     def speak(self, request, prompt, max_model_len):
-        return Spoken(legs=[], state_rows=range(len(prompt.ids)), reply_states=True)
+        return SpeechPlan(legs=[], state_rows=range(len(prompt.ids)), reply_states=True)
 
 
 class Rig:
@@ -191,7 +191,7 @@ def test_ids_and_positions_are_the_reference_s(rig):
         expected = reference_positions(rig, inputs, case.use_audio_in_video)
         np.testing.assert_allclose(prompt.positions, expected, rtol=1e-6)
         if rig.config.variant is qwen3_omni.VARIANT:
-            ours = positions(rig.config, prompt.ids, prompt.spans, knows_of_sound=False)
+            ours = positions(rig.config, prompt.ids, prompt.spans, use_audio_in_video=False)
             np.testing.assert_allclose(ours, reference_positions(rig, inputs, False), rtol=1e-6)
 
 

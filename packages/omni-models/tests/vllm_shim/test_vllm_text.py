@@ -19,7 +19,7 @@ from omni_core.outputs import Finished, Text
 from omni_core.stage import Job, StageContext
 from omni_core.weights.manager import NativeWeightManager
 from omni_models.text import family
-from omni_models.text.messages import ThinkerInput, Words
+from omni_models.text.messages import TextChunk, ThinkerInput
 from testing.checkpoints import trained
 from testing.harness import stages
 
@@ -167,7 +167,7 @@ def test_a_cascades_prompt_arrives_late(shim, native):
         late = job(0, [])
         late.input = ThinkerInput(around=("Question: ", "\nAnswer:"))
         stages.drive(stage, [late])
-        stage.feed(0, Words("What is two plus two?"))
+        stage.feed(0, TextChunk("What is two plus two?"))
         stage.end(0, "stop")
         stages.drive(stage)
         results.append(result(late))

@@ -10,13 +10,13 @@ from omni_models.cascade.messages import SAMPLE_RATE, ListenerInput
 from omni_models.processing.validate import CHAT_FIELDS, NO_MEDIA, refuse_media_options
 from omni_models.text import fetch_thinker, thinker_spec
 from omni_models.text.config import read_thinker
-from omni_models.text.messages import ThinkerInput, Words
+from omni_models.text.messages import TextChunk, ThinkerInput
 
 __all__ = ["family"]
 
 LEFT_OUT = "none"
 """As a stage's model: download and load nothing for it, and refuse the requests that need it."""
-VACANT = deferred("omni_models.cascade.vacant:build")
+STUB = deferred("omni_models.cascade.left_out:build")
 
 
 class Cascade(Family):
@@ -53,25 +53,25 @@ class Cascade(Family):
             name="listener",
             build=deferred("omni_models.cascade.listener:build", files["listener"])
             if "listener" in files
-            else VACANT,
+            else STUB,
             input=ListenerInput,
-            sends=Words,
+            sends=TextChunk,
             output="text" if "listener" in files else None,
             numbered=False,
         )
         thinker = (
             thinker_spec(config, parts.SAMPLING.clone())
             if config
-            else StageSpec(name="thinker", build=VACANT, input=ThinkerInput, sampling=parts.SAMPLING.clone())
+            else StageSpec(name="thinker", build=STUB, input=ThinkerInput, sampling=parts.SAMPLING.clone())
         )
         speaker = StageSpec(
             name="speaker",
-            build=deferred("omni_models.cascade.speaker:build", voice) if voice else VACANT,
-            input=Words,
+            build=deferred("omni_models.cascade.speaker:build", voice) if voice else STUB,
+            input=TextChunk,
             output="audio" if "speaker" in files else None,
             cpu_only=True,
         )
-        stages = (listener, replace(thinker, sends=Words, answers_only=True), speaker)
+        stages = (listener, replace(thinker, sends=TextChunk, answers_only=True), speaker)
         return Pipeline(
             stages=tuple(replace(stage, options=(*stage.options, "model")) for stage in stages),
             processor=deferred(

@@ -22,7 +22,7 @@ from omni_models.cascade.messages import LISTENER_RATE
 from omni_models.cascade.windows import find_pause
 from omni_models.processing.vocabulary import Vocabulary
 from omni_models.processing.voice_activity import trim_to_speech
-from omni_models.text.messages import Words
+from omni_models.text.messages import TextChunk
 
 NO_SPEECH, MAX_DOUBT = 0.6, 0.8
 """A tone or music can get past voice activity detection. Such a window is dropped if Whisper's no-speech
@@ -82,7 +82,7 @@ class Listener(OneShotModel):
     def largest_item(self) -> Window:
         return Window(np.zeros(1, np.float32), None)  # Every window is padded to the same length.
 
-    def run(self, item: Window) -> Words:
+    def run(self, item: Window) -> TextChunk:
         # An English-only model lists no languages.
         known = self._tokens.lang_to_id or ["<|en|>"]
         if item.language is not None and f"<|{item.language}|>" not in known:
@@ -90,9 +90,10 @@ class Listener(OneShotModel):
             raise InvalidRequestError(
                 f"The listener has no language {item.language!r:.40}. Choose one of: {codes}.", "language"
             )
-        return Words(self._transcribe(item.samples, item.language) if len(item.samples) else "", item.clip)
+        text = self._transcribe(item.samples, item.language) if len(item.samples) else ""
+        return TextChunk(text, item.clip)
 
-    def deliver(self, job: Job, result: Words) -> None:
+    def deliver(self, job: Job, result: TextChunk) -> None:
         if any(character.isalnum() for character in result.text):
             job.send(result)
             job.output(Text(f" {result.text}"))

@@ -14,16 +14,15 @@ from omni_core.sampling import SamplingParams
 from omni_models.cascade.parts import SAMPLING, SYSTEM_PROMPT, Voice
 from omni_models.cascade.windows import listener_input
 from omni_models.processing import voice_activity
-from omni_models.processing.chat import Prompter, check_sampling, prompt_field, text_of
+from omni_models.processing.chat import PromptBuilder, check_sampling, prompt_field, text_of
 from omni_models.processing.speech.plain import has_speech
 from omni_models.processing.validate import check_unicode
 from omni_models.text.config import Config
-from omni_models.text.messages import ThinkerInput, Words
+from omni_models.text.messages import TextChunk, ThinkerInput
 
 HARMLESS = {"seed", "output_kind", "max_tokens", "detokenize"}
 """Sampling fields that speech honours as it is: it repeats exactly, and no token limit cuts a waveform."""
-MAX_SPEECH = 4096
-"""Characters."""
+MAX_CHARACTERS = 4096
 TRANSCRIPT = secrets.token_hex(8)
 """Stands in the chat template for what the listener will hear in a clip. No caller can spell it."""
 
@@ -37,18 +36,18 @@ class CascadeProcessor(Processor):
         self._listens = listens
         self._voice = voice
         kwargs = deployment.default_chat_template_kwargs
-        self._prompter = (
-            Prompter(config.tokenizer_folder, config.model.vocab_size, kwargs) if config else None
+        self._builder = (
+            PromptBuilder(config.tokenizer_folder, config.model.vocab_size, kwargs) if config else None
         )
-        self._questions = Questions(self._prompter) if self._prompter else None
+        self._questions = QuestionBuilder(self._builder) if self._builder else None
 
     @property
     def tokenizer(self) -> object:
-        return self._prompter and self._prompter.tokenizer
+        return self._builder and self._builder.tokenizer
 
     @property
     def calls_tools(self) -> bool:
-        return self._prompter is not None and self._prompter.calls_tools
+        return self._builder is not None and self._builder.calls_tools
 
     def plan(self, request: Request, max_model_len: Mapping[str, int]) -> Plan:
         thinking, speaking = request.sampling
@@ -80,7 +79,7 @@ class CascadeProcessor(Processor):
         legs = [Leg("listener", listener_input(request.audio))] if request.audio else []
         legs.append(Leg("thinker", prompt, thinking, output="text" in wanted))
         if "audio" in wanted:
-            legs.append(Leg("speaker", Words(""), output=True))
+            legs.append(Leg("speaker", TextChunk(""), output=True))
         return Plan(legs=legs, prompt_token_ids=prompt.ids, reply_prefix=prompt.reply_prefix)
 
     def _plan_transcription(self, request: Request, transcription: Transcription) -> Plan:
@@ -100,26 +99,26 @@ class CascadeProcessor(Processor):
         return Plan(legs=[Leg("listener", heard, output=True)])
 
 
-class Questions:
+class QuestionBuilder:
     """Builds the thinker's prompt: a typed question, or the text around a spoken one."""
 
-    def __init__(self, prompter: Prompter) -> None:
-        self._prompter = prompter
+    def __init__(self, builder: PromptBuilder) -> None:
+        self._builder = builder
         greeting = Request(
             sampling=[], messages=[Message("system", SYSTEM_PROMPT), Message("user", "Hello.")]
         )
         try:
-            text = prompter.render(greeting, 4096, "messages")
+            text = builder.render(greeting, 4096, "messages")
         except InvalidRequestError as error:
             raise ConfigError(
                 "The thinker needs a chat template that takes a system message. Choose an instruct model."
             ) from error
-        self._template_tokens = [token for token in prompter.vocabulary.special.values() if token in text]
+        self._template_tokens = [token for token in builder.vocabulary.special.values() if token in text]
         """A `prompt` that holds one of these has the chat template applied already."""
 
     def thinker_input(self, request: Request, context: int) -> ThinkerInput:
-        prompter, field = self._prompter, prompt_field(request) or "prompt"
-        prompter.check_tools(request)
+        builder, field = self._builder, prompt_field(request) or "prompt"
+        builder.check_tools(request)
         question = request.prompt or ""
         if field == "prompt_token_ids" or any(token in question for token in self._template_tokens):
             if request.audio:
@@ -128,8 +127,8 @@ class Questions:
                     "Send the bare text as prompt, or send messages.",
                     field,
                 )
-            ids = prompter.ids(request, context, add_special_tokens=False)
-            return ThinkerInput(ids=ids, reply_prefix=prompter.reply_prefix(request, ids))
+            ids = builder.ids(request, context, add_special_tokens=False)
+            return ThinkerInput(ids=ids, reply_prefix=builder.reply_prefix(request, ids))
         turns = list(request.messages or [Message("user", question)])
         if not request.audio and not any(text_of(turn).strip() for turn in turns):
             raise InvalidRequestError(f"{field} is empty. Ask something, in text or in audio.", field)
@@ -137,11 +136,11 @@ class Questions:
             turns.insert(0, Message("system", SYSTEM_PROMPT))
         turns, question_clips = _with_transcripts(turns, len(request.audio), field)
         request = replace(request, messages=turns)
-        around = prompter.render(request, context, field).split(TRANSCRIPT)
+        around = builder.render(request, context, field).split(TRANSCRIPT)
         if len(around) != len(request.audio) + 1:
             raise InvalidRequestError("The chat template leaves out or repeats a message with audio.", field)
-        ids = prompter.encode("".join(around), context, field)  # What cannot fit is refused before listening.
-        prefix = prompter.reply_prefix(request, ids)
+        ids = builder.encode("".join(around), context, field)  # What cannot fit is refused before listening.
+        prefix = builder.reply_prefix(request, ids)
         if request.audio:
             return ThinkerInput(around=tuple(around), question_clips=question_clips, reply_prefix=prefix)
         return ThinkerInput(ids=ids, reply_prefix=prefix)
@@ -182,9 +181,9 @@ def plan_speech(request: Request, speech: Speech, voice: Voice) -> Plan:
             )
     check_choice("voice", speech.voice, ["default", voice.name])
     check_choice("language", speech.language, ["Auto", *voice.languages])
-    if len(speech.text) > MAX_SPEECH:
+    if len(speech.text) > MAX_CHARACTERS:
         raise InvalidRequestError(
-            f"The text has {len(speech.text)} characters; the limit is {MAX_SPEECH}. Send it in parts.",
+            f"The text has {len(speech.text)} characters; the limit is {MAX_CHARACTERS}. Send it in parts.",
             "input",
         )
     check_unicode(speech.text, "input")
@@ -194,7 +193,7 @@ def plan_speech(request: Request, speech: Speech, voice: Voice) -> Plan:
             "are silent.",
             "input",
         )
-    return Plan(legs=[Leg("speaker", Words(speech.text.removeprefix("\ufeff")), output=True)])
+    return Plan(legs=[Leg("speaker", TextChunk(speech.text.removeprefix("\ufeff")), output=True)])
 
 
 def check_choice(field: str, value: str | None, choices: list[str]) -> None:

@@ -19,7 +19,7 @@ from omni_models.cascade.phonemes import passes, to_phonemes
 from omni_models.processing.speech.english import spoken_form
 from omni_models.processing.speech.plain import plain_text
 from omni_models.processing.speech.sentences import PARAGRAPH_PAUSE, Sentence, Splitter
-from omni_models.text.messages import Words
+from omni_models.text.messages import TextChunk
 
 PEAK = 0.9
 SENTENCE_PAUSE = SAMPLE_RATE // 5
@@ -37,7 +37,7 @@ class Sentences(Items):
     def begin(self) -> Iterable[Sentence]:
         return self.receive(self.job.input)
 
-    def receive(self, payload: Words) -> Iterable[Sentence]:
+    def receive(self, payload: TextChunk) -> Iterable[Sentence]:
         return self._plain(self._splitter.add(payload.text))
 
     def close(self) -> Iterable[Sentence]:
@@ -73,15 +73,15 @@ class Speaker(OneShotModel):
 
     def run(self, item: Sentence) -> np.ndarray:
         text = spoken_form(item.text, self._voice.day_first) if self._voice.is_english else item.text
-        sounds = [
+        parts = [
             self._piper.phoneme_ids_to_audio(self._piper.phonemes_to_ids(phonemes), self._settings)
             for phonemes in passes(to_phonemes(text, self._piper.phonemize))
         ]
-        if not sounds:
+        if not parts:
             return np.zeros(0, np.float32)
-        sound = soxr.resample(np.concatenate(sounds), self._piper.config.sample_rate, SAMPLE_RATE)
+        audio = soxr.resample(np.concatenate(parts), self._piper.config.sample_rate, SAMPLE_RATE)
         pause = round(PARAGRAPH_PAUSE * SAMPLE_RATE) * item.starts_paragraph
-        return np.pad(sound * (PEAK / max(float(np.abs(sound).max()), 1e-2)), (pause, SENTENCE_PAUSE))
+        return np.pad(audio * (PEAK / max(float(np.abs(audio).max()), 1e-2)), (pause, SENTENCE_PAUSE))
 
     def deliver(self, job: Job, result: np.ndarray) -> None:
         if len(result):

@@ -57,7 +57,7 @@ def _reasoning_apart(message: Message) -> Message:
     return Message(message.role, content.lstrip("\n"), message.tool_calls, reasoning)
 
 
-class Prompter:
+class PromptBuilder:
     def __init__(
         self, folder: Path, vocab_size: int, template_kwargs: Mapping[str, Any] | None = None
     ) -> None:

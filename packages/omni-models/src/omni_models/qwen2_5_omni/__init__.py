@@ -29,7 +29,7 @@ VARIANT = thinker_configs.Variant(
     frames_per_audio_row=4,
     audio_rows_per_chunk=None,
     video_row_pixels=28 * 28,
-    weaves_in_chunks=True,
+    interleaves_in_chunks=True,
     shared_markers=2,
     floors_time=True,
 )

@@ -8,10 +8,10 @@ TAIL_ROWS = 2
 
 
 class TalkerInput(msgspec.Struct, kw_only=True):
-    heard: list[int]
+    prompt_ids: list[int]
     """The thinker's prompt, with -1 at media rows."""
     positions: np.ndarray | None = None
-    """Float32 `[len(heard) + TAIL_ROWS, 3]`. None is each row's number on every axis."""
+    """Float32 `[len(prompt_ids) + TAIL_ROWS, 3]`. None is each row's number on every axis."""
     voice_token: int
 
 

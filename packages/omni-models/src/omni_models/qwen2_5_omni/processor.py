@@ -13,7 +13,7 @@ from omni_models.processing.voices import preset
 from omni_models.qwen2_5_omni.config import DEFAULT_VOICE, MAX_CODES, SpeechConfig
 from omni_models.qwen2_5_omni.messages import TAIL_ROWS, TalkerInput, VocoderInput
 from omni_models.qwen_thinker.config import Config
-from omni_models.qwen_thinker.processor import MultimodalProcessor, Spoken
+from omni_models.qwen_thinker.processor import MultimodalProcessor, SpeechPlan
 from omni_models.qwen_thinker.prompt import Prompt
 
 
@@ -27,24 +27,24 @@ class SpeakingProcessor(MultimodalProcessor):
     def talker_rows(self, ids: np.ndarray) -> tuple[np.ndarray, int]:
         return np.ones(len(ids), bool), TAIL_ROWS
 
-    def speak(self, request: Request, prompt: Prompt, max_model_len: Mapping[str, int]) -> Spoken:
+    def speak(self, request: Request, prompt: Prompt, max_model_len: Mapping[str, int]) -> SpeechPlan:
         _, sampling, vocoding = request.sampling
         refuse_text_options(talker=sampling, code2wav=vocoding)
         if sampling.extra_args:
             raise InvalidRequestError("Stage 'talker' takes no extra_args. Leave them out.", "extra_args")
         names = [known.name for known in self._speech.voices]
         voice = names.index(preset(request.voice, names, DEFAULT_VOICE))
-        heard = prompt.heard(*self.talker_rows(np.array(prompt.ids)), max_model_len["talker"])
+        talker = prompt.for_talker(*self.talker_rows(np.array(prompt.ids)), max_model_len["talker"])
         input = TalkerInput(
-            heard=heard.ids, positions=heard.positions, voice_token=self._speech.voices[voice].token
+            prompt_ids=talker.ids, positions=talker.positions, voice_token=self._speech.voices[voice].token
         )
-        codes = min(sampling.max_tokens or MAX_CODES, heard.room)
+        codes = min(sampling.max_tokens or MAX_CODES, talker.room)
         seed = sampling.seed if vocoding.seed is None else vocoding.seed
-        sound = VocoderInput(voice=voice, whole=_whole(vocoding))
-        return Spoken(
+        vocoder = VocoderInput(voice=voice, whole=_whole(vocoding))
+        return SpeechPlan(
             legs=[
                 Leg("talker", input, talker_sampling(sampling, self._speech.talker.vocab_size, codes)),
-                Leg("code2wav", sound, SamplingParams(seed=seed), output=True),
+                Leg("code2wav", vocoder, SamplingParams(seed=seed), output=True),
             ],
             state_rows=range(len(prompt.ids)),
             reply_states=True,

@@ -16,7 +16,7 @@ from omni_core.weights import Checkpoint, load_model
 from omni_models.layers import decoder
 from omni_models.qwen2_5_omni.config import SAMPLE_RATE, VOICES_FILE, SpeechConfig, TalkerConfig
 from omni_models.qwen2_5_omni.messages import TAIL_ROWS, TalkerInput
-from omni_models.qwen_thinker.messages import Thought
+from omni_models.qwen_thinker.messages import ThinkerChunk
 from omni_models.qwen_thinker.model import load_text_table
 
 
@@ -81,7 +81,7 @@ class TalkerHandler(FrameHandler):
             config.tts_codec_start_token_id,
         )
 
-    def receive(self, payload: Thought) -> None:
+    def receive(self, payload: ThinkerChunk) -> None:
         self._reply += payload.token_ids
         if payload.states is not None:
             self._states.extend(payload.states)
@@ -92,13 +92,13 @@ class TalkerHandler(FrameHandler):
     def close(self) -> None:
         self._closed = True
         if self._arrived < len(self._reply) and self._reply:
-            rows = len(self._input.heard) + len(self._reply)
+            rows = len(self._input.prompt_ids) + len(self._reply)
             raise StageError(f"the thinker sent {len(self._states)} states for {rows} rows")
 
     def feed(self, step: int) -> Feed | None:
         token = step + 1  # The first is in the prompt.
         if token < self._arrived:
-            return Feed((self._reply[token],), self._states[len(self._input.heard) + token])
+            return Feed((self._reply[token],), self._states[len(self._input.prompt_ids) + token])
         if not self._closed:
             return None  # The end mark tells the model that the text is over, so a late token is waited for.
         config = self._config
@@ -109,14 +109,14 @@ class TalkerHandler(FrameHandler):
     @property
     def _arrived(self) -> int:
         """The reply's tokens that are here together with their states."""
-        return min(len(self._reply), len(self._states) - len(self._input.heard))
+        return min(len(self._reply), len(self._states) - len(self._input.prompt_ids))
 
     def _lay_out(self) -> Rows:
-        heard, config = self._input.heard, self._config
-        ids = np.full((len(heard) + TAIL_ROWS, 2), -1)
+        prompt, config = self._input.prompt_ids, self._config
+        ids = np.full((len(prompt) + TAIL_ROWS, 2), -1)
         ids[-2:, 0] = config.tts_codec_pad_token_id, config.tts_codec_start_token_id
-        ids[:, 1] = [*heard, self._input.voice_token, self._reply[0]]
-        states = dict(enumerate(self._states[: len(heard)])) | {len(ids) - 1: self._states[len(heard)]}
+        ids[:, 1] = [*prompt, self._input.voice_token, self._reply[0]]
+        states = dict(enumerate(self._states[: len(prompt)])) | {len(ids) - 1: self._states[len(prompt)]}
         return Rows(ids, states, positions=self._input.positions)
 
 

@@ -30,7 +30,7 @@ from omni_models.qwen2_5_omni.config import (
     Voice,
 )
 from omni_models.qwen2_5_omni.dit import Batch, Dit
-from omni_models.qwen2_5_omni.utterance import Flow, Sound, Utterance
+from omni_models.qwen2_5_omni.utterance import DitWindow, MelWindow, Utterance
 
 COLUMNS = len(Batch._fields) - 1
 
@@ -39,7 +39,7 @@ class Placed(NamedTuple):
     """A window in a step, whose windows are all of one kind, and the frames of the batch that it takes."""
 
     request: Utterance
-    window: Flow | Sound
+    window: DitWindow | MelWindow
     start: int
     stop: int
     dtype: torch.dtype
@@ -96,16 +96,15 @@ class Token2WavStage(VocoderRunner[Utterance, Placed]):
             self._samples = zeros("state", (frames, self._vocoder.samples_per_frame), torch.float32)
             self._columns = zeros("state", (self._capacity, COLUMNS + dit.codes_per_block), torch.int64)
             self._nearest = zeros("state", (frames,), torch.int64)
-            steps = [
-                self._step(kind, self._capacity, dtype) for kind in (Flow, Sound) for dtype in self._sizes
-            ]
+            kinds = DitWindow, MelWindow
+            steps = [self._step(kind, self._capacity, dtype) for kind in kinds for dtype in self._sizes]
             working = max(map(device.peak_bytes, steps))
         return self._need(working, self._max_batch)
 
     def capture(self) -> None:
         with self._device.stream():
             for dtype, sizes in reversed(self._sizes.items()):
-                for blocks, kind in product(reversed(sizes), (Sound, Flow)):
+                for blocks, kind in product(reversed(sizes), (MelWindow, DitWindow)):
                     self._graphs[kind, blocks, dtype] = self._device.capture(self._step(kind, blocks, dtype))
 
     def add(self, job: Job) -> None:
@@ -130,10 +129,10 @@ class Token2WavStage(VocoderRunner[Utterance, Placed]):
         # The most urgent request chooses the DiT or BigVGAN, and the dtype; others join while there is room.
         kind, dtype, block = type(ready[0].due[0]), self._dtype(ready[0]), self._dit.block_size
         placed = []
-        used = gap = self._vocoder.gap if kind is Sound else 0
+        used = gap = self._vocoder.gap if kind is MelWindow else 0
         for request in ready:
             window = request.due[0]
-            stop = used + gap + (len(window.y) * block if isinstance(window, Flow) else len(window.mel))
+            stop = used + gap + (len(window.y) * block if isinstance(window, DitWindow) else len(window.mel))
             if type(window) is kind and self._dtype(request) == dtype and stop <= self._capacity * block:
                 placed.append(Placed(request, window, used, stop, dtype))
                 used = stop
@@ -149,16 +148,16 @@ class Token2WavStage(VocoderRunner[Utterance, Placed]):
         blocks = -(-used // self._dit.block_size)
         if self._graphs:
             blocks = bucket_for(blocks, self._sizes[dtype])
-        (self._upload_flows if kind is Flow else self._upload_sounds)(pieces, blocks)
+        (self._upload_dit if kind is DitWindow else self._upload_mel)(pieces, blocks)
         self._graphs.get((kind, blocks, dtype), self._step(kind, blocks, dtype))()
-        return self._device.download((self._mel if kind is Flow else self._samples)[:used])
+        return self._device.download((self._mel if kind is DitWindow else self._samples)[:used])
 
     def _advance(self, piece: Placed) -> None:
         piece.request.due.popleft()
 
     def _deliver(self, piece: Placed, result: np.ndarray) -> None:
         window, frames = piece.window, result[piece.start : piece.stop]
-        if isinstance(window, Flow):
+        if isinstance(window, DitWindow):
             own = window.into[:] = frames.reshape(window.y.shape)[window.skip :][: len(window.into)]
         else:
             own = frames[window.skip :][: len(window.codes) * self._dit.repeats].flatten()
@@ -167,44 +166,44 @@ class Token2WavStage(VocoderRunner[Utterance, Placed]):
                 raise StageError("the model's output is not finite")
             piece.request.overflowed = True
             piece.request.due.append(window)
-        elif isinstance(window, Sound):
+        elif isinstance(window, MelWindow):
             piece.request.speak(own, window.codes, len(own) / SAMPLE_RATE)
 
-    def _upload_flows(self, placed: list[Placed], blocks: int) -> None:
+    def _upload_dit(self, placed: list[Placed], blocks: int) -> None:
         dit = self._dit
         y = np.zeros((blocks, dit.block_size, dit.mel_dim), np.float32)
         columns = np.zeros((blocks, COLUMNS + dit.codes_per_block), np.int64)
-        for request, flow, start, *_ in placed:
-            assert isinstance(flow, Flow)
-            span = slice(start // dit.block_size, start // dit.block_size + len(flow.y))
-            y[span], columns[span, COLUMNS:] = flow.y, flow.codes
+        for request, window, start, *_ in placed:
+            assert isinstance(window, DitWindow)
+            span = slice(start // dit.block_size, start // dit.block_size + len(window.y))
+            y[span], columns[span, COLUMNS:] = window.y, window.codes
             numbers, lengths, follows, steps, speakers = columns[span, :COLUMNS].T
-            numbers[:], lengths[:], follows[1:] = flow.numbers, flow.lengths, 1
-            steps[:], speakers[:] = flow.step, request.job.input.voice
+            numbers[:], lengths[:], follows[1:] = window.numbers, window.lengths, 1
+            steps[:], speakers[:] = window.step, request.job.input.voice
         self._device.upload(y.reshape(-1, dit.mel_dim), self._mel[: blocks * dit.block_size])
         self._device.upload(columns, self._columns[:blocks])
 
-    def _upload_sounds(self, placed: list[Placed], blocks: int) -> None:
+    def _upload_mel(self, placed: list[Placed], blocks: int) -> None:
         frames = np.arange(blocks * self._dit.block_size)
         mel, nearest = np.zeros((len(frames), self._dit.mel_dim), np.float32), np.zeros_like(frames)
-        for number, (_, sound, start, *_) in enumerate(placed):
-            assert isinstance(sound, Sound)
-            mel[start : start + len(sound.mel)] = sound.mel
+        for number, (_, window, start, *_) in enumerate(placed):
+            assert isinstance(window, MelWindow)
+            mel[start : start + len(window.mel)] = window.mel
             border = start - self._vocoder.gap // 2 if number else 0
-            nearest[border:] = frames[border:].clip(start, start + len(sound.mel) - 1)
+            nearest[border:] = frames[border:].clip(start, start + len(window.mel) - 1)
         self._device.upload(mel, self._mel[: len(frames)])
         self._device.upload(nearest, self._nearest[: len(frames)])
 
     def _step(self, kind: type, blocks: int, dtype: torch.dtype) -> Callable[[], None]:
-        return partial(self._flow if kind is Flow else self._sound, blocks, dtype)
+        return partial(self._run_dit if kind is DitWindow else self._run_bigvgan, blocks, dtype)
 
-    def _flow(self, blocks: int, dtype: torch.dtype) -> None:
+    def _run_dit(self, blocks: int, dtype: torch.dtype) -> None:
         y, columns = self._mel.unflatten(0, (self._capacity, -1))[:blocks], self._columns[:blocks]
         numbers, lengths, follows, steps, speakers = columns[:, :COLUMNS].T.contiguous()
         batch = Batch(numbers, lengths, follows, steps, speakers, columns[:, COLUMNS:])
         y.copy_(self.model.code2wav_dit_model(y, batch, dtype))
 
-    def _sound(self, blocks: int, dtype: torch.dtype) -> None:
+    def _run_bigvgan(self, blocks: int, dtype: torch.dtype) -> None:
         frames = blocks * self._dit.block_size
         bigvgan = self.model.code2wav_bigvgan_model
         self._samples[:frames] = bigvgan(self._mel[:frames], self._nearest[:frames], dtype)

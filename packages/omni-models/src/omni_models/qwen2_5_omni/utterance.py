@@ -20,7 +20,7 @@ from omni_core.stage import Job
 from omni_models.qwen2_5_omni.config import CALLS, STEPS, Token2WavConfig
 
 
-class Flow(NamedTuple):
+class DitWindow(NamedTuple):
     """A window of blocks to take one step along the ODE."""
 
     y: np.ndarray
@@ -35,7 +35,7 @@ class Flow(NamedTuple):
     """Where the result goes."""
 
 
-class Sound(NamedTuple):
+class MelWindow(NamedTuple):
     """A window of finished frames to turn into a chunk of audio."""
 
     mel: np.ndarray
@@ -63,7 +63,7 @@ class Utterance(VocoderRequest):
         self._codes: list[int] = []
         self._forgotten = 0
         """How many codes came before `_codes`. No window needs them again."""
-        self.due: deque[Flow | Sound] = deque()
+        self.due: deque[DitWindow | MelWindow] = deque()
         """Windows that may be launched, in any order."""
         self.overflowed = False
         """Whether a window has overflowed float16. From then on the request's windows run in float32."""
@@ -84,7 +84,7 @@ class Utterance(VocoderRequest):
             self.due.extend(windows or ())
         self.release(self._wanted)
 
-    def _plan(self) -> Iterator[list[Flow] | list[Sound]]:
+    def _plan(self) -> Iterator[list[DitWindow] | list[MelWindow]]:
         """Rounds of windows, each of which needs the results of those before. Empty while codes lack."""
         dit, per_block = self._dit, self._dit.codes_per_block
         held = -(-self._config.bigvgan_config.reach // dit.block_size)  # Blocks that BigVGAN sees ahead.
@@ -118,7 +118,7 @@ class Utterance(VocoderRequest):
     def _between(self, first: int, last: int) -> list[int]:
         return self._codes[first - self._forgotten : last - self._forgotten]
 
-    def _solve(self, path: np.ndarray, start: int, known: int) -> Iterator[list[Flow]]:
+    def _solve(self, path: np.ndarray, start: int, known: int) -> Iterator[list[DitWindow]]:
         """Fill in `path` `[STEPS + 1, blocks, frames, mel_dim]`, which begins at block `start` and is
         given for its first `known` blocks. Windows overlap by a step's reach, so splitting is exact."""
         dit, count, per_block = self._dit, path.shape[1], self._dit.codes_per_block
@@ -128,28 +128,29 @@ class Utterance(VocoderRequest):
         lengths = np.minimum((self.received - numbers * per_block) * dit.repeats, dit.block_size)
         for block in range(known, count):
             path[0, block] = noise(self._seed, start + block, (dit.block_size, dit.mel_dim))
-        cuts = list(_cut(known, count, count, CALLS * dit.behind, CALLS * dit.ahead, self._capacity))
+        cuts = list(_windows(known, count, count, CALLS * dit.behind, CALLS * dit.ahead, self._capacity))
         for step in range(STEPS if cuts else 0):
             yield [
-                Flow(path[step, w], numbers[w], lengths[w], codes[w], step, a - w.start, path[step + 1, a:b])
+                DitWindow(
+                    path[step, w], numbers[w], lengths[w], codes[w], step, a - w.start, path[step + 1, a:b]
+                )
                 for w, a, b in cuts
             ]
 
-    def _speak(self, mel: np.ndarray, offset: int, first: int, last: int) -> Iterator[list[Sound]]:
+    def _speak(self, mel: np.ndarray, offset: int, first: int, last: int) -> Iterator[list[MelWindow]]:
         """Blocks `first` to `last`, from the frames in `mel`, which begin at frame `offset`."""
         dit, vocoder = self._dit, self._config.bigvgan_config
         margin, room = -(-vocoder.reach // dit.repeats), self._capacity * dit.block_size - 2 * vocoder.gap
         # All in codes, so that a chunk holds whole ones.
         start, count = offset // dit.repeats, len(mel) // dit.repeats
         first, last = (min(block * dit.codes_per_block - start, count) for block in (first, last))
-        for w, a, b in _cut(first, last, count, margin, margin, room // dit.repeats):
+        for w, a, b in _windows(first, last, count, margin, margin, room // dit.repeats):
             codes = np.array(self._between(start + a, start + b))[:, None]
-            yield [
-                Sound(mel[w.start * dit.repeats : w.stop * dit.repeats], (a - w.start) * dit.repeats, codes)
-            ]
+            frames = mel[w.start * dit.repeats : w.stop * dit.repeats]
+            yield [MelWindow(frames, (a - w.start) * dit.repeats, codes)]
 
 
-def _cut(
+def _windows(
     first: int, last: int, count: int, before: int, after: int, room: int
 ) -> Iterator[tuple[slice, int, int]]:
     """Cover `first` to `last` of `count` items: each piece's window, with its context, and its own span."""

@@ -21,7 +21,7 @@ VARIANT = thinker_configs.Variant(
     frames_per_audio_row=8,
     audio_rows_per_chunk=13,
     video_row_pixels=32 * 32,
-    weaves_in_chunks=False,
+    interleaves_in_chunks=False,
     shared_markers=0,
     floors_time=False,
 )

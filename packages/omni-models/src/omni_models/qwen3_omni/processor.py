@@ -14,7 +14,7 @@ from omni_models.processing.voices import preset
 from omni_models.qwen3_omni.config import MAX_FRAMES, SpeechConfig
 from omni_models.qwen3_omni.messages import TAIL_ROWS, TalkerInput
 from omni_models.qwen_thinker.config import Config
-from omni_models.qwen_thinker.processor import MultimodalProcessor, Spoken
+from omni_models.qwen_thinker.processor import MultimodalProcessor, SpeechPlan
 from omni_models.qwen_thinker.prompt import Prompt
 
 DEFAULT_VOICE = "ethan"
@@ -27,29 +27,29 @@ class SpeakingProcessor(MultimodalProcessor):
     def __init__(self, config: Config, speech: SpeechConfig, deployment: Deployment) -> None:
         super().__init__(config, deployment)
         self._speech = speech
-        [newline] = self._template.vocabulary.encode("\n")
+        [newline] = self._builder.vocabulary.encode("\n")
         self._role = [speech.im_start_token_id, speech.assistant_token_id, newline]
 
     def talker_rows(self, ids: np.ndarray) -> tuple[np.ndarray, int]:
         return self._turns(ids)[0], TAIL_ROWS
 
-    def speak(self, request: Request, prompt: Prompt, max_model_len: Mapping[str, int]) -> Spoken:
+    def speak(self, request: Request, prompt: Prompt, max_model_len: Mapping[str, int]) -> SpeechPlan:
         _, sampling, vocoding = request.sampling
         refuse_text_options(talker=sampling, code2wav=vocoding)
         is_user, opening = self._turns(np.array(prompt.ids))
-        heard = prompt.heard(is_user, TAIL_ROWS, max_model_len["talker"], knows_of_sound=False)
+        talker = prompt.for_talker(is_user, TAIL_ROWS, max_model_len["talker"], use_audio_in_video=False)
         speakers = self._speech.talker_config.speaker_id
         input = TalkerInput(
-            heard=heard.ids,
-            positions=heard.positions,
+            prompt_ids=talker.ids,
+            positions=talker.positions,
             role=self._role,
             opening=self._spoken_opening(prompt.ids[opening:]),
             speaker_id=speakers[preset(request.voice, speakers, DEFAULT_VOICE)],
             residual_filter=residual_filter(sampling, PREDICTOR_SAMPLING),
         )
-        frames = min(sampling.max_tokens or MAX_FRAMES, heard.room)
+        frames = min(sampling.max_tokens or MAX_FRAMES, talker.room)
         vocab = self._speech.talker_config.text_config.vocab_size
-        return Spoken(
+        return SpeechPlan(
             legs=[
                 Leg("talker", input, talker_sampling(sampling, vocab, frames)),
                 Leg("code2wav", StreamInput(), output=True),
@@ -59,7 +59,7 @@ class SpeakingProcessor(MultimodalProcessor):
 
     def _spoken_opening(self, ids: list[int]) -> list[int]:
         """The prose of a reply that the prompt has begun. Templates put empty reasoning there."""
-        vocabulary = self._template.vocabulary
+        vocabulary = self._builder.vocabulary
         text = vocabulary.decode(ids)
         return ids if (prose := prose_of(text)) == text else vocabulary.encode(vocabulary.escape(prose))
 

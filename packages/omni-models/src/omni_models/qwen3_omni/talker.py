@@ -17,7 +17,7 @@ from omni_models.layers.moe import sparse
 from omni_models.layers.talker import CodecDecoder, FrameTalker, Projection
 from omni_models.qwen3_omni.config import SAMPLE_RATE, SpeechConfig, TalkerConfig
 from omni_models.qwen3_omni.messages import TalkerInput
-from omni_models.qwen_thinker.messages import Thought
+from omni_models.qwen_thinker.messages import ThinkerChunk
 from omni_models.qwen_thinker.model import load_text_table
 
 
@@ -63,11 +63,12 @@ def lay_out(config: SpeechConfig, input: TalkerInput, states: list[np.ndarray], 
     """`states` are those of the media rows, and `first` is the reply's first token."""
     talker = config.talker_config
     tags = [talker.codec_nothink_id, talker.codec_think_bos_id, talker.codec_think_eos_id, input.speaker_id]
-    text = [*input.heard, *input.role, *[config.tts_pad_token_id] * len(tags), config.tts_bos_token_id, first]
+    padding = [config.tts_pad_token_id] * len(tags)
+    text = [*input.prompt_ids, *input.role, *padding, config.tts_bos_token_id, first]
     codes = [*tags, talker.codec_pad_id, talker.codec_bos_id]
     ids = np.full((len(text), talker.num_code_groups + 1), -1)
     ids[-len(codes) :, 0], ids[:, -1] = codes, text
-    media = [row for row, id in enumerate(input.heard) if id < 0]
+    media = [row for row, id in enumerate(input.prompt_ids) if id < 0]
     if len(media) != len(states):
         raise StageError(f"the thinker sent {len(states)} states for {len(media)} media rows")
     return Rows(ids, dict(zip(media, states, strict=True)), positions=input.positions)
@@ -83,12 +84,12 @@ class TalkerHandler(FrameHandler):
         self._config = config
         self._reply: list[int] = list(job.input.opening)
         self._states: list[np.ndarray] = []
-        self._media_rows = job.input.heard.count(-1)
+        self._media_rows = job.input.prompt_ids.count(-1)
         self._closed = False
         self.eos_ids = (config.talker_config.codec_eos_token_id,)
         self.residual_filter = job.input.residual_filter
 
-    def receive(self, payload: Thought) -> None:
+    def receive(self, payload: ThinkerChunk) -> None:
         self._reply += payload.token_ids
         if payload.states is not None:
             self._states.extend(payload.states)

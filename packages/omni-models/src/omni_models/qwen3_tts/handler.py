@@ -17,9 +17,9 @@ def prompt_length(input: TalkerInput, reference_frames: int) -> int:
     tags = 3 + (input.language_id is not None)
     embedded = input.voice.speaker is not None if input.voice else reference_frames > 0
     speaker = input.speaker_id is not None or embedded
-    sound = 1 + (reference_frames if input.transcript else 0)
+    audio_rows = 1 + (reference_frames if input.transcript else 0)
     text = 0 if input.streaming_text else len(input.transcript) + len(input.text) + 1
-    return len(input.instruction) + len(input.role) + tags + speaker + 1 + text + sound
+    return len(input.instruction) + len(input.role) + tags + speaker + 1 + text + audio_rows
 
 
 def lay_out(config: Config, input: TalkerInput, voice: Voice | None) -> tuple[Rows, list[int]]:
@@ -51,10 +51,10 @@ def lay_out(config: Config, input: TalkerInput, voice: Voice | None) -> tuple[Ro
         text = []
     # Cloning in context is the general case: without a clip, the sound so far is the start token alone.
     clip = voice.codes if voice else None
-    sound = 1 if clip is None else 1 + len(clip)
-    beside, queue = text[:sound], text[sound:]
-    ids = np.full((len(rows) + sound, talker.num_code_groups + 1), -1)
-    ids[:, -1] = [*(id_ for id_, _ in rows), *beside, *[pad] * (sound - len(beside))]
+    audio_rows = 1 if clip is None else 1 + len(clip)
+    beside, queue = text[:audio_rows], text[audio_rows:]
+    ids = np.full((len(rows) + audio_rows, talker.num_code_groups + 1), -1)
+    ids[:, -1] = [*(id_ for id_, _ in rows), *beside, *[pad] * (audio_rows - len(beside))]
     ids[: len(rows) + 1, 0] = [*(code for _, code in rows), talker.codec_bos_id]
     if clip is not None:
         ids[len(rows) + 1 :, :-1] = clip

@@ -18,7 +18,7 @@ from omni_models.layers.vocoder import FrameVocoder
 from omni_models.qwen3_tts.config import CODEC_FOLDER, Config, VocoderConfig
 
 GROUPS = ("rvq_first", "rvq_rest")
-ROOMY_BATCH = 512
+LARGE_GPU_BATCH = 512
 """The default `max_num_seqs` on a large GPU. Its slots take 2 GiB more than those of 128."""
 
 
@@ -84,11 +84,11 @@ def load_vocoder(config: Config, context: StageContext) -> Vocoder:
 
 
 def with_default_batch(context: StageContext) -> StageContext:
-    """The context with `ROOMY_BATCH` where that applies. The talker and the vocoder must agree on it."""
+    """The context with `LARGE_GPU_BATCH` where that applies. The talker and the vocoder must agree on it."""
     options = context.options
     if not context.has_spare_memory or options.max_num_seqs or options.max_num_batched_tokens:
         return context
-    return dataclasses.replace(context, options=replace(options, max_num_seqs=ROOMY_BATCH))
+    return dataclasses.replace(context, options=replace(options, max_num_seqs=LARGE_GPU_BATCH))
 
 
 def build(config: Config, context: StageContext) -> StreamingVocoderRunner:

@@ -94,7 +94,7 @@ class Variant(msgspec.Struct, frozen=True, kw_only=True):
     """Rows from `2 * n_window` mel frames. None if every clip is padded to one fixed length instead."""
     video_row_pixels: int
     """The unit of a video frame's default size limits, which the reference fixes in its code."""
-    weaves_in_chunks: bool
+    interleaves_in_chunks: bool
     """Whether a video and its audio take turns in chunks of `seconds_per_chunk`, or are sorted by time."""
     shared_markers: int
     """How many markers at either end of a video with audio share one position."""

@@ -71,7 +71,9 @@ class MediaEncoder(OneShotModel):
 
     def run(self, item: Spectrogram | Pixels) -> Encoded:
         with Float32Activations() if self._device.dtype == torch.float16 else nullcontext():
-            return Encoded(self._hear(item) if isinstance(item, Spectrogram) else self._see(item.frames))
+            if isinstance(item, Spectrogram):
+                return Encoded(self._encode_audio(item))
+            return Encoded(self._encode_pixels(item.frames))
 
     def deliver(self, job: Job, result: Encoded) -> None:
         job.send(result)
@@ -81,7 +83,7 @@ class MediaEncoder(OneShotModel):
             b"", np.zeros((self._config.preprocessor.feature_size, frames), np.float32), frames
         )
 
-    def _hear(self, item: Spectrogram) -> np.ndarray:
+    def _encode_audio(self, item: Spectrogram) -> np.ndarray:
         features = torch.tensor(item.features, device=self._device.torch)
         lengths = torch.tensor([item.frames], device=self._device.torch)
         # Padding reaches Qwen3-Omni's last row through the convolutions' biases, so it is passed on.
@@ -90,7 +92,7 @@ class MediaEncoder(OneShotModel):
         rows = self._towers["audio_tower"](features, feature_lens=lengths, **chunk).last_hidden_state
         return rows.float().cpu().numpy()
 
-    def _see(self, frames: np.ndarray) -> np.ndarray:
+    def _encode_pixels(self, frames: np.ndarray) -> np.ndarray:
         """Neither tower attends across steps of the grid, so a video is encoded a few steps at a time."""
         vision = self._config.thinker.vision_config
         rows_per_step = frames.shape[1] * frames.shape[2] // vision.row_side**2

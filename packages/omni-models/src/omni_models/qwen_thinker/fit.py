@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from omni_models.qwen_thinker.media import Sight
+from omni_models.qwen_thinker.media import VisualItem
 from omni_models.qwen_thinker.options import Options
 
 BUDGET_BITS = 3
@@ -14,7 +14,7 @@ the caches, while a conversation grows by a few turns."""
 
 
 @dataclass(frozen=True)
-class Room:
+class FreeContext:
     """What text and audio leave of one stage's context, for images, videos and the stage's output."""
 
     tokens: int
@@ -23,8 +23,8 @@ class Room:
     holds: Sequence[bool]
     """For each image and video, whether the stage reads it."""
 
-    def used(self, sights: Sequence[Sight]) -> int:
-        return sum(sight.rows for sight, held in zip(sights, self.holds, strict=True) if held)
+    def used(self, visuals: Sequence[VisualItem]) -> int:
+        return sum(visual.rows for visual, held in zip(visuals, self.holds, strict=True) if held)
 
     @property
     def output(self) -> tuple[int, int]:
@@ -44,14 +44,14 @@ class Room:
         return rounded if rounded >= smallest else exact
 
 
-def fit(sights: Sequence[Sight], rooms: Sequence[Room], options: Options) -> list[Sight]:
+def fit(visuals: Sequence[VisualItem], rooms: Sequence[FreeContext], options: Options) -> list[VisualItem]:
     """All items get the same cap on their tokens, so the largest shrink first. If the options allow nothing
     that fits, the result is the smallest that they allow."""
-    if not sights or all(room.tokens - room.used(sights) >= room.output[0] for room in rooms):
-        return list(sights)
+    if not visuals or all(room.tokens - room.used(visuals) >= room.output[0] for room in rooms):
+        return list(visuals)
 
-    def capped(cap: int) -> list[Sight]:
-        return [_shrunk(sight, cap, options) for sight in sights]
+    def capped(cap: int) -> list[VisualItem]:
+        return [_shrunk(visual, cap, options) for visual in visuals]
 
     budgets = [(room, room.budget(room.used(capped(1)))) for room in rooms]
 
@@ -59,33 +59,33 @@ def fit(sights: Sequence[Sight], rooms: Sequence[Room], options: Options) -> lis
         candidates = capped(cap)
         return any(room.used(candidates) > budget for room, budget in budgets)
 
-    caps = range(1, max(sight.rows for sight in sights) + 1)
+    caps = range(1, max(visual.rows for visual in visuals) + 1)
     return capped(bisect_left(caps, True, key=overflows))
 
 
-def _shrunk(sight: Sight, cap: int, options: Options) -> Sight:
+def _shrunk(visual: VisualItem, cap: int, options: Options) -> VisualItem:
     """Frames are scaled down to the model's smallest size, then dropped, and the last pair is scaled further.
     An explicit `min_pixels` or `fps` stops that early."""
-    if sight.rows <= cap:
-        return sight
-    steps, *full = sight.grid
-    side = sight.size[0] // full[0]
+    if visual.rows <= cap:
+        return visual
+    steps, *full = visual.grid
+    side = visual.size[0] // full[0]
 
     def grid(tokens: float, rounded: Callable[[float], int] = math.floor) -> tuple[int, int]:
-        height, width = sight.full_size
+        height, width = visual.full_size
         scale = math.sqrt(tokens / (height * width))
         return min(rounded(height * scale) or 1, full[0]), min(rounded(width * scale) or 1, full[1])
 
-    smallest = grid(sight.min_pixels / side**2, math.ceil if options.min_pixels else math.floor)
+    smallest = grid(visual.min_pixels / side**2, math.ceil if options.min_pixels else math.floor)
     if options.fps is None:
         steps = min(steps, max(cap // math.prod(smallest), 1))
     height, width = grid(cap // steps)
-    if steps < sight.grid[0] and steps > 1:
+    if steps < visual.grid[0] and steps > 1:
         height, width = smallest
     elif options.min_pixels or steps > 1:
         height, width = max((height, width), smallest)
-    if steps < sight.grid[0]:
-        frames = steps * sight.frames_per_step
-        seconds = sight.seconds_per_grid * len(sight.frames) / frames
-        sight = replace(sight, kept_frames=frames, seconds_per_grid=seconds)
-    return replace(sight, size=(height * side, width * side), grid=(steps, height, width))
+    if steps < visual.grid[0]:
+        frames = steps * visual.frames_per_step
+        seconds = visual.seconds_per_grid * len(visual.frames) / frames
+        visual = replace(visual, kept_frames=frames, seconds_per_grid=seconds)
+    return replace(visual, size=(height * side, width * side), grid=(steps, height, width))

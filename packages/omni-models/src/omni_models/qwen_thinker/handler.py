@@ -11,7 +11,7 @@ from omni_core.stage import Job
 from omni_models.processing.reply import Prose
 from omni_models.processing.vocabulary import Vocabulary
 from omni_models.qwen_thinker.config import Config
-from omni_models.qwen_thinker.messages import Encoded, ThinkerInput, Thought
+from omni_models.qwen_thinker.messages import Encoded, ThinkerChunk, ThinkerInput
 from omni_models.text.handler import TextHandler
 
 
@@ -82,7 +82,7 @@ class SpokenTokens:
 
 
 @dataclass(frozen=True)
-class _Wanted:
+class _StateRows:
     listed: frozenset[int]
     first_of_reply: int | None
 
@@ -110,7 +110,7 @@ class MultimodalHandler(TextHandler):
         if job.has_downstream:
             self.reads_last_state = self._input.reply_states
             reply = len(self._input.ids) if self._input.reply_states else None
-            self.state_rows = _Wanted(frozenset(self._input.state_rows), reply)
+            self.state_rows = _StateRows(frozenset(self._input.state_rows), reply)
         self._begin_if_whole()
 
     def receive(self, payload: Encoded) -> None:
@@ -145,7 +145,7 @@ class MultimodalHandler(TextHandler):
             states.append(self._reply_states[self._awaited.popleft()][None])
         if spoken or states:
             ids = [token for token, _ in spoken]
-            self.job.send(Thought(ids, np.concatenate(states) if states else None))
+            self.job.send(ThinkerChunk(ids, np.concatenate(states) if states else None))
 
     def _begin_if_whole(self) -> None:
         if self._arrived == len(self._input.media):

@@ -25,7 +25,7 @@ MAX_ASPECT = 200
 
 
 @dataclass(frozen=True)
-class Sound:
+class AudioItem:
     name: str
     clip: Clip
     samples: int
@@ -40,7 +40,7 @@ class Sound:
 
 
 @dataclass(frozen=True)
-class Sight:
+class VisualItem:
     name: str
     kind: Kind
     frames: np.ndarray
@@ -66,7 +66,7 @@ class Sight:
         return [self.frames[n * len(self.frames) // self.kept_frames] for n in range(self.kept_frames)]
 
 
-def measure_sound(config: Config, name: str, clip: Clip, beside: Sequence[Clip]) -> Sound:
+def measure_audio(config: Config, name: str, clip: Clip, beside: Sequence[Clip]) -> AudioItem:
     """`beside` are all the clips of the prompt. Qwen3-Omni's reference pads each to the longest of them, and
     Qwen2.5-Omni's to a fixed length. Only the padding next to the sound changes its features."""
     settings, per_chunk = config.preprocessor, config.variant.audio_rows_per_chunk
@@ -84,18 +84,18 @@ def measure_sound(config: Config, name: str, clip: Clip, beside: Sequence[Clip])
     silence = min(longest - samples, 2 * settings.n_fft)
     frames = min(-(-samples // hop), (samples + silence) // hop)
     if per_chunk is None:
-        return Sound(name, clip, samples, silence, frames, frames, (frames + 1) // 4)
+        return AudioItem(name, clip, samples, silence, frames, frames, (frames + 1) // 4)
     chunk = 2 * config.thinker.audio_config.n_window
     rows = frames // chunk * per_chunk + -(-(frames % chunk) // config.variant.frames_per_audio_row)
-    return Sound(name, clip, samples, silence, frames, max(frames, min(chunk, longest // hop)), rows)
+    return AudioItem(name, clip, samples, silence, frames, max(frames, min(chunk, longest // hop)), rows)
 
 
-def measure_image(config: Config, options: Options, name: str, image: RgbImage) -> Sight:
+def measure_image(config: Config, options: Options, name: str, image: RgbImage) -> VisualItem:
     areas = options.areas(config.preprocessor.min_pixels, config.preprocessor.max_pixels)
-    return _sight(config, name, "image", image.pixels[None], image.full_size, areas, 0.0)
+    return _measure_visual(config, name, "image", image.pixels[None], image.full_size, areas, 0.0)
 
 
-def measure_video(config: Config, options: Options, name: str, video: Video) -> Sight:
+def measure_video(config: Config, options: Options, name: str, video: Video) -> VisualItem:
     fps = options.fps or video.fps
     if not MIN_FPS <= fps <= MAX_FPS:
         raise InvalidRequestError(
@@ -104,14 +104,14 @@ def measure_video(config: Config, options: Options, name: str, video: Video) -> 
     square = config.variant.video_row_pixels  # The checkpoint's own bounds are for images.
     seconds = config.thinker.vision_config.temporal_patch_size / fps
     areas = options.areas(128 * square, 768 * square)
-    return _sight(config, name, "video", video.frames, video.full_size, areas, seconds)
+    return _measure_visual(config, name, "video", video.frames, video.full_size, areas, seconds)
 
 
 def _samples(clip: Clip, rate: int) -> int:
     return -(-len(clip.samples) * rate // clip.rate)
 
 
-def _sight(
+def _measure_visual(
     config: Config,
     name: str,
     kind: Kind,
@@ -119,7 +119,7 @@ def _sight(
     full_size: tuple[int, int] | None,
     areas: tuple[int, int],
     seconds: float,
-) -> Sight:
+) -> VisualItem:
     if not frames.size:
         raise InvalidRequestError(f"{name} is empty. Send at least one pixel.", kind)
     if frames.dtype != np.uint8 or frames.shape[3:] != (3,):
@@ -133,7 +133,7 @@ def _sight(
     vision = config.thinker.vision_config
     size, depth = smart_resize(height, width, vision.row_side, *areas), vision.temporal_patch_size
     grid = -(-count // depth), size[0] // vision.row_side, size[1] // vision.row_side
-    return Sight(name, kind, frames, (height, width), areas[0], size, count, depth, grid, seconds)
+    return VisualItem(name, kind, frames, (height, width), areas[0], size, count, depth, grid, seconds)
 
 
 class Features:
@@ -147,8 +147,8 @@ class Features:
         )
         self.cache = ByteCache(cache_bytes)
 
-    def of(self, item: Sound | Sight) -> Spectrogram | Pixels:
-        if isinstance(item, Sound):
+    def of(self, item: AudioItem | VisualItem) -> Spectrogram | Pixels:
+        if isinstance(item, AudioItem):
             clip, hop, n_fft = item.clip, self._extractor.hop_length, self._extractor.n_fft
             # Silence after silence changes no feature, so such a clip is the same beside any other.
             settled = clip.rate == self._rate and not (item.samples % hop or clip.samples[-n_fft:].any())
@@ -156,21 +156,21 @@ class Features:
         else:
             digest = _digest(item.kept, item.kind, item.size)
         if (result := self.cache.get(digest)) is None:
-            if isinstance(item, Sound):
+            if isinstance(item, AudioItem):
                 result = Spectrogram(digest, self._spectrogram(item), item.frames)
             else:
                 result = Pixels(digest, _resized(item))
             self.cache.put(digest, result)
         return result
 
-    def _spectrogram(self, sound: Sound) -> np.ndarray:
-        samples = checked_samples(sound.clip, sound.name, "audio")
-        if sound.clip.rate != self._rate:
-            samples = soxr.resample(samples, sound.clip.rate, self._rate, quality="HQ")[: sound.samples]
-        samples = np.pad(samples, (0, sound.samples + sound.silence - len(samples)))
+    def _spectrogram(self, audio: AudioItem) -> np.ndarray:
+        samples = checked_samples(audio.clip, audio.name, "audio")
+        if audio.clip.rate != self._rate:
+            samples = soxr.resample(samples, audio.clip.rate, self._rate, quality="HQ")[: audio.samples]
+        samples = np.pad(samples, (0, audio.samples + audio.silence - len(samples)))
         batch = self._extractor(samples, sampling_rate=self._rate, padding=False, truncation=False)
-        features = batch["input_features"][0][:, : sound.frames]
-        return np.pad(features, ((0, 0), (0, sound.width - sound.frames)))
+        features = batch["input_features"][0][:, : audio.frames]
+        return np.pad(features, ((0, 0), (0, audio.width - audio.frames)))
 
 
 def _digest(arrays: list[np.ndarray], *settings: object) -> bytes:
@@ -181,15 +181,15 @@ def _digest(arrays: list[np.ndarray], *settings: object) -> bytes:
     return digest.digest()
 
 
-def _resized(sight: Sight) -> np.ndarray:
+def _resized(item: VisualItem) -> np.ndarray:
     """Always a new array: the caller may go on to write in its own."""
-    result = np.empty((sight.kept_frames, *sight.size, 3), np.uint8)
-    for frame, into in zip(sight.kept, result, strict=True):
-        if sight.kind == "image":
-            into[:] = resize(frame, sight.size, PILImageResampling.BICUBIC, input_data_format="channels_last")
+    result = np.empty((item.kept_frames, *item.size, 3), np.uint8)
+    for frame, into in zip(item.kept, result, strict=True):
+        if item.kind == "image":
+            into[:] = resize(frame, item.size, PILImageResampling.BICUBIC, input_data_format="channels_last")
         else:
             # Transformers resizes a video with torchvision, which makes this call.
             planes = torch.from_numpy(frame.copy()).permute(2, 0, 1)[None]
-            planes = torch.nn.functional.interpolate(planes, sight.size, mode="bicubic", antialias=True)
+            planes = torch.nn.functional.interpolate(planes, item.size, mode="bicubic", antialias=True)
             into[:] = planes[0].permute(1, 2, 0).numpy()
     return result

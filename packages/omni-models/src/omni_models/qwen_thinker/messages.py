@@ -53,7 +53,7 @@ class ThinkerInput(msgspec.Struct, kw_only=True):
     """As in `Plan`."""
 
 
-class Thought(msgspec.Struct):
+class ThinkerChunk(msgspec.Struct):
     """What the thinker tells a talker. Each field goes on from the chunk before, at its own pace: a token's
     state may come a step after the token. The prompt's states all come in the first chunk.
 

@@ -28,18 +28,18 @@ class Span:
         return math.prod(self.grid) + self.audio_rows
 
     @property
-    def is_woven(self) -> bool:
+    def is_interleaved(self) -> bool:
         return self.kind == "video" and self.audio_rows > 0
 
 
-def weave(config: Config, span: Span) -> np.ndarray:
+def interleave(config: Config, span: Span) -> np.ndarray:
     """For each row of a video with sound, whether it is sound. Qwen3-Omni sorts the rows by time;
     Qwen2.5-Omni takes turns in chunks of a few seconds. Pixels go first."""
     thinker = config.thinker
     steps, height, width = span.grid
     video = np.arange(steps).repeat(height * width) * span.seconds_per_grid * thinker.position_id_per_seconds
     audio = np.arange(span.audio_rows)
-    if config.variant.weaves_in_chunks:
+    if config.variant.interleaves_in_chunks:
         size = int(thinker.position_id_per_seconds * thinker.seconds_per_chunk)
         # The reference moves on by at most one chunk a row, however far apart two frames are.
         row = np.arange(len(video))
@@ -48,13 +48,13 @@ def weave(config: Config, span: Span) -> np.ndarray:
 
 
 def positions(
-    config: Config, ids: Sequence[int] | np.ndarray, spans: Sequence[Span], knows_of_sound: bool = True
+    config: Config, ids: Sequence[int] | np.ndarray, spans: Sequence[Span], use_audio_in_video: bool = True
 ) -> np.ndarray:
     """Float32 `[len(ids), 3]`. `spans` are those whose rows are in `ids`, in order. They are found by their
     placeholder ids and not by `start`, so `ids` may leave turns of the thinker's prompt out.
 
-    `knows_of_sound=False` is Qwen3-Omni's talker, which the reference does not tell of `use_audio_in_video`:
-    it numbers a video with sound as if it were text, unless an image follows.
+    Qwen3-Omni's talker passes `use_audio_in_video=False`, as the reference does: it numbers a video with
+    audio as if it were text, unless an image follows.
     """
     thinker, ids = config.thinker, np.asarray(ids)
     media = np.flatnonzero(np.isin(ids, list(thinker.placeholders)))
@@ -71,14 +71,14 @@ def positions(
     for n, span in enumerate(spans):
         start = int(media[seen])
         end, seen = start + span.rows, seen + span.rows
-        if span.kind == "audio" or (span.is_woven and not knows_of_sound and n > last_image):
+        if span.kind == "audio" or (span.is_interleaved and not use_audio_in_video and n > last_image):
             continue
-        markers = config.variant.shared_markers if span.is_woven else 0
+        markers = config.variant.shared_markers if span.is_interleaved else 0
         count(start - markers)
         count(start, shared=True)
-        own, is_sound = result[start:end], ids[start:end] == thinker.audio_token_id
-        own[~is_sound] = position + _grid(config, span)
-        own[is_sound] = position + np.arange(span.audio_rows, dtype=np.float32)[:, None]
+        own, is_audio = result[start:end], ids[start:end] == thinker.audio_token_id
+        own[~is_audio] = position + _grid(config, span)
+        own[is_audio] = position + np.arange(span.audio_rows, dtype=np.float32)[:, None]
         row, position = end, own[-1].max() + 1
         count(end + markers, shared=True)
     count(len(ids))

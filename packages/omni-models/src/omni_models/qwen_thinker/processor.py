@@ -15,12 +15,12 @@ from omni_core.errors import InvalidRequestError
 from omni_core.hub import read_config
 from omni_core.pipeline import Processor
 from omni_core.request import Leg, Message, Plan, Request
-from omni_models.processing.chat import Prompter, check_sampling
+from omni_models.processing.chat import PromptBuilder, check_sampling
 from omni_models.qwen_thinker.config import Config
 from omni_models.qwen_thinker.media import Features
 from omni_models.qwen_thinker.messages import EncoderInput, Placement, ThinkerInput
 from omni_models.qwen_thinker.options import cache_bytes, item_limits, read_options
-from omni_models.qwen_thinker.prompt import Prompt, Reader, lay_out
+from omni_models.qwen_thinker.prompt import ContextLimit, Prompt, lay_out
 
 FRAMES_PER_TOKEN = 32
 """More than either talker takes to speak a token of text."""
@@ -30,7 +30,7 @@ class _TemplateFile(msgspec.Struct):
     chat_template: str
 
 
-class Template(Prompter):
+class MultimodalPromptBuilder(PromptBuilder):
     """Applies the chat template of the Omni models, whose messages have parts for media."""
 
     def _load_tokenizer(self, folder: Path) -> Any:
@@ -54,7 +54,7 @@ class Template(Prompter):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Spoken:
+class SpeechPlan:
     """The legs after the thinker, and what the first of them must be told."""
 
     legs: list[Leg]
@@ -72,7 +72,7 @@ class MultimodalProcessor(Processor):
 
     def __init__(self, config: Config, deployment: Deployment) -> None:
         self.config, self.deployment = config, deployment
-        self._template = Template(
+        self._builder = MultimodalPromptBuilder(
             config.tokenizer_folder,
             config.thinker.text_config.vocab_size,
             deployment.default_chat_template_kwargs,
@@ -81,13 +81,13 @@ class MultimodalProcessor(Processor):
 
     @property
     def tokenizer(self) -> object:
-        return self._template.tokenizer
+        return self._builder.tokenizer
 
     @property
     def calls_tools(self) -> bool:
-        return self._template.calls_tools
+        return self._builder.calls_tools
 
-    def speak(self, request: Request, prompt: Prompt, max_model_len: Mapping[str, int]) -> Spoken:
+    def speak(self, request: Request, prompt: Prompt, max_model_len: Mapping[str, int]) -> SpeechPlan:
         """Check `request.voice`, the later stages' sampling and their contexts, and give their legs. Called
         only if audio is asked for, and before any media are processed."""
         raise NotImplementedError
@@ -110,11 +110,10 @@ class MultimodalProcessor(Processor):
                     kind,
                 )
         options = read_options(self.deployment, request.mm_processor_kwargs)
-        ids = self._template.ids(request, limit or context)
-        readers = (
-            self._readers(request, ids, context, talker_context) if request.images or request.videos else []
-        )
-        return lay_out(self.config, options, ids, request, readers, limit or context)
+        ids = self._builder.ids(request, limit or context)
+        has_pixels = request.images or request.videos
+        context_limits = self._context_limits(request, ids, context, talker_context) if has_pixels else []
+        return lay_out(self.config, options, ids, request, context_limits, limit or context)
 
     def tokenize(self, request: Request, max_model_len: Mapping[str, int], limit: int) -> list[int]:
         """The ids that `plan` gives the thinker, without processing any media. A prompt that `plan` would
@@ -127,32 +126,32 @@ class MultimodalProcessor(Processor):
         check_sampling(request.sampling[0])
         talker = max_model_len.get("talker") if "audio" in modalities else None
         prompt = self.prepare(request, max_model_len["thinker"], talker)
-        spoken = self.speak(request, prompt, max_model_len) if "audio" in modalities else Spoken(legs=[])
-        prefix = self._template.reply_prefix(request, prompt.short_ids)
+        spoken = self.speak(request, prompt, max_model_len) if "audio" in modalities else SpeechPlan(legs=[])
+        prefix = self._builder.reply_prefix(request, prompt.short_ids)
         return Plan(
-            legs=[*self._think(request, prompt, spoken, "text" in modalities, prefix), *spoken.legs],
+            legs=[*self._thinker_legs(request, prompt, spoken, "text" in modalities, prefix), *spoken.legs],
             prompt_token_ids=prompt.ids,
             reply_prefix=prefix,
             audio_tokens=sum(span.audio_rows for span in prompt.spans),
             max_samples=spoken.max_samples,
         )
 
-    def _readers(
+    def _context_limits(
         self, request: Request, ids: list[int], context: int, talker_context: int | None
-    ) -> list[Reader]:
+    ) -> list[ContextLimit]:
         answer = request.sampling[0].max_tokens if request.sampling else None
-        readers = [Reader(context, answer, np.ones(len(ids), bool))]
+        context_limits = [ContextLimit(context, answer, np.ones(len(ids), bool))]
         if talker_context is not None:
             # A talker's default limit is far more than most answers take to speak.
             talking = request.sampling[1]
             limits = talking.max_tokens, answer and answer * FRAMES_PER_TOKEN, talker_context // 4
             frames = max(min(filter(None, limits), default=1), talking.min_tokens)
             reads, added = self.talker_rows(np.array(ids))
-            readers.append(Reader(talker_context - added, frames, reads))
-        return readers
+            context_limits.append(ContextLimit(talker_context - added, frames, reads))
+        return context_limits
 
-    def _think(
-        self, request: Request, prompt: Prompt, spoken: Spoken, output: bool, prefix: str
+    def _thinker_legs(
+        self, request: Request, prompt: Prompt, spoken: SpeechPlan, output: bool, prefix: str
     ) -> list[Leg]:
         """The legs up to and with the thinker's. This is where media are processed."""
         items = [self._features.of(item) for item, _ in prompt.items]

@@ -10,16 +10,16 @@ import numpy as np
 from omni_core.errors import InvalidRequestError
 from omni_core.request import Clip, Request
 from omni_models.qwen_thinker.config import Config, Kind
-from omni_models.qwen_thinker.fit import Room, fit
-from omni_models.qwen_thinker.media import Sight, Sound, measure_image, measure_sound, measure_video
+from omni_models.qwen_thinker.fit import FreeContext, fit
+from omni_models.qwen_thinker.media import AudioItem, VisualItem, measure_audio, measure_image, measure_video
 from omni_models.qwen_thinker.options import Options
-from omni_models.qwen_thinker.positions import Span, positions, weave
+from omni_models.qwen_thinker.positions import Span, interleave, positions
 
-Media = tuple[Sight | None, Sound | None]
+Media = tuple[VisualItem | None, AudioItem | None]
 """Of one placeholder. A video with sound has both."""
 
 
-class Reader(NamedTuple):
+class ContextLimit(NamedTuple):
     """A stage whose context must hold the prompt, or a part of it, and then the stage's own output."""
 
     context: int
@@ -29,7 +29,7 @@ class Reader(NamedTuple):
     """For each of `Prompt.short_ids`, whether the stage reads it."""
 
 
-class Heard(NamedTuple):
+class TalkerPrompt(NamedTuple):
     """What a talker reads of a prompt."""
 
     ids: list[int]
@@ -48,7 +48,7 @@ class Prompt:
     ids: list[int]
     """With a placeholder at every media row, as the thinker reads it."""
     spans: list[Span]
-    items: list[tuple[Sound | Sight, np.ndarray]]
+    items: list[tuple[AudioItem | VisualItem, np.ndarray]]
     """What the encoder is to take, each with its rows. A video's sound comes after it."""
 
     @cached_property
@@ -61,7 +61,9 @@ class Prompt:
         """The thinker's: float32 `[len(ids), 3]`."""
         return positions(self.config, self.ids, self.spans)
 
-    def heard(self, kept: np.ndarray, tail: int, context: int, knows_of_sound: bool = True) -> Heard:
+    def for_talker(
+        self, kept: np.ndarray, tail: int, context: int, use_audio_in_video: bool = True
+    ) -> TalkerPrompt:
         """For a talker that reads the rows where `kept` is true, and adds `tail` rows of its own."""
         ids = np.array(self.ids)
         if (rows := int(kept.sum()) + tail) >= context:
@@ -73,9 +75,9 @@ class Prompt:
             )
         spans, places = [span for span in self.spans if kept[span.start]], None
         if any(span.kind != "audio" for span in spans):
-            places = positions(self.config, np.append(ids[kept], [-1] * tail), spans, knows_of_sound)
+            places = positions(self.config, np.append(ids[kept], [-1] * tail), spans, use_audio_in_video)
         ids[self.media_rows] = -1
-        return Heard(ids[kept].tolist(), places, context - rows)
+        return TalkerPrompt(ids[kept].tolist(), places, context - rows)
 
 
 def lay_out(
@@ -83,40 +85,40 @@ def lay_out(
     options: Options,
     short_ids: list[int],
     request: Request,
-    readers: Sequence[Reader],
+    context_limits: Sequence[ContextLimit],
     limit: int,
 ) -> Prompt:
-    """Images and videos are fitted to the `readers`. A prompt of `limit` tokens or more is refused."""
+    """Images and videos are fitted to the `context_limits`. A prompt of `limit` tokens or more is refused."""
     thinker = config.thinker
     placeholders = thinker.placeholders
     slots = [(at, placeholders[id]) for at, id in enumerate(short_ids) if id in placeholders]
     media = _measure(config, options, [kind for _, kind in slots], request)
-    media = _fitted(media, [at for at, _ in slots], readers, options)
+    media = _fitted(media, [at for at, _ in slots], context_limits, options)
     _check_fit(len(short_ids), media, limit, options)
     ids: list[int] = []
     spans, items = [], []
     done = 0
-    for (at, kind), (sight, sound) in zip(slots, media, strict=True):
+    for (at, kind), (visual, audio) in zip(slots, media, strict=True):
         ids += short_ids[done:at]
         done = at + 1
-        woven = sight and sound
-        if sight and sound:
+        interleaved = visual and audio
+        if visual and audio:
             around = short_ids[max(at - 1, 0) : at + 2 : 2]
             if around != [thinker.vision_start_token_id, thinker.vision_end_token_id]:
                 raise InvalidRequestError(
-                    f"The placeholder of {sight.name} must stand between the markers of vision, as the chat "
+                    f"The placeholder of {visual.name} must stand between the markers of vision, as the chat "
                     "template writes it.",
                     "video",
                 )
             ids.append(thinker.audio_start_token_id)
-        grid, seconds = (sight.grid, sight.seconds_per_grid) if sight else ((0, 0, 0), 0.0)
-        span = Span(kind, len(ids), grid, seconds, sound.rows if sound else 0)
-        is_sound = weave(config, span) if woven else np.full(span.rows, sight is None)
-        ids += np.where(is_sound, thinker.audio_token_id, short_ids[at]).tolist()
-        if woven:
+        grid, seconds = (visual.grid, visual.seconds_per_grid) if visual else ((0, 0, 0), 0.0)
+        span = Span(kind, len(ids), grid, seconds, audio.rows if audio else 0)
+        is_audio = interleave(config, span) if interleaved else np.full(span.rows, visual is None)
+        ids += np.where(is_audio, thinker.audio_token_id, short_ids[at]).tolist()
+        if interleaved:
             ids.append(thinker.audio_end_token_id)
         spans.append(span)
-        for item, own in ((sight, ~is_sound), (sound, is_sound)):
+        for item, own in ((visual, ~is_audio), (audio, is_audio)):
             if item:
                 items.append((item, span.start + np.flatnonzero(own)))
     return Prompt(config, short_ids, ids + short_ids[done:], spans, items)
@@ -124,8 +126,8 @@ def lay_out(
 
 def _measure(config: Config, options: Options, kinds: list[Kind], request: Request) -> list[Media]:
     """The media of each placeholder. Clips are handed out in the prompt's order, to videos too."""
-    takers = _videos_that_take_a_clip(options, request, len(request.audio) - kinds.count("audio"))
-    given = {"audio": len(request.audio) - len(takers), "image": len(request.images)}
+    videos_with_clip = _videos_that_take_a_clip(options, request, len(request.audio) - kinds.count("audio"))
+    given = {"audio": len(request.audio) - len(videos_with_clip), "image": len(request.images)}
     for kind, count in (given | {"video": len(request.videos)}).items():
         if count != (wanted := sum(k == kind for k in kinds)):
             fault = f"{kind} {wanted} has no place" if count > wanted else f"{kind} {count} is missing"
@@ -136,7 +138,7 @@ def _measure(config: Config, options: Options, kinds: list[Kind], request: Reque
             )
     clips = ((f"audio {n}", clip) for n, clip in enumerate(request.audio))
     images, videos = enumerate(request.images), enumerate(request.videos)
-    found: list[tuple[Sight | None, tuple[str, Clip] | None]] = []
+    found: list[tuple[VisualItem | None, tuple[str, Clip] | None]] = []
     for kind in kinds:
         if kind == "audio":
             found.append((None, next(clips)))
@@ -146,42 +148,42 @@ def _measure(config: Config, options: Options, kinds: list[Kind], request: Reque
         else:
             n, video = next(videos)
             own = (f"the sound of video {n}", video.sound) if video.sound else None
-            track = next(clips) if n in takers else own if options.use_audio_in_video else None
+            track = next(clips) if n in videos_with_clip else own if options.use_audio_in_video else None
             found.append((measure_video(config, options, f"video {n}", video), track))
     beside = [named[1] for _, named in found if named]
-    return [(sight, measure_sound(config, *named, beside) if named else None) for sight, named in found]
+    return [(visual, measure_audio(config, *named, beside) if named else None) for visual, named in found]
 
 
 def _videos_that_take_a_clip(options: Options, request: Request, spare_clips: int) -> list[int]:
     if options.use_audio_in_video:
         silent = [n for n, video in enumerate(request.videos) if video.sound is None]
-        for takers in (list(range(len(request.videos))), silent):
-            if len(takers) == spare_clips:
-                return takers
+        for videos_with_clip in (list(range(len(request.videos))), silent):
+            if len(videos_with_clip) == spare_clips:
+                return videos_with_clip
     return []
 
 
-def _added_rows(sight: Sight | None, sound: Sound | None) -> int:
+def _added_rows(visual: VisualItem | None, audio: AudioItem | None) -> int:
     """A placeholder gives way to its rows; a video with sound also gains two markers."""
-    return sum(item.rows for item in (sight, sound) if item) - 1 + (2 if sight and sound else 0)
+    return sum(item.rows for item in (visual, audio) if item) - 1 + (2 if visual and audio else 0)
 
 
 def _fitted(
-    media: list[Media], places: list[int], readers: Sequence[Reader], options: Options
+    media: list[Media], places: list[int], context_limits: Sequence[ContextLimit], options: Options
 ) -> list[Media]:
     """`places` are those of the media's placeholders in the short ids."""
-    sights = [sight for sight, _ in media if sight]
-    if not sights:
+    visuals = [visual for visual, _ in media if visual]
+    if not visuals:
         return media
     # What each placeholder adds that cannot be scaled.
-    fixed = np.array([_added_rows(sight, sound) - (sight.rows if sight else 0) for sight, sound in media])
-    visual = [at for at, (sight, _) in zip(places, media, strict=True) if sight]
+    fixed = np.array([_added_rows(visual, audio) - (visual.rows if visual else 0) for visual, audio in media])
+    scaled = [at for at, (visual, _) in zip(places, media, strict=True) if visual]
     rooms = [
-        Room(context - int(reads.sum() + fixed[reads[places]].sum()), max_tokens, reads[visual].tolist())
-        for context, max_tokens, reads in readers
+        FreeContext(size - int(reads.sum() + fixed[reads[places]].sum()), max_tokens, reads[scaled].tolist())
+        for size, max_tokens, reads in context_limits
     ]
-    fitted = iter(fit(sights, rooms, options))
-    return [(sight and next(fitted), sound) for sight, sound in media]
+    fitted = iter(fit(visuals, rooms, options))
+    return [(visual and next(fitted), audio) for visual, audio in media]
 
 
 def _check_fit(short: int, media: list[Media], context: int, options: Options) -> None:

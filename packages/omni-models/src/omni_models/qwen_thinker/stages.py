@@ -12,7 +12,7 @@ from omni_models.processing.download import Stages, fetch_checkpoint
 from omni_models.processing.validate import CHAT_FIELDS
 from omni_models.qwen_thinker import config as configs
 from omni_models.qwen_thinker.config import WHOLE_MODEL, Config, Variant
-from omni_models.qwen_thinker.messages import Encoded, EncoderInput, ThinkerInput, Thought
+from omni_models.qwen_thinker.messages import Encoded, EncoderInput, ThinkerChunk, ThinkerInput
 from omni_models.qwen_thinker.options import item_limits, read_options
 
 ACCEPTS = CHAT_FIELDS | {"audio", "images", "videos", "mm_processor_kwargs", "transcription"}
@@ -81,7 +81,7 @@ def thinker_specs(
         name="thinker",
         build=deferred("omni_models.qwen_thinker.model:build", config, state_layer),
         input=ThinkerInput,
-        sends=Thought,
+        sends=ThinkerChunk,
         output="text",
         sampling=sampling,
         options=ENGINE_KEYS,

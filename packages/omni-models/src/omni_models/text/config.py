@@ -28,7 +28,7 @@ class ModelConfig(DecoderConfig, kw_only=True):
     quantization_config: None = None
 
 
-class ForeignConfig(msgspec.Struct):
+class VllmModelConfig(msgspec.Struct):
     """All that is read of a model that vLLM runs."""
 
     vocab_size: int
@@ -38,7 +38,7 @@ class ForeignConfig(msgspec.Struct):
 class Config(msgspec.Struct):
     folder: Path
     tokenizer_folder: Path
-    model: ModelConfig | ForeignConfig
+    model: ModelConfig | VllmModelConfig
     generation: GenerationConfig
 
     @property
@@ -48,10 +48,10 @@ class Config(msgspec.Struct):
         return [ids] if isinstance(ids, int) else ids or []
 
 
-def read_model(folder: str | Path, on_vllm: bool) -> ModelConfig | ForeignConfig:
+def read_model(folder: str | Path, on_vllm: bool) -> ModelConfig | VllmModelConfig:
     path = Path(folder, "config.json")
     if on_vllm:
-        return read_config(path, ForeignConfig)
+        return read_config(path, VllmModelConfig)
     try:
         return msgspec.convert(read_config(path, dict), ModelConfig)
     except msgspec.ValidationError as error:

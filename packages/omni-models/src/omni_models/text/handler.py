@@ -13,7 +13,7 @@ from omni_core.stage import Job
 from omni_models.processing.detokenizer import Detokenizer
 from omni_models.processing.reply import Prose, ReplyParser, ReplyPart
 from omni_models.processing.vocabulary import Vocabulary
-from omni_models.text.messages import ThinkerInput, Words
+from omni_models.text.messages import TextChunk, ThinkerInput
 
 
 class TextHandler(RequestHandler):
@@ -58,31 +58,31 @@ class ThinkerHandler(TextHandler):
     def __init__(self, vocabulary: Vocabulary, eos_ids: Sequence[int], job: Job) -> None:
         super().__init__(vocabulary, eos_ids, job)
         self._input: ThinkerInput = job.input
-        self._heard: defaultdict[int, list[str]] = defaultdict(list)
+        self._transcripts: defaultdict[int, list[str]] = defaultdict(list)
         if self._input.around is None:
             self._begin(self._input.ids)
 
-    def receive(self, payload: Words) -> None:
-        self._heard[payload.clip].append(payload.text)
+    def receive(self, payload: TextChunk) -> None:
+        self._transcripts[payload.clip].append(payload.text)
         self.job.consumed()
 
     def close(self) -> None:
         if self._input.around is None:
             return
         asked = self._input.question_clips
-        if asked and not any(self._heard[clip] for clip in asked):
+        if asked and not any(self._transcripts[clip] for clip in asked):
             raise InvalidRequestError(
                 "No speech was heard in the audio. Record it again, or type the question.",
                 "audio",
             )
         text, *rest = self._input.around
         for clip, after in enumerate(rest):
-            text += self._vocabulary.escape(" ".join(self._heard[clip])) + after
+            text += self._vocabulary.escape(" ".join(self._transcripts[clip])) + after
         self._begin(self._vocabulary.encode(text))
 
     def _speak(self, prose: list[Prose], tokens: list[int], last: bool) -> None:
         if prose:
-            self.job.send(Words("".join(part.text for part in prose)))
+            self.job.send(TextChunk("".join(part.text for part in prose)))
 
 
 def _prose(parts: list[ReplyPart]) -> list[Prose]:

@@ -14,7 +14,7 @@ class ThinkerInput(msgspec.Struct, kw_only=True):
     """As in `Plan`."""
 
 
-class Words(msgspec.Struct):
+class TextChunk(msgspec.Struct):
     text: str
     clip: int = 0
     """In a transcript, the number of the clip that they were heard in."""

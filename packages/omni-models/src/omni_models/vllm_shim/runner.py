@@ -33,7 +33,7 @@ from omni_models.vllm_shim.settings import engine_arguments, memory_demand, samp
 from omni_models.vllm_shim.states import StateFile
 from omni_models.vllm_shim.weight_manager import VllmWeightManager
 
-HOPS = 4
+LOOP_TURNS = 4
 """Turns of the event loop that take an output from vLLM's socket to its request."""
 
 
@@ -59,7 +59,7 @@ class VllmRunner:
         self._requests: dict[int, _Request] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._steps = self._cache_hits = 0
-        self._silence = self._looked = 0.0
+        self._stalled_for = self._last_checked = 0.0
         self._is_paused = False
         # It runs only inside this stage's methods, so nothing here needs a lock.
         self._loop = asyncio.new_event_loop()
@@ -145,10 +145,10 @@ class VllmRunner:
         if self._engine.errored:
             raise RuntimeError("vLLM's engine has died. Its log is on standard error.")
         # A longer gap means that this process was stopped or busy, which is not vLLM's fault.
-        before, self._looked = self._looked, time.monotonic()
+        before, self._last_checked = self._last_checked, time.monotonic()
         is_working = bool(self._tasks) and not self._is_paused
-        self._silence = self._silence + min(self._looked - before, 1) if is_working else 0
-        if self._silence > (limit := self._context.step_timeout):
+        self._stalled_for = self._stalled_for + min(self._last_checked - before, 1) if is_working else 0
+        if self._stalled_for > (limit := self._context.step_timeout):
             raise TimeoutError(f"vLLM made no progress for step_timeout={limit:g} s.")
         return is_working
 
@@ -181,7 +181,7 @@ class VllmRunner:
         return self._wait(self._engine.collective_rpc(method, args=arguments))
 
     def _turn(self) -> None:
-        for _ in range(HOPS):
+        for _ in range(LOOP_TURNS):
             self._loop.call_soon(self._loop.stop)
             self._loop.run_forever()
 
@@ -196,7 +196,7 @@ class VllmRunner:
             async for output in self._engine.generate(
                 engine_input(sequence), sampling, str(job.id), priority=job.priority
             ):
-                self._silence = 0
+                self._stalled_for = 0
                 self._cache_hits += (output.num_cached_tokens or 0) * first
                 first, (new,) = False, output.outputs
                 for index, token in enumerate(new.token_ids):

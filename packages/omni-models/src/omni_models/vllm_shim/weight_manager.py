@@ -98,7 +98,7 @@ class VllmWeightManager(NativeWeightManager):
     def __init__(self, context: StageContext, checkpoint: Checkpoint, call: Call) -> None:
         self._part = VllmLoadedModel(checkpoint, context, call)
         super().__init__(context, [self._part])
-        (self._worker_stats,) = self._ledgers
+        (self._record,) = self._ledgers
         self._call, self._sleep_mode = call, context.sleep_mode
         self._asleep: set[Tag] = set()
 
@@ -117,7 +117,7 @@ class VllmWeightManager(NativeWeightManager):
         return freed
 
     def begin(self) -> None:
-        self._worker_stats.missing |= self._part.waiting.keys()
+        self._record.missing |= self._part.waiting.keys()
         self._part.drop(self._part.waiting)
         super().begin()
 
@@ -138,10 +138,10 @@ class VllmWeightManager(NativeWeightManager):
         return super().check_folder(folder, owners)
 
     def commit(self) -> list[str]:
-        if needed := self._worker_stats.missing | self._part.waiting.keys():
+        if needed := self._record.missing | self._part.waiting.keys():
             for group in self._part.groups:
                 if group & needed:
-                    self._worker_stats.missing |= group - self._part.waiting.keys()
+                    self._record.missing |= group - self._part.waiting.keys()
         return super().commit()
 
     def _need_names(self) -> None:

@@ -6,7 +6,7 @@ from omni_core.runners.oneshot import OneShotModel, OneShotRunner
 from omni_core.stage import Job, StageContext
 
 
-class Vacant(OneShotModel):
+class LeftOutModel(OneShotModel):
     def run(self, item: object) -> NoReturn:
         raise RuntimeError("This stage was left out.")
 
@@ -15,4 +15,4 @@ class Vacant(OneShotModel):
 
 
 def build(context: StageContext) -> OneShotRunner:
-    return OneShotRunner(context, Vacant)
+    return OneShotRunner(context, LeftOutModel)
