@@ -9,7 +9,7 @@ from omni_entrypoints.bench.media import noise
 from omni_entrypoints.bench.texts import text
 
 SHORT = 4
-"""Frames. A reply's length does not change its first audio, so one client need not wait for long ones."""
+"""The frames of a short reply. Length does not change first audio, so one client need not wait for more."""
 
 
 def saved_voices(run: Run, server: Server) -> Rows:

@@ -16,7 +16,7 @@ from omni_core.stage import Job, StageContext
 
 
 class Stages:
-    """With room for `slots` requests of `context` tokens. Use it under `torch.inference_mode`."""
+    """Stages for `slots` requests of `context` tokens. Use them under `torch.inference_mode`."""
 
     def __init__(self, model: str, device: str, slots: int, context: int, **options: Any) -> None:
         self._options = StageOptions(device=device, max_num_seqs=slots, max_model_len=context, **options)

@@ -88,7 +88,7 @@ class _Speaking:
         return seconds - sum(one.seconds for one in watched)
 
     def begin(self, number: int) -> tuple[float, float]:
-        """A lone request: the seconds until its first frame is on the host, and then until its sound is."""
+        """A lone request: the seconds until its first frame is on the host, and then until its audio is."""
         talk, sound = self._stages.plan({}, speech=Speech(text=text(0, number)))
         marks = [time.perf_counter()]
         [job] = add(self.talker, [talk], has_downstream=True)
@@ -129,7 +129,7 @@ def _weights(*modules: torch.nn.Module) -> int:
 
 
 def _vocoder_flops(run: Run) -> float:
-    """For a frame of one request. On the CPU, since only PyTorch's own operators can be counted."""
+    """The flops for one frame, counted on the CPU, since only PyTorch's own operators can be counted."""
     stages = Stages(run.folder(TTS), "cpu", 1, CONTEXT, load_format="dummy")
     vocoder, _ = stages.start("code2wav")
     add(vocoder, stages.plan({}, speech=Speech(text="One frame."))[1:], has_upstream=True)

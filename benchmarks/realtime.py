@@ -1,8 +1,8 @@
 """How fast speech stops an answer on /v1/realtime, with the cascade's trained weights.
 
-The client, the server and the engine's front share this process, and so a clock. Each round asks for an
+The client, the server and the engine's frontend share this process, and so a clock. Each round asks for an
 endless answer, waits for its first audio, and then speaks in real time, 20 ms at once. Times count from the
-sending of the piece in which speech is detected.
+sending of the chunk in which speech is detected.
 """
 
 import asyncio
@@ -27,7 +27,7 @@ STARTED, AUDIO = "input_audio_buffer.speech_started", "response.output_audio.del
 
 
 def until_detected(pcm: bytes) -> list[bytes]:
-    """The pieces up to the one in which the server's detector will find speech."""
+    """The chunks up to the one in which the server's detector will find speech."""
     reader, microphone, pieces = Reader(PCM, 24000, RATE), Microphone(), []
     microphone.detection = Detection()
     for start in range(0, len(pcm), PIECE):

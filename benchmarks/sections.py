@@ -10,7 +10,7 @@ from benchmarks.setting import CASCADE, QWEN2_5_OMNI, QWEN3_OMNI, TTS, TTS_BASE
 class Section:
     name: str
     function: str
-    """It takes the `Run`, and the `Server` if the section names one, and gives `Rows`."""
+    """A function that takes the `Run`, and the `Server` if the section names one, and gives `Rows`."""
     about: str
     server: str | None = None
     needs: tuple[str, ...] = ()

@@ -19,27 +19,27 @@ FRAME_SECONDS, FRAME_SAMPLES = 0.08, 1920
 @dataclass(frozen=True)
 class Sizes:
     frames: int = 125
-    """In each reply, so ten seconds."""
+    """Frames in each reply, so ten seconds."""
     tokens: int = 32
-    """In an Omni model's answer."""
+    """Tokens in an Omni model's answer."""
     text_tokens: int = 64
-    """In SmolLM2's."""
+    """Tokens in SmolLM2's answer."""
     requests: int = 16
-    """From a single client."""
+    """Requests from a single client."""
     busy: int = 64
     clients: tuple[int, ...] = (1, 8, 32, 64, 128, 256, 640)
     batches: tuple[int, ...] = (1, 64, 256)
     rate: float = 20
     seconds: float = 20
-    """Of an open loop. An overload lasts three times as long."""
+    """The length of an open loop. An overload lasts three times as long."""
     voices: int = 200
     clip_seconds: int = 10
     window: int = 375
-    """Frames, so 30 s."""
+    """Frames in one window of a long reply, so 30 s."""
     windows: int = 10
     small_cache: int = 4 << 30
     rounds: int = 10
-    """Of whatever is repeated to take a median."""
+    """Repeats of a measurement whose median is taken."""
 
 
 FULL = Sizes()
@@ -71,7 +71,7 @@ class Run:
     log: Path
     serve_flags: tuple[str, ...] = ()
     figures: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """Of the sections so far."""
+    """The figures of the sections so far."""
 
     @property
     def sizes(self) -> Sizes:

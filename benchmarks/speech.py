@@ -19,7 +19,7 @@ from omni_entrypoints.bench.texts import text
 ROUTE = "/v1/audio/speech"
 SHARES_OF_PEAK = (0.35, 0.45, 0.55, 0.65, 0.75, 0.85, 0.95)
 LISTENER_WAIT_MS = 1000
-"""A queue keeps the streams that play from running dry, so a load also counts as too much past this p95."""
+"""The p95 of first audio past which a load is too high: queueing alone keeps live streams from underruns."""
 CARD_BYTES, CARD_CLIENTS = 8e9, 8
 
 
@@ -83,7 +83,7 @@ def _listening(run: Run, server: Server, listeners: float, seconds: float) -> An
 
 
 def listeners(run: Run, server: Server) -> Rows:
-    """Bisects below the peak throughput: each listener takes a second of audio a second."""
+    """Bisects below the peak throughput: each live stream takes a second of audio a second."""
     counts = [math.ceil(share * run.figures["sweep"]["peak"]["throughput"]) for share in SHARES_OF_PEAK]
     reports = {}
 
@@ -97,7 +97,7 @@ def listeners(run: Run, server: Server) -> Rows:
 
 
 def overload(run: Run, server: Server) -> Rows:
-    # If few listeners were held, twice as many might be no overload at all.
+    # If few live streams were sustained, twice as many might be no overload at all.
     offered = max(2 * run.figures["listeners"]["most"], 1.25 * run.figures["sweep"]["peak"]["throughput"])
     report = _listening(run, server, offered, 3 * run.sizes.seconds)
     yield "offered_listeners", offered

@@ -39,7 +39,7 @@ class Target:
 
 
 def find(sections: dict[str, Any], path: str) -> Any:
-    """None if it was not measured."""
+    """The figure at `path`, or None if it was not measured."""
     section, *keys = path.split("/")
     found = sections.get(section, {}).get("figures")
     for key in keys:

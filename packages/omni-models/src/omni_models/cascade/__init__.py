@@ -15,7 +15,7 @@ from omni_models.text.messages import TextChunk, ThinkerInput
 __all__ = ["family"]
 
 LEFT_OUT = "none"
-"""As a stage's model: download and load nothing for it, and refuse the requests that need it."""
+"""The model name that leaves a stage out: nothing is loaded for it, and requests that need it are refused."""
 STUB = deferred("omni_models.cascade.left_out:build")
 
 

@@ -1,4 +1,4 @@
-"""Holds the place of a part that is left out, so that the other stages keep their numbers."""
+"""A stub for a stage that is left out, so that the other stages keep their numbers."""
 
 from typing import NoReturn
 

@@ -25,19 +25,19 @@ from omni_models.processing.voice_activity import trim_to_speech
 from omni_models.text.messages import TextChunk
 
 NO_SPEECH, MAX_DOUBT = 0.6, 0.8
-"""A tone or music can get past voice activity detection. Such a window is dropped if Whisper's no-speech
-probability is above the first, and above the second when multiplied by the text's mean negative logprob.
+"""Thresholds that drop a tone or music which got past voice activity detection. Whisper's no-speech
+probability must be above the first, and above the second when multiplied by the text's mean negative logprob.
 The first alone would drop whispers and single words."""
 TOKENS_PER_SECOND = 40
-"""More than speech takes in any script. A transcript that goes on past this is a loop."""
+"""A token rate above that of speech in any writing system. A transcript that exceeds it is a loop."""
 MAX_COMPRESSION = 2.4
 """A transcript that zlib shrinks by more than this may be a loop."""
 MIN_SPLIT = 6 * LISTENER_RATE
-"""A shorter window is not split again."""
+"""The samples of the shortest window that is split again."""
 
 
 class Tokens(msgspec.Struct):
-    """From generation_config.json. An English-only model has no languages and no tasks."""
+    """Whisper's token ids, from generation_config.json. An English-only model has no languages and no tasks."""
 
     decoder_start_token_id: int
     eos_token_id: int
@@ -63,8 +63,8 @@ class Windows(Items):
 
 
 class Listener(OneShotModel):
-    """Decodes greedily by itself: `generate` would run the encoder again to find the language, and once more
-    to judge whether there is speech."""
+    """Whisper with its own greedy loop: `generate` would run the encoder again to find the language, and
+    once more to judge whether there is speech."""
 
     def __init__(self, folder: str, context: StageContext) -> None:
         config = WhisperConfig.from_pretrained(folder)

@@ -49,7 +49,7 @@ class Voice(msgspec.Struct):
     languages: list[str]
     """Names for the one language it speaks."""
     locale: str
-    """In lower case, such as "en-us" or "de"."""
+    """The locale in lower case, such as "en-us" or "de"."""
 
     @property
     def is_english(self) -> bool:
@@ -57,7 +57,7 @@ class Voice(msgspec.Struct):
 
     @property
     def day_first(self) -> bool:
-        """Whether its listeners take 03/04/2025 for the third of April."""
+        """Whether 03/04/2025 is the third of April in its locale."""
         return self.locale not in ("en", "en-us")
 
 

@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterator
 MAX_WORD_BYTES = 64
 MAX_CALL_BYTES = 200
 MAX_CALL_DOTS = 8
-"""It joins single letters with full stops, even across spaces, in a buffer of 80 bytes."""
+"""Full stops in one call: espeak-ng joins single letters with them, even across spaces, in 80 bytes."""
 DIGIT_BYTES = 6
-"""What a digit counts for, as it becomes a word or two."""
+"""The bytes that a digit counts for, as it becomes a word or two."""
 MAX_PHONEMES = 500
-"""In one pass of the voice, whose memory grows with the square."""
+"""The most phonemes in one pass of the voice, whose memory grows with their square."""
 
 Phonemize = Callable[[str], list[list[str]]]
-"""Piper's: the phonemes of each sentence that espeak-ng sees in a text."""
+"""Piper's function that gives the phonemes of each sentence that espeak-ng sees in a text."""
 
 
 def to_phonemes(sentence: str, phonemize: Phonemize) -> list[str]:

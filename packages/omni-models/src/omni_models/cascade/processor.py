@@ -21,10 +21,10 @@ from omni_models.text.config import Config
 from omni_models.text.messages import TextChunk, ThinkerInput
 
 HARMLESS = {"seed", "output_kind", "max_tokens", "detokenize"}
-"""Sampling fields that speech honours as it is: it repeats exactly, and no token limit cuts a waveform."""
+"""Sampling fields that Piper can ignore: its audio is deterministic, and no token limit cuts a waveform."""
 MAX_CHARACTERS = 4096
 TRANSCRIPT = secrets.token_hex(8)
-"""Stands in the chat template for what the listener will hear in a clip. No caller can spell it."""
+"""The placeholder for a clip's transcript in the chat template. It is random, so no caller can forge it."""
 
 
 class CascadeProcessor(Processor):
@@ -213,7 +213,7 @@ def _left_out(stage: str, field: str) -> InvalidRequestError:
 
 
 def _refuse_sampling(given: SamplingParams, default: SamplingParams) -> None:
-    """The speaker draws nothing, so it can honour only defaults and greedy settings."""
+    """The speaker samples nothing, so it can honour only defaults and greedy settings."""
     neutral = (default, SamplingParams(), SamplingParams(temperature=0.0, top_k=-1))
     for name, value in msgspec.structs.asdict(given).items():
         if name not in HARMLESS and all(value != getattr(other, name) for other in neutral):

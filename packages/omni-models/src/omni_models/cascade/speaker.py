@@ -62,7 +62,7 @@ class Speaker(OneShotModel):
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         session = onnxruntime.InferenceSession(voice.path, options, providers=["CPUExecutionProvider"])
         self._piper = PiperVoice(session, PiperConfig.from_dict(read_config(f"{voice.path}.json", dict)))
-        # The noise is drawn inside the ONNX graph, where no request can seed it. Without it, sound repeats.
+        # The noise is drawn inside the ONNX graph, where no request can seed it. Without it, audio repeats.
         self._settings = SynthesisConfig(noise_scale=0.0, noise_w_scale=0.0)
         context.device.memory.allocated["weights"] += Path(voice.path).stat().st_size
         self._voice = voice

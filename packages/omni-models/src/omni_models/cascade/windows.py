@@ -28,7 +28,7 @@ def listener_input(clips: Sequence[Clip], language: str | None = None) -> Listen
 
 
 def windows(clip: Clip) -> list[np.ndarray]:
-    """Empty if nobody speaks. Given silence or noise, Whisper would invent words."""
+    """The clip's windows, or none if nobody speaks. Given silence or noise, Whisper would invent words."""
     samples = soxr.resample(clip.samples, clip.rate, LISTENER_RATE)
     return [window for passage in _passages(samples) for window in cut(passage)]
 

@@ -34,7 +34,7 @@ def parameter(*size: int) -> nn.Parameter:
 
 
 class Linear(nn.Linear):
-    """For `[tokens, inputs]`, on the kernel that can apply a norm first."""
+    """A linear layer over `[tokens, inputs]`, on the kernel that can apply a norm first."""
 
     def forward(self, input: torch.Tensor, norm: nn.RMSNorm | None = None) -> torch.Tensor:
         return project(input, self.weight, self.bias, norm)
@@ -117,7 +117,7 @@ class Layer(nn.Module):
 
 
 def rotary_frequencies(theta: float, half: int, axes: str | None, sections: object) -> torch.Tensor:
-    """`[half]`; with `axes`, `[3, half]` and zero where a frequency belongs to another axis."""
+    """The frequencies `[half]`; with `axes`, `[3, half]` and zero where one belongs to another axis."""
     number = torch.arange(half)
     frequencies = 1.0 / theta ** (number.float() / half)
     if not axes:
@@ -131,7 +131,7 @@ def rotary_frequencies(theta: float, half: int, axes: str | None, sections: obje
 
 
 class Decoder(nn.Module):
-    """`axes` says how three rotary axes share the frequencies; `mlp` gives the layers that are sparse."""
+    """The layer stack. `axes` says how three rotary axes share the frequencies; `mlp` gives sparse layers."""
 
     frequencies: torch.Tensor
 

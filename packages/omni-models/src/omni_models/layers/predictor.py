@@ -16,7 +16,7 @@ __all__ = ["CodePredictor"]
 
 class CodePredictor(nn.Module):
     overflows_float16 = True
-    """With trained weights, its attention scores and gated activations do."""
+    """With trained weights, its attention scores and gated activations overflow float16."""
 
     def __init__(self, config: DecoderConfig, vocab: int, codebooks: int, talker_width: int) -> None:
         super().__init__()
@@ -27,7 +27,7 @@ class CodePredictor(nn.Module):
         projects = talker_width != config.hidden_size
         self.small_to_mtp_projection = Linear(talker_width, config.hidden_size) if projects else nn.Identity()
         self.inputs = parameter(codebooks - 2, vocab, config.hidden_size) if projects else None
-        """Derived: `tables` at the predictor's width. The last codebook is never an input."""
+        """`tables` projected to the predictor's width. The last codebook is never an input."""
 
     def stored(self) -> dict[str, torch.Tensor]:
         return {f"model.codec_embedding.{n}.weight": table for n, table in enumerate(self.tables)}

@@ -21,7 +21,7 @@ class Stateful(nn.Module):
 
 
 class Snake(nn.Module):
-    """Only the weights: the convolution before or after applies `table`."""
+    """The Snake activation's weights. The convolution before or after applies `table`."""
 
     table: torch.Tensor
 
@@ -36,7 +36,7 @@ class Snake(nn.Module):
 
 
 class Conv(Stateful):
-    """Its input before step `start` counts as padding."""
+    """A causal convolution. Its input before step `start` counts as padding."""
 
     def __init__(self, channels: int, outputs: int, taps: int, spacing: int = 1, start: int = 0) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""The 12.5 Hz vocoders' common half: causal upsampling from one latent a frame to sound."""
+"""The 12.5 Hz vocoders' common half: causal upsampling from one latent a frame to audio."""
 
 from abc import abstractmethod
 

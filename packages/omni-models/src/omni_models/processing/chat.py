@@ -19,7 +19,7 @@ from omni_models.processing.vocabulary import Vocabulary
 MAX_CHARACTERS_PER_TOKEN = 16
 """A prompt with more characters than this for each token of the context is not even tokenized."""
 GENERATION_PROMPT_TOKENS = 16
-"""The end of a chat prompt in which a template may have opened the reasoning."""
+"""The last tokens of a chat prompt, in which a template may have opened the reasoning."""
 _OPENED = re.compile(f"{THINK}|{CALL}")
 
 
@@ -48,7 +48,7 @@ def text_of(message: Message) -> str:
 
 
 def _reasoning_apart(message: Message) -> Message:
-    """An earlier reply that came back with its reasoning in its text. A template would split it at the tag,
+    """Move an earlier reply's reasoning out of its text. A template would split the text at the tag,
     but cannot find the tag once it is escaped."""
     if message.reasoning or not isinstance(message.content, str) or END_THINK not in message.content:
         return message
@@ -140,7 +140,7 @@ class PromptBuilder:
         return self._checked(self.vocabulary.encode(text, add_special_tokens), context, field)
 
     def _load_tokenizer(self, folder: Path) -> Any:
-        """Transformers' own, which holds the chat template."""
+        """Transformers' tokenizer, which holds the chat template."""
         # Late, for a cascade without a thinker; and not `AutoTokenizer`, which takes seconds more to import.
         from transformers import PreTrainedTokenizerFast
 

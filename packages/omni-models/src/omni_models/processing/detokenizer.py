@@ -5,7 +5,7 @@ from omni_models.processing.vocabulary import Vocabulary
 
 INCOMPLETE = "\ufffd"
 LONGEST_CHARACTER = 4
-"""In bytes, and so in tokens."""
+"""The most bytes, and so tokens, in one UTF-8 character."""
 MAX_PENDING = 64
 """After this many tokens without a whole character at the end, the bytes are taken for invalid."""
 
@@ -51,7 +51,7 @@ class Detokenizer:
         return text[:final]
 
     def flush(self) -> str:
-        """What was held back, once no more tokens will come."""
+        """The text that was held back, once no more tokens will come."""
         self.newest = self._pending_text()
         text = self._held + self.newest
         self._held, self._pending = "", []

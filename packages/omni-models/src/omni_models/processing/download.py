@@ -17,16 +17,16 @@ TOKENIZER_FILES = [
     "preprocessor_config.json",
 ]
 WEIGHT_FILES = "model*.safetensors*"
-"""With their index. Not those of a subfolder, where a trainer keeps its earlier checkpoints."""
+"""The weights and their index, but not those in a subfolder, where a trainer keeps earlier checkpoints."""
 Stages = dict[str, int | None]
-"""The names of those that will run, with their numbers."""
+"""The names of the stages that will run, with their numbers."""
 
 
 def fetch_checkpoint(
     model: str, deployment: Deployment, stages: Callable[[Files], Stages], with_weights: Sequence[str] = ()
 ) -> Files:
     """The folders "model" and "tokenizer". `stages` reads the configs in them, and may refuse them
-    before any weights are fetched. None are if every stage draws its own."""
+    before any weights are fetched. None are if every stage has random weights."""
     patterns = ["*config.json", *([] if deployment.tokenizer else TOKENIZER_FILES)]
     folder = fetch(model, patterns, deployment.revision)
     tokenizer = fetch(deployment.tokenizer, TOKENIZER_FILES) if deployment.tokenizer else folder

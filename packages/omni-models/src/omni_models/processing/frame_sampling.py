@@ -10,7 +10,7 @@ __all__ = ["refuse_text_options", "residual_filter", "talker_sampling"]
 
 
 def residual_filter(sampling: SamplingParams, default: PredictorSampling) -> PredictorSampling:
-    """`extra_args` overrides `default`. A greedy talker has a greedy predictor."""
+    """The code predictor's sampling: `extra_args` over `default`. A greedy talker has a greedy predictor."""
     settings = {f"subtalker_{name}": value for name, value in default._asdict().items()}
     for name, value in (sampling.extra_args or {}).items():
         if name not in settings:
@@ -29,7 +29,7 @@ def residual_filter(sampling: SamplingParams, default: PredictorSampling) -> Pre
 
 
 def talker_sampling(sampling: SamplingParams, vocab: int, frames: int, fewest: int = 0) -> SamplingParams:
-    """For a run of `fewest` to `frames` frames."""
+    """The talker's sampling for a run of `fewest` to `frames` frames."""
     if not all(0 <= id < vocab for id in sampling.stop_token_ids or ()):
         raise InvalidRequestError(
             f"stop_token_ids must be codec ids, from 0 to {vocab - 1}.", "stop_token_ids"
@@ -40,7 +40,7 @@ def talker_sampling(sampling: SamplingParams, vocab: int, frames: int, fewest: i
             "Lower it, or raise the limit on frames or the talker's max_model_len.",
             "min_tokens",
         )
-    # The end token has no sound, so ignoring it means never drawing it.
+    # The end token has no audio, so ignoring it means never sampling it.
     least = frames if sampling.ignore_eos else min(frames, max(sampling.min_tokens, fewest))
     return msgspec.structs.replace(
         sampling, max_tokens=frames, min_tokens=least, ignore_eos=False, extra_args=None

@@ -28,7 +28,7 @@ class Prose(msgspec.Struct, frozen=True):
 
     text: str
     start: int
-    """Where it stands in the reply, in characters."""
+    """Its offset in the reply, in characters."""
 
 
 class Reasoning(msgspec.Struct, frozen=True):
@@ -78,7 +78,7 @@ class ReplyParser:
         self._text = ""
         """Input that is not consumed yet. Between calls of `add`, it may be the start of a tag."""
         self._position = -len(prefix)
-        """Of `_text` in the reply."""
+        """The offset of `_text` in the reply."""
         self._space = ""
         """Whitespace just before `_text`, which is kept or dropped by what follows it."""
         self._last: type[ReplyPart] | None = None

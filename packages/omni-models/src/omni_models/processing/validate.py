@@ -1,4 +1,4 @@
-"""What several families refuse alike."""
+"""Request checks that several families share."""
 
 import numpy as np
 
@@ -7,15 +7,15 @@ from omni_core.errors import ConfigError, InvalidRequestError
 from omni_core.request import Clip
 
 MAX_SAMPLE = 100
-"""Far above any real sound, and far below what overflows in a model. Unscaled integers reach it."""
+"""The largest amplitude: far above real audio, far below overflow in a model. Unscaled integers reach it."""
 NO_MEDIA = {
     "images": "This model takes no image. Leave it out, or use Qwen3-Omni or Qwen2.5-Omni.",
     "videos": "This model takes no video. Leave it out, or use Qwen3-Omni or Qwen2.5-Omni.",
     "mm_processor_kwargs": "This model reads no mm_processor_kwargs. Leave them out.",
 }
-"""For `Pipeline.refusals`."""
+"""The `Pipeline.refusals` of a model that takes no images or videos."""
 CHAT_FIELDS = frozenset({"prompt", "prompt_token_ids", "messages", "tools", "chat_template_kwargs"})
-"""For `Pipeline.accepts`: what every language model reads."""
+"""The `Pipeline.accepts` fields that every language model reads."""
 
 
 def refuse_media_options(deployment: Deployment) -> None:

@@ -27,12 +27,12 @@ QWEN_PIECE = (
 class Vocabulary:
     def __init__(self, folder: Path) -> None:
         self._tokenizer = _read(folder)
-        # A file saved after training can hold these settings, which would cut a prompt in silence.
+        # A file saved after training can hold these settings, which would silently cut a prompt.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         added = self._tokenizer.get_added_tokens_decoder()
         self.special = {id: t.content for id, t in added.items() if t.special and t.content not in TAGS}
-        """What `skip_special_tokens` skips. The reply parser's tags stay, even if a fine-tune lists them."""
+        """The tokens that `skip_special_tokens` skips: never the reply parser's tags, even in a fine-tune."""
         self._control = _first_characters(
             [t.content for t in added.values() if t.special or _TAG.fullmatch(t.content)]
         )

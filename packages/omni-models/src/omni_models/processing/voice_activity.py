@@ -18,11 +18,11 @@ FRAME, OVERLAP = 512, 64
 SECOND = 32
 """Frames in about a second."""
 CERTAIN, DOUBTFUL = 0.5, 0.3
-"""Scores. Doubtful frames are kept where they adjoin certain ones, so a sentence keeps its soft parts."""
+"""Score thresholds. Doubtful frames are kept beside certain ones, so a sentence keeps its soft parts."""
 WARM_UP = 8
 """Frames that a fresh state hears first. Its first scores take any note for speech."""
 MIN_FRAMES = 3
-"""A score counts once it has lasted this long. Less is a click."""
+"""The frames that a score must last to count. Anything shorter is a click."""
 PEAK, NOISE_FLOOR = 0.1, 1e-3
 """Quieter audio is amplified to this peak before it is scored, but no more than audio at the floor is."""
 

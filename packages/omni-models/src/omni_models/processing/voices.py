@@ -19,11 +19,11 @@ ALIASES = {
     "shimmer": ("ono_anna", "chelsie"),
     "verse": ("aiden", "ethan"),
 }
-"""The first that a checkpoint has, else its default. None is a speaker who brings a dialect along."""
+"""OpenAI's voices. Each is the first speaker that a checkpoint has, or its default. None has a dialect."""
 
 
 def preset(voice: str | None, speakers: Collection[str], default: str) -> str:
-    """One of `speakers`, named in any letter case. Without `default` among them, the first by name is it."""
+    """The speaker that `voice` names, in any case. If `default` is no speaker, the first by name stands in."""
     names = {name.lower(): name for name in sorted(speakers)}
     wanted = "default" if voice is None else voice.lower()
     if wanted in names:

@@ -21,7 +21,7 @@ SYSTEM_PROMPT = (
     "You are Qwen, a virtual human developed by the Qwen Team, Alibaba Group, capable of perceiving auditory "
     "and visual inputs, as well as generating text and speech."
 )
-"""The model's card asks for this wherever it is to speak. The chat template's default is another."""
+"""The system prompt that the model's card requires for speech. The chat template's default differs."""
 VARIANT = thinker_configs.Variant(
     audio_tower="transformers.models.qwen2_5_omni.modeling_qwen2_5_omni:Qwen2_5OmniAudioEncoder",
     vision_tower="transformers.models.qwen2_5_omni.modeling_qwen2_5_omni:Qwen2_5OmniVisionEncoder",

@@ -1,4 +1,4 @@
-"""BigVGAN, which turns a mel spectrogram into sound, laid out as `[time, channels]`.
+"""BigVGAN, which turns a mel spectrogram into audio, laid out as `[time, channels]`.
 
 A batch is one row of frames: windows of any requests, with gaps between them. Every convolution sees
 zeros in the gaps, so each window is treated as a whole utterance would be.
@@ -43,7 +43,7 @@ class Convolution(Matrices):
         return convolve(x[None], self.matching("weight", x), self.bias, self.spacing, None, residual)[0]
 
     def within(self, x: torch.Tensor, inside: torch.Tensor) -> torch.Tensor:
-        """The same for an `x` that is neither padded nor zero outside the frames marked `inside`."""
+        """Convolve an `x` that is neither padded nor zero outside the frames marked `inside`."""
         x = x.unflatten(0, (len(inside), -1)).masked_fill(~inside[:, None, None], 0).flatten(0, 1)
         return self(F.pad(x, (0, 0, self.padding, self.padding)))
 

@@ -13,7 +13,7 @@ from omni_models.layers.config import DecoderConfig, Rope
 
 SAMPLE_RATE = 24000
 MAX_CODES = 4096
-"""Unless the request sets the talker's `max_tokens`."""
+"""The default for the talker's `max_tokens`."""
 STEPS, CALLS = 9, 4
 """The steps of the DiT's ODE, and the network's calls in each."""
 VOICES_FILE = "spk_dict.pt"
@@ -109,7 +109,7 @@ class BigVganConfig(msgspec.Struct):
 
     @property
     def reach(self) -> int:
-        """How many frames to either side can change a frame's sound."""
+        """How many frames to either side can change a frame's audio."""
         edge, activation = 3, 5  # In steps: the first or last convolution's, and an activation's filters'.
         level = max(sum(taps // 2 * (d + 1) + 2 * activation for d in spread) for taps, spread in self.blocks)
         steps = edge + activation
@@ -135,11 +135,11 @@ class Token2WavConfig(msgspec.Struct):
 
 class Voice(NamedTuple):
     name: str
-    """In lower case."""
+    """The name in lower case."""
     token: int
     """The text id that tells the talker who speaks."""
     vector: np.ndarray
-    """Float32 `[enc_emb_dim]`."""
+    """The speaker embedding: float32 `[enc_emb_dim]`."""
     mel: np.ndarray
     """A recording: float32 `[frames, mel_dim]`."""
 
@@ -194,7 +194,7 @@ class SpeechConfig(msgspec.Struct):
 
 
 def read(folder: str | Path, text_vocab_size: int, dummy: bool = False) -> SpeechConfig:
-    """With `dummy`, the voices' file may be missing."""
+    """Read the speech settings. With `dummy`, the voices' file may be missing."""
     speech, speakers = read_config(Path(folder, "config.json"), _Speech), Path(folder, VOICES_FILE)
     widths = speech.token2wav_config.dit_config.enc_emb_dim, speech.token2wav_config.dit_config.mel_dim
     if dummy and not speakers.exists():

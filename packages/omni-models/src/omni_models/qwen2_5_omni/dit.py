@@ -22,10 +22,10 @@ TIME_WIDTH = 256
 
 
 class Batch(NamedTuple):
-    """int64 `[blocks]`, but for the codes."""
+    """The blocks of one step. Each field is int64 `[blocks]`, except for the codes."""
 
     numbers: torch.Tensor
-    """Each block's place in its utterance."""
+    """Each block's index in its utterance."""
     lengths: torch.Tensor
     """Frames that are not padding."""
     follows: torch.Tensor
@@ -172,7 +172,7 @@ class Dit(nn.Module):
         return self.proj_out(modulate(x, branch, next(tables), calls, torch.float32))
 
     def _blocks(self, batch: Batch) -> Blocks:
-        """For the doubled batch: the blocks with guidance, then the same without."""
+        """The attention layout of the doubled batch: the blocks with guidance, then the same without."""
         frames, follows = self.config.block_size, batch.follows.repeat(2)
         own = torch.arange(len(follows), device=follows.device)
         neighbours = torch.stack([own * follows - 1, own, (own + 2) * follows.roll(-1) - 1], 1)

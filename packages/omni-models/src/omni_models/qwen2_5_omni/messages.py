@@ -11,12 +11,12 @@ class TalkerInput(msgspec.Struct, kw_only=True):
     prompt_ids: list[int]
     """The thinker's prompt, with -1 at media rows."""
     positions: np.ndarray | None = None
-    """Float32 `[len(prompt_ids) + TAIL_ROWS, 3]`. None is each row's number on every axis."""
+    """Float32 `[len(prompt_ids) + TAIL_ROWS, 3]`. None means each row's index on every axis."""
     voice_token: int
 
 
 class VocoderInput(msgspec.Struct, kw_only=True):
     voice: int
-    """Its place among the checkpoint's voices."""
+    """The voice's index among the checkpoint's voices."""
     whole: bool = False
     """Whether to wait for the last code, and decode exactly."""

@@ -49,7 +49,7 @@ class Talker(AutoregressiveModel):
         self.banned.copy_((ids >= self.codebook_size) & ~torch.isin(ids, torch.tensor(self.stop_ids)))
 
     def embed(self, ids: torch.Tensor) -> torch.Tensor:
-        """At the thinker's width."""
+        """The summed code and text embeddings, at the thinker's width."""
         codes, text = ids.clamp(min=0).unbind(1)
         return self.model.embed_tokens(codes) * (ids[:, :1] >= 0) + self.text_table(text) * (ids[:, 1:] >= 0)
 
@@ -71,7 +71,7 @@ class TalkerHandler(FrameHandler):
         self._input: TalkerInput = job.input
         self._reply: list[int] = []
         self._states: list[np.ndarray] = []
-        """Of the prompt's rows, then of the reply's."""
+        """The thinker's hidden states for the prompt's rows, then for the reply's."""
         self._closed = False
         self.eos_ids = config.stop_ids
         # The reference's penalty counts the ids that it fills its prompt with.

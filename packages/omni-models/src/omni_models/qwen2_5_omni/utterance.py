@@ -43,7 +43,7 @@ class MelWindow(NamedTuple):
     skip: int
     """Leading frames that are only context."""
     codes: np.ndarray
-    """Those that the chunk stands for."""
+    """The codes that the chunk is made from."""
 
 
 def noise(seed: int, block: int, shape: tuple[int, int]) -> np.ndarray:
@@ -85,7 +85,7 @@ class Utterance(VocoderRequest):
         self.release(self._wanted)
 
     def _plan(self) -> Iterator[list[DitWindow] | list[MelWindow]]:
-        """Rounds of windows, each of which needs the results of those before. Empty while codes lack."""
+        """Rounds of windows, each of which needs the results of those before. Empty until codes arrive."""
         dit, per_block = self._dit, self._dit.codes_per_block
         held = -(-self._config.bigvgan_config.reach // dit.block_size)  # Blocks that BigVGAN sees ahead.
         path = np.empty((STEPS + 1, 0, dit.block_size, dit.mel_dim), np.float32)
@@ -93,7 +93,7 @@ class Utterance(VocoderRequest):
         finished = spoken = 0  # In blocks.
         is_last = False
         while not is_last:
-            # Chunks double, so each one is made while the sound before it is still playing.
+            # Chunks double, so each one is made while the audio before it is still playing.
             until = spoken + min(self._largest, max(self._first, spoken))
             end = until + held + dit.ahead
             self._wanted = np.inf if self.job.input.whole else end * per_block
@@ -138,7 +138,7 @@ class Utterance(VocoderRequest):
             ]
 
     def _speak(self, mel: np.ndarray, offset: int, first: int, last: int) -> Iterator[list[MelWindow]]:
-        """Blocks `first` to `last`, from the frames in `mel`, which begin at frame `offset`."""
+        """BigVGAN's windows for blocks `first` to `last`, from `mel`, which begins at frame `offset`."""
         dit, vocoder = self._dit, self._config.bigvgan_config
         margin, room = -(-vocoder.reach // dit.repeats), self._capacity * dit.block_size - 2 * vocoder.gap
         # All in codes, so that a chunk holds whole ones.
@@ -153,7 +153,7 @@ class Utterance(VocoderRequest):
 def _windows(
     first: int, last: int, count: int, before: int, after: int, room: int
 ) -> Iterator[tuple[slice, int, int]]:
-    """Cover `first` to `last` of `count` items: each piece's window, with its context, and its own span."""
+    """Cover `first` to `last` of `count` items: each window with its context, and the span it keeps."""
     while first < last:
         start = max(0, first - before)
         stop = min(last + after, count, start + room)

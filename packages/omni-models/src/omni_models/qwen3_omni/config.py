@@ -10,7 +10,7 @@ from omni_models.qwen_thinker.config import TextConfig
 
 SAMPLE_RATE = 24000
 MAX_FRAMES = 4096
-"""Unless the request sets the talker's `max_tokens`."""
+"""The default for the talker's `max_tokens`."""
 
 
 class TalkerDecoderConfig(MoeConfig, kw_only=True):

@@ -13,7 +13,7 @@ class TalkerInput(msgspec.Struct, kw_only=True):
     prompt_ids: list[int]
     """The ids of the user's turns. -1 is a media row, whose state the thinker sends."""
     positions: np.ndarray | None = None
-    """Float32 `[len(prompt_ids) + TAIL_ROWS, 3]`. None is each row's number on every axis."""
+    """Float32 `[len(prompt_ids) + TAIL_ROWS, 3]`. None means each row's index on every axis."""
     role: list[int]
     """The three ids of `<|im_start|>assistant\\n`."""
     opening: list[int] = []

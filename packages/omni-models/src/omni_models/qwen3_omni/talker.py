@@ -60,7 +60,7 @@ class Talker(FrameTalker):
 
 
 def lay_out(config: SpeechConfig, input: TalkerInput, states: list[np.ndarray], first: int) -> Rows:
-    """`states` are those of the media rows, and `first` is the reply's first token."""
+    """The talker's prompt. `states` are those of the media rows, and `first` is the reply's first token."""
     talker = config.talker_config
     tags = [talker.codec_nothink_id, talker.codec_think_bos_id, talker.codec_think_eos_id, input.speaker_id]
     padding = [config.tts_pad_token_id] * len(tags)

@@ -1,4 +1,4 @@
-"""Checks the voice that a request asks the talker to clone or go on from, and prepares its clip."""
+"""Checks the voice that a request asks the talker to clone or continue, and prepares its clip."""
 
 import hashlib
 import math
@@ -19,7 +19,7 @@ MAX_EMBEDDING_VALUE = 1000
 
 
 class Cloner:
-    """Lets a front have a clip encoded once, and keep the result."""
+    """Lets a frontend have a clip encoded once, and keep the result."""
 
     def plan(self, clip: Clip | None) -> Plan:
         return Plan(legs=[Leg("encoder", _to_encode(clip, wants_codes=True, for_saving=True), output=True)])

@@ -25,7 +25,7 @@ SLOPES = (0.0, 0.5, 1.0)
 
 
 class _Items(Items):
-    """None stands for the fingerprint. As an item it is cached for exactly as long as the weights hold."""
+    """A request's items. None asks for the fingerprint, which is thus cached until the weights change."""
 
     def begin(self) -> Iterable[EncoderInput | None]:
         if self.job.input.for_saving:
@@ -66,7 +66,7 @@ class VoiceEncoder(OneShotModel):
             job.send(result)
 
     def _fingerprint(self) -> str:
-        """Of the weights in memory, which after an update may be in no file."""
+        """A hash of the weights in memory, which after an update may be in no file."""
         digest = hashlib.sha256(msgspec.json.encode(self._settings))
         for model in (self.speaker, self.codec):
             for _, tensor in sorted(stored_tensors(model).items()):
@@ -75,7 +75,7 @@ class VoiceEncoder(OneShotModel):
 
 
 def load_encoder(config: Config, context: StageContext) -> VoiceEncoder:
-    """Always in float32: a code is the nearest of 2048 entries to a residual, which rounding changes."""
+    """Load in float32: a code is the nearest of 2048 entries to a residual, which rounding changes."""
     speaker = load_model(
         lambda: SpeakerEncoder(config.model.speaker_encoder_config),
         Checkpoint(

@@ -13,7 +13,7 @@ Row = tuple[int, int]
 
 
 def prompt_length(input: TalkerInput, reference_frames: int) -> int:
-    """The rows `lay_out` will make. `reference_frames` is that of the clip, encoded or not."""
+    """The rows that `lay_out` will make. `reference_frames` is the clip's length, encoded or not."""
     tags = 3 + (input.language_id is not None)
     embedded = input.voice.speaker is not None if input.voice else reference_frames > 0
     speaker = input.speaker_id is not None or embedded
@@ -49,7 +49,7 @@ def lay_out(config: Config, input: TalkerInput, voice: Voice | None) -> tuple[Ro
     if not input.streaming_text:
         rows += [(id_, talker.codec_pad_id) for id_ in text]
         text = []
-    # Cloning in context is the general case: without a clip, the sound so far is the start token alone.
+    # Cloning in context is the general case: without a clip, the audio so far is the start token alone.
     clip = voice.codes if voice else None
     audio_rows = 1 if clip is None else 1 + len(clip)
     beside, queue = text[:audio_rows], text[audio_rows:]

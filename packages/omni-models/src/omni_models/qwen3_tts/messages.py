@@ -10,12 +10,11 @@ class EncoderInput(msgspec.Struct):
     samples: np.ndarray
     """Mono float32 at 24 kHz. Empty asks for the fingerprint alone."""
     digest: bytes
-    """Of `samples`."""
     wants_codes: bool
     for_saving: bool = False
     """Whether the caller gets a `VoiceEncoding`. Otherwise the voice goes to the talker."""
     fingerprint: str = ""
-    """Set by the encoder, for the `VoiceEncoding`."""
+    """The hash of the encoder's weights, which the encoder sets for the `VoiceEncoding`."""
 
 
 class Voice(msgspec.Struct):
@@ -27,13 +26,13 @@ class Voice(msgspec.Struct):
 
 class TalkerInput(msgspec.Struct, kw_only=True):
     text: list[int]
-    """Without the chat wrapper. At least one id."""
+    """The ids of the text to speak, at least one, without the chat template's tokens."""
     role: list[int]
     """The three ids of `<|im_start|>assistant\\n`."""
     instruction: list[int] = []
-    """Inside its chat wrapper."""
+    """The ids of the instructions, as a user's turn in the chat template."""
     transcript: list[int] = []
-    """Of the reference clip, without the wrapper."""
+    """The ids of the reference clip's transcript, without the chat template's tokens."""
     language_id: int | None = None
     speaker_id: int | None = None
     voice: Voice | None = None

@@ -49,7 +49,7 @@ class SpeechProcessor(Processor):
         return cloning.Cloner() if self._task == "Base" else None
 
     def is_quick(self, request: Request) -> bool:
-        """Whether it has little text and no clip, so that an event loop may plan it itself."""
+        """Whether the request has little text and no clip, so that an event loop may plan it itself."""
         if (speech := request.speech) is None or speech.ref_audio is not None:
             return False
         if (

@@ -19,7 +19,7 @@ class Qwen3TTSConfig(PreTrainedConfig):  # type: ignore[misc]
 
 
 class Qwen3TTSSpeakerEncoder(Ecapa):
-    """It loads a Base checkpoint's tensors under `speaker_encoder.`."""
+    """The speaker encoder, for a Base checkpoint's tensors under `speaker_encoder.`."""
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(msgspec.convert(config, SpeakerEncoderConfig))

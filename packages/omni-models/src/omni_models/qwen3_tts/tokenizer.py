@@ -6,7 +6,7 @@ from omni_models.processing.vocabulary import read_byte_pairs, read_token_id
 
 
 class SpeechTokenizer:
-    """Its vocabulary holds no control token, so nothing that a user writes can become one."""
+    """A tokenizer without control tokens, so that nothing that a user writes can become one."""
 
     def __init__(self, folder: str | Path) -> None:
         self._folder = folder = Path(folder)

@@ -15,7 +15,7 @@ from omni_models.processing.vocabulary import read_token_id
 Kind = Literal["audio", "image", "video"]
 DEFAULT_CONTEXT, DEFAULT_ANSWER_TOKENS = 8192, 2048
 NESTED_FILE, FLAT_FILE = "processor_config.json", "preprocessor_config.json"
-"""Transformers 5 saves the first, with a section for each part. The published checkpoints have the second."""
+"""Transformers 5 saves the nested file, with a section for each part. Published checkpoints have the flat."""
 
 
 class TextConfig(MoeConfig, kw_only=True):
@@ -58,7 +58,7 @@ class ThinkerConfig(msgspec.Struct, kw_only=True):
 
     @property
     def embedding_width(self) -> int:
-        """Of a row of media: the decoder's input, then what each DeepStack layer adds."""
+        """The width of a media row: the decoder's input, then what each DeepStack layer adds."""
         return self.text_config.hidden_size * (1 + len(self.vision_config.deepstack_visual_indexes))
 
     @property
@@ -70,14 +70,14 @@ class TensorLayout(msgspec.Struct, frozen=True):
     """Where a checkpoint keeps its thinker."""
 
     prefix: str
-    """Of the tensors' names."""
+    """The prefix of the tensors' names."""
     section: tuple[str, ...]
     """The keys that lead to its settings in config.json."""
 
 
 WHOLE_MODEL = TensorLayout("thinker.", ("thinker_config",))
 THINKER_ALONE = TensorLayout("", ())
-"""As Transformers' thinker class saves itself."""
+"""The layout in which Transformers' thinker class saves itself."""
 
 
 class Variant(msgspec.Struct, frozen=True, kw_only=True):
@@ -85,7 +85,7 @@ class Variant(msgspec.Struct, frozen=True, kw_only=True):
 
     audio_tower: str
     vision_tower: str
-    """Each the "module:class" of a Transformers encoder."""
+    """The "module:class" names of Transformers' two encoders."""
     decoder: dict[str, Any]
     """Keyword arguments of `Decoder`."""
     frames_per_audio_row: int
@@ -134,7 +134,7 @@ class _Sections(msgspec.Struct):
 
 
 def read_preprocessor(folder: Path, tokenizer_folder: Path) -> PreprocessorConfig:
-    """From the model's folder, or from the tokenizer's if the model was saved without its processor."""
+    """Read the settings in the model's folder, or the tokenizer's if the model has no processor files."""
     for source in (folder, tokenizer_folder):
         nested, flat = source / NESTED_FILE, source / FLAT_FILE
         sections = read_config(nested, _Sections) if nested.exists() else _Sections()
@@ -170,7 +170,7 @@ class Config(msgspec.Struct, kw_only=True):
     variant: Variant
     is_quantized: bool
     has_talker: bool
-    """Whether config.json describes one."""
+    """Whether config.json describes a talker."""
     lacks_talker_weights: bool
     """Whether there are weights, but none of a talker: `disable_talker()` leaves config.json as it was."""
     ties_head: bool
@@ -178,7 +178,6 @@ class Config(msgspec.Struct, kw_only=True):
     thinker: ThinkerConfig
     preprocessor: PreprocessorConfig
     generation: GenerationConfig
-    """The thinker's."""
     published: dict[str, Any]
     """`thinker_config` as it stands in the file, for Transformers' encoders."""
 

@@ -24,7 +24,7 @@ from omni_models.qwen_thinker.options import cache_bytes, item_limits
 VIDEO_ROWS = 2048
 """The most rows of a video that are encoded together, unless one step of its grid has more."""
 AUDIO_CHUNKS = 64
-"""Seconds of sound that pass Qwen3-Omni's convolutions together. The published 500 take gigabytes."""
+"""Seconds of audio that pass Qwen3-Omni's convolutions together. The published 500 take gigabytes."""
 
 
 class MediaItems(Items):
@@ -42,7 +42,7 @@ class MediaEncoder(OneShotModel):
         limits = item_limits(deployment)
         self._towers = nn.ModuleDict()
         with context.device.stream():
-            # A video may bring sound.
+            # A video may have an audio track.
             towers = ("audio_tower", audio_tower, limits["audio"]), ("visual", vision_tower, limits["image"])
             for name, build, limit in towers:
                 if limit or limits["video"]:
@@ -63,7 +63,7 @@ class MediaEncoder(OneShotModel):
         return item.digest
 
     def largest_item(self) -> Spectrogram | Pixels:
-        """What fills the thinker's context. A row of an image takes more memory than one of sound."""
+        """An item that fills the thinker's context. An image row takes more memory than an audio row."""
         if "visual" not in self._towers:
             return self._silence(self._context_rows * self._config.variant.frames_per_audio_row)
         side = math.isqrt(self._context_rows) * self._config.thinker.vision_config.row_side

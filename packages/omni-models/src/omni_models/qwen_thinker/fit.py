@@ -15,7 +15,7 @@ the caches, while a conversation grows by a few turns."""
 
 @dataclass(frozen=True)
 class FreeContext:
-    """What text and audio leave of one stage's context, for images, videos and the stage's output."""
+    """The tokens that text and audio leave of a stage's context, for images, videos and its output."""
 
     tokens: int
     max_tokens: int | None
@@ -45,8 +45,8 @@ class FreeContext:
 
 
 def fit(visuals: Sequence[VisualItem], rooms: Sequence[FreeContext], options: Options) -> list[VisualItem]:
-    """All items get the same cap on their tokens, so the largest shrink first. If the options allow nothing
-    that fits, the result is the smallest that they allow."""
+    """Shrink the items under one cap on their tokens, so the largest shrink first. If the options allow
+    nothing that fits, the result is the smallest that they allow."""
     if not visuals or all(room.tokens - room.used(visuals) >= room.output[0] for room in rooms):
         return list(visuals)
 

@@ -21,16 +21,16 @@ class _Span:
 
     tokens: list[int]
     first: int
-    """The index of the first among the reply's tokens."""
+    """The index of its first token among the reply's tokens."""
     start: int
-    """Of `text` in the reply."""
+    """The offset of `text` in the reply."""
     text: str
     prose: str = ""
-    """What is spoken of `text`, so far."""
+    """The part of `text` that is known to be spoken."""
 
 
 class SpokenTokens:
-    """Gives each token to speak with the index of the reply's token that it stands for.
+    """Finds the tokens of a reply's prose for a talker, each with the index of the token it stands for.
 
     A token of prose is passed on as it was sampled. One that is prose only in part, because a stop string or
     a tag begins or ends within it, is replaced by the tokens of that part.
@@ -118,7 +118,7 @@ class MultimodalHandler(TextHandler):
         if len(embeddings) != len(placement.rows):
             raise StageError(f"the encoder gave {len(embeddings)} rows in place of {len(placement.rows)}")
         if missing := self._width - embeddings.shape[1]:
-            embeddings = np.pad(embeddings, ((0, 0), (0, missing)))  # Sound takes no part in DeepStack.
+            embeddings = np.pad(embeddings, ((0, 0), (0, missing)))  # Audio takes no part in DeepStack.
         rows = placement.rows.tolist()
         self._rows.ids[placement.rows] = -1
         self._rows.embeddings.update(zip(rows, embeddings, strict=True))

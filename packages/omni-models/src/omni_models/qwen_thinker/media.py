@@ -29,12 +29,12 @@ class AudioItem:
     name: str
     clip: Clip
     samples: int
-    """At the model's rate."""
+    """The clip's length at the model's sample rate."""
     silence: int
-    """Samples added after it, as the reference pads it."""
+    """Samples of silence added after the clip, as the reference pads it."""
     frames: int
     width: int
-    """`frames`, or more where the reference pads a short spectrogram."""
+    """The spectrogram's columns: `frames`, or more where the reference pads a short one."""
     rows: int
     kind: Kind = "audio"
 
@@ -44,7 +44,7 @@ class VisualItem:
     name: str
     kind: Kind
     frames: np.ndarray
-    """RGB uint8 `[frames, height, width, 3]`, as they came."""
+    """The frames before resizing: RGB uint8 `[frames, height, width, 3]`. An image has one."""
     full_size: tuple[int, int]
     """The height and width that a frame stands for. Its decoder may have scaled it down."""
     min_pixels: int
@@ -68,13 +68,13 @@ class VisualItem:
 
 def measure_audio(config: Config, name: str, clip: Clip, beside: Sequence[Clip]) -> AudioItem:
     """`beside` are all the clips of the prompt. Qwen3-Omni's reference pads each to the longest of them, and
-    Qwen2.5-Omni's to a fixed length. Only the padding next to the sound changes its features."""
+    Qwen2.5-Omni's to a fixed length. Only the padding next to the audio changes its features."""
     settings, per_chunk = config.preprocessor, config.variant.audio_rows_per_chunk
     rate, hop = settings.sampling_rate, settings.hop_length
     samples, longest = _samples(clip, rate), max(_samples(other, rate) for other in beside)
     if samples < settings.n_fft:
         raise InvalidRequestError(
-            f"{name} lasts {clip.seconds:g} s. Send at least {settings.n_fft / rate:g} s of sound.", "audio"
+            f"{name} lasts {clip.seconds:g} s. Send at least {settings.n_fft / rate:g} s of audio.", "audio"
         )
     if per_chunk is None and samples > (longest := settings.chunk_length * rate):
         raise InvalidRequestError(
@@ -174,7 +174,7 @@ class Features:
 
 
 def _digest(arrays: list[np.ndarray], *settings: object) -> bytes:
-    """The arrays share a shape and a type."""
+    """A hash of settings, and of arrays that share a shape and a dtype."""
     digest = hashlib.sha256(repr((len(arrays), arrays[0].shape, arrays[0].dtype, settings)).encode())
     for array in arrays:
         digest.update(np.ascontiguousarray(array).data)
@@ -182,7 +182,7 @@ def _digest(arrays: list[np.ndarray], *settings: object) -> bytes:
 
 
 def _resized(item: VisualItem) -> np.ndarray:
-    """Always a new array: the caller may go on to write in its own."""
+    """The resized frames, always in a new array: the caller may later overwrite its own."""
     result = np.empty((item.kept_frames, *item.size, 3), np.uint8)
     for frame, into in zip(item.kept, result, strict=True):
         if item.kind == "image":

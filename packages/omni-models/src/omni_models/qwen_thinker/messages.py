@@ -9,7 +9,7 @@ class Spectrogram(msgspec.Struct, tag=True):
     features: np.ndarray
     """Float32 `[mel bins, width]`."""
     frames: int
-    """How many of the columns are sound. The rest are zeros."""
+    """How many of the columns hold audio. The rest are zeros."""
 
 
 class Pixels(msgspec.Struct, tag=True):
@@ -36,25 +36,25 @@ class Placement(msgspec.Struct):
 
     digest: bytes
     rows: np.ndarray
-    """Ascending integers. The rows of a video and of its sound take turns."""
+    """Row indices, ascending. The rows of a video and of its audio are interleaved."""
 
 
 class ThinkerInput(msgspec.Struct, kw_only=True):
     ids: list[int]
-    """With a placeholder id at every media row."""
+    """The prompt's token ids, with a placeholder at every media row."""
     positions: np.ndarray | None = None
-    """Float32 `[len(ids), 3]`. None is each row's number on every axis."""
+    """Float32 `[len(ids), 3]`. None means each row's index on every axis."""
     media: list[Placement] = []
     state_rows: list[int] = []
     """The rows of the prompt whose states the talker reads, ascending."""
     reply_states: bool = False
-    """Whether it reads the state of every spoken token too."""
+    """Whether the talker reads the state of every spoken token too."""
     reply_prefix: str = ""
-    """As in `Plan`."""
+    """See `Plan.reply_prefix`."""
 
 
 class ThinkerChunk(msgspec.Struct):
-    """What the thinker tells a talker. Each field goes on from the chunk before, at its own pace: a token's
+    """A chunk from the thinker to a talker. Each field continues the last chunk at its own pace: a token's
     state may come a step after the token. The prompt's states all come in the first chunk.
 
     A reply without prose sends no token, and so no chunk at all unless states were asked for.

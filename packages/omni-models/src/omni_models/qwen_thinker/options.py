@@ -29,7 +29,7 @@ class Options(msgspec.Struct, forbid_unknown_fields=True):
             raise ValueError("min_pixels is above max_pixels")
 
     def areas(self, least: int, most: int) -> tuple[int, int]:
-        """The bounds on a picture's pixels, given the model's. One that was set overrules the other."""
+        """The bounds on an image's pixels, given the model's. One that was set overrules the other."""
         return (
             self.min_pixels or min(least, self.max_pixels or least),
             self.max_pixels or max(most, self.min_pixels or most),

@@ -19,9 +19,9 @@ class Span:
     grid: tuple[int, int, int] = (0, 0, 0)
     """Rows of pixels along time, height and width, after merging."""
     seconds_per_grid: float = 0.0
-    """Of a video: the time between two steps of the grid."""
+    """The time between two steps of a video's grid."""
     audio_rows: int = 0
-    """Of a clip, or of the sound that is woven into a video."""
+    """The rows of a clip, or of the audio that is interleaved with a video."""
 
     @property
     def rows(self) -> int:
@@ -33,8 +33,8 @@ class Span:
 
 
 def interleave(config: Config, span: Span) -> np.ndarray:
-    """For each row of a video with sound, whether it is sound. Qwen3-Omni sorts the rows by time;
-    Qwen2.5-Omni takes turns in chunks of a few seconds. Pixels go first."""
+    """For each row of a video with audio, whether it is audio. Qwen3-Omni sorts the rows by time;
+    Qwen2.5-Omni alternates in chunks of a few seconds. Pixels go first."""
     thinker = config.thinker
     steps, height, width = span.grid
     video = np.arange(steps).repeat(height * width) * span.seconds_per_grid * thinker.position_id_per_seconds
@@ -50,8 +50,8 @@ def interleave(config: Config, span: Span) -> np.ndarray:
 def positions(
     config: Config, ids: Sequence[int] | np.ndarray, spans: Sequence[Span], use_audio_in_video: bool = True
 ) -> np.ndarray:
-    """Float32 `[len(ids), 3]`. `spans` are those whose rows are in `ids`, in order. They are found by their
-    placeholder ids and not by `start`, so `ids` may leave turns of the thinker's prompt out.
+    """Rotary positions, float32 `[len(ids), 3]`. `spans` are those with rows in `ids`, in order. They are
+    found by their placeholder ids and not by `start`, so `ids` may leave turns of the thinker's prompt out.
 
     Qwen3-Omni's talker passes `use_audio_in_video=False`, as the reference does: it numbers a video with
     audio as if it were text, unless an image follows.
@@ -86,7 +86,7 @@ def positions(
 
 
 def _grid(config: Config, span: Span) -> np.ndarray:
-    """Float32 `[rows, 3]`, from zero. Rounded as the reference rounds it."""
+    """A span's visual positions, float32 `[rows, 3]`, from zero and rounded as in the reference."""
     grid = np.indices(span.grid, np.float32).reshape(3, -1).T
     time = grid[:, 0] * np.float32(span.seconds_per_grid) * np.float32(config.thinker.position_id_per_seconds)
     grid[:, 0] = np.floor(time) if config.variant.floors_time else time

@@ -55,18 +55,17 @@ class MultimodalPromptBuilder(PromptBuilder):
 
 @dataclass(frozen=True, kw_only=True)
 class SpeechPlan:
-    """The legs after the thinker, and what the first of them must be told."""
+    """The legs after the thinker, and the hidden states that the talker needs from the thinker."""
 
     legs: list[Leg]
     state_rows: Sequence[int] = ()
-    """Rows of `Prompt.ids`, ascending."""
+    """Indices into `Prompt.ids`, ascending."""
     reply_states: bool = False
     max_samples: int | None = None
 
 
 class MultimodalProcessor(Processor):
-    """As it stands, it serves a thinker alone. A family with a talker sets `speaks`, and has `speak` and
-    `talker_rows`."""
+    """Plans for a thinker alone. A family with a talker sets `speaks` and adds `speak` and `talker_rows`."""
 
     speaks = False
 
@@ -153,7 +152,7 @@ class MultimodalProcessor(Processor):
     def _thinker_legs(
         self, request: Request, prompt: Prompt, spoken: SpeechPlan, output: bool, prefix: str
     ) -> list[Leg]:
-        """The legs up to and with the thinker's. This is where media are processed."""
+        """The encoder's leg, if any, and the thinker's. This is where media are processed."""
         items = [self._features.of(item) for item, _ in prompt.items]
         input = ThinkerInput(
             ids=prompt.ids,

@@ -16,14 +16,14 @@ from omni_models.qwen_thinker.options import Options
 from omni_models.qwen_thinker.positions import Span, interleave, positions
 
 Media = tuple[VisualItem | None, AudioItem | None]
-"""Of one placeholder. A video with sound has both."""
+"""The media of one placeholder. A video with audio has both."""
 
 
 class ContextLimit(NamedTuple):
     """A stage whose context must hold the prompt, or a part of it, and then the stage's own output."""
 
     context: int
-    """Less the rows that the stage adds to the prompt."""
+    """The stage's context, less the rows that it adds to the prompt."""
     max_tokens: int | None
     reads: np.ndarray
     """For each of `Prompt.short_ids`, whether the stage reads it."""
@@ -33,9 +33,9 @@ class TalkerPrompt(NamedTuple):
     """What a talker reads of a prompt."""
 
     ids: list[int]
-    """With -1 at media rows."""
+    """Token ids, with -1 at media rows."""
     positions: np.ndarray | None
-    """Float32 `[rows, 3]`, with the rows that the talker adds. None is each row's number on every axis."""
+    """Float32 `[rows, 3]`, with the rows that the talker adds. None means each row's index on every axis."""
     room: int
     """The steps that are left for speech."""
 
@@ -44,27 +44,27 @@ class TalkerPrompt(NamedTuple):
 class Prompt:
     config: Config
     short_ids: list[int]
-    """With one placeholder for each clip, image and video, as the chat template writes it."""
+    """Token ids with one placeholder for each clip, image and video, as the chat template writes it."""
     ids: list[int]
-    """With a placeholder at every media row, as the thinker reads it."""
+    """Token ids with a placeholder at every media row, as the thinker reads it."""
     spans: list[Span]
     items: list[tuple[AudioItem | VisualItem, np.ndarray]]
-    """What the encoder is to take, each with its rows. A video's sound comes after it."""
+    """The encoder's items, each with its rows in the prompt. A video's audio comes after it."""
 
     @cached_property
     def media_rows(self) -> np.ndarray:
-        """Ascending integers."""
+        """The indices of the media rows, ascending."""
         return np.flatnonzero(np.isin(self.ids, list(self.config.thinker.placeholders)))
 
     @cached_property
     def positions(self) -> np.ndarray:
-        """The thinker's: float32 `[len(ids), 3]`."""
+        """The thinker's rotary positions: float32 `[len(ids), 3]`."""
         return positions(self.config, self.ids, self.spans)
 
     def for_talker(
         self, kept: np.ndarray, tail: int, context: int, use_audio_in_video: bool = True
     ) -> TalkerPrompt:
-        """For a talker that reads the rows where `kept` is true, and adds `tail` rows of its own."""
+        """The prompt of a talker that reads the rows where `kept` is true, and adds `tail` rows."""
         ids = np.array(self.ids)
         if (rows := int(kept.sum()) + tail) >= context:
             raise InvalidRequestError(
@@ -164,22 +164,22 @@ def _videos_that_take_a_clip(options: Options, request: Request, spare_clips: in
 
 
 def _added_rows(visual: VisualItem | None, audio: AudioItem | None) -> int:
-    """A placeholder gives way to its rows; a video with sound also gains two markers."""
+    """A placeholder gives way to its rows; a video with audio also gains two markers."""
     return sum(item.rows for item in (visual, audio) if item) - 1 + (2 if visual and audio else 0)
 
 
 def _fitted(
     media: list[Media], places: list[int], context_limits: Sequence[ContextLimit], options: Options
 ) -> list[Media]:
-    """`places` are those of the media's placeholders in the short ids."""
+    """Shrink the media to fit. `places` are the indices of their placeholders in the short ids."""
     visuals = [visual for visual, _ in media if visual]
     if not visuals:
         return media
     # What each placeholder adds that cannot be scaled.
     fixed = np.array([_added_rows(visual, audio) - (visual.rows if visual else 0) for visual, audio in media])
-    scaled = [at for at, (visual, _) in zip(places, media, strict=True) if visual]
+    slots = [at for at, (visual, _) in zip(places, media, strict=True) if visual]
     rooms = [
-        FreeContext(size - int(reads.sum() + fixed[reads[places]].sum()), max_tokens, reads[scaled].tolist())
+        FreeContext(size - int(reads.sum() + fixed[reads[places]].sum()), max_tokens, reads[slots].tolist())
         for size, max_tokens, reads in context_limits
     ]
     fitted = iter(fit(visuals, rooms, options))

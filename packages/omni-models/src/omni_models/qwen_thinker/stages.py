@@ -67,7 +67,7 @@ def thinker_specs(
 ) -> tuple[StageSpec, ...]:
     """The encoder, unless no media are allowed, and the thinker.
 
-    `state_layer` is what the talker reads, as an index into Transformers' `hidden_states`: the stream after
+    `state_layer` is what the talker reads, as an index into Transformers' `hidden_states`: the residual after
     that many layers, or the final normed states if that is all of them. None if no talker is deployed.
     """
     encoder = StageSpec(

@@ -15,7 +15,7 @@ from omni_models.processing.generation_config import GenerationConfig, read_gene
 
 
 class ModelConfig(DecoderConfig, kw_only=True):
-    """A field with a single allowed value is a feature that would otherwise give wrong tokens in silence."""
+    """A native model's config.json. A field that allows one value refuses a feature that Omni lacks."""
 
     model_type: Literal["llama", "qwen2", "qwen3"]
     vocab_size: int
@@ -29,7 +29,7 @@ class ModelConfig(DecoderConfig, kw_only=True):
 
 
 class VllmModelConfig(msgspec.Struct):
-    """All that is read of a model that vLLM runs."""
+    """The fields that are read of a model that vLLM runs."""
 
     vocab_size: int
     eos_token_id: int | list[int] | None = None

@@ -17,8 +17,7 @@ from omni_models.text.messages import TextChunk, ThinkerInput
 
 
 class TextHandler(RequestHandler):
-    """Gives the caller tokens and their text, and `_speak` the prose among them, once `_begin` has been
-    given the prompt."""
+    """Outputs tokens and their text, and passes their prose to `_speak`. `_begin` sets the prompt."""
 
     def __init__(self, vocabulary: Vocabulary, eos_ids: Sequence[int], job: Job) -> None:
         super().__init__(job)

@@ -11,10 +11,10 @@ class ThinkerInput(msgspec.Struct, kw_only=True):
     question_clips: list[int] = []
     """The clips of a question without typed text. It fails unless one of them holds speech."""
     reply_prefix: str = ""
-    """As in `Plan`."""
+    """See `Plan.reply_prefix`."""
 
 
 class TextChunk(msgspec.Struct):
     text: str
     clip: int = 0
-    """In a transcript, the number of the clip that they were heard in."""
+    """In a transcript, the index of the clip that the text is from."""

@@ -26,11 +26,11 @@ class Thinker:
     folder: Path
     seconds_per_token: float
     media_width: int = 0
-    """Of a media row's embedding, in an Omni thinker. 0 is a text model, which runs on vLLM's own class."""
+    """The width of a media row's embedding. 0 means a text model, which runs on vLLM's own class."""
     state_layer: int | None = None
     """A talker reads the residual stream after this many layers; after all of them, it is normed."""
     default_max_model_len: int | None = None
-    """None is the native runner's default."""
+    """None means the native runner's default."""
     checkpoint: "Checkpoint | None" = None
     """Where an Omni thinker's tensors lie among the whole model's."""
 

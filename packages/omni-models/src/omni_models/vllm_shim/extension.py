@@ -1,4 +1,4 @@
-"""What the keeper asks of each of vLLM's workers. vLLM adds these methods to its own class.
+"""The methods that the weight manager calls in each of vLLM's workers. vLLM adds them to its worker class.
 
 Sleep goes straight to the workers, because `AsyncLLM.wake_up` would resume before the weights are back.
 """

@@ -19,7 +19,7 @@ from omni_core.runners.autoregressive.sequence import Sequence
 from omni_models.vllm_shim.rotary import pack
 
 MODALITY = "image"
-"""Every medium goes under this name: once encoded, they are all rows."""
+"""The modality under which vLLM gets all media: once encoded, they are all embedding rows."""
 
 
 def engine_input(sequence: Sequence) -> Any:
@@ -58,7 +58,7 @@ def engine_input(sequence: Sequence) -> Any:
 
 
 def _hash(embeddings: np.ndarray, shifts: np.ndarray) -> str:
-    """Covers where the shifts change and not how long they last, so other words after a medium still hit."""
+    """A cache key that covers where shifts change, not how long they last, so later text may differ."""
     changes = np.flatnonzero(np.r_[True, np.diff(shifts, axis=0).any(axis=1)])
     digest = hashlib.sha256(embeddings.data)
     digest.update(changes.tobytes() + shifts[changes].tobytes())

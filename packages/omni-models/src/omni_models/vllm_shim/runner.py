@@ -170,7 +170,7 @@ class VllmRunner:
         return Usage(len(self._requests), len(self._tasks), steps=self._steps, cache_hits=self._cache_hits)
 
     def close(self) -> None:
-        """For a stage that is driven directly. A worker's children end with it."""
+        """Stop vLLM, for a stage that is driven directly. In a worker, its processes end with the worker."""
         self._engine.shutdown()
         self._turn()
 
@@ -213,7 +213,7 @@ class VllmRunner:
                 self._fail(held, error)
 
     def _emit(self, held: _Request, token: int, logprobs: Logprobs | None) -> bool:
-        """Whether the request goes on."""
+        """Pass a token to the request's handler, and return whether the request goes on."""
         sequence = held.sequence
         if held.states and len(states := held.states.take(sequence.length)):
             sequence.handler.states(states)
@@ -227,7 +227,7 @@ class VllmRunner:
 
 
 async def _start(arguments: Any) -> AsyncLLM:
-    """Within the loop, so that the engine starts reading its socket, and its death is seen while idle."""
+    """Start vLLM within the loop, so that it reads its socket at once and its death is seen while idle."""
     return AsyncLLM.from_engine_args(arguments)
 
 

@@ -20,13 +20,13 @@ from omni_core.stage import StageContext
 from omni_models.vllm_shim import ARCHITECTURE, Thinker
 
 PROCESS_BYTES = 2 << 30
-"""Allowed for vLLM's own device context, activations, graphs and libraries."""
+"""The memory allowed for vLLM's own device context, activations, graphs and libraries."""
 SPARE_TOKENS = 512
-"""vLLM's blocks are larger than the planner's, and it keeps one for itself."""
+"""Extra KV cache tokens: vLLM's blocks are larger than the planner's, and it keeps one for itself."""
 
 
 def engine_arguments(context: StageContext, thinker: Thinker) -> AsyncEngineArgs:
-    """All but what the memory plan decides."""
+    """vLLM's arguments, except for those that the memory plan decides."""
     options, device = context.options, context.device
     slots, tokens = (128, 2048) if device.is_gpu else (16, 256)
     slots = options.max_num_seqs or min(slots, options.max_num_batched_tokens or slots)

@@ -30,7 +30,7 @@ LAYER = "cache_only_layers"
 
 
 class StateFile:
-    """The stage's end: float32 `[len(rows), width]`, filled as the rows are computed."""
+    """The stage's side of a request's file: float32 `[len(rows), width]`, filled as the rows are computed."""
 
     def __init__(self, path: Path, rows: list[int], width: int) -> None:
         self._path, self._rows, self._width, self._taken = path, rows, width, 0

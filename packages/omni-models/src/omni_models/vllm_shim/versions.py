@@ -29,7 +29,7 @@ def check_installed() -> None:
 
 
 class WithoutTokenizer:
-    """For a media processor. Later versions refuse `skip_tokenizer_init` unless it says this."""
+    """A mixin for a media processor, without which later versions refuse `skip_tokenizer_init`."""
 
     requires_tokenizer = False
 
@@ -47,5 +47,5 @@ def cache_group(group: Any) -> tuple[Iterable[str], int]:
 
 
 def resumed(cached_requests: Any) -> Container[str]:
-    """Those back from preemption, with new blocks. Later versions list them among the new requests."""
+    """The requests that are back from preemption, with new blocks. Later versions list them as new."""
     return getattr(cached_requests, "resumed_req_ids", ())

@@ -1,4 +1,4 @@
-"""Sleep and new weights for a thinker on vLLM, with the native keeper's checks and records.
+"""Sleep and new weights for a thinker on vLLM, with the native weight manager's checks and records.
 
 vLLM fuses tensors (q, k and v; gate and up; a layer's experts), and reloads a fused layer only whole. So a
 tensor waits in a file of the stage's own until the rest of its group is there.
@@ -21,14 +21,14 @@ from omni_core.weights import Checkpoint, LoadedModel
 from omni_core.weights.manager import NativeWeightManager
 
 BYTES_PER_CALL = 4 << 30
-"""So that no call to the workers outlasts `step_timeout`."""
+"""The bytes of weights after which a call to the workers is sent, so that none outlasts `step_timeout`."""
 
 Call = Callable[..., list[Any]]
 """Runs a method of `Extension` in each of vLLM's workers, and gives their results."""
 
 
 class VllmLoadedModel(LoadedModel):
-    """Its views are meta tensors, as the checkpoint's files describe them."""
+    """A model in vLLM's workers. Its views are meta tensors, as the checkpoint's files describe them."""
 
     def __init__(self, checkpoint: Checkpoint, context: StageContext, call: Call) -> None:
         super().__init__(checkpoint, {}, context.options.load_format == "dummy")
@@ -157,7 +157,7 @@ class VllmWeightManager(NativeWeightManager):
             self._asleep.remove(tag)
 
     def _derive(self) -> None:
-        """vLLM does it for each layer that it reloads."""
+        """vLLM derives its own buffers for each layer that it reloads."""
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

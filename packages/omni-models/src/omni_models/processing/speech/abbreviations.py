@@ -19,13 +19,13 @@ TITLES = table("""
     Pres President, Sen Senator, Rep Representative, Amb Ambassador, Atty Attorney, Hon Honorable, Rt Right,
     Rev Reverend, Fr Father, Msgr Monsignor, St Saint, Mt Mount, Ft Fort
 """)
-"""They stand before a name."""
+"""Titles, which stand before a name."""
 
 CONNECTIVES = table("""
     e.g for example, i.e that is, cf compare, vs versus, viz namely, approx approximately, incl including,
     excl excluding, esp especially, a.k.a also known as, w.r.t with respect to, attn attention
 """)
-"""More of the sentence always follows them."""
+"""Abbreviations that never end a sentence."""
 
 BEFORE_NUMBERS = table("""
     no number, nos numbers, nr number, p page, pp pages, pg page, fig figure, figs figures, vol volume,
@@ -56,7 +56,7 @@ STATES = table("""
     Neb Nebraska, Nev Nevada, Okla Oklahoma, Ore Oregon, Pa Pennsylvania, Tenn Tennessee, Tex Texas,
     Va Virginia, Vt Vermont, Wash Washington, Wis Wisconsin, Wyo Wyoming
 """)
-"""As newspapers write them."""
+"""US states, as newspapers write them."""
 
 OTHERS = table("""
     etc et cetera, jr junior, sr senior, esq esquire, inc incorporated, ltd limited, corp corporation,
@@ -67,7 +67,7 @@ OTHERS = table("""
     hr hour, hrs hours, mins minutes, wks weeks, mtg meeting, abbr abbreviation, orig originally,
     tbsp tablespoon, tsp teaspoon, hosp hospital, pls please, thx thanks
 """)
-"""In lower case. They may end a sentence, and then its full stop is theirs too."""
+"""Other abbreviations, in lower case. They may end a sentence, and then share its full stop."""
 
 UNEXPANDED = words("""
     al oz lb lbs ft yd mi gal qt pt doz sq cu fl deg mo mos secs ibid seq resp eds ph.d
@@ -76,4 +76,4 @@ UNEXPANDED = words("""
     bzw usw ggf evtl inkl vgl sog bspw str abs sra srta dra ud uds pág núm av avda ej sig dott ing avv
     ecc pag env chap тыс млн млрд руб коп ул стр др пр см им гг проф рис
 """)
-"""Units, Latin, and the commonest of other languages."""
+"""Abbreviations that this table does not expand: units, Latin, and the commonest of other languages."""

@@ -7,10 +7,10 @@ from omni_models.processing.speech.markdown import strip_marks
 from omni_models.processing.speech.sentences import split
 
 _READ_SYMBOLS = "°©№℃℉♭"
-"""Of Unicode's "other symbols", which hold the emoji, dingbats and box drawing."""
+"""The few of Unicode's "other symbols" that are read. The rest are emoji, dingbats and box drawing."""
 _READ_PUNCTUATION = "%‰&@#§/\\"
 _JOINERS = "\u200c\u200d"
-"""They are part of the spelling in Persian and the scripts of India."""
+"""Zero-width joiners, which are part of the spelling in Persian and the scripts of India."""
 _KEYCAP = re.compile("([0-9#*])\ufe0f?\u20e3")
 # Whatever asks to be drawn as an emoji, and the emoji that Unicode files under mathematics or letters.
 _EMOJI = re.compile("[^©‼⁉]\ufe0f|[ℹ◻◼◽◾⤴⤵〰〽\U0001f3fb-\U0001f3ff]|[\ufe00-\ufe0f\u20e3]")

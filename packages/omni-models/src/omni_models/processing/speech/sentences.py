@@ -8,11 +8,11 @@ from omni_models.processing.speech import abbreviations, markdown, stops
 from omni_models.processing.speech.stops import Stop
 
 MAX_SENTENCE = 300
-"""Characters. A longer sentence is cut, at a comma or a space if it has one."""
+"""The most characters in a sentence. A longer one is cut, at a comma or a space if it has one."""
 PARAGRAPH_PAUSE = 0.5
 """Seconds of silence that are added before a sentence that starts a paragraph."""
 SHORT_LINE = 50
-"""Characters. A line this short was ended by its writer, and not by wrapping."""
+"""A line of fewer characters than this was ended by its writer, and not by wrapping."""
 LOOKAHEAD = 16
 """Characters of the next word that are awaited at most, where a stop is in doubt."""
 

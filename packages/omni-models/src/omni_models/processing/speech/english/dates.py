@@ -45,7 +45,7 @@ def _full_date(match: Match, day_first: bool) -> str | None:
 
 
 def _short_date(match: Match, day_first: bool) -> str | None:
-    """Without a day or a year. It looks like a fraction, so something must speak for a date."""
+    """A date without a day or a year. It looks like a fraction, so it needs a sign that it is a date."""
     first, second = match.groups()
     is_padded = len(first) == 2 and "0" in (first[0], second[0])
     has_year = re.fullmatch(r"(?:19|20)\d\d", second) and (

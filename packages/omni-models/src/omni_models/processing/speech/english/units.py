@@ -74,7 +74,7 @@ def _height(match: Match) -> str:
 
 @RULES.reads(rf"{words.START}({words.AMOUNT})([\"″'′])(?!\w)")
 def _prime(match: Match) -> str | None:
-    """Unless it closes a quotation."""
+    """A prime mark after a number, unless it closes a quotation."""
     if re.search(rf"(?<!\w){match[2]}(?!\s)[^{match[2]}]*\Z", match.string[: match.start()]):
         return None
     return _measure(match[1], "inch" if match[2] in '"″' else "foot", is_attribute(match))
@@ -82,7 +82,7 @@ def _prime(match: Match) -> str | None:
 
 @RULES.reads(rf"{words.START}({words.DECIMAL}) ?([CF])\b(?![-+#]|\.[A-Za-z])")
 def _temperature(match: Match) -> str | None:
-    """Without a degree sign. It could be a seat."""
+    """A temperature without a degree sign, which could also be a seat's number."""
     cues = (
         r"(?i)\b(?:oven|bake|roast|(?:pre)?heat|temp\w*|fever|high|low|cold|hot|warm|boil\w*|freez\w*|minus)"
     )
@@ -149,7 +149,7 @@ def _count_per_period(match: Match) -> str:
 
 
 def rate(written: str) -> str:
-    """Whatever `RATE` matches."""
+    """The words for a match of `RATE`."""
     parts = (re.match(r"(\d*) ?(.*)", part.strip()) for part in re.split("/| per ", written)[1:])
     return "".join(
         f" per {_measure(part[1], _name(part[2])) if part[1] else _name(part[2])}" for part in parts if part

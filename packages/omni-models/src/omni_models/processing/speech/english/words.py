@@ -9,7 +9,7 @@ DECIMAL = rf"(?:{INTEGER}(?:\.\d+)?|(?<![\w.])\.\d+)"
 FRACTION = r"(?:\d{1,3}[ -])?\d{1,2}/(?:[2-9]|1[026]|32|64)(?![\d/])"
 AMOUNT = rf"(?:{FRACTION}|{DECIMAL})"
 START = r"(?<![\w.])(?<!\d[,/])"
-"""Not inside a word or another number."""
+"""A position that is not inside a word or another number."""
 PLURAL = r"(?!(?:was|has|as|its)\b)[a-z]*[a-hj-rtv-z]s|people|men|women|children"
 """What looks like a noun that a number counts."""
 MAX_DIGITS = 18
@@ -60,7 +60,7 @@ def label(written: str) -> str:
 
 
 def amount(written: str) -> str:
-    """Whatever `AMOUNT` matches."""
+    """The words for a match of `AMOUNT`."""
     if "/" in written:
         *whole, top, bottom = re.split("[ /-]", written)
         part = fraction(int(top), int(bottom))
