@@ -16,7 +16,7 @@ from omni_core.request import Speech
 from omni_models import qwen3_omni, qwen3_tts
 from omni_models.processing import download
 from omni_models.processing.vocabulary import Vocabulary
-from omni_models.qwen3_tts.tokenizer import SpeechTokenizer
+from omni_models.qwen3_tts.processor import SpeechTokenizer
 from testing.checkpoints import tiny_qwen2_5_omni, tiny_qwen3_omni, tiny_text, tiny_tts, trained
 from testing.checkpoints.trained import same
 from testing.harness.stages import Chain

@@ -15,9 +15,9 @@ from omni_core.weights import stored_tensors
 from omni_models.qwen3_tts import config as configs
 from omni_models.qwen3_tts import family
 from omni_models.qwen3_tts.mimi import Mimi, unused_tensors
+from omni_models.qwen3_tts.processor import SpeechTokenizer
 from omni_models.qwen3_tts.speaker import SpeakerEncoder
 from omni_models.qwen3_tts.talker import Talker
-from omni_models.qwen3_tts.tokenizer import SpeechTokenizer
 from omni_models.qwen3_tts.vocoder import Vocoder
 from testing.checkpoints import tiny_tts
 from testing.harness import stages

@@ -1,8 +1,9 @@
-"""Checks a request against the checkpoint and plans each stage's part in it."""
+"""Checks a request against the checkpoint, tokenizes it as the reference does, and plans its stages."""
 
 import math
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
+from pathlib import Path
 
 import numpy as np
 
@@ -15,12 +16,12 @@ from omni_core.runners.vocoder.frames import StreamInput
 from omni_core.sampling import SamplingParams
 from omni_models.processing.frame_sampling import refuse_text_options, residual_filter, talker_sampling
 from omni_models.processing.validate import check_unicode
+from omni_models.processing.vocabulary import read_byte_pairs, read_token_id
 from omni_models.processing.voices import preset
 from omni_models.qwen3_tts import cloning
 from omni_models.qwen3_tts.config import TASKS, Config
 from omni_models.qwen3_tts.handler import prompt_length
 from omni_models.qwen3_tts.messages import EncoderInput, TalkerInput, Voice
-from omni_models.qwen3_tts.tokenizer import SpeechTokenizer
 
 DEFAULT_VOICE = "vivian"
 MAX_CHARACTERS = 4096
@@ -29,6 +30,33 @@ KEPT_TRANSCRIPTS = 256
 MIN_FRAMES, MAX_FRAMES = 2, 4096
 # The model sometimes misses its end token. This allows 4 s, and about a second more for each token.
 BASE_FRAMES, FRAMES_PER_TOKEN = 50, 12
+
+
+class SpeechTokenizer:
+    """A tokenizer without control tokens, so that nothing that a user writes can become one."""
+
+    def __init__(self, folder: str | Path) -> None:
+        self._folder = folder = Path(folder)
+        self._start, self._end = read_token_id(folder, "<|im_start|>"), read_token_id(folder, "<|im_end|>")
+        self._plain = read_byte_pairs(folder)
+
+    def spoken(self, text: str) -> tuple[list[int], list[int]]:
+        """The three ids that open the assistant's turn, and the text's own. They are tokenized together,
+        because line breaks at the start of the text merge with the one after the role."""
+        ids = [self._start, *self._encode(f"assistant\n{text}")]
+        return ids[:3], ids[3:]
+
+    def instruction(self, text: str) -> list[int]:
+        return [self._start, *self._encode(f"user\n{text}"), self._end, *self._encode("\n")]
+
+    def for_transformers(self) -> object:
+        """The same tokenizer, with its control tokens, behind Transformers' interface."""
+        from transformers import Qwen2Tokenizer  # Takes seconds, and serving does not need it.
+
+        return Qwen2Tokenizer.from_pretrained(self._folder)
+
+    def _encode(self, text: str) -> list[int]:
+        return self._plain.encode(text).ids
 
 
 class SpeechProcessor(Processor):
