@@ -37,7 +37,7 @@ MIN_SPLIT = 6 * LISTENER_RATE
 
 
 class Tokens(msgspec.Struct):
-    """Whisper's token ids, from generation_config.json. An English-only model has no languages and no tasks."""
+    """Whisper's token ids, from generation_config.json. An English-only model has no languages or tasks."""
 
     decoder_start_token_id: int
     eos_token_id: int

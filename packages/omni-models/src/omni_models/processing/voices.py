@@ -19,11 +19,11 @@ ALIASES = {
     "shimmer": ("ono_anna", "chelsie"),
     "verse": ("aiden", "ethan"),
 }
-"""OpenAI's voices. Each is the first speaker that a checkpoint has, or its default. None has a dialect."""
+"""OpenAI's voices. Each is the first speaker the checkpoint has, or its default. None has a dialect."""
 
 
 def preset(voice: str | None, speakers: Collection[str], default: str) -> str:
-    """The speaker that `voice` names, in any case. If `default` is no speaker, the first by name stands in."""
+    """The speaker that `voice` names, in any case. If `default` is no speaker, the first by name is used."""
     names = {name.lower(): name for name in sorted(speakers)}
     wanted = "default" if voice is None else voice.lower()
     if wanted in names:
