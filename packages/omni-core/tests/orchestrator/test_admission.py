@@ -132,7 +132,7 @@ def test_a_listener_that_reads_nothing_keeps_nobody_out():
     assert admission.has_room(live=True)
     admission.made("first", 0.08, 0.0)
     admission.made("first", 0.08, 100.0)
-    assert admission.prompt.cut == float("inf")
+    assert admission.low_latency_limit.cut == float("inf")
 
 
 def play(admission, key, chunks, pace, now=0.0):
@@ -146,7 +146,7 @@ def play(admission, key, chunks, pace, now=0.0):
 def test_a_worker_that_is_safe_for_one_takes_a_second_beside_a_listener_far_ahead(pace):
     admission, start = Admission(), [0.08, 0.08, 0.16, 0.32, 0.64, 1.28]
     play(admission, "early", start, pace)
-    assert admission.full.value < 2 and not admission.has_room(live=False)
+    assert admission.capacity_limit.value < 2 and not admission.has_room(live=False)
     admission.leave("early")
     play(admission, "ahead", start + [1.28] * 5, pace, now=10)
     assert admission.has_room(live=False) and admission.has_room(live=True)
@@ -168,7 +168,7 @@ def test_streams_that_come_in_one_piece_raise_the_limit():
     for key in range(40):
         if not admission.has_room(live=True):
             admission.made(first := running.pop(0), 2.0, key)
-            admission.release(first, has_more_sound=False)
+            admission.release(first, has_more_audio=False)
             admission.leave(first)
         admission.enter(key, live=True)
         running.append(key)

@@ -15,7 +15,7 @@ from omni_core.orchestrator import Orchestrator
 from omni_core.orchestrator.plan.placement import WorkerPlacement, assign_workers
 from omni_core.orchestrator.requests.balancer import Balancer
 from omni_core.outputs import Audio
-from omni_core.worker.loading import _own
+from omni_core.worker.loading import _replica_options
 from testing.toys import toy_family
 
 
@@ -61,7 +61,7 @@ def test_replicas_and_restarts_draw_their_own_seeds():
     options = StageOptions(seed=7, num_replicas=2, replica_devices=("cuda:0", "cuda:1"))
     launch = {"family": "", "files": {}, "deployment": Deployment(defaults=options)}
     own = [
-        _own(Launch(**launch, stages={"a": replica}, incarnation=life), "a", 0)
+        _replica_options(Launch(**launch, stages={"a": replica}, incarnation=life), "a", 0)
         for life in range(2)
         for replica in range(2)
     ]

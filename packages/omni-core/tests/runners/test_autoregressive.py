@@ -16,7 +16,7 @@ from omni_core.runners.autoregressive.handler import Feed, RequestHandler, Rows
 from omni_core.runners.autoregressive.model import AutoregressiveModel, ModelSpec
 from omni_core.runners.autoregressive.runner import AutoregressiveRunner
 from omni_core.runners.autoregressive.sequence import Sequence
-from omni_core.runners.oom_backoff import CALM_STEPS
+from omni_core.runners.oom_backoff import RECOVERY_STEPS
 from omni_core.stage import UNBOUNDED, Job
 from testing.harness import stages
 from testing.harness.scarcity import starve
@@ -287,7 +287,7 @@ def test_out_of_memory_shrinks_the_step_fails_only_what_cannot_fit_and_grows_bac
     assert [tokens(job) for job in jobs] == [expected(job) for job in jobs]
     room = 256
     for n in range(8):
-        stages.drive(stage, [greedy(n + 8, [1], max_tokens=CALM_STEPS, ignore_eos=True)])
+        stages.drive(stage, [greedy(n + 8, [1], max_tokens=RECOVERY_STEPS, ignore_eos=True)])
     stages.drive(stage, [greedy(16, [1] * 120, max_tokens=1)])
     assert sizes[-1] == 120 and stage.usage().blocks == 0
 

@@ -11,7 +11,7 @@ __all__ = ["MemoryBudget", "MemoryDemand"]
 
 BLOCK_SIZE = 16
 """Tokens in a block of a KV cache."""
-ROOMY_BYTES = 48 << 30
+SPARE_BYTES = 48 << 30
 SHORTEST_CONTEXT = 256
 """A default context is never shrunk below this."""
 
@@ -62,7 +62,7 @@ def has_spare_memory(deployment: Deployment, free: int, total: int) -> bool:
         is_shared = stage.num_replicas > max(1, len(set(stage.replica_devices)))
         if is_shared or stage.gpu_memory_utilization or stage.kv_cache_memory_bytes:
             return False
-    return min(free, total * (deployment.gpu_memory_utilization or 1)) >= ROOMY_BYTES
+    return min(free, total * (deployment.gpu_memory_utilization or 1)) >= SPARE_BYTES
 
 
 def plan_memory(

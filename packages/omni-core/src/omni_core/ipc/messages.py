@@ -31,7 +31,7 @@ class Launch(msgspec.Struct, kw_only=True):
     incarnation: int = 0
     stages: dict[str, int] = {}
     """Those it hosts, each with the number of its replica."""
-    front: str = ""
+    frontend: str = ""
     """The endpoint of the orchestrator's mailbox."""
     node: Node = Node()
     parent: int = 0

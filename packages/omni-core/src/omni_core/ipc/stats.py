@@ -37,8 +37,8 @@ class HistogramCounts(msgspec.Struct, array_like=True):
         return HistogramCounts(counts, self.total + other.total)
 
 
-Tallies = dict[str, HistogramCounts]
-_tallies = partial(defaultdict[str, HistogramCounts], HistogramCounts)
+Histograms = dict[str, HistogramCounts]
+_histograms = partial(defaultdict[str, HistogramCounts], HistogramCounts)
 
 
 class Heartbeat(msgspec.Struct, array_like=True):
@@ -47,8 +47,8 @@ class Heartbeat(msgspec.Struct, array_like=True):
     clock: float
     usage: dict[str, Usage]
     waiting: dict[str, int]
-    stages: dict[str, Tallies]
-    edges: dict[Edge, Tallies]
+    stages: dict[str, Histograms]
+    edges: dict[Edge, Histograms]
     steps: list[Step]
     """Only for a trace."""
 
@@ -59,8 +59,8 @@ class Meters:
 
     def __init__(self) -> None:
         self.tracing = False
-        self.edges: defaultdict[Edge, Tallies] = defaultdict(_tallies)
-        self._stages: defaultdict[str, Tallies] = defaultdict(_tallies)
+        self.edges: defaultdict[Edge, Histograms] = defaultdict(_histograms)
+        self._stages: defaultdict[str, Histograms] = defaultdict(_histograms)
         self._steps: list[Step] = []
         self._open: dict[str, tuple[float, int | None]] = {}
         self._before: Mapping[str, Usage] = {}
@@ -80,10 +80,10 @@ class Meters:
                 self._steps.append((stage, began, now, batch))
 
     def heartbeat(self, usage: Mapping[str, Usage]) -> Heartbeat:
-        news, waiting = {}, {}
+        deltas, waiting = {}, {}
         for stage, now in usage.items():
             before = self._before.get(stage, Usage())
-            news[stage] = msgspec.structs.replace(
+            deltas[stage] = msgspec.structs.replace(
                 now,
                 steps=now.steps - before.steps,
                 preemptions=now.preemptions - before.preemptions,
@@ -93,7 +93,7 @@ class Meters:
             served = max(now.slots, self._open.get(stage, (0.0, 0))[1] or 0)
             waiting[stage] = max(0, now.requests - served)
         heartbeat = Heartbeat(
-            time.monotonic(), news, waiting, dict(self._stages), dict(self.edges), self._steps
+            time.monotonic(), deltas, waiting, dict(self._stages), dict(self.edges), self._steps
         )
         self._stages.clear()
         self.edges.clear()

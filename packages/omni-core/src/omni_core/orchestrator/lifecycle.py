@@ -81,7 +81,7 @@ class Lifecycle:
         return self._lock.locked()
 
     def pause(self, mode: Mode, clear_cache: bool, stages: Stages = None) -> None:
-        with self._turn():
+        with self._transition():
             self._apply(hold=stages or self._all)
             self._end_requests(mode, stages or self._all)
             self._paused |= stages or self._all
@@ -90,12 +90,12 @@ class Lifecycle:
                 self._supervisor.command(ResetCaches())
 
     def resume(self, stages: Stages = None) -> None:
-        with self._turn():
+        with self._transition():
             self._paused -= stages or self._all
 
     def sleep(self, level: Literal[0, 1, 2], mode: Mode, stages: Stages = None) -> list[Outcome]:
         stages = stages or self._all
-        with self._turn():
+        with self._transition():
             if level:
                 self._require_sleep_mode(stages)
                 self._apply(reject_reason="The engine is falling asleep. Call wake_up first.")
@@ -106,7 +106,7 @@ class Lifecycle:
             if level == 0:
                 self._asleep |= dict.fromkeys(awake, frozenset(["scheduling"]))
                 return []
-            with self._supervisor.steady():
+            with self._supervisor.no_restarts():
                 self._asleep |= dict.fromkeys(stages, frozenset(MEMORY))
                 self._apply()
                 outcomes = self._command(Sleep([*stages], level=level))
@@ -121,22 +121,22 @@ class Lifecycle:
     def wake(self, tags: Collection[WakeTag] | None = None, stages: Stages = None) -> list[Outcome] | None:
         """None if all that was named is awake."""
         tags = tags or (*MEMORY, "scheduling")
-        with self._turn():
+        with self._transition():
             due = frozenset(stage for stage in stages or self._all if self._asleep[stage].intersection(tags))
             if not due:
                 return None
-            with self._supervisor.steady(revive=due):
+            with self._supervisor.no_restarts(revive=due):
                 return self._wake(due, tags)
 
     def start_update(self) -> None:
-        with self._turn(), self._updating():
+        with self._transition(), self._updating():
             self._begin()
             self._require_open()
 
     def update(self, source: Source, owners: Stages = None) -> list[Outcome]:
         """Outside `start_update` and `finish_update`, it is a whole update."""
         owners = owners or self._all
-        with self._turn():
+        with self._transition():
             if self.weights.status in ("open", "broken"):
                 self._require_open()
                 return self._send(source, owners, lambda: None)
@@ -149,7 +149,7 @@ class Lifecycle:
                 return outcomes
 
     def finish_update(self, version: Version | None) -> list[Outcome]:
-        with self._turn():
+        with self._transition():
             self._require_open()
             self.weights.require_redo()
             return self._finish(version)
@@ -177,7 +177,7 @@ class Lifecycle:
         return "paused" if stage in self._paused else "ready"
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _transition(self) -> Iterator[None]:
         with self._lock:
             self._supervisor.require_running()
             try:
@@ -242,14 +242,14 @@ class Lifecycle:
         self._require_weights()
         self._apply(hold=self._all)
         self._end_requests("wait", self._all)
-        with self._supervisor.steady(revive=self._all):
+        with self._supervisor.no_restarts(revive=self._all):
             yield
 
     def _begin(self) -> None:
-        self.weights.begin(lives := self._supervisor.lives())
+        self.weights.begin(incarnations := self._supervisor.incarnations())
         self._supervisor.halt(self._all)
         # A worker that has only just died would come back with the old weights.
-        if failed(self._command(BeginUpdate())) or any(phase is Phase.DOWN for _, phase in lives):
+        if failed(self._command(BeginUpdate())) or any(phase is Phase.DOWN for _, phase in incarnations):
             self.weights.status = "broken"
 
     def _send(
@@ -260,7 +260,9 @@ class Lifecycle:
         return outcomes
 
     def _finish(self, version: Version | None) -> list[Outcome]:
-        outcomes = self.weights.finish(lambda: self._commit([*self._all]), self._supervisor.lives, self._all)
+        outcomes = self.weights.finish(
+            lambda: self._commit([*self._all]), self._supervisor.incarnations, self._all
+        )
         if not failed(outcomes):
             self._requests.version = self.weights.next_version(self.version) if version is None else version
         return outcomes
@@ -278,5 +280,5 @@ class Lifecycle:
             raise InvalidRequestError("The weights are asleep. Call wake_up(['weights']) first.")
 
     def _require_open(self) -> None:
-        self.weights.require_open(self._supervisor.lives())
+        self.weights.require_open(self._supervisor.incarnations())
         self._require_weights()

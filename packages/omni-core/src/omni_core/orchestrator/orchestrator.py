@@ -89,7 +89,7 @@ class Orchestrator:
             for name in names
         }
         self.max_model_len = {name: worker.budgets[name].max_model_len for name, worker in tightest.items()}
-        self.options = {name: self._in_force(name, worker) for name, worker in tightest.items()}
+        self.options = {name: self._effective_options(name, worker) for name, worker in tightest.items()}
         batches = {worker.index: batch for worker in supervisor.workers if (batch := _largest_batch(worker))}
         self._requests.calibrate(self.pipeline.sample_rate, batches)
 
@@ -194,10 +194,10 @@ class Orchestrator:
 
     def _check_edges(self) -> None:
         for source, target in itertools.pairwise(stage.name for stage in self.pipeline.stages):
-            told = self.deployment.stages[target].input_connector
+            chosen = self.deployment.stages[target].input_connector
             ends = [*self._replicas(source), *self._replicas(target)]
             machines = {worker.loaded.peer.machine for worker in ends if worker.loaded}
-            if (told or self.deployment.connector) in LOCAL and len(machines) > 1:
+            if (chosen or self.deployment.connector) in LOCAL and len(machines) > 1:
                 raise ConfigError(
                     f"Stages '{source}' and '{target}' run on different machines, which shared memory "
                     "cannot join. Choose another connector, or 'auto'.",
@@ -211,7 +211,7 @@ class Orchestrator:
                 raise (ConfigError if outcome.refused else WorkerDiedError)(outcome.error)
         return outcomes
 
-    def _in_force(self, name: str, worker: Worker) -> StageOptions:
+    def _effective_options(self, name: str, worker: Worker) -> StageOptions:
         assert worker.loaded
         placed, budget = worker.loaded.stages[name], worker.budgets[name]
         need = placed.need

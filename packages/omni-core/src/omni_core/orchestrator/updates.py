@@ -135,9 +135,9 @@ def send_weights(
         return run(WriteFolder(stages, path=source))
     outcomes: list[Outcome] = []
     if isinstance(source, WeightBucket):
-        buckets = _borrowed(links, source)
+        buckets = _remote_bucket(links, source)
     else:
-        buckets = _own(links, _split(source, lambda command: _require_known(run(command)), stages))
+        buckets = _local_buckets(links, _split(source, lambda command: _require_known(run(command)), stages))
     try:
         for bucket in buckets:
             _require_known(run(CheckBucket(stages, bucket=bucket)))
@@ -196,7 +196,7 @@ def _split(tensors: Tensors, check: Callable[[Command], None], stages: list[str]
     return list(buckets)
 
 
-def _own(links: Connectors, buckets: list[Tensors]) -> Generator[WeightBucket, None, None]:
+def _local_buckets(links: Connectors, buckets: list[Tensors]) -> Generator[WeightBucket, None, None]:
     name = "zmq" if links.node.host else "shm"
     # A kilobyte covers a tensor's name, its layout and its alignment.
     size = max(sum(tensor.nbytes + 1024 for tensor in bucket.values()) for bucket in buckets) + (1 << 20)
@@ -210,7 +210,7 @@ def _own(links: Connectors, buckets: list[Tensors]) -> Generator[WeightBucket, N
             connector.cleanup(str(key))
 
 
-def _borrowed(links: Connectors, bucket: WeightBucket) -> Generator[WeightBucket, None, None]:
+def _remote_bucket(links: Connectors, bucket: WeightBucket) -> Generator[WeightBucket, None, None]:
     """Taken or refused, the bucket is freed: the sender has only so much room."""
     try:
         yield bucket

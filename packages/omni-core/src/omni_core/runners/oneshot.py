@@ -106,7 +106,7 @@ class OneShotRunner:
         request = self._requests[job.id] = _Request(job, self._model.items(job))
         request.queue.extend(request.items.begin())
         if job.has_upstream:
-            self._commit(request)
+            self._update(request)
         else:
             self.end(job.id, "stop")
 
@@ -114,13 +114,13 @@ class OneShotRunner:
         state = self._requests[request]
         state.queue.extend(state.items.receive(payload))
         state.held += 1
-        self._commit(state)
+        self._update(state)
 
     def end(self, request: int, reason: FinishReason) -> None:
         state = self._requests[request]
         state.queue.extend(state.items.close())
         state.ended = reason
-        self._commit(state)
+        self._update(state)
 
     def abort(self, request: int) -> None:
         if state := self._requests.pop(request, None):
@@ -139,7 +139,7 @@ class OneShotRunner:
             self._hits += 1
             request.queue.popleft()
             self._model.deliver(request.job, cached)
-            self._commit(request)
+            self._update(request)
         else:
             self._steps += 1
             self._running = request, key, self._thread.submit(self._run, item)
@@ -172,7 +172,7 @@ class OneShotRunner:
         else:
             request.queue.popleft()
             self._model.deliver(request.job, future.result())
-            self._commit(request)
+            self._update(request)
         return False
 
     def reset_cache(self) -> None:
@@ -191,7 +191,7 @@ class OneShotRunner:
         ready = (request for request in self._due if request.job.credit > 0)
         return min(ready, key=lambda request: (request.job.priority, request.job.deadline), default=None)
 
-    def _commit(self, request: _Request) -> None:
+    def _update(self, request: _Request) -> None:
         if request.queue:
             self._due.add(request)
             return

@@ -4,7 +4,7 @@ from omni_core.errors import StageError
 
 TRIES = 3
 """Of the smallest step, before its request is given up."""
-CALM_STEPS = 32
+RECOVERY_STEPS = 32
 """Steps that must fit in a row before the size doubles again."""
 
 
@@ -15,7 +15,7 @@ class OomBackoff:
 
     def fitted(self) -> None:
         self._fits, self._misses = self._fits + 1, 0
-        if self._fits % CALM_STEPS == 0:
+        if self._fits % RECOVERY_STEPS == 0:
             self.size = min(2 * self.size, self.most)
 
     def missed(self, tried: int) -> StageError | None:

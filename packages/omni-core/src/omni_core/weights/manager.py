@@ -12,13 +12,13 @@ from omni_core.stage import StageContext
 from omni_core.weight_manager import Provenance, Tag
 from omni_core.weights.checkpoint import Shards, first_change
 from omni_core.weights.loader import LoadedModel, derive
-from omni_core.weights.update import check_tensor, check_values, pieces, stored_name
+from omni_core.weights.update import check_tensor, check_values, stored_name, stored_views
 
 __all__ = ["NativeWeightManager"]
 
 
 @dataclass
-class _Ledger:
+class _PartState:
     """What has happened to one part's tensors, by name."""
 
     part: LoadedModel
@@ -43,7 +43,7 @@ class NativeWeightManager:
     def __init__(self, context: StageContext, parts: Collection[LoadedModel] | None = None) -> None:
         self._name, self._device = context.name, context.device
         own = [part for _, part in context.device.memory.models] if parts is None else parts
-        self._ledgers = [_Ledger(part) for part in own]
+        self._ledgers = [_PartState(part) for part in own]
         self._has_weights, self._has_changed = True, False
 
     def sleep(self, level: Literal[1, 2]) -> int:
@@ -61,39 +61,37 @@ class NativeWeightManager:
             self._restore("kv_cache")
 
     def begin(self) -> None:
-        for worker_stats in self._ledgers:
-            worker_stats.missing |= worker_stats.written
-            worker_stats.written = set()
+        for state in self._ledgers:
+            state.missing |= state.written
+            state.written = set()
 
     def check(self, tensors: Mapping[str, torch.Tensor], owners: Collection[str]) -> set[str]:
-        for worker_stats, names in self._affected(tensors, owners):
-            self._need_weights()
+        for state, names in self._affected(tensors, owners):
+            self._require_weights()
             for name in names:
-                check_tensor(worker_stats.part, name, tensors[name])
-            for name, twin in worker_stats.part.checkpoint.tied.items():
+                check_tensor(state.part, name, tensors[name])
+            for name, twin in state.part.checkpoint.tied.items():
                 if name in tensors and twin in tensors and _differ(tensors[name], tensors[twin]):
                     raise InvalidRequestError(f"{name} differs from {twin}, but this model ties them.")
-        return {
-            name for name in tensors if any(_knows(worker_stats.part, name) for worker_stats in self._ledgers)
-        }
+        return {name for name in tensors if any(_knows(state.part, name) for state in self._ledgers)}
 
     def write(self, tensors: Mapping[str, torch.Tensor], owners: Collection[str]) -> None:
-        for worker_stats, names in self._affected(tensors, owners):
-            self._need_weights()
-            stored = dict(piece for name in names for piece in pieces(worker_stats.part, name, tensors[name]))
+        for state, names in self._affected(tensors, owners):
+            self._require_weights()
+            stored = dict(pair for name in names for pair in stored_views(state.part, name, tensors[name]))
             self._has_changed = True
-            worker_stats.written |= stored.keys()
-            worker_stats.missing |= stored.keys()  # In case a copy fails.
-            worker_stats.part.put(stored.items())
-            worker_stats.missing -= stored.keys()
+            state.written |= stored.keys()
+            state.missing |= stored.keys()  # In case a copy fails.
+            state.part.put(stored.items())
+            state.missing -= stored.keys()
         self._device.synchronize()
 
     def check_folder(self, folder: str, owners: Collection[str]) -> bool:
         try:
             found = self._found(folder, owners)
-            for worker_stats, shards in found:
-                part = worker_stats.part
-                self._need_weights()
+            for state, shards in found:
+                part = state.part
+                self._require_weights()
                 if change := first_change(part.settings, part.checkpoint.settings(folder)):
                     raise ConfigError(
                         f"{shards.folder} describes another model: {change}. Start a new engine."
@@ -106,98 +104,88 @@ class NativeWeightManager:
         return bool(found)
 
     def write_folder(self, folder: str, owners: Collection[str]) -> None:
-        for worker_stats, shards in self._found(folder, owners):
-            self._need_weights()
-            self._point(worker_stats, folder, shards)
-            self._fill(worker_stats)
+        for state, shards in self._found(folder, owners):
+            self._require_weights()
+            self._set_folder(state, folder, shards)
+            self._read_missing(state)
         self._device.synchronize()
 
     def commit(self) -> list[str]:
         if self._has_weights:
-            for worker_stats in self._ledgers:
-                self._fill(worker_stats)
-        lost = sorted({name for worker_stats in self._ledgers for name in worker_stats.lost})
+            for state in self._ledgers:
+                self._read_missing(state)
+        lost = sorted({name for state in self._ledgers for name in state.lost})
         if not lost:
-            for worker_stats in self._ledgers:
-                worker_stats.sent |= worker_stats.written
-                worker_stats.written = set()
+            for state in self._ledgers:
+                state.sent |= state.written
+                state.written = set()
             if self._has_weights and self._has_changed:
                 self._derive()
                 self._has_changed = False
         return lost
 
     def provenance(self) -> Provenance:
-        replaced = [
-            (worker_stats.part, worker_stats.folder) for worker_stats in self._ledgers if worker_stats.folder
-        ]
+        replaced = [(state.part, state.folder) for state in self._ledgers if state.folder]
         return Provenance(
             folders={part.key: folder for part, folder in replaced},
             stamps={one.part.key: one.part.shards.stamp for one in self._ledgers if not one.part.is_dummy},
-            sent=sorted(
-                {name for worker_stats in self._ledgers for name in worker_stats.sent | worker_stats.written}
-            ),
+            sent=sorted({name for state in self._ledgers for name in state.sent | state.written}),
         )
 
     def restore(self, provenance: Provenance) -> None:
-        for worker_stats in self._ledgers:
-            part = worker_stats.part
+        for state in self._ledgers:
+            part = state.part
             folder, stamp = provenance.folders.get(part.key), provenance.stamps.get(part.key)
             if folder or stamp not in (None, part.shards.stamp):
                 folder = folder or str(part.checkpoint.folder)
-                self._point(worker_stats, folder, Shards(Path(folder, part.checkpoint.subfolder), stamp))
-            worker_stats.sent = part.views.keys() & provenance.sent
-            worker_stats.missing |= worker_stats.sent
+                self._set_folder(state, folder, Shards(Path(folder, part.checkpoint.subfolder), stamp))
+            state.sent = part.views.keys() & provenance.sent
+            state.missing |= state.sent
 
     def _affected(
         self, names: Collection[str], owners: Collection[str]
-    ) -> Iterator[tuple[_Ledger, list[str]]]:
-        for worker_stats in self._owned(owners):
-            if held := [
-                name for name in names if stored_name(worker_stats.part, name) in worker_stats.part.views
-            ]:
-                yield worker_stats, held
+    ) -> Iterator[tuple[_PartState, list[str]]]:
+        for state in self._owned(owners):
+            if held := [name for name in names if stored_name(state.part, name) in state.part.views]:
+                yield state, held
 
-    def _owned(self, owners: Collection[str]) -> list[_Ledger]:
-        return [
-            worker_stats
-            for worker_stats in self._ledgers
-            if (worker_stats.part.checkpoint.owner or self._name) in owners
-        ]
+    def _owned(self, owners: Collection[str]) -> list[_PartState]:
+        return [state for state in self._ledgers if (state.part.checkpoint.owner or self._name) in owners]
 
-    def _found(self, folder: str, owners: Collection[str]) -> list[tuple[_Ledger, Shards]]:
+    def _found(self, folder: str, owners: Collection[str]) -> list[tuple[_PartState, Shards]]:
         found = []
-        for worker_stats in self._owned(owners):
-            shards = Shards(Path(folder, worker_stats.part.checkpoint.subfolder))
+        for state in self._owned(owners):
+            shards = Shards(Path(folder, state.part.checkpoint.subfolder))
             shards.check_whole()
-            if worker_stats.part.views.keys() & shards.files.keys():
-                found.append((worker_stats, shards))
+            if state.part.views.keys() & shards.files.keys():
+                found.append((state, shards))
         return found
 
-    def _need_weights(self) -> None:
+    def _require_weights(self) -> None:
         if not self._has_weights:
             raise InvalidRequestError(
                 f"The weights of stage '{self._name}' are asleep. Call wake_up(['weights']) first."
             )
 
-    def _point(self, worker_stats: _Ledger, folder: str, shards: Shards) -> None:
-        worker_stats.folder, worker_stats.part.shards, worker_stats.part.is_dummy = folder, shards, False
-        worker_stats.missing, worker_stats.sent, worker_stats.written = (
-            set(worker_stats.part.views),
+    def _set_folder(self, state: _PartState, folder: str, shards: Shards) -> None:
+        state.folder, state.part.shards, state.part.is_dummy = folder, shards, False
+        state.missing, state.sent, state.written = (
+            set(state.part.views),
             set(),
             set(),
         )
 
-    def _fill(self, worker_stats: _Ledger) -> None:
-        if names := worker_stats.missing - worker_stats.lost:
+    def _read_missing(self, state: _PartState) -> None:
+        if names := state.missing - state.lost:
             self._has_changed = True
-            worker_stats.part.read(names)
-            worker_stats.missing -= names
+            state.part.read(names)
+            state.missing -= names
 
     def _falls_asleep(self, level: int) -> None:
         self._has_weights = False
         if level == 2:
-            for worker_stats in self._ledgers:
-                worker_stats.missing = set(worker_stats.part.views)
+            for state in self._ledgers:
+                state.missing = set(state.part.views)
 
     def _restore(self, tag: Tag) -> None:
         self._device.memory.restore(tag)

@@ -8,7 +8,7 @@ import torch
 from omni_core.errors import InvalidRequestError
 from omni_core.weights.loader import LoadedModel
 
-__all__ = ["check_tensor", "check_values", "pieces", "stored_name"]
+__all__ = ["check_tensor", "check_values", "stored_views", "stored_name"]
 
 _FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
 """In memory, Transformers stacks the experts, and puts each one's gate above its up projection."""
@@ -22,7 +22,7 @@ def stored_name(part: LoadedModel, name: str) -> str:
     return part.checkpoint.tied.get(name, name)
 
 
-def pieces(part: LoadedModel, name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
+def stored_views(part: LoadedModel, name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
     """A checked tensor as views under the checkpoint's names."""
     if name not in part.views and (fused := _FUSED.fullmatch(name)):
         kinds = fused[2].split("_")

@@ -30,7 +30,7 @@ def main() -> None:
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGCONT)
     threading.Thread(target=_leave_with_parent, args=(launch,), daemon=True).start()
     mailbox = Mailbox(launch.node, launch.index, launch.incarnation)
-    mailbox.connect(ORCHESTRATOR, launch.front)
+    mailbox.connect(ORCHESTRATOR, launch.frontend)
     mailbox.connect(launch.index, mailbox.endpoint)
     worker = None
     try:

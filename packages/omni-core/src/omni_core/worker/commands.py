@@ -31,8 +31,8 @@ from omni_core.ipc.commands import (
 )
 from omni_core.ipc.connectors import Connectors
 from omni_core.ipc.messages import Launch, Outcome
-from omni_core.stage import SelfStepping, Stage, StageContext
 from omni_core.weight_manager import Provenance, WeightManager
+from omni_core.stage import SelfStepping, Stage, StageContext
 from omni_core.weights.manager import NativeWeightManager
 
 
@@ -56,15 +56,15 @@ class Commands:
     def restore(self, provenance: Mapping[str, Provenance]) -> list[str]:
         """After a restart: return to the weights of the last update, and give the tensors that are lost."""
         lost = []
-        for name, (_, weight_manager, context) in self._stages.items():
+        for name, (_, manager, context) in self._stages.items():
             if name in provenance:
                 with context.device.stream():
-                    weight_manager.restore(provenance[name])
-                    lost += weight_manager.commit()
+                    manager.restore(provenance[name])
+                    lost += manager.commit()
         return lost
 
     def provenance(self) -> dict[str, Provenance]:
-        return {name: weight_manager.provenance() for name, (_, weight_manager, _) in self._stages.items()}
+        return {name: manager.provenance() for name, (_, manager, _) in self._stages.items()}
 
     def execute(self, command: Command) -> list[Outcome]:
         chosen = command.stages if isinstance(command, Sleep | Wake | Commit) else self._stages
@@ -81,11 +81,11 @@ class Commands:
         with _reported(outcomes):
             self._in_worker(command, outcomes)
             for outcome in outcomes:
-                stage, weight_manager, context = self._stages[outcome.stage]
+                stage, manager, context = self._stages[outcome.stage]
                 with _reported([outcome]), context.device.stream():
-                    self._in_stage(command, stage, weight_manager, outcome)
+                    self._in_stage(command, stage, manager, outcome)
             if isinstance(command, WriteBucket | DropBucket | CheckShapes):
-                self._give_back()
+                self._release_bucket()
         return outcomes
 
     def _halt(self, stages: set[str]) -> None:
@@ -123,35 +123,33 @@ class Commands:
                     raise InvalidRequestError(f"Cannot write the profile to {path}: {error}") from error
                 outcomes[0].path = path
 
-    def _in_stage(
-        self, command: Command, stage: Stage, weight_manager: WeightManager, outcome: Outcome
-    ) -> None:
+    def _in_stage(self, command: Command, stage: Stage, manager: WeightManager, outcome: Outcome) -> None:
         match command:
             case GetUsage():
                 outcome.usage = stage.usage()
             case Sleep(_, level):
-                outcome.freed_bytes = weight_manager.sleep(level)
+                outcome.freed_bytes = manager.sleep(level)
             case Wake(_, tags):
-                weight_manager.wake(tags)
+                manager.wake(tags)
             case BeginUpdate():
-                weight_manager.begin()
+                manager.begin()
             case CheckShapes(owners) | CheckBucket(owners):
-                outcome.unknown = sorted(self._tensors.keys() - weight_manager.check(self._tensors, owners))
+                outcome.unknown = sorted(self._tensors.keys() - manager.check(self._tensors, owners))
             case WriteBucket(owners):
-                weight_manager.write(self._tensors, owners)
+                manager.write(self._tensors, owners)
             case CheckFolder(owners, path):
-                outcome.unknown = [] if weight_manager.check_folder(path, owners) else [path]
+                outcome.unknown = [] if manager.check_folder(path, owners) else [path]
             case WriteFolder(owners, path):
-                weight_manager.write_folder(path, owners)
+                manager.write_folder(path, owners)
             case Commit():
-                outcome.lost, outcome.provenance = weight_manager.commit(), weight_manager.provenance()
+                outcome.lost, outcome.provenance = manager.commit(), manager.provenance()
 
     def _hosts_any(self, stages: list[str]) -> bool:
         return not stages or any(name in self._stages for name in stages)
 
     def _borrow(self, bucket: WeightBucket) -> None:
         """Hold a bucket from its check to its write. Other workers read it too, so the front frees it."""
-        self._give_back()
+        self._release_bucket()
         try:
             connector = self._links[bucket.connector]
             lease = connector.borrow(
@@ -168,7 +166,7 @@ class Commands:
             raise InvalidRequestError("A bucket must be a dict of torch tensors by name.")
         self._tensors = got[0]
 
-    def _give_back(self) -> None:
+    def _release_bucket(self) -> None:
         self._tensors = {}
         self._borrowed.close()
 

@@ -34,7 +34,7 @@ class Loader:
             if spec.name not in launch.stages:
                 continue
             self._begin(spec.name)
-            options = _own(launch, spec.name, pipeline.number(spec.name))
+            options = _replica_options(launch, spec.name, pipeline.number(spec.name))
             device = Device(
                 spec.name, "cpu" if spec.cpu_only else accelerator.resolve(options.device), options
             )
@@ -46,8 +46,10 @@ class Loader:
                     spare_memory[memory] = has_spare_memory(launch.deployment, free, total)
                 self.gpus[memory] = device
             timeout, sleep_mode = launch.deployment.step_timeout, launch.deployment.enable_sleep_mode
-            room = launch.spare_memory.get(spec.name, spare_memory.get(memory, False))
-            context = StageContext(spec.name, options, device, launch.node.folder, timeout, sleep_mode, room)
+            is_spare = launch.spare_memory.get(spec.name, spare_memory.get(memory, False))
+            context = StageContext(
+                spec.name, options, device, launch.node.folder, timeout, sleep_mode, is_spare
+            )
             stage = self.stages[spec.name] = spec.build(context)
             with device.stream():
                 need = stage.load()
@@ -69,7 +71,7 @@ class Loader:
         return Ready(lost, self._commands.provenance())
 
 
-def _own(launch: Launch, stage: str, number: int | None) -> StageOptions:
+def _replica_options(launch: Launch, stage: str, number: int | None) -> StageOptions:
     """A replica's settings. With one seed, replicas and restarts would repeat each other's samples."""
     options, replica = launch.deployment.options(stage, number), launch.stages[stage]
     device = options.replica_devices[replica] if options.replica_devices else options.device

@@ -76,9 +76,9 @@ class Worker:
             idle = not (started and self._turn())
             if time.monotonic() > heartbeat:
                 heartbeat = time.monotonic() + HEARTBEAT_SECONDS
-                self._beat(started)
+                self._heartbeat(started)
 
-    def _beat(self, started: bool) -> None:
+    def _heartbeat(self, started: bool) -> None:
         """A step may stick on a device or a thread while this loop goes on turning."""
         limit = self._launch.deployment.step_timeout
         for name in self._overdue:

@@ -91,7 +91,7 @@ class Transfers:
     ) -> None:
         self._index, self._mailbox, self._links, self._meters, self._to = index, mailbox, links, meters, to
         self._kinds = {spec.name: spec.sends for spec in pipeline.stages}
-        self._told = {
+        self._configured = {
             name: links.deployment.options(name, pipeline.number(name)).input_connector
             for name in self._kinds
         }
@@ -144,8 +144,8 @@ class Transfers:
     def _ship(self, source: str, hop: Hop, parcel: _Parcel) -> None:
         target, worker = hop
         key, metadata = f"{self._prefix(worker)}_{next(self._keys)}", None
-        apart = self._machines[worker] != self._links.node.machine
-        name = self._links.choose(self._told[target], apart)
+        is_remote = self._machines[worker] != self._links.node.machine
+        name = self._links.choose(self._configured[target], is_remote)
         requests, began, sent = [job.id for job in parcel.jobs], time.monotonic(), None
         if parcel.payloads:
             try:
@@ -155,7 +155,9 @@ class Transfers:
                 requests = []
             else:
                 sent = time.monotonic()
-        chunks = Chunks(source, target, name, requests, key, metadata, parcel.ends, None if apart else sent)
+        chunks = Chunks(
+            source, target, name, requests, key, metadata, parcel.ends, None if is_remote else sent
+        )
         self._mailbox.send(worker, chunks)
         if sent:
             histograms = self._meters.edges[source, self._index, target, worker]

@@ -16,7 +16,7 @@ from omni_core.pipeline import Pipeline
 CONTEXT_BYTES = 768 << 20
 """Allowed for a worker's CUDA context, kernels and captured graphs."""
 DEFAULT_SHARE = 0.9
-ROOM_FOR = 2
+MIN_FULL_REQUESTS = 2
 """The default share grows until each KV cache holds this many longest requests."""
 logger = logging.getLogger("omni")
 
@@ -66,7 +66,7 @@ def assign_workers(pipeline: Pipeline, deployment: Deployment) -> list[WorkerPla
             raise ConfigError(
                 "node needs distributed_executor_backend='ray'. Remove it, or add that.", "node"
             )
-        for place, placement in _seats(stage.name, options):
+        for place, placement in _replica_placements(stage.name, options):
             shared = placements.setdefault(place, placement)
             shared.stages |= placement.stages
             shared.width = max(shared.width, options.tensor_parallel_size)
@@ -78,7 +78,7 @@ def assign_workers(pipeline: Pipeline, deployment: Deployment) -> list[WorkerPla
     return list(placements.values())
 
 
-def _seats(name: str, options: StageOptions) -> Iterator[tuple[Hashable, WorkerPlacement]]:
+def _replica_placements(name: str, options: StageOptions) -> Iterator[tuple[Hashable, WorkerPlacement]]:
     """A seat for each replica, and a key that is equal for stages which share a worker."""
     devices = options.replica_devices or (options.device,) * options.num_replicas
     ranks, width = [spelled_out(rank) for rank in options.rank_devices], options.tensor_parallel_size
@@ -119,13 +119,13 @@ def _check_shares(device: str, shares: Mapping[str, float]) -> None:
 
 def split_memory(reports: Sequence[Loaded], deployment: Deployment) -> list[dict[str, MemoryBudget]]:
     """For each worker, its stages' shares. A stage's own settings must be under its name."""
-    sharers: defaultdict[str, dict[str, tuple[int, str]]] = defaultdict(dict)
+    by_memory: defaultdict[str, dict[str, tuple[int, str]]] = defaultdict(dict)
     hosts = Counter(name for report in reports for name in report.stages)
     for index, report in enumerate(reports):
         for name, stage in report.stages.items():
-            sharers[stage.memory][name if hosts[name] == 1 else f"{name} in worker {index}"] = index, name
+            by_memory[stage.memory][name if hosts[name] == 1 else f"{name} in worker {index}"] = index, name
     budgets: list[dict[str, MemoryBudget]] = [{} for _ in reports]
-    for memory, stages in sharers.items():
+    for memory, stages in by_memory.items():
         needs = {label: reports[index].stages[name].need for label, (index, name) in stages.items()}
         index, name = next(iter(stages.values()))
         if (device := reports[index].stages[name].device) == "cpu":
@@ -161,7 +161,9 @@ def _plan_gpu(
             line = "Stage '%s' takes %s, above its gpu_memory_utilization (%s): it has no KV cache to shrink."
             logger.warning(line, name, gib(claim), gib(cap))
     if share is None:
-        claims = (need.holding(ROOM_FOR * need.blocks_for(need.max_model_len)) for need in needs.values())
+        claims = (
+            need.holding(MIN_FULL_REQUESTS * need.blocks_for(need.max_model_len)) for need in needs.values()
+        )
         asked = max(asked, contexts + sum(claims))
     within_reach = min(free) + sum(held)
     setting = "gpu_memory_utilization" if asked < within_reach else f"the memory free on {device}"

@@ -21,7 +21,7 @@ Fit = Callable[[str, Pipeline, Deployment], Deployment]
 """A front's last word on its stages' settings, given the family's path and the pipeline."""
 
 
-def check_means(deployment: Deployment) -> None:
+def _check_backends(deployment: Deployment) -> None:
     """Refuse a backend or a connector that cannot be had, before anything is downloaded."""
     if deployment.distributed_executor_backend == "ray":
         if find_spec("ray") is None:
@@ -46,7 +46,7 @@ class EngineSpec:
         cls, model: str, deployment: Deployment, fit: Fit | None = None, weights: bool = True
     ) -> "EngineSpec":
         """Without `weights`, the stages can only be estimated."""
-        check_means(deployment)
+        _check_backends(deployment)
         on_vllm = any(options.uses_vllm for options in (deployment.defaults, *deployment.stages.values()))
         path = find_family(model, deployment.revision, on_vllm)
         family: Family = pkgutil.resolve_name(path)

@@ -8,7 +8,7 @@ from omni_core.orchestrator.plan.placement import WorkerPlacement
 from omni_core.orchestrator.requests.admission import Admission
 from omni_core.orchestrator.requests.state import AdmissionPolicy
 
-BATCHES_HELD = 2
+MAX_BATCHES = 2
 """A worker that has one batch running and one ready never idles. More would only wait there, where
 `max_queue_wait` cannot see them."""
 
@@ -29,7 +29,7 @@ class Balancer:
         """By worker: the largest `max_num_seqs` of its stages."""
         self._turns: Counter[int] = Counter()
 
-    def hopeless(self, stages: Iterable[str]) -> str:
+    def unavailable_reason(self, stages: Iterable[str]) -> str:
         """Why no request for these stages can be served, if none can."""
         for stage in stages:
             if all(worker in self.barred for worker in self.replicas[stage]):
@@ -45,7 +45,7 @@ class Balancer:
             worker
             for worker in workers
             if not self.admissions[worker].has_room(policy.live)
-            or (policy.refusable and self.admissions[worker].load >= BATCHES_HELD * self.batch[worker])
+            or (policy.refusable and self.admissions[worker].load >= MAX_BATCHES * self.batch[worker])
         }
 
     def choose(self, stages: Iterable[str], avoid: Collection[int], pin: int | None = None) -> dict[str, int]:

@@ -322,7 +322,7 @@ class RequestTable:
             assert stream.suspect_of is not None
             if stream.needs(self._gate.queued_stages):
                 continue
-            if why := self._balancer.barred.get(stream.suspect_of) or self._why_not(stream):
+            if why := self._balancer.barred.get(stream.suspect_of) or self._fail_reason(stream):
                 self._end(stream, UnavailableError(why))
             elif route := self._balancer.choose(stream.stages, (), stream.suspect_of):
                 del self._retries.suspects[stream]
@@ -337,7 +337,7 @@ class RequestTable:
         for stream in self._queue.offer():
             if stream.needs(self._gate.queued_stages):
                 continue
-            if why := self._why_not(stream):
+            if why := self._fail_reason(stream):
                 self._end(stream, UnavailableError(why))
             elif self._queue.has_room(len(self._running)):
                 crowded = self._balancer.crowded(stream.stages, stream.policy)
@@ -402,8 +402,8 @@ class RequestTable:
         """Whether its successor is due. Nobody waits for a caller that has stopped reading."""
         return segment.status is Status.PREPARING and segment.stalled <= self._deployment.stall_timeout
 
-    def _why_not(self, stream: StreamState) -> str:
-        return self._gate.fail_reason or self._balancer.hopeless(stream.stages)
+    def _fail_reason(self, stream: StreamState) -> str:
+        return self._gate.fail_reason or self._balancer.unavailable_reason(stream.stages)
 
     def _fail_unservable(self) -> None:
         for stream in list(self._running.values()):
@@ -421,9 +421,11 @@ class RequestTable:
         self._running[stream.id] = stream
         live, continuation = stream.policy.live, stream.policy.continuation
         stream.admissions = self._balancer.take(route)
-        gives_way = not (continuation or all(admission.is_prompt(live) for admission in stream.admissions))
+        gives_way = not (
+            continuation or all(admission.is_low_latency(live) for admission in stream.admissions)
+        )
         for admission in stream.admissions:
-            admission.enter(stream, live, is_held=live and gives_way, has_lead=continuation)
+            admission.enter(stream, live, is_held=live and gives_way, continuation=continuation)
         for worker in set(route.values()):
             legs = [
                 msgspec.structs.replace(leg, worker=at, input=leg.input if at == worker else b"")

@@ -11,7 +11,7 @@ from omni_core.orchestrator.workers.launcher import Process
 from omni_core.weight_manager import Provenance
 
 BACKOFF_SECONDS = (0, 0.5, 1, 2, 4, 8, 16, 30)
-FORGIVEN_AFTER_SECONDS = 600
+STABLE_SECONDS = 600
 """A worker that has lived this long starts its count of restarts afresh, even if it was idle."""
 
 
@@ -62,7 +62,7 @@ class Worker:
         backoff = BACKOFF_SECONDS[min(max(self.failures, 1), len(BACKOFF_SECONDS)) - 1]
         return self.phase is Phase.DOWN and not self.process and self.age >= backoff
 
-    def lateness(self, limits: Deployment) -> str:
+    def missed_deadline(self, limits: Deployment) -> str:
         """The deadline that it has missed, if any, as the end of a sentence."""
         if self.phase is Phase.STARTING:
             if self.loading and self.silence > limits.stage_init_timeout:
@@ -80,7 +80,7 @@ class Worker:
 
     def note_death(self, cause: str, has_served: bool, has_suspect: bool) -> None:
         """A death counts against `max_restarts` unless a request is suspected of it."""
-        if has_served or (self.phase is Phase.UP and self.age > FORGIVEN_AFTER_SECONDS):
+        if has_served or (self.phase is Phase.UP and self.age > STABLE_SECONDS):
             self.failures = 0
         self.failures += not has_suspect
         if self.awaited:

@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from omni_core.device.budget import MemoryBudget
-from omni_core.ipc.stats import Edge, Heartbeat, HistogramCounts, Step, Tallies
+from omni_core.ipc.stats import Edge, Heartbeat, HistogramCounts, Histograms, Step
 from omni_core.orchestrator.plan.placement import WorkerPlacement
 
 
 @dataclass(slots=True)
-class Account:
+class ReplicaStats:
     """Of one replica of a stage."""
 
     requests: int = 0
@@ -20,33 +20,33 @@ class Account:
     cache_use: float = 0.0
     preemptions: int = 0
     cache_hits: int = 0
-    histograms: Tallies = field(default_factory=dict)
+    histograms: Histograms = field(default_factory=dict)
 
 
 class WorkerStats:
     def __init__(self, placements: Sequence[WorkerPlacement]) -> None:
         self.accounts = {
-            replica: Account() for placement in placements for replica in placement.stages.items()
+            replica: ReplicaStats() for placement in placements for replica in placement.stages.items()
         }
         """By stage and replica."""
-        self.edges: dict[Edge, Tallies] = {}
+        self.edges: dict[Edge, Histograms] = {}
         """With replicas in place of workers."""
         self.on_steps: Callable[[int, list[Step]], None] | None = None
         """Is given a worker and its traced steps, by this process's clock."""
-        self._seats = placements
+        self._placements = placements
         self._offsets: defaultdict[int, float] = defaultdict(lambda: math.inf)
 
     def replica(self, stage: str, worker: int) -> int:
-        return self._seats[worker].stages[stage]
+        return self._placements[worker].stages[stage]
 
     def take(self, worker: int, heartbeat: Heartbeat, budgets: Mapping[str, MemoryBudget]) -> None:
         for stage, usage in heartbeat.usage.items():
-            account = self.accounts[stage, self.replica(stage, worker)]
-            account.requests, account.waiting = usage.requests, heartbeat.waiting[stage]
-            account.cache_use = usage.blocks / (budgets[stage].blocks or math.inf)
-            account.preemptions += usage.preemptions
-            account.cache_hits += usage.cache_hits
-            account.histograms = _sum(account.histograms, heartbeat.stages.get(stage, {}))
+            stats = self.accounts[stage, self.replica(stage, worker)]
+            stats.requests, stats.waiting = usage.requests, heartbeat.waiting[stage]
+            stats.cache_use = usage.blocks / (budgets[stage].blocks or math.inf)
+            stats.preemptions += usage.preemptions
+            stats.cache_hits += usage.cache_hits
+            stats.histograms = _sum(stats.histograms, heartbeat.stages.get(stage, {}))
         for (source, sender, target, receiver), histograms in heartbeat.edges.items():
             edge = source, self.replica(source, sender), target, self.replica(target, receiver)
             self.edges[edge] = _sum(self.edges.get(edge, {}), histograms)
@@ -59,11 +59,11 @@ class WorkerStats:
 
     def lose(self, worker: int) -> None:
         self._offsets.pop(worker, None)
-        for replica in self._seats[worker].stages.items():
-            account = self.accounts[replica]
-            account.requests, account.waiting, account.cache_use = 0, 0, 0.0
+        for replica in self._placements[worker].stages.items():
+            stats = self.accounts[replica]
+            stats.requests, stats.waiting, stats.cache_use = 0, 0, 0.0
 
 
-def _sum(old: Tallies, new: Tallies) -> Tallies:
+def _sum(old: Histograms, new: Histograms) -> Histograms:
     """Changes neither, since a reader may hold `old`."""
-    return old | {name: tally.plus(old.get(name, HistogramCounts())) for name, tally in new.items()}
+    return old | {name: new_counts.plus(old.get(name, HistogramCounts())) for name, new_counts in new.items()}

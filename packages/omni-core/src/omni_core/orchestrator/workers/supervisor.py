@@ -64,7 +64,7 @@ class Supervisor:
         """Stages whose workers stay down: a restart would take memory that was given away."""
         self._launcher, self._deployment, self._pid = launcher, template.deployment, os.getpid()
         self._mailbox = Mailbox(launcher.node, ORCHESTRATOR)
-        self._template = msgspec.structs.replace(template, front=self._mailbox.endpoint)
+        self._template = msgspec.structs.replace(template, frontend=self._mailbox.endpoint)
         self.requests = RequestTable(self._mailbox, Balancer(placements), windows, self._deployment)
         self._halted: list[str] = []
         self._may_restart = True
@@ -114,7 +114,7 @@ class Supervisor:
         if before != self._halted:
             self.command(Halt(self._halted))
 
-    def lives(self) -> list[tuple[int, Phase]]:
+    def incarnations(self) -> list[tuple[int, Phase]]:
         """Changes whenever a worker dies."""
         return [(worker.incarnation, worker.phase) for worker in self.workers]
 
@@ -123,7 +123,7 @@ class Supervisor:
             raise copy.copy(self.error) or EngineDeadError("The engine has been closed.")
 
     @contextlib.contextmanager
-    def steady(self, revive: frozenset[str] = frozenset()) -> Iterator[None]:
+    def no_restarts(self, revive: frozenset[str] = frozenset()) -> Iterator[None]:
         """A block in which no worker is starting, so none misses a command. Those of `revive` are up."""
 
         def is_busy(worker: Worker) -> bool:
@@ -256,12 +256,12 @@ class Supervisor:
                     self._mailbox.send(worker.index, Start(worker.budgets, provenance))
             case Ready(lost, provenance) if worker.loaded:
                 worker.originals.setdefault(worker.loaded.peer.machine, provenance)
-                self._welcome(worker, lost)
+                self._bring_up(worker, lost)
             case Ack(id, outcomes) if worker.awaited and worker.awaited[0].id == id:
                 worker.awaited, worker.outcomes, worker.silence = None, outcomes, 0.0
         self._changed.notify_all()
 
-    def _welcome(self, worker: Worker, lost: list[str]) -> None:
+    def _bring_up(self, worker: Worker, lost: list[str]) -> None:
         for other in self.workers:
             if other.phase is Phase.UP and other.loaded and worker.loaded:
                 self._mailbox.send(other.index, worker.loaded.peer)
@@ -276,7 +276,7 @@ class Supervisor:
         for worker in self.workers:
             worker.age += seconds
             worker.silence += seconds
-            if late := worker.lateness(self._deployment):
+            if late := worker.missed_deadline(self._deployment):
                 self._lose(worker, f"Stage {worker.culprit} {late}.")
             elif worker.phase is Phase.DOWN and worker.process and worker.age > self._deployment.init_timeout:
                 self._give_up(worker, "Its process cannot be killed.")

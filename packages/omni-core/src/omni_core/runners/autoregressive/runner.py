@@ -107,8 +107,8 @@ class AutoregressiveRunner:
             with self._device.stream():
                 launched = self.step.launch(batch)
         except torch.OutOfMemoryError:
-            if hopeless := self._scheduler.retreat(batch):
-                self._fail(batch[0].sequence, hopeless)
+            if error := self._scheduler.back_off(batch):
+                self._fail(batch[0].sequence, error)
             return 0
         self._scheduler.advance(batch)
         self._steps += 1

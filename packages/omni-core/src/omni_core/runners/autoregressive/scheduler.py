@@ -49,7 +49,7 @@ class Scheduler:
         self._slots.append(sequence.slot)
         self.pool.release(sequence.blocks)
         sequence.slot, sequence.blocks, sequence.computed, sequence.published = None, [], 0, 0
-        sequence.seated = False
+        sequence.slot_ready = False
 
     def deadline(self) -> float | None:
         deadlines = [sequence.job.deadline for sequence in self.running if sequence.runnable]
@@ -84,7 +84,7 @@ class Scheduler:
         """Record that the batch has been launched."""
         self._rows.fitted()
         for sequence, _, count, samples in batch:
-            sequence.seated = True
+            sequence.slot_ready = True
             sequence.computed += count
             sequence.in_flight += samples
             if sequence.launched == sequence.limit:
@@ -92,12 +92,12 @@ class Scheduler:
             elif sequence.computed // BLOCK_SIZE > sequence.published:
                 self._publish(sequence)
 
-    def retreat(self, batch: list[Work]) -> StageError | None:
+    def back_off(self, batch: list[Work]) -> StageError | None:
         """The batch ran out of memory part-way, so its slots must be set up again. Its blocks stay: giving
         them up would free no memory. Gives the error for a request that does not fit even alone."""
         self.preemptions += len(batch)
         for work in batch:
-            work.sequence.seated = False
+            work.sequence.slot_ready = False
         return self._rows.missed(sum(work.rows for work in batch))
 
     def reset(self) -> None:

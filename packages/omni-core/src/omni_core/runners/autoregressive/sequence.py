@@ -66,7 +66,7 @@ class Sequence:
         self.queued = False
         """Whether the scheduler has been given it."""
         self.slot: int | None = None
-        self.seated = False
+        self.slot_ready = False
         """Whether the slot on the device holds its settings, its history and its newest sample."""
         self.blocks: list[int] = []
         self.published = 0
@@ -91,7 +91,7 @@ class Sequence:
             and self.in_flight < self.job.send_credit
             and self.in_flight < self.job.output_credit
             # The newest sample lives in the slot until it is collected.
-            and (self.seated or not self.in_flight)
+            and (self.slot_ready or not self.in_flight)
         )
 
     def pull(self) -> None:

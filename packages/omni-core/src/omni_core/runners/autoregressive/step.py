@@ -106,7 +106,7 @@ class Step:
         launched = Launched([work.sequence for work in batch if work.samples])
         if not batch:
             return launched
-        new = [work for work in batch if not work.sequence.seated]
+        new = [work for work in batch if not work.sequence.slot_ready]
         for sequence, start, _, _ in new:
             if start:
                 blocks = np.array(sequence.blocks, np.int64)

@@ -154,7 +154,7 @@ class StreamingVocoderRunner(VocoderRunner[_Request, _Chunk]):
 
     def abort(self, request: int) -> None:
         if state := self._requests.get(request):
-            self._vacate(state)
+            self._free_slot(state)
             self._arriving.discard(state)
         super().abort(request)
 
@@ -169,7 +169,7 @@ class StreamingVocoderRunner(VocoderRunner[_Request, _Chunk]):
         # Only with slots to spare, since it may have long to wait for the talker. Else its step does it.
         if request.slot is None and len(self._free_slots) > self._slot_count // 2:
             with self._device.stream(), suppress(torch.OutOfMemoryError):
-                self._seat(request, [])
+                self._assign_slot(request, [])
         return 0
 
     def reset_cache(self) -> None:
@@ -197,7 +197,7 @@ class StreamingVocoderRunner(VocoderRunner[_Request, _Chunk]):
         requests = [chunk.request for chunk in pieces]
         for request in requests:
             if request.slot is None:
-                self._seat(request, requests)
+                self._assign_slot(request, requests)
             if request.primer and not request.silent.count:
                 self._primed[request.primer], request.primer = self._download_state(request), None
                 if len(self._primed) > MAX_PRIMED:
@@ -274,13 +274,13 @@ class StreamingVocoderRunner(VocoderRunner[_Request, _Chunk]):
         self._arriving.add(request)
         self._commit(request)
 
-    def _seat(self, request: _Request, batch: list[_Request]) -> None:
+    def _assign_slot(self, request: _Request, batch: list[_Request]) -> None:
         """Find a slot, if need be by moving a stalled or unhurried request's state to the host."""
         if not self._free_slots:
             idle = self._holders.difference(batch)
             victim = max(idle, key=lambda other: (other.job.credit <= 0, other.job.deadline))
             victim.swapped = self._download_state(victim)
-            self._vacate(victim)
+            self._free_slot(victim)
             self._preemptions += 1
         if request.swapped:
             for tensor, saved in zip(self._state, request.swapped, strict=True):
@@ -292,7 +292,7 @@ class StreamingVocoderRunner(VocoderRunner[_Request, _Chunk]):
     def _download_state(self, request: _Request) -> list[Download]:
         return [self._device.download(tensor[request.slot]) for tensor in self._state]
 
-    def _vacate(self, request: _Request) -> None:
+    def _free_slot(self, request: _Request) -> None:
         if request.slot is not None:
             self._free_slots.append(request.slot)
             self._holders.remove(request)
