@@ -55,7 +55,7 @@ class OmniConnectorBase(ABC):
     def discard(
         self, from_stage: str, to_stage: str, key: str, metadata: dict[str, Any] | None = None
     ) -> None:
-        """Free a payload that is not wanted. An absent one is left at that."""
+        """Free a payload that is not wanted. An absent one is ignored."""
         self.get(from_stage, to_stage, key, metadata)
 
     @abstractmethod

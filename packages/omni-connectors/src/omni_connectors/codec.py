@@ -43,7 +43,7 @@ class Encoded(NamedTuple):
 
 
 def encode(data: Any, *, cuda_apart: bool = False) -> Encoded:
-    """`cuda_apart` leaves CUDA tensors on their GPU, for a transport that can reach them there."""
+    """Encode a payload. `cuda_apart` leaves CUDA tensors on their GPU, for a transport that reaches it."""
     arrays: list[Bytes] = []
     tensors: list[Any] = []
 

@@ -9,18 +9,18 @@ import msgspec
 import numpy as np
 
 ENTRY_BYTES = 1024
-"""Allowed for an entry's key and all in it that is not an array."""
+"""The size counted for an entry's key and all in it that is not an array."""
 
 
 def array_bytes(value: object) -> int:
-    """Of an array, or of those in a struct and in the structs inside it."""
+    """The bytes of an array, or of the arrays in a struct and its nested structs."""
     if isinstance(value, msgspec.Struct):
         return sum(map(array_bytes, msgspec.structs.astuple(value)))
     return value.nbytes if isinstance(value, np.ndarray) else 0
 
 
 class ByteCache:
-    """Holds arrays, or structs of them, and forgets the least recently used. Safe to share among threads."""
+    """A thread-safe LRU cache of arrays, or of structs of them."""
 
     def __init__(self, limit: int) -> None:
         self.limit, self.held = limit, 0
@@ -35,7 +35,7 @@ class ByteCache:
             return self._entries[key][0]
 
     def put(self, key: Hashable, value: Any) -> None:
-        """A value that is larger than the whole cache is not kept, and displaces nothing."""
+        """Store a value, unless it is larger than the whole cache."""
         size = ENTRY_BYTES + array_bytes(value)
         with self._lock:
             if size > self.limit or key in self._entries:

@@ -1,4 +1,4 @@
-"""Where and within what limits a pipeline runs. Fronts translate their dialects into this."""
+"""Where and within what limits a pipeline runs. Frontends translate their options into this."""
 
 from typing import Annotated, Any, Literal
 
@@ -24,19 +24,19 @@ class StageOptions(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fie
     process: bool = False
     """Whether the stage gets a worker of its own. Otherwise a device's stages share one."""
     num_replicas: Annotated[int, msgspec.Meta(ge=1, le=64)] = 1
-    """Above 1, each gets a worker of its own."""
+    """The number of copies of the stage. Above 1, each gets a worker of its own."""
     replica_devices: tuple[DeviceName, ...] = ()
-    """One for each replica, in place of `device`."""
+    """A device for each replica, in place of `device`."""
     rank_devices: tuple[DeviceName, ...] = ()
-    """With tensor parallelism: each replica's GPUs in turn. Otherwise they count up from its device."""
+    """Each replica's tensor-parallel GPUs in turn. By default they count up from its device."""
     gpu_memory_utilization: Share | None = None
-    """The share of its GPU that the stage's KV cache may fill it up to."""
+    """The share of its GPU that the stage may use, which bounds its KV cache."""
     env: dict[str, str] = {}
-    """For its worker, which it then shares only with stages that have the same."""
+    """Environment variables for its worker, which only stages with the same ones then share."""
     node: str | None = None
     """On Ray: the address of the node to run on, or a custom resource that it has."""
     input_connector: str | None = None
-    """What brings this stage its chunks from another worker, in place of `Deployment.connector`."""
+    """The connector for chunks from another worker to this stage, in place of `Deployment.connector`."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     engine: Literal["auto", "native", "vllm"] = "auto"
@@ -52,9 +52,9 @@ class StageOptions(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fie
     enable_prefix_caching: bool = True
     enable_chunked_prefill: bool = True
     seed: int | None = None
-    """Seeds the draw of seeds for requests that bring none."""
+    """The seed from which requests without a seed get theirs."""
     default_sampling_params: dict[str, Any] = {}
-    """Laid over the model's own."""
+    """Overrides of the model's own sampling defaults."""
     codec_chunk_frames: Annotated[int, msgspec.Meta(ge=1, le=128)] = 16
     initial_codec_chunk_frames: Annotated[int, msgspec.Meta(ge=0)] = 1
     decode_batch_max_size: Annotated[int, msgspec.Meta(ge=0, le=4096)] = 0
@@ -64,7 +64,7 @@ class StageOptions(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fie
 
     @property
     def vllm_settings(self) -> list[str]:
-        """Those of the settings given that only vLLM honours."""
+        """The names of the settings given that only vLLM honours."""
         return [key for key in ENGINE_KEYS[1:] if getattr(self, key) != getattr(StageOptions(), key)]
 
     @property
@@ -73,7 +73,7 @@ class StageOptions(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fie
 
 
 class Deployment(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
-    """Build it with `msgspec.convert` to have the ranges checked."""
+    """An engine's settings. Build it with `msgspec.convert` to have the ranges checked."""
 
     defaults: StageOptions = StageOptions()
     stages: dict[str, StageOptions] = {}
@@ -84,14 +84,14 @@ class Deployment(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_field
     gpu_memory_utilization: Share | None = None
     """The share of each GPU that all stages on it may use together. None is 0.9, or more if they need it."""
     cpu_memory_bytes: Count | None = None
-    """The same for stages on the CPU. None is three quarters of the machine's memory."""
+    """The memory that all stages on the CPU may use. None is three quarters of the machine's."""
     output_modalities: tuple[Literal["text", "audio"], ...] | None = None
     """What the engine must be able to make. Stages that only serve the others are not loaded."""
     speech_only: bool = False
     """Whether every request will be a text to read aloud. Stages that only answer need not be loaded."""
     limit_mm_per_prompt: dict[Literal["audio", "image", "video"], Annotated[int, msgspec.Meta(ge=0)]] = {}
     mm_processor_kwargs: dict[str, Any] = {}
-    """Defaults for each request's."""
+    """Defaults for each request's `mm_processor_kwargs`."""
     default_chat_template_kwargs: dict[str, Any] = {}
     """Defaults for each request's `chat_template_kwargs`."""
     mm_processor_cache_gb: Annotated[float, msgspec.Meta(ge=0)] = 1.0
@@ -102,7 +102,7 @@ class Deployment(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_field
     connector: str = "auto"
     """What carries chunks between workers. "auto" is shm on one machine and zmq between two."""
     connector_options: dict[str, dict[str, Any]] = {}
-    """By connector's name."""
+    """Options for each connector, by its name."""
     shm_threshold_bytes: Annotated[int, msgspec.Meta(ge=0)] = 65536
     tts_max_instructions_length: Count = 500
     enable_sleep_mode: bool = False

@@ -38,7 +38,7 @@ class ConfigError(OmniError, ValueError):
 
 
 class FetchError(ConfigError):
-    """A model's files could not be had. `model` is the name or path that was tried."""
+    """A model's files could not be fetched. `model` is the name or path that was tried."""
 
     def __init__(self, message: str, model: str = "") -> None:
         super().__init__(message)
@@ -65,7 +65,7 @@ class WorkerDiedError(EngineDeadError):
 
 
 class UnavailableError(OmniError, RuntimeError):
-    """The engine is asleep, or its weights are not whole."""
+    """The engine is asleep, or its weights are incomplete."""
 
     status_code = 503
     error_type = "service_unavailable"
@@ -93,7 +93,7 @@ class ListenerStalledError(OmniError, TimeoutError):
 
 
 def _encodable(text: str) -> str:
-    """An error may quote a caller's lone surrogate, which could be neither printed nor sent."""
+    """Escape a caller's lone surrogates, which could be neither printed nor sent."""
     return text.encode(errors="backslashreplace").decode()
 
 

@@ -62,7 +62,7 @@ def _ask(model: str, revision: str | None) -> Exception | None:
 
 @contextmanager
 def _deadlines() -> Iterator[None]:
-    """`snapshot_download` lists a repository with no timeout, and has no argument for one."""
+    """Give hub requests a timeout, which `snapshot_download` lacks when it lists a repository."""
     from huggingface_hub import constants, get_session
 
     def limit(request: Any) -> None:

@@ -1,4 +1,4 @@
-"""What stages send to the front that owns a request."""
+"""What stages send to the frontend that owns a request."""
 
 from typing import Literal
 
@@ -17,7 +17,7 @@ class Logprobs(msgspec.Struct, array_like=True):
     top: list[tuple[int, float]]
     """The likeliest ids, best first: as many as `SamplingParams.logprobs`, if that many are possible."""
     residual: list[float] = []
-    """Of the ids chosen in the codebooks after the first."""
+    """The logprobs of the ids chosen in the codebooks after the first."""
 
 
 class Text(msgspec.Struct, tag=True, array_like=True):
@@ -26,7 +26,7 @@ class Text(msgspec.Struct, tag=True, array_like=True):
     text: str
     token_ids: list[int] = []
     logprobs: list[Logprobs] = []
-    """One for each token, if they were asked for."""
+    """An entry for each token, if logprobs were asked for."""
 
 
 class Audio(msgspec.Struct, tag=True, array_like=True):
@@ -35,14 +35,14 @@ class Audio(msgspec.Struct, tag=True, array_like=True):
     samples: np.ndarray
     codes: np.ndarray | None = None
     logprobs: np.ndarray | None = None
-    """Float32, one for each of `codes`, if the talker was asked for them."""
+    """Float32 logprobs, one for each of `codes`, if the talker was asked for them."""
 
 
 class VoiceEncoding(msgspec.Struct, tag=True, array_like=True):
     """A clip's voice, for `Speech.speaker_embedding` and `Speech.ref_codes`."""
 
     fingerprint: str
-    """Of the encoder's weights. An encoding is of no use with other weights."""
+    """A hash of the encoder's weights. An encoding is of no use with other weights."""
     embedding: np.ndarray | None = None
     codes: np.ndarray | None = None
 
@@ -71,7 +71,7 @@ class StageTiming(msgspec.Struct, array_like=True):
     sent: Traffic = msgspec.field(default_factory=Traffic)
     received: Traffic = msgspec.field(default_factory=Traffic)
     transfers: list[tuple[bool, float, float, int]] = []
-    """Only for a trace: whether it was sent or received, its start, its seconds and all of its bytes."""
+    """Each traced transfer: whether it was sent or received, its start, its seconds and all its bytes."""
 
 
 class Finished(msgspec.Struct, tag=True, array_like=True):

@@ -40,7 +40,7 @@ class Cloner(Protocol):
 
 
 class Processor(Protocol):
-    """Runs in the front, on any thread, and never touches a device. A subclass need only write `plan`."""
+    """Turns requests into plans, on any frontend thread, with no device. A subclass needs only `plan`."""
 
     def plan(self, request: Request, max_model_len: Mapping[str, int]) -> Plan:
         """Check the request against the model and each stage's context (by stage name), and
@@ -62,7 +62,7 @@ class Processor(Protocol):
 
     @property
     def cloner(self) -> Cloner | None:
-        """Set if the model can speak in a voice from a clip. The frontends then offer saved voices."""
+        """The `Cloner`, if the model can speak in a voice from a clip. Frontends then offer saved voices."""
         return None
 
     def is_quick(self, request: Request) -> bool:
@@ -79,17 +79,17 @@ class _NoProcessor(Processor):
 class StageSpec:
     name: str
     build: Callable[["StageContext"], "Stage"]
-    """Called in the worker."""
+    """The stage's factory, called in the worker."""
     input: type
     """The type of `Leg.input` for this stage: one that msgspec encodes, with NumPy arrays anywhere in it."""
     sends: type | None = None
-    """Likewise the type of what it gives `Job.send`, for the next stage."""
+    """The type of what the stage gives `Job.send` for the next stage, under the same rules."""
     output: Modality | None = None
     """What the stage can give the caller."""
     sampling: SamplingParams = field(default_factory=SamplingParams)
     """The defaults of a request."""
     numbered: bool = True
-    """Users count stages from 0 and give each `SamplingParams`. Input encoders are left out."""
+    """Whether users see it as stage 0, 1, ... and give it `SamplingParams`. Input encoders are not."""
     cpu_only: bool = False
     answers_only: bool = False
     """Whether text that is read aloud, and audio that is only transcribed, skip this first numbered stage."""
@@ -101,11 +101,11 @@ class StageSpec:
 @dataclass(frozen=True, kw_only=True)
 class Pipeline:
     stages: tuple[StageSpec, ...]
-    """In the order in which a request walks them. It may skip some."""
+    """The stages, in the order in which a request passes them. It may skip some."""
     processor: Callable[[], Processor] = _NoProcessor
-    """Called once in each front. A caller of `Orchestrator.submit` who makes its own plans needs none."""
+    """The processor's factory, called once in each frontend. `Orchestrator.submit` alone needs none."""
     sample_rate: int = 24000
-    """Of the audio that it gives."""
+    """The sample rate of the output audio."""
     voices: tuple[str, ...] = ()
     """The names of the preset speakers."""
     task_type: str | None = None
@@ -140,7 +140,7 @@ class Pipeline:
 
     @property
     def has_recogniser(self) -> bool:
-        """Whether an input stage turns speech into text, which the thinker reads in place of the sound."""
+        """Whether an input stage turns speech into text, which the thinker reads in place of the audio."""
         return any(stage.output == "text" and not stage.numbered for stage in self.stages)
 
     def number(self, name: str) -> int | None:
@@ -158,7 +158,7 @@ class Family(Protocol):
     of the checkpoints it serves, or a model name of its own."""
 
     def fetch(self, model: str, deployment: Deployment) -> Files:
-        """Find or download the files. Runs in the front, and on each Ray node. By default there are none."""
+        """Find or download the files, in the frontend and on each Ray node. By default there are none."""
         return {}
 
     def fetch_configs(self, model: str, deployment: Deployment) -> Files:
@@ -167,7 +167,7 @@ class Family(Protocol):
         return self.fetch(model, deployment)
 
     def pipeline(self, files: Files, deployment: Deployment) -> Pipeline:
-        """Describe the stages without loading weights. Runs in the front and in every worker."""
+        """Describe the stages without loading weights. Runs in the frontend and in every worker."""
 
 
 _importing: set[str] = set()

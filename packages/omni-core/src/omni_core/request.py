@@ -1,4 +1,4 @@
-"""What a front asks for (`Request`), and the work a family's processor makes of it (`Plan`)."""
+"""What a frontend asks for (`Request`), and the work a family's processor makes of it (`Plan`)."""
 
 from typing import Any, Literal
 
@@ -29,7 +29,7 @@ Modality = Literal["text", "audio"]
 
 
 class Clip(msgspec.Struct):
-    """Decoded sound: mono float32 `[samples]`, all finite."""
+    """Decoded audio: mono float32 `[samples]`, all finite."""
 
     samples: np.ndarray
     rate: int
@@ -44,7 +44,7 @@ class RgbImage(msgspec.Struct):
 
     pixels: np.ndarray
     full_size: tuple[int, int] | None = None
-    """The height and width that it stands for, if it was scaled down while it was decoded."""
+    """The original height and width, if the image was scaled down while it was decoded."""
 
 
 class Video(msgspec.Struct):
@@ -54,11 +54,11 @@ class Video(msgspec.Struct):
     """The rate of `frames`, not of the file they were sampled from."""
     sound: Clip | None = None
     full_size: tuple[int, int] | None = None
-    """The height and width that a frame stands for, if it was scaled down while it was decoded."""
+    """A frame's original height and width, if it was scaled down while it was decoded."""
 
 
 class Part(msgspec.Struct):
-    """A piece of a message. The n-th part of a media type stands for the request's n-th item of that type."""
+    """One part of a message. The n-th part of a media type is the request's n-th item of that type."""
 
     type: Literal["text", "audio", "image", "video"]
     text: str = ""
@@ -71,7 +71,7 @@ class Tool(msgspec.Struct):
     definition: dict[str, Any]
     """The caller's JSON, key for key. Only the chat template reads it."""
     forced: bool = False
-    """If any tool is, the reply begins with a call to one of those that are."""
+    """Whether the reply must begin with a call to this tool, or to another forced one."""
 
 
 class ToolCall(msgspec.Struct):
@@ -85,7 +85,7 @@ class Message(msgspec.Struct):
     content: str | list[Part]
     tool_calls: list[ToolCall] = []
     reasoning: str = ""
-    """An assistant's. The chat template decides whether the model sees it again."""
+    """An assistant's reasoning. The chat template decides whether the model sees it again."""
 
 
 class Speech(msgspec.Struct, kw_only=True):
@@ -123,7 +123,7 @@ class Request(msgspec.Struct, kw_only=True):
     """
 
     sampling: list[SamplingParams]
-    """One for each numbered stage, already `checked()`."""
+    """The settings of each numbered stage, already `checked()`."""
     speech: Speech | None = None
     prompt: str | None = None
     prompt_token_ids: list[int] | None = None
@@ -136,12 +136,12 @@ class Request(msgspec.Struct, kw_only=True):
     chat_template_kwargs: dict[str, Any] = {}
     """Variables for the chat template, such as `enable_thinking`."""
     voice: str | None = None
-    """Who speaks the answer."""
+    """The voice that speaks the answer."""
     transcription: Transcription | None = None
     """Set when the answer is to be the words in `audio`. `messages` asks for the same, so only a
     pipeline with a recogniser of its own needs to read this."""
     modalities: list[Modality] | None = None
-    """None asks for all that the pipeline makes."""
+    """The outputs wanted. None asks for all that the pipeline makes."""
 
 
 class Leg(msgspec.Struct):
@@ -163,13 +163,13 @@ class Plan(msgspec.Struct, kw_only=True):
     reply_prefix: str = ""
     """Reasoning or a tool call that the prompt has begun, from its tag on. The reply's text continues it."""
     audio_tokens: int = 0
-    """Input tokens that stand for sound."""
+    """Input tokens that stand for audio."""
     max_samples: int | None = None
-    """Audio of exactly this length was cut off by the frame limit."""
+    """The samples at the frame limit: audio of exactly this length was cut off."""
     ref_audio: Clip | None = None
-    """The clip to clone as the model takes it, which spares more speech in that voice the resampling."""
+    """The reference clip at the model's rate, so that later segments need not resample it."""
     draws_voice: bool = False
-    """Whether the voice is made up as it speaks. More speech in it must go on from this, by `ref_codes`."""
+    """Whether the model invents the voice. Later segments must then continue it through `ref_codes`."""
 
 
 def refuse_changes(given: msgspec.Struct, plain: msgspec.Struct, *honoured: str) -> None:

@@ -99,7 +99,7 @@ class SamplingParams(_VllmFields, kw_only=True, forbid_unknown_fields=True):
     skip_special_tokens: bool = True
     logprobs: int | None = None
     logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
-    """The model's own, or those of the distribution sampled from: after penalties, temperature, filters."""
+    """Which logprobs to give: the model's own, or those after penalties, temperature and filters."""
     n: int = 1
     output_kind: Any = None
     extra_args: dict[str, Any] | None = None

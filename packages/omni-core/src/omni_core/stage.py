@@ -52,7 +52,7 @@ class Job:
     """The `Leg.input` that the processor planned."""
     sampling: SamplingParams = field(default_factory=SamplingParams)
     priority: int = 0
-    """Lower goes first."""
+    """The request's priority. Lower goes first."""
     has_upstream: bool = False
     has_downstream: bool = False
     wants_output: bool = True
@@ -63,7 +63,7 @@ class Job:
     stage: str = ""
     arrival: float = field(default_factory=time.monotonic)
     playing_until: float = 0.0
-    """On the monotonic clock, like `arrival`. 0 until the first chunk is `made`."""
+    """When the output so far will have been played, on the monotonic clock. 0 until the first `made`."""
     failed: bool = False
     timing: StageTiming = field(default_factory=StageTiming)
 
@@ -74,7 +74,7 @@ class Job:
 
     @property
     def deadline(self) -> float:
-        """When a listener would run out of what this stage has made so far."""
+        """When playback would run out of what this stage has made so far."""
         return self.playing_until or self.arrival
 
     def made(self, seconds: float) -> None:
@@ -135,9 +135,9 @@ class StageContext:
     options: StageOptions
     device: "Device"
     scratch: str = field(default_factory=tempfile.gettempdir)
-    """For temporary files. In a worker, a private folder that goes with the engine, however that ends."""
+    """A folder for temporary files. In a worker it is private, and removed however the engine ends."""
     step_timeout: float = Deployment().step_timeout
-    """For a stage that steps in another process, whose hang the worker's heartbeat would hide."""
+    """The step deadline, for a stage in another process, whose hang the worker's heartbeat would hide."""
     sleep_mode: bool = False
     """`Deployment.enable_sleep_mode`."""
     has_spare_memory: bool = False
@@ -145,8 +145,8 @@ class StageContext:
 
 
 class Stage(Protocol):
-    """An exception from `add`, `feed` or `end` fails that request. One from any other method
-    ends the worker. A stage whose memory is not all in `Device.memory` also has a `weight_manager`."""
+    """A stage of a pipeline. An exception from `add`, `feed` or `end` fails that request; any other ends the
+    worker. A stage whose memory is not all in `Device.memory` also has a `weight_manager`."""
 
     def load(self) -> MemoryDemand:
         """Load the weights, and say how much more memory the stage needs."""
@@ -177,8 +177,8 @@ class Stage(Protocol):
         """Report the steps that have ended, and say whether any still runs. Never waits."""
 
     def reset_cache(self) -> None:
-        """Called with no step in flight. Forget all that was computed from the weights: a request that
-        is under way must go on without its KV cache, after a sleep or with new weights."""
+        """Forget all that was computed from the weights. No step is in flight, and a running request must go
+        on without its KV cache, after a sleep or with new weights."""
 
     def usage(self) -> Usage: ...
 

@@ -30,7 +30,7 @@ def read_index(folder: Path) -> dict[str, str]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The folder's weights. Those that Transformers would read come last, so that they overrule what an
+    """The folder's weight files. Those that Transformers would read come last, so that they overrule what an
     earlier save left behind, and variants such as model.fp16.safetensors."""
     preferred = {_SINGLE}
     with suppress(ConfigError):  # The usual names need no index.

@@ -19,13 +19,13 @@ class Provenance(msgspec.Struct):
     folders: dict[str, str] = {}
     """The checkpoint folder of each part that no longer comes from the one it was first loaded from."""
     stamps: dict[str, str] = {}
-    """How each part's files were when they were loaded."""
+    """A hash of the sizes and times of each part's files when they were loaded."""
     sent: list[str] = []
     """Tensors that came from a caller, and so are in no folder."""
 
 
 class WeightManager(Protocol):
-    """Called with no step in flight, and after `Stage.reset_cache`. Every call may be repeated.
+    """A stage's weights. Calls come with no step in flight, after `Stage.reset_cache`, and may repeat.
 
     A tensor is *missing* while its memory holds nothing valid, and *lost* if no folder can supply it.
     `owners` names the stages whose weights are meant; a stage may hold a copy of another's tensor.
@@ -45,7 +45,7 @@ class WeightManager(Protocol):
         """Refuse tensors that do not fit, and give the names it knows. Meta tensors give only shapes."""
 
     def write(self, tensors: Mapping[str, "torch.Tensor"], owners: Collection[str]) -> None:
-        """Copy in those of some checked tensors that the stage holds. They are not valid after the call."""
+        """Copy in the checked tensors that the stage holds. `tensors` is not valid after the call."""
 
     def check_folder(self, folder: str, owners: Collection[str]) -> bool:
         """Refuse a checkpoint that does not fit, and say whether it holds anything for this stage."""

@@ -10,7 +10,7 @@ Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
 
 class Allocator:
-    """First fit, so that the same low addresses are used again and the rest is never touched."""
+    """A first-fit allocator, so that low addresses are reused and the rest is never touched."""
 
     def __init__(self, capacity: int) -> None:
         self.used = 0

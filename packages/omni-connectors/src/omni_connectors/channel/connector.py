@@ -66,7 +66,7 @@ class _State:
 
 
 class OutboxConnector(OmniConnectorBase):
-    """A transport says how a receiver reaches an outbox, and how a sender serves it. Thread-safe."""
+    """A thread-safe connector. A subclass says how an outbox is reached, and how it is served."""
 
     name: ClassVar[str]
     label: ClassVar[str] = "The outbox"
@@ -240,7 +240,7 @@ class OutboxConnector(OmniConnectorBase):
 
 
 class NetworkConnector(OutboxConnector):
-    """The receiver asks on the side channel. A transport is its two ends of that."""
+    """A connector whose receiver asks on the side channel. A subclass gives its `server` and `link`."""
 
     server: ClassVar[type[Server]] = Server
     link: ClassVar[type[Link]] = Link

@@ -13,12 +13,12 @@ from zmq.utils import z85
 
 
 def require_secret(socket: zmq.Socket[Any], secret: str) -> None:
-    """Call before `bind`."""
+    """Accept only clients that know the secret. Call it before `bind`."""
     socket.curve_secretkey, socket.curve_server = _key(secret), True
 
 
 def present_secret(socket: zmq.Socket[Any], secret: str) -> None:
-    """Call before `connect`."""
+    """Authenticate with the secret. Call it before `connect`."""
     socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
     socket.curve_serverkey = zmq.curve_public(_key(secret))
 

@@ -130,7 +130,7 @@ class Link:
         """Free what a transport holds."""
 
     def allocate(self, size: int) -> Bytes:
-        """Fresh pages cost as much as the transfer, so a stream reuses those that its reader has dropped."""
+        """A receive buffer. It reuses one that the reader has dropped: fresh pages cost as much as a copy."""
         spare = self._spare
         fits = spare and spare.user() is None and size <= len(spare.memory) <= 2 * size
         memory = spare.memory if spare and fits else np.empty(size, np.uint8)

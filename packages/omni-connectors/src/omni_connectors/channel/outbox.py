@@ -6,7 +6,7 @@ slot is two words: the sender's random ticket, and the receipt, which a receiver
 ticket once it has the payload.
 
 A reader holds no lock, so one that is killed or stopped at any point blocks nobody. Instead the sender
-withdraws a ticket before it reuses the space, and what was read is sound if the ticket stands afterwards.
+withdraws a ticket before it reuses the space, and what was read is valid if the ticket stands afterwards.
 """
 
 import contextlib
@@ -62,7 +62,7 @@ def table_of(memory: Bytes) -> np.ndarray[Any, Any]:
 
 
 class Outbox:
-    """Thread-safe. Its memory is freed with its last view, so a transfer under way never faults."""
+    """A thread-safe pool of payloads. Its memory is freed with its last view, so no transfer faults."""
 
     def __init__(self, label: str, options: Options, *, shared: bool) -> None:
         """Raises OSError or MemoryError if the system has no memory."""

@@ -21,20 +21,20 @@ class Peer(Protocol):
     """A way to one sender's outbox. Thread-safe."""
 
     def read(self, address: Address) -> Content | None:
-        """None if the payload is absent. The bytes are sound only if `confirm` is true afterwards."""
+        """The payload's bytes, or None if it is absent. They are valid only if `confirm` then succeeds."""
 
     def confirm(self, address: Address, *, free: bool) -> bool:
         """Whether the payload still waits."""
 
     def gone(self) -> bool:
-        """Never waits."""
+        """Whether the sender has closed or died. Never waits."""
 
     def close(self, wait: float = 0) -> None:
-        """`wait` is how many seconds its threads get to end."""
+        """Disconnect, and give its threads `wait` seconds to end."""
 
 
 class Peers:
-    """A thread sweeps while there are any, so that an idle receiver holds nothing of a dead sender's."""
+    """A receiver's peers. A thread drops the dead, so that an idle receiver holds nothing of theirs."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -46,7 +46,7 @@ class Peers:
         return len(self._peers)
 
     def find(self, address: Address, connect: Callable[[Address], Peer]) -> Peer:
-        """`connect` must not wait for the sender."""
+        """The peer for an address, made by `connect` if it is new. That must not wait for the sender."""
         key = address.pool, address.pid, address.fd
         self._drop_if_gone(key)
         with self._lock:

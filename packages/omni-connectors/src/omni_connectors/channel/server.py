@@ -16,13 +16,13 @@ from omni_connectors.errors import ConnectorConfigError, PayloadError
 from omni_connectors.options import LOOPBACK, NetworkOptions
 
 FRAME_BYTES = 2**20
-"""Small enough that the receiver's allocator reuses a frame's memory, and that it stays in the cache."""
+"""The size of a frame: small enough to stay in the cache, and for the receiver's allocator to reuse."""
 _PING_SECONDS = 1.0
 
 
 class Request(msgspec.Struct, array_like=True):
-    """Every transport knows "check" (does the payload still wait?), "free" and "bytes". The last has the
-    host's content follow the reply in frames, or with a true `argument` that of the CUDA tensors."""
+    """A receiver's request. Every transport knows "check" (is the payload still there?), "free" and "bytes",
+    whose reply is followed by frames of the host's content, or with a true `argument` the CUDA tensors'."""
 
     verb: str
     address: Address

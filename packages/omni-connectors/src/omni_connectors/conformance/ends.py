@@ -36,7 +36,7 @@ def eventually(condition: Callable[[], object]) -> None:
 class Ends:
     name: ClassVar[str]
     options: ClassVar[dict[str, Any]] = {}
-    """For both ends. With them, no payload may travel inside its metadata."""
+    """Options for both ends. With them, no payload may travel inside its metadata."""
     modules: ClassVar[tuple[str, ...]] = ()
     """Imported in each process, for a connector that registers itself and has no entry point."""
     _shared: ClassVar[Process]

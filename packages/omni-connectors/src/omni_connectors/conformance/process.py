@@ -38,7 +38,7 @@ for line in sys.stdin:
 
 
 class Process:
-    """It has `np`, the package's names, `say(value)`, and `put` and `get` on its variable `connector`."""
+    """A Python process with `np`, the package's names, `say(value)`, and `put` and `get` on `connector`."""
 
     def __init__(self, launcher: Sequence[str] = (), **environment: str) -> None:
         self.popen = subprocess.Popen(

@@ -15,7 +15,7 @@ from omni_connectors.errors import BufferFullError, PeerError
 _LAZY_PEER_ACCESS = 1
 _HANDLE_BYTES = 64
 _mapped: weakref.WeakValueDictionary[bytes, "_Memory"] = weakref.WeakValueDictionary()
-"""By name. A process cannot open its own handles, and need not open another's twice."""
+"""The mapped buffers by name. A process cannot open its own handles, nor needs another's twice."""
 
 
 class _Handle(ctypes.Structure):
@@ -23,7 +23,7 @@ class _Handle(ctypes.Structure):
 
 
 class _Memory:
-    """Lives as long as any tensor on it, so that a view kept too long is stale but never faults."""
+    """GPU memory that lives as long as any tensor on it, so an old view is stale but never faults."""
 
     def __init__(self, pointer: ctypes.c_uint64, size: int, index: int, release: str) -> None:
         self.__cuda_array_interface__ = {

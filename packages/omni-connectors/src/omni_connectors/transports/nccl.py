@@ -38,7 +38,7 @@ class _Server(Server):
         super().__init__(outbox, options)
 
     def new_cuda_buffer(self, size: int, device: Any) -> tuple[Any, bytes]:
-        """A receiver needs no name for the buffer, so the machine's stands in its place."""
+        """A buffer, with the machine's id in place of a name, which a receiver does not need."""
         return cuda.empty(size, device), _host_id()
 
     def answer(self, receiver: bytes, request: Request, parcel: Parcel | None) -> Any:

@@ -87,7 +87,7 @@ class _Server(Server):
 
 
 class _Link(Link):
-    """It has an agent of its own, so that a read it gave up on can harm no other link's buffer."""
+    """A link with its own agent, so that an abandoned read can harm no other link's buffer."""
 
     way = cuda_way = "nixl"
 

@@ -47,7 +47,7 @@ def _byte() -> torch.Tensor:
 
 
 class Pair:
-    """torch's calls may wait for the other end, so they run on a thread that can be abandoned."""
+    """One end's groups. torch's calls may wait for the other end, so they run on a disposable thread."""
 
     def __init__(self, rank: int, options: NetworkOptions) -> None:
         self.error = ""

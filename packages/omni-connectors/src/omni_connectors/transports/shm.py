@@ -31,7 +31,7 @@ class _Inline(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
 
 
 class _Server(Server):
-    """Only for a receiver that cannot see the GPU on which a payload waits."""
+    """A server that is needed only by a receiver that cannot see the GPU on which a payload waits."""
 
     def new_cuda_buffer(self, size: int, device: Any) -> tuple[Any, bytes]:
         return cuda_ipc.export(size, device)

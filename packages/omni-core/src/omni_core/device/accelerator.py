@@ -2,7 +2,7 @@
 
 Any accelerator runs the eager path. One that is listed in `PORTS` also runs the Triton kernels, in graphs,
 if Triton works on this machine.
-PyTorch is imported only when it is asked, since a front that leaves the devices to its workers needs none.
+PyTorch is imported only when it is asked, since a frontend leaves the devices to its workers.
 """
 
 import logging
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     import torch
 
 CONTAINER_LIMITS = [Path("/sys/fs/cgroup", name) for name in ("memory.max", "memory/memory.limit_in_bytes")]
-"""Where cgroup v2 and v1 keep it."""
+"""The files that hold the memory limit in cgroup v2 and v1."""
 OLDEST_FOR_KERNELS = (7, 5)
 """The lowest compute capability that the kernels are compiled for in the tests."""
 Step = Callable[[], None]
@@ -54,7 +54,7 @@ PORTS = {"cuda": CudaGraphs}
 
 
 def kind() -> str | None:
-    """Such as "cuda", "npu" or "mps". None if there is no device."""
+    """The accelerator's type, such as "cuda", "npu" or "mps". None if there is no device."""
     import torch
 
     built_for = torch.accelerator.current_accelerator()
@@ -128,8 +128,8 @@ def why_unusable(index: int) -> str | None:
 
 
 def _runs_on(code: str, capability: tuple[int, int]) -> bool:
-    """Machine code ("sm_86") runs on later cards of its generation, and PTX ("compute_86") on all later
-    ones. The suffix "a" ties either to one capability."""
+    """Whether compiled code runs on a card. Machine code ("sm_86") runs on later cards of its generation, and
+    PTX ("compute_86") on all later ones. The suffix "a" ties either to one capability."""
     major, minor = divmod(int(re.sub(r"\D", "", code)), 10)
     if code.endswith("a"):
         return capability == (major, minor)
@@ -137,7 +137,7 @@ def _runs_on(code: str, capability: tuple[int, int]) -> bool:
 
 
 def _is_nvidia() -> bool:
-    """PyTorch's ROCm builds call AMD's GPUs "cuda" too."""
+    """Whether the GPUs are NVIDIA's. PyTorch's ROCm builds call AMD's "cuda" too."""
     import torch
 
     return kind() == "cuda" and not torch.version.hip
@@ -193,12 +193,12 @@ def _keep_pytorch_off_triton() -> None:
 
 @cache
 def _warn_once(line: str) -> None:
-    """Each of a worker's stages asks about the same GPU."""
+    """Log a line once, although each of a worker's stages asks about the same GPU."""
     logger.warning("%s", line)
 
 
 def memory_name(device: "torch.device", machine: str) -> str:
-    """What two workers that draw on the same memory both call it."""
+    """A name for a device's memory that is equal in all workers that share it."""
     import torch
 
     if device.type == "cuda":  # Its number holds for one process only: Ray gives each its own numbering.
@@ -207,13 +207,13 @@ def memory_name(device: "torch.device", machine: str) -> str:
 
 
 def host_memory() -> int:
-    """The machine's, or its container's if that is less."""
+    """The bytes of RAM of the machine, or of its container if that is less."""
     limits = {path.read_text().strip() for path in CONTAINER_LIMITS if path.exists()} - {"max"}
     return min([psutil.virtual_memory().total, *map(int, limits)])
 
 
 def description(name: str) -> str:
-    """For a bug report: the kind of card, if it is one of this machine's."""
+    """A device's name for a bug report, with the card's model if it is on this machine."""
     import torch
 
     is_here = name.startswith("cuda") and number(name) < count()

@@ -18,7 +18,7 @@ from omni_core.weight_manager import Tag
 __all__ = ["Memory"]
 
 Kind = Literal["weights", "kv_cache", "state"]
-"""A sleep drops the "kv_cache", and keeps "state": constants, and what a paused request has come to."""
+"""The kinds of memory. A sleep drops "kv_cache", and keeps "state": constants and paused requests' state."""
 
 
 class Memory:
@@ -61,7 +61,7 @@ class Memory:
         return pages.pool.id if pages else None
 
     def release(self, tag: Tag, keep: bool = False) -> int:
-        """Give a tag's memory back, and say how many bytes. `keep` has the host hold on to the contents."""
+        """Free a tag's memory and return its bytes. `keep` saves the contents on the host."""
         if self.device.type != "cpu" and self.allocated and not self.sleep_mode:
             raise self.refusal()
         return sum(pages.release(keep or kind == "state") for kind, pages in self._tagged(tag))

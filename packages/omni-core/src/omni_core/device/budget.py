@@ -17,7 +17,7 @@ SHORTEST_CONTEXT = 256
 
 
 class MemoryDemand(msgspec.Struct, kw_only=True):
-    """A stage's claim on its device, in bytes."""
+    """The memory that a stage needs on its device, in bytes."""
 
     weights: int = 0
     working: int = 0
@@ -29,7 +29,7 @@ class MemoryDemand(msgspec.Struct, kw_only=True):
     max_model_len: int = 0
     max_num_seqs: int = 0
     may_shrink: bool = True
-    """False when the user chose `max_model_len`."""
+    """Whether `max_model_len` may be lowered to fit, which it may not if the user chose it."""
     cache_bytes: int | None = None
     """A KV cache size that the user chose."""
 
@@ -37,12 +37,12 @@ class MemoryDemand(msgspec.Struct, kw_only=True):
         return -(-tokens // BLOCK_SIZE)
 
     def holding(self, blocks: int) -> int:
-        """The whole claim, with a KV cache of this size."""
+        """The stage's total bytes with a KV cache of this many blocks."""
         return self.weights + self.working + self.slots + blocks * self.block_bytes
 
     @property
     def least_blocks(self) -> int:
-        """Enough for one longest request."""
+        """The KV blocks for one request at the shortest context allowed."""
         shortest = min(self.max_model_len, SHORTEST_CONTEXT) if self.may_shrink else self.max_model_len
         return self.blocks_for(shortest)
 
@@ -75,7 +75,7 @@ def plan_memory(
     """Give each stage what it cannot do without, then share the rest among the KV caches.
 
     `contexts` is what the workers' own device contexts take, and `setting` names the option that
-    raises `budget`. `caps` bound the whole claims of stages that have a KV cache.
+    raises `budget`. `caps` bound the total bytes of stages that have a KV cache.
     """
     blocks = {name: _first_blocks(name, need) for name, need in needs.items()}
     spare = budget - contexts - sum(need.holding(blocks[name]) for name, need in needs.items())

@@ -52,7 +52,7 @@ class Device:
 
     @contextmanager
     def stream(self) -> Iterator[None]:
-        """Each stage has its own stream, so a vocoder's step does not queue behind a talker's."""
+        """Run on the stage's own stream, so that a vocoder's step does not queue behind a talker's."""
         if self._stream is None:
             yield
             return
@@ -68,7 +68,7 @@ class Device:
             torch.accelerator.synchronize(self.torch)
 
     def release_spare(self) -> int:
-        """Wait for the device, give the driver what PyTorch's allocator holds unused, and say how much."""
+        """Wait for the device, empty PyTorch's allocator cache, and return the bytes freed."""
         if not self.is_gpu:
             return 0
         self.synchronize()

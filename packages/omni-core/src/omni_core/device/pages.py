@@ -12,24 +12,24 @@ import torch
 __all__ = ["POISON", "HostPages", "Pages"]
 
 POISON = 0xFF
-"""Fills what comes back without its contents. It is NaN in every float type, so a stray read shows."""
+"""The filler of memory restored without its contents: NaN in every float type, so a stray read shows."""
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Pages(Protocol):
-    """Either call may be repeated, and after a failure of either, `restore` can succeed."""
+    """Releasable memory. `release` and `restore` may be repeated, and `restore` can follow a failure."""
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor: ...
 
     def release(self, keep: bool) -> int:
-        """Say how many bytes were given back. With `keep`, `restore` brings the contents back."""
+        """Free the memory and return its bytes. With `keep`, `restore` brings the contents back."""
 
     def restore(self) -> None: ...
 
 
 class HostPages:
-    """Each tensor has a mapping of its own, whose pages the system supplies when they are first written."""
+    """`Pages` on a CPU: one mapping per tensor, whose pages the system supplies when first written."""
 
     def __init__(self) -> None:
         self._mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()

@@ -22,7 +22,7 @@ class CudaPages:
             "cuda", torch.cuda.current_device() if device.index is None else device.index
         )
         self._segments: dict[int, int] = {}
-        """Sizes by address. PyTorch asks only for multiples of 2 MiB, which is the driver's unit too."""
+        """Segment sizes by address. PyTorch asks only for multiples of 2 MiB, the driver's unit too."""
         self._mapped: set[int] = set()
         self._host: Any = None
         """Pinned memory for the contents. It is kept between sleeps, since pinning is slow."""

@@ -21,14 +21,14 @@ class ResetCaches(_Command):
 
 
 class Halt(_Command):
-    """These stages, and no others, must launch no step."""
+    """Stop these stages from launching steps, and let all others go on."""
 
     stages: list[str]
 
 
 class StartProfile(_Command):
     stages: list[str]
-    """Whose workers are profiled. Empty means all."""
+    """The stages whose workers are profiled. Empty means all."""
     prefix: str
 
 
@@ -54,11 +54,11 @@ class CheckShapes(_Command):
     owners: list[str]
     """The stages whose weights are meant. Other stages may hold copies of them."""
     shapes: dict[str, tuple[str, list[int]]]
-    """By tensor: its dtype and shape."""
+    """Each tensor's dtype and shape."""
 
 
 class CheckBucket(_Command):
-    """The worker holds the bucket until `WriteBucket` or `DropBucket`."""
+    """Check a bucket, which the worker then holds until `WriteBucket` or `DropBucket`."""
 
     owners: list[str]
     bucket: WeightBucket
@@ -83,7 +83,7 @@ class WriteFolder(_Command):
 
 
 class Commit(_Command):
-    """Make the stages' weights whole and usable, after an update or a wake."""
+    """Make the stages' weights complete and usable, after an update or a wake."""
 
     stages: list[str]
 

@@ -1,4 +1,4 @@
-"""How a process reaches others: where it stands, and its connectors."""
+"""How a process reaches others: its node, and its connectors."""
 
 import threading
 from typing import Any
@@ -15,9 +15,9 @@ NETWORKED = ("zmq", "nccl", "nixl", "NixlConnector")
 
 class Node(msgspec.Struct, frozen=True):
     folder: str = ""
-    """Private to the engine's user. It holds the sockets on this machine, and goes with the engine."""
+    """The folder of this machine's sockets. It is private to the engine's user, and removed with it."""
     machine: str = "local"
-    """Equal for processes that can share memory."""
+    """An id that is equal for processes that can share memory."""
     host: str = ""
     """In a cluster: the address to listen on."""
     secret: str = ""

@@ -10,8 +10,8 @@ from omni_core.ipc.messages import ORCHESTRATOR, Envelope, ToOrchestrator, ToWor
 
 
 class Mailbox:
-    """Sending never blocks: credits, not the sockets, bound what can be queued. Any thread may send;
-    one receives. Each incarnation has an endpoint of its own, so none gets what was sent to another."""
+    """A process's message queues. Sending never blocks: credits bound what is queued. Any thread may send;
+    one receives. Each incarnation has its own endpoint, so none gets what was sent to another."""
 
     def __init__(self, node: Node, address: int, incarnation: int = 0) -> None:
         self._node, self._address, self._incarnation = node, address, incarnation
@@ -43,7 +43,7 @@ class Mailbox:
                 socket.close(linger=0)
 
     def send(self, address: int, body: ToWorker | ToOrchestrator) -> None:
-        """What is sent to a process that is gone is dropped."""
+        """Send a message, or drop it if its process is gone."""
         data = encode(Envelope(self._address, self._incarnation, body))
         with self._lock:
             if socket := self._peers.get(address):

@@ -30,7 +30,7 @@ class Launch(msgspec.Struct, kw_only=True):
     index: int = 0
     incarnation: int = 0
     stages: dict[str, int] = {}
-    """Those it hosts, each with the number of its replica."""
+    """The replica number of each stage that it hosts."""
     frontend: str = ""
     """The endpoint of the orchestrator's mailbox."""
     node: Node = Node()
@@ -38,7 +38,7 @@ class Launch(msgspec.Struct, kw_only=True):
     neighbours: int = 1
     """Workers that share this machine's cores, itself included."""
     spare_memory: dict[str, bool] = {}
-    """By stage, what the first incarnation found. Less or more may be free now, but the grant is the same."""
+    """Each stage's `has_spare_memory` at the first start, which a restart keeps along with its budget."""
 
 
 class _Tagged(msgspec.Struct, tag=True, array_like=True):
@@ -60,13 +60,13 @@ class Peer(_Tagged):
 class Start(_Tagged):
     budgets: dict[str, MemoryBudget]
     provenance: dict[str, Provenance]
-    """By stage, for a restart."""
+    """Where a restarted worker finds each stage's weights."""
 
 
 class WireLeg(msgspec.Struct, array_like=True):
     stage: str
     input: bytes
-    """Empty for the stages of other workers."""
+    """The encoded `Leg.input`. Empty for the stages of other workers."""
     sampling: SamplingParams
     output: bool
     worker: int
@@ -74,12 +74,12 @@ class WireLeg(msgspec.Struct, array_like=True):
 
 class Add(_Tagged):
     request: int
-    """Ids only grow, which tells a chunk that is early from one that is late."""
+    """The request's id. Ids only grow, which tells a chunk that is early from one that is late."""
     priority: int
     legs: list[WireLeg]
     traced: bool = False
     grace: float = 0.0
-    """Seconds until anyone needs its output, in which those who are listening go first."""
+    """Seconds until its output is needed, during which live streams go first."""
 
 
 class Abort(_Tagged):
@@ -95,7 +95,7 @@ class Read(_Tagged):
 
 
 class Execute(_Tagged):
-    """It is answered by an `Ack` with this id."""
+    """A command, which is answered by an `Ack` with this id."""
 
     id: int
     command: Command
@@ -143,7 +143,7 @@ class Placed(msgspec.Struct):
     device: str
     dtype: str
     memory: str
-    """Names the GPU or the machine whose memory it takes, alike for all who share it."""
+    """The name of the GPU or machine whose memory it takes, equal for all that share it."""
     has_spare_memory: bool = False
 
 
@@ -197,7 +197,7 @@ class Outcome(msgspec.Struct):
     usage: Usage | None = None
     path: str = ""
     unknown: list[str] = []
-    """Of what was checked, the tensors or folder that the stage has no knowledge of."""
+    """The checked tensors, or the folder, that mean nothing to this stage."""
     lost: list[str] = []
     provenance: Provenance | None = None
 

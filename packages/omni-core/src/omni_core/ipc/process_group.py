@@ -10,7 +10,7 @@ TRACKER = "multiprocessing.resource_tracker"
 
 
 def kill_group(leader: int) -> None:
-    """Spares Python's resource tracker, which unlinks the others' shared memory and then exits by itself."""
+    """Kill a group, except Python's resource tracker, which unlinks shared memory and then exits."""
     for pid in psutil.pids():
         with contextlib.suppress(OSError, psutil.Error):
             is_follower = pid != leader and os.getpgid(pid) == leader

@@ -23,7 +23,7 @@ class HistogramCounts(msgspec.Struct, array_like=True):
     """A histogram with no lock."""
 
     counts: dict[int, int] = {}
-    """By the index of the first bound that a value does not exceed."""
+    """The counts, by the index of the first bound that a value does not exceed."""
     total: float = 0.0
 
     def add(self, value: float, bounds: Sequence[float] = SECONDS) -> None:
@@ -42,7 +42,7 @@ _histograms = partial(defaultdict[str, HistogramCounts], HistogramCounts)
 
 
 class Heartbeat(msgspec.Struct, array_like=True):
-    """What a worker holds now, and what it has done since its last beat."""
+    """What a worker holds now, and what it has done since its last heartbeat."""
 
     clock: float
     usage: dict[str, Usage]
@@ -50,12 +50,12 @@ class Heartbeat(msgspec.Struct, array_like=True):
     stages: dict[str, Histograms]
     edges: dict[Edge, Histograms]
     steps: list[Step]
-    """Only for a trace."""
+    """The steps that have ended, if tracing is on."""
 
 
 class Meters:
-    """A step lasts from its launch until the stage's next one, or until the stage has none in flight. So
-    steps that overlap on a device are not counted twice."""
+    """A worker's measurements between heartbeats. A step lasts from its launch until the stage's next one, or
+    until the stage has none in flight, so steps that overlap on a device are not counted twice."""
 
     def __init__(self) -> None:
         self.tracing = False

@@ -63,5 +63,5 @@ def rotate_and_attend(
     layout: Layout,
     cache: torch.Tensor,
 ) -> torch.Tensor:
-    """Both of the above, which a `single` layout allows in one kernel."""
+    """`rotate_and_store`, then `attend`. A `single` layout allows both in one kernel."""
     return attend.plain(rotate_and_store.plain(qkv, norms, eps, frequencies, layout, cache), layout, cache)

@@ -8,11 +8,11 @@ from torch.nn import functional as F
 from omni_core.kernels.dispatch import Kernel
 
 TAPS = 12
-"""Of the low-pass filter around the vocoder's activations."""
+"""The length of the low-pass filter around the vocoder's activations."""
 
 
 class Blocks(NamedTuple):
-    """How a packed batch of blocks hangs together."""
+    """The layout of a packed batch of blocks."""
 
     neighbours: torch.Tensor
     """int64 `[blocks, 3]`: the block before, the block itself and the block after; -1 for none."""

@@ -13,7 +13,7 @@ from omni_core.kernels.dispatch import Kernel
 
 HAS_BOTH = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 SMALLEST_WEIGHT = 1 << 18
-"""In elements. Below it, calling oneDNN costs more than it saves."""
+"""The fewest elements of a weight for oneDNN. Below it, the call costs more than it saves."""
 FEW_ROWS = 32 if torch.backends.cpu.get_cpu_capability() == "AVX2" else 0
 """With AVX2, a product of so few rows is faster if the weights are oneDNN's first operand."""
 

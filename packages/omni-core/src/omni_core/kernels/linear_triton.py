@@ -11,7 +11,7 @@ from omni_core.kernels.chain_triton import chained, follow
 from omni_core.kernels.tiling_triton import Tiling, below, card
 
 MOST_VECTOR_WEIGHTS = 1 << 15
-"""Of one output. They must fit a program's registers."""
+"""The most weights of one output, which must fit a program's registers."""
 
 
 @triton.jit
@@ -205,7 +205,7 @@ def _each_row(
 
 
 def _matrix_tiling(x: torch.Tensor, weight: torch.Tensor, gated: bool) -> Tiling | None:
-    """None where cuBLAS is faster. It also has tensor cores on the cards where Triton has none."""
+    """The tiling, or None where cuBLAS is faster. cuBLAS also has tensor cores where Triton has none."""
     rows, outputs, is_narrow = len(x), len(weight) >> gated, x.shape[1] <= 1024
     if rows > (256 if is_narrow else 128) or outputs < 3072 or x.dtype != weight.dtype or not card(x).has_mma:
         return None

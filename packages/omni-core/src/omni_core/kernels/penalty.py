@@ -1,4 +1,4 @@
-"""What a request's settings and past do to its logits before a draw."""
+"""Penalties and bans, applied to the logits before sampling."""
 
 import torch
 
@@ -38,7 +38,7 @@ def penalize(
 def _weigh(
     logits: torch.Tensor, history: torch.Tensor, penalties: torch.Tensor, too_short: torch.Tensor
 ) -> torch.Tensor:
-    """An id without a history keeps its logit."""
+    """Apply the penalties. An id without a history keeps its logit."""
     repetition, presence, frequency = penalties.T.unsqueeze(-1)
     counts = history // SAMPLED
     penalized = torch.where(logits < 0, logits * repetition, logits / repetition)

@@ -1,4 +1,4 @@
-"""The engine's one state machine: what is paused, what is asleep, and whether the weights are whole."""
+"""The engine's lifecycle: what is paused, what is asleep, and whether the weights are complete."""
 
 import contextlib
 import threading
@@ -30,7 +30,7 @@ Mode = Literal["abort", "wait", "keep"]
 WakeTag = Literal["weights", "kv_cache", "scheduling"]
 State = Literal["ready", "paused", "asleep", "updating", "needs_weights", "restarting", "dead"]
 Stages = frozenset[str] | None
-"""None is all."""
+"""A set of stage names, or None for all stages."""
 MEMORY: tuple[Tag, ...] = ("weights", "kv_cache")
 
 
@@ -40,7 +40,7 @@ class StageHealth(msgspec.Struct):
     state: State
     restarts: int
     cause: str
-    """Of its worker's last death."""
+    """The cause of its worker's last death."""
 
 
 class Health(msgspec.Struct):
@@ -50,8 +50,8 @@ class Health(msgspec.Struct):
 
 
 class Lifecycle:
-    """Calls block, and take turns. One that raises has changed nothing; one that gives an outcome with
-    an error has left the engine refusing requests, and can be repeated."""
+    """Pause, sleep, wake and weight updates. Calls block, and run one at a time. One that raises has changed
+    nothing; one that returns a failed outcome leaves the engine refusing requests, and can be repeated."""
 
     def __init__(
         self, supervisor: Supervisor, weights: WeightUpdate, links: Connectors, stages: frozenset[str]
@@ -119,7 +119,7 @@ class Lifecycle:
                 return outcomes
 
     def wake(self, tags: Collection[WakeTag] | None = None, stages: Stages = None) -> list[Outcome] | None:
-        """None if all that was named is awake."""
+        """Wake the stages' `tags`. Returns None if they are awake already."""
         tags = tags or (*MEMORY, "scheduling")
         with self._transition():
             due = frozenset(stage for stage in stages or self._all if self._asleep[stage].intersection(tags))
@@ -134,7 +134,7 @@ class Lifecycle:
             self._require_open()
 
     def update(self, source: Source, owners: Stages = None) -> list[Outcome]:
-        """Outside `start_update` and `finish_update`, it is a whole update."""
+        """Send weights. Outside `start_update` and `finish_update`, this is a whole update."""
         owners = owners or self._all
         with self._transition():
             if self.weights.status in ("open", "broken"):
@@ -187,12 +187,12 @@ class Lifecycle:
                     self._apply()
 
     def _apply(self, hold: frozenset[str] = frozenset(), reject_reason: str = "") -> None:
-        """Make the requests and the workers follow the state. The arguments are for a change under way."""
+        """Apply the state to the request table and the workers. The arguments are for a change under way."""
         sleepers = frozenset(stage for stage, tags in self._asleep.items() if tags)
         freed = frozenset(stage for stage in sleepers if self._asleep[stage].intersection(MEMORY))
         paused, fail_reason = self._paused | sleepers, self.weights.fail_reason
         if paused and (fail_reason or any(worker.lost for worker in self._supervisor.workers)):
-            paused = self._all  # No part of a request that is kept may run on weights that are not whole.
+            paused = self._all  # No part of a request that is kept may run on weights that are incomplete.
         reject_reason = reject_reason or ("" if paused else fail_reason)
         if freed:
             tags = sorted({tag for stage in freed for tag in self._asleep[stage]})
@@ -238,7 +238,7 @@ class Lifecycle:
 
     @contextlib.contextmanager
     def _updating(self) -> Iterator[None]:
-        """A block in which every worker is up, and no request moves."""
+        """A context in which every worker is up and no request runs."""
         self._require_weights()
         self._apply(hold=self._all)
         self._end_requests("wait", self._all)
@@ -268,7 +268,7 @@ class Lifecycle:
         return outcomes
 
     def _require_sleep_mode(self, stages: frozenset[str]) -> None:
-        """The workers would refuse too, but only after the requests in flight had been ended."""
+        """Check for sleep mode here: the workers would refuse only after running requests had been ended."""
         reports = [worker.loaded.stages for worker in self._supervisor.workers if worker.loaded]
         on_gpu = any(one[name].device != "cpu" for one in reports for name in stages.intersection(one))
         if on_gpu and not self._links.deployment.enable_sleep_mode:

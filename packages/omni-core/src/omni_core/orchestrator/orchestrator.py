@@ -95,7 +95,7 @@ class Orchestrator:
 
     @property
     def replica_pids(self) -> dict[str, list[int]]:
-        """By stage: its workers' latest processes, each on its own machine."""
+        """The latest process ids of each stage's workers, each valid on its own machine."""
         return {
             spec.name: [(worker.process or worker).pid for worker in self._replicas(spec.name)]
             for spec in self.pipeline.stages
@@ -142,7 +142,7 @@ class Orchestrator:
             self._requests.abort(request)
 
     def request_counts(self) -> tuple[int, int]:
-        """Of the open requests with an id: how many have reached the workers, and how many have not."""
+        """How many open requests with an id have reached the workers, and how many have not."""
         return self._requests.counts()
 
     def require_awake(self) -> None:
@@ -153,7 +153,7 @@ class Orchestrator:
         return self.lifecycle.health()
 
     def usage(self) -> dict[str, Usage]:
-        """By stage, summed over its replicas."""
+        """Each stage's usage, summed over its replicas."""
         counts: defaultdict[str, list[tuple[int, ...]]] = defaultdict(list)
         for outcome in self._command(GetUsage()):
             counts[outcome.stage].append(msgspec.structs.astuple(outcome.usage or Usage()))
@@ -167,11 +167,11 @@ class Orchestrator:
         self._command(ResetCaches())
 
     def start_profile(self, prefix: str, stages: Collection[str] = ()) -> None:
-        """In the workers of `stages`, or in all."""
+        """Start the profiler in the workers of `stages`, or in all."""
         self._command(StartProfile([*stages], os.path.abspath(prefix)))
 
     def stop_profile(self, stages: Collection[str] = ()) -> list[str]:
-        """The paths of the traces, one for each worker."""
+        """Stop the profiler, and return the paths of the traces, one for each worker."""
         outcomes = self._command(StopProfile([*stages]))
         if not (paths := sorted(outcome.path for outcome in outcomes if outcome.path)):
             raise ConfigError("No profile is being taken. Start one first.")

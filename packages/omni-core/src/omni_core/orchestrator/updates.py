@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 Tensors = Mapping[str, "torch.Tensor"]
 Source = str | WeightBucket | Tensors
-"""A checkpoint's folder, another process's tensors, or this one's."""
+"""Where weights come from: a checkpoint's folder, another process's tensors, or this one's."""
 Run = Callable[[Command], list[Outcome]]
 
 BUCKET_BYTES = 256 << 20
@@ -43,19 +43,19 @@ class WeightUpdate:
 
     def __init__(self) -> None:
         self.status: Literal["", "open", "broken", "failed"] = ""
-        """Empty while the weights are whole."""
+        """The update's status. Empty while the weights are complete."""
         self.count = 0
         """How often the weights have changed. Unlike their version, it is not the caller's to choose."""
         self.folder = ""
         """The last checkpoint that an update came from."""
         self.provenance: dict[str, Provenance] = {}
-        """By stage: where a restarted worker finds the updated weights."""
+        """Where a restarted worker finds each stage's updated weights."""
         self._workers: object = None
         """The workers' incarnations when the update began."""
         self._written: set[tuple[str, str]] = set()
         """What the open update has sent to each stage: "weights", and perhaps a "folder"."""
         self._owed: set[tuple[str, str]] = set()
-        """The same, of updates that some workers may have kept and others not."""
+        """What failed updates sent. Only some workers may have kept it, so it must be sent again."""
 
     @property
     def fail_reason(self) -> str:
@@ -126,7 +126,7 @@ def failed(outcomes: list[Outcome]) -> set[str]:
 def send_weights(
     run: Run, links: Connectors, source: Source, owners: frozenset[str], before_writing: Callable[[], None]
 ) -> list[Outcome]:
-    """Raises only while nothing has been written. `before_writing` is called once."""
+    """Check weights, then write them. Raises only before the first write, which `before_writing` precedes."""
     stages = [*owners]
     if isinstance(source, str):
         if _unknown(run(CheckFolder(stages, path=source))):
@@ -156,7 +156,7 @@ def send_weights(
 
 
 def _unknown(outcomes: list[Outcome]) -> set[str]:
-    """What no stage knows."""
+    """The names that no stage knows. Raises if a stage reports an error."""
     for outcome in outcomes:
         if outcome.error:
             kind = InvalidRequestError if outcome.refused else UnavailableError
@@ -173,7 +173,7 @@ def _require_known(outcomes: list[Outcome]) -> None:
 
 
 def _split(tensors: Tensors, check: Callable[[Command], None], stages: list[str]) -> list[Tensors]:
-    """Workers check a bucket as it arrives, which is too late for any but the first."""
+    """Split tensors into buckets. Several are checked here, since a worker sees the second too late."""
     import torch
 
     from omni_core.weights.update import check_values
@@ -211,7 +211,7 @@ def _local_buckets(links: Connectors, buckets: list[Tensors]) -> Generator[Weigh
 
 
 def _remote_bucket(links: Connectors, bucket: WeightBucket) -> Generator[WeightBucket, None, None]:
-    """Taken or refused, the bucket is freed: the sender has only so much room."""
+    """Yield another process's bucket, and free it even if it is refused: the sender's pool is bounded."""
     try:
         yield bucket
     finally:

@@ -1,4 +1,4 @@
-"""The generation runner for models that take one whole item at a time: encoders, sentence synthesizers."""
+"""The runner for models that take one whole item at a time: encoders, sentence synthesizers."""
 
 from abc import ABC, abstractmethod
 from collections import deque
@@ -42,7 +42,7 @@ class Items:
 
 
 class OneShotModel(ABC):
-    """`run` is called on a thread of its own; the other methods on the worker's."""
+    """A model for `OneShotRunner`. `run` is called on a thread of its own, the rest on the worker's."""
 
     def items(self, job: Job) -> Items:
         return Items(job)
@@ -69,7 +69,7 @@ class _Request:
     job: Job
     items: Items
     queue: deque[Any] = field(default_factory=deque)
-    """An item stays in it until it is delivered."""
+    """The items that have not been delivered yet."""
     ended: FinishReason | None = None
     held: int = 0
     """Chunks whose credit is kept back until the queue has drained."""

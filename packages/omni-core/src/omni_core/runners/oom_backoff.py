@@ -1,9 +1,9 @@
-"""How large a step may be, given how the device's memory has been holding up."""
+"""Halves the size of steps after an out-of-memory error, and doubles it again while they fit."""
 
 from omni_core.errors import StageError
 
 TRIES = 3
-"""Of the smallest step, before its request is given up."""
+"""How often the smallest step is tried before its request fails."""
 RECOVERY_STEPS = 32
 """Steps that must fit in a row before the size doubles again."""
 

@@ -70,7 +70,7 @@ class Checkpoint:
 
 
 def first_change(old: dict[str, Any], new: dict[str, Any]) -> str | None:
-    """Of two results of `settings`. Transformers adds and drops defaults, so absence is seldom a change."""
+    """The first difference of two `settings`. Transformers adds and drops defaults, so few absences count."""
     for key in sorted(old.keys() | new.keys()):
         if old.get(key) != new.get(key) and ((key in old and key in new) or _ABSENT_IS_OFF.fullmatch(key)):
             return f"{key} is {new.get(key)!r:.80}, not {old.get(key)!r:.80}"
@@ -78,7 +78,7 @@ def first_change(old: dict[str, Any], new: dict[str, Any]) -> str | None:
 
 
 def _flatten(config: dict[str, Any], path: str) -> dict[str, Any]:
-    """By dotted name, and the same whichever version of Transformers wrote it."""
+    """A config by dotted name, the same whichever version of Transformers wrote it."""
     config = dict(config)
     for group in ("rope_scaling", "rope_parameters"):
         rope = {"rope_type" if k == "type" else k: v for k, v in (config.pop(group, None) or {}).items()}
@@ -106,7 +106,7 @@ class Shards:
     """The names in a folder's safetensors files, as the files were when this was made."""
 
     def __init__(self, folder: Path, stamp: str | None = None) -> None:
-        """With the `stamp` of an earlier time, files that have changed since count as gone."""
+        """Index the folder. Given an earlier `stamp`, files that have changed since count as gone."""
         self.folder = folder
         self.stamp = stamp or _stamp(folder)
         self.files: dict[str, Path] = {}
@@ -120,11 +120,11 @@ class Shards:
 
     @property
     def is_intact(self) -> bool:
-        """A trainer may delete its checkpoint, or save the next one over it."""
+        """Whether the files are unchanged. A trainer may delete its checkpoint, or save over it."""
         return _stamp(self.folder) == self.stamp
 
     def read(self, names: Collection[str]) -> Iterator[tuple[str, torch.Tensor]]:
-        """The tensors are mapped from their files, so they cost no reading until they are used. A name may
+        """Yield tensors mapped from their files, so that they cost no reading until they are used. A name may
         be that of a part of a stack."""
         stack_of = {part: stack for stack, parts in self.stacks.items() for part in parts}
         stored = {name if name in self.files else stack_of[name] for name in names}
@@ -141,7 +141,7 @@ class Shards:
                             yield part, tensor[place.expert].chunk(place.parts)[place.part]
 
     def check_whole(self) -> None:
-        """Without one of its shards, a checkpoint could seem to hold nothing for a stage."""
+        """Refuse a checkpoint that lacks a shard, which could otherwise seem to hold nothing for a stage."""
         for name, file in read_index(self.folder).items():
             if name not in self.files:
                 raise ConfigError(f"{self.folder} lacks {name}, which its index puts in {file}.")

@@ -135,7 +135,7 @@ def _random_values(name: str, view: torch.Tensor) -> torch.Tensor:
     generator = torch.Generator(view.device).manual_seed(seed)
     noise = torch.randn(view.shape, generator=generator, device=view.device)
     if view.dim() == 3:
-        # A vocoder's long chain of convolutions would end in clipped sound: pass no offset, and less gain.
+        # A vocoder's long chain of convolutions would end in clipped audio: pass no offset, and less gain.
         noise -= noise.mean(2, keepdim=True) * (view.shape[2] > 1)
         noise *= 0.76
     if view.dim() > 1:

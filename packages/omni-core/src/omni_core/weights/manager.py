@@ -23,12 +23,12 @@ class _PartState:
 
     part: LoadedModel
     folder: str | None = None
-    """Set once the part has been replaced by a folder's."""
+    """The folder whose checkpoint has replaced the part's tensors, if any."""
     missing: set[str] = field(default_factory=set)
     sent: set[str] = field(default_factory=set)
-    """By updates that have ended."""
+    """Tensors sent by updates that have ended."""
     written: set[str] = field(default_factory=set)
-    """By the open update."""
+    """Tensors sent by the open update."""
 
     @property
     def lost(self) -> set[str]:
@@ -38,7 +38,7 @@ class _PartState:
 
 
 class NativeWeightManager:
-    """A stage whose memory lies elsewhere gives `parts`, and overrides `sleep`, `_restore` and `_derive`."""
+    """The default manager. For other memory, give `parts` and override `sleep`, `_restore` and `_derive`."""
 
     def __init__(self, context: StageContext, parts: Collection[LoadedModel] | None = None) -> None:
         self._name, self._device = context.name, context.device

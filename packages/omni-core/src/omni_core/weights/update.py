@@ -8,7 +8,7 @@ import torch
 from omni_core.errors import InvalidRequestError
 from omni_core.weights.loader import LoadedModel
 
-__all__ = ["check_tensor", "check_values", "stored_views", "stored_name"]
+__all__ = ["check_tensor", "check_values", "stored_name", "stored_views"]
 
 _FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
 """In memory, Transformers stacks the experts, and puts each one's gate above its up projection."""

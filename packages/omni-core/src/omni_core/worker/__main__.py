@@ -1,4 +1,4 @@
-"""A worker's life: read the launch, tie itself to its parent, serve, and report whatever ends it."""
+"""A worker's entry point: read the launch, tie itself to its parent, serve, and report whatever ends it."""
 
 import ctypes
 import os

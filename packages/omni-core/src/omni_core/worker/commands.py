@@ -89,7 +89,7 @@ class Commands:
         return outcomes
 
     def _halt(self, stages: set[str]) -> None:
-        """Returns once the stages have no step in flight."""
+        """Halt these stages and resume the others. Returns once the halted have no step in flight."""
         for name, (stage, _, _) in self._stages.items():
             if name in stages - self.halted:
                 if isinstance(stage, SelfStepping):
@@ -148,7 +148,7 @@ class Commands:
         return not stages or any(name in self._stages for name in stages)
 
     def _borrow(self, bucket: WeightBucket) -> None:
-        """Hold a bucket from its check to its write. Other workers read it too, so the front frees it."""
+        """Hold a bucket from its check to its write. Other workers read it too, so the frontend frees it."""
         self._release_bucket()
         try:
             connector = self._links[bucket.connector]

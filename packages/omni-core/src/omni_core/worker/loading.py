@@ -1,4 +1,4 @@
-"""A worker's start: build and load its stages, and once memory is granted, make them ready."""
+"""A worker's start: build and load its stages, and given their memory budgets, make them ready."""
 
 import gc
 import random
@@ -18,12 +18,12 @@ from omni_core.worker.commands import Commands
 
 
 class Loader:
-    """`begin` is told each stage's name before that stage is called."""
+    """Loads and starts a worker's stages. `begin` is told each one's name before it is called."""
 
     def __init__(self, launch: Launch, commands: Commands, begin: Callable[[str], None]) -> None:
         self.stages: dict[str, Stage] = {}
         self.gpus: dict[str, Device] = {}
-        """By the name of its memory."""
+        """The GPUs in use, by `accelerator.memory_name`."""
         self._launch, self._commands, self._begin = launch, commands, begin
 
     def load(self, pipeline: Pipeline, endpoint: str) -> Loaded:

@@ -19,8 +19,8 @@ from omni_core.worker.router import Router
 HEARTBEAT_SECONDS = 0.25
 MESSAGES_PER_TURN = 512
 SPIN_SECONDS = 0.02
-"""For so long after a request has come, the loop does not sleep while a GPU works: its first sound would
-wait for each waking. Later, the next step is always queued behind the one that runs."""
+"""How long after a new request the loop spins while a GPU works, since each sleep would delay its first
+audio. Later, the next step is always queued behind the one that runs."""
 THREADLESS = (AutoregressiveRunner, VocoderRunner)
 
 
@@ -32,7 +32,7 @@ class Worker:
         self._loader = Loader(launch, self._commands, self._begin)
         self._stages = self._loader.stages
         self._overdue: dict[str, float] = {}
-        """By stage with a step in flight: the seconds since it last launched one."""
+        """Seconds since the last launch, for each stage with a step in flight."""
         self._spin_until = 0.0
         self.current = ""
         """The stage being called, which an exception is blamed on."""
@@ -79,7 +79,7 @@ class Worker:
                 self._heartbeat(started)
 
     def _heartbeat(self, started: bool) -> None:
-        """A step may stick on a device or a thread while this loop goes on turning."""
+        """Send a heartbeat, or raise if a step hangs on a device or a thread while this loop goes on."""
         limit = self._launch.deployment.step_timeout
         for name in self._overdue:
             self._overdue[name] += HEARTBEAT_SECONDS
@@ -90,7 +90,7 @@ class Worker:
         self._mailbox.send(ORCHESTRATOR, Report([], self._router.meters.heartbeat(usage)))
 
     def _turn(self) -> bool:
-        """Whether there may be more to do without a new message."""
+        """Collect steps and launch the most urgent. Returns whether work may remain without a new message."""
         due = []
         for name, stage in self._stages.items():
             self.current = name
@@ -113,8 +113,8 @@ class Worker:
         return bool(self._overdue)
 
     def _wait(self) -> None:
-        """A device event and a socket cannot be waited for together. Spinning would keep the GIL from the
-        threads of other kinds of stage, and from those that carry chunks between workers."""
+        """Wait briefly, since a device event and a socket cannot be awaited together. Spinning would keep the
+        GIL from the threads of other kinds of stage, and from those that carry chunks between workers."""
         busy = (self._stages[name] for name in self._overdue)
         if not self._loader.gpus:
             time.sleep(0.001)

@@ -1,4 +1,4 @@
-"""Carries chunks, credits and endings between a worker's stages, other workers and the front."""
+"""Carries chunks, credits and endings between a worker's stages, other workers and the frontend."""
 
 import time
 import traceback
@@ -46,7 +46,7 @@ class Router:
         self._credits: defaultdict[Hop, list[tuple[int, int]]] = defaultdict(list)
 
     def receive(self, message: object, sender: tuple[int, int]) -> None:
-        """`sender` is an address and its incarnation."""
+        """Handle a message. `sender` is an address and its incarnation."""
         match message:
             case Add():
                 self._add(message)
@@ -102,7 +102,7 @@ class Router:
                 self.fail(request, stage, error)
 
     def fail(self, request: int, stage: str, error: Exception) -> None:
-        """The front, on hearing of it, aborts the request in the other workers."""
+        """Fail a request here. The orchestrator then aborts it in the other workers."""
         self._abort(request)
         if isinstance(error, InvalidRequestError):
             failure = Failure("InvalidRequestError", str(error), error.param)

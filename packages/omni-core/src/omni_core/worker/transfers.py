@@ -101,7 +101,7 @@ class Transfers:
         self._lanes: defaultdict[tuple[int, int], _Lane] = defaultdict(_Lane)
 
     def meet(self, peer: Peer) -> None:
-        """Whatever was on its way to or from an earlier incarnation belongs to requests that have ended."""
+        """Connect to a worker, and drop its earlier incarnations' transfers, whose requests have ended."""
         self._machines[peer.index] = peer.machine
         self._mailbox.connect(peer.index, peer.endpoint)
         self._links.cleanup(self._prefix(peer.index))
@@ -110,7 +110,7 @@ class Transfers:
                 self._lanes.pop((index, incarnation)).thread.shutdown(wait=False, cancel_futures=True)
 
     def pack(self, job: Job, hop: Hop, item: Sent | FinishReason) -> None:
-        """It leaves with the next `flush`."""
+        """Queue a chunk or an end for the next `flush`."""
         parcel = self._parcels[job.stage, hop]
         if isinstance(item, Sent):
             parcel.jobs.append(job)
@@ -124,7 +124,7 @@ class Transfers:
             self._ship(source, hop, parcel)
 
     def take(self, sender: tuple[int, int], chunks: Chunks) -> None:
-        """`sender` is a worker and its incarnation."""
+        """Fetch and deliver chunks. `sender` is a worker and its incarnation."""
         if chunks.connector in LOCAL:
             return self._unpack(sender[0], chunks, lambda: self._get(chunks))
         # Other transports wait for the sender, which may be stopped. That must hold up no one else.

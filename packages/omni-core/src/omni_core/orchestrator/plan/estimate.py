@@ -23,7 +23,7 @@ NATIVE = {key: getattr(StageOptions(), key) for key in ENGINE_KEYS} | {"load_for
 def estimate(
     spec: StageSpec, options: StageOptions, on_gpu: bool, has_spare_memory: bool = False
 ) -> tuple[MemoryDemand, str]:
-    """The need on each of its devices, without activations, and the dtype. vLLM's is scaled from ours."""
+    """A stage's memory demand per device, without activations, and its dtype. vLLM's is scaled from ours."""
     own = replace(options, **NATIVE)
     device = _MetaDevice(spec.name, own, on_gpu)
     # The runners choose their batch sizes by this. An encoder would warm its kernels up.

@@ -14,10 +14,10 @@ from omni_core.ipc.messages import Loaded
 from omni_core.pipeline import Pipeline
 
 CONTEXT_BYTES = 768 << 20
-"""Allowed for a worker's CUDA context, kernels and captured graphs."""
+"""Memory reserved for a worker's CUDA context, kernels and captured graphs."""
 DEFAULT_SHARE = 0.9
 MIN_FULL_REQUESTS = 2
-"""The default share grows until each KV cache holds this many longest requests."""
+"""The default share of a GPU grows until each KV cache holds this many requests of full length."""
 logger = logging.getLogger("omni")
 
 
@@ -26,20 +26,20 @@ class WorkerPlacement:
     """What one worker hosts, and where."""
 
     stages: dict[str, int]
-    """Each with the number of its replica."""
+    """The replica number of each stage that it hosts."""
     device: str
     node: str | None
     width: int = 1
     """How many GPUs it takes, counting from `device`."""
     gpus: tuple[int, ...] = ()
-    """Their numbers, rising, if they were listed."""
+    """Its GPUs' numbers in ascending order, if the user listed them."""
 
     def __str__(self) -> str:
         return ", ".join(f"'{name}'" + (f" (replica {n})" if n else "") for name, n in self.stages.items())
 
 
 def assign_workers(pipeline: Pipeline, deployment: Deployment) -> list[WorkerPlacement]:
-    """Stages on one device share a worker, unless they ask for their own or have replicas."""
+    """Place the stages. Those on one device share a worker, unless they ask not to or have replicas."""
     names = [stage.name for stage in pipeline.stages]
     numbers = {str(number): stage.name for number, stage in enumerate(pipeline.numbered)}
     for key in deployment.stages:
@@ -79,7 +79,7 @@ def assign_workers(pipeline: Pipeline, deployment: Deployment) -> list[WorkerPla
 
 
 def _replica_placements(name: str, options: StageOptions) -> Iterator[tuple[Hashable, WorkerPlacement]]:
-    """A seat for each replica, and a key that is equal for stages which share a worker."""
+    """Yield each replica's placement, after a key that is equal for stages which share a worker."""
     devices = options.replica_devices or (options.device,) * options.num_replicas
     ranks, width = [spelled_out(rank) for rank in options.rank_devices], options.tensor_parallel_size
     groups = [set(ranks[start : start + width]) for start in range(0, len(ranks), width)]
@@ -118,7 +118,7 @@ def _check_shares(device: str, shares: Mapping[str, float]) -> None:
 
 
 def split_memory(reports: Sequence[Loaded], deployment: Deployment) -> list[dict[str, MemoryBudget]]:
-    """For each worker, its stages' shares. A stage's own settings must be under its name."""
+    """The memory budgets of each worker's stages. `deployment.stages` must be keyed by name."""
     by_memory: defaultdict[str, dict[str, tuple[int, str]]] = defaultdict(dict)
     hosts = Counter(name for report in reports for name in report.stages)
     for index, report in enumerate(reports):

@@ -18,11 +18,11 @@ from omni_core.pipeline import Family, Files, Pipeline, StageSpec
 from omni_core.request import Request
 
 Fit = Callable[[str, Pipeline, Deployment], Deployment]
-"""A front's last word on its stages' settings, given the family's path and the pipeline."""
+"""A frontend's hook that adjusts the deployment, given the family's path and the pipeline."""
 
 
 def _check_backends(deployment: Deployment) -> None:
-    """Refuse a backend or a connector that cannot be had, before anything is downloaded."""
+    """Refuse an unavailable backend or connector before anything is downloaded."""
     if deployment.distributed_executor_backend == "ray":
         if find_spec("ray") is None:
             raise ConfigError("The ray backend needs Ray. On every machine, run: pip install ray")
@@ -36,16 +36,16 @@ class EngineSpec:
     family: str
     files: Files
     published: Pipeline
-    """With the model's own sampling settings."""
+    """The pipeline with the model's own sampling settings."""
     deployment: Deployment
-    """Has every stage under its name."""
+    """The deployment, with every stage's settings under its name."""
     placements: list[WorkerPlacement]
 
     @classmethod
     def fetch(
         cls, model: str, deployment: Deployment, fit: Fit | None = None, weights: bool = True
     ) -> "EngineSpec":
-        """Without `weights`, the stages can only be estimated."""
+        """Download a model and place its stages. Without `weights`, they can only be estimated."""
         _check_backends(deployment)
         on_vllm = any(options.uses_vllm for options in (deployment.defaults, *deployment.stages.values()))
         path = find_family(model, deployment.revision, on_vllm)
@@ -61,11 +61,11 @@ class EngineSpec:
 
     @cached_property
     def pipeline(self) -> Pipeline:
-        """With the deployment's sampling settings."""
+        """The pipeline with the deployment's sampling settings."""
         return replace(self.published, stages=tuple(map(self._with_defaults, self.published.stages)))
 
     def require_devices(self) -> None:
-        """A worker would find a GPU missing only while the others load. Ray's numbers are labels."""
+        """Check that the GPUs exist before any worker loads. On Ray, their numbers are only labels."""
         for placement in self.placements if self.deployment.distributed_executor_backend == "mp" else ():
             own_view = any(
                 "CUDA_VISIBLE_DEVICES" in self.deployment.stages[name].env for name in placement.stages
@@ -84,11 +84,11 @@ class EngineSpec:
             return request
         sampling = [one.clone() for one in request.sampling]
         for one, defaults in zip(sampling, changed, strict=True):
-            # A caller's whole `SamplingParams` has no say on a code predictor unless it names it.
+            # A caller's whole `SamplingParams` keeps the code predictor's defaults unless it sets them.
             one.extra_args = (defaults.get("extra_args") or {}) | (one.extra_args or {}) or None
         transcribes = request.transcription and self.pipeline.has_recogniser
         if stages[0].answers_only and (request.speech or transcribes):
-            # Stage 0 does not run, and a processor refuses settings for it that it takes for the caller's.
+            # Stage 0 does not run, and a processor would refuse the deployment's defaults as the caller's.
             for key, value in changed[0].items():
                 if getattr(sampling[0], key) == value:
                     setattr(sampling[0], key, getattr(self.published.numbered[0].sampling, key))

@@ -1,11 +1,12 @@
-"""Whether a worker can take another request without making a listener run out of sound.
+"""Admission control: whether a worker can take another request without making a live stream underrun.
 
-A stream is at risk in its first second, when its chunks are small and it has no lead. So there are two limits
-on the requests at work. Up to the *prompt* one, a stream is heard from its first chunk. Up to the *full* one,
-its first second is held back and given at once, and it is started only while every listener has a lead.
+A stream is at risk in its first second, when its chunks are small and nothing is buffered. So running
+requests have two limits. Up to the low-latency limit, a stream plays from its first chunk. Up to the capacity
+limit, its first second is held back and sent at once, and it starts only while no live stream is near an
+underrun.
 
-Both begin at 1 and are learnt from the chunks that come. A step for twice the requests takes at most twice as
-long, so a stream that used a third of its time as one of n shows that 3n would just have been in time. No
+Both begin at 1 and are learnt from the chunks' timing. A step for twice the requests takes at most twice as
+long, so a stream that used a third of its deadline as one of n shows that 3n would just have been in time. No
 figure here belongs to a device or a model.
 """
 
@@ -15,26 +16,26 @@ from dataclasses import dataclass
 
 CUSHION_SECONDS = 1.0
 AMPLE_SECONDS = 2.0
-"""While every listener has this lead, one request may pass the limits: else no higher load is ever tried."""
+"""With this much buffered in every live stream, one request may exceed the limits, to probe a higher load."""
 SAFE_DEADLINE_USE = 0.6
-"""The share of its time that a start may use at the prompt limit. The rest is for chance."""
+"""The share of its deadlines that a new stream may use at the low-latency limit. The rest absorbs jitter."""
 SAFE_PACE = 2.0
-"""Seconds of sound that a stream gets each second at the full limit. Chunks double, so 1 is too few."""
+"""Seconds of audio that a stream gets each second at the capacity limit. Chunks double, so 1 is too few."""
 MAX_GROWTH = 8
-"""Chunks that were held up come together, and then seem to have taken no time."""
+"""The most that one chunk may multiply a limit by: delayed chunks arrive together, and seem instant."""
 REGROWTH_SECONDS = 20
-"""After a cut, a limit takes this long to double: that it is too high shows only afterwards."""
+"""How long a limit takes to double after a cut. It is slow, since an overload shows only later."""
 
 
 class Limit:
     def __init__(self) -> None:
         self.value = 1.0
         self.cut = math.inf
-        """What it was last lowered to."""
+        """The value that the limit was last lowered to."""
         self._cut_at, self._floor = -math.inf, 1.0
 
     def learn(self, loads: tuple[int, int], use: float, now: float) -> None:
-        """A stream took `use` times the time that is safe, while the load went between `loads`."""
+        """Adjust the limit: a stream took `use` times the safe time while the load went between `loads`."""
         if use <= 1:
             ceiling = self.cut * 2 ** min((now - self._cut_at) / REGROWTH_SECONDS, 20)
             self.value = max(self.value, min(min(loads) / max(use, 1 / MAX_GROWTH), ceiling))
@@ -48,31 +49,31 @@ class Limit:
 @dataclass(slots=True)
 class _Request:
     load: int
-    """When it came, itself included."""
+    """The worker's load when the request arrived, itself included."""
     live: bool
     is_held: bool
     head_start: float
-    """How long after its first chunk the listener begins to play it."""
+    """Seconds from its first chunk until the client begins to play it."""
     is_timed: bool = True
     """Whether its pace still tells of the load."""
     buffered: float = 0.0
-    """The sound that its listener had left when the last chunk came, or else the first chunk's."""
+    """Seconds of audio that the client had left when the last chunk came, or else the first chunk's."""
     chunks: int = 0
     audio_seconds: float = 0.0
     first_seconds: float = 0.0
     first_at: float = 0.0
     deadline_use: float = 0.0
-    """The largest share of its time that a chunk has taken. At 1, a listener would have run out."""
+    """The largest share of its deadline that a chunk has used. At 1, playback would have run out."""
 
     @property
     def is_far_behind(self) -> bool:
-        """Whether it is so far behind its listener that keeping others out would not help."""
+        """Whether it is so far behind playback that keeping other requests out would not help."""
         return self.buffered < -CUSHION_SECONDS
 
 
 class Admission:
-    """Of one worker. It reads no clock. Text, whole replies and encodings all count as load, but only a
-    `live` request has a listener, and without a listener nothing waits."""
+    """One worker's admission control. It reads no clock. Text, whole replies and encodings all count as load,
+    but requests wait only for the sake of `live` streams."""
 
     def __init__(self) -> None:
         self.low_latency_limit, self.capacity_limit = Limit(), Limit()
@@ -80,14 +81,14 @@ class Admission:
         self._working: set[Hashable] = set()
         self._live: set[Hashable] = set()
         self._near_underrun: set[Hashable] = set()
-        """Listeners with hardly a lead."""
+        """Live streams with under 0.5 s of audio buffered."""
 
     @property
     def load(self) -> int:
         return len(self._working)
 
     def is_low_latency(self, live: bool) -> bool:
-        """Whether one more request could be heard from its first chunk."""
+        """Whether one more request could play from its first chunk."""
         at_stake = self._live or (live and self.low_latency_limit.cut < math.inf)
         return not at_stake or self.load + 1 <= self.low_latency_limit.value
 
@@ -99,18 +100,18 @@ class Admission:
         buffers = (request.buffered for key in self._working if (request := self._requests[key]).live)
         if self.load <= self.capacity_limit.value:
             return all(buffered >= AMPLE_SECONDS for buffered in buffers)
-        # It may be too slow for a listener beside any other request, who would then wait for nothing.
+        # The worker may be too slow for a live stream beside any other request, so waiting would not help.
         return self.capacity_limit.value < 2 and next(buffers, None) is None
 
     def enter(self, key: Hashable, live: bool, is_held: bool = False, continuation: bool = False) -> None:
-        """One that `continuation` goes on from sound that is still playing."""
+        """Count a new request. A `continuation` follows audio that is still playing."""
         self._requests[key] = _Request(self.load + 1, live, is_held, CUSHION_SECONDS * continuation)
         self.set_idle(key, False)
         if live and not (is_held or continuation):
             self._near_underrun.add(key)
 
     def made(self, key: Hashable, seconds: float, now: float) -> bool:
-        """Note a chunk with so many seconds of sound. Whether the request's sound must still be held back."""
+        """Record a chunk of `seconds` of audio. Returns whether the request's audio is still held back."""
         request = self._requests[key]
         if not request.audio_seconds:
             request.first_seconds, request.first_at = seconds, now
@@ -131,19 +132,19 @@ class Admission:
         return request.is_held
 
     def release(self, key: Hashable, has_more_audio: bool) -> None:
-        """Hold a request's sound back no longer. With none to come, it has no listener either."""
+        """Stop holding a request's audio back. With no more audio to come, it is no longer live."""
         request = self._requests[key]
         request.is_held = False
         if not has_more_audio:
             if request.live and request.chunks == 1 and request.audio_seconds >= CUSHION_SECONDS / 2:
-                # Sound that comes in one piece cannot run out. Nothing else would tell of such a model.
+                # Audio in a single chunk cannot underrun, and is all that such a model gives to learn from.
                 self.low_latency_limit.learn((request.load, self.load), 0.5, request.first_at)
             request.live = False
             self._live.discard(key)
             self._near_underrun.discard(key)
 
     def set_idle(self, key: Hashable, is_idle: bool) -> None:
-        """One that waits for its reader, or for a pause to end, is no load. Its pace then means nothing."""
+        """Mark a request that waits for its reader or is paused: it is no load, and its pace is ignored."""
         request = self._requests[key]
         if is_idle:
             request.is_timed = False
@@ -158,7 +159,7 @@ class Admission:
         self._stop_counting(key)
 
     def _learn(self, request: _Request, seconds: float, now: float) -> None:
-        """Only from a stream's start: once it is ahead it gives way to others, and may be slow."""
+        """Update the limits from a stream's start only: once ahead, it yields to others and may be slow."""
         elapsed, loads = now - request.first_at, (request.load, self.load)
         slowness = elapsed / (request.audio_seconds + seconds - request.first_seconds)
         if request.audio_seconds < CUSHION_SECONDS or request.chunks == 1:

@@ -9,8 +9,8 @@ from omni_core.orchestrator.requests.admission import Admission
 from omni_core.orchestrator.requests.state import AdmissionPolicy
 
 MAX_BATCHES = 2
-"""A worker that has one batch running and one ready never idles. More would only wait there, where
-`max_queue_wait` cannot see them."""
+"""Batches of requests that a worker may hold. With one running and one ready it never idles, and more would
+only wait there, where `max_queue_wait` cannot see them."""
 
 
 class Balancer:
@@ -21,12 +21,12 @@ class Balancer:
                 self.replicas.setdefault(stage, []).append(worker)
         self.up: set[int] = set()
         self.barred: dict[int, str] = {}
-        """Workers that no request should wait for, and why. The others are up, or on their way."""
+        """Workers that no request should wait for, and why. The others are up, or starting."""
         self.load: Counter[int] = Counter()
-        """By worker: the legs it has not finished."""
+        """The number of unfinished legs on each worker."""
         self.admissions = [Admission() for _ in placements]
         self.batch: dict[int, float] = defaultdict(lambda: math.inf)
-        """By worker: the largest `max_num_seqs` of its stages."""
+        """The largest `max_num_seqs` among each worker's stages."""
         self._turns: Counter[int] = Counter()
 
     def unavailable_reason(self, stages: Iterable[str]) -> str:
@@ -60,7 +60,7 @@ class Balancer:
         return route
 
     def take(self, route: dict[str, int]) -> list[Admission]:
-        """Count a request's legs. Gives the admissions of its workers."""
+        """Add a request's legs to the load, and return its workers' admission controls."""
         self.load.update(route.values())
         self._turns.update(route.values())
         return [self.admissions[worker] for worker in set(route.values())]

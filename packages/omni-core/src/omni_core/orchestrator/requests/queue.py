@@ -1,6 +1,6 @@
 """The queue in front of the workers, and the one place where `max_num_requests` is enforced.
 
-So many streams may run. So many more requests may be prepared ahead, which keeps the workers fed and bounds
+That many streams may run, and as many requests may be prepared ahead. This keeps the workers fed and bounds
 the memory that a large batch takes.
 """
 
@@ -14,7 +14,7 @@ from omni_core.orchestrator.requests.state import Rank, RequestState, StreamStat
 
 
 def _position(stream: StreamState) -> tuple[int, bool, int]:
-    """Audio that is playing does not wait behind requests that are being kept out."""
+    """A stream's sort key. Audio that is playing goes before new requests of its priority."""
     priority, arrival = stream.rank
     return priority, not stream.policy.continuation, arrival
 
@@ -25,7 +25,7 @@ class RequestQueue:
         self._to_prepare: list[tuple[Rank, Future[None]]] = []
         self._preparing: set[Future[None]] = set()
         self._streams: dict[tuple[str, ...], list[StreamState]] = {}
-        """By their stages: those with the same stages are held up by the same things."""
+        """The queued streams by their stages, since those with the same stages wait for the same things."""
 
     def __bool__(self) -> bool:
         return bool(self._streams)
@@ -34,7 +34,7 @@ class RequestQueue:
         return itertools.chain(*self._streams.values())
 
     def ask_to_prepare(self, request: RequestState) -> Future[None]:
-        """Done once the request has a slot, or is released. Slots go by priority, then arrival."""
+        """A future that is done once the request has a slot or is released. Slots go by rank."""
         request.ticket = ticket = Future[None]()
         ticket.set_running_or_notify_cancel()  # So that a cancelled waiter cannot cancel it.
         heapq.heappush(self._to_prepare, (request.rank, ticket))
@@ -65,7 +65,7 @@ class RequestQueue:
                 del self._streams[stream.stages]
 
     def offer(self) -> Iterator[StreamState]:
-        """The first stream in line, repeatedly. One that is left waiting holds up those with its stages."""
+        """Yield the first stream in line, repeatedly. One left waiting blocks those with the same stages."""
         passed = set()
         while heads := [queue[0] for queue in self._streams.values() if queue[0] not in passed]:
             passed.add(first := min(heads, key=_position))

@@ -11,7 +11,7 @@ MAX_CRASHES = 3
 class Retries:
     def __init__(self) -> None:
         self.suspects: dict[StreamState, None] = {}
-        """In the order in which they are retried."""
+        """The streams suspected of a crash, in the order in which they are retried."""
         self.isolated: StreamState | None = None
         """The retry that is running. It has the worker that died to itself."""
         self.has_served: set[int] = set()
@@ -29,7 +29,7 @@ class Retries:
         return worker in self.has_served, self.isolated is not None and self.isolated.suspect_of == worker
 
     def died(self, worker: int) -> bool:
-        """Count a death. Whether the worker has now died too often for any more retries."""
+        """Count a worker's death. Returns whether it has now died too often for any more retries."""
         has_served, was_retrying = self.history(worker)
         self._crashes[worker] = was_retrying * (1 if has_served else self._crashes[worker] + 1)
         self.has_served.discard(worker)

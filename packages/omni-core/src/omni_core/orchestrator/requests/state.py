@@ -59,25 +59,25 @@ class StreamState:
             WireLeg(leg.stage, encode(leg.input), _for_worker(leg.sampling), leg.output, worker=-1)
             for leg in plan.legs
         ]
-        """Kept for a retry, until the first output."""
+        """The encoded legs, kept for a retry until the first output."""
         self.is_first_segment = True
         self.aborted = False
         self.error: OmniError | None = None
         self.version = self.first_version = version
-        """Of the weights when it was dispatched, and when its first segment was."""
+        """The weights' version when it was dispatched, and when its first segment was."""
 
         self.id = -1
-        """What the workers know it by. Each attempt gets a new one."""
+        """The id that the workers know it by. Each attempt gets a new one."""
         self.route: dict[str, int] = {}
         self.dispatched: float | None = None
         self.unfinished: set[str] = set()
         self.ends: dict[str, tuple[float, Finished]] = {}
         self.admissions: list[Admission] = []
-        """Of the workers whose load it counts in."""
+        """The admission controls of the workers that count it as load."""
         self.suspect_of: int | None = None
         """The worker that died while it ran."""
         self.loss: OmniError | None = None
-        """How it fails for a lost chunk, unless the sender turns out to have died."""
+        """The error for a lost chunk, raised unless the sender turns out to have died."""
 
         self.is_buffering = False
         """Whether its audio is held back until there is enough to play without a gap."""
@@ -115,12 +115,12 @@ class RequestState:
     id: str | None
     rank: Rank
     streams: list[StreamState] = field(default_factory=list)
-    """The newest of each sample. Empty until it is submitted."""
+    """Each sample's newest stream. Empty until the request is submitted."""
     aborted: bool = False
     aborted_stages: set[str] = field(default_factory=set)
     """Stages whose requests were all aborted before it was known whether this one needs them."""
     ticket: Future[None] | None = None
-    """Done once it may be prepared."""
+    """A future that is done once the request may be prepared."""
 
     @property
     def status(self) -> Status:

@@ -109,7 +109,7 @@ class Stream:
         return stage, item
 
     def abort(self) -> None:
-        """As `OpenRequest.abort`."""
+        """Abort the whole request, as `OpenRequest.abort` does."""
         self._table.abort(self._request)
 
     def keep_alive(self) -> None:
@@ -137,12 +137,12 @@ class Stream:
 
     @property
     def ends(self) -> Mapping[str, tuple[float, Finished]]:
-        """By stage, with the time of its arrival: a reader may get to it much later."""
+        """Each stage's `Finished` and its time of arrival, since a reader may get to it much later."""
         return self._state.ends
 
     @property
     def ended(self) -> bool:
-        """Whether all has arrived that will."""
+        """Whether all its output has arrived."""
         return self._state.ended
 
     @property
@@ -155,10 +155,10 @@ class Stream:
 
     @property
     def weight_version(self) -> Version:
-        """Of the item that was read last."""
+        """The weights' version for the item that was read last."""
         return self._state.version if self._version is None else self._version
 
     @property
     def first_weight_version(self) -> Version:
-        """Of the weights when its sample started."""
+        """The weights' version when its sample started."""
         return self._state.first_version

@@ -67,7 +67,7 @@ class RequestTable:
         self._by_id: dict[str, RequestState] = {}
         self._unsubmitted: set[RequestState] = set()
         self._idle_seconds = 0.0
-        """Since a stream was last open, or the gate last changed."""
+        """Seconds since a stream was last open, or the gate last changed."""
         self._queue, self._retries = RequestQueue(deployment.max_num_requests), Retries()
         self._running: dict[int, StreamState] = {}
         self._has_more: set[StreamState] = set()
@@ -79,7 +79,7 @@ class RequestTable:
         self._lock = threading.RLock()
 
     def calibrate(self, sample_rate: int, batches: Mapping[int, int]) -> None:
-        """`batches` has the largest batch of each worker that has one."""
+        """Set what is known once the workers have loaded. `batches` has their largest batch sizes."""
         self._sample_rate = sample_rate
         self._balancer.batch.update(batches)
 
@@ -99,7 +99,7 @@ class RequestTable:
         return self._by_id.get(request_id)
 
     def counts(self) -> tuple[int, int]:
-        """Of the requests with an id: how many have reached the workers, and how many have not."""
+        """How many requests with an id have reached the workers, and how many have not."""
         requests = list(self._by_id.values())
         started = sum(
             any(one.dispatched or not one.is_first_segment for one in request.streams) for request in requests
@@ -120,7 +120,7 @@ class RequestTable:
     def submit(
         self, request: RequestState, plans: Sequence[Plan], policy: AdmissionPolicy, has_more: bool
     ) -> list[StreamState]:
-        """The gate was passed at `open`. If it has closed since, the streams wait until it opens."""
+        """Queue a stream for each plan. If the gate has closed since `open`, they wait until it opens."""
         assert not request.streams, "A request's samples are submitted together."
         priority = request.rank[0]
         streams = [
@@ -198,7 +198,7 @@ class RequestTable:
                 self._mailbox.send(stream.route[stage], Read(stream.id, stage, 1))
 
     def abort(self, request: RequestState) -> None:
-        """Its id is free at once. The room that it leaves in the workers is given out at the next tick."""
+        """Abort a request and free its id. Its room in the workers is given out at the next tick."""
         with self._lock:
             if request.id is not None and self._by_id.get(request.id) is request:
                 del self._by_id[request.id]
@@ -222,7 +222,7 @@ class RequestTable:
                     self._abort(stream)
 
     def busy(self, stages: Collection[str]) -> bool:
-        """Whether a request that may need these stages is on its way to ending."""
+        """Whether a request that may need these stages is still making progress."""
         with self._lock:
             gate = self._gate
             # Not for ever, since the event loop that prepares a request may have stopped.
@@ -399,7 +399,7 @@ class RequestTable:
         return any(count >= self._windows[stage] for stage, count in stream.unread.items())
 
     def _is_awaited(self, segment: StreamState) -> bool:
-        """Whether its successor is due. Nobody waits for a caller that has stopped reading."""
+        """Whether the next segment is expected, which it is not from a caller that has stopped reading."""
         return segment.status is Status.PREPARING and segment.stalled <= self._deployment.stall_timeout
 
     def _fail_reason(self, stream: StreamState) -> str:

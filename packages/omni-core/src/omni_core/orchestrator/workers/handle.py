@@ -29,19 +29,19 @@ class Worker:
     phase: Phase = Phase.DOWN
     incarnation: int = -1
     process: Process | None = None
-    """None once it is gone."""
+    """The worker's process, or None once that is gone."""
     pid: int = 0
     age: float = 0.0
-    """Seconds in this phase. No clock here counts time in which the front itself was stopped."""
+    """Seconds in this phase. No clock here counts time in which the frontend itself was stopped."""
     silence: float = 0.0
     loading: str = ""
     loaded: Loaded | None = None
     budgets: dict[str, MemoryBudget] = field(default_factory=dict)
     originals: dict[str, dict[str, Provenance]] = field(default_factory=dict)
-    """What it first loaded on each machine, since two machines' copies of a model differ in their times."""
+    """The weights it first loaded, by machine, since two copies of a model differ in their file times."""
     failures: int = 0
     cause: str = ""
-    """Of its last death."""
+    """The cause of its last death."""
     lost: list[str] = field(default_factory=list)
     awaited: tuple[Execute, float] | None = None
     """The command it has not acknowledged, and the seconds it has for that."""
@@ -58,7 +58,7 @@ class Worker:
 
     @property
     def is_due(self) -> bool:
-        """For a restart. Until the old process is gone, it holds the memory that the new one needs."""
+        """Whether to restart it now. Until the old process is gone, that holds the new one's memory."""
         backoff = BACKOFF_SECONDS[min(max(self.failures, 1), len(BACKOFF_SECONDS)) - 1]
         return self.phase is Phase.DOWN and not self.process and self.age >= backoff
 
@@ -79,7 +79,7 @@ class Worker:
         return ""
 
     def note_death(self, cause: str, has_served: bool, has_suspect: bool) -> None:
-        """A death counts against `max_restarts` unless a request is suspected of it."""
+        """Record a death. It counts against `max_restarts` unless a request is suspected of causing it."""
         if has_served or (self.phase is Phase.UP and self.age > STABLE_SECONDS):
             self.failures = 0
         self.failures += not has_suspect

@@ -23,7 +23,7 @@ from omni_core.orchestrator.plan.placement import WorkerPlacement
 
 PREFIX = "omni-engine-"
 TORCHRUN = re.compile(r"((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*")
-"""A trainer's variables. A worker's own process groups would take them for theirs, and wait for its ranks."""
+"""torchrun's variables, hidden from workers, whose process groups would wait for the trainer's ranks."""
 
 
 class Process(Protocol):
@@ -33,12 +33,12 @@ class Process(Protocol):
         """Block until the worker and all it started are gone, and say how it ended: "exited with…"."""
 
     def kill(self) -> None:
-        """Does not wait, and may be called at any time."""
+        """Kill the worker without waiting. It may be called at any time."""
 
 
 class Launcher(Protocol):
     node: Node
-    """The front's."""
+    """The frontend's node."""
 
     def start(self, launch: Launch, placement: WorkerPlacement) -> Process:
         """Fill in the launch's `node` and `parent`, and start its worker. Does not wait."""
@@ -68,7 +68,7 @@ class LocalLauncher:
 class LocalProcess:
     def __init__(self, launch: Launch, gpus: Sequence[int] = ()) -> None:
         self._socket = Path(socket_path(launch.node, launch.index, launch.incarnation))
-        # In its own session, so Ctrl-C reaches only the front; and with no say on standard output.
+        # In its own session, so Ctrl-C reaches only the frontend. Its stdout goes to stderr.
         with _message_file(launch.node.folder) as message:
             message.write(encode(launch))
             message.seek(0)
@@ -95,7 +95,7 @@ class LocalProcess:
 
 
 def _message_file(folder: str) -> IO[bytes]:
-    """In memory where that can be, so that a worker restarts although the temporary folder is full."""
+    """A file for the launch message: in memory if possible, so a full disk cannot prevent a restart."""
     if sys.platform == "linux":
         return os.fdopen(os.memfd_create("omni-launch"), "w+b")
     return tempfile.TemporaryFile(dir=folder)

@@ -24,7 +24,7 @@ from ray.exceptions import RayError, RayTaskError  # noqa: E402
 
 
 class Host:
-    """The actor. Its workers leave with it, and it leaves with the front."""
+    """The Ray actor. Its workers exit with it, and it exits with the frontend."""
 
     def __init__(self, model: str, secret: str) -> None:
         self._model, self._local = model, LocalLauncher()
@@ -94,7 +94,7 @@ class RayLauncher:
         return 0 if on_cpu else placement.width
 
     def _place(self, placement: WorkerPlacement) -> Hashable:
-        """Workers that name the same GPU share an actor. Ray chooses which GPU that is."""
+        """The key of a worker's actor. Workers that name one GPU share it; Ray chooses which GPU that is."""
         device = "cuda:0" if placement.device == "auto" else placement.device
         return (device, placement.node) if self._gpus_of(placement) else str(placement)
 
@@ -164,7 +164,7 @@ def _node(folder: str, secret: str) -> Node:
 
 
 def _on_device(deployment: Deployment, device: str) -> Deployment:
-    """An actor sees only its own GPUs, numbered from 0."""
+    """The deployment with every stage on `device`: an actor sees only its own GPUs, numbered from 0."""
 
     def moved(options: StageOptions) -> StageOptions:
         return msgspec.structs.replace(options, device=device, replica_devices=())

@@ -1,4 +1,4 @@
-"""The sums of the workers' beats. They outlast a restart, and any thread may read them at any time."""
+"""Totals of the workers' heartbeats. They outlast a restart, and any thread may read them at any time."""
 
 import math
 import time
@@ -13,7 +13,7 @@ from omni_core.orchestrator.plan.placement import WorkerPlacement
 
 @dataclass(slots=True)
 class ReplicaStats:
-    """Of one replica of a stage."""
+    """The totals of one replica of a stage."""
 
     requests: int = 0
     waiting: int = 0
@@ -28,11 +28,11 @@ class WorkerStats:
         self.accounts = {
             replica: ReplicaStats() for placement in placements for replica in placement.stages.items()
         }
-        """By stage and replica."""
+        """The totals by stage name and replica number."""
         self.edges: dict[Edge, Histograms] = {}
-        """With replicas in place of workers."""
+        """Each edge's histograms, keyed with replica numbers in place of workers."""
         self.on_steps: Callable[[int, list[Step]], None] | None = None
-        """Is given a worker and its traced steps, by this process's clock."""
+        """A callback for a worker's index and its traced steps, timed by this process's clock."""
         self._placements = placements
         self._offsets: defaultdict[int, float] = defaultdict(lambda: math.inf)
 
@@ -50,7 +50,7 @@ class WorkerStats:
         for (source, sender, target, receiver), histograms in heartbeat.edges.items():
             edge = source, self.replica(source, sender), target, self.replica(target, receiver)
             self.edges[edge] = _sum(self.edges.get(edge, {}), histograms)
-        # The worker's clock may be another machine's. The quickest beat tells their difference best.
+        # The worker's clock may be another machine's. The quickest heartbeat gives the best offset.
         offset = self._offsets[worker] = min(self._offsets[worker], time.monotonic() - heartbeat.clock)
         if heartbeat.steps and self.on_steps:
             self.on_steps(
@@ -65,5 +65,5 @@ class WorkerStats:
 
 
 def _sum(old: Histograms, new: Histograms) -> Histograms:
-    """Changes neither, since a reader may hold `old`."""
+    """The sum as a new dict, since a reader may hold `old`."""
     return old | {name: new_counts.plus(old.get(name, HistogramCounts())) for name, new_counts in new.items()}

@@ -1,4 +1,4 @@
-"""The workers' lives: started, watched, commanded and restarted."""
+"""The supervisor starts, watches, commands and restarts the workers."""
 
 import contextlib
 import copy
@@ -59,7 +59,7 @@ class Supervisor:
         self.workers = [Worker(index, placement) for index, placement in enumerate(placements)]
         self.worker_stats = WorkerStats(placements)
         self._provenance = provenance
-        """By stage, of the last weight update."""
+        """Where each stage's weights came from in the last update."""
         self.dormant: frozenset[str] = frozenset()
         """Stages whose workers stay down: a restart would take memory that was given away."""
         self._launcher, self._deployment, self._pid = launcher, template.deployment, os.getpid()
@@ -97,7 +97,7 @@ class Supervisor:
             self.is_ready = True
 
     def command(self, command: Command, timeout: float | None = None) -> list[Outcome]:
-        """Have the workers that are up do something. One that is late is killed, and its outcome says so."""
+        """Run a command in the workers that are up. One that is late is killed, and its outcome says so."""
         with self._commanding, self._changed:  # Its holder leaves by the deadline.
             message = Execute(next(self._command_ids), command)
             asked = [worker for worker in self.workers if worker.phase is Phase.UP]
@@ -108,14 +108,14 @@ class Supervisor:
             return [outcome for worker in asked for outcome in worker.outcomes]
 
     def halt(self, stages: frozenset[str]) -> None:
-        """Have these stages, and no others, launch no step."""
+        """Stop these stages from launching steps, and let all others go on."""
         with self._changed:
             before, self._halted = self._halted, sorted(stages)
         if before != self._halted:
             self.command(Halt(self._halted))
 
     def incarnations(self) -> list[tuple[int, Phase]]:
-        """Changes whenever a worker dies."""
+        """Each worker's incarnation and phase, which change whenever it dies."""
         return [(worker.incarnation, worker.phase) for worker in self.workers]
 
     def require_running(self) -> None:
@@ -124,7 +124,7 @@ class Supervisor:
 
     @contextlib.contextmanager
     def no_restarts(self, revive: frozenset[str] = frozenset()) -> Iterator[None]:
-        """A block in which no worker is starting, so none misses a command. Those of `revive` are up."""
+        """A context in which no worker starts, so none misses a command. `revive`'s stages restart first."""
 
         def is_busy(worker: Worker) -> bool:
             wanted = worker.phase is Phase.DOWN and not revive.isdisjoint(worker.placement.stages)
@@ -158,7 +158,7 @@ class Supervisor:
 
     def close(self, timeout: float) -> None:
         if os.getpid() != self._pid:
-            return  # A fork of the front is exiting. The workers are not its own.
+            return  # A fork of the frontend is exiting. The workers are not its own.
         with self._changed:
             serving, self.is_over = self.is_ready and not self.is_over, True
             self.requests.fail_all(EngineDeadError("The engine has been closed."))
@@ -180,7 +180,7 @@ class Supervisor:
         self._launcher.close()
 
     def _wait(self, done: Callable[[], bool]) -> None:
-        """The deadlines are in `_tick`."""
+        """Wait for `done`. `_tick` enforces the deadlines."""
         self._changed.wait_for(lambda: self.is_over or done())
         self.require_running()
 

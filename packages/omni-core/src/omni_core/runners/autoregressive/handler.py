@@ -26,11 +26,11 @@ class Rows:
     embeddings: dict[int, np.ndarray] = field(default_factory=dict)
     """Float32 `[ModelSpec.embedding_width]`, by row."""
     digests: dict[int, bytes] = field(default_factory=dict)
-    """By row: what identifies its embedding, where that is cheaper to hash than the numbers."""
+    """An id of each row's embedding, where that is cheaper to hash than the numbers."""
     positions: np.ndarray | None = None
     """For a model with three rotary axes: `[rows, 3]`. None is each row's number on every axis."""
     next_position: float | None = None
-    """Of the first generated row, on every axis. None is one past the largest of `positions`."""
+    """The first generated row's position on every axis. None is one past the largest of `positions`."""
 
 
 class Feed(NamedTuple):
@@ -50,7 +50,7 @@ class RequestHandler(ABC):
     """One request's inputs and outputs, on the host. An exception here fails that request alone."""
 
     prompt: Rows | None = None
-    """None until it is known, which may take chunks from the stage before."""
+    """The prompt, or None until it is known, which may take chunks from the stage before."""
     may_stay_silent = False
     """Whether it is no error to have no prompt when the stage before ends. The request then just finishes."""
     eos_ids: Sequence[int] = ()
@@ -66,7 +66,7 @@ class RequestHandler(ABC):
     """Whether `states` also needs the row of a last sample that is no end token. That costs one more step,
     whose sample is discarded."""
     logprobs: Logprobs | None = None
-    """Set by the runner before each `emit`, if the request asked for them."""
+    """The step's logprobs, which the runner sets before each `emit` if the request asked for them."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -97,7 +97,7 @@ class RequestHandler(ABC):
 
 
 class FrameHandler(RequestHandler):
-    """A talker's: every step but the end token's is a frame for the vocoder."""
+    """A talker's handler: every step but the end token's is a frame for the vocoder."""
 
     def emit(self, codes: np.ndarray, is_stop: bool) -> None:
         if not is_stop:

@@ -26,9 +26,9 @@ class ModelSpec:
     """For each id of a row, the size of the table it indexes. Codebooks after the first are of one size."""
     codebooks: int = 1
     embedding_width: int = 0
-    """Of a row's ready-made embedding, if that is not `hidden`."""
+    """The width of a row's ready-made embedding, if that is not `hidden`."""
     state_width: int = 0
-    """Of the states that `step` gives for a later stage; 0 for none. They are cached with the KV blocks."""
+    """The width of the states for a later stage; 0 for none. They are cached with the KV blocks."""
     rotary_axes: int = 1
     """1, or 3 for time, height and width."""
     gives_top_logprobs: bool = False
@@ -44,13 +44,13 @@ SampleFn = Callable[[torch.Tensor, int], torch.Tensor]
 
 
 class AutoregressiveModel(nn.Module, ABC):
-    """The tensor methods are captured in CUDA graphs: static shapes, no reads by the host."""
+    """A model for the runner. Its tensor methods run in CUDA graphs: static shapes, no host reads."""
 
     shape: ModelSpec
     banned: torch.Tensor | None
     """If the model has it: `[vocab]`, true for the ids of the first codebook that are never drawn."""
     banned_at_first: torch.Tensor | None = None
-    """The same, but only in a request's `RequestHandler.first_steps`."""
+    """Like `banned`, but only in a request's `RequestHandler.first_steps`."""
 
     @abstractmethod
     def embed(self, ids: torch.Tensor) -> torch.Tensor:

@@ -163,14 +163,14 @@ class AutoregressiveRunner:
         return max_model_len
 
     def _is_first_frame(self) -> bool:
-        """Of a lone request. A step queued behind it would compete with the vocoder for the first sound."""
+        """Whether a lone request's first frame is in flight. A second step would delay the vocoder."""
         if len(self._sequences) != 1 or self.model.shape.codebooks == 1:
             return False
         [sequence] = self._sequences.values()
         return sequence.in_flight > 0 and not sequence.sampled
 
     def _queue(self, sequence: Sequence) -> None:
-        """Not before it has a prompt: the scheduler would pass over it in every step until then."""
+        """Schedule a sequence once it has a prompt. Until then, every step would have to skip it."""
         if sequence.prompt_rows and not sequence.queued:
             sequence.queued = True
             self._scheduler.add(sequence)
@@ -203,13 +203,13 @@ class AutoregressiveRunner:
                 self._fail(sequence, error)
 
     def _fail(self, sequence: Sequence, error: Exception) -> None:
-        """Whatever goes wrong in a request's handler is that request's alone."""
+        """Fail one request: an error in its handler affects no other."""
         self.abort(sequence.job.id)
         sequence.job.fail(error)
 
 
 def _logprobs(row: list[float], codebooks: int, top: int) -> Logprobs:
-    """From a row of `Sampler.logprobs`."""
+    """Unpack a row of `Sampler.logprobs`."""
     middle = (codebooks + len(row)) // 2
     best = zip(row[middle:], row[codebooks:middle], strict=True)
     possible = [(int(id_), value) for id_, value in best if value > -math.inf]

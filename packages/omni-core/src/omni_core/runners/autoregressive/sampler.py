@@ -25,7 +25,7 @@ class Sampler:
         self._history = zeros("state", (slots, shape.vocab), torch.int32)
         width = shape.vocab + sum(shape.id_limits[1 : shape.codebooks])
         self._logits = zeros("state", (slots, width), with_range(device.dtype))
-        """The last step's, by row of the batch, as the model gave them: one codebook's after another."""
+        """The last step's raw logits, by row of the batch: one codebook's after another."""
 
     def admit(self, sequences: list[Sequence]) -> None:
         floats, integers, marks = [], [], []

@@ -38,7 +38,7 @@ class Scheduler:
         insort(self.waiting, sequence, key=RANK)
 
     def remove(self, sequence: Sequence) -> None:
-        """Steps in flight may still write to its blocks, but they end before any that reuses them."""
+        """Free a sequence. Steps in flight may write to its blocks, but end before any that reuses them."""
         if sequence.slot is None:
             at = bisect_left(self.waiting, sequence.rank, key=RANK)
             if self.waiting[at : at + 1] == [sequence]:
@@ -101,7 +101,7 @@ class Scheduler:
         return self._rows.missed(sum(work.rows for work in batch))
 
     def reset(self) -> None:
-        """Trust no block: whoever was running replays its rows."""
+        """Drop all KV blocks. Running sequences are preempted, and recompute their rows."""
         for sequence in list(self.running):
             self._preempt(sequence)
         self.pool.forget()  # Last, because leaving publishes.
@@ -146,7 +146,7 @@ class Scheduler:
         return True
 
     def _victims(self, sequence: Sequence) -> list[Sequence]:
-        """Who must give way to `sequence`, the first to go last."""
+        """The sequences that may be preempted for `sequence`, to be popped from the end."""
         behind = [other for other in self.running if other.rank > sequence.rank and other.runnable]
         return behind + [other for other in self.running if not other.runnable]
 

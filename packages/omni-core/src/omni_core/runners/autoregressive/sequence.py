@@ -46,11 +46,11 @@ class Sequence:
         self.rows = np.zeros((0, len(shape.id_limits)), np.int32)
         """The prompt's ids, then room for all it may generate. What has not reached the host is zero."""
         self.prompt_rows = 0
-        """0 until the prompt is known."""
+        """The prompt's length, or 0 until it is known."""
         self.limit = 0
         """The most samples it may draw, counting the one that `RequestHandler.reads_last_state` adds."""
         self._ending: Callable[[], None] | None = None
-        """Finishes the job. Set once the last sample is known."""
+        """The call that finishes the job, set once the last sample is known."""
         self.sampled = self.fed = 0
         """Generated rows that hold their sample, and that hold their `Feed`."""
         self.embeddings: dict[int, np.ndarray] = {}
@@ -116,7 +116,7 @@ class Sequence:
             self.fed += 1
 
     def close(self, reason: FinishReason) -> bool:
-        """The stage before has ended. Whether that finished the request, for want of anything to say."""
+        """Handle the end of the stage before. Returns whether the request finished, having no prompt."""
         self.handler.close()
         self.pull()
         if self.prompt_rows:
@@ -127,7 +127,7 @@ class Sequence:
         return True
 
     def accept(self, codes: np.ndarray, logprobs: Logprobs | None) -> bool:
-        """Record a sample and pass it on. Whether it finished the request."""
+        """Record a sample and pass it on. Returns whether it finished the request."""
         handler, first = self.handler, codes.item(0)
         self.rows[self.prompt_rows + self.sampled, : len(codes)] = codes
         self.sampled += 1

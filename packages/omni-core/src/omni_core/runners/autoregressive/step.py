@@ -35,7 +35,7 @@ class Launched:
     samples: Download | None = None
     """A row for each of `sequences`: its ids, then a fault flag."""
     logprobs: list[tuple[list[Sequence], Download]] = field(default_factory=list)
-    """For each mode, those who asked, and a row of `Sampler.logprobs` for each."""
+    """For each `logprobs_mode`, the sequences that asked, and a row of `Sampler.logprobs` for each."""
     readers: list[tuple[Sequence, slice]] = field(default_factory=list)
     states: Download | None = None
 
@@ -49,7 +49,7 @@ class Step:
         self, model: AutoregressiveModel, device: Device, slots: int, max_tokens: int, max_model_len: int
     ) -> None:
         self._model, self._device, self._shape = model, device, model.shape
-        self._spare_slot = slots  # Padding's.
+        self._spare_slot = slots  # The slot that padding uses.
         self._max_tokens = max_tokens
         self._width = FIELDS + len(model.shape.id_limits)
         zeros, hidden, codebooks = device.memory.zeros, model.shape.hidden, model.shape.codebooks
@@ -102,7 +102,7 @@ class Step:
             self._samplers[size] = self._device.capture(partial(self._sample, size))
 
     def launch(self, batch: list[Work]) -> Launched:
-        """Changes no sequence unless it succeeds."""
+        """Enqueue a step. It changes no sequence unless it succeeds."""
         launched = Launched([work.sequence for work in batch if work.samples])
         if not batch:
             return launched
@@ -130,7 +130,7 @@ class Step:
         return launched
 
     def _run_decoder(self, work: list[Work]) -> np.ndarray:
-        """Gives `[samples, 3]`: the row, slot and step of each sample to draw."""
+        """Run the decoder, and return `[samples, 3]`: the row, slot and step of each sample to draw."""
         each = [
             (start, count, samples, s.slot, s.launched, s.prompt_rows + s.sampled)
             for s, start, count, samples in work
@@ -163,7 +163,7 @@ class Step:
         return np.array([ends - 1, slots, steps]).T[samples == 1]
 
     def _upload_embeddings(self, work: list[Work]) -> np.ndarray:
-        """Gives each row's number in `_embeddings`."""
+        """Upload the rows' embeddings, and return each row's index in `_embeddings`."""
         found: dict[int, np.ndarray] = {}
         rows = 0
         for sequence, start, count, _ in work:
@@ -177,7 +177,7 @@ class Step:
         return numbers
 
     def _fetch_states(self, work: list[Work], launched: Launched) -> None:
-        """Read from the cache, so a prefix hit gives its states too and a replay gives none twice."""
+        """Download states from the cache, so a prefix hit gives them too and a replay gives none twice."""
         rows: list[int] = []
         for sequence, start, count, _ in work:
             new = [p for p in range(sequence.states_sent, start + count) if p in sequence.handler.state_rows]
@@ -188,7 +188,7 @@ class Step:
             launched.states = self._device.download(self._states[self._device.upload(np.array(rows))].float())
 
     def _fetch_logprobs(self, mode: str, numbers: list[int], size: int, launched: Launched) -> None:
-        """Outside the graph, so that only the rows that ask pay for it."""
+        """Compute logprobs outside the graph, so that only the rows that ask pay for it."""
         asking, rows = [launched.sequences[row] for row in numbers], self._device.upload(np.array(numbers))
         _, slots, steps = self._picks[: 3 * size].view(3, size)[:, rows]
         top = max(sequence.job.sampling.logprobs or 0 for sequence in asking)

@@ -1,4 +1,4 @@
-"""What the stages that turn codec frames into sound share: whose turn it is, and how a step ends."""
+"""What the vocoder runners share: which requests run next, and how a step's result is delivered."""
 
 from abc import ABC, abstractmethod
 from collections import deque
@@ -30,11 +30,11 @@ class VocoderRequest:
         self.ended: FinishReason | None = None
         self.in_flight = 0
         self.received = 0
-        """Frames, from the start."""
+        """Frames received since the start."""
         self.logprobs: deque[np.ndarray] = deque()
-        """Of the frames that have not yet been heard, if the talker sends any."""
+        """The logprobs of the frames not yet output, if the talker sends any."""
         self._borders: deque[int] = deque()
-        """The frame at which each chunk ends that the stage before has no credit for yet."""
+        """The end frame of each received chunk whose credit has not been returned."""
 
     def extend(self, frames: Frames) -> None:
         """Take a chunk from the stage before. A subclass keeps the codes."""
@@ -70,7 +70,7 @@ class Piece(Protocol[R_co]):
 
     @property
     def size(self) -> int:
-        """In the unit of the stage's `OomBackoff`."""
+        """Its size, in the unit of the stage's `OomBackoff`."""
 
 
 P = TypeVar("P", bound=Piece[VocoderRequest])
@@ -84,7 +84,7 @@ class VocoderRunner(ABC, Generic[R, P]):
         self._device, self._oom_backoff = device, OomBackoff(largest_step)
         self._requests: dict[int, R] = {}
         self._due: set[R] = set()
-        """Those with work that could be launched, given credit. A turn looks at no others."""
+        """Requests with work to launch, given credit. The scheduler looks at no others."""
         self._in_flight: deque[tuple[list[P], Download]] = deque()
         self._steps = self._preemptions = 0
 
@@ -98,11 +98,11 @@ class VocoderRunner(ABC, Generic[R, P]):
 
     @abstractmethod
     def _choose(self, ready: list[R]) -> list[P]:
-        """A step within the allowance, from requests in the order of their urgency. Changes none of them."""
+        """Choose a step within `OomBackoff.size` from requests sorted by urgency, changing none of them."""
 
     @abstractmethod
     def _enqueue(self, pieces: list[P]) -> Download:
-        """If this runs out of memory, it must be safe to run the same pieces again."""
+        """Launch a step. If it runs out of memory, it must be safe to run the same pieces again."""
 
     @abstractmethod
     def _advance(self, piece: P) -> None:
@@ -178,7 +178,7 @@ class VocoderRunner(ABC, Generic[R, P]):
         return bool(self._in_flight)
 
     def reset_cache(self) -> None:
-        """A request's state outlasts a sleep, and is kept under new weights so that its sound joins up."""
+        """Do nothing: a request's state outlasts a sleep and new weights, so that its audio joins up."""
 
     def _need(self, working: int, max_num_seqs: int) -> MemoryDemand:
         allocated = self._device.memory.allocated

@@ -15,6 +15,6 @@ class Frames(msgspec.Struct):
     codes: np.ndarray
     """Integers `[frames, codebooks]`."""
     silent: bool = False
-    """The frames only prime the vocoder's state: their sound is dropped."""
+    """Whether the frames only prime the vocoder's state, and their audio is dropped."""
     logprobs: np.ndarray | None = None
-    """Float32, one for each of `codes`. The vocoder passes them on with their sound."""
+    """Float32 logprobs, one for each of `codes`. The vocoder passes them on with their audio."""

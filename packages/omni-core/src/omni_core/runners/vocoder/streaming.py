@@ -1,4 +1,4 @@
-"""The generation runner for streaming vocoders: codec frames in, sound out, state carried in slots."""
+"""The runner for streaming vocoders: codec frames in, audio out, state carried in slots."""
 
 from abc import ABC, abstractmethod
 from collections import OrderedDict
@@ -34,7 +34,7 @@ class StreamingModel(nn.Module, ABC):
     samples_per_frame: int
     seconds_per_frame: float
     lead = 0
-    """Samples at the start of a stream that are not sound, and are dropped. Less than a frame's."""
+    """Samples at the start of a stream that are not audio, and are dropped. Less than a frame's."""
 
     @abstractmethod
     def allocate(self, memory: Memory, slots: int, max_frames: int) -> list[torch.Tensor]:
@@ -115,7 +115,7 @@ class StreamingVocoderRunner(VocoderRunner[_Request, _Chunk]):
         self._primed: OrderedDict[bytes, list[Download]] = OrderedDict()
         """The state after a voice's silent frames, least recently used first."""
         self._arriving: set[_Request] = set()
-        """Primed, and best swapped in while the talker still reads their prompts."""
+        """Requests with a cached voice state, best swapped in while the talker still reads their prompts."""
         self._caches, self._cache_hits = options.enable_prefix_caching, 0
 
     def load(self) -> MemoryDemand:
@@ -247,7 +247,7 @@ class StreamingVocoderRunner(VocoderRunner[_Request, _Chunk]):
 
     def _commit(self, request: _Request) -> None:
         request.release(request.offset)
-        # Chunks double, so each one is made while the sound before it is still playing.
+        # Chunks double, so each one is made while the audio before it is still playing.
         count = request.frames.count
         is_enough = count >= self._max_frames or count >= max(request.first_chunk, request.spoken)
         if is_enough or request.silent.count or (count and request.ended):
@@ -263,7 +263,7 @@ class StreamingVocoderRunner(VocoderRunner[_Request, _Chunk]):
         return _Chunk(request, codes, is_silent, not request.offset, row)
 
     def _prime(self, request: _Request, primer: bytes) -> None:
-        """A clip takes several steps before the first sound. One that was seen before is only swapped in."""
+        """Reuse the cached state of a reference clip, which would take several steps before any audio."""
         if primer not in self._primed:
             request.primer = primer
             return
