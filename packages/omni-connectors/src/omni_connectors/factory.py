@@ -18,8 +18,6 @@ _GROUP = "omni.connectors"
 
 @dataclass
 class ConnectorSpec:
-    """A connector's name and its options."""
-
     name: str
     extra: dict[str, Any] = field(default_factory=dict)
 

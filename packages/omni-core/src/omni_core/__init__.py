@@ -18,7 +18,7 @@ from omni_core.errors import (
     UnavailableError,
     WorkerDiedError,
 )
-from omni_core.ipc.bucket import WeightBucket
+from omni_core.ipc.commands import WeightBucket
 from omni_core.sampling import SamplingParams
 
 __all__ = [

@@ -107,9 +107,8 @@ class SamplingParams(_VllmFields, kw_only=True, forbid_unknown_fields=True):
     @classmethod
     def from_optional(cls, **fields: Any) -> Self:
         """Like the constructor, but None stands for a field's default. `max_tokens` keeps its None."""
-        return cls(
-            **{key: value for key, value in fields.items() if value is not None or key == "max_tokens"}
-        )
+        given = {key: value for key, value in fields.items() if value is not None or key == "max_tokens"}
+        return cls(**given)
 
     @property
     def stop_strings(self) -> list[str]:

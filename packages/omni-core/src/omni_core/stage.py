@@ -139,7 +139,6 @@ class StageContext:
     step_timeout: float = Deployment().step_timeout
     """The step deadline, for a stage in another process, whose hang the worker's heartbeat would hide."""
     sleep_mode: bool = False
-    """`Deployment.enable_sleep_mode`."""
     has_spare_memory: bool = False
     """Whether its GPU is so large that a small model may take more memory by default."""
 

@@ -52,11 +52,9 @@ def finish(tensor: Any) -> None:
 def home() -> Any:
     """The device on which CUDA tensors arrive: this thread's current GPU, else the CPU."""
     torch = import_torch()
-    return (
-        torch.device("cuda", torch.cuda.current_device())
-        if torch.cuda.is_available()
-        else torch.device("cpu")
-    )
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
 
 
 def from_host(content: Bytes) -> Any:
@@ -109,9 +107,8 @@ class Pool:
                 buffer[position : position + len(part)] = part
                 position += len(part)
             finish(buffer)
-            return buffer[offset:position], CudaAddress(
-                identify(device.index), name, len(buffer), offset, size
-            )
+            address = CudaAddress(identify(device.index), name, len(buffer), offset, size)
+            return buffer[offset:position], address
         except BaseException:
             self.free(offset)
             raise

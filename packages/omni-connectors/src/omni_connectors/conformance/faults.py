@@ -29,9 +29,8 @@ def files_of(pid: int) -> set[str]:
     process = psutil.Process(pid)
     opened = [file.path for file in process.open_files()] + [area.path for area in process.memory_maps()]
     sockets = [str(entry.laddr) for entry in process.net_connections("unix")]
-    return {path for path in opened if path.startswith("/dev/shm")} | {
-        path for path in sockets if path[:1] == "/"
-    }
+    shared = {path for path in opened if path.startswith("/dev/shm")}
+    return shared | {path for path in sockets if path[:1] == "/"}
 
 
 class Faults(Ends):

@@ -68,10 +68,8 @@ class Lifetime(Ends):
         self, local: OmniConnectorBase, peer: Process, keep: bool
     ) -> None:
         _skip_without_borrow(local)
-        with (
-            pytest.raises(PayloadError),
-            local.borrow("a", "b", "key", peer.run("put(np.ones(9))"), keep) as got,
-        ):
+        metadata = peer.run("put(np.ones(9))")
+        with pytest.raises(PayloadError), local.borrow("a", "b", "key", metadata, keep) as got:
             assert got
             later = peer.run("connector.cleanup('key'); put(np.zeros(9))")
         assert get(local, later).tolist() == [0] * 9
@@ -101,9 +99,8 @@ class Lifetime(Ends):
     def test_cleanup_frees_the_unread_payloads_of_many_requests(
         self, local: OmniConnectorBase, peer: Process
     ) -> None:
-        places = {
-            key: put(local, [key, np.empty(0)], key) for key in ("r1", "r1_0_3", "r1:0", "r1/x", "r10", "xr1")
-        }
+        keys = "r1", "r1_0_3", "r1:0", "r1/x", "r10", "xr1"
+        places = {key: put(local, [key, np.empty(0)], key) for key in keys}
         chunks = [None, b"", np.empty(0), np.ones(10**4)]
         for request in range(200):
             for number, chunk in enumerate(chunks):

@@ -134,9 +134,8 @@ class Payloads(Ends):
 
     def test_threads_share_a_connector(self, local: OmniConnectorBase) -> None:
         def exchange(number: int) -> bool:
-            return bool(
-                (get(local, put(local, np.full(10_000, number), str(number)), str(number)) == number).all()
-            )
+            metadata = put(local, np.full(10_000, number), str(number))
+            return bool((get(local, metadata, str(number)) == number).all())
 
         with ThreadPoolExecutor(4) as threads:
             assert all(threads.map(exchange, range(200)))
@@ -153,14 +152,8 @@ class Payloads(Ends):
     ) -> None:
         good = peer.run("put(np.arange(10**5))")
         foreign: Any
-        for foreign in (
-            {},
-            "text",
-            [1],
-            {"other": 1},
-            dict.fromkeys(good, "junk"),
-            {key: {} for key in good},
-        ):
+        same_keys = dict.fromkeys(good, "junk"), {key: {} for key in good}
+        for foreign in ({}, "text", [1], {"other": 1}, *same_keys):
             with pytest.raises(PayloadError):
                 get(local, foreign)
         for damaged in _without_one_field(good):

@@ -62,9 +62,8 @@ class Process:
     def hear(self) -> Any:
         """The next value. A connector's error there is raised here."""
         assert self.popen.stdout
-        assert select.select([self.popen.stdout], [], [], WAIT_SECONDS)[0], (
-            "The other process does not answer"
-        )
+        readable, _, _ = select.select([self.popen.stdout], [], [], WAIT_SECONDS)
+        assert readable, "The other process does not answer"
         line = self.popen.stdout.readline()
         assert line, f"The other process ended with status {self.popen.wait(WAIT_SECONDS)}"
         if "kind" in (answer := json.loads(line)):

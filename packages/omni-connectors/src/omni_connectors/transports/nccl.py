@@ -30,9 +30,8 @@ def _host_id() -> bytes:
 
 class _Server(Server):
     def __init__(self, outbox: Outbox, options: NetworkOptions) -> None:
-        from omni_connectors.transports.pair import (
-            Pair,  # imports torch, which is too slow for the serving thread
-        )
+        # It imports torch, which is too slow for the serving thread.
+        from omni_connectors.transports.pair import Pair
 
         self._new_pair = Pair
         super().__init__(outbox, options)

@@ -9,8 +9,6 @@ from typing import Protocol
 import numpy as np
 import torch
 
-__all__ = ["POISON", "HostPages", "Pages"]
-
 POISON = 0xFF
 """The filler of memory restored without its contents: NaN in every float type, so a stray read shows."""
 

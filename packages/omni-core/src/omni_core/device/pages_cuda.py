@@ -11,16 +11,13 @@ from cuda.bindings import driver  # type: ignore[import-untyped]
 
 from omni_core.device.pages import POISON
 
-__all__ = ["CudaPages"]
-
 _Allocate = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p)
 
 
 class CudaPages:
     def __init__(self, device: torch.device) -> None:
-        self._device = torch.device(
-            "cuda", torch.cuda.current_device() if device.index is None else device.index
-        )
+        index = torch.cuda.current_device() if device.index is None else device.index
+        self._device = torch.device("cuda", index)
         self._segments: dict[int, int] = {}
         """Segment sizes by address. PyTorch asks only for multiples of 2 MiB, the driver's unit too."""
         self._mapped: set[int] = set()

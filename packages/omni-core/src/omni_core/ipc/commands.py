@@ -1,11 +1,20 @@
 """The commands that the orchestrator gives its workers, one struct for each."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
-from omni_core.ipc.bucket import WeightBucket
 from omni_core.weight_manager import Tag
+
+
+class WeightBucket(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
+    """A dict of named tensors that another process has `put` in a connector."""
+
+    key: str
+    metadata: dict[str, Any]
+    connector: str = "shm"
+    from_stage: str = "trainer"
+    to_stage: str = "engine"
 
 
 class _Command(msgspec.Struct, tag=str.lower):

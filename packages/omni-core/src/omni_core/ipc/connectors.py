@@ -31,10 +31,10 @@ class Connectors:
         self._made: dict[str, OmniConnectorBase] = {}
         self._lock = threading.Lock()
 
-    def choose(self, configured: str | None, is_remote: bool) -> str:
+    def choose(self, configured: str | None, remote: bool) -> str:
         """The connector for an edge. Chunks are in host memory, so only the machines matter."""
         name = configured or self.deployment.connector
-        return name if name != "auto" else "zmq" if is_remote else "shm"
+        return name if name != "auto" else "zmq" if remote else "shm"
 
     def create(self, name: str, **own: Any) -> OmniConnectorBase:
         """A connector that is the caller's to close."""

@@ -92,9 +92,8 @@ class Meters:
             # A stage that has no slots is working on those in its step.
             served = max(now.slots, self._open.get(stage, (0.0, 0))[1] or 0)
             waiting[stage] = max(0, now.requests - served)
-        heartbeat = Heartbeat(
-            time.monotonic(), deltas, waiting, dict(self._stages), dict(self.edges), self._steps
-        )
+        stages, edges = dict(self._stages), dict(self.edges)
+        heartbeat = Heartbeat(time.monotonic(), deltas, waiting, stages, edges, self._steps)
         self._stages.clear()
         self.edges.clear()
         self._steps, self._before = [], usage

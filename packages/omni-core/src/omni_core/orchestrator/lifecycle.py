@@ -9,14 +9,7 @@ from typing import Literal
 import msgspec
 
 from omni_core.errors import InvalidRequestError
-from omni_core.ipc.commands import (
-    BeginUpdate,
-    Command,
-    Commit,
-    ResetCaches,
-    Sleep,
-    Wake,
-)
+from omni_core.ipc.commands import BeginUpdate, Command, Commit, ResetCaches, Sleep, Wake
 from omni_core.ipc.connectors import Connectors
 from omni_core.ipc.messages import Outcome
 from omni_core.orchestrator.requests.state import Version
@@ -218,9 +211,8 @@ class Lifecycle:
         }
         # Weights are read only when nothing else is asleep, so that an update before then saves the reading.
         if not self.weights.status:
-            committed = self._commit(
-                [stage for stage, left in after.items() if not left.intersection(MEMORY)]
-            )
+            awake = [stage for stage, left in after.items() if not left.intersection(MEMORY)]
+            committed = self._commit(awake)
             after |= {stage: self._asleep[stage] for stage in failed(committed)}
             outcomes += [outcome for outcome in committed if outcome.stage in stages]
         self._asleep = after
@@ -260,9 +252,8 @@ class Lifecycle:
         return outcomes
 
     def _finish(self, version: Version | None) -> list[Outcome]:
-        outcomes = self.weights.finish(
-            lambda: self._commit([*self._all]), self._supervisor.incarnations, self._all
-        )
+        incarnations = self._supervisor.incarnations
+        outcomes = self.weights.finish(lambda: self._commit([*self._all]), incarnations, self._all)
         if not failed(outcomes):
             self._requests.version = self.weights.next_version(self.version) if version is None else version
         return outcomes

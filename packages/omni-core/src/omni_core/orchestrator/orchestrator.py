@@ -15,13 +15,7 @@ import msgspec
 from omni_core.deployment import Deployment, StageOptions
 from omni_core.device.budget import BLOCK_SIZE, gib
 from omni_core.errors import ConfigError, InvalidRequestError, OmniError, WorkerDiedError
-from omni_core.ipc.commands import (
-    Command,
-    GetUsage,
-    ResetCaches,
-    StartProfile,
-    StopProfile,
-)
+from omni_core.ipc.commands import Command, GetUsage, ResetCaches, StartProfile, StopProfile
 from omni_core.ipc.connectors import LOCAL, Connectors
 from omni_core.ipc.messages import Launch, Outcome
 from omni_core.ipc.stats import Step
@@ -51,23 +45,18 @@ class Orchestrator:
         fit: Fit | None = None,
     ) -> None:
         self.model = model
-        self._engine_spec = engine_spec = EngineSpec.fetch(model, deployment or Deployment(), fit)
-        self.deployment = deployment = engine_spec.deployment
-        self.files, self.pipeline, placements = (
-            engine_spec.files,
-            engine_spec.pipeline,
-            engine_spec.placements,
-        )
-        engine_spec.require_devices()
+        self._engine_spec = spec = EngineSpec.fetch(model, deployment or Deployment(), fit)
+        self.deployment = deployment = spec.deployment
+        self.files, self.pipeline, placements = spec.files, spec.pipeline, spec.placements
+        spec.require_devices()
         windows = {stage.name: OUTPUT_WINDOW[stage.output] for stage in self.pipeline.stages if stage.output}
         launcher = _launcher(model, deployment, placements)
         template = Launch(
-            family=engine_spec.family, files=self.files, deployment=deployment, neighbours=len(placements)
+            family=spec.family, files=self.files, deployment=deployment, neighbours=len(placements)
         )
         weights = WeightUpdate()
-        self._supervisor = supervisor = Supervisor(
-            launcher, template, placements, windows, weights.provenance
-        )
+        supervisor = Supervisor(launcher, template, placements, windows, weights.provenance)
+        self._supervisor = supervisor
         self.worker_stats, self._requests = supervisor.worker_stats, supervisor.requests
         self._finalizer = weakref.finalize(self, supervisor.close, 1.0)
         atexit.register(self._finalizer)  # Again, so that it runs before Ray's own exit.
@@ -80,9 +69,8 @@ class Orchestrator:
             self.close()
             raise
         names = [stage.name for stage in self.pipeline.stages]
-        self.lifecycle = Lifecycle(
-            supervisor, weights, Connectors(deployment, launcher.node), frozenset(names)
-        )
+        links = Connectors(deployment, launcher.node)
+        self.lifecycle = Lifecycle(supervisor, weights, links, frozenset(names))
         # A request must fit whichever replica it goes to.
         tightest = {
             name: min(self._replicas(name), key=lambda worker: worker.budgets[name].max_model_len)

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Literal
 
 from omni_connectors import ConnectorError
 from omni_core.errors import InvalidRequestError, UnavailableError
-from omni_core.ipc.bucket import WeightBucket
 from omni_core.ipc.commands import (
     CheckBucket,
     CheckFolder,
     CheckShapes,
     Command,
     DropBucket,
+    WeightBucket,
     WriteBucket,
     WriteFolder,
 )
@@ -176,7 +176,7 @@ def _split(tensors: Tensors, check: Callable[[Command], None], stages: list[str]
     """Split tensors into buckets. Several are checked here, since a worker sees the second too late."""
     import torch
 
-    from omni_core.weights.update import check_values
+    from omni_core.weights.manager import check_values
 
     for device in {tensor.device for tensor in tensors.values() if not tensor.is_cpu}:
         torch.accelerator.synchronize(device)  # The caller's streams are not this thread's.

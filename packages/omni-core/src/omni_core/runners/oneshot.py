@@ -158,9 +158,8 @@ class OneShotRunner:
                 return False  # The item is still first in its queue, and other stages may give memory back.
         else:
             self._oom_backoff.fitted()
-        if isinstance(error, torch.AcceleratorError) or (
-            type(error) is RuntimeError and str(error).startswith(CUDA_ERRORS)
-        ):
+        is_cuda_error = type(error) is RuntimeError and str(error).startswith(CUDA_ERRORS)
+        if is_cuda_error or isinstance(error, torch.AcceleratorError):
             raise error  # The device context is lost for every stage in this worker.
         if error is None and key is not None:
             self._cache.put(key, future.result())

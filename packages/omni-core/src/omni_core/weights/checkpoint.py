@@ -25,7 +25,7 @@ _NO_EFFECT = re.compile(
 """Settings that training or saving may change, and that no forward pass reads."""
 _PLAIN_ROPE = (None, "default", "mrope", "axial")
 _ABSENT_IS_OFF = re.compile(r"(.*\.)?(rope_type|quantization_config\..*)")
-_STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
+STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
 """A layer's experts as Transformers 5 holds them, each one's gate above its up projection. A trainer that
 saves the state dict itself stores them so."""
 
@@ -115,7 +115,7 @@ class Shards:
         for path in weight_files(folder) if self.is_intact else ():
             with _opened(path) as file:
                 self.files |= dict.fromkeys(file.keys(), path)
-                for match in filter(None, map(_STACKED_EXPERTS.fullmatch, file.keys())):
+                for match in filter(None, map(STACKED_EXPERTS.fullmatch, file.keys())):
                     self.stacks[match[0]] = _slices(match, file.get_slice(match[0]).get_shape()[0])
 
     @property

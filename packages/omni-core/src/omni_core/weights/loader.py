@@ -70,11 +70,8 @@ class LoadedModel:
         stacks = {n: parts for n, parts in shards.stacks.items() if self._has_experts and n not in self.views}
         names = dict.fromkeys(part for name in shards.files for part in stacks.get(name, [name])).keys()
         for name in names:
-            if (
-                name.startswith(self.checkpoint.prefix)
-                and name not in self.views
-                and not self.is_unused(name)
-            ):
+            is_stray = name.startswith(self.checkpoint.prefix) and name not in self.views
+            if is_stray and not self.is_unused(name):
                 raise ConfigError(f"{where}: the model has no tensor {name}.")
         for name, tensor in shards.read(self.views.keys() & names):
             if tensor.shape != self.views[name].shape:

@@ -10,11 +10,12 @@ import torch
 from omni_core.errors import ConfigError, InvalidRequestError
 from omni_core.stage import StageContext
 from omni_core.weight_manager import Provenance, Tag
-from omni_core.weights.checkpoint import Shards, first_change
+from omni_core.weights.checkpoint import STACKED_EXPERTS, Shards, first_change
 from omni_core.weights.loader import LoadedModel, derive
-from omni_core.weights.update import check_tensor, check_values, stored_name, stored_views
 
 __all__ = ["NativeWeightManager"]
+
+_CHUNK = 1 << 24
 
 
 @dataclass
@@ -69,7 +70,7 @@ class NativeWeightManager:
         for state, names in self._affected(tensors, owners):
             self._require_weights()
             for name in names:
-                check_tensor(state.part, name, tensors[name])
+                _check_tensor(state.part, name, tensors[name])
             for name, twin in state.part.checkpoint.tied.items():
                 if name in tensors and twin in tensors and _differ(tensors[name], tensors[twin]):
                     raise InvalidRequestError(f"{name} differs from {twin}, but this model ties them.")
@@ -78,7 +79,7 @@ class NativeWeightManager:
     def write(self, tensors: Mapping[str, torch.Tensor], owners: Collection[str]) -> None:
         for state, names in self._affected(tensors, owners):
             self._require_weights()
-            stored = dict(pair for name in names for pair in stored_views(state.part, name, tensors[name]))
+            stored = dict(pair for name in names for pair in _stored_views(state.part, name, tensors[name]))
             self._has_changed = True
             state.written |= stored.keys()
             state.missing |= stored.keys()  # In case a copy fails.
@@ -146,7 +147,7 @@ class NativeWeightManager:
         self, names: Collection[str], owners: Collection[str]
     ) -> Iterator[tuple[_PartState, list[str]]]:
         for state in self._owned(owners):
-            if held := [name for name in names if stored_name(state.part, name) in state.part.views]:
+            if held := [name for name in names if _stored_name(state.part, name) in state.part.views]:
                 yield state, held
 
     def _owned(self, owners: Collection[str]) -> list[_PartState]:
@@ -169,11 +170,7 @@ class NativeWeightManager:
 
     def _set_folder(self, state: _PartState, folder: str, shards: Shards) -> None:
         state.folder, state.part.shards, state.part.is_dummy = folder, shards, False
-        state.missing, state.sent, state.written = (
-            set(state.part.views),
-            set(),
-            set(),
-        )
+        state.missing, state.sent, state.written = set(state.part.views), set(), set()
 
     def _read_missing(self, state: _PartState) -> None:
         if names := state.missing - state.lost:
@@ -197,9 +194,54 @@ class NativeWeightManager:
 
 
 def _knows(part: LoadedModel, name: str) -> bool:
-    stored, files = stored_name(part, name), part.shards.files
+    stored, files = _stored_name(part, name), part.shards.files
     return stored in part.views or (stored in files if files else part.is_unused(stored))
 
 
 def _differ(one: torch.Tensor, other: torch.Tensor) -> bool:
     return not (one.is_meta or other.is_meta or torch.equal(one, other.to(one)))
+
+
+def _stored_name(part: LoadedModel, name: str) -> str:
+    """The checkpoint's name for a tensor, or for the first of those it is fused from."""
+    if name not in part.views and (fused := STACKED_EXPERTS.fullmatch(name)):
+        return f"{fused[1]}.0.{fused[2].removesuffix('_up')}_proj.weight"
+    return part.checkpoint.tied.get(name, name)
+
+
+def _stored_views(part: LoadedModel, name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
+    """A checked tensor as views under the checkpoint's names."""
+    if name not in part.views and (fused := STACKED_EXPERTS.fullmatch(name)):
+        kinds = fused[2].split("_")
+        for number, expert in enumerate(tensor):
+            for kind, view in zip(kinds, expert.chunk(len(kinds)), strict=True):
+                yield f"{fused[1]}.{number}.{kind}_proj.weight", view
+    else:
+        yield _stored_name(part, name), tensor
+
+
+def _check_tensor(part: LoadedModel, name: str, tensor: torch.Tensor) -> None:
+    view = part.views[_stored_name(part, name)]
+    shape = list(view.shape)
+    if name not in part.views and (fused := STACKED_EXPERTS.fullmatch(name)):
+        experts = 0
+        while f"{fused[1]}.{experts}.down_proj.weight" in part.views:
+            experts += 1
+        shape = [experts, shape[0] * len(fused[2].split("_")), shape[1]]
+    if list(tensor.shape) != shape:
+        raise InvalidRequestError(f"{name} is {list(tensor.shape)}, but the model's is {shape}.")
+    check_values(name, tensor, view.dtype)
+
+
+def check_values(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> None:
+    if tensor.layout != torch.strided or tensor.is_floating_point() != dtype.is_floating_point:
+        kind = tensor.dtype if tensor.layout == torch.strided else tensor.layout
+        raise InvalidRequestError(f"{name} is {kind}, but the model's is a dense {dtype}. Convert it.")
+    if tensor.is_meta or not tensor.is_floating_point() or not tensor.numel():
+        return
+    rows = torch.atleast_1d(tensor)
+    for chunk in rows.split(max(1, _CHUNK // rows[0].numel())):
+        # Both ends are NaN if any value is. Nothing reduces one-byte floats.
+        ends = torch.stack(torch.aminmax(chunk if chunk.itemsize > 1 else chunk.float()))
+        if not ends.cpu().to(dtype).double().isfinite().all():
+            raise InvalidRequestError(f"{name} holds values that are not finite as {dtype}.")

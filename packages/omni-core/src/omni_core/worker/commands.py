@@ -10,7 +10,6 @@ import torch
 
 from omni_connectors import ConnectorError
 from omni_core.errors import InvalidRequestError
-from omni_core.ipc.bucket import WeightBucket
 from omni_core.ipc.commands import (
     BeginUpdate,
     CheckBucket,
@@ -26,6 +25,7 @@ from omni_core.ipc.commands import (
     StartProfile,
     StopProfile,
     Wake,
+    WeightBucket,
     WriteBucket,
     WriteFolder,
 )
@@ -47,11 +47,8 @@ class Commands:
         self._tensors: Mapping[str, torch.Tensor] = {}
 
     def adopt(self, stage: Stage, context: StageContext) -> None:
-        self._stages[context.name] = (
-            stage,
-            getattr(stage, "weight_manager", None) or NativeWeightManager(context),
-            context,
-        )
+        manager = getattr(stage, "weight_manager", None) or NativeWeightManager(context)
+        self._stages[context.name] = stage, manager, context
 
     def restore(self, provenance: Mapping[str, Provenance]) -> list[str]:
         """After a restart: return to the weights of the last update, and give the tensors that are lost."""

@@ -35,9 +35,8 @@ class Loader:
                 continue
             self._begin(spec.name)
             options = _replica_options(launch, spec.name, pipeline.number(spec.name))
-            device = Device(
-                spec.name, "cpu" if spec.cpu_only else accelerator.resolve(options.device), options
-            )
+            device_name = "cpu" if spec.cpu_only else accelerator.resolve(options.device)
+            device = Device(spec.name, device_name, options)
             memory = accelerator.memory_name(device.torch, launch.node.machine)
             if device.is_gpu:
                 torch.accelerator.set_device_index(device.torch)
@@ -46,10 +45,8 @@ class Loader:
                     spare_memory[memory] = has_spare_memory(launch.deployment, free, total)
                 self.gpus[memory] = device
             timeout, sleep_mode = launch.deployment.step_timeout, launch.deployment.enable_sleep_mode
-            is_spare = launch.spare_memory.get(spec.name, spare_memory.get(memory, False))
-            context = StageContext(
-                spec.name, options, device, launch.node.folder, timeout, sleep_mode, is_spare
-            )
+            spare = launch.spare_memory.get(spec.name, spare_memory.get(memory, False))
+            context = StageContext(spec.name, options, device, launch.node.folder, timeout, sleep_mode, spare)
             stage = self.stages[spec.name] = spec.build(context)
             with device.stream():
                 need = stage.load()

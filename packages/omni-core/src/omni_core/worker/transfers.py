@@ -144,8 +144,8 @@ class Transfers:
     def _ship(self, source: str, hop: Hop, parcel: _Parcel) -> None:
         target, worker = hop
         key, metadata = f"{self._prefix(worker)}_{next(self._keys)}", None
-        is_remote = self._machines[worker] != self._links.node.machine
-        name = self._links.choose(self._configured[target], is_remote)
+        remote = self._machines[worker] != self._links.node.machine
+        name = self._links.choose(self._configured[target], remote)
         requests, began, sent = [job.id for job in parcel.jobs], time.monotonic(), None
         if parcel.payloads:
             try:
@@ -155,9 +155,7 @@ class Transfers:
                 requests = []
             else:
                 sent = time.monotonic()
-        chunks = Chunks(
-            source, target, name, requests, key, metadata, parcel.ends, None if is_remote else sent
-        )
+        chunks = Chunks(source, target, name, requests, key, metadata, parcel.ends, None if remote else sent)
         self._mailbox.send(worker, chunks)
         if sent:
             histograms = self._meters.edges[source, self._index, target, worker]

@@ -16,7 +16,7 @@ from omni_core.pipeline import Pipeline
 CONTEXT_BYTES = 768 << 20
 """Memory reserved for a worker's CUDA context, kernels and captured graphs."""
 DEFAULT_SHARE = 0.9
-MIN_FULL_REQUESTS = 2
+FULL_REQUESTS = 2
 """The default share of a GPU grows until each KV cache holds this many requests of full length."""
 logger = logging.getLogger("omni")
 
@@ -44,9 +44,8 @@ def assign_workers(pipeline: Pipeline, deployment: Deployment) -> list[WorkerPla
     numbers = {str(number): stage.name for number, stage in enumerate(pipeline.numbered)}
     for key in deployment.stages:
         if key not in names and key not in numbers:
-            known = ", ".join(
-                [*(f"{n} or {name}" for n, name in numbers.items()), *set(names) - {*numbers.values()}]
-            )
+            numbered = [f"{n} or {name}" for n, name in numbers.items()]
+            known = ", ".join([*numbered, *set(names) - {*numbers.values()}])
             raise ConfigError(f"This model has no stage {key!r}. Its stages are {known}.")
         if numbers.get(key) in deployment.stages:
             raise ConfigError(f"Stages {key!r} and {numbers[key]!r} are the same stage. Keep one of the two.")
@@ -162,7 +161,7 @@ def _plan_gpu(
             logger.warning(line, name, gib(claim), gib(cap))
     if share is None:
         claims = (
-            need.holding(MIN_FULL_REQUESTS * need.blocks_for(need.max_model_len)) for need in needs.values()
+            need.holding(FULL_REQUESTS * need.blocks_for(need.max_model_len)) for need in needs.values()
         )
         asked = max(asked, contexts + sum(claims))
     within_reach = min(free) + sum(held)

@@ -67,9 +67,8 @@ class EngineSpec:
     def require_devices(self) -> None:
         """Check that the GPUs exist before any worker loads. On Ray, their numbers are only labels."""
         for placement in self.placements if self.deployment.distributed_executor_backend == "mp" else ():
-            own_view = any(
-                "CUDA_VISIBLE_DEVICES" in self.deployment.stages[name].env for name in placement.stages
-            )
+            options = [self.deployment.stages[name] for name in placement.stages]
+            own_view = any("CUDA_VISIBLE_DEVICES" in one.env for one in options)
             if ":" in placement.device and not own_view:
                 last = max(placement.gpus or [accelerator.number(placement.device) + placement.width - 1])
                 accelerator.resolve(f"{placement.device.partition(':')[0]}:{last}", f" for stage {placement}")

@@ -93,9 +93,8 @@ class Admission:
         return not at_stake or self.load + 1 <= self.low_latency_limit.value
 
     def has_room(self, live: bool) -> bool:
-        if self.is_low_latency(live) or (
-            not self._near_underrun and self.load + 1 <= self.capacity_limit.value
-        ):
+        fits = self.load + 1 <= self.capacity_limit.value
+        if self.is_low_latency(live) or (fits and not self._near_underrun):
             return True
         buffers = (request.buffered for key in self._working if (request := self._requests[key]).live)
         if self.load <= self.capacity_limit.value:

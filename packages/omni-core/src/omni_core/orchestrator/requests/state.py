@@ -102,7 +102,6 @@ class StreamState:
         return {self.route[stage] for stage, after in pairs if {stage, after} & self.unfinished}
 
     def stop_counting(self) -> None:
-        """Take it out of its workers' load."""
         for admission in self.admissions:
             admission.leave(self)
         self.admissions, self.is_buffering = [], False

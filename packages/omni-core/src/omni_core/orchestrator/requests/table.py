@@ -249,9 +249,8 @@ class RequestTable:
             for stream in [one for one in self._queue if one.policy.refusable]:
                 # A pause and a restart are no overload, and have deadlines of their own.
                 has_workers = self._balancer.choose(stream.stages, self._retries.reserved)
-                stream.queued_seconds += (
-                    seconds if has_workers and not stream.needs(self._gate.queued_stages) else 0
-                )
+                if has_workers and not stream.needs(self._gate.queued_stages):
+                    stream.queued_seconds += seconds
                 if stream.queued_seconds > limit:
                     message = f"The server had no room for {limit:g} s (--max-queue-wait). Try again shortly."
                     self._end(stream, OverloadedError(message))
@@ -421,9 +420,7 @@ class RequestTable:
         self._running[stream.id] = stream
         live, continuation = stream.policy.live, stream.policy.continuation
         stream.admissions = self._balancer.take(route)
-        gives_way = not (
-            continuation or all(admission.is_low_latency(live) for admission in stream.admissions)
-        )
+        gives_way = not (continuation or all(one.is_low_latency(live) for one in stream.admissions))
         for admission in stream.admissions:
             admission.enter(stream, live, is_held=live and gives_way, continuation=continuation)
         for worker in set(route.values()):
@@ -443,7 +440,6 @@ class RequestTable:
         self._to_wake.add(stream)
 
     def _withdraw(self, stream: StreamState) -> None:
-        """Take a stream back from the workers."""
         del self._running[stream.id]
         workers = [stream.route[stage] for stage in stream.unfinished]
         self._balancer.load.subtract(workers)

@@ -56,9 +56,8 @@ class LocalLauncher:
         self.node = Node(str(unnamed.rename(unnamed.with_name(unnamed.name.replace("omni-", PREFIX, 1)))))
 
     def start(self, launch: Launch, placement: WorkerPlacement) -> Process:
-        return LocalProcess(
-            msgspec.structs.replace(launch, node=self.node, parent=os.getpid()), placement.gpus
-        )
+        launch = msgspec.structs.replace(launch, node=self.node, parent=os.getpid())
+        return LocalProcess(launch, placement.gpus)
 
     def close(self) -> None:
         shutil.rmtree(self.node.folder, ignore_errors=True)

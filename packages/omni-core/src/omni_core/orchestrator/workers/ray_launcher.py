@@ -61,9 +61,8 @@ class RayLauncher:
         self._hosts: dict[Hashable, Any] = {}
         self._gpus: dict[Hashable, int] = {}
         for placement in placements:
-            self._gpus[self._place(placement)] = max(
-                self._gpus.get(self._place(placement), 0), self._gpus_of(placement)
-            )
+            place = self._place(placement)
+            self._gpus[place] = max(self._gpus.get(place, 0), self._gpus_of(placement))
             self._node_resource(placement)
         if (wanted := sum(self._gpus.values())) > (there := self._resources.get("GPU", 0)):
             raise ConfigError(f"The stages need {wanted} GPUs, but the Ray cluster has {there:g}.", "devices")

@@ -13,8 +13,6 @@ from omni_core.orchestrator.plan.placement import WorkerPlacement
 
 @dataclass(slots=True)
 class ReplicaStats:
-    """The totals of one replica of a stage."""
-
     requests: int = 0
     waiting: int = 0
     cache_use: float = 0.0
@@ -53,9 +51,8 @@ class WorkerStats:
         # The worker's clock may be another machine's. The quickest heartbeat gives the best offset.
         offset = self._offsets[worker] = min(self._offsets[worker], time.monotonic() - heartbeat.clock)
         if heartbeat.steps and self.on_steps:
-            self.on_steps(
-                worker, [(name, a + offset, b + offset, size) for name, a, b, size in heartbeat.steps]
-            )
+            steps = [(name, a + offset, b + offset, size) for name, a, b, size in heartbeat.steps]
+            self.on_steps(worker, steps)
 
     def lose(self, worker: int) -> None:
         self._offsets.pop(worker, None)

@@ -13,10 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import msgspec
 
 from omni_core.errors import EngineDeadError, OmniError, StartupError
-from omni_core.ipc.commands import (
-    Command,
-    Halt,
-)
+from omni_core.ipc.commands import Command, Halt
 from omni_core.ipc.mailbox import Mailbox
 from omni_core.ipc.messages import (
     ORCHESTRATOR,
@@ -82,9 +79,8 @@ class Supervisor:
 
     def wait_until_ready(self, progress: Callable[[str], None]) -> None:
         def show(verb: str, done: bool) -> bool:
-            progress(
-                f"{verb} {', '.join(worker.loading for worker in self.workers if worker.loading)}".strip()
-            )
+            loading = ", ".join(worker.loading for worker in self.workers if worker.loading)
+            progress(f"{verb} {loading}".strip())
             return done
 
         with self._changed:
@@ -200,9 +196,8 @@ class Supervisor:
         try:
             worker.process = process = self._launcher.start(launch, worker.placement)
         except OSError as error:
-            return self._lose(
-                worker, f"The worker of stage {worker.placement} could not be started: {error}."
-            )
+            cause = f"The worker of stage {worker.placement} could not be started: {error}."
+            return self._lose(worker, cause)
         worker.pid = process.pid
         threading.Thread(target=self._watch, args=(worker, process), daemon=True).start()
 
@@ -243,9 +238,8 @@ class Supervisor:
                 return
             case Fatal(stage, cause, trace):
                 verb = "failed" if worker.phase is Phase.UP else "failed to start"
-                self._lose(
-                    worker, f"Stage {repr(stage) if stage else worker.placement} {verb}: {cause}", trace
-                )
+                culprit = repr(stage) if stage else worker.placement
+                self._lose(worker, f"Stage {culprit} {verb}: {cause}", trace)
             case Loading(stage):
                 worker.loading = stage
             case Loaded() as loaded:
@@ -315,9 +309,8 @@ class Supervisor:
     def _give_up(self, worker: Worker, why: str) -> None:
         self._enter(worker, Phase.GIVEN_UP)
         worker.cause = f"{worker.cause} {why}"
-        left = {
-            name for one in self.workers if one.phase is not Phase.GIVEN_UP for name in one.placement.stages
-        }
+        others = [one for one in self.workers if one.phase is not Phase.GIVEN_UP]
+        left = {name for one in others for name in one.placement.stages}
         if left.issuperset(worker.placement.stages):
             logger.error("A replica is given up. %s", worker.cause)
             self.requests.lose_worker(worker.index, worker.cause)

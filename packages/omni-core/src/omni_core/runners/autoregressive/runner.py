@@ -32,12 +32,8 @@ class AutoregressiveRunner:
         load: Callable[[], AutoregressiveModel],
         handler: Callable[[Job], RequestHandler],
     ) -> None:
-        self._options, self._device, self._load, self._handler = (
-            context.options,
-            context.device,
-            load,
-            handler,
-        )
+        self._options, self._device = context.options, context.device
+        self._load, self._handler = load, handler
         self._seeds = random.Random(context.options.seed)
         self._sequences: dict[int, Sequence] = {}
         self._in_flight: deque[tuple[Launched, Download]] = deque()
@@ -50,9 +46,8 @@ class AutoregressiveRunner:
             self.step = Step(self.model, self._device, self._slots, self._max_tokens, max_model_len)
             working = self.step.measure()
         shape, allocated = self.model.shape, self._device.memory.allocated
-        token_bytes = (
-            shape.layers * 2 * shape.kv_heads * shape.head_dim + shape.state_width
-        ) * self._device.dtype.itemsize
+        token_width = shape.layers * 2 * shape.kv_heads * shape.head_dim + shape.state_width
+        token_bytes = token_width * self._device.dtype.itemsize
         return MemoryDemand(
             weights=allocated["weights"],
             working=working,
@@ -73,9 +68,8 @@ class AutoregressiveRunner:
 
     def add(self, job: Job) -> None:
         seed = self._seeds.getrandbits(63) if job.sampling.seed is None else job.sampling.seed
-        sequence = Sequence(
-            self._handler(job), self.model.shape, self._max_model_len, seed, gives_processed=True
-        )
+        handler = self._handler(job)
+        sequence = Sequence(handler, self.model.shape, self._max_model_len, seed, gives_processed=True)
         sequence.pull()
         self._sequences[job.id] = sequence
         self._queue(sequence)
@@ -112,7 +106,7 @@ class AutoregressiveRunner:
             return 0
         self._scheduler.advance(batch)
         self._steps += 1
-        if last := launched.last:
+        if last := launched.samples or launched.states:
             self._in_flight.append((launched, last))
         for sequence in launched.sequences:
             try:

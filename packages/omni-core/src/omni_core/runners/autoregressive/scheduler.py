@@ -81,7 +81,6 @@ class Scheduler:
         return work
 
     def advance(self, batch: list[Work]) -> None:
-        """Record that the batch has been launched."""
         self._rows.fitted()
         for sequence, _, count, samples in batch:
             sequence.slot_ready = True

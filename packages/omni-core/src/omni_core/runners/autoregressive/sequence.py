@@ -64,7 +64,6 @@ class Sequence:
         self.computed = 0
         """Rows whose keys and values are in the cache, or on their way."""
         self.queued = False
-        """Whether the scheduler has been given it."""
         self.slot: int | None = None
         self.slot_ready = False
         """Whether the slot on the device holds its settings, its history and its newest sample."""

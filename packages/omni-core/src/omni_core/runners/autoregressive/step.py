@@ -39,10 +39,6 @@ class Launched:
     readers: list[tuple[Sequence, slice]] = field(default_factory=list)
     states: Download | None = None
 
-    @property
-    def last(self) -> Download | None:
-        return self.samples or self.states
-
 
 class Step:
     def __init__(
@@ -56,9 +52,8 @@ class Step:
         # Each step's inputs: `_width` columns of rows, then at most as many tiles as rows.
         self._rows = zeros("state", (max_tokens * (self._width + 4),), torch.int64)
         # Number 0 stays zero, for the rows that have none.
-        self._embeddings = zeros(
-            "state", (max_tokens + 1, model.shape.embedding_width or hidden), with_range(device.dtype)
-        )
+        embedding_width = model.shape.embedding_width or hidden
+        self._embeddings = zeros("state", (max_tokens + 1, embedding_width), with_range(device.dtype))
         self._rotary = zeros("state", (max_tokens, 3), torch.float32) if model.shape.rotary_axes > 1 else None
         self._hidden = zeros("state", (max_tokens, hidden), device.dtype)
         # For each sample to draw: its row of `_hidden`, its slot and its step.
@@ -198,9 +193,8 @@ class Step:
 
     def _allocate_cache(self, blocks: int) -> None:
         shape, rows, empty = self._shape, (blocks + 1) * BLOCK_SIZE, self._device.memory.empty
-        self._cache = empty(
-            "kv_cache", (shape.layers, 2, rows, shape.kv_heads, shape.head_dim), self._device.dtype
-        )
+        cache_shape = shape.layers, 2, rows, shape.kv_heads, shape.head_dim
+        self._cache = empty("kv_cache", cache_shape, self._device.dtype)
         # States may come from the residual stream, beyond float16's range. Any card can store bfloat16.
         dtype = torch.bfloat16 if self._device.dtype == torch.float16 else self._device.dtype
         self._states = empty("kv_cache", (rows, shape.state_width), dtype)
@@ -209,12 +203,8 @@ class Step:
         if not (self._device.is_ported or self._token_sizes):
             return size  # Plain attention takes a request's rows whole.
         # Small steps are mostly decodes, which would leave a tall tile empty.
-        return max(
-            1,
-            (16 if size <= max(256, 2 * self._spare_slot) else 64)
-            * self._shape.kv_heads
-            // self._shape.heads,
-        )
+        query_rows = 16 if size <= max(256, 2 * self._spare_slot) else 64
+        return max(1, query_rows * self._shape.kv_heads // self._shape.heads)
 
     def _tile_count(self, size: int) -> int:
         return min(size, size // self._tile_tokens(size) + self._spare_slot)
@@ -242,9 +232,8 @@ class Step:
         ids[:, : self._shape.codebooks] += self._latest[slots] * in_slot[:, None]
         self._table[slots, positions // BLOCK_SIZE] = cache_rows // BLOCK_SIZE
         rotary = None if self._rotary is None else self._rotary[:size]
-        layout = Layout(
-            positions, cache_rows, tiles, self._table, self._tile_tokens(size), 0, rotary, size == 1
-        )
+        tile_tokens = self._tile_tokens(size)
+        layout = Layout(positions, cache_rows, tiles, self._table, tile_tokens, 0, rotary, size == 1)
         self._hidden[:size], states = self._model.step(ids, self._embeddings[numbers], layout, self._cache)
         if self._shape.state_width:
             self._states[cache_rows] = states.to(self._states.dtype)

@@ -23,8 +23,6 @@ URGENCY = attrgetter("job.priority", "job.deadline")
 
 
 class VocoderRequest:
-    """One request in a vocoder."""
-
     def __init__(self, job: Job) -> None:
         self.job = job
         self.ended: FinishReason | None = None

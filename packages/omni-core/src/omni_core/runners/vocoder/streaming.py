@@ -125,9 +125,8 @@ class StreamingVocoderRunner(VocoderRunner[_Request, _Chunk]):
             self._codebooks, self._codebook_size = model.codebooks, model.codebook_size
             self._state = model.allocate(memory, self._slot_count + 1, self._max_frames)
             self._inputs = memory.zeros("state", (self._step_frames * (model.codebooks + 3),), torch.int64)
-            self._samples = memory.zeros(
-                "state", (self._step_frames * model.samples_per_frame,), torch.float32
-            )
+            step_samples = self._step_frames * model.samples_per_frame
+            self._samples = memory.zeros("state", (step_samples,), torch.float32)
             largest = self._batch_sizes(self._max_frames)[-1], self._max_frames
             self._upload([], *largest)
             return self._need(self._device.peak_bytes(partial(self._run, *largest)), self._max_batch)
