@@ -1,9 +1,14 @@
 """Views into a running engine."""
 
 
+def replica_pids(orchestrator, stage):
+    """The latest process id of each of a stage's workers, each valid on its own machine."""
+    return [(worker.process or worker).pid for worker in orchestrator._replicas(stage)]
+
+
 def first_pids(orchestrator):
     """By stage, the process of its first replica."""
-    return {stage: pids[0] for stage, pids in orchestrator.replica_pids.items()}
+    return {spec.name: replica_pids(orchestrator, spec.name)[0] for spec in orchestrator.pipeline.stages}
 
 
 def open_requests(omni):

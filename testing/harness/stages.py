@@ -2,16 +2,17 @@
 
 import pkgutil
 import time
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from omni_core.deployment import StageOptions
 from omni_core.device.budget import plan_memory
 from omni_core.device.device import Device
 from omni_core.hub import find_family
-from omni_core.kernels.dispatch import plain_functions
+from omni_core.kernels.dispatch import Kernel
 from omni_core.outputs import Audio, Finished, Text
 from omni_core.sampling import SamplingParams
 from omni_core.stage import Job, Sent, StageContext
@@ -69,6 +70,17 @@ def work(stage, job, chunks=None):
     drive(stage)
     assert not notices(job, Exception) and notices(job, Finished)
     return job
+
+
+@contextmanager
+def plain_functions():
+    """Run the plain functions on CUDA too, to compare with. They cannot be captured in graphs."""
+    Kernel.enabled = False
+    try:
+        with sdpa_kernel(SDPBackend.MATH):  # cuDNN's attention compiles anew for every shape.
+            yield
+    finally:
+        Kernel.enabled = True
 
 
 def run(spec_or_build, work, *, fast, dtype="float32", **options):

@@ -16,6 +16,7 @@ from omni_core.orchestrator.plan.placement import WorkerPlacement, assign_worker
 from omni_core.orchestrator.requests.balancer import Balancer
 from omni_core.outputs import Audio
 from omni_core.worker.loading import _replica_options
+from testing.harness.inspection import replica_pids
 from testing.toys import toy_family
 
 
@@ -102,7 +103,7 @@ def test_a_told_connector_carries_the_chunks_and_a_stopped_replica_holds_up_no_o
             await heard(engine.submit(toy_family.plan(1, size=1 << 20)))
         stopped, moving = (engine.submit(toy_family.plan(600)) for _ in range(2))
         await anext(stopped)
-        pid = engine.replica_pids["counter"][stopped.route["counter"]]
+        pid = replica_pids(engine, "counter")[stopped.route["counter"]]
         os.kill(pid, signal.SIGSTOP)
         try:
             assert await heard(moving) == list(range(600))

@@ -35,7 +35,7 @@ def test_two_talkers_answer_alike_over_each_connector_and_die_alone(folder, expe
                 pass
         workers = [stream.route["talker"] for stream in streams]
         assert sorted(workers) == [1, 1, 2, 2]
-        os.kill(engine.replica_pids["talker"][0], signal.SIGKILL)
+        os.kill(first_pids(engine)["talker"], signal.SIGKILL)
         ends = await asyncio.gather(*map(read, streams), return_exceptions=True)
         assert [type(end) for end in ends] == [WorkerDiedError if at == 1 else tuple for at in workers]
         assert engine.health().serving

@@ -152,7 +152,7 @@ class Payloads(Ends):
     ) -> None:
         good = peer.run("put(np.arange(10**5))")
         foreign: Any
-        same_keys = dict.fromkeys(good, "junk"), {key: {} for key in good}
+        same_keys: Any = dict.fromkeys(good, "junk"), {key: {} for key in good}
         for foreign in ({}, "text", [1], {"other": 1}, *same_keys):
             with pytest.raises(PayloadError):
                 get(local, foreign)

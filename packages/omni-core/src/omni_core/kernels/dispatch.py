@@ -1,12 +1,9 @@
 """Picks the Triton kernel for tensors on a device that runs Triton, and the plain function for all others."""
 
 import importlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Generic, ParamSpec, TypeVar
-
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from omni_core.device.accelerator import runs_triton
 
@@ -17,7 +14,7 @@ R = TypeVar("R")
 class Kernel(Generic[P, R]):
     """Decorates a plain function whose first argument is a tensor. Its kernel has the same name."""
 
-    enabled = True
+    enabled = True  # Tests turn it off, to compare the kernels with the plain functions.
 
     def __init__(self, plain: Callable[P, R]) -> None:
         self.plain = plain
@@ -29,14 +26,3 @@ class Kernel(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         first: Any = args[0]
         return (self.triton if Kernel.enabled and runs_triton(first.device) else self.plain)(*args, **kwargs)
-
-
-@contextmanager
-def plain_functions() -> Iterator[None]:
-    """Run the plain functions on CUDA too, to compare with. They cannot be captured in graphs."""
-    Kernel.enabled = False
-    try:
-        with sdpa_kernel(SDPBackend.MATH):  # cuDNN's attention compiles anew for every shape.
-            yield
-    finally:
-        Kernel.enabled = True

@@ -50,7 +50,7 @@ class Tiling(NamedTuple):
         return (triton.cdiv(rows, self.m) * triton.cdiv(outputs, self.n),)
 
     def options(self, x: torch.Tensor, weights: int = 1) -> dict[str, Any]:
-        """For a chained launch, with no more stages than the card's shared memory holds."""
+        """The options of a chained launch, with no more stages than the card's shared memory holds."""
         stage = (self.m + weights * self.n) * self.k * x.element_size()
         stages = min(self.stages, card(x).shared_bytes // stage)
         return {"num_warps": self.warps, "num_stages": stages, **chained()}

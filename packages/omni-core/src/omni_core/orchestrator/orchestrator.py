@@ -82,14 +82,6 @@ class Orchestrator:
         self._requests.calibrate(self.pipeline.sample_rate, batches)
 
     @property
-    def replica_pids(self) -> dict[str, list[int]]:
-        """The latest process ids of each stage's workers, each valid on its own machine."""
-        return {
-            spec.name: [(worker.process or worker).pid for worker in self._replicas(spec.name)]
-            for spec in self.pipeline.stages
-        }
-
-    @property
     def is_running(self) -> bool:
         return not self._supervisor.is_over
 

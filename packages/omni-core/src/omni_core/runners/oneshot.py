@@ -158,8 +158,9 @@ class OneShotRunner:
                 return False  # The item is still first in its queue, and other stages may give memory back.
         else:
             self._oom_backoff.fitted()
-        is_cuda_error = type(error) is RuntimeError and str(error).startswith(CUDA_ERRORS)
-        if is_cuda_error or isinstance(error, torch.AcceleratorError):
+        if isinstance(error, torch.AcceleratorError) or (
+            type(error) is RuntimeError and str(error).startswith(CUDA_ERRORS)
+        ):
             raise error  # The device context is lost for every stage in this worker.
         if error is None and key is not None:
             self._cache.put(key, future.result())

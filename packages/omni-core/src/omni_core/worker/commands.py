@@ -31,8 +31,8 @@ from omni_core.ipc.commands import (
 )
 from omni_core.ipc.connectors import Connectors
 from omni_core.ipc.messages import Launch, Outcome
-from omni_core.weight_manager import Provenance, WeightManager
 from omni_core.stage import SelfStepping, Stage, StageContext
+from omni_core.weight_manager import Provenance, WeightManager
 from omni_core.weights.manager import NativeWeightManager
 
 

@@ -22,7 +22,7 @@ SAFE_DEADLINE_USE = 0.6
 SAFE_PACE = 2.0
 """Seconds of audio that a stream gets each second at the capacity limit. Chunks double, so 1 is too few."""
 MAX_GROWTH = 8
-"""The most that one chunk may multiply a limit by: delayed chunks arrive together, and seem instant."""
+"""The most that a limit may grow to, in times the load: delayed chunks arrive together, and seem instant."""
 REGROWTH_SECONDS = 20
 """How long a limit takes to double after a cut. It is slow, since an overload shows only later."""
 

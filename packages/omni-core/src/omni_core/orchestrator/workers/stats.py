@@ -63,4 +63,4 @@ class WorkerStats:
 
 def _sum(old: Histograms, new: Histograms) -> Histograms:
     """The sum as a new dict, since a reader may hold `old`."""
-    return old | {name: new_counts.plus(old.get(name, HistogramCounts())) for name, new_counts in new.items()}
+    return old | {name: counts.plus(old.get(name, HistogramCounts())) for name, counts in new.items()}
