@@ -1,4 +1,4 @@
-"""Omni's fronts: `Omni`, `AsyncOmni`, the HTTP server and the `omni` command."""
+"""Omni's frontends: `Omni`, `AsyncOmni`, the HTTP server and the `omni` command."""
 
 import logging
 import re

@@ -1,4 +1,4 @@
-"""`Omni`: the blocking front."""
+"""`Omni`: the blocking frontend."""
 
 import asyncio
 import functools

@@ -1,4 +1,4 @@
-"""What `generate` gives back, in vLLM-Omni's shape."""
+"""The outputs of `generate`, in vLLM-Omni's format."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -16,14 +16,14 @@ OUTPUT_KINDS = ("CUMULATIVE", "DELTA", "FINAL_ONLY")
 
 
 class SampleRate(int):
-    """Scripts read `sr` as a number or as a tensor."""
+    """An int that also has `item()`, because scripts read `sr` as a number or as a tensor."""
 
     def item(self) -> int:
         return int(self)
 
 
 class RequestOutputs(list["OmniRequestOutput"]):
-    """Scripts read `request_output` as a list of one output or as that output."""
+    """A list that forwards attributes to its one item: scripts read `request_output` both ways."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -37,34 +37,34 @@ class CompletionOutput:
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[dict[int, Logprob]] | None = None
-    """If asked for: at each step, the sampled token and the likeliest ones, by id."""
+    """The logprobs of the sampled token and the top ones at each step, by id, if they were asked for."""
     finish_reason: str | None = None
     """"stop", "length" (cut off), "abort" or "error"; None while more is to come."""
     stop_reason: int | str | None = None
     multimodal_output: dict[str, Any] = field(default_factory=dict)
     cumulative_logprob: float | None = None
-    """Of all that was sampled so far: for audio, every codebook and the end token."""
+    """The summed logprob of all that was sampled so far: for audio, every codebook and the end token."""
 
 
 @dataclass(kw_only=True)
 class OmniRequestOutput:
-    """One stage's text or audio for one request, or a piece of it."""
+    """One stage's text or audio for one request, or a chunk of it."""
 
     request_id: str
     stage_id: int
     final_output_type: str
     outputs: list[CompletionOutput]
-    """One for each of the `n` samples, in the order of `index`."""
+    """One completion for each of the `n` samples, in the order of `index`."""
     finished: bool = False
     prompt: str | None = None
     prompt_token_ids: list[int] = field(default_factory=list)
     metrics: dict[str, Any] = field(default_factory=dict)
     stage_durations: dict[str, float] = field(default_factory=dict)
-    """Seconds, by stage name."""
+    """Each stage's time in seconds, by stage name."""
     weight_version: int | str | None = None
-    """Of the weights that made the newest piece. None if the request never started."""
+    """The version of the weights that made the newest chunk. None if the request never started."""
     first_weight_version: int | str | None = None
-    """Of those that the request started under."""
+    """The version of the weights that the request started with."""
     error: str | None = None
     error_status_code: int | None = None
     error_type: str | None = None
@@ -108,7 +108,7 @@ def _without_text(outputs: list[CompletionOutput]) -> list[CompletionOutput]:
 def _with_all_audio(
     outputs: list[CompletionOutput], histories: list[list[dict[str, Any]]], count: int
 ) -> list[CompletionOutput]:
-    """The completions with the chunks of their first `count` pieces, as lists of tensors."""
+    """The completions with the chunks of their first `count` outputs, as lists of tensors."""
     completions = []
     for completion, history in zip(outputs, histories, strict=True):
         chunks = {
@@ -131,7 +131,7 @@ class _Sample:
         self.logprobs: list[dict[int, Logprob]] = []
         self.audio: list[Audio] = []
         self.delivered: list[dict[str, Any]] = []
-        """The `multimodal_output` of each piece so far, if the audio is cumulative."""
+        """The `multimodal_output` of each output so far, if the audio is cumulative."""
         self.total = 0.0
         self.finish_reason: str | None = None
         self.stop_reason: int | str | None = None
@@ -204,9 +204,9 @@ class Collector:
     ) -> Callable[[], list[CompletionOutput]] | None:
         """A function for the completions of `request_output`, or None if they are the `outputs` just taken.
 
-        Some scripts join the pieces of a stream and others keep only the last, and both must get everything
+        Some scripts join the outputs of a stream and others keep only the last, and both must get everything
         once. So audio is the list of all chunks so far, which both kinds take as cumulative. With
-        `text_at_end`, text is empty until the last piece.
+        `text_at_end`, text is empty until the last output.
         """
         if self._kind != "CUMULATIVE":
             return None
@@ -214,7 +214,7 @@ class Collector:
             return partial(_without_text, outputs) if self._text_at_end and not self.finished else None
         for sample, completion in zip(self._samples, outputs, strict=True):
             sample.delivered.append(dict(completion.multimodal_output))
-        # Made only when read: a copy of the list for every piece would cost a long text quadratic time.
+        # Made only when read: a copy of the list for every chunk would cost a long text quadratic time.
         histories = [sample.delivered for sample in self._samples]
         return partial(_with_all_audio, outputs, histories, len(histories[0]))
 
@@ -234,7 +234,7 @@ class Collector:
         import torch
 
         new = join(sample.audio)
-        # An empty chunk stays behind, so that a piece without sound has codes of the right width.
+        # An empty chunk stays behind, so that an output without audio has codes of the right width.
         rest = (None if array is None else array[:0].copy() for array in (new.codes, new.logprobs))
         sample.audio = [Audio(new.samples[:0].copy(), *rest)]
         completion.token_ids = [] if new.codes is None else new.codes[:, 0].tolist()

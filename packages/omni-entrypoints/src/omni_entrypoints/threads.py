@@ -28,24 +28,18 @@ T = TypeVar("T")
 _Queue = PriorityQueue[tuple[float, int, Future[Any], list[Callable[[], Any]]]]
 
 # Rough CPU seconds for each unit of input.
-PER_CHARACTER = 1e-6
-"""To tokenize text."""
-PER_MESSAGE = 2e-5
-"""To render a chat template."""
-PER_TOKEN = 2e-7
-"""To check or detokenize ids."""
-PER_BYTE = 3e-8
-"""To parse a body, or to resize pixels."""
-PER_SAMPLE = 2e-7
-"""To encode or resample audio, or to compute its features."""
-PER_FILE_BYTE = 1e-7
-"""To decode a media file."""
+PER_CHARACTER = 1e-6  # Tokenizing text.
+PER_MESSAGE = 2e-5  # Rendering a chat template.
+PER_TOKEN = 2e-7  # Checking or detokenizing ids.
+PER_BYTE = 3e-8  # Parsing a body, or resizing pixels.
+PER_SAMPLE = 2e-7  # Encoding or resampling audio, or computing its features.
+PER_FILE_BYTE = 1e-7  # Decoding a media file.
 
 BOUNDS = (0.01, 0.1, 1.0)
 """The estimates, in seconds, at which the next queue begins."""
 CPUS = os.cpu_count() or 1
 LONG_THREADS = min(max(CPUS // 2, 1), 8)
-"""For each queue but the first. More would take the event loop's and the workers' cores, and much memory."""
+"""Threads per queue but the first. More would take the loop's and workers' cores, and much memory."""
 PATIENCE = 100
 """A job that has waited this many times its own length is overtaken no more, so none waits for ever."""
 
@@ -88,7 +82,7 @@ def _run_next(queue: _Queue) -> None:
 
 offload = SizedPool("omni-work", min(CPUS + 4, 32), LONG_THREADS).run
 decoders = SizedPool("omni-decode", 4, min(max(LONG_THREADS, 2), 4))
-"""For media files. A small one can take long, and must then delay no request that has none."""
+"""The pool for media files. A small file can take long, and must not delay requests without media."""
 
 
 def characters(request: Request) -> int:

@@ -1,1 +1,1 @@
-"""The helpers that scripts written for vLLM-Omni import, beside the engine."""
+"""The parts of the Python API that `Omni` and `AsyncOmni` share, and vLLM-Omni's script helpers."""

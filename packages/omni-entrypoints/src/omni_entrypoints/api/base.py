@@ -1,4 +1,4 @@
-"""What `Omni` and `AsyncOmni` have alike: the calls that neither awaits."""
+"""The base of `Omni` and `AsyncOmni`: the methods that are synchronous in both."""
 
 import os
 from argparse import ArgumentParser, Namespace
@@ -21,7 +21,7 @@ class StageConfig:
     final_output: bool
     final_output_type: str | None
     engine_args: StageOptions
-    """The values in force."""
+    """The stage's effective settings."""
 
 
 def start_engine(model: str | os.PathLike[str], keywords: Mapping[str, Any]) -> Engine:
@@ -74,7 +74,7 @@ class Running:
 
     @property
     def default_sampling_params_list(self) -> list[SamplingParams]:
-        """Copies, to change and pass to `generate`."""
+        """Copies of each stage's default sampling parameters, safe to change and pass to `generate`."""
         return self._engine.default_sampling_params_list
 
     @property

@@ -29,7 +29,7 @@ RPC_METHODS = {"sleep": "sleep", "wake_up": "wake_up", "reload_weights": "_reloa
 
 @dataclass
 class OmniACK:
-    """What one replica of a stage did. Stage 0's covers its encoders too."""
+    """The result of a command on one replica of a stage. Stage 0's covers its encoders too."""
 
     task_id: str
     status: Literal["SUCCESS", "ERROR"]
@@ -72,13 +72,13 @@ class Control(Running):
         )
 
     async def stop_profile(self, stages: list[int] | None = None) -> list[str]:
-        """The paths of the traces."""
+        """Stop the profiler, and return the paths of the traces."""
         return await self._engine.in_turn(self._engine.orchestrator.stop_profile, self._stages(stages) or ())
 
     async def sleep(
         self, *first: Any, level: int | None = None, stage_ids: StageIds = None, mode: str | None = None
     ) -> list[OmniACK]:
-        """Give memory back: `sleep(level=1, mode="abort")` or `sleep(stage_ids, level, mode)`."""
+        """Release memory: `sleep(level=1, mode="abort")` or `sleep(stage_ids, level, mode)`."""
         has_level = bool(first) and isinstance(unpack_arrays(first[0]), int)
         order = ["level", "mode"] if has_level else ["stage_ids", "level", "mode"]
         given = _bind(first, order, level=level, stage_ids=stage_ids, mode=mode)
@@ -89,7 +89,7 @@ class Control(Running):
     async def wake_up(
         self, *first: Any, tags: Sequence[str] | None = None, stage_ids: StageIds = None
     ) -> list[OmniACK]:
-        """Take memory back: `wake_up(tags)` or `wake_up(stage_ids, tags)`. Gives `[]` if awake."""
+        """Restore memory: `wake_up(tags)` or `wake_up(stage_ids, tags)`. Gives `[]` if awake."""
         leading = typed(first[0], str | list[int | str], "tags or stage_ids") if first else None
         order = ["tags"] if leading and isinstance(leading[0], str) else ["stage_ids", "tags"]
         given = _bind(first, order, tags=tags, stage_ids=stage_ids)
@@ -163,7 +163,7 @@ class Control(Running):
     async def _reload_weights(
         self, weights_path: str | os.PathLike[str] | None = None, stage_ids: StageIds = None
     ) -> list[OmniACK]:
-        """Without a path: from the folder that was last given, or the model's own."""
+        """Reload weights. The default path is the folder that was last given, or the model's own."""
         path = (
             weights_path or self._lifecycle.weights.folder or self._engine.orchestrator.files.get("model", "")
         )

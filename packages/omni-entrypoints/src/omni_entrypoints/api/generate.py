@@ -26,7 +26,7 @@ async def generate(
     whole: bool = False,
     text_at_end: bool = False,
 ) -> AsyncGenerator[OmniRequestOutput, None]:
-    """With `whole`, each stage gives one output, at its end. `text_at_end` is `Collector`'s."""
+    """Yield a prompt's outputs; with `whole`, one per stage. See `Collector` for `text_at_end`."""
     with engine.call(request_id, priority) as call:
         wanted = engine.default_modalities if modalities is None else modalities
         given, request = outline(prompt, sampling, wanted)

@@ -30,7 +30,7 @@ def load_audio(
 
 
 class AudioResampler:
-    """Brings mono samples to `target_sr`."""
+    """Resamples mono audio to `target_sr`."""
 
     def __init__(self, target_sr: float) -> None:
         self.target_sr = target_sr

@@ -19,7 +19,7 @@ StageSampling = SamplingParams | Mapping[str, Any]
 Sampling = StageSampling | Sequence[StageSampling | None] | None
 
 MODEL_RATE = 16_000
-"""The rate that every model listens at. As in vLLM, an array that comes without a rate has this one."""
+"""The sample rate of every model's audio input. As in vLLM, an array without a rate has this one."""
 SAMPLING_KEYS = SamplingParams.__struct_fields__
 PROMPT_KEYS = (
     "prompt",
@@ -49,7 +49,7 @@ SPEECH_FIELDS: dict[str, tuple[str, type]] = {
 
 
 def stage_sampling(given: Sampling, defaults: list[SamplingParams]) -> list[SamplingParams]:
-    """One checked entry for each stage. A dict is laid over its stage's defaults."""
+    """One checked entry for each stage. A dict overrides its stage's defaults."""
     entries = given if isinstance(given, list | tuple) else [given, *[None] * (len(defaults) - 1)]
     if len(entries) != len(defaults):
         raise InvalidRequestError(
@@ -115,7 +115,7 @@ async def fill(request: Request, given: dict[str, Any], media: Loader) -> None:
 
 
 def speaker(information: object) -> str | None:
-    """All that `additional_information` may hold beside a question."""
+    """The speaker's name, which is all that `additional_information` may hold beside a question."""
     name = _bare(_mapping(information, "additional_information", ["speaker"]).get("speaker"))
     return typed(name, str, "speaker")
 
@@ -175,7 +175,7 @@ def _items(data: object) -> list[Item]:
 
 
 def _item(kind: Kind, source: Any, field: str) -> Item:
-    """With vLLM's other forms of an item as the loader takes them."""
+    """A media item, with vLLM's other input forms converted to those that the loader takes."""
     if kind == "audio" and hasattr(source, "ndim"):
         source = (source, MODEL_RATE)
     elif kind == "video" and isinstance(source, tuple) and len(source) == 2:

@@ -21,7 +21,7 @@ def encode(tokenizer: Any, text: str, add_special_tokens: bool) -> list[int]:
 
 
 class Tokenization(msgspec.Struct, forbid_unknown_fields=True):
-    """`tokenization_kwargs`."""
+    """The supported keys of `tokenization_kwargs`."""
 
     add_special_tokens: bool = True
     truncation: bool | None = None

@@ -1,1 +1,1 @@
-"""Sound in and out. PyAV is imported only where a file is decoded or mp3 is written."""
+"""Audio output: encoding, speed and sample rate. PyAV is imported only where it is needed."""

@@ -10,7 +10,7 @@ from omni_entrypoints.audio import g711
 
 UNKNOWN_SIZE = 0xFFFFFFFF
 SPEECH_RATE = 24000
-"""The models' own. A higher rate holds nothing more, so it gets no more bits."""
+"""The models' output sample rate. A higher rate adds no information, so it gets no higher bit rate."""
 
 
 def _int16(samples: np.ndarray) -> np.ndarray:
@@ -52,7 +52,7 @@ class Encoder:
 
 
 class MuLawEncoder(Encoder):
-    """One byte a sample, with no header."""
+    """G.711 mu-law: one byte per sample, with no header."""
 
     media_type = "audio/pcmu"
     law = g711.MU_LAW
@@ -97,7 +97,7 @@ class WavEncoder(Encoder):
 
 
 class _Compressed(Encoder):
-    """FFmpeg's, writing as if to a pipe."""
+    """An FFmpeg encoder that writes as if to a pipe, so its output can be streamed."""
 
     slow = True
     codec: ClassVar[str]
@@ -115,7 +115,7 @@ class _Compressed(Encoder):
         self._opening = b""
         self._unsent = bytearray()
         pipe: Any = SimpleNamespace(write=self._unsent.extend)
-        # Without bitexact, Ogg draws a serial number, and the same sound would give other bytes.
+        # Without bitexact, Ogg picks a random serial number, and the same audio would give other bytes.
         options = {"flush_packets": "1", "fflags": "+bitexact", **self.container_options}
         self._file = av.open(pipe, "w", self.container, container_options=options)
         bit_rate = self.bits_per_sample * min(rate, SPEECH_RATE)
@@ -181,7 +181,7 @@ G711_ENCODERS: dict[str, type[Encoder]] = {
     **dict.fromkeys(("mulaw", "ulaw", "pcmu", "g711_ulaw"), MuLawEncoder),
     **dict.fromkeys(("alaw", "pcma", "g711_alaw"), ALawEncoder),
 }
-"""Under the names that telephony programs have for them."""
+"""The G.711 encoders, under the names that telephony programs use."""
 ENCODERS: dict[str, type[Encoder]] = {
     "wav": WavEncoder,
     "pcm": Encoder,

@@ -1,17 +1,17 @@
-"""Changes the speed of sound without its pitch, and its sample rate, chunk by chunk."""
+"""Changes the speed of audio without its pitch, and its sample rate, chunk by chunk."""
 
 from fractions import Fraction
 
 import numpy as np
 
 TAIL_SECONDS = 0.5
-"""Silence that pushes the last sound out of the filters."""
+"""Silence that pushes the last audio out of the filters."""
 BLOCK = 480
 """Samples in a frame. atempo holds back as much as its last frame."""
 
 
 class Tempo:
-    """In all, `n` samples give exactly `round(n * ratio)`, however they are chunked."""
+    """A speed and rate converter. `n` samples give exactly `round(n * ratio)`, however they are chunked."""
 
     def __init__(self, rate: int, speed: float, new_rate: int) -> None:
         import av
@@ -19,7 +19,7 @@ class Tempo:
         self.ratio = new_rate / rate / speed
         self._rate, self._frame = rate, av.AudioFrame.from_ndarray
         self._taken = self._given = 0
-        # One atempo goes no lower than 0.5, and skips sound above 2.
+        # One atempo goes no lower than 0.5, and skips audio above 2.
         steps = [] if speed == 1 else [speed] if 0.5 <= speed <= 2 else [speed**0.5] * 2
         self._graph = graph = av.filter.Graph()
         graph.link_nodes(

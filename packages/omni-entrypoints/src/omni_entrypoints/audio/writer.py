@@ -19,7 +19,7 @@ SLICE = 100 * BLOCK
 
 @dataclass(frozen=True)
 class AudioFormat:
-    """What the file is to be like. None keeps the model's own."""
+    """The format of an output file. None keeps the model's own speed or sample rate."""
 
     format: str
     speed: float | None = None
@@ -60,11 +60,11 @@ class Writer:
         self._changes = self._speed != 1 or self._rates[0] != self._rates[1]
 
     def length(self, samples: int) -> int:
-        """What so many samples become."""
+        """The number of output samples for this many input samples."""
         return round(samples * (self._rates[1] / self._rates[0] / self._speed))
 
     async def stream(self, chunks: AsyncIterable[np.ndarray]) -> AsyncGenerator[bytes, None]:
-        """The file's bytes as they are made, never none at a time."""
+        """Yield the file's bytes as they are encoded. No chunk is empty."""
         slow = self._kind.slow or self._changes
         await offload(0, self._open) if slow else self._open()
         async for samples in chunks:

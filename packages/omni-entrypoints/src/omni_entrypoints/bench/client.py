@@ -1,4 +1,4 @@
-"""One process's part of the load."""
+"""A client process, which sends its share of the load."""
 
 import asyncio
 import contextlib
@@ -77,7 +77,7 @@ class _Client:
         self._prepared: dict[int, bytes] = {}
 
     def prepare(self, indices: list[int]) -> None:
-        """Encoding media while the clock runs would delay the reading of other replies."""
+        """Build bodies with media in advance: encoding them later would delay reading other replies."""
         if self._workload.clip_seconds or (self._workload.chat and self._workload.chat.media):
             self._prepared = {index: self._body(index) for index in indices}
 

@@ -67,7 +67,7 @@ def run(workload: Workload, progress: Callable[[str], None]) -> dict[str, Any]:
 
 @contextmanager
 def _sigint_blocked() -> Iterator[None]:
-    """A child inherits the mask, so Ctrl-C does not interrupt its imports with a traceback."""
+    """Block SIGINT. A child inherits the mask, so Ctrl-C does not interrupt its imports."""
     resource_tracker.ensure_running()  # Its own start would unblock the signal.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     try:
@@ -96,7 +96,7 @@ def _longest_run(workload: Workload) -> float:
 
 
 def _phase(pipes: list[Connection], seconds: float) -> list[Any]:
-    """The barrier: every process is waiting by now, and all get one start time on the machine's clock."""
+    """Start a phase in all processes at one time on the machine's clock, and gather their results."""
     start = time.monotonic() + _LEAD_SECONDS
     try:
         for pipe in pipes:

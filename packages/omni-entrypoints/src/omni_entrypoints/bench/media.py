@@ -28,12 +28,12 @@ def messages(chat: Chat, seed: int, index: int) -> list[dict[str, Any]]:
 
 
 def voice_to_clone(seconds: int, seed: int, index: int) -> dict[str, str]:
-    """The fields of a speech request."""
+    """The `ref_audio` and `ref_text` fields of a speech request."""
     return {"ref_audio": _url("audio/wav", noise(seconds, seed, index)), "ref_text": text(~seed, index)}
 
 
 def noise(seconds: int, seed: int, index: int) -> bytes:
-    """A WAV file."""
+    """A WAV file of random noise."""
     return _noise(seconds, _generator(seed, index))
 
 

@@ -1,4 +1,4 @@
-"""Reads and checks a streamed reply, noting when each piece came."""
+"""Reads and checks a streamed reply, noting when each chunk arrived."""
 
 import asyncio
 import base64
@@ -112,7 +112,7 @@ class _Event(msgspec.Struct):
 
 
 async def _read_chat(response: aiohttp.ClientResponse, chat: Chat, sample_rate: int) -> Heard:
-    """In OpenAI's shape or vLLM-Omni's."""
+    """Read a chat stream in OpenAI's format or vLLM-Omni's."""
     if response.content_type != "text/event-stream":
         raise BadReplyError(f"the reply is {response.content_type}, not a stream of events")
     heard, done = Heard(), False
@@ -151,7 +151,7 @@ def _note(event: _Event, heard: Heard, sample_rate: int) -> None:
 
 
 async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
-    """aiohttp's own `readline` refuses a line as long as a chunk of audio."""
+    """Yield each event's data. aiohttp's `readline` refuses a line as long as a chunk of audio."""
     pending: list[bytes] = []
     async for data in response.content.iter_any():
         *ends, rest = data.split(b"\n")

@@ -1,4 +1,4 @@
-"""From the times at which chunks arrived to the figures. Pure functions; times are in seconds."""
+"""Computes a run's statistics from chunk arrival times, which are in seconds."""
 
 import math
 from collections import Counter
@@ -11,7 +11,7 @@ from omni_entrypoints.telemetry.playback import Player
 
 class Chunk(NamedTuple):
     arrived: float
-    seconds: float  # of sound
+    seconds: float  # of audio
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Record:
 
 
 def percentile(values: Sequence[float], fraction: float) -> float:
-    """Linear between the two nearest ranks, as NumPy's default."""
+    """A percentile, interpolated linearly between the two nearest ranks as in NumPy."""
     ordered = sorted(values)
     rank = fraction * (len(ordered) - 1)
     below, above = ordered[math.floor(rank)], ordered[math.ceil(rank)]
@@ -52,7 +52,7 @@ def stalls(chunks: Sequence[Chunk]) -> list[float]:
 
 
 def audio_between(record: Record, start: float, end: float) -> float:
-    """Seconds of sound made in a window, taking each chunk as made evenly since the one before.
+    """Seconds of audio made in a window, taking each chunk as made evenly since the one before.
 
     Counting chunks whole would credit a window with work done before it: a batch's chunks arrive together.
     """

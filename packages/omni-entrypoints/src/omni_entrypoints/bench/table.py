@@ -1,4 +1,4 @@
-"""A report as text."""
+"""Renders a benchmark report as a text table."""
 
 from typing import Any
 

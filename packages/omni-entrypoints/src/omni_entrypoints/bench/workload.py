@@ -15,7 +15,7 @@ class BenchError(Exception):
 
 @dataclass(frozen=True)
 class Chat:
-    """What a chat request holds, and what its reply must."""
+    """The contents of a chat request, and the requirements on its reply."""
 
     media: tuple[str, ...]  # the kinds that each item is drawn from
     items: int
@@ -86,7 +86,7 @@ def route_url(base_url: str, route: str) -> str:
 def speech_body(
     model: str | None, voices: list[str], clones: bool, frames: int | None, extra: dict[str, Any]
 ) -> dict[str, Any]:
-    """The fields that all requests share."""
+    """The request fields that all speech requests share."""
     if voices and clones:
         raise BenchError("Give --voice or --clip-seconds, not both")
     body: dict[str, Any] = {"stream": True, "stream_format": "audio", "response_format": "pcm"}
@@ -128,7 +128,7 @@ def chat_body(
 
 
 def _with_extra(body: dict[str, Any], extra: dict[str, Any], *varying: str) -> dict[str, Any]:
-    """None in `body` means that the field is not sent."""
+    """Merge `--extra-body` into `body`, dropping the fields that are None."""
     body = {key: value for key, value in body.items() if value is not None}
     if taken := sorted(extra.keys() & {*varying, *body}):
         raise BenchError(f"--extra-body cannot set {', '.join(taken)}: the benchmark or another option does")

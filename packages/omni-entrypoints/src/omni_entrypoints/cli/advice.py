@@ -1,4 +1,4 @@
-"""The one message that a command ends with when it fails."""
+"""Turns an error into the message that a failed command prints, with a suggested fix."""
 
 import os
 import re
@@ -27,7 +27,7 @@ REMEDIES = {
     r"killed by signal 9\b": f"The system does that when memory runs out. {LESS_MEMORY}",
     r"ModuleNotFoundError": "Install the package that has this module.",
 }
-"""For a worker that was lost at the start, of which only words reach the front."""
+"""Fixes by message pattern, for a worker that died at startup: only text reaches the frontend."""
 
 
 def advise(error: OmniError) -> str:
@@ -53,7 +53,7 @@ def _nearest(model: str) -> str | None:
 
 
 def _nearest_folder(path: Path) -> Path | None:
-    """The slip may be in any part of the path."""
+    """The existing model folder closest to `path`. The typo may be in any component."""
     found = Path()
     with suppress(OSError, ValueError):
         for part in path.parts:

@@ -140,7 +140,7 @@ def _parameter(name: str, kind: Any) -> inspect.Parameter:
 
 def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Replace the command's `keywords` parameter by a flag for each keyword that it does not
-    declare itself. `keywords` then receives those that were given."""
+    declare itself. `keywords` then receives the flags that were given."""
     own = dict(inspect.signature(command).parameters)
     del own["keywords"]
     added = [_parameter(name, kind) for name, kind in dict(_kinds()).items() if name not in own]

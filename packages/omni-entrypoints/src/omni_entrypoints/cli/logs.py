@@ -1,4 +1,4 @@
-"""Where the command's log goes."""
+"""Logging setup for the `omni` command."""
 
 import atexit
 import contextlib
@@ -18,7 +18,7 @@ from omni_entrypoints.telemetry.origin import ORIGIN
 MAX_LINE_BYTES = 1 << 16
 COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 PROGRESS = re.compile(r"^.*\[[\d:]{5,9}(<[\d:?]{1,9})?, [^\]]{0,20}(/s|s/)[^\]]{0,80}\]")
-"""Up to the end of a bar of tqdm's. Another process's line may follow it."""
+"""Matches up to the end of a tqdm bar. Another process's line may follow it."""
 access = logging.getLogger("uvicorn.access")
 
 

@@ -1,4 +1,4 @@
-"""The lines of `omni plan`."""
+"""Builds the report that `omni plan` prints."""
 
 import itertools
 import math
@@ -35,7 +35,7 @@ at the start and are not counted here, so a KV cache may come out smaller."""
 
 
 def report(model: str, keywords: Mapping[str, Any], gpu_gib: float | None) -> Iterator[str]:
-    """Raises `ConfigError` where a start would: after the lines, if it is for want of memory."""
+    """Yield the report. Raises the `ConfigError` that a start would; for lack of memory, only at the end."""
     if gpu_gib is not None and math.isnan(gpu_gib):
         raise ConfigError("--gpu-gib must be a number.")
     deployment, front = translate(keywords)
@@ -108,7 +108,7 @@ def _load(
     has_gpu: bool,
     gpu_gib: float | None,
 ) -> Loaded:
-    """What the worker would report. A GPU of unknown size has a total of 0."""
+    """The load report that the worker would send. A GPU of unknown size has a total of 0."""
     specs: dict[str, StageSpec] = {spec.name: spec for spec in (buildable or engine_spec.pipeline).stages}
     stages, gpus = {}, {}
     for name in placement.stages:

@@ -7,13 +7,13 @@ from msgspec.structs import asdict
 
 NESTED = ("defaults", "stages", "layers")
 NAMES_ONLY = ("env", "connector_options")
-"""Their values may be secrets."""
+"""Settings whose keys alone are printed, because their values may be secrets."""
 
 
 def changed(
     settings: Struct, but: Collection[str] = NESTED, show: Callable[[str, object], object] = lambda _, v: v
 ) -> list[str]:
-    """Those that differ from their defaults. `show` may put something else in a value's place."""
+    """The settings that differ from their defaults, as text. `show` may replace a value."""
     default = type(settings)()
     return [
         f"{key} {sorted(value) if key in NAMES_ONLY else show(key, value)!r:.200}"

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 GRACE_SECONDS = 10
-"""How long a stop may take. A download, for one, cannot be interrupted."""
+"""The time limit for a clean stop. A download, for one, cannot be interrupted."""
 
 
 class Stopped(SystemExit):
@@ -68,7 +68,7 @@ def _on_signal(number: int, frame: object) -> None:
     deadline = threading.Timer(GRACE_SECONDS, _exit_now)
     deadline.daemon = True
     deadline.start()
-    warnings.simplefilter("ignore")  # Of coroutines that will now never run.
+    warnings.simplefilter("ignore")  # About coroutines that will now never run.
     sys.unraisablehook = _on_unraisable
     if _state.deferring:
         return
@@ -83,7 +83,7 @@ def _on_signal(number: int, frame: object) -> None:
 
 
 def _on_unraisable(unraisable: "sys.UnraisableHookArgs") -> None:
-    """Python drops an exception that is raised in a finalizer, and the command would go on."""
+    """Exit if `Stopped` was raised in a finalizer, where Python would drop it and carry on."""
     if unraisable.exc_type is Stopped:
         _exit_now()
 

@@ -1,4 +1,4 @@
-"""Every key there is: its type if it is honoured, and otherwise why not."""
+"""Every configuration key: its type if it is supported, and otherwise the reason why not."""
 
 import re
 from typing import Annotated, Any, Literal
@@ -11,23 +11,23 @@ from omni_entrypoints.config.sources import Layer
 
 
 class FrontendOptions(msgspec.Struct, kw_only=True, frozen=True):
-    """The keywords that nothing below the front needs to know."""
+    """The options that only the frontend uses."""
 
     log_stats: bool = False
     log_file: str | None = None
     """A file that the engine's log is appended to."""
     async_chunk: bool = True
     trust_remote_code: bool = False
-    """A permission that Omni never needs: it runs no code from a checkpoint."""
+    """Accepted and unused: Omni runs no code from a checkpoint."""
     custom_voice_dir: str | None = None
     tts_batch_max_items: Count = 32
     trace: str | None = None
     task_type: str | None = None
-    """What the checkpoint must be."""
+    """The task type that the checkpoint is required to have."""
     chat_template: str | None = None
     """Jinja text, in place of the tokenizer's."""
     layers: tuple[Layer, ...] = ()
-    """The file's and the keywords', for what can be settled only once the model is known."""
+    """The file's and the keywords' settings, kept for what can be resolved only once the model is known."""
 
 
 def _types(struct: type[msgspec.Struct], *but: str) -> dict[str, Any]:
@@ -43,7 +43,7 @@ STAGE = _types(StageOptions, "replica_devices", "rank_devices") | {
     "env": dict[_EnvName, _EnvText | int],
 }
 WIDE = _types(Deployment, "defaults", "stages", "speech_only") | _types(FrontendOptions, "layers")
-"""They hold for the whole engine."""
+"""The keys that apply to the whole engine."""
 CLAIMS: dict[str, Any] = {
     "stage_type": str,
     "model_stage": str,
@@ -52,14 +52,14 @@ CLAIMS: dict[str, Any] = {
     "is_comprehension": bool,
     "engine_input_source": list[int],
 }
-"""What a stage is. The model decides that, so these are checked against it."""
+"""The keys that describe a stage. The model decides that, so they are only checked against it."""
 PIPELINE: dict[str, Any] = {"pipeline": str, "session_mode": str}
 TYPES = WIDE | STAGE | CLAIMS | PIPELINE
 TYPES |= {"stage_id": Index, "max_batch_size": STAGE["max_num_seqs"]}
 
 SOURCES = ("stage_configs_path", "deploy_config", "stages")
 OWN = ("default_sampling_params", "silence_ban_frames", "decode_batch_max_size")
-"""They make sense for one stage, and not for all."""
+"""The keys that can be set on one stage but not on all at once."""
 SETTINGS = tuple(key for key in STAGE | WIDE if key not in OWN)
 KEYWORDS = (*SETTINGS, *SOURCES, "stage_overrides")
 RESPELLED = ("worker_backend", "disable_log_stats")
@@ -78,7 +78,7 @@ RAISED = (
     "trust_remote_code",
     "tts_max_instructions_length",
 )
-"""Those of `WIDE` that vLLM-Omni keeps by stage."""
+"""The engine-wide keys that vLLM-Omni sets per stage."""
 
 IGNORED_SWITCHES = (
     "async_scheduling",
@@ -146,7 +146,7 @@ HARMLESS: dict[str, Any] = {
     "skip_tokenizer_init": False,
     "tokenizer_mode": "auto",
 }
-"""The value of a refused key that asks for what Omni does anyway."""
+"""For refused keys, the value that is accepted because it asks for what Omni does anyway."""
 MISSING_CONNECTORS = re.compile(r"(Mooncake|Yuanrong|Mori)\w*Connector")
 """vLLM-Omni's connectors for the transports that Omni lacks."""
 

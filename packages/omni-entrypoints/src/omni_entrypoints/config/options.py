@@ -28,8 +28,8 @@ MAX_TEMPLATE_BYTES = 1 << 20
 
 
 def translate(keywords: Mapping[str, Any]) -> tuple[Deployment, FrontendOptions]:
-    """Raises `ConfigError`. A keyword set to None counts as left out. `settle.fit` completes the
-    deployment once the model is known."""
+    """Split keywords into a deployment and frontend options, or raise `ConfigError`. None counts as left out.
+    `resolve.fit` completes the deployment once the model is known."""
     ignored: set[str] = set()
     screen = KeyValidator("", ignored)
     given_keywords = _unpacked(without_script_arguments(keywords))

@@ -1,4 +1,4 @@
-"""Lays the sources over each other: the model's defaults, the file, keywords or flags, and overrides."""
+"""Merges settings by precedence: the model's defaults, the file, keywords or flags, and overrides."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ if TYPE_CHECKING:  # It imports numpy, which --help must not wait for.
 
 THINKER_ONLY = "_thinker_only"
 FOLLOWED = ("dtype", "load_format", "env", "node")
-"""What an encoder takes from a file's stage 0, which it is a part of in vLLM-Omni."""
+"""The keys that an encoder inherits from a file's stage 0, which it is a part of in vLLM-Omni."""
 OF_VOCODER = ("final_output", "final_output_type", "gpu_memory_utilization", "max_num_batched_tokens")
 _SWITCHES = {"async_chunk": False, "enable_sleep_mode": True, "trust_remote_code": True}
-"""The value that holds for the engine if any stage has it."""
+"""For each of these switches, the value that wins engine-wide if any stage has it."""
 
 
 def wide_values(file: Layer, given: Layer) -> dict[str, Any]:
@@ -35,7 +35,7 @@ def defaults(file: Layer, given: Layer) -> StageOptions:
 
 
 def stage_options(file: Layer, given: Layer, numbers: Mapping[str, str]) -> dict[str, StageOptions]:
-    """Of the stages that differ from the defaults. `numbers` has those that are known, by name."""
+    """The options of stages that differ from the defaults. `numbers` maps known names to numbers."""
     stages = _stage_entries(file, given, numbers)
     options = {stage: _options(entries) for stage, entries in stages.items()}
     if "0" not in file.stages | _overrides(given, numbers) and options["0"] == defaults(file, given):
@@ -48,7 +48,7 @@ def stage_options(file: Layer, given: Layer, numbers: Mapping[str, str]) -> dict
 def fit(
     model: str, front: FrontendOptions, family: str, pipeline: Pipeline, deployment: Deployment
 ) -> Deployment:
-    """Refuse what does not describe this model, and settle what needed its stages' names."""
+    """Refuse settings that do not match this model, and resolve those that need its stage names."""
     if not front.layers:
         return deployment
     file, given = (_without_model(layer, model) for layer in front.layers)
@@ -75,7 +75,7 @@ def fit(
 
 
 def split_single_stage(file: Layer) -> None:
-    """vLLM-Omni 0.14 ran Qwen3-TTS as one stage, with the limits of a vocoder."""
+    """Split a one-stage Qwen3-TTS file in two. vLLM-Omni 0.14 gave that stage a vocoder's limits."""
     only = file.stages.get("0", {})
     if len(file.stages) == 1 and "listed" in only and _value(only, "model_stage") == "qwen3_tts":
         own = ("model_stage", "is_comprehension", "default_sampling_params", "subtalker")
@@ -88,7 +88,7 @@ def _value(entries: Entries, key: str) -> Any:
 
 
 def _without_model(layer: Layer, model: str) -> Layer:
-    """Naming the engine's own model asks for nothing."""
+    """Drop the `model` settings that name the engine's own model, since they change nothing."""
 
     def kept(entries: Entries) -> Entries:
         return {key: said for key, said in entries.items() if (key, said.value) != ("model", model)}
@@ -118,7 +118,7 @@ def _raised(layer: Layer) -> Entries:
 
 
 def _shared(shared: Entries, stage: str | None) -> Entries:
-    """What a stage takes of the settings for all. A thinker is stage 0."""
+    """The shared settings that apply to a stage. A thinker is stage 0."""
     entries = {key: said for key, said in shared.items() if key in keys.STAGE}
     entries.pop("gpu_memory_utilization", None)  # Here it is the device's total.
     if stage == "0":

@@ -1,4 +1,4 @@
-"""Settings from one source, each with the place where it was said."""
+"""Settings from one source, each with its location for error messages."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
@@ -9,7 +9,7 @@ from omni_core import ConfigError
 class Setting(NamedTuple):
     value: Any
     where: str
-    """A keyword, or a file and a key's path in it."""
+    """The location: a keyword, or a file and a key's path in it."""
 
     def refuse(self, reason: str) -> NoReturn:
         raise ConfigError(f"{self.where} is refused. {reason}", self.where.rpartition(".")[2])
@@ -22,9 +22,9 @@ Entries = dict[str, Setting]
 class Layer:
     shared: Entries = field(default_factory=dict)
     stages: dict[str, Entries] = field(default_factory=dict)
-    """By number or name."""
+    """Each stage's settings, by stage number or name."""
     connectors: dict[str, Entries] = field(default_factory=dict)
-    """By a file's own label."""
+    """Each connector's settings, by its label in the file."""
 
     def add(self, stronger: "Layer") -> None:
         self.shared = merged(self.shared, stronger.shared)
@@ -34,7 +34,7 @@ class Layer:
 
 
 def merged(*layers: Entries) -> Entries:
-    """The later wins, and mappings are merged key by key."""
+    """Merge settings. The later source wins, and mappings are merged key by key."""
     result: Entries = {}
     for entries in layers:
         for key, said in entries.items():

@@ -17,7 +17,7 @@ from omni_entrypoints.config.yaml_file import read_yaml
 from omni_entrypoints.inputs.validate import unknown
 
 MAX_FILES = 8
-"""In a chain of `base_config`."""
+"""The most files in a chain of `base_config`."""
 PLATFORMS = ("cuda", "cpu", "rocm", "npu", "xpu", "musa")
 PLAIN = (*keys.SETTINGS, *keys.PIPELINE)
 SECTION = (*PLAIN, "stages", "stage_args", "runtime", "connectors", "edges", "engine_extras")
@@ -29,13 +29,13 @@ OF_STAGE = {
     "decode_batch_max_size": "decode_batch_max_size",
     "shm_threshold_bytes": "shm_threshold_bytes",
 }
-"""Keys of a connector's `extra`, each with the setting that it is of the stage that receives."""
+"""Maps keys of a connector's `extra` to settings of the receiving stage."""
 OF_NETWORK = ("host", "port", "secret", "timeout_seconds")
 log = logging.getLogger("omni")
 
 
 def read_file(path: Path, devices: Setting | None, ignored: set[str]) -> Layer:
-    """`devices` are the keywords', which may decide the platform."""
+    """Read a deployment file and its bases. `devices`, from the keywords, may decide the platform."""
     chain: list[tuple[KeyValidator, dict[str, Any]]] = []
     while True:
         screen, document = KeyValidator(str(path), ignored), read_yaml(path)
@@ -185,7 +185,7 @@ def _wired(layer: Layer) -> Layer:
 
 
 def _transport(connector: Entries) -> tuple[Setting, Entries, dict[str, Any]]:
-    """Its name, what it sets for the stage that receives, and its own options."""
+    """A connector's name, the settings it gives the receiving stage, and its own options."""
     given = connector.get("name") or connector["label"].refuse("It needs a name, such as shm.")
     name, known = CONNECTORS.get(given.value, given.value), OmniConnectorFactory.list_registered_connectors()
     if name not in known:

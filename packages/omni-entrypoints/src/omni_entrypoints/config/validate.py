@@ -44,7 +44,7 @@ def raise_all(errors: list[ConfigError]) -> None:
 
 
 class KeyValidator:
-    """`source` is a file's name, or empty for keywords. Ignored keys are added to `ignored`."""
+    """Validates the keys of `source`, a file name or "" for keywords. Ignored keys go to `ignored`."""
 
     def __init__(self, source: str, ignored: set[str]) -> None:
         self._source, self._ignored = source, ignored
@@ -81,7 +81,7 @@ class KeyValidator:
         raise ConfigError(f"{said.where}: Unknown key {with_suggestion(key, valid)}.", str(key))
 
     def typed(self, value: object, kind: Any, path: str) -> Any:
-        """In a file, "8" is a number too: YAML reads some spellings of one, such as 5e-1, as text."""
+        """Convert a value to `kind`. In a file, "8" is a number too: YAML reads 5e-1, say, as text."""
         try:
             return msgspec.convert(value, kind, strict=not self._source)
         except msgspec.ValidationError as error:
@@ -94,7 +94,7 @@ class KeyValidator:
             ) from None
 
     def entries(self, given: Mapping[str, Any], path: str) -> Entries:
-        """Of plain keys, in `StageOptions`' and `Deployment`'s own spellings."""
+        """Validate plain keys, and convert them to the spellings of `StageOptions` and `Deployment`."""
         entries = {}
         for key, value in given.items():
             place = f"{path}.{key}".removeprefix(".")

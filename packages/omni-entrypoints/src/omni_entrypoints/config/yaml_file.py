@@ -10,7 +10,7 @@ from omni_core import ConfigError
 MAX_BYTES = 256 << 10
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
-"""With every alias written out."""
+"""The most values in a file, with every alias expanded."""
 
 
 def read_yaml(path: Path) -> Any:

@@ -1,1 +1,1 @@
-"""What all frontends share."""
+"""The engine interface that all frontends share."""

@@ -10,7 +10,7 @@ from omni_core.outputs import Text
 __all__ = ["Logprob"]
 
 FLOOR = -9999.0
-"""JSON has no infinity."""
+"""The lowest logprob in a reply, because JSON has no infinity."""
 Spell = Callable[[int], str]
 
 
@@ -18,7 +18,7 @@ Spell = Callable[[int], str]
 class Logprob:
     logprob: float
     rank: int | None
-    """From 1. None for a sampled token that is not among the likeliest asked for."""
+    """The rank, from 1. None for a sampled token that is not among the top logprobs asked for."""
     decoded_token: str
 
 
@@ -45,7 +45,7 @@ def for_chat(chunk: Text, spell: Spell) -> list[dict[str, Any]]:
 
 
 def for_completion(chunks: Sequence[Text], spell: Spell, offset: int) -> dict[str, Any]:
-    """`offset` counts the characters of the tokens before these."""
+    """Logprobs in the completions format. `offset` counts the characters of earlier tokens."""
     columns: dict[str, list[Any]] = {
         "tokens": [],
         "token_logprobs": [],

@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 async def merged(sources: Sequence[AsyncIterable[T]]) -> AsyncGenerator[list[T], None]:
-    """As many items at a time as have come. A source's error is raised after what came with it."""
+    """Yield all items that have arrived, as one list. A source's error is raised after those items."""
     if len(sources) == 1:
         async for one in sources[0]:
             yield [one]

@@ -32,7 +32,7 @@ def _bar(*columns: ProgressColumn, wanted: bool = True) -> Progress:
 
 @contextmanager
 def downloads() -> Iterator[None]:
-    """The hub draws its own bars, and would draw one of them into a log file too."""
+    """Hide the hub's download bars unless standard error is a terminal, to keep them out of logs."""
     hide = not sys.stderr.isatty() and not are_progress_bars_disabled()
     if hide:
         disable_progress_bars()

@@ -1,4 +1,4 @@
-"""Cuts a long text into pieces that are spoken one after another, and keeps them in one voice."""
+"""Cuts a long text into segments that are spoken one after another in the same voice."""
 
 import copy
 from collections import deque
@@ -18,9 +18,9 @@ from omni_models.processing.validate import check_unicode
 MAX_CHARACTERS = 200_000
 # In bytes of UTF-8, which follow the time that a text takes to say more closely than its characters do.
 SHORT_BYTES = 2048
-"""A text up to this long stays whole."""
+"""The longest text that is not split."""
 PIECE_BYTES = 400
-"""Short enough for a piece to serve as a clip to clone."""
+"""The target size of a segment: short enough for its audio to serve as a clip to clone."""
 
 
 class Piece(NamedTuple):
@@ -38,8 +38,8 @@ def check(text: str) -> None:
 
 
 def split(text: str) -> list[Piece]:
-    """As many sentences of one paragraph in each piece as fit. A piece with nothing to say is left out,
-    unless all are."""
+    """Split a text into segments, each with as many sentences of one paragraph as fit. Segments with nothing
+    to say are dropped, unless that is all of them."""
     pieces: list[Piece] = []
     for sentence, starts_paragraph in sentences.split(text):
         if pieces and not starts_paragraph and _size(pieces[-1].text + sentence) <= PIECE_BYTES:
@@ -57,7 +57,7 @@ def saying(request: Request, text: str) -> Request:
 
 
 class SegmentedText:
-    """The pieces of one text that are still to be spoken, and the voice to speak them in."""
+    """The segments of one text that are still to be spoken, and the voice to speak them in."""
 
     def __init__(self, orchestrator: Orchestrator, request: Request, speech: Speech) -> None:
         self._planner, self._request, self._speech = orchestrator.plan, request, speech
@@ -66,11 +66,11 @@ class SegmentedText:
         """Whether silence is to come before the next audio."""
         self.codes: list[np.ndarray] = []
         self._designs = False
-        """Whether the piece being spoken draws the voice, and so is the model for the rest."""
+        """Whether the current segment samples a new voice, and so is the reference for the rest."""
         self._model_text = ""
-        """What `_codes` say."""
+        """The transcript of `codes`."""
         self.ends: dict[str, Finished] = {}
-        """Over the pieces so far."""
+        """Each stage's end, summed over the segments so far."""
         check(speech.text)
         is_short = not _is_long(speech.text)
         self.left = deque([Piece(speech.text)] if is_short else split(speech.text))
@@ -79,7 +79,7 @@ class SegmentedText:
             self.left = deque(split(speech.text))
             self.first = self.plan_next()
         if self.left:
-            # What cannot fit fails before any sound.
+            # What cannot fit fails before any audio.
             self._planner(saying(self.request, max((piece.text for piece in self.left), key=_size)))
             self.first.max_samples = None
 
@@ -88,7 +88,7 @@ class SegmentedText:
         return replace(self._request, speech=self._speech)
 
     def plan_next(self) -> Plan:
-        """It blocks."""
+        """Plan the next segment. It blocks."""
         self._said, self.owes_pause = self.left.popleft()
         plan = self._planner(saying(self.request, self._said))
         self._speech = replace(self._speech, ref_audio=plan.ref_audio or self._speech.ref_audio)
@@ -119,7 +119,7 @@ class SegmentedText:
             self._speech = replace(self._speech, ref_codes=codes, ref_text=self._model_text)
 
     def fork(self) -> "SegmentedText":
-        """For another sample, before anything is spoken."""
+        """A copy for another sample. Call it before anything is spoken."""
         other = copy.copy(self)
         other.left, other.ends, other.codes = self.left.copy(), {}, []
         return other
@@ -128,7 +128,7 @@ class SegmentedText:
 def begin(
     orchestrator: Orchestrator, request: Request, series: bool = False
 ) -> tuple[Plan, SegmentedText | None]:
-    """Plan a request, or its first piece. It blocks. With `series`, a short text is segmented too."""
+    """Plan a request, or its first segment. It blocks. With `series`, a short text is segmented too."""
     text = request.speech.text if request.speech else request.prompt or ""
     # Logprobs are of one sequence.
     is_long = _is_long(text) and request.sampling[0].logprobs is None

@@ -24,13 +24,13 @@ class _Url(_Strict):
     url: str
     detail: Literal["auto", "low", "high", "original"] | None = None
     num_frames: Any = None
-    """vLLM-Omni's example clients send it, and its server does not read it either."""
+    """Ignored. vLLM-Omni's example clients send it, and its server does not read it either."""
 
 
 class _Sound(_Strict):
     data: str
     format: str | None = None
-    """Not read: the bytes tell."""
+    """Ignored: the format is detected from the bytes."""
 
 
 class _Content(_Strict, kw_only=True):
@@ -50,7 +50,7 @@ class _Refusal(_Content, tag="refusal"):
 
 
 class _File(_Content, tag="file"):
-    """Not supported."""
+    """A file part, parsed only to be refused by name."""
 
     file: Any
 
@@ -75,7 +75,7 @@ _Part = _Text | _Refusal | _File | _ImageUrl | _VideoUrl | _AudioUrl | _InputAud
 
 
 class _Function(msgspec.Struct):
-    """Not strict, like the next two: clients send back the reply's objects with fields of their own."""
+    """A called function. This and the next two allow unknown fields, as clients echo replies with extras."""
 
     name: str
     arguments: str
@@ -113,7 +113,7 @@ Turns = Annotated[list[Turn], msgspec.Meta(max_length=MAX_MESSAGES)]
 def to_messages(
     turns: Sequence[Turn], loose: Sequence[Item] = (), fields: Sequence[str] = ()
 ) -> tuple[list[Message], list[Item]]:
-    """The media come in the order of their parts. `loose` ones open the last message, a user's.
+    """Convert turns to messages and media, in order. `loose` media open the last user message.
 
     `fields` name the turns in errors, if they did not come as `messages`.
     """
@@ -155,8 +155,8 @@ def to_messages(
 
 
 def with_system(prompt: str, request: Request) -> Request:
-    """With the system prompt that a model needs to speak, if speech is asked for and the messages begin with
-    none of their own."""
+    """Add the system prompt that a model needs to speak, if speech is asked for and the messages do not begin
+    with their own."""
     messages, speaks = request.messages, request.modalities is None or "audio" in request.modalities
     if not (prompt and messages and speaks) or messages[0].role == "system":
         return request
@@ -205,7 +205,7 @@ def _call(function: _Function, field: str) -> ToolCall:
 def to_tools(
     definitions: Sequence[dict[str, Any]], required: bool = False, named: str | None = None
 ) -> list[Tool]:
-    """The reply must call any of them if a call is `required`, or else the one that is `named`."""
+    """Parse tool definitions. The reply must call one if `required`, or else the one that is `named`."""
     tools = []
     for number, definition in enumerate(definitions):
         field, function = f"tools[{number}]", definition.get("function")

@@ -1,4 +1,4 @@
-"""Checks on a caller's values, whichever front they came through."""
+"""Checks on a caller's values, whichever frontend they came through."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -9,7 +9,7 @@ import msgspec
 from omni_core import InvalidRequestError
 
 MAX_DEPTH = 64
-"""Of the JSON in any field. Templates and encoders walk it by recursion."""
+"""The deepest JSON nesting in any field. Templates and encoders walk it by recursion."""
 
 
 def typed(value: object, kind: Any, field: str) -> Any:

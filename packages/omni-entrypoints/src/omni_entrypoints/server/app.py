@@ -36,7 +36,7 @@ from omni_entrypoints.server.text.responses_body import ResponsesBody
 from omni_entrypoints.server.text.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
 
 PROBES = ("/health", "/health/live", "/ping", "/version", "/metrics")
-"""They need no key, and answer during a drain."""
+"""The paths that need no API key, and that answer during a drain."""
 
 
 def build_app(engine: Engine, settings: Settings) -> Drain:

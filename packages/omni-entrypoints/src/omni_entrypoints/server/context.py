@@ -1,4 +1,4 @@
-"""What every route's handler is given."""
+"""The context that every route's handler receives."""
 
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
@@ -44,18 +44,18 @@ class ServerContext:
 
     @cached_property
     def sampling(self) -> list[SamplingParams]:
-        """The stages' defaults, shared by all requests: copying them for each would delay its first sound."""
+        """The stages' defaults, shared by all requests: copying them for each would delay its first audio."""
         return self.engine.default_sampling_params_list
 
     def post(
         self, path: str, handler: Handler, body: type[msgspec.Struct], media_type: str = JSON
     ) -> BaseRoute:
-        """A route whose requests take a place in the queue."""
+        """A POST route. Each of its requests holds a request slot."""
         exchange = Exchange(partial(handler, self), self.room, lambda: self.engine.weight_version)
         return BodyRoute(path, exchange, body, media_type)
 
     def socket(self, path: str, handler: SocketHandler) -> BaseRoute:
-        """A WebSocket, which holds a place for as long as it is open."""
+        """A WebSocket route. Each socket holds a request slot for as long as it is open."""
         stall_timeout = self.engine.orchestrator.deployment.stall_timeout
         return WebSocketRoute(path, Session(partial(handler, self), self.room, stall_timeout))
 

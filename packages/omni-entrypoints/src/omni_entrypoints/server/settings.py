@@ -10,7 +10,7 @@ from omni_entrypoints.inputs.media.sources import Access
 class Settings:
     model: str
     names: tuple[str, ...]
-    """What clients call the model."""
+    """The served model names."""
     api_keys: tuple[str, ...] = ()
     access: Access
     dev_mode: bool = False
@@ -23,5 +23,5 @@ class Settings:
     socket_idle_timeout: float = 30
     voices_format: str = "names"
     allowed_origins: tuple[str, ...] = ()
-    """Of web pages, beside the server's own."""
+    """The origins of web pages that may use the server, beside its own."""
     tls: ssl.SSLContext | None = None

@@ -12,11 +12,11 @@ from omni_entrypoints.inputs.chat import Turn
 LIFETIME_SECONDS = 3600
 MAX_BYTES = 64 << 20
 ENTRY_BYTES = 512
-"""Allowed for an entry's id and the cache's own records."""
+"""The memory counted for an entry's id and the cache's own records."""
 
 
 class Transcripts:
-    """When it is full, the replies that were used least recently go first."""
+    """Transcripts by audio id. When it is full, the least recently used go first."""
 
     def __init__(self, max_bytes: int = MAX_BYTES, timer: Callable[[], float] = time.monotonic) -> None:
         self._texts: TTLCache[str, str] = TTLCache(
@@ -25,7 +25,7 @@ class Transcripts:
 
     @staticmethod
     def new_id() -> str:
-        """Not the request's id, which the log shows: whoever has this one can have the reply repeated."""
+        """A secret audio id. The request's id is logged, and whoever has this one can replay the reply."""
         return f"audio_{secrets.token_hex(16)}"
 
     def keep(self, audio_id: str, text: str) -> None:

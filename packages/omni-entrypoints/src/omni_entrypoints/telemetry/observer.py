@@ -41,7 +41,7 @@ class Observer:
         self._request_counts = orchestrator.request_counts
         self._recent: deque[Timeline] = deque(maxlen=REMEMBERED)
         self._timelines: WeakValueDictionary[str, Timeline] = WeakValueDictionary()
-        """Those of recent requests, and of older ones that are still open."""
+        """The timelines of recent requests, and of older ones that are still open."""
         if self.trace:
             orchestrator.trace(self.trace.steps)
 
@@ -54,7 +54,7 @@ class Observer:
         return RequestObserver(self, timeline)
 
     def turned_away(self) -> None:
-        """Count a request that the server had no room for, and so never opened."""
+        """Count a request that the server had no slot for, and so never opened."""
         self.metrics.failed("queue_full")
 
     def timeline(self, request_id: str) -> dict[str, Any] | None:
@@ -78,7 +78,7 @@ class RequestObserver:
         """By sample: its newest stream, and the stages whose ends have been counted."""
 
     def submitted(self, sample: int, stream: Stream) -> None:
-        """Once for each sample, and for each segment of a long text."""
+        """Record a submission: once for each sample, and for each segment of a long text."""
         if sample in self._streams:
             self._catch_up(sample)
         else:
@@ -114,7 +114,7 @@ class RequestObserver:
         self._end(outcome, error)
 
     def _end(self, outcome: str, error: BaseException | None) -> None:
-        """`outcome` is one of a few fixed words, since it becomes a label."""
+        """Record the request's end. `outcome` is one of a few fixed words, since it becomes a label."""
         engine, timeline = self._engine, self._timeline
         timeline.end = time.monotonic()
         for sample, (stream, _) in self._streams.items():

@@ -9,7 +9,7 @@ from typing import Any
 class Origin:
     def __init__(self, scope: Mapping[str, Any], headers: list[tuple[bytes, bytes]]) -> None:
         self.id = ""
-        """That of the first request that it gave the engine."""
+        """The id of the first engine request that this HTTP request made."""
         self.arrival = time.monotonic()
         client = scope["client"] and scope["client"][0]
         self.fields = {"client": client, "method": scope["method"], "path": scope["path"]}

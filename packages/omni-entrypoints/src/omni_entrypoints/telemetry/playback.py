@@ -4,7 +4,7 @@ import math
 
 
 class Player:
-    """Starts with the first chunk, stands still whenever the next one is late, and goes on when it comes."""
+    """A simulated audio player. It starts with the first chunk, and stalls whenever the next is late."""
 
     __slots__ = ("due", "first", "longest_gap", "rate", "samples", "underruns")
 
@@ -14,7 +14,7 @@ class Player:
         self.underruns = 0
 
     def play(self, samples: float, now: float) -> float:
-        """Gives the seconds of silence before this chunk."""
+        """Queue a chunk, and return the seconds of silence before it."""
         gap = 0.0
         if now > self.due and samples:
             if self.samples:

@@ -42,7 +42,7 @@ OF_TRANSFERS = (
 
 
 class Metrics:
-    """Those of requests are counted here when a request ends. The workers' are read at a scrape."""
+    """An engine's metrics. Request metrics are counted at a request's end, worker metrics at a scrape."""
 
     def __init__(self, orchestrator: Orchestrator) -> None:
         self._orchestrator, self._registry = orchestrator, CollectorRegistry()

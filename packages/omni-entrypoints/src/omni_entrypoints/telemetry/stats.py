@@ -35,7 +35,7 @@ def write(record: Record) -> None:
 
 
 def request_record(timeline: Timeline, finished: Mapping[int, Finished], pipeline: Pipeline) -> Record:
-    """`finished` is by stage number."""
+    """One request's record. `finished` is keyed by stage number."""
     stages: dict[int, Record] = {
         number: {"stage_gen_time_ms": end.seconds * 1e3, "num_tokens_out": end.tokens_out}
         for number, end in sorted(finished.items())
@@ -91,7 +91,7 @@ def summary_record(requests: list[Record], seconds: float) -> Record:
 
 
 def _transfer(source: int | str, target: int | str, *sums: float) -> Record:
-    """`sums` are those of `SUMMED`."""
+    """One edge's record. `sums` are the values of the `SUMMED` fields."""
     edge = dict(zip(SUMMED, sums, strict=True))
     sent, received = edge["total_bytes"] * 8e-3, edge["rx_total_bytes"] * 8e-3  # Kilobits.
     return {

@@ -1,4 +1,4 @@
-"""When each part of one request happened, by the front's clock."""
+"""When each part of one request happened, by the frontend's clock."""
 
 import time
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from omni_entrypoints.telemetry.playback import Player
 
 @dataclass(slots=True)
 class Span:
-    """A stage's work, over all samples and all pieces of a long text."""
+    """A stage's work, over all samples and all segments of a long text."""
 
     start: float | None = None
     first_output: float | None = None
@@ -27,7 +27,7 @@ class Timeline:
         self.dispatched: float | None = None
         self.end: float | None = None
         self.stages: dict[str, Span] = {}
-        """In the order of the request's way."""
+        """The stages' spans, in pipeline order."""
         self.players: list[Player] = []
 
     def add(self, stage: str, end: Finished, at: float, first_sample: bool) -> float:

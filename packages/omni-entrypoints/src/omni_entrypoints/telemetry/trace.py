@@ -21,7 +21,7 @@ log = logging.getLogger("omni")
 
 
 class Trace:
-    """Each write replaces the closing bracket and brings a new one, so the file is whole at all times."""
+    """A trace file. Each write replaces the closing bracket with a new one, so it is always valid JSON."""
 
     def __init__(self, path: str) -> None:
         self._path, self._zero = path, time.monotonic()
@@ -55,7 +55,7 @@ class Trace:
         self._write(events)
 
     def spans(self, request_id: str, spans: Iterable[tuple[str, float, float, dict[str, Any]]]) -> None:
-        """Names, starts, ends and details. Those of one name share a track, which grows rows as needed."""
+        """Write spans as (name, start, end, details). Spans of one name share a track."""
         events = []
         for name, began, ended, details in spans:
             shared = {"name": name, "cat": "request", "pid": REQUESTS, "id2": {"local": hex(next(self._ids))}}

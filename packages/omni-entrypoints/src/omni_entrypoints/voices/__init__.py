@@ -59,7 +59,7 @@ class Voices:
         return bool(self._saved) and await asyncio.to_thread(self._store.delete, name)
 
     async def _own(self, name: str) -> str:
-        """For a model that does not clone. Its processor refuses a name that it does not know."""
+        """Resolve a name for a model that does not clone. Its processor refuses an unknown one."""
         wanted = name.lower()
         if wanted == "default" or wanted in self._presets:
             return name

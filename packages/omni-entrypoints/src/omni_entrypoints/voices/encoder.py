@@ -1,4 +1,4 @@
-"""Has the model encode a voice, and knows which weights its encoder has."""
+"""Encodes voices with the model, and tracks the fingerprint of its encoder's weights."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from omni_entrypoints.voices.store import Encoding
 
 
 class EncodingInterruptedError(UnavailableError):
-    """A pause, a sleep or a weight update came between."""
+    """A pause, a sleep or a weight update interrupted an encoding."""
 
 
 class Encoder:
@@ -34,14 +34,14 @@ class Encoder:
         return (await self._run(self._cloner.plan(None))).fingerprint
 
     async def encode(self, clip: Clip) -> tuple[str, Encoding]:
-        """With the fingerprint of the weights that made it."""
+        """Encode a clip. Returns the fingerprint of the weights used, and the encoding."""
         plan = await offload(len(clip.samples) * PER_SAMPLE, self._cloner.plan, clip)
         made = await self._run(plan)
         # Copies, so that the cache does not hold on to the whole message.
         return made.fingerprint, Encoding(np.array(made.embedding), np.array(made.codes))
 
     def check(self, speech: Speech) -> None:
-        """Raises what a request for this speech would."""
+        """Raise any error that a request for this speech would."""
         sampling = [stage.sampling for stage in self._orchestrator.pipeline.numbered]
         self._orchestrator.plan(Request(sampling=sampling, speech=speech))
 

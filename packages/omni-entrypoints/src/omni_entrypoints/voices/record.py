@@ -23,7 +23,7 @@ FIELDS: dict[Source, str] = {"audio": "audio_sample", "direct": "speaker_embeddi
 
 
 class Record(msgspec.Struct, kw_only=True):
-    """Users keep these for good. A later release may add fields, with defaults, and change none."""
+    """A saved voice's metadata. A later release may add fields with defaults, but must change none."""
 
     version: int = VERSION
     name: str
@@ -37,11 +37,11 @@ class Record(msgspec.Struct, kw_only=True):
     ref_text: str | None = None
     speaker_description: str | None = None
     sha256: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$")]
-    """Of the sample."""
+    """The hash of the sample."""
 
 
 def fold(name: str) -> str:
-    """The same for every spelling of a name. Files are named after it, so it must never change."""
+    """Normalize a name's case and Unicode form. Files are named after it, so it must never change."""
     return unicodedata.normalize("NFC", unicodedata.normalize("NFD", name.strip()).casefold())
 
 

@@ -81,7 +81,7 @@ class SavedVoices:
             raise InvalidRequestError(message, "voice") from None
 
     async def _unencoded(self, name: str, speech: Speech) -> Speech | None:
-        """The request takes the clip along, and so gets it encoded by whichever weights it runs on."""
+        """Attach the voice's clip to the request, to be encoded by whichever weights it runs on."""
         if (found := await offload(0, self._store.read, name)) is None:
             return None
         record, sample = found
@@ -114,7 +114,7 @@ async def _decoded(record: Record, sample: bytes) -> Clip | list[float]:
 
 
 def _words(speech: Speech, saved: str | None) -> str | None:
-    """What the clip says, if the talker is to go on from it."""
+    """The clip's transcript, or None if only the speaker embedding is to be used."""
     if speech.x_vector_only_mode:
         return None
     return speech.ref_text if (speech.ref_text or "").strip() else saved

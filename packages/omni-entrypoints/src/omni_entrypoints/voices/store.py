@@ -28,7 +28,7 @@ from omni_entrypoints.voices.record import MAX_NAME, VERSION, Record, fold
 DEFAULT_CAPACITY = 1000
 LOCK_SECONDS = 10
 Stamp = tuple[int, int, int]
-"""Differs between any two files that one voice has had."""
+"""A file's inode, mtime and size, which differ between any two files that one voice has had."""
 
 
 class Encoding(msgspec.Struct):
@@ -51,7 +51,7 @@ class Store:
         self._listed: dict[tuple[str, Stamp], Record] = {}
 
     def stamp(self, name: str) -> Stamp | None:
-        """One `stat`. None if there is no such voice."""
+        """The stamp of a voice's file, from one `stat`. None if there is no such voice."""
         if len(name) > 4 * MAX_NAME:  # Another spelling of a name may be longer, but not by this much.
             return None
         with self._reporting(), suppress(FileNotFoundError):
@@ -94,7 +94,7 @@ class Store:
             self._drop_encodings(path, keep=record.sha256[:32])
 
     def delete(self, name: str) -> bool:
-        """Whether there was such a voice. It need not be readable."""
+        """Delete a voice, even an unreadable one. Returns whether it existed."""
         if self.stamp(name) is None:
             return False
         with self._turn(), suppress(FileNotFoundError):
@@ -182,7 +182,7 @@ class Store:
 
 @lru_cache(DEFAULT_CAPACITY)
 def _file_name(name: str) -> str:
-    """The hash tells names apart, and the rest helps a person. Like `fold`, it must never change."""
+    """A voice's file name: a readable part and a hash. Like `fold`, it must never change."""
     folded = fold(name)
     digest = hashlib.sha256(folded.encode(errors="surrogatepass")).hexdigest()
     return "-".join([*re.findall("[a-z0-9]+", folded[:32]), digest[:32]]) + ".voice"

@@ -30,7 +30,7 @@ from omni_models.processing.speech.plain import has_speech
 
 AT_ONCE = 64
 SILENCE_SECONDS = 0.5
-"""The audio of a line with nothing to say, such as `* * *`."""
+"""The length of the silence written for a line with nothing to say, such as `* * *`."""
 log = logging.getLogger("omni")
 
 

@@ -43,12 +43,12 @@ class Task:
     number: int
     line: Line
     name: str
-    """Of its file, from the output folder."""
+    """The output file's path, relative to the output folder."""
     form: AudioFormat
     digest: str
-    """Of the line, its clip and the model's name."""
+    """A hash of the line, its clip and the model's name."""
     voice: str | None
-    """The name of its voice. None if the line brings a clip or an embedding."""
+    """The voice's name. None if the line brings a clip or an embedding."""
 
 
 class Faults:
@@ -137,16 +137,16 @@ def _parse(text: str) -> Line:
 
 
 def _digest(model: str, line: Line, clip: Clip | None) -> str:
-    """Journals hold it, so it must not change. Fields that are unset do not count: a release may add some."""
+    """A line's hash. Journals store it, so it must not change: unset fields, like new ones, do not count."""
     given = {key: value for key, value in asdict(line).items() if value is not None} | {"model": model}
-    if clip:  # By its sound, wherever the file lies.
+    if clip:  # Hashed by its samples, not by its path.
         transcript = line.references[0].text if line.references else None
         given |= {"ref_audio": hashlib.sha256(clip.samples.tobytes()).hexdigest(), "references": transcript}
     return hashlib.sha256(msgspec.json.encode(given)).hexdigest()
 
 
 def _located(line: Line, folder: Path) -> Line:
-    """A clip's path counts from the batch file's folder."""
+    """Resolve the line's clip paths relative to the batch file's folder."""
 
     def locate(clip: str) -> str:
         return clip if re.match("(?i)(https?|data|file):|~", clip) else str(folder / clip)

@@ -1,4 +1,4 @@
-"""Writes a user's file so that it is only ever replaced by its finished successor."""
+"""Atomic file output: a user's file is only ever replaced by a complete new one."""
 
 import os
 import secrets

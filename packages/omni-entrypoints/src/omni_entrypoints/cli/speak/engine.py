@@ -14,7 +14,7 @@ from omni_entrypoints.engine.engine import Engine
 
 
 def narrowed(deployment: Deployment, *, answers: bool, hears: bool = False) -> Deployment:
-    """The deployment without the stages that only serve to answer or to hear, unless the command does."""
+    """The deployment without the stages for answering or for audio input, unless they are needed."""
     limits = dict(deployment.limit_mm_per_prompt)
     if not hears:
         limits.setdefault("audio", 0)
@@ -40,5 +40,5 @@ def speaking(
 
 
 async def rehearse(engine: Engine, request: Request) -> Plan:
-    """Raises what starting the request would, and starts nothing."""
+    """Plan a request without submitting it, to raise any error that starting it would."""
     return segments.begin(engine.orchestrator, await engine.voices.resolve(request))[0]

@@ -18,7 +18,7 @@ AUDIBLE_OPTIONS = ("dtype", "load_format", "quantization", "default_sampling_par
 
 
 class Fingerprints:
-    """Files count by their content, so a model that was copied or downloaded again is still the same."""
+    """Hashes of the model and its voices. They go by file content, so a copied model still matches."""
 
     def __init__(
         self, engine_spec: EngineSpec, voice_folder: str | None, checksum: Callable[[Path], str]
@@ -46,7 +46,7 @@ class Fingerprints:
         return self._known[voice]
 
     def _saved_voice(self, name: str | None) -> tuple[str, str | None] | None:
-        """Its sample's checksum and its transcript. OpenAI's names fall back on the voice "default"."""
+        """A saved voice's sample checksum and transcript. OpenAI's names fall back on "default"."""
         if name is None or self._store is None:
             return None
         if self._store.stamp(name) and (found := self._store.read(name)):
@@ -65,6 +65,6 @@ def _model_files(part: Path) -> Iterator[Path]:
 
 
 def _hub_checksum(path: Path) -> str | None:
-    """The hub's cache names a large file by its SHA-256, which saves reading gigabytes."""
+    """A file's SHA-256 from its blob name in the hub's cache, which saves reading gigabytes."""
     blob = path.resolve()
     return blob.name if blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name) else None

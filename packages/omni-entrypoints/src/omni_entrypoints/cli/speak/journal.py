@@ -30,7 +30,7 @@ class Source(NamedTuple):
 
     request: str
     model: str
-    """The weights, the settings that change the audio, and the saved voice."""
+    """A hash of the weights, the settings that change the audio, and the saved voice."""
 
 
 class Journal:
@@ -84,7 +84,7 @@ class Journal:
             shutil.rmtree(folder, ignore_errors=True)
 
     def _key(self, name: str) -> tuple[str, str]:
-        """An output file is read again only if it has changed."""
+        """The hashes of an output file's name and content. It is read again only if it has changed."""
         path = self._folder / name
         if (seen := (name, _stat(path))) not in self._keys:
             self._keys[seen] = _digest(name), _content(path)
@@ -103,7 +103,7 @@ def opened(folder: Path) -> Iterator[Journal]:
         (folder / FOLDER).mkdir(parents=True, exist_ok=True)
         with (folder / FOLDER / "journal").open("a+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(folder / FOLDER / "drafts", ignore_errors=True)  # Of a run that was killed.
+            shutil.rmtree(folder / FOLDER / "drafts", ignore_errors=True)  # Left by a run that was killed.
             file.seek(0)
             yield Journal(folder, file)
     except BlockingIOError:
@@ -122,6 +122,6 @@ def _content(path: Path) -> str:
 
 
 def _stat(path: Path) -> str:
-    """Changes with every write. No tool can set the ctime back, as `cp -p` does the mtime."""
+    """A stamp that changes with every write. No tool can set ctime back, as `cp -p` does mtime."""
     status = path.stat()
     return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"

@@ -36,7 +36,7 @@ def record(
     sample_rate: int | None = None,
     inputs: Sequence[str | Path | None] = (),
 ) -> None:
-    """Whatever can fail without the model fails before it loads. `inputs` are the files that it reads."""
+    """Run a prompt into `path`, checking all it can before the model loads. `inputs` are its input files."""
     form = AudioFormat(format_of(path), speed, sample_rate)
     check_output(path, inputs)
     deployment, options = translate(keywords)
@@ -75,7 +75,7 @@ async def write(
     file: IO[bytes],
     show: Callable[[str], None] = lambda line: None,
 ) -> tuple[str, bool]:
-    """Gives the answer's prose, and whether it was cut off."""
+    """Write a request's audio to `file`. Returns the answer's prose, and whether it was cut off."""
     words: list[str] = []
     rate = engine.pipeline.sample_rate
 

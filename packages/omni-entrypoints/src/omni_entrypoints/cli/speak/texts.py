@@ -8,11 +8,11 @@ from omni_core import ConfigError
 from omni_entrypoints.engine.segments import MAX_CHARACTERS
 
 MAX_LINE = 32 << 20
-"""Characters. A line of a batch may hold a clip."""
+"""The longest line, in characters. A line of a batch may hold a clip."""
 
 
 def lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Those that are not empty, with their numbers."""
+    """Yield the file's non-empty lines with their numbers."""
     name, number = repr(str(path)), 0
     try:
         with open(os.path.expanduser(path), encoding="utf-8-sig") as file:

@@ -11,9 +11,9 @@ from omni_entrypoints.cli.verify.takes import Evidence, Take
 
 WORD_ERRORS, WORD_ERRORS_IN_ONE = 0.1, 0.5
 SAMPLES = 1e-4
-"""Of the peak. It is what Omni promises in float32."""
+"""The largest sample difference, as a fraction of the peak. It is what Omni promises in float32."""
 ROUNDED, APPROXIMATED = 0.1, 0.4
-"""Distances between spectrograms. Silence is at 1."""
+"""The largest spectrogram distances for rounding and for an approximate decode. Silence is at 1."""
 WINDOW, HOP = 1024, 256
 
 
@@ -102,8 +102,8 @@ def _alike(
     same_decode: bool,
     is_clear: bool,
 ) -> Result:
-    """Outside float32, rounding may tip a draw, after which two takes have nothing in common but their
-    words. Those can be judged only if the model `is_clear` in the first place."""
+    """Compare pairs of takes. Outside float32, rounding may change a sampled token, after which two takes
+    share only their words. Those can be judged only if the model `is_clear` to begin with."""
     if not pairs:
         return Result(check, "SKIP", method)
     if error := next((take.error for pair in pairs for take in pair if take.error), None):
@@ -140,7 +140,7 @@ def _sample_distance(one: np.ndarray, other: np.ndarray) -> float:
 
 
 def _spectrum_distance(one: np.ndarray, other: np.ndarray) -> float:
-    """Of magnitudes, so a shift of phase, which nobody hears, does not count."""
+    """The distance between magnitude spectrograms, so that an inaudible phase shift does not count."""
     first, second = (
         np.abs(np.fft.rfft(sliding_window_view(np.pad(samples, WINDOW), WINDOW)[::HOP] * np.hanning(WINDOW)))
         for samples in (one, other)

@@ -11,14 +11,14 @@ from omni_models.cascade import LEFT_OUT
 
 
 def start(whisper: str, speaks: bool) -> Engine:
-    """With `speaks`, the cascade's speaker comes along."""
+    """Start Whisper as the cascade's listener, on the CPU in float32. `speaks` adds its speaker."""
     parts = {"listener": {"model": whisper}, "thinker": {"model": LEFT_OUT}}
     parts |= {} if speaks else {"speaker": {"model": LEFT_OUT}}
     return Engine("cascade", *translate({"device": "cpu", "stage_overrides": parts}))
 
 
 def hear(listener: Engine, clip: Clip) -> str:
-    """Empty for silence, and for noise in which Whisper finds no words or no end of them."""
+    """A clip's transcript. Empty for silence, and for noise in which Whisper finds no words or no end."""
     sampling = listener.default_sampling_params_list
     request = Request(sampling=sampling, audio=[clip], transcription=Transcription(language="en"))
 

@@ -18,7 +18,7 @@ READINGS = [
     for price in ("dollars and fifty cents", "dollars fifty cents", "dollars fifty", "fifty")
 ]
 WRONG_LETTERS = 5
-"""That the recogniser may mishear. A wrong reading of either number costs more."""
+"""How many letters the recogniser may mishear. A wrong reading of either number costs more."""
 RATE = 16000
 
 

@@ -13,17 +13,17 @@ class Take:
     """One request's speech."""
 
     text: str
-    """What it should say: the text that was given, or else the one that the model wrote."""
+    """The expected words: the text that was given, or else the one that the model wrote."""
     samples: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))
     codes: np.ndarray | None = None
     chunks: int = 0
     cut_off: bool = False
     error: str = ""
     heard: str = ""
-    """By Whisper, which is not asked about a take that follows the same script as its single one."""
+    """Whisper's transcript. Empty for a take with the same text and codes as its unbatched one."""
 
     def follows(self, other: "Take") -> bool:
-        """Whether both drew the same words and codes, and so have to sound alike."""
+        """Whether both sampled the same words and codes, and so have to sound alike."""
         return self.text == other.text and np.array_equal(self.codes, other.codes)  # type: ignore[arg-type]
 
 
@@ -35,12 +35,12 @@ class Evidence:
     deployment: Deployment
     options: FrontendOptions
     stages: dict[str, StageOptions]
-    """The settings in force."""
+    """Each stage's effective settings."""
     task: str
-    """What was asked of the model, in words."""
+    """A description of what the model was asked to do."""
     rate: int
     single: list[Take]
-    """Streamed, one request at a time."""
+    """The takes that were streamed one request at a time."""
     batched: list[Take]
     whole: list[tuple[Take, Take]]
     """Takes of `single`, each with its whole counterpart."""
@@ -48,7 +48,7 @@ class Evidence:
     numbers: Take
     """A sentence with a price and a year, heard by a recogniser that writes letters only."""
     whole_is_exact: bool = True
-    """False for a vocoder whose streamed sound only approximates its whole decode."""
+    """False for a vocoder whose streamed audio only approximates its whole decode."""
 
     @property
     def is_exact(self) -> bool:

@@ -34,7 +34,7 @@ QUESTION = "Repeat this word for word, and say nothing else: {}"
 DESIGN = "A calm adult voice that speaks clear English at an even pace."
 CLIP_TEXT = "This short recording gives the model a voice to copy."
 SPARE_TOKENS, SECONDS_PER_TOKEN = 12, 0.6
-"""Room for half as many tokens again as a sentence has words and these more, spoken very slowly."""
+"""A sentence's limits: 1.5 tokens per word plus the spare ones, spoken very slowly."""
 LARGEST_CHUNK = 128
 
 
@@ -83,7 +83,7 @@ def run(model: str, keywords: Mapping[str, Any], whisper: str, wav2vec2: str, ma
 
 
 class _Script:
-    """The requests for one model. Only its processor knows what it takes, so that is asked."""
+    """Builds the requests for one model, using dry runs to find which kinds it accepts."""
 
     def __init__(self, engine: Engine, manner: Manner, clip: Clip | None) -> None:
         self._engine, self._manner = engine, manner
@@ -157,7 +157,7 @@ class _Script:
         return self._bounded(sentence, messages=messages, voice=self._manner.voice)
 
     def _bounded(self, text: str, **fields: Any) -> Request:
-        """With the model's own sampling, a seed, and limits: a broken model may never stop."""
+        """A request with the model's own sampling, a seed, and limits: a broken model may never stop."""
         tokens = len(text.split()) * 3 // 2 + SPARE_TOKENS
         frames = self._frames_per_second and math.ceil(tokens * SECONDS_PER_TOKEN * self._frames_per_second)
         limits = {"text": tokens, None: frames, "audio": None}  # A talker has no output of its own.
@@ -178,7 +178,7 @@ class _Script:
 
 
 def _record_whole(engine: Engine, script: _Script, evidence: Evidence) -> None:
-    """What "whole" means depends on what streams. This may close the engine."""
+    """Record the unstreamed takes, in a way that depends on the model. This may close the engine."""
     streamed, requests = evidence.single, script.requests()
     if script.reads and script.answers:
         streamed = [take for take in streamed[len(SENTENCES) :] if len(take.samples)]
@@ -220,7 +220,7 @@ def _decodes_whole(engine: Engine, request: Request) -> bool:
 
 
 def _in_largest_chunks(deployment: Deployment, vocoder: str) -> Deployment:
-    """One request at a time and no graphs, since a full batch of such chunks might not fit."""
+    """The deployment with the largest vocoder chunks, unbatched and eager so that they fit in memory."""
     own = replace(
         deployment.stages[vocoder],
         codec_chunk_frames=LARGEST_CHUNK,
@@ -245,7 +245,7 @@ def _record(engine: Engine, requests: Sequence[Request], how: str, together: boo
 
 
 async def _take(engine: Engine, request: Request) -> Take:
-    """A request that is refused is the user's to mend, and raises. One that fails later is a finding."""
+    """Run one request. A refusal raises, as the user must fix it; a later failure is recorded."""
     take, sounds = Take(request.speech.text if request.speech else ""), []
     await rehearse(engine, request)
     try:

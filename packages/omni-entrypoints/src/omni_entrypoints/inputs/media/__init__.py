@@ -1,1 +1,1 @@
-"""Media on their way in: where they may come from, how they are decoded, and what is kept."""
+"""Media input: allowed sources, decoding and caching."""

@@ -9,7 +9,7 @@ PROTOCOLS = ip_network("192.0.0.0/24")
 
 
 def is_public(text: str) -> bool:
-    """False for anything but an address in its standard form: the system may read "0177.1" as loopback."""
+    """Whether an IP address is public. Non-standard forms are not: "0177.1" may mean loopback."""
     try:
         address = ip_address(text)
     except ValueError:

@@ -20,11 +20,11 @@ RATES = range(4_000, 384_001)
 MAX_CHANNELS = 16
 DECODE_SECONDS = 20
 SLACK = 0.5
-"""Seconds. Containers round a length up, and encoders pad the sound."""
+"""Seconds of tolerance on a length limit. Containers round a length up, and encoders pad the audio."""
 PADDING = 4096
-"""Samples that a lossy codec may add to a sound. One that only they take over the limit is cut to it."""
+"""Samples that a lossy codec may add. A clip that is over the limit by no more is cut to the limit."""
 MEDIA_TYPES = {"mp3": "mpeg", "matroska": "webm", "mov": "mp4"}
-"""Where they differ from FFmpeg's name for the format."""
+"""Media subtypes, where they differ from FFmpeg's name for the format."""
 GUESSED = ("mp3", "aac")
 """Formats whose length FFmpeg may guess from the first frames' bit rate, several times too high."""
 
@@ -85,7 +85,7 @@ def _ogg_frames(file: BinaryIO, deadline: Deadline) -> Iterator["AudioFrame"]:
 
 
 def _frames(container: "InputContainer", stream: "AudioStream", deadline: Deadline) -> Iterator["AudioFrame"]:
-    """Raises if there are none."""
+    """Yield the track's decoded frames. Raises if there are none."""
     has_packets = has_samples = False
     for packet in chain(packets(container, stream, deadline), [None]):
         has_packets |= packet is not None
@@ -120,14 +120,14 @@ def _format(frame: "AudioFrame") -> tuple[int, int, str, str]:
 
 
 def media_type(file: BinaryIO) -> str:
-    """Of a file that `decode` has read."""
+    """The MIME type of a file that `decode` has read."""
     with open_container(file) as container:
         name = container.format.name.partition(",")[0]
     return f"audio/{MEDIA_TYPES.get(name, name)}"
 
 
 def from_array(array: Any, rate: Any, max_seconds: float) -> Clip:
-    """`array` is `[samples]`, `[samples, channels]` or `[channels, samples]`: floats, or integer PCM."""
+    """A clip from floats or integer PCM: `[samples]`, `[samples, channels]` or `[channels, samples]`."""
     samples, rate = as_array(array), rate.item() if hasattr(rate, "item") else rate
     pcm = samples.dtype in (np.int16, np.int32)
     if samples.ndim not in (1, 2) or not (pcm or samples.dtype.kind == "f"):

@@ -26,7 +26,7 @@ KNEE = 0.5
 WHITE_LEVELS = (1, 255, 2**16 - 1, 2**31 - 1, 2**32 - 1)
 """The values that stand for white in float and 32-bit images. Nothing in the file says which applies."""
 OVERSHOOT = 1.1
-"""Filters leave values slightly outside the range."""
+"""Tolerance on a white level, because filters leave values slightly outside the range."""
 TIFF_SAMPLE_FORMAT, UNSIGNED = 339, 1
 
 Converter = Callable[[Image.Image], Image.Image]
@@ -46,7 +46,7 @@ def rgb_converter(image: Image.Image) -> Converter:
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
-    """Transparency becomes white."""
+    """Convert an image to RGB. Transparency becomes white."""
     if image.mode.startswith("I;16"):  # `convert` would clip it to white.
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if not image.has_transparency_data:
@@ -87,7 +87,7 @@ def to_8_bits(values: np.ndarray, black: float, white: float) -> np.ndarray:
 
 
 def frame_to_rgb(frame: "VideoFrame", height: int, width: int, scaler: "VideoReformatter") -> np.ndarray:
-    """Uint8 `[height, width, 3]`. Transparency becomes white, and HDR is tone-mapped."""
+    """A frame as uint8 `[height, width, 3]`. Transparency becomes white, and HDR is tone-mapped."""
     if frame.color_trc in (PQ, HLG):
         codes: np.ndarray = scaler.reformat(frame, width, height, "rgb48le").to_ndarray()
         light = _light(frame.color_trc)[codes]

@@ -13,11 +13,11 @@ if TYPE_CHECKING:
     from av.stream import Stream
 
 SEALED = {"protocol_whitelist": "none"}
-"""A playlist is a container too, and would have FFmpeg open the files and URLs it names."""
+"""Options that stop FFmpeg from opening the files and URLs that a playlist names."""
 BOUNDED = {"max_pixels": str(20_000_000)}
-"""For a video track: opening a file may decode a frame, and its header may understate the size."""
+"""A limit on frame size: opening a file may decode a frame, and its header may understate the size."""
 MAX_READ_ERRORS = 100
-"""In a row. A demuxer either finds its way again after an error, or repeats it for ever."""
+"""The most consecutive read errors. A demuxer either recovers from an error or repeats it for ever."""
 
 
 def open_container(file: BinaryIO) -> "InputContainer":

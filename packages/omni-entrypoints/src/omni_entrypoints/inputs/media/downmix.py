@@ -8,12 +8,13 @@ BLOCK = 16 * WINDOW
 OPPOSED = -0.5
 """A channel whose correlation with the loudest one is below this is inverted before it is mixed."""
 TOLERATED_LOSS = 1.8
-"""Ordinary stereo keeps its plain mean, as in the models' reference code. Unrelated channels lose √2, or a
-little more if their levels vary. Sound in one channel at a time loses 2."""
+"""The level loss that is not corrected, so that ordinary stereo keeps its plain mean, as in the models'
+reference code. Unrelated channels lose √2, or a
+little more if their levels vary. Audio in one channel at a time loses 2."""
 
 
 class Downmix:
-    """The mean of the channels, corrected where that would cancel or dilute the sound.
+    """The mean of the channels, corrected where that would cancel or dilute the audio.
 
     The channel layout is not consulted: arrays have none, and files often state a wrong one. Samples are
     mixed as they arrive, so memory does not grow with the number of channels.
@@ -28,14 +29,14 @@ class Downmix:
         self._mixed: list[np.ndarray] = []
 
     def add(self, samples: np.ndarray) -> None:
-        """`samples` is float32 `[samples, channels]`."""
+        """Add float32 `[samples, channels]`."""
         self._pending.append(samples)
         self._pending_samples += len(samples)
         if self._pending_samples >= BLOCK:
             self._mix_pending()
 
     def finish(self) -> np.ndarray:
-        """Float32 `[samples]`."""
+        """The mono mix, float32 `[samples]`."""
         self._mix_pending()
         mono = np.concatenate([np.zeros(0, np.float32), *self._mixed])
         if 0 < self._mixed_energy * TOLERATED_LOSS**2 < self._loudest_energy:
@@ -63,7 +64,7 @@ class Downmix:
         self._peak = max(self._peak, float(np.abs(block).max()))
 
     def _align_polarity(self, centred: np.ndarray) -> None:
-        """Judged on all samples so far, so that the signs settle. `centred` is `[channels, samples]`."""
+        """Flip inverted channels, judged on all samples so far. `centred` is `[channels, samples]`."""
         self._covariance += np.einsum("is,js->ij", centred, centred)
         levels = np.sqrt(self._covariance.diagonal())
         loudest = levels.argmax()

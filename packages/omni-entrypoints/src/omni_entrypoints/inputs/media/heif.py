@@ -1,5 +1,5 @@
 """Reads HEIC photos (ISO/IEC 23008-12). FFmpeg decodes their HEVC tiles, but PyAV does not say how the
-tiles form the picture, so the file's index is parsed here."""
+tiles form the image, so the file's index is parsed here."""
 
 import struct
 from collections import defaultdict
@@ -68,7 +68,7 @@ class Heic:
         self._left, self._top, self.width, self.height = self._crop()
 
     def strips(self) -> Iterator[Image.Image]:
-        """One for each row of tiles."""
+        """Yield one strip for each row of tiles."""
         alpha = self._alpha()
         masks = None if alpha is None else self._tile_rows(alpha, is_alpha=True)
         top = -self._top
@@ -81,7 +81,7 @@ class Heic:
             top += row.height
 
     def upright(self, pixels: np.ndarray) -> np.ndarray:
-        """By the file's own properties. Its EXIF orientation only repeats them."""
+        """Rotate and mirror by the file's own properties. Its EXIF orientation only repeats them."""
         for name, body in self._properties[self._primary]:
             if name == b"irot":
                 pixels = np.rot90(pixels, body[0] & 3)
@@ -101,7 +101,7 @@ class Heic:
         return struct.unpack(">4xII", self._property(item, b"ispe") or b"")
 
     def _crop(self) -> tuple[int, int, int, int]:
-        """Left, top, width and height. The file gives fractions, and offsets from the centre."""
+        """The crop's left, top, width and height. The file gives fractions, and offsets from the centre."""
         full_width, full_height = self.coded_width, self.coded_height
         if (aperture := self._property(self._primary, b"clap")) is None:
             return 0, 0, full_width, full_height
@@ -172,7 +172,7 @@ def _item_types(iinf: bytes) -> dict[int, bytes]:
 
 
 def _locations(iloc: bytes) -> dict[int, tuple[int, list[tuple[int, int]]]]:
-    """By item: 0 if it lies in the file and 1 if in the index, and the start and length of each extent."""
+    """Each item's source (0 for the file, 1 for the index), and the start and length of its extents."""
     fields, locations = _Fields(iloc), {}
     version = fields.version()
     (offset_size, length_size), (base_size, index_size) = (divmod(fields.number(1), 16) for _ in range(2))
@@ -190,7 +190,7 @@ def _locations(iloc: bytes) -> dict[int, tuple[int, list[tuple[int, int]]]]:
 
 
 def _references(iref: bytes) -> dict[tuple[bytes, int], list[int]]:
-    """By the kind of reference and the item that makes it."""
+    """The referenced items, by the kind of reference and the item that makes it."""
     id_size, references = 4 if iref[0] else 2, {}
     for kind, body in _boxes(iref[4:]):
         fields = _Fields(body)
@@ -200,7 +200,7 @@ def _references(iref: bytes) -> dict[tuple[bytes, int], list[int]]:
 
 
 def _properties(iprp: bytes) -> dict[int, list[tuple[bytes, bytes]]]:
-    """By item, in the order in which they apply."""
+    """Each item's properties, in the order in which they apply."""
     listed = list(_boxes(dict(_boxes(iprp))[b"ipco"]))
     properties: dict[int, list[tuple[bytes, bytes]]] = defaultdict(list)
     for body in (body for name, body in _boxes(iprp) if name == b"ipma"):

@@ -1,4 +1,4 @@
-"""Files, PIL images and arrays to RGB `RgbImage`s, as a viewer shows them. An image with more pixels than the
+"""Files, PIL images and arrays to `RgbImage`s, as a viewer shows them. An image with more pixels than the
 model can use is scaled down while it is decoded. Errors are `ValueError`s that name no field."""
 
 import math
@@ -19,14 +19,14 @@ from omni_entrypoints.inputs.media.container import open_container
 
 MAX_PIXELS = 64_000_000
 MAX_PHOTO_PIXELS = 256_000_000
-"""For JPEG and HEIC, which are never held at full size, and for images that are in memory already."""
+"""The pixel limit for JPEG and HEIC, which are never held at full size, and for in-memory images."""
 # Not all that Pillow reads: it hands some formats to other programs.
 FORMATS = ("PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")
 JPEG_START, JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
 TIFF_STARTS = (b"II*\0", b"MM\0*")
 TIFF_FLOAT = 3
 LEAST_ROWS = 1 / 4
-"""The part of a cut file's rows that must be there."""
+"""The fraction of a truncated file's rows that must be present."""
 SIDEWAYS = (5, 6, 7, 8)
 """The EXIF orientations that swap height and width."""
 
@@ -59,7 +59,7 @@ def decode(file: BinaryIO, useful_pixels: float = math.inf) -> RgbImage:
 
 
 def from_object(image: Any, useful_pixels: float = math.inf) -> RgbImage:
-    """A PIL image, or an array as `pixels` takes it."""
+    """Convert a PIL image, or an array that `pixels` accepts."""
     if isinstance(image, Image.Image):
         check_size(*image.size, MAX_PHOTO_PIXELS)
         return _loaded(image, useful_pixels)
@@ -136,7 +136,7 @@ def _other(file: BinaryIO, useful_pixels: float) -> RgbImage:
 
 
 def _float_tiff(file: BinaryIO, useful_pixels: float) -> RgbImage:
-    """FFmpeg reads 32-bit floats in colour, which Pillow does not. It garbles other wide samples."""
+    """Decode a 32-bit float colour TIFF, which Pillow cannot. FFmpeg garbles other wide samples."""
     import av
 
     with suppress(av.FFmpegError, IndexError, StopIteration), open_container(file) as container:
@@ -178,7 +178,7 @@ def _loaded(image: Image.Image, useful_pixels: float, full_size: Size | None = N
 
 
 def _picture(parts: Iterable[Image.Image], stored: Size, full_size: Size, useful_pixels: float) -> RgbImage:
-    """`parts` are the RGB strips of an image of the size `stored`, which stands for one of `full_size`."""
+    """Assemble RGB strips of the size `stored` into an image that stands for one of `full_size`."""
     kept = min(stored, _kept_size(full_size, useful_pixels))
     return RgbImage(strips.assemble(parts, stored[0], *kept), None if kept == full_size else full_size)
 

@@ -17,7 +17,7 @@ Kind = Literal["audio", "image", "video"]
 Media = Clip | RgbImage | Video
 
 MAX_ITEMS = 64
-"""Of one kind, unless `limit_mm_per_prompt` says otherwise. A model may set a lower limit."""
+"""The most items of one kind, unless `limit_mm_per_prompt` is set. A model may set a lower limit."""
 MAX_DECODED_BYTES = 1 << 30
 
 _FROM_FILE: dict[Kind, Callable[..., Media]] = {
@@ -36,9 +36,9 @@ class Item(NamedTuple):
     kind: Kind
     source: Any
     field: str
-    """Where the caller put it."""
+    """The request field that held it, for error messages."""
     max_pixels: int | None = None
-    """An image that has more counts as one of this area."""
+    """A pixel limit. A larger image is treated as having this area."""
 
 
 class Loader:

@@ -15,9 +15,9 @@ from omni_core.request import RgbImage
 DEFAULT_CONTEXT = 8192
 """The most tokens that a stage has unless `max_model_len` says more."""
 TOKEN_PIXELS = 32 * 32
-"""The most that one token stands for in a supported model."""
+"""The most pixels that one token covers in a supported model."""
 IMAGE_PIXELS = 4096 * 3200
-"""The most that a supported model takes of one image, unless `min_pixels` or `max_pixels` says more."""
+"""The most pixels that a supported model takes of an image, unless `min_pixels` or `max_pixels` is higher."""
 VIDEO_FACTOR = 2.5
 """A token covers two frames, and a frame that is kept may be a quarter larger than the model takes it."""
 
@@ -34,7 +34,7 @@ class PixelBudget:
         self._image = max(IMAGE_PIXELS, bounds.get("min_pixels", 0), bounds.get("max_pixels", 0))
 
     def for_image(self, earlier: Sequence[RgbImage]) -> int:
-        """An equal share of what the smaller images before it leave. Later images can only lower the share,
+        """The next image's budget: an equal share of what smaller ones left. Later images only lower it,
         and are not counted, so that each turn of a conversation finds the earlier turns' in the cache."""
         areas = sorted(math.prod(image.full_size or image.pixels.shape[:2]) for image in earlier)
         left, sharing = self._total, len(areas) + 1
@@ -44,5 +44,5 @@ class PixelBudget:
         return min(left // sharing, self._image)
 
     def for_video(self) -> float:
-        """Of all its frames together."""
+        """The pixel budget of all of a video's frames together."""
         return VIDEO_FACTOR * self._total

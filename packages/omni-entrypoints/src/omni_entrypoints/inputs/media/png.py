@@ -11,7 +11,7 @@ from PIL import Image
 from omni_entrypoints.inputs.media.strips import strip_height
 
 COLOR_MODES = {2: "RGB", 4: "LA", 6: "RGBA"}
-"""By PNG colour type. The other types have one channel, and are cheap to decode whole."""
+"""Pillow's modes by PNG colour type. The other types have one channel, and are cheap to decode whole."""
 READ_BYTES = 1 << 16
 
 

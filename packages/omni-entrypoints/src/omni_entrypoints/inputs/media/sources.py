@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 REFERENCE_SECONDS = 30
 QUESTION_SECONDS = 600
-"""A bound on decoding. A model may set a lower one."""
+"""The longest audio input that is decoded. A model may set a lower limit."""
 MAX_BYTES = 24 << 20
 DOWNLOAD_SECONDS = 15
 
@@ -33,11 +33,11 @@ class Access:
     """What a remote caller may have the server read."""
 
     folder: Path | None = None
-    """Resolved. `file://` URLs must lie under it."""
+    """The resolved folder that `file://` URLs must lie under."""
     domains: tuple[str, ...] = ()
-    """In lower case: the only hosts, wherever they are. Empty allows every host with a public address."""
+    """The only allowed hosts, public or not, in lower case. Empty allows every public host."""
     private: bool = False
-    """Whether other addresses are allowed too."""
+    """Whether non-public addresses are allowed too."""
 
 
 async def load(
@@ -47,7 +47,7 @@ async def load(
     from_file: Callable[[BinaryIO], T],
     from_object: Callable[[Any], T],
 ) -> T:
-    """`access` is None for a caller in this process, who may name any file."""
+    """Fetch and decode a media item. `access` is None for a local caller, who may name any file."""
     try:
         if isinstance(source, str) and source[:8].lower().startswith(("http://", "https://")):
             source = await _download(source, access or Access(private=True))
@@ -117,13 +117,13 @@ async def _download(url: str, access: Access) -> bytes:
     async def guard(
         request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
     ) -> aiohttp.ClientResponse:
-        """Runs for each redirect too."""
+        """Check the host of the request, and of each redirect."""
         if access.domains and request.url.host not in access.domains:
             raise ValueError(f"{request.url.host!r} is not among the server's --allowed-media-domains")
         return await send(request)
 
     def open_socket(target: aiohttp.AddrInfoType) -> socket.socket:
-        """Sees the very address that is connected to, after every lookup and redirect."""
+        """Check the address that is actually connected to, after every lookup and redirect."""
         family, kind, protocol, _, address = target
         if not (access.private or access.domains or is_public(str(address[0]))):
             refused.append(address)

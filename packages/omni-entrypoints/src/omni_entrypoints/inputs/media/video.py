@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 FPS = 2
 MAX_FRAMES = 240
 KEPT_PIXELS = 1280 * 720
-"""A file's larger frames count as having this area, which is more than the models take by default."""
+"""The area that a file's larger frames are treated as having. The models take less by default."""
 LEAST_PIXELS = 128 * 32 * 32
 """The models drop frames before they scale them below this area."""
 DECODE_SECONDS = 60
@@ -33,7 +33,7 @@ SHORTEST_SOUND_SECONDS = 0.05
 
 class Options(NamedTuple):
     useful_pixels: float = math.inf
-    """More than the model can see of all frames together."""
+    """An upper bound on the pixels that the model can use, over all frames."""
     fps: Any = None
     """The caller's own rate, which is kept exactly."""
     max_pixels: float = math.inf
@@ -72,7 +72,7 @@ def decode(file: BinaryIO, options: Options) -> Video:
 
 
 def _main_track(container: "InputContainer") -> "VideoStream":
-    """The first that is not cover art."""
+    """The first video track that is not cover art."""
     from av.stream import Disposition
 
     if not container.streams.video:
@@ -137,7 +137,7 @@ def _sound(file: BinaryIO, is_needed: bool) -> Clip | None:
 
 
 def from_object(source: Any, options: Options) -> Video:
-    """Frames as `image.from_object` takes them, or `(frames, {"fps": their rate})`."""
+    """Convert frames that `image.from_object` accepts, or `(frames, {"fps": their rate})`."""
     fps: Any = FPS
     if isinstance(source, tuple) and len(source) == 2 and isinstance(source[1], Mapping):
         if source[1].keys() != {"fps"}:

@@ -21,7 +21,7 @@ HEAVY_PIXELS = 4e9
 """A track with more pixels in all its frames is not decoded in full. That is 16 s of 4K, or 64 s of 1080p."""
 KEYFRAME_GAP_SECONDS = 2.5
 THREADS = 4
-"""Each holds frames at full size."""
+"""Decoder threads. They are few because each holds frames at full size."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Track:
     packets: int
     frame_pixels: int
     keyframes: list[tuple[float, int]]
-    """The time of each from the start, ascending, and its packet's number."""
+    """Each keyframe's time from the start, ascending, and its packet's number."""
 
     @property
     def is_heavy(self) -> bool:
@@ -49,7 +49,7 @@ class Track:
 
 
 def scan(container: "InputContainer", stream: "VideoStream", deadline: Deadline) -> Track:
-    """Reads the packets, because a header may lack the duration or misstate it."""
+    """Measure a track from its packets, because a header may lack the duration or misstate it."""
     check_size(stream.codec_context.width, stream.codec_context.height)
     period, count, start, end, keyframes = _period(stream), 0, math.inf, -math.inf, []
     for number, packet in enumerate(packets(container, stream, deadline)):
@@ -74,7 +74,7 @@ def scan(container: "InputContainer", stream: "VideoStream", deadline: Deadline)
 
 
 def tick_count(seconds: float, fps: float) -> int:
-    """At least two: the models read frames in pairs."""
+    """The number of frames to sample. At least two, because the models read frames in pairs."""
     return max(math.ceil(seconds * fps - 1e-2), 2)
 
 

@@ -17,11 +17,11 @@ from omni_entrypoints.server.http.events import Json
 from omni_entrypoints.server.http.exchange import Exchange, Reply
 
 LISTS = ("stage_ids", "tags")
-"""In a query, these are repeated."""
+"""The list options, which a query gives by repeating the name."""
 
 
 class _Options(msgspec.Struct, forbid_unknown_fields=True):
-    """Null counts as left out. The names are those of the engine's keywords."""
+    """A command's options, named as the engine's keywords. Null counts as left out."""
 
 
 class _Stages(_Options):
@@ -72,7 +72,7 @@ ROUTES: dict[str, tuple[Literal["GET", "POST"], type[_Options]]] = {
 
 
 def routes(context: ServerContext) -> list[BaseRoute]:
-    """They take no place in the queue, and run to their end even if the client leaves."""
+    """The command routes. They take no request slot, and run to their end even if the client leaves."""
     made: list[BaseRoute] = []
     for path, (method, options) in ROUTES.items():
         exchange = Exchange(partial(_command, context, path), None, lambda: context.engine.weight_version)

@@ -1,4 +1,4 @@
-"""The routes that tell what is served, and whether it is well."""
+"""The routes for models, health, version, metrics and request timelines."""
 
 import time
 from importlib import metadata

@@ -9,9 +9,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from omni_entrypoints.server.http.errors import HttpError, error_response
 
 SUBPROTOCOL = "openai-insecure-api-key."
-"""Followed by the key. A browser cannot give a WebSocket any other header."""
+"""The prefix of a subprotocol that carries the key. A browser can set no other WebSocket header."""
 SECRET_SESSION = "secret_session"
-"""In the scope of a socket with a valid client secret, which needs neither a key nor an allowed origin."""
+"""The scope key of a socket with a valid client secret, which needs no key or allowed origin."""
 
 
 def offered_keys(scope: Scope) -> list[bytes]:
@@ -37,7 +37,7 @@ def hide_keys(record: logging.LogRecord) -> bool:
 
 
 def require_key(app: ASGIApp, keys: Collection[str], probes: Collection[str]) -> ASGIApp:
-    """On every path but `probes` and the playground's files."""
+    """Require an API key on every path but `probes` and the playground's files."""
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         is_page = scope["path"] == "/" or scope["path"].startswith("/playground/")

@@ -1,4 +1,4 @@
-"""What the JSON bodies of all routes share."""
+"""Parses and validates JSON request bodies."""
 
 import codecs
 import re
@@ -17,8 +17,8 @@ from omni_entrypoints.threads import PER_BYTE, offload
 T = TypeVar("T", bound=msgspec.Struct)
 SMALL_BYTES = 1 << 16
 MAX_MARKS = {"opening brackets": (b"[{", 1 << 18), "colons": (b":", 1 << 18), "commas": (b",", 1 << 21)}
-"""Millions of lists, keys or numbers fit in a body. msgspec builds them with the GIL held, which on any
-thread would hold up every stream for seconds."""
+"""Limits on a body's structure. msgspec builds lists, keys and numbers with the GIL held, so on any thread
+millions of them would hold up every stream for seconds."""
 LONE_SURROGATE = re.compile(
     rb"\\u(?<!\\\\u)(?:d[89ab]\w\w(?!\\ud[c-f])|(?<!\\ud[89ab]..\\u)d[c-f]\w\w)", re.IGNORECASE
 )

@@ -23,7 +23,7 @@ class Connection(HttpToolsProtocol):
         self.app = partial(_with_origin, self.app)
         self._stall_timeout = stall_timeout
         self._head_bytes: int | None = None
-        """None unless a request's headers are arriving."""
+        """The header bytes received so far. None unless a request's headers are arriving."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -45,7 +45,7 @@ class Connection(HttpToolsProtocol):
                 self.send_400_response(f"The headers are over the limit of {MAX_HEAD_BYTES >> 10} KiB.")
 
     def _watch(self, before: object, seconds: float) -> None:
-        """Counts ticks and not time, so that a pause of this process is not held against the client."""
+        """Cut off an idle or stalled client. It counts ticks, so a pause of this process does not count."""
         if self not in self.connections:
             return
         unsent = self.transport.get_write_buffer_size()
@@ -61,7 +61,7 @@ class Connection(HttpToolsProtocol):
 
 
 async def _with_origin(app: Any, scope: Scope, receive: Receive, send: Any) -> None:
-    """The id joins uvicorn's own headers, so every kind of reply has it, and no chunk passes a wrapper."""
+    """Set `ORIGIN`. The request id joins uvicorn's own headers, so no reply needs a `send` wrapper."""
     cycle = send.__self__
     cycle.default_headers = list(cycle.default_headers)
     ORIGIN.set(Origin(scope, cycle.default_headers))

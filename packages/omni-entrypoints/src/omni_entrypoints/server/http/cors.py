@@ -16,7 +16,7 @@ from omni_entrypoints.server.settings import Settings
 
 
 def read_origins(entries: Collection[str]) -> tuple[str, ...]:
-    """From flags, each a JSON list or a list with commas."""
+    """Parse `--allowed-origins` values, each a JSON list or a comma-separated list."""
     origins = []
     for entry in entries:
         try:
@@ -36,8 +36,8 @@ def read_origins(entries: Collection[str]) -> tuple[str, ...]:
 
 
 def guard_origins(app: ASGIApp, settings: Settings, changing: Collection[str]) -> ASGIApp:
-    """A browser opens a WebSocket or posts a form for any page, without asking the server first. So those
-    are refused here, on the paths that begin with one of `changing`. The rest is CORS.
+    """Apply CORS, and refuse foreign origins on WebSockets and on writes to paths that begin with one of
+    `changing`: a browser opens a socket or posts a form for any page without a preflight.
 
     A page that holds a client secret was given it by someone who may use the server, so its origin is free.
     """
@@ -71,7 +71,7 @@ def guard_origins(app: ASGIApp, settings: Settings, changing: Collection[str]) -
 
 
 def _may_be_rebound(scope: Scope, host: str, settings: Settings) -> bool:
-    """Anyone can point a name of theirs at loopback, and their page then has the server's own origin."""
+    """Whether this may be DNS rebinding: a foreign name that points at loopback looks same-origin."""
     if settings.api_keys or not ip_address(scope["server"][0]).is_loopback:
         return False
     try:

@@ -18,7 +18,7 @@ from omni_entrypoints.server.http.errors import SHUTTING_DOWN, HttpError, error_
 from omni_entrypoints.server.http.sockets import MAX_MESSAGE_BYTES, SERVICE_RESTART
 
 GRACE_SECONDS = 1
-"""For the errors that end the rest to reach their clients."""
+"""The time allowed for shutdown errors to reach the clients of unfinished requests."""
 log = logging.getLogger("omni")
 
 
@@ -56,7 +56,7 @@ class Drain:
 
 
 class Server(uvicorn.Server):
-    """uvicorn would close the port on a signal. This one goes on answering until it has drained."""
+    """A uvicorn server that keeps answering after a signal, until it has drained."""
 
     def __init__(
         self,

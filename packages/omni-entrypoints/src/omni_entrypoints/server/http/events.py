@@ -14,7 +14,7 @@ SSE = "text/event-stream"
 # The second keeps nginx from holding chunks back.
 STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 Json = dict[str, Any]
-"""msgspec writes bytes in it as base64."""
+"""A JSON object. msgspec writes any bytes in it as base64."""
 
 
 async def send_json(reply: Reply, value: Json, headers: Mapping[str, object] | None = None) -> None:
@@ -40,7 +40,7 @@ async def send_stream(
 
 
 async def send_events(reply: Reply, events: AsyncGenerator[Json, None]) -> None:
-    """As OpenAI's text routes send them."""
+    """Send server-sent events as OpenAI's text routes do, ending with `[DONE]`."""
 
     async def lines() -> AsyncGenerator[bytes, None]:
         async with aclosing(events):

@@ -21,20 +21,19 @@ log = logging.getLogger("omni")
 
 
 class Reply:
-    """A send waits for the client, whose `Connection` ends it if nothing is read."""
+    """The response to one request. A send waits for the client; `Connection` cuts off a stalled one."""
 
     def __init__(self, scope: Scope, send: Send, room: "Room | None", version: Version) -> None:
         self.scope = scope
-        """The request that this answers."""
         self.started = False
         self.error_event: Callable[[OmniError], bytes] | None = None
-        """How a stream that has begun tells of a failure, if it can."""
+        """Encodes a failure as an event, for a stream that has begun and whose format allows one."""
         self.stream: Stream | None = None
-        """Where its content comes from. The engine's weights may have changed since it was made."""
+        """The engine stream behind the reply. Its weight version may be older than the engine's."""
         self._send, self._room, self._version = send, room, version
 
     def claim(self, places: int) -> None:
-        """Hold this many places in the queue until the request ends."""
+        """Hold this many request slots until the request ends."""
         if self._room:
             self._room.claim(self, places)
 
@@ -57,7 +56,7 @@ class Reply:
 
 
 class Room:
-    """The places in the engine's queue. A request takes one before its body is read."""
+    """The server's `max_num_requests` slots. A request takes one before its body is read."""
 
     def __init__(self, size: int, on_refusal: Callable[[], None] = lambda: None) -> None:
         self._size = self._free = size
@@ -83,7 +82,7 @@ class Exchange:
     """An ASGI app that gives a handler the body. An error becomes an error reply or, once a reply has
     begun, a broken transfer.
 
-    With a `room`, the request needs a place in it, and is cancelled when the client leaves. Without one it
+    With `slots`, the request needs a free one, and is cancelled when the client leaves. Without them it
     is a command, which runs to its end.
     """
 
@@ -135,7 +134,7 @@ async def _cancel_on_disconnect(receive: Receive, task: asyncio.Task[Any]) -> No
 
 
 async def _read_body(scope: Scope, receive: Receive) -> bytes | None:
-    """None if the client left."""
+    """Read the request body. None if the client left."""
     declared = int(dict(scope["headers"]).get(b"content-length", 0))
     pieces, size = [], 0
     try:

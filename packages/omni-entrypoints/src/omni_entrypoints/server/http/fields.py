@@ -37,7 +37,7 @@ def unsupported_fields(kind: type[msgspec.Struct]) -> dict[str, Refusal]:
 
 
 def refuse_unsupported(body: msgspec.Struct, prefix: str = "") -> None:
-    """Of the body's own fields, and those of the structs directly in it."""
+    """Refuse unsupported fields of the body, and of the structs directly in it."""
     for name, (neutral, rule) in unsupported_fields(type(body)).items():
         if (value := getattr(body, name)) is not None and value not in neutral:
             raise InvalidRequestError(f"{prefix}{name} {rule}.", prefix + name)

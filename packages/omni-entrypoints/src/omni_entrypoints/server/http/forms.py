@@ -16,11 +16,11 @@ T = TypeVar("T", bound=msgspec.Struct)
 File = Annotated[bytes, msgspec.Meta(extra_json_schema={"format": "binary", "contentEncoding": "binary"})]
 MAX_PARTS = 256
 MAX_URLENCODED_BYTES = 4 << 20
-"""Such a form holds no file, and is slow to unquote."""
+"""The size limit of a URL-encoded form, which holds no file and is slow to unquote."""
 
 
 def read_form(data: bytes, scope: Scope, kind: type[T]) -> T:
-    """An empty field counts as left out. It blocks.
+    """Parse a form into `kind`. An empty field counts as left out. It blocks.
 
     As OpenAI's SDKs write them, `name[]` adds to a list and `name[key]` to an object.
     """

@@ -1,4 +1,4 @@
-"""One WebSocket: a place in the queue, and a deadline on every wait for the client."""
+"""WebSocket plumbing: a request slot for each socket, and a deadline on every wait for the client."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -19,7 +19,7 @@ SERVICE_RESTART = 1012
 
 
 class Socket:
-    """Its calls raise `WebSocketDisconnect` once the client has left, or has stopped reading."""
+    """A WebSocket whose calls raise `WebSocketDisconnect` once the client has left or stopped reading."""
 
     def __init__(self, websocket: WebSocket, stall_timeout: float) -> None:
         self.query = websocket.query_params
@@ -28,7 +28,7 @@ class Socket:
         self.secret_session: bytes | None = websocket.scope.get(SECRET_SESSION)
         """The session, as JSON, of the client secret that opened the socket."""
         self.close_code = 1000
-        """What the socket is closed with when its handler returns."""
+        """The code that the socket is closed with when its handler returns."""
         self._websocket, self._stall_timeout = websocket, stall_timeout
 
     @property

@@ -16,7 +16,7 @@ MISSING_SOCKETS = {
     "/v1/realtime/robot/openpi": "Robot policies are not supported.",
     "/v1/duplex": "Duplex sessions are not supported. /v1/realtime has turns with interruption.",
 }
-"""vLLM-Omni's. Its clients show an `error` event, but not the body of a refused handshake."""
+"""vLLM-Omni's sockets that Omni lacks. Its clients show an `error` event, but not a refused handshake."""
 
 
 def no_route(status: int, method: str, path: str, routes: Sequence[BaseRoute]) -> HttpError:

@@ -18,15 +18,15 @@ from omni_entrypoints.server.realtime.openai_response import emit
 from omni_entrypoints.server.realtime.vllm_dialect import APPEND, COMMIT, UPDATE, VllmDialect
 
 IDLE_SECONDS = 3600
-"""As long as a session of OpenAI's lasts. A muted client sends nothing."""
+"""The idle limit, as long as an OpenAI session lasts, because a muted client sends nothing."""
 BACKLOG = 8
-"""Unsent events. Below this the client is still heard, so a slow link delays no interruption."""
+"""The unsent events at which reading pauses. Below it, a slow link delays no interruption."""
 NEW_WORK = (COMMIT, "conversation.item.create", "response.create")
 """The events that are refused while the server drains."""
 
 
 class Head(msgspec.Struct):
-    """What is read of an event before its dialect is known."""
+    """The fields of an event that are read before its dialect is known."""
 
     type: str
     event_id: str | None = None

@@ -25,12 +25,12 @@ from omni_entrypoints.server.realtime.openai_shapes import Strict
 SOCKET_PATH = "/v1/realtime"
 PATH = f"{SOCKET_PATH}/client_secrets"
 PREFIX = "ek_"
-"""As OpenAI's secrets begin. Its browser clients refuse any other key."""
+"""The prefix of OpenAI's secrets. Its browser clients refuse any other key."""
 DEFAULT_SECONDS = 600
 MAX_SESSION_BYTES = 1 << 20
 MAX_STORE_BYTES = 64 << 20
 ENTRY_BYTES = 512
-"""What a secret is counted to take beside its session."""
+"""The memory that a secret is counted as using, beside its session."""
 
 
 class Expiry(Strict):

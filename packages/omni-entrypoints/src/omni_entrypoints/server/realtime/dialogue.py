@@ -24,17 +24,17 @@ from omni_entrypoints.server.text.text_body import usage
 from omni_entrypoints.threads import offload, planning_seconds
 
 PROMPT_SHARE = 0.75
-"""Of the context. Earlier turns give way to keep the rest for the answer."""
+"""The share of the context that a prompt may fill. Older turns are dropped to leave the rest free."""
 PIECES_A_SECOND = 2
-"""Clients limit a message's size, and the cascade speaks a whole sentence at once."""
+"""Audio is cut this finely as clients limit message size, and the cascade speaks whole sentences."""
 PROBE = Clip(np.sin(np.arange(RATE, dtype=np.float32)), RATE)
 OPENING = "(The user has joined, and has said nothing yet. Greet them.)"
-"""What the model answers if it is asked to speak first, without any instructions."""
+"""The user message for a model that is asked to speak first, without any instructions."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Style:
-    """How to answer."""
+    """The settings of one reply."""
 
     speaks: bool
     instructions: str = ""
@@ -46,7 +46,7 @@ class Style:
     """Whether the answer must call a tool, or the name of the one that it must call."""
     one_call: bool = False
     effort: str | None = None
-    """How much to reason first."""
+    """The reasoning effort."""
 
 
 class Dialogue:
@@ -59,7 +59,7 @@ class Dialogue:
         self._listening = asyncio.Lock()
 
     async def check(self, style: Style) -> None:
-        """Raises what an answer would, without running a stage."""
+        """Raise any error that a reply with these settings would, without running a stage."""
         require_thinker(self.engine)
         await self._plan(self._request(style, [Item("user", [Sound(PROBE, "Hello.")])]))
 
@@ -96,8 +96,8 @@ class Dialogue:
 
     async def fitted(self, style: Style, items: list[Item], may_evict: bool) -> Request | None:
         """The request for an answer to `items`, or None if they end in a wordless turn with nothing before it
-        to answer. With `may_evict`, the turns that it has no room for leave the history."""
-        if self.engine.pipeline.has_recogniser:  # Each sound goes to it once, and alone.
+        to answer. With `may_evict`, the turns that do not fit leave the history."""
+        if self.engine.pipeline.has_recogniser:  # Each clip is transcribed once, and alone.
             for sound in [sound for item in items for sound in item.sounds]:
                 await self.words(sound)
             messages, _ = to_messages(items, transcribed=True)
@@ -153,7 +153,7 @@ class Reply:
         self.items: list[Item] = []
         self.message: Item | None = None
         self.cut_short = False
-        """By a token limit."""
+        """Whether a token limit ended the reply."""
         self.audio_tokens = 0
         self._dialogue, self._style, self._kept = dialogue, style, kept
         self._earlier, self._given = dialogue.history.items.copy(), given
@@ -196,7 +196,7 @@ class Reply:
                 self.message.spoken_whole()
 
     def break_off(self) -> None:
-        """The text runs ahead of the speech, and what was never said does not count."""
+        """Mark the message incomplete, and drop the text that ran ahead of the speech."""
         if self.message and self.message.status == "in_progress":
             self.message.status = "incomplete"
             if self.message.seconds is not None:
@@ -213,7 +213,7 @@ class Reply:
         return message
 
     def _paced(self, samples: np.ndarray) -> Iterator[np.ndarray]:
-        """The samples in short pieces, at the speed that was asked for."""
+        """The samples in short chunks, at the speed that was asked for."""
         for start in range(0, len(samples), step := self._rate // PIECES_A_SECOND):
             piece = samples[start : start + step]
             yield self._counted(self._tempo.change(piece) if self._tempo else piece)

@@ -1,4 +1,4 @@
-"""Headerless mono sound on the wire: 16-bit PCM, and G.711's two laws."""
+"""Headerless mono audio on the wire: 16-bit PCM, and G.711's two laws."""
 
 import numpy as np
 import soxr
@@ -11,7 +11,7 @@ LAWS = {"audio/pcmu": MU_LAW, "audio/pcma": A_LAW}
 
 
 class Reader:
-    """Bytes cut anywhere, to float32 samples at the rate `wanted`."""
+    """Decodes bytes, cut anywhere, to float32 samples at the rate `wanted`."""
 
     def __init__(self, kind: str, rate: int, wanted: int) -> None:
         self._law = LAWS.get(kind)
@@ -35,7 +35,7 @@ class Reader:
 
 
 class Writer:
-    """Float32 samples at the rate `given`, to bytes."""
+    """Encodes float32 samples at the rate `given` to bytes."""
 
     def __init__(self, kind: str, rate: int, given: int) -> None:
         self._law, self._pcm = LAWS.get(kind), Encoder(rate)

@@ -41,10 +41,10 @@ class Item:
     call: ToolCall | None = None
     call_id: str | None = None
     seconds: float | None = None
-    """Of the audio given out, if it is a spoken answer."""
+    """The length of the audio sent, if the item is a spoken answer."""
     pace: float = PACE
     cue: str = ""
-    """What the model is told if the item's sound has no words."""
+    """The text that the model gets if the item's audio has no words."""
 
     @property
     def text(self) -> str:
@@ -75,7 +75,7 @@ class Item:
 
 
 def _letters(word: re.Match[str]) -> int:
-    """A Chinese, Japanese or Korean character is a syllable."""
+    """A word's length in letters. A Chinese, Japanese or Korean character is a syllable, or three."""
     return 3 if word[1] else len(word[0])
 
 
@@ -86,7 +86,7 @@ class History:
         self._evicted: deque[str | None] = deque(maxlen=2 * MAX_ITEMS)
 
     def was_evicted(self, id: str | None) -> bool:
-        """Whether an item or a call of this id was dropped for room lately. A client may still name it."""
+        """Whether an item or a call of this id was evicted recently. A client may still name it."""
         return id is not None and id in self._evicted
 
     def get(self, id: str) -> Item | None:
@@ -97,7 +97,7 @@ class History:
         return self.items[place - 1].id if place else None
 
     def add(self, item: Item, place: int | None = None) -> None:
-        """The oldest turns make room."""
+        """Insert an item, evicting the oldest turns if the history is full."""
         kept = self.items.copy()
         kept.insert(len(kept) if place is None else place, item)
         every = kept
@@ -120,7 +120,7 @@ class History:
 
 
 def newer(items: Sequence[Item]) -> list[Item] | None:
-    """Without the older half of the turns, but with every system message; None if one turn is all there is.
+    """The newer half of the turns, with every system message; None if there is only one turn.
 
     Any drop changes the prompt's start and so loses the prefix cache. Halving makes that rare.
     """
@@ -131,7 +131,7 @@ def newer(items: Sequence[Item]) -> list[Item] | None:
 
 
 def to_messages(items: Sequence[Item], transcribed: bool) -> tuple[list[Message], list[Clip]]:
-    """With `transcribed`, a sound's words stand in its place."""
+    """Convert items to messages and clips. With `transcribed`, transcripts replace the audio."""
     messages: list[Message] = []
     clips = []
     for item in items:
@@ -151,8 +151,8 @@ def to_messages(items: Sequence[Item], transcribed: bool) -> tuple[list[Message]
 
 
 def _settled(clip: Clip) -> Clip:
-    """Qwen3-Omni pads each clip to the prompt's longest. One that lasts a second, in whole hundredths, and
-    ends in silence has the same features whatever follows it."""
+    """Pad a clip with silence to whole hundredths of a second, and at least a second. Its features then stay
+    the same when Qwen3-Omni pads it to the prompt's longest clip."""
     hop = clip.rate // 100
     length = max(len(clip.samples) // hop + 5, 100) * hop
     return Clip(np.pad(clip.samples, (0, length - len(clip.samples))), clip.rate)

@@ -16,7 +16,7 @@ log = logging.getLogger("omni")
 
 
 class Refusal(InvalidRequestError):
-    """With a code that clients look for."""
+    """A request error with a code that clients look for."""
 
     def __init__(self, code: str, message: str, param: str | None = None) -> None:
         super().__init__(message, param)
@@ -54,7 +54,7 @@ class Tasks:
 
 
 class Line:
-    """`post` never waits, so a change of state and its events are one step that no other task can split."""
+    """A session's event queue and tasks. `post` never waits, so a state change and its events are atomic."""
 
     def __init__(self, context: ServerContext, socket: Socket, tasks: asyncio.TaskGroup) -> None:
         self.engine, self.settings, self.tasks = context.engine, context.settings, Tasks(tasks)
@@ -66,7 +66,7 @@ class Line:
         self._unsent.put_nowait(event)
 
     async def flush(self, allowed: int = 0) -> None:
-        """Whoever posts calls this before making more, so a client that does not read holds up the work."""
+        """Wait for queued events to be sent, so that a client that does not read slows the producer."""
         if self._unsent.qsize() >= allowed:
             await self._unsent.join()  # Each send has a deadline.
 
@@ -82,7 +82,7 @@ class Line:
 
 @contextmanager
 def reported(report: Callable[[OmniError], None]) -> Iterator[None]:
-    """No failure ends a session."""
+    """Pass any error to `report`, so that no failure ends a session."""
     try:
         yield
     except OmniError as error:

@@ -15,9 +15,9 @@ RATE = voice_activity.RATE
 MS = RATE // 1000
 MAX_SECONDS = 240
 QUIET_SECONDS = 30
-"""What turn detection keeps while nobody speaks, for a client that commits by itself."""
+"""The audio that turn detection keeps while nobody speaks, for a client that commits by itself."""
 ONSET = 2 * FRAME
-"""Less than this is a click."""
+"""The shortest speech that starts a turn, in samples. Anything shorter is a click."""
 WIDTH = 4
 """Bytes of a sample."""
 
@@ -33,14 +33,14 @@ class Detection(msgspec.Struct, frozen=True):
 
 
 class Edge(NamedTuple):
-    """A turn's start or, with its sound, its end."""
+    """A turn's start or, with its audio, its end."""
 
     ms: int
     clip: Clip | None = None
 
 
 class Microphone:
-    """Positions count samples from the session's first. With `detection`, `add` blocks."""
+    """The input buffer. Positions are samples from the session's start. With `detection`, `add` blocks."""
 
     def __init__(self, judge: Callable[[np.ndarray], float] | None = None) -> None:
         self.detection: Detection | None = None
@@ -69,11 +69,11 @@ class Microphone:
         return not (self._speaking or self._against)
 
     def has_room(self, seconds: float) -> bool:
-        """Turn detection makes room by itself."""
+        """Whether the buffer can take this much more. With turn detection it frees space by itself."""
         return seconds + (0 if self.detection else self.seconds) <= MAX_SECONDS
 
     def drop_silence(self) -> None:
-        """Makes room for a client that streams all the time and commits only after speech. It blocks."""
+        """Free space, for a client that streams all the time and commits only after speech. It blocks."""
         if self.detection or self._end - self._trimmed < QUIET_SECONDS * RATE:
             return
         recent = max(self._end - RATE, self._start)  # A word may be beginning.
@@ -104,7 +104,7 @@ class Microphone:
         return edges
 
     def take(self, since_ms: int = 0) -> Clip:
-        """All that is held from then on. A turn that has begun ends without an edge."""
+        """Remove and return the audio from `since_ms` on. A turn that has begun ends without a boundary."""
         self._forget(since_ms * MS)
         self._judged, self._speaking, self._against = self._end, False, 0
         return self._cut()

@@ -1,4 +1,4 @@
-"""OpenAI's events: what each of a client's does to the conversation."""
+"""Handles the client events of OpenAI's Realtime API."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -44,7 +44,7 @@ FIELDS: dict[str, list[Any]] = {
     "response.create": [("response", dict | None, None)],
     "response.cancel": [("response_id", str | None, None)],
 }
-"""Of each event. The method with the event's name takes them."""
+"""The fields of each event. The method with the event's name takes them as arguments."""
 _COMMON: list[Any] = [("type", str), ("event_id", str | None, None)]
 EVENTS = {
     name: msgspec.defstruct(name, _COMMON + fields, kw_only=True, forbid_unknown_fields=True)
@@ -251,7 +251,7 @@ class OpenAIDialect:
             self._transcripts.start(item, wanted)
 
     def _answer_turn(self, wanted: bool) -> None:
-        """A turn that ends during a response is answered after it."""
+        """Answer a finished turn, after the running response if there is one."""
         self._owes_response = wanted and self.config.answers
         if self._owes_response and not self._answering:
             self._respond(self.config.for_response({}))
@@ -283,7 +283,7 @@ class OpenAIDialect:
         self._emit("conversation.item.deleted", item_id=item.id)
 
     def _find_unless_evicted(self, id: str, param: str = "item_id") -> Item | None:
-        """None for an item that was dropped for room, which is no mistake of the client's."""
+        """Find an item, or return None if it was evicted, which is no mistake of the client's."""
         is_gone = self._history.was_evicted(id) and not self._history.get(id)
         return None if is_gone else self._find(id, param)
 

@@ -90,7 +90,7 @@ def _part(role: str, content: _Content, format: Format, param: str) -> str | Sou
 
 
 def show_item(item: Item, format: Format | None = None) -> Json:
-    """With a `format`, the user's audio is in it."""
+    """An item as JSON. With a `format`, it includes the user's audio."""
     head: Json = {"id": item.id, "object": "realtime.item", "status": item.status}
     if item.call:
         return head | {"type": "function_call", "call_id": item.call_id} | msgspec.structs.asdict(item.call)

@@ -25,7 +25,7 @@ def describe(error: OmniError) -> Json:
 
 
 class Response:
-    """It starts at once. `ended` is called when it ends by itself.
+    """A response, which starts when it is created. `ended` is called when it ends by itself.
 
     A failure is told in `response.done` alone: Pipecat ends the call at an `error` event.
     """
@@ -48,7 +48,7 @@ class Response:
         self._task = line.tasks.create_task(self._run())
 
     def cancel(self, reason: str) -> None:
-        """No delta follows, since nothing here waits."""
+        """Cancel the response. Nothing here awaits, so no delta can follow."""
         if self.active:
             self._task.cancel()
             self._end("cancelled", reason=reason)

@@ -23,7 +23,7 @@ from omni_entrypoints.server.realtime.openai_shapes import (
 from omni_entrypoints.server.settings import Settings
 
 READ_ONLY = ("id", "object", "expires_at")
-"""A client may send back the session that it was given."""
+"""Fields that an update ignores, because a client may send back the session that it was given."""
 WITHOUT_DETECTION = ("gpt-live-transcribe", "gpt-realtime-whisper")
 """OpenAI turns detection off for these transcribers, so their clients commit and leave the field out."""
 log = logging.getLogger("omni")

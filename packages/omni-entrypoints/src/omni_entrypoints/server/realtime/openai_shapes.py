@@ -36,7 +36,7 @@ CHOICES = {
     "].type": "function for a tool, text or audio for content, and no MCP item",
     "item.type": "message, function_call or function_call_output",
 }
-"""By how a field's path ends."""
+"""The valid choices for error messages, by the end of a field's path."""
 
 
 class Strict(msgspec.Struct, forbid_unknown_fields=True):
@@ -164,7 +164,7 @@ class Tracing(Strict):
 
 
 class Options(Strict):
-    """What a response may set for itself."""
+    """The options that a response may set for itself."""
 
     instructions: str = ""
     output_modalities: Annotated[list[Literal["text", "audio"]], Meta(min_length=1, max_length=2)] = field(
@@ -221,7 +221,7 @@ class ResponseOptions(Options):
 
 
 def patched(old: Any, changes: Any) -> Any:
-    """Objects are merged unless their `type` differs, and a null takes a field out."""
+    """Apply an update. Objects are merged unless their `type` differs, and a null removes a field."""
     if isinstance(changes, list):
         return [patched(None, one) for one in changes]
     if not isinstance(changes, dict):

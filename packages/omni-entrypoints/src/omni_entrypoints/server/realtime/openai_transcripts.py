@@ -11,7 +11,7 @@ from omni_entrypoints.server.realtime.line import Line, reported
 from omni_entrypoints.server.realtime.openai_response import describe, emit
 
 MAX_PENDING = 4
-"""Items that wait for their transcript. They hold their audio even if the history has dropped them."""
+"""The most items that may await a transcript. They hold their audio even after eviction."""
 
 
 class Transcripts:
@@ -33,7 +33,7 @@ class Transcripts:
             )
 
     def start(self, item: Item, wanted: bool) -> None:
-        """The client hears of the transcript only if it is `wanted`."""
+        """Start transcribing an item. The client is sent the transcript only if it is `wanted`."""
         task = self._pending[item] = self._line.tasks.create_task(self._transcribe(item, wanted))
         task.add_done_callback(lambda _: self._pending.pop(item))
 

@@ -34,7 +34,7 @@ class VllmDialect:
         self._answering: asyncio.Task[None] | None = None
 
     async def handle(self, data: bytes) -> bytes:
-        """Gives the audio that the event added."""
+        """Handle an event, and return the audio that it added."""
         event = await read(data, Event)
         if event.type == UPDATE:
             try:
@@ -88,7 +88,7 @@ class VllmDialect:
         reply.break_off()
 
     def _post_audio(self, verb: str, **fields: object) -> None:
-        """Under vLLM-Omni 0.20's name and under 0.30's. Their clients send the same events, and skip the
-        names that they do not know."""
+        """Post an event under vLLM-Omni 0.20's name and 0.30's. Their clients send the same events, and skip
+        the names that they do not know."""
         for name in ("audio", "output_audio"):
             self._line.post({"type": f"response.{name}.{verb}", **fields})

@@ -37,11 +37,11 @@ class BatchBody(Fields, kw_only=True):
     items: Annotated[
         list[msgspec.Raw], msgspec.Meta(description="Each has `input`, and any of the other fields.")
     ]
-    """Each is parsed alone, so that it can fail alone."""
+    """The items, unparsed so that each can fail alone."""
 
 
 class _Line:
-    """The item that starts first waits for room in the name of all, so none is refused for its siblings."""
+    """Admits a batch as a whole: only its first item can be refused for lack of capacity."""
 
     def __init__(self) -> None:
         self._front, self._has_head = asyncio.Lock(), False
@@ -114,7 +114,7 @@ def _failure(message: str) -> dict[str, Any]:
 
 
 async def _send(results: list[dict[str, Any]], files: list[IO[bytes]], reply: Reply) -> None:
-    """The JSON is written around the files, which together may not fit in memory."""
+    """Stream the JSON reply around the audio files, which together may not fit in memory."""
     good = sum(result["error"] is None for result in results)
     counts = {"total": len(results), "succeeded": good, "failed": len(results) - good}
     await reply.start("application/json", {})
@@ -130,5 +130,5 @@ async def _send(results: list[dict[str, Any]], files: list[IO[bytes]], reply: Re
 
 
 def _open(fields: dict[str, Any]) -> bytes:
-    """An object to which one more field is to be added."""
+    """A JSON object left open for one more field."""
     return msgspec.json.encode(fields)[:-1] + b","

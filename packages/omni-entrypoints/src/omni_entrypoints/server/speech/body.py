@@ -76,7 +76,7 @@ class Fields(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         return AudioFormat(name, self.speed, self.sample_rate)
 
     def over(self, defaults: "Fields") -> Self:
-        """With `defaults` for what is left out."""
+        """A copy that takes the fields that were left out from `defaults`."""
         given = {name for name in Fields.__struct_fields__ if getattr(self, name) not in (None, NULL)}
         for one, others in ALIASES:
             if one in given:
@@ -106,7 +106,7 @@ HINTS = {
 
 
 def parse(data: bytes, kind: type[F]) -> F:
-    """Check all that depends neither on the model nor on the route."""
+    """Parse a body, and check all that depends neither on the model nor on the route."""
     try:
         body = decode(data, kind)
     except InvalidRequestError as error:

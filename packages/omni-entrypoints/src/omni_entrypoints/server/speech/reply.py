@@ -30,7 +30,7 @@ class _Spool(SpooledTemporaryFile[bytes]):
 
 
 def spool() -> IO[bytes]:
-    """For a whole reply. A long one moves from memory to the temporary folder."""
+    """A buffer for a whole reply. A long one moves from memory to the temporary folder."""
     return _Spool(4 * BLOCK_BYTES)
 
 

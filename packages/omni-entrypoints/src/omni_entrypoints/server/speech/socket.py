@@ -31,7 +31,7 @@ from omni_models.processing.speech.sentences import Sentence, Splitter
 CONFIG_SECONDS = 10
 MAX_CONFIG_BYTES, MAX_TEXT_BYTES = 4 << 20, 128 << 10
 MAX_UTTERANCES = 1024
-"""That wait to be spoken."""
+"""The most utterances that may wait to be spoken."""
 TYPES = ("session.config", "input.text", "input.done", "input.cancel", "session.close")
 SLICE = 2048
 """Characters that are split without letting other work run."""
@@ -60,7 +60,7 @@ class Style:
     """A checked `session.config`."""
 
     request: Request
-    """Once something has been spoken, it holds what keeps the voice."""
+    """The request template. Once something has been spoken, it holds what keeps the voice the same."""
     form: AudioFormat
     streams: bool
     granularity: str
@@ -74,10 +74,10 @@ class Utterance:
     style: Style
     splitter: Splitter
     text: str = ""
-    """What is held until the end, if nothing is split."""
+    """The text so far, if it is not split into sentences."""
     sentences: deque[Sentence] = field(default_factory=deque)
     characters: int = 0
-    """Taken, and not yet spoken."""
+    """The number of characters received and not yet spoken."""
     has_speech: bool = False
     """Whether `text` has anything to say."""
     started: int = 0

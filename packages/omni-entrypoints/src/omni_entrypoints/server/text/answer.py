@@ -22,7 +22,7 @@ class Written:
     """What is spoken of `content`: all but the calls that were not parsed."""
     reasoning: str = ""
     calls: dict[str, ToolCall] = field(default_factory=dict)
-    """By a new id."""
+    """The tool calls, each under a newly made id."""
 
 
 class Answer:
@@ -58,7 +58,7 @@ class Answer:
 
     @property
     def reason(self) -> str:
-        """Speech that was cut off makes the whole reply's reason "length"."""
+        """The whole reply's finish reason, which is "length" if the speech was cut off."""
         cut = any(end.reason == "length" for end in self.call.finished.values())
         return "length" if cut and not (self._calls or self._aborted) else self.text_reason
 

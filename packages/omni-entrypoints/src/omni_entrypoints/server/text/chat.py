@@ -48,7 +48,7 @@ async def start(
     model, thinker = served_name(body.model, context.settings), require_thinker(engine)
     is_stock_client = reply.scope["openai"] or (is_openai_model(body.model) and body.model != model)
     if is_stock_client and body.modalities is None and body.audio is None:
-        body.modalities = ["text"]  # Such clients would print the sound of a stream as its text.
+        body.modalities = ["text"]  # Such clients would print the audio of a stream as its text.
     request = await to_request(body, turns, context)
     spell = None if request.sampling[0].logprobs is None else await engine.speller()
     await call.start(request, live=bool(body.stream), follows=follows)

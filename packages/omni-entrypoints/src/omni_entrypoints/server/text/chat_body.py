@@ -18,7 +18,7 @@ from omni_entrypoints.server.text.text_body import TextBody
 from omni_entrypoints.threads import PER_MESSAGE, offload
 
 FORMATS = {name: kind for name, kind in ENCODERS.items() if name not in G711_ENCODERS} | {"pcm16": Encoder}
-"""A reply has the model's own sample rate, which G.711 cannot state."""
+"""The audio formats of chat. G.711 is left out, as it cannot state the model's sample rate."""
 MAX_TOOLS = 128
 Tools = Annotated[list[dict[str, Any]], msgspec.Meta(max_length=MAX_TOOLS)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -36,7 +36,7 @@ class ResponseFormat(msgspec.Struct):
 
 
 class FunctionName(msgspec.Struct):
-    """Not strict: some clients send the tool's whole definition."""
+    """A function's name. Other fields are allowed: some clients send the tool's whole definition."""
 
     name: str
 
@@ -98,7 +98,7 @@ class ChatOptions(TextBody, kw_only=True):
 
     @property
     def openai_shape(self) -> bool:
-        """OpenAI's types require a voice in `audio`, and vLLM-Omni's clients leave it out."""
+        """Whether to reply in OpenAI's format. Its clients put a voice in `audio`; vLLM-Omni's do not."""
         return bool(self.audio and self.audio.voice is not None)
 
     @property
@@ -122,7 +122,7 @@ class ChatBody(ChatOptions, kw_only=True):
 async def to_request(
     body: ChatOptions, turns: Sequence[Turn], context: ServerContext, fields: Sequence[str] = ()
 ) -> Request:
-    """`fields` name the turns in errors, if they did not come as `messages`."""
+    """Build a chat request. `fields` name the turns in errors, if they did not come as `messages`."""
     engine = context.engine
     voices = (
         (body.audio or AudioOptions()).voice,
@@ -188,7 +188,7 @@ def _tools(body: ChatOptions) -> list[Tool]:
 
 
 def _with_sentence(message: Message, sentence: str) -> Message:
-    """Not in a system message of its own, which would displace the model's default one."""
+    """Append a sentence to a message. A new system message would displace the model's default one."""
     content, added = message.content, f"\n\n{sentence}"
     longer = content + added if isinstance(content, str) else [*content, Part("text", added)]
     return msgspec.structs.replace(message, content=longer)

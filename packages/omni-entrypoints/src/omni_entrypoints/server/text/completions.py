@@ -26,7 +26,7 @@ from omni_models.processing.chat import MAX_CHARACTERS_PER_TOKEN
 MAX_PROMPTS = 64
 DEFAULT_TOKENS = 16
 PER_LOGPROB = 1e-6
-"""Rough CPU seconds to put one in a reply."""
+"""Rough CPU seconds to put one logprob in a reply."""
 
 
 class CompletionBody(TextBody, kw_only=True):
@@ -60,7 +60,7 @@ async def completions(context: ServerContext, data: bytes, reply: Reply) -> None
 
 
 async def _prompts(body: CompletionBody, engine: Engine, reply: Reply) -> list[list[int]]:
-    """Ids, so that no model takes a text for a question to put in its chat template."""
+    """The prompts as token ids, so that no model applies its chat template to them."""
     given = [body.prompt] if isinstance(body.prompt, str) else body.prompt
     kinds = set(map(type, given))  # No loop in Python: there may be a million ids.
     is_mixed = int in kinds and len(kinds) > 1
@@ -87,7 +87,7 @@ async def _prompts(body: CompletionBody, engine: Engine, reply: Reply) -> list[l
 
 
 def _check_length(name: str, prompt: str | list[int], max_model_len: int) -> None:
-    """The thinker's own rules, applied here so that no further prompt is tokenized in vain."""
+    """Apply the thinker's length limits early, so that no further prompt is tokenized in vain."""
     if isinstance(prompt, str) and len(prompt) > (limit := max_model_len * MAX_CHARACTERS_PER_TOKEN):
         cause = f"{len(prompt)} characters; the limit is {limit} for a context of {max_model_len} tokens"
     elif isinstance(prompt, list) and len(prompt) >= max_model_len:

@@ -21,7 +21,7 @@ STATELESS = "no response is stored, so send the whole conversation in input"
 
 
 class InputPart(msgspec.Struct):
-    """Not strict, like the next: clients send a response's own objects back, with fields of their own."""
+    """A content part. This and the next allow unknown fields, as clients echo responses with extras."""
 
     type: str
     text: str | None = None
@@ -58,7 +58,7 @@ class ReasoningOptions(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class ResponsesBody(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
-    """Null counts as left out."""
+    """A Responses API request. Null counts as left out."""
 
     input: str | Annotated[list[InputItem], msgspec.Meta(max_length=MAX_MESSAGES)]
     model: str | None = None
@@ -180,7 +180,7 @@ def _content(content: str | list[InputPart] | None, where: str) -> str | list[Js
 
 
 def _chat_tool(tool: Json) -> Json:
-    """Also of a tool that is only named. Other types than functions are refused later."""
+    """A tool or a tool choice in the chat route's format. Types other than function are refused later."""
     function = {key: tool[key] for key in ("name", "description", "parameters") if tool.get(key) is not None}
     return {"type": tool.get("type"), "function": function}
 

@@ -18,7 +18,7 @@ class StreamOptions(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class TextBody(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
-    """Null counts as left out."""
+    """The fields of a text request. Null counts as left out."""
 
     model: str | None = None
     stream: bool | None = None

@@ -25,9 +25,9 @@ from omni_entrypoints.threads import (
 )
 
 MAX_TOKENS = 1 << 18
-"""To detokenize, and in messages with media."""
+"""The most tokens to detokenize, or in messages with media."""
 MAX_TEXT_TOKENS = 8 * MAX_CHARACTERS
-"""More than text within the limit on characters can give, so it is never refused after it was tokenized."""
+"""The token limit for text. It is more than `MAX_CHARACTERS` can give, so it refuses nothing."""
 
 
 class TokenizeBody(msgspec.Struct, forbid_unknown_fields=True):
