@@ -16,7 +16,7 @@ from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, overload
 from omni_core import EngineDeadError, OmniError, SamplingParams
 from omni_core.errors import first_line
 from omni_entrypoints.api import generate as generation
-from omni_entrypoints.api.base import Running, start_engine
+from omni_entrypoints.api.base import OmniBase, start_engine
 from omni_entrypoints.api.control import Control, OmniACK, StageIds, Weights, as_source
 from omni_entrypoints.api.prompts import Prompt, Sampling, stage_sampling
 from omni_entrypoints.config.options import DEFAULT_MODEL
@@ -42,7 +42,7 @@ def _blocking(
     return run
 
 
-class Omni(Running):
+class Omni(OmniBase):
     """A running model. It takes the arguments of `AsyncOmni`. It runs an event loop on a thread of its
     own: so it works inside a running loop, and reads outputs while the caller does not."""
 

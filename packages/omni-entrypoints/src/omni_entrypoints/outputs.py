@@ -227,10 +227,10 @@ class Collector:
         if self._kind == "DELTA":
             sample.text, sample.token_ids, sample.logprobs = "", [], []
         if self.modality == "audio":
-            self._add_sound(completion, sample)
+            self._add_audio(completion, sample)
         return completion
 
-    def _add_sound(self, completion: CompletionOutput, sample: _Sample) -> None:
+    def _add_audio(self, completion: CompletionOutput, sample: _Sample) -> None:
         import torch
 
         new = join(sample.audio)

@@ -56,7 +56,7 @@ def here(tmp_path, monkeypatch, base, voices, engine):
     monkeypatch.setattr(
         sys.modules["omni_entrypoints.cli.speak.command"], "log_to_stderr", lambda level: None
     )
-    monkeypatch.setattr(batch, "speaking", speaking)
+    monkeypatch.setattr(batch, "speech_engine", speaking)
     shutil.copytree(base, "model")
     save_voice("default", 0.1)
 

@@ -151,7 +151,7 @@ def test_the_journal_survives_a_torn_entry_and_knows_its_own_files(tmp_path):
 
 def test_the_cascade_reads_a_file_in_pieces_and_faster(tmp_path, monkeypatch):
     monkeypatch.setattr("omni_entrypoints.engine.segments.SHORT_BYTES", 30)
-    monkeypatch.setattr("omni_entrypoints.engine.segments.PIECE_BYTES", 30)
+    monkeypatch.setattr("omni_entrypoints.engine.segments.SEGMENT_BYTES", 30)
     text = "The sky is blue today.\r\n\r\nWe will walk to the river.\r\nThen we will go home."
     (tmp_path / "text").write_bytes(text.encode("utf-8-sig"))
     speak("--file", "text", "-o", "out.opus", "--speed", 1.25)

@@ -225,7 +225,7 @@ def full_disk(room):
 def test_a_full_temporary_folder_fails_only_the_reply_that_needs_it(tts_http, monkeypatch, room):
     monkeypatch.setattr(speech_reply, "BLOCK_BYTES", 3000)  # Three frames stay in memory.
     monkeypatch.setattr(
-        "omni_entrypoints.server.http.exchange.log.disabled", True
+        "omni_entrypoints.server.http.endpoint.log.disabled", True
     )  # pytest captures to a file.
     with full_disk(room):
         long = tts_http.post("/v1/audio/speech", json=frames(6))

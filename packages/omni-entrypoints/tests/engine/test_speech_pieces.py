@@ -29,13 +29,13 @@ def test_pieces_are_bounded_and_hold_every_word_once():
         text = "Go " + "".join(rng.choices(rng.sample(WORDS, rng.randint(1, 6)), k=rng.randint(1, 400)))
         pieces = texts(text)
         assert "".join("".join(pieces).split()) == "".join(text.split())
-        assert all(len(one.encode()) <= segments.PIECE_BYTES or len(one) <= MAX_SENTENCE for one in pieces)
+        assert all(len(one.encode()) <= segments.SEGMENT_BYTES or len(one) <= MAX_SENTENCE for one in pieces)
 
 
 @pytest.mark.parametrize("sentence", ["The sky is blue today. ", "今天的天空很蓝。"])
 def test_pieces_end_with_sentences_and_are_full(sentence):
     *pieces, _ = texts(sentence * 300)
-    assert set(pieces) == {(sentence * (segments.PIECE_BYTES // len(sentence.encode()))).strip()}
+    assert set(pieces) == {(sentence * (segments.SEGMENT_BYTES // len(sentence.encode()))).strip()}
 
 
 def test_a_stretch_with_nothing_to_say_is_no_piece():

@@ -59,7 +59,7 @@ def test_an_empty_audio_track_is_no_sound():
     )
     with av.open(io.BytesIO(file)) as container:
         assert container.streams.audio
-    read_video = read(file, needs_sound=True)
+    read_video = read(file, needs_audio=True)
     assert len(read_video.frames) == 4 and read_video.sound is None
 
 

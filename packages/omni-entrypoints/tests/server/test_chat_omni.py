@@ -270,7 +270,7 @@ def test_every_frontend_adds_the_system_prompt_that_the_family_needs_to_speak(
     assert systems.pop() == needed
     post(http, user(), modalities=["text"]).raise_for_status()
     assert systems.pop() == []
-    monkeypatch.setattr(record, "speaking", lambda *_, **__: nullcontext(omni._engine))
+    monkeypatch.setattr(record, "speech_engine", lambda *_, **__: nullcontext(omni._engine))
     record.record("tiny", {}, {"messages": user()}, {}, tmp_path / "out.wav", "--max-tokens")
     assert systems.pop() == needed
     with talking(http) as talk:

@@ -11,7 +11,7 @@ import pytest
 from playwright.sync_api import expect
 
 from omni_entrypoints import Omni
-from omni_entrypoints.server.http.exchange import Reply
+from omni_entrypoints.server.http.endpoint import Reply
 from testing.checkpoints import tiny_qwen3_omni, tiny_tts
 from testing.harness.browsing import LISTEN, chromium, heard
 from testing.harness.serving import FRAME, SMALL, attached, read_wav, tones, until, wav_bytes

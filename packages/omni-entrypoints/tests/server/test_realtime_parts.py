@@ -13,7 +13,7 @@ from omni_core import InvalidRequestError
 from omni_core.request import Clip
 from omni_entrypoints.server.realtime import history, microphone
 from omni_entrypoints.server.realtime.formats import LAWS, PCM, Reader, Writer
-from omni_entrypoints.server.realtime.history import History, Item, Sound
+from omni_entrypoints.server.realtime.history import AudioPart, History, Item
 from omni_entrypoints.server.realtime.microphone import FRAME, RATE, Detection, Microphone
 
 
@@ -131,5 +131,5 @@ def test_the_history_drops_half_its_turns_and_no_system_message(monkeypatch):
         held.add(item)
     assert (dropped, held.items) == (items[1:5], [items[0], *items[5:], last])
     with pytest.raises(InvalidRequestError, match="32 MiB"):
-        held.add(Item("user", [Sound(Clip(np.zeros(9 << 20, np.float32), RATE))]))
+        held.add(Item("user", [AudioPart(Clip(np.zeros(9 << 20, np.float32), RATE))]))
     assert len(held.items) == 6

@@ -11,7 +11,7 @@ import openai
 import pytest
 
 from omni_entrypoints.inputs.media.audio import decode
-from omni_entrypoints.server.http.exchange import MAX_BODY_BYTES
+from omni_entrypoints.server.http.endpoint import MAX_BODY_BYTES
 from testing.checkpoints import tiny_tts
 from testing.harness.serving import FRAME, SMALL_FLAGS, frames, launched, read_wav, until
 

@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-from omni_entrypoints.server.http import connection, exchange
+from omni_entrypoints.server.http import connection, endpoint
 from omni_entrypoints.server.http.drain import Drain
+from omni_entrypoints.server.http.endpoint import HttpEndpoint, RequestSlots
 from omni_entrypoints.server.http.errors import HttpError
 from omni_entrypoints.server.http.events import send_events
-from omni_entrypoints.server.http.exchange import Exchange, Room
-from omni_entrypoints.server.http.sockets import Session
+from omni_entrypoints.server.http.sockets import SocketEndpoint
 from testing.harness.serving import answer, hosted, posted, until
 
 LARGE = 32 << 20
@@ -53,7 +53,7 @@ def served(places=8, **timeouts):
             await released()
         await reply.whole("text/plain", bytes(LARGE) if path == "/large" else b"done")
 
-    drain = Drain(Exchange(handler, Room(places), lambda: 0), ["/probe"])
+    drain = Drain(HttpEndpoint(handler, RequestSlots(places), lambda: 0), ["/probe"])
     with hosted(drain, **timeouts) as server:
         server.go, server.seen, server.drain = go, seen, drain
         yield server
@@ -107,7 +107,7 @@ def test_websockets_are_drained_too(caplog):
     async def echo(socket):
         await socket.send(await socket.receive(60))
 
-    with hosted(Drain(Session(echo, Room(8), 60)), drain_timeout=600) as server:
+    with hosted(Drain(SocketEndpoint(echo, RequestSlots(8), 60)), drain_timeout=600) as server:
         url = f"ws://127.0.0.1:{server.port}/"
         with connect(url, proxy=None) as polite, connect(url, proxy=None) as lingering:
             server.handle_exit(signal.SIGTERM, None)
@@ -137,7 +137,7 @@ def test_a_full_queue_answers_before_the_body_comes_and_a_disconnect_makes_room(
 @settings(max_examples=200, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.tuples(st.sampled_from("abcd"), st.integers(0, 6))))
 def test_a_claim_succeeds_exactly_when_it_fits(steps):
-    room, held = Room(5), {}
+    room, held = RequestSlots(5), {}
     for holder, places in steps:
         held.pop(holder, None)
         if places and places + sum(held.values()) <= 5:
@@ -155,7 +155,7 @@ def test_a_claim_succeeds_exactly_when_it_fits(steps):
 def impatient(monkeypatch):
     monkeypatch.setattr(connection, "TICK_SECONDS", 0.05)
     monkeypatch.setattr(connection, "HEAD_SECONDS", 1)
-    monkeypatch.setattr(exchange, "BODY_SECONDS", 0.3)
+    monkeypatch.setattr(endpoint, "BODY_SECONDS", 0.3)
     with served(stall_timeout=0.3) as server:
         yield server
 

@@ -18,7 +18,7 @@ PIECES = ["The first sentence.", "A second one follows.", "And here is the third
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
     monkeypatch.setattr(segments, "SHORT_BYTES", 30)
-    monkeypatch.setattr(segments, "PIECE_BYTES", 25)
+    monkeypatch.setattr(segments, "SEGMENT_BYTES", 25)
 
 
 def planned_speech(omni, monkeypatch):

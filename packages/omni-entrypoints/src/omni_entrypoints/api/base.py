@@ -29,7 +29,7 @@ def start_engine(model: str | os.PathLike[str], keywords: Mapping[str, Any]) -> 
     return Engine(model, *translate(keywords), meanwhile=partial(import_module, "torch"))
 
 
-class Running:
+class OmniBase:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 

@@ -13,7 +13,7 @@ from omni_core.arrays import unpack_arrays
 from omni_core.ipc.messages import Outcome
 from omni_core.orchestrator.lifecycle import Lifecycle, Mode, Stages, WakeTag
 from omni_core.orchestrator.updates import Source
-from omni_entrypoints.api.base import Running
+from omni_entrypoints.api.base import OmniBase
 from omni_entrypoints.inputs.validate import typed
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class OmniACK:
     error_msg: str | None = None
 
 
-class Control(Running):
+class Control(OmniBase):
     """The calls that control an engine. `AsyncOmni` has them; `Omni` and the server wrap them.
 
     Cancelling a call does not stop it once it has begun.
@@ -67,13 +67,15 @@ class Control(Running):
         if folder and not profile_prefix:
             os.makedirs(folder, exist_ok=True)
         prefix = profile_prefix or os.path.join(folder, f"omni-{time.time():.0f}")
-        await self._engine.in_turn(
+        await self._engine.run_command(
             self._engine.orchestrator.start_profile, prefix, self._stages(stages) or ()
         )
 
     async def stop_profile(self, stages: list[int] | None = None) -> list[str]:
         """Stop the profiler, and return the paths of the traces."""
-        return await self._engine.in_turn(self._engine.orchestrator.stop_profile, self._stages(stages) or ())
+        return await self._engine.run_command(
+            self._engine.orchestrator.stop_profile, self._stages(stages) or ()
+        )
 
     async def sleep(
         self, *first: Any, level: int | None = None, stage_ids: StageIds = None, mode: str | None = None
@@ -84,7 +86,7 @@ class Control(Running):
         given = _bind(first, order, level=level, stage_ids=stage_ids, mode=mode)
         depth = typed(1 if given["level"] is None else given["level"], Literal[0, 1, 2], "level")
         how, stages = typed(given["mode"] or "abort", Mode, "mode"), self._stages(given["stage_ids"])
-        return self._acks(await self._engine.in_turn(self._lifecycle.sleep, depth, how, stages), stages)
+        return self._acks(await self._engine.run_command(self._lifecycle.sleep, depth, how, stages), stages)
 
     async def wake_up(
         self, *first: Any, tags: Sequence[str] | None = None, stage_ids: StageIds = None
@@ -95,7 +97,7 @@ class Control(Running):
         given = _bind(first, order, tags=tags, stage_ids=stage_ids)
         named = [given["tags"]] if isinstance(given["tags"], str) else given["tags"]
         checked, stages = typed(named, list[WakeTag], "tags"), self._stages(given["stage_ids"])
-        outcomes = await self._engine.in_turn(self._lifecycle.wake, checked, stages)
+        outcomes = await self._engine.run_command(self._lifecycle.wake, checked, stages)
         return [] if outcomes is None else self._acks(outcomes, stages)
 
     async def is_sleeping(self) -> bool:
@@ -114,10 +116,10 @@ class Control(Running):
         if wait_for_inflight_requests and how == "keep":
             raise InvalidRequestError("Give mode='keep' or wait_for_inflight_requests, not both.", "mode")
         how = "wait" if wait_for_inflight_requests else how
-        await self._engine.in_turn(self._lifecycle.pause, how, clear_cache, self._stages(stage_ids))
+        await self._engine.run_command(self._lifecycle.pause, how, clear_cache, self._stages(stage_ids))
 
     async def resume_generation(self, stage_ids: StageIds = None) -> None:
-        await self._engine.in_turn(self._lifecycle.resume, self._stages(stage_ids))
+        await self._engine.run_command(self._lifecycle.resume, self._stages(stage_ids))
 
     async def is_paused(self) -> bool:
         return self._lifecycle.is_paused
@@ -130,20 +132,20 @@ class Control(Running):
                 "kernel's layout. Leave is_checkpoint_format out.",
                 "is_checkpoint_format",
             )
-        await self._engine.in_turn(self._lifecycle.start_update)
+        await self._engine.run_command(self._lifecycle.start_update)
 
     async def update_weights(self, source: Weights, stage_ids: StageIds = None) -> list[OmniACK]:
         """Take a checkpoint's folder, named tensors, or a bucket of them from another process."""
         stages = self._stages(stage_ids)
         return self._acks(
-            await self._engine.in_turn(self._lifecycle.update, as_source(source), stages), stages
+            await self._engine.run_command(self._lifecycle.update, as_source(source), stages), stages
         )
 
     async def finish_weight_update(self, weight_version: int | str | None = None) -> list[OmniACK]:
         version = typed(weight_version, int | str, "weight_version")
         if len(str(version)) > 256:
             raise InvalidRequestError("weight_version may have 256 characters at most.", "weight_version")
-        return self._acks(await self._engine.in_turn(self._lifecycle.finish_update, version), None)
+        return self._acks(await self._engine.run_command(self._lifecycle.finish_update, version), None)
 
     async def collective_rpc(
         self,

@@ -15,7 +15,7 @@ import aiohttp
 import msgspec
 import uvloop
 
-from omni_entrypoints.bench.replies import BadReplyError, Heard, RefusedError, read
+from omni_entrypoints.bench.replies import BadReplyError, Received, RefusedError, read
 from omni_entrypoints.bench.stats import Record
 from omni_entrypoints.bench.texts import text
 from omni_entrypoints.bench.workload import Workload, arrivals
@@ -99,16 +99,16 @@ class _Client:
         """After a 429, a request that was `due` at a set time is given up, and any other is sent again."""
         workload = self._workload
         body = self._prepared.pop(index, None) or self._body(index)
-        heard, failure, refusals = None, None, 0
+        received, failure, refusals = None, None, 0
         sent = time.monotonic()
         try:
             async with asyncio.timeout(workload.timeout):
-                while heard is None:
+                while received is None:
                     try:
                         async with self._session.post(
                             workload.url, data=body, allow_redirects=False
                         ) as reply:
-                            heard = await read(reply, workload)
+                            received = await read(reply, workload)
                     except RefusedError as refusal:
                         refusals += 1
                         if due is not None:
@@ -126,8 +126,10 @@ class _Client:
             failure = "the stream broke off"
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
             failure = f"{type(error).__name__}: {error}"
-        heard, lag = heard or Heard(), 0.0 if due is None else sent - due
-        return Record(sent, time.monotonic(), heard.chunks, failure, lag, heard.texts, heard.tokens, refusals)
+        received, lag = received or Received(), 0.0 if due is None else sent - due
+        return Record(
+            sent, time.monotonic(), received.chunks, failure, lag, received.texts, received.tokens, refusals
+        )
 
     def _body(self, index: int) -> bytes:
         workload = self._workload

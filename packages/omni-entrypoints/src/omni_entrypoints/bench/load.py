@@ -22,7 +22,7 @@ _LEAD_SECONDS = 0.05  # for every process to learn the start time before it come
 
 def run(workload: Workload, progress: Callable[[str], None]) -> dict[str, Any]:
     """Warm up, run the load and return the report."""
-    _knock(workload)
+    _check_reachable(workload)
     context = multiprocessing.get_context("spawn")
     processes, pipes = [], []
     try:
@@ -76,7 +76,7 @@ def _sigint_blocked() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _knock(workload: Workload) -> None:
+def _check_reachable(workload: Workload) -> None:
     url = urlsplit(workload.url)
     try:
         socket.create_connection(

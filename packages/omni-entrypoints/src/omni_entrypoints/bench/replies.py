@@ -29,13 +29,13 @@ class RefusedError(Exception):
 
 
 @dataclass
-class Heard:
+class Received:
     chunks: list[Chunk] = field(default_factory=list)
     texts: list[float] = field(default_factory=list)
     tokens: int = 0
 
 
-async def read(response: aiohttp.ClientResponse, workload: Workload) -> Heard:
+async def read(response: aiohttp.ClientResponse, workload: Workload) -> Received:
     if response.status == 429:
         await _cause(response)  # Read to its end, the connection can be used again.
         raise RefusedError(response.headers.get("Retry-After", ""))
@@ -45,7 +45,7 @@ async def read(response: aiohttp.ClientResponse, workload: Workload) -> Heard:
         return await _read_chat(response, workload.chat, workload.sample_rate)
     if response.content_type not in _PCM_TYPES:
         raise BadReplyError(f"the reply is {response.content_type}, not raw pcm")
-    return Heard(await _read_audio(response, workload.sample_rate, workload.expected_samples))
+    return Received(await _read_audio(response, workload.sample_rate, workload.expected_samples))
 
 
 async def _cause(response: aiohttp.ClientResponse) -> str:
@@ -81,14 +81,14 @@ async def _read_audio(
     return chunks
 
 
-class _Sound(msgspec.Struct):
+class _AudioData(msgspec.Struct):
     data: bytes | None = None
     transcript: str | None = None
 
 
 class _Delta(msgspec.Struct):
     content: str | None = None
-    audio: _Sound | None = None
+    audio: _AudioData | None = None
 
 
 class _Choice(msgspec.Struct):
@@ -111,43 +111,43 @@ class _Event(msgspec.Struct):
     error: _Error | None = None
 
 
-async def _read_chat(response: aiohttp.ClientResponse, chat: Chat, sample_rate: int) -> Heard:
+async def _read_chat(response: aiohttp.ClientResponse, chat: Chat, sample_rate: int) -> Received:
     """Read a chat stream in OpenAI's format or vLLM-Omni's."""
     if response.content_type != "text/event-stream":
         raise BadReplyError(f"the reply is {response.content_type}, not a stream of events")
-    heard, done = Heard(), False
+    received, done = Received(), False
     async for data in _events(response):
         if done := data == b"[DONE]":
             continue
         try:
-            _note(msgspec.json.decode(data, type=_Event), heard, sample_rate)
+            _note(msgspec.json.decode(data, type=_Event), received, sample_rate)
         except (ValueError, RecursionError) as error:
             raise BadReplyError(f"an event is not a chat chunk: {error!s:.200}") from None
     if not done:
         raise BadReplyError("the stream ended without [DONE]")
-    if not heard.texts:
+    if not received.texts:
         raise BadReplyError("the reply holds no text")
-    if chat.speaks and not heard.chunks:
+    if chat.speaks and not received.chunks:
         raise BadReplyError("the reply holds no audio")
-    if chat.tokens not in (None, heard.tokens):
-        raise BadReplyError(f"expected {chat.tokens} tokens, got {heard.tokens}")
-    return heard
+    if chat.tokens not in (None, received.tokens):
+        raise BadReplyError(f"expected {chat.tokens} tokens, got {received.tokens}")
+    return received
 
 
-def _note(event: _Event, heard: Heard, sample_rate: int) -> None:
+def _note(event: _Event, received: Received, sample_rate: int) -> None:
     if event.error:
         raise BadReplyError(f"in mid-stream: {event.error.message:.300}")
     if event.usage:
-        heard.tokens = event.usage.completion_tokens
+        received.tokens = event.usage.completion_tokens
     for choice in event.choices:
-        content, audio = choice.delta.content, choice.delta.audio or _Sound()
+        content, audio = choice.delta.content, choice.delta.audio or _AudioData()
         if event.modality == "audio":
-            content, audio = None, _Sound(base64.b64decode(content or ""))
+            content, audio = None, _AudioData(base64.b64decode(content or ""))
         # A token may have no text: part of a character, or an id of random weights that no word has.
         if content or audio.transcript or choice.token_ids:
-            heard.texts.append(time.monotonic())
+            received.texts.append(time.monotonic())
         if audio.data:
-            heard.chunks.append(Chunk(time.monotonic(), len(audio.data) // 2 / sample_rate))
+            received.chunks.append(Chunk(time.monotonic(), len(audio.data) // 2 / sample_rate))
 
 
 async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:

@@ -38,9 +38,9 @@ def report(model: str, keywords: Mapping[str, Any], gpu_gib: float | None) -> It
     """Yield the report. Raises the `ConfigError` that a start would; for lack of memory, only at the end."""
     if gpu_gib is not None and math.isnan(gpu_gib):
         raise ConfigError("--gpu-gib must be a number.")
-    deployment, front = translate(keywords)
+    deployment, frontend = translate(keywords)
     with progress.downloads():
-        engine_spec = EngineSpec.fetch(model, deployment, partial(fit, model, front), weights=False)
+        engine_spec = EngineSpec.fetch(model, deployment, partial(fit, model, frontend), weights=False)
     deployment, pipeline, buildable = (
         engine_spec.deployment,
         engine_spec.pipeline,
@@ -60,7 +60,7 @@ def report(model: str, keywords: Mapping[str, Any], gpu_gib: float | None) -> It
         failure = error
 
     yield f"Model: {model}"
-    wide = changed(deployment) + changed(front)
+    wide = changed(deployment) + changed(frontend)
     yield f"Engine: {', '.join(wide) or 'defaults'}"
     for spec in pipeline.stages:
         number = pipeline.number(spec.name)

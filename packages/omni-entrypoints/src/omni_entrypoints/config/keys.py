@@ -7,7 +7,7 @@ import msgspec
 
 from omni_core import Deployment, StageOptions
 from omni_core.deployment import Count, DeviceName
-from omni_entrypoints.config.sources import Layer
+from omni_entrypoints.config.sources import ConfigLayer
 
 
 class FrontendOptions(msgspec.Struct, kw_only=True, frozen=True):
@@ -26,7 +26,7 @@ class FrontendOptions(msgspec.Struct, kw_only=True, frozen=True):
     """The task type that the checkpoint is required to have."""
     chat_template: str | None = None
     """Jinja text, in place of the tokenizer's."""
-    layers: tuple[Layer, ...] = ()
+    layers: tuple[ConfigLayer, ...] = ()
     """The file's and the keywords' settings, kept for what can be resolved only once the model is known."""
 
 
@@ -42,7 +42,7 @@ STAGE = _types(StageOptions, "replica_devices", "rank_devices") | {
     "devices": Annotated[tuple[DeviceName, ...], msgspec.Meta(min_length=1, max_length=512)],
     "env": dict[_EnvName, _EnvText | int],
 }
-WIDE = _types(Deployment, "defaults", "stages", "speech_only") | _types(FrontendOptions, "layers")
+ENGINE_WIDE = _types(Deployment, "defaults", "stages", "speech_only") | _types(FrontendOptions, "layers")
 """The keys that apply to the whole engine."""
 CLAIMS: dict[str, Any] = {
     "stage_type": str,
@@ -54,17 +54,17 @@ CLAIMS: dict[str, Any] = {
 }
 """The keys that describe a stage. The model decides that, so they are only checked against it."""
 PIPELINE: dict[str, Any] = {"pipeline": str, "session_mode": str}
-TYPES = WIDE | STAGE | CLAIMS | PIPELINE
+TYPES = ENGINE_WIDE | STAGE | CLAIMS | PIPELINE
 TYPES |= {"stage_id": Index, "max_batch_size": STAGE["max_num_seqs"]}
 
 SOURCES = ("stage_configs_path", "deploy_config", "stages")
-OWN = ("default_sampling_params", "silence_ban_frames", "decode_batch_max_size")
+STAGE_ONLY = ("default_sampling_params", "silence_ban_frames", "decode_batch_max_size")
 """The keys that can be set on one stage but not on all at once."""
-SETTINGS = tuple(key for key in STAGE | WIDE if key not in OWN)
+SETTINGS = tuple(key for key in STAGE | ENGINE_WIDE if key not in STAGE_ONLY)
 KEYWORDS = (*SETTINGS, *SOURCES, "stage_overrides")
 RESPELLED = ("worker_backend", "disable_log_stats")
 """Keywords that are other spellings of one in `KEYWORDS`."""
-RAISED = (
+HOISTED = (
     "async_chunk",
     "distributed_executor_backend",
     "enable_sleep_mode",
@@ -166,7 +166,7 @@ _REFUSALS = {
     r"hf_token": "Set the variable HF_TOKEN, or run `hf auth login`.",
     r"engine_args": "Pass its fields as keywords.",
     r"model_stage": "It describes one stage: put it in `stages`, or in a deployment file.",
-    "|".join(OWN): "It is a stage's own: put it under that stage, or in stage_overrides.",
+    "|".join(STAGE_ONLY): "It is a stage's own: put it under that stage, or in stage_overrides.",
     r"hf_overrides": "Only its `architectures` is accepted. Edit a copy of the checkpoint's config.json.",
     r"custom_process_.*": "Omni runs no function that a file names. A family of models is a plug-in.",
     r"stage_id|replica_id|headless|omni_(master|replica|dp|lb|heartbeat)_.*": (

@@ -13,7 +13,7 @@ from omni_core.arrays import unpack_arrays
 from omni_entrypoints.config import resolve
 from omni_entrypoints.config.cli_args import without_script_arguments
 from omni_entrypoints.config.keys import KEYWORDS, SETTINGS, SOURCES, FrontendOptions, is_known
-from omni_entrypoints.config.sources import Layer
+from omni_entrypoints.config.sources import ConfigLayer
 from omni_entrypoints.config.validate import KeyValidator, raise_all, with_suggestion
 
 __all__ = ["DEFAULT_MODEL", "FrontendOptions", "translate"]
@@ -31,36 +31,36 @@ def translate(keywords: Mapping[str, Any]) -> tuple[Deployment, FrontendOptions]
     """Split keywords into a deployment and frontend options, or raise `ConfigError`. None counts as left out.
     `resolve.fit` completes the deployment once the model is known."""
     ignored: set[str] = set()
-    screen = KeyValidator("", ignored)
+    validator = KeyValidator("", ignored)
     given_keywords = _unpacked(without_script_arguments(keywords))
-    plain = _checked(screen, _one_backend(_one_stats_switch(given_keywords)))
+    plain = _checked(validator, _one_backend(_one_stats_switch(given_keywords)))
     sources = {key: plain.pop(key) for key in SOURCES if key in plain}
     overrides = _overrides(plain.pop("stage_overrides", {}))
-    given = Layer(screen.entries(plain, ""))
+    given = ConfigLayer(validator.entries(plain, ""))
     given.stages = {
-        stage: screen.stage(own, f"stage_overrides.{stage:.80}") for stage, own in overrides.items()
+        stage: validator.stage(own, f"stage_overrides.{stage:.80}") for stage, own in overrides.items()
     }
     file = _source(sources, given, ignored)
-    values = resolve.wide_values(file, given)
-    front = {key: values.pop(key) for key in FrontendOptions.__struct_fields__ if key in values}
-    if "chat_template" in front:
-        front["chat_template"] = _template(front["chat_template"])
+    values = resolve.engine_values(file, given)
+    frontend = {key: values.pop(key) for key in FrontendOptions.__struct_fields__ if key in values}
+    if "chat_template" in frontend:
+        frontend["chat_template"] = _template(frontend["chat_template"])
     stages = resolve.stage_options(file, given, NUMBERS)
     for key in sorted(ignored):
         log.warning("%s is ignored: it names a part of vLLM-Omni that Omni does not have.", key)
     deployment = Deployment(defaults=resolve.defaults(file, given), stages=stages, **values)
-    return deployment, FrontendOptions(**front, layers=(file, given))
+    return deployment, FrontendOptions(**frontend, layers=(file, given))
 
 
-def _checked(screen: KeyValidator, keywords: Mapping[str, Any]) -> dict[str, Any]:
+def _checked(validator: KeyValidator, keywords: Mapping[str, Any]) -> dict[str, Any]:
     """The keywords that are honoured. One error names every unknown, refused or badly valued one."""
-    strange = [key for key, value in keywords.items() if value is not None and not is_known(key)]
-    honoured, errors = {}, [_unknown_keywords(strange)] if strange else []
+    unknown_keys = [key for key, value in keywords.items() if value is not None and not is_known(key)]
+    honoured, errors = {}, [_unknown_keywords(unknown_keys)] if unknown_keys else []
     for key, value in keywords.items():
         try:
-            if key not in strange and screen.pick({key: value}, "", KEYWORDS):
+            if key not in unknown_keys and validator.pick({key: value}, "", KEYWORDS):
                 if key in SETTINGS:
-                    screen.entries({key: value}, "")
+                    validator.entries({key: value}, "")
                 honoured[key] = value
         except ConfigError as error:
             errors.append(error)
@@ -85,9 +85,9 @@ def _one_stats_switch(keywords: Mapping[str, Any]) -> dict[str, Any]:
     return given
 
 
-def _source(sources: dict[str, Any], given: Layer, ignored: set[str]) -> Layer:
+def _source(sources: dict[str, Any], given: ConfigLayer, ignored: set[str]) -> ConfigLayer:
     if not sources:
-        return Layer()
+        return ConfigLayer()
     from omni_entrypoints.config import stage_file
 
     (key, source), *others = sources.items()

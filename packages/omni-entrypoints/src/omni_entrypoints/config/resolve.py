@@ -12,7 +12,7 @@ from omni_core import ConfigError, Deployment, StageOptions
 from omni_core.deployment import ENGINE_KEYS
 from omni_entrypoints.config import keys
 from omni_entrypoints.config.keys import FrontendOptions
-from omni_entrypoints.config.sources import Entries, Layer, Setting, merged
+from omni_entrypoints.config.sources import ConfigLayer, Entries, Setting, merged
 
 if TYPE_CHECKING:  # It imports numpy, which --help must not wait for.
     from omni_core.pipeline import Pipeline, StageSpec
@@ -25,16 +25,18 @@ _SWITCHES = {"async_chunk": False, "enable_sleep_mode": True, "trust_remote_code
 """For each of these switches, the value that wins engine-wide if any stage has it."""
 
 
-def wide_values(file: Layer, given: Layer) -> dict[str, Any]:
-    entries = merged(_implied(file), file.shared, _raised(file), given.shared, _raised(given))
-    return {key: said.value for key, said in entries.items() if key in keys.WIDE}
+def engine_values(file: ConfigLayer, given: ConfigLayer) -> dict[str, Any]:
+    entries = merged(_implied(file), file.shared, _hoisted(file), given.shared, _hoisted(given))
+    return {key: setting.value for key, setting in entries.items() if key in keys.ENGINE_WIDE}
 
 
-def defaults(file: Layer, given: Layer) -> StageOptions:
+def defaults(file: ConfigLayer, given: ConfigLayer) -> StageOptions:
     return _options(_shared(file.shared, None) | _shared(given.shared, None))
 
 
-def stage_options(file: Layer, given: Layer, numbers: Mapping[str, str]) -> dict[str, StageOptions]:
+def stage_options(
+    file: ConfigLayer, given: ConfigLayer, numbers: Mapping[str, str]
+) -> dict[str, StageOptions]:
     """The options of stages that differ from the defaults. `numbers` maps known names to numbers."""
     stages = _stage_entries(file, given, numbers)
     options = {stage: _options(entries) for stage, entries in stages.items()}
@@ -46,20 +48,20 @@ def stage_options(file: Layer, given: Layer, numbers: Mapping[str, str]) -> dict
 
 
 def fit(
-    model: str, front: FrontendOptions, family: str, pipeline: Pipeline, deployment: Deployment
+    model: str, frontend: FrontendOptions, family: str, pipeline: Pipeline, deployment: Deployment
 ) -> Deployment:
     """Refuse settings that do not match this model, and resolve those that need its stage names."""
-    if not front.layers:
+    if not frontend.layers:
         return deployment
-    file, given = (_without_model(layer, model) for layer in front.layers)
+    file, given = (_without_model(layer, model) for layer in frontend.layers)
     kinds = [point.name for point in entry_points(group="omni.pipelines") if point.value == family]
     if (name := file.shared.get("pipeline")) and name.value.removesuffix(THINKER_ONLY) not in kinds:
         name.refuse(f"This model's pipeline is {kinds[0]}.")
-    if front.task_type is not None:
-        _check_task(front.task_type, pipeline.task_type)
+    if frontend.task_type is not None:
+        _check_task(frontend.task_type, pipeline.task_type)
     specs = {str(number): spec for number, spec in enumerate(pipeline.numbered)}
     if "audio" not in (deployment.output_modalities or ["audio"]):  # The speech stages were left out.
-        file = Layer(file.shared, {n: entries for n, entries in file.stages.items() if n == "0"})
+        file = ConfigLayer(file.shared, {n: entries for n, entries in file.stages.items() if n == "0"})
     _check_list(file, specs)
     stages = _stage_entries(file, given, {spec.name: number for number, spec in specs.items()})
     for number, entries in stages.items():
@@ -74,29 +76,29 @@ def fit(
     return replace(deployment, defaults=defaults(file, given), stages=options)
 
 
-def split_single_stage(file: Layer) -> None:
+def split_single_stage(file: ConfigLayer) -> None:
     """Split a one-stage Qwen3-TTS file in two. vLLM-Omni 0.14 gave that stage a vocoder's limits."""
     only = file.stages.get("0", {})
     if len(file.stages) == 1 and "listed" in only and _value(only, "model_stage") == "qwen3_tts":
         own = ("model_stage", "is_comprehension", "default_sampling_params", "subtalker")
-        file.stages["1"] = {key: said for key, said in only.items() if key not in own}
-        file.stages["0"] = {key: said for key, said in only.items() if key not in OF_VOCODER}
+        file.stages["1"] = {key: setting for key, setting in only.items() if key not in own}
+        file.stages["0"] = {key: setting for key, setting in only.items() if key not in OF_VOCODER}
 
 
 def _value(entries: Entries, key: str) -> Any:
     return entries[key].value if key in entries else None
 
 
-def _without_model(layer: Layer, model: str) -> Layer:
+def _without_model(layer: ConfigLayer, model: str) -> ConfigLayer:
     """Drop the `model` settings that name the engine's own model, since they change nothing."""
 
     def kept(entries: Entries) -> Entries:
-        return {key: said for key, said in entries.items() if (key, said.value) != ("model", model)}
+        return {key: setting for key, setting in entries.items() if (key, setting.value) != ("model", model)}
 
-    return Layer(kept(layer.shared), {stage: kept(entries) for stage, entries in layer.stages.items()})
+    return ConfigLayer(kept(layer.shared), {stage: kept(entries) for stage, entries in layer.stages.items()})
 
 
-def _implied(file: Layer) -> Entries:
+def _implied(file: ConfigLayer) -> Entries:
     first = file.stages.get("0", {})
     listed = [entries for entries in file.stages.values() if "listed" in entries]
     if len(listed) == 1 or (_value(file.shared, "pipeline") or "").endswith(THINKER_ONLY):
@@ -106,29 +108,29 @@ def _implied(file: Layer) -> Entries:
     return {}
 
 
-def _raised(layer: Layer) -> Entries:
-    raised: Entries = {}
+def _hoisted(layer: ConfigLayer) -> Entries:
+    hoisted: Entries = {}
     for entries in layer.stages.values():
-        for key in entries.keys() & keys.RAISED:
-            if (first := raised.setdefault(key, entries[key])).value != entries[key].value:
+        for key in entries.keys() & keys.HOISTED:
+            if (first := hoisted.setdefault(key, entries[key])).value != entries[key].value:
                 if key not in _SWITCHES:
                     entries[key].refuse(f"It holds for all stages, and contradicts {first.where}.")
-                raised[key] = Setting(_SWITCHES[key], first.where)
-    return raised
+                hoisted[key] = Setting(_SWITCHES[key], first.where)
+    return hoisted
 
 
 def _shared(shared: Entries, stage: str | None) -> Entries:
     """The shared settings that apply to a stage. A thinker is stage 0."""
-    entries = {key: said for key, said in shared.items() if key in keys.STAGE}
+    entries = {key: setting for key, setting in shared.items() if key in keys.STAGE}
     entries.pop("gpu_memory_utilization", None)  # Here it is the device's total.
     if stage == "0":
         return entries
     if "devices" in entries and (width := _value(entries, "tensor_parallel_size")):
         entries["devices"] = Setting(entries["devices"].value[::width], entries["devices"].where)
-    return {key: said for key, said in entries.items() if key not in ENGINE_KEYS}
+    return {key: setting for key, setting in entries.items() if key not in ENGINE_KEYS}
 
 
-def _overrides(given: Layer, numbers: Mapping[str, str]) -> dict[str, Entries]:
+def _overrides(given: ConfigLayer, numbers: Mapping[str, str]) -> dict[str, Entries]:
     for name in given.stages.keys() & numbers.keys():
         if numbers[name] in given.stages:
             raise ConfigError(
@@ -137,7 +139,7 @@ def _overrides(given: Layer, numbers: Mapping[str, str]) -> dict[str, Entries]:
     return {numbers.get(stage, stage): entries for stage, entries in given.stages.items()}
 
 
-def _stage_entries(file: Layer, given: Layer, numbers: Mapping[str, str]) -> dict[str, Entries]:
+def _stage_entries(file: ConfigLayer, given: ConfigLayer, numbers: Mapping[str, str]) -> dict[str, Entries]:
     overrides, stages = _overrides(given, numbers), {}
     for stage in {"0": None} | file.stages | overrides:
         own = dict(file.stages.get(stage, {}))
@@ -148,15 +150,15 @@ def _stage_entries(file: Layer, given: Layer, numbers: Mapping[str, str]) -> dic
     return stages
 
 
-def _encoder(file: Layer, given: Layer, first: Entries) -> StageOptions:
-    inherited = {key: said for key, said in first.items() if key in FOLLOWED}
+def _encoder(file: ConfigLayer, given: ConfigLayer, first: Entries) -> StageOptions:
+    inherited = {key: setting for key, setting in first.items() if key in FOLLOWED}
     inherited["devices"] = Setting((_options(first).device,), "")
     shared = _shared(file.shared, None) | _shared(given.shared, None)
     return _options(merged(shared, inherited, given.stages.get("encoder", {})))
 
 
 def _options(entries: Entries) -> StageOptions:
-    values = {key: said.value for key, said in entries.items() if key in keys.STAGE}
+    values = {key: setting.value for key, setting in entries.items() if key in keys.STAGE}
     if names := values.pop("devices", None):
         width = values.get("tensor_parallel_size", 1)
         if width > 1 and len(names) > 1:
@@ -174,7 +176,7 @@ def _options(entries: Entries) -> StageOptions:
     return StageOptions(**values)
 
 
-def _check_list(file: Layer, specs: Mapping[str, StageSpec]) -> None:
+def _check_list(file: ConfigLayer, specs: Mapping[str, StageSpec]) -> None:
     known = ", ".join(f"{number} ({spec.name})" for number, spec in specs.items())
     for number in file.stages.keys() - specs.keys():
         file.stages[number]["stage_id"].refuse(f"This model has no stage {number}. Its stages are {known}.")

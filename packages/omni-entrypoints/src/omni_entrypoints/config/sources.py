@@ -19,14 +19,14 @@ Entries = dict[str, Setting]
 
 
 @dataclass
-class Layer:
+class ConfigLayer:
     shared: Entries = field(default_factory=dict)
     stages: dict[str, Entries] = field(default_factory=dict)
     """Each stage's settings, by stage number or name."""
     connectors: dict[str, Entries] = field(default_factory=dict)
     """Each connector's settings, by its label in the file."""
 
-    def add(self, stronger: "Layer") -> None:
+    def add(self, stronger: "ConfigLayer") -> None:
         self.shared = merged(self.shared, stronger.shared)
         for own, other in ((self.stages, stronger.stages), (self.connectors, stronger.connectors)):
             for name, entries in other.items():
@@ -37,8 +37,10 @@ def merged(*layers: Entries) -> Entries:
     """Merge settings. The later source wins, and mappings are merged key by key."""
     result: Entries = {}
     for entries in layers:
-        for key, said in entries.items():
-            result[key] = Setting(_deep(result[key].value, said.value), said.where) if key in result else said
+        for key, setting in entries.items():
+            result[key] = (
+                Setting(_deep(result[key].value, setting.value), setting.where) if key in result else setting
+            )
     return result
 
 

@@ -11,7 +11,7 @@ from omni_connectors import OmniConnectorFactory
 from omni_core import ConfigError
 from omni_core.device import accelerator
 from omni_entrypoints.config import keys
-from omni_entrypoints.config.sources import Entries, Layer, Setting, merged
+from omni_entrypoints.config.sources import ConfigLayer, Entries, Setting, merged
 from omni_entrypoints.config.validate import KeyValidator
 from omni_entrypoints.config.yaml_file import read_yaml
 from omni_entrypoints.inputs.validate import unknown
@@ -34,88 +34,91 @@ OF_NETWORK = ("host", "port", "secret", "timeout_seconds")
 log = logging.getLogger("omni")
 
 
-def read_file(path: Path, devices: Setting | None, ignored: set[str]) -> Layer:
+def read_file(path: Path, devices: Setting | None, ignored: set[str]) -> ConfigLayer:
     """Read a deployment file and its bases. `devices`, from the keywords, may decide the platform."""
     chain: list[tuple[KeyValidator, dict[str, Any]]] = []
     while True:
-        screen, document = KeyValidator(str(path), ignored), read_yaml(path)
+        validator, document = KeyValidator(str(path), ignored), read_yaml(path)
         if document is None:
             raise ConfigError(f"{path} is empty. Give it `stages`, or leave the file out.")
-        top = screen.pick(document, "", (*SECTION, "base_config", "platforms"))
-        chain.insert(0, (screen, top))
+        top = validator.pick(document, "", (*SECTION, "base_config", "platforms"))
+        chain.insert(0, (validator, top))
         if "base_config" not in top:
             break
         if len(chain) == MAX_FILES:
-            screen.said(None, "base_config").refuse(f"The chain is a circle, or has over {MAX_FILES} files.")
-        base = path.parent / screen.typed(top["base_config"], str, "base_config")
+            validator.setting(None, "base_config").refuse(
+                f"The chain is a circle, or has over {MAX_FILES} files."
+            )
+        base = path.parent / validator.typed(top["base_config"], str, "base_config")
         if not os.path.isfile(base):
-            screen.said(None, "base_config").refuse(f"There is no file {str(base)!r:.300}.")
+            validator.setting(None, "base_config").refuse(f"There is no file {str(base)!r:.300}.")
         path = base
-    layer = Layer()
-    for screen, top in chain:
-        layer.add(_section(screen, top, ""))
+    layer = ConfigLayer()
+    for validator, top in chain:
+        layer.add(_section(validator, top, ""))
     sections = [
-        (screen, screen.pick(top.get("platforms", {}), "platforms", PLATFORMS)) for screen, top in chain
+        (validator, validator.pick(top.get("platforms", {}), "platforms", PLATFORMS))
+        for validator, top in chain
     ]
     platform = _platform(layer, devices) if any(found for _, found in sections) else ""
-    for screen, found in sections:
+    for validator, found in sections:
         if platform in found:
             place = f"platforms.{platform}"
-            layer.add(_section(screen, screen.pick(found[platform], place, SECTION), place))
+            layer.add(_section(validator, validator.pick(found[platform], place, SECTION), place))
     return _wired(layer)
 
 
-def read_inline(stages: object, ignored: set[str]) -> Layer:
-    return _wired(Layer(stages=_stages(KeyValidator("", ignored), stages, "stages", whole=True)))
+def read_inline(stages: object, ignored: set[str]) -> ConfigLayer:
+    return _wired(ConfigLayer(stages=_stages(KeyValidator("", ignored), stages, "stages", whole=True)))
 
 
-def _section(screen: KeyValidator, given: dict[str, Any], path: str) -> Layer:
+def _section(validator: KeyValidator, given: dict[str, Any], path: str) -> ConfigLayer:
     def at(key: str) -> str:
         return f"{path}.{key}".removeprefix(".")
 
-    layer = Layer(screen.entries({key: given[key] for key in given if key in PLAIN}, path))
+    layer = ConfigLayer(validator.entries({key: given[key] for key in given if key in PLAIN}, path))
     if (mode := layer.shared.pop("session_mode", None)) and mode.value != "turn":
         mode.refuse(f"It must be 'turn', not {mode.value!r:.80}. {keys.refusal('duplex')}")
     if "stages" in given and "stage_args" in given:
-        screen.said(None, at("stages")).refuse("Give stages or stage_args, not both.")
+        validator.setting(None, at("stages")).refuse("Give stages or stage_args, not both.")
     for key in given.keys() & {"stages", "stage_args"}:
-        layer.stages = _stages(screen, given[key], at(key), whole=key == "stage_args")
-    runtime = screen.pick(
+        layer.stages = _stages(validator, given[key], at(key), whole=key == "stage_args")
+    runtime = validator.pick(
         given.get("runtime", {}), at("runtime"), ("enabled", "defaults", "connectors", "edges")
     )
-    if not screen.typed(runtime.get("enabled", True), bool, at("runtime.enabled")):
+    if not validator.typed(runtime.get("enabled", True), bool, at("runtime.enabled")):
         runtime = {}
     for place, part in (
         ("runtime.defaults", runtime.get("defaults")),
         ("engine_extras", given.get("engine_extras")),
     ):
-        more = screen.entries(screen.pick(part or {}, at(place), keys.SETTINGS), at(place))
+        more = validator.entries(validator.pick(part or {}, at(place), keys.SETTINGS), at(place))
         layer.shared = merged(more, layer.shared)
     for place, holder in ((at("runtime."), runtime), (at(""), given)):
-        labels = screen.typed(holder.get("connectors", {}), dict[str, Any], f"{place}connectors")
+        labels = validator.typed(holder.get("connectors", {}), dict[str, Any], f"{place}connectors")
         for label, connector in labels.items():
-            layer.connectors[label] = _connector(screen, connector, f"{place}connectors.{label:.80}")
-        for number, edge in enumerate(screen.typed(holder.get("edges", []), list[Any], f"{place}edges")):
+            layer.connectors[label] = _connector(validator, connector, f"{place}connectors.{label:.80}")
+        for number, edge in enumerate(validator.typed(holder.get("edges", []), list[Any], f"{place}edges")):
             where = f"{place}edges[{number}]"
-            ends = screen.pick(edge, where, ("from", "to"))
+            ends = validator.pick(edge, where, ("from", "to"))
             source, target = (
-                screen.typed(ends.get(end), keys.Index, f"{where}.{end}") for end in ("from", "to")
+                validator.typed(ends.get(end), keys.Index, f"{where}.{end}") for end in ("from", "to")
             )
-            _require_next(source, target, screen.said(edge, where))
+            _require_next(source, target, validator.setting(edge, where))
             layer.stages.setdefault(str(target), {}).setdefault(
-                "stage_id", screen.said(target, f"{where}.to")
+                "stage_id", validator.setting(target, f"{where}.to")
             )
     return layer
 
 
-def _stages(screen: KeyValidator, given: object, path: str, whole: bool) -> dict[str, Entries]:
+def _stages(validator: KeyValidator, given: object, path: str, whole: bool) -> dict[str, Entries]:
     stages: dict[str, Entries] = {}
-    for index, entry in enumerate(screen.typed(given, list[Any], path)):
+    for index, entry in enumerate(validator.typed(given, list[Any], path)):
         place = f"{path}[{index}]"
-        entries = screen.stage(entry, place, ("stage_id", "input_connectors", "output_connectors"))
+        entries = validator.stage(entry, place, ("stage_id", "input_connectors", "output_connectors"))
         if "stage_id" not in entries:
-            screen.said(entry, place).refuse("It needs a stage_id: the stage's number, from 0.")
-        number = screen.typed(entries["stage_id"].value, keys.Index, f"{place}.stage_id")
+            validator.setting(entry, place).refuse("It needs a stage_id: the stage's number, from 0.")
+        number = validator.typed(entries["stage_id"].value, keys.Index, f"{place}.stage_id")
         if str(number) in stages:
             entries["stage_id"].refuse(f"Stage {number} is listed twice. Keep one.")
         if source := entries.pop("engine_input_source", None):
@@ -123,40 +126,40 @@ def _stages(screen: KeyValidator, given: object, path: str, whole: bool) -> dict
                 _require_next(one, number, source)
         for key, side in (("input_connectors", "from"), ("output_connectors", "to")):
             links = entries.pop(key).value if key in entries else {}
-            for name, label in screen.typed(links, dict[str, str], f"{place}.{key}").items():
-                entries[side] = said = screen.said(label, f"{place}.{key}.{name:.80}")
+            for name, label in validator.typed(links, dict[str, str], f"{place}.{key}").items():
+                entries[side] = setting = validator.setting(label, f"{place}.{key}.{name:.80}")
                 if not (match := re.fullmatch(rf"{side}_stage_([0-9]{{1,2}})", name)):
-                    said.refuse(
+                    setting.refuse(
                         unknown("key", name, [f"{side}_stage_{number + (1 if side == 'to' else -1)}"])
                     )
                 other = int(match[1])
-                _require_next(other if side == "from" else number, other if side == "to" else number, said)
-        stages[str(number)] = entries | ({"listed": screen.said(True, path)} if whole else {})
+                _require_next(other if side == "from" else number, other if side == "to" else number, setting)
+        stages[str(number)] = entries | ({"listed": validator.setting(True, path)} if whole else {})
     if whole and not stages:
-        screen.said(given, path).refuse("It is the whole pipeline, so it cannot be empty.")
+        validator.setting(given, path).refuse("It is the whole pipeline, so it cannot be empty.")
     return stages
 
 
-def _require_next(source: int, target: int, said: Setting) -> None:
+def _require_next(source: int, target: int, setting: Setting) -> None:
     if source < 0 or target != source + 1:
-        said.refuse(
+        setting.refuse(
             f"Stage {source} cannot feed stage {target}: each feeds the next, with no cycle or branch."
         )
 
 
-def _connector(screen: KeyValidator, given: object, path: str) -> Entries:
-    own = screen.pick(given, path, ("name", "extra"))
-    entries = {"label": screen.said(None, path)}
+def _connector(validator: KeyValidator, given: object, path: str) -> Entries:
+    own = validator.pick(given, path, ("name", "extra"))
+    entries = {"label": validator.setting(None, path)}
     if "name" in own:
-        entries["name"] = screen.said(screen.typed(own["name"], str, f"{path}.name"), f"{path}.name")
+        entries["name"] = validator.setting(validator.typed(own["name"], str, f"{path}.name"), f"{path}.name")
     # Which keys are right depends on the name, which a later file may change.
-    extra = screen.typed(own.get("extra", {}), dict[str, Any], f"{path}.extra")
+    extra = validator.typed(own.get("extra", {}), dict[str, Any], f"{path}.extra")
     return entries | {
-        f"extra.{key}": Setting((screen, value), f"{path}.extra") for key, value in extra.items()
+        f"extra.{key}": Setting((validator, value), f"{path}.extra") for key, value in extra.items()
     }
 
 
-def _wired(layer: Layer) -> Layer:
+def _wired(layer: ConfigLayer) -> ConfigLayer:
     """Turn the connectors that edges name into settings of the stages that receive."""
     for number, entries in list(layer.stages.items()):
         if sent := entries.pop("to", None):
@@ -194,7 +197,7 @@ def _transport(connector: Entries) -> tuple[Setting, Entries, dict[str, Any]]:
         given.refuse(f"{unknown('connector', name, known)} Available: {', '.join(known)}.")
     settings, own = {}, {}
     for entry in (entry for entry in connector if entry.startswith("extra.")):
-        key, ((screen, value), path) = entry.removeprefix("extra."), connector[entry]
+        key, ((validator, value), path) = entry.removeprefix("extra."), connector[entry]
         valid: Collection[str] = (
             *OF_STAGE,
             "pool_bytes",
@@ -203,17 +206,17 @@ def _transport(connector: Entries) -> tuple[Setting, Entries, dict[str, Any]]:
         )
         if name not in ("shm", "zmq", "nccl", "nixl"):
             valid = [key]  # An installed connector checks its own.
-        if screen.pick({key: value}, path, valid):
-            if setting := OF_STAGE.get(key):
+        if validator.pick({key: value}, path, valid):
+            if option := OF_STAGE.get(key):
                 place = f"{path}.{key}"
-                settings[setting] = screen.said(screen.typed(value, keys.TYPES[setting], place), place)
+                settings[option] = validator.setting(validator.typed(value, keys.TYPES[option], place), place)
             else:
                 own[key] = value
     return Setting(name, given.where), settings, own
 
 
-def _platform(layer: Layer, devices: Setting | None) -> str:
+def _platform(layer: ConfigLayer, devices: Setting | None) -> str:
     """The kind of the GPUs named, so that a machine without them can plan for them; else this machine's."""
-    said = [devices] if devices else [one.get("devices") for one in (layer.shared, *layer.stages.values())]
-    names = {name for one in said if one for name in one.value} - {"auto"} or {accelerator.preferred()}
+    given = [devices] if devices else [one.get("devices") for one in (layer.shared, *layer.stages.values())]
+    names = {name for one in given if one for name in one.value} - {"auto"} or {accelerator.preferred()}
     return accelerator.spelled_out(min(names - {"cpu"}, default="cpu")).partition(":")[0]

@@ -17,7 +17,7 @@ from omni_entrypoints.inputs.validate import unknown
 MAX_ERRORS = 50
 NESTS = ("runtime", "engine_args", "engine_extras")
 PARTS = (*NESTS, "tts_args", "subtalker_sampling_params", "max_batch_size")
-STAGE_KEYS = (*keys.STAGE, *keys.RAISED, *keys.CLAIMS, *PARTS)
+STAGE_KEYS = (*keys.STAGE, *keys.HOISTED, *keys.CLAIMS, *PARTS)
 SAMPLING = {field.name: field.type for field in msgspec.structs.fields(SamplingParams)}
 SUBTALKER = {"do_sample": bool, "temperature": float, "top_k": int, "top_p": float}
 JSON_TEXT = (
@@ -49,7 +49,7 @@ class KeyValidator:
     def __init__(self, source: str, ignored: set[str]) -> None:
         self._source, self._ignored = source, ignored
 
-    def said(self, value: Any, path: str) -> Setting:
+    def setting(self, value: Any, path: str) -> Setting:
         return Setting(value, f"{self._source}: {path}" if self._source else path)
 
     def pick(self, given: object, path: str, valid: Collection[str]) -> dict[str, Any]:
@@ -65,7 +65,7 @@ class KeyValidator:
         return kept
 
     def _is_honoured(self, key: Any, value: object, path: str, valid: Collection[str]) -> bool:
-        said = self.said(value, f"{path}.{key!s:.80}".removeprefix("."))
+        setting = self.setting(value, f"{path}.{key!s:.80}".removeprefix("."))
         if self._is_ignored(str(key), value, path):
             self._ignored.add(key)
             return False
@@ -73,12 +73,12 @@ class KeyValidator:
             return True
         if reason := keys.refusal(str(key)):
             if not keys.asks_for_nothing(key, value):
-                said.refuse(reason)
+                setting.refuse(reason)
             return False
-        if key in keys.WIDE and path and "max_num_seqs" in valid:
+        if key in keys.ENGINE_WIDE and path and "max_num_seqs" in valid:
             outside = "at the top level" if self._source else "outside stage_overrides and stages"
-            said.refuse(f"It holds for all stages together: put it {outside}.")
-        raise ConfigError(f"{said.where}: Unknown key {with_suggestion(key, valid)}.", str(key))
+            setting.refuse(f"It holds for all stages together: put it {outside}.")
+        raise ConfigError(f"{setting.where}: Unknown key {with_suggestion(key, valid)}.", str(key))
 
     def typed(self, value: object, kind: Any, path: str) -> Any:
         """Convert a value to `kind`. In a file, "8" is a number too: YAML reads 5e-1, say, as text."""
@@ -89,7 +89,7 @@ class KeyValidator:
             if choices := [name for name in get_args(kind) if isinstance(name, str)]:
                 cause = unknown("value", value, choices)
             raise ConfigError(
-                f"Bad value {value!r:.80} for {self.said(value, path).where}. {cause}",
+                f"Bad value {value!r:.80} for {self.setting(value, path).where}. {cause}",
                 path.rpartition(".")[2],
             ) from None
 
@@ -99,20 +99,22 @@ class KeyValidator:
         for key, value in given.items():
             place = f"{path}.{key}".removeprefix(".")
             if key == "device" and "devices" in given:
-                self.said(value, place).refuse("Give device or devices, not both.")
+                self.setting(value, place).refuse("Give device or devices, not both.")
             key = "devices" if key == "device" else key
-            said = self.said(self.typed(self._respelled(key, value, place), keys.TYPES[key], place), place)
+            setting = self.setting(
+                self.typed(self._respelled(key, value, place), keys.TYPES[key], place), place
+            )
             try:
-                msgspec.msgpack.encode(said.value)  # As it will be, for the workers.
+                msgspec.msgpack.encode(setting.value)  # As it will be, for the workers.
             except (OverflowError, TypeError, ValueError, RecursionError) as error:
-                said.refuse(f"It must hold plain values of an ordinary size ({error}).")
-            entries[key] = said
+                setting.refuse(f"It must hold plain values of an ordinary size ({error}).")
+            entries[key] = setting
         return entries
 
     def stage(self, given: object, path: str, more: Collection[str] = ()) -> Entries:
         """A stage's keys, flat or nested. The values of `more` are left as they are."""
         own = self.pick(given, path, (*STAGE_KEYS, *more))
-        entries = {key: self.said(own.pop(key), f"{path}.{key}") for key in more if key in own}
+        entries = {key: self.setting(own.pop(key), f"{path}.{key}") for key in more if key in own}
         entries |= self._flat(own, path)
         if "max_batch_size" in entries:
             entries["max_num_seqs"] = entries.pop("max_batch_size")
@@ -127,10 +129,10 @@ class KeyValidator:
         entries = self.entries(own, path)
         for name, value in speech.items():
             place = f"{path}.tts_args.{name}"
-            entries[f"tts_{name}"] = self.said(self.typed(value, keys.TYPES[f"tts_{name}"], place), place)
+            entries[f"tts_{name}"] = self.setting(self.typed(value, keys.TYPES[f"tts_{name}"], place), place)
         if subtalker is not None:
             place = f"{path}.subtalker_sampling_params"
-            entries["subtalker"] = self.said(self._sampling(subtalker, SUBTALKER, place), place)
+            entries["subtalker"] = self.setting(self._sampling(subtalker, SUBTALKER, place), place)
         for name, nest in nests:
             inner = self._flat(self.pick(nest, f"{path}.{name}", STAGE_KEYS), f"{path}.{name}")
             for key in inner.keys() & entries.keys():
@@ -145,7 +147,7 @@ class KeyValidator:
         try:
             replace(SamplingParams(max_tokens=None), **{k: own[k] for k in own.keys() & SAMPLING}).checked()
         except InvalidRequestError as error:
-            self.said(given, f"{path}.{error.param}").refuse(str(error))
+            self.setting(given, f"{path}.{error.param}").refuse(str(error))
         return own
 
     def _respelled(self, key: str, value: Any, path: str) -> Any:
@@ -166,7 +168,7 @@ class KeyValidator:
             try:
                 return msgspec.json.decode(value)
             except (ValueError, RecursionError) as error:
-                where = self.said(value, path).where
+                where = self.setting(value, path).where
                 raise ConfigError(f"{where} must be a JSON object: {error}.", key) from None
         return value
 

@@ -104,7 +104,7 @@ class Sample:
                 elif not isinstance(chunk, Finished):
                     yield stage, chunk
             if not stream.aborted:
-                segmented_text.end_piece()
+                segmented_text.end_segment()
                 if segmented_text.left:
                     await self._submit_segment(segmented_text)
             for chunk in [join(unread)] if self._whole_audio and unread else unread:
@@ -197,7 +197,7 @@ class Call:
     def __aiter__(self) -> AsyncIterator[tuple[str, Output]]:
         return aiter(self.samples[0])
 
-    async def sound(self) -> AsyncIterator[np.ndarray]:
+    async def audio(self) -> AsyncIterator[np.ndarray]:
         """Only the audio samples, for a frontend that can report an abort only by failing."""
         async for _, chunk in self:
             if isinstance(chunk, Audio):

@@ -80,7 +80,7 @@ class Engine:
             finally:
                 call.close(sys.exception())
 
-    async def in_turn(self, command: Callable[..., T], *arguments: Any) -> T:
+    async def run_command(self, command: Callable[..., T], *arguments: Any) -> T:
         """Run a blocking lifecycle command after those before it. On the event loop's own threads, the ones
         that wait would hold up requests."""
         return await asyncio.wrap_future(self._commands.submit(command, *arguments))

@@ -19,11 +19,11 @@ MAX_CHARACTERS = 200_000
 # In bytes of UTF-8, which follow the time that a text takes to say more closely than its characters do.
 SHORT_BYTES = 2048
 """The longest text that is not split."""
-PIECE_BYTES = 400
+SEGMENT_BYTES = 400
 """The target size of a segment: short enough for its audio to serve as a clip to clone."""
 
 
-class Piece(NamedTuple):
+class Segment(NamedTuple):
     text: str
     after_pause: bool = False
 
@@ -37,18 +37,18 @@ def check(text: str) -> None:
     check_unicode(text, "input")
 
 
-def split(text: str) -> list[Piece]:
+def split(text: str) -> list[Segment]:
     """Split a text into segments, each with as many sentences of one paragraph as fit. Segments with nothing
     to say are dropped, unless that is all of them."""
-    pieces: list[Piece] = []
+    segments: list[Segment] = []
     for sentence, starts_paragraph in sentences.split(text):
-        if pieces and not starts_paragraph and _size(pieces[-1].text + sentence) <= PIECE_BYTES:
-            pieces[-1] = Piece(pieces[-1].text + sentence, pieces[-1].after_pause)
+        if segments and not starts_paragraph and _size(segments[-1].text + sentence) <= SEGMENT_BYTES:
+            segments[-1] = Segment(segments[-1].text + sentence, segments[-1].after_pause)
         else:
-            pieces.append(Piece(sentence, starts_paragraph))
-    spoken = (piece for piece in pieces if has_speech(piece.text))
-    kept = [Piece(piece.text.strip(), piece.after_pause and n > 0) for n, piece in enumerate(spoken)]
-    return kept or pieces[:1]
+            segments.append(Segment(sentence, starts_paragraph))
+    spoken = (segment for segment in segments if has_speech(segment.text))
+    kept = [Segment(segment.text.strip(), segment.after_pause and n > 0) for n, segment in enumerate(spoken)]
+    return kept or segments[:1]
 
 
 def saying(request: Request, text: str) -> Request:
@@ -65,22 +65,22 @@ class SegmentedText:
         self.owes_pause = False
         """Whether silence is to come before the next audio."""
         self.codes: list[np.ndarray] = []
-        self._designs = False
+        self._is_reference = False
         """Whether the current segment samples a new voice, and so is the reference for the rest."""
-        self._model_text = ""
+        self._reference_text = ""
         """The transcript of `codes`."""
         self.ends: dict[str, Finished] = {}
         """Each stage's end, summed over the segments so far."""
         check(speech.text)
         is_short = not _is_long(speech.text)
-        self.left = deque([Piece(speech.text)] if is_short else split(speech.text))
+        self.left = deque([Segment(speech.text)] if is_short else split(speech.text))
         self.first = self.plan_next()
-        if is_short and self._designs and _size(speech.text) > PIECE_BYTES:
+        if is_short and self._is_reference and _size(speech.text) > SEGMENT_BYTES:
             self.left = deque(split(speech.text))
             self.first = self.plan_next()
         if self.left:
             # What cannot fit fails before any audio.
-            self._planner(saying(self.request, max((piece.text for piece in self.left), key=_size)))
+            self._planner(saying(self.request, max((segment.text for segment in self.left), key=_size)))
             self.first.max_samples = None
 
     @property
@@ -93,15 +93,15 @@ class SegmentedText:
         plan = self._planner(saying(self.request, self._said))
         self._speech = replace(self._speech, ref_audio=plan.ref_audio or self._speech.ref_audio)
         # A heading alone is too little to keep a voice by, so what follows it is added.
-        is_too_short = 0 < _size(self._model_text) < PIECE_BYTES // 4
-        self._designs = plan.draws_voice or is_too_short
+        is_too_short = 0 < _size(self._reference_text) < SEGMENT_BYTES // 4
+        self._is_reference = plan.draws_voice or is_too_short
         return plan
 
     def note(self, stage: str, chunk: Output) -> None:
         """Take account of a chunk. A paragraph's first audio gets its pause here, in place."""
         if isinstance(chunk, Audio) and self.owes_pause:
             chunk.samples, self.owes_pause = np.pad(chunk.samples, (self._pause_samples, 0)), False
-        if isinstance(chunk, Audio) and self._designs and chunk.codes is not None:
+        if isinstance(chunk, Audio) and self._is_reference and chunk.codes is not None:
             self.codes.append(chunk.codes.copy())
         elif isinstance(chunk, Finished):
             before = self.ends.get(stage, Finished("stop"))
@@ -112,11 +112,11 @@ class SegmentedText:
                 seconds=before.seconds + chunk.seconds,
             )
 
-    def end_piece(self) -> None:
-        if self._designs and self.codes:
-            self._model_text = f"{self._model_text} {self._said}".lstrip()
+    def end_segment(self) -> None:
+        if self._is_reference and self.codes:
+            self._reference_text = f"{self._reference_text} {self._said}".lstrip()
             codes = np.concatenate(self.codes)
-            self._speech = replace(self._speech, ref_codes=codes, ref_text=self._model_text)
+            self._speech = replace(self._speech, ref_codes=codes, ref_text=self._reference_text)
 
     def fork(self) -> "SegmentedText":
         """A copy for another sample. Call it before anything is spoken."""

@@ -27,7 +27,7 @@ class _Url(_Strict):
     """Ignored. vLLM-Omni's example clients send it, and its server does not read it either."""
 
 
-class _Sound(_Strict):
+class _AudioData(_Strict):
     data: str
     format: str | None = None
     """Ignored: the format is detected from the bytes."""
@@ -68,7 +68,7 @@ class _AudioUrl(_Content, tag="audio_url"):
 
 
 class _InputAudio(_Content, tag="input_audio"):
-    input_audio: _Sound
+    input_audio: _AudioData
 
 
 _Part = _Text | _Refusal | _File | _ImageUrl | _VideoUrl | _AudioUrl | _InputAudio

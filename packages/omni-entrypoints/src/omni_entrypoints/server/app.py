@@ -16,8 +16,8 @@ from omni_entrypoints.server.context import FORM, ServerContext
 from omni_entrypoints.server.http.auth import require_key
 from omni_entrypoints.server.http.cors import guard_origins
 from omni_entrypoints.server.http.drain import Drain
+from omni_entrypoints.server.http.endpoint import RequestSlots
 from omni_entrypoints.server.http.errors import INTERNAL, HttpError, error_response
-from omni_entrypoints.server.http.exchange import Room
 from omni_entrypoints.server.http.unknown import no_route, other_sockets
 from omni_entrypoints.server.realtime import client_secrets, converse
 from omni_entrypoints.server.settings import Settings
@@ -46,8 +46,8 @@ def build_app(engine: Engine, settings: Settings) -> Drain:
     secrets = client_secrets.ClientSecrets()
     guarded = client_secrets.admit_secrets(guarded, secrets, settings.api_keys)
     drain = Drain(_also_for_openai(guarded), PROBES)
-    room = Room(engine.orchestrator.deployment.max_num_requests, engine.observer.turned_away)
-    context = ServerContext(engine, settings, room)
+    slots = RequestSlots(engine.orchestrator.deployment.max_num_requests, engine.observer.turned_away)
+    context = ServerContext(engine, settings, slots)
     listed = [
         context.post("/v1/audio/speech", speech, SpeechBody),
         context.post("/v1/audio/speech/batch", speech_batch, BatchBody),

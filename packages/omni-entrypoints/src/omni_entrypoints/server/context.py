@@ -10,8 +10,8 @@ from starlette.routing import BaseRoute, Route, WebSocketRoute
 
 from omni_core import InvalidRequestError, SamplingParams
 from omni_entrypoints.engine.engine import Engine
-from omni_entrypoints.server.http.exchange import Exchange, Reply, Room
-from omni_entrypoints.server.http.sockets import Session, Socket
+from omni_entrypoints.server.http.endpoint import HttpEndpoint, Reply, RequestSlots
+from omni_entrypoints.server.http.sockets import Socket, SocketEndpoint
 from omni_entrypoints.server.settings import Settings
 from omni_entrypoints.server.transcripts import Transcripts
 
@@ -26,12 +26,12 @@ class BodyRoute(Route):
     def __init__(
         self,
         path: str,
-        exchange: Exchange,
+        endpoint: HttpEndpoint,
         body: type[msgspec.Struct],
         media_type: str = JSON,
         method: str = "POST",
     ) -> None:
-        super().__init__(path, exchange, methods=[method])
+        super().__init__(path, endpoint, methods=[method])
         self.body, self.media_type = body, media_type
 
 
@@ -39,7 +39,7 @@ class BodyRoute(Route):
 class ServerContext:
     engine: Engine
     settings: Settings
-    room: Room
+    slots: RequestSlots
     transcripts: Transcripts = field(default_factory=Transcripts)
 
     @cached_property
@@ -51,13 +51,13 @@ class ServerContext:
         self, path: str, handler: Handler, body: type[msgspec.Struct], media_type: str = JSON
     ) -> BaseRoute:
         """A POST route. Each of its requests holds a request slot."""
-        exchange = Exchange(partial(handler, self), self.room, lambda: self.engine.weight_version)
-        return BodyRoute(path, exchange, body, media_type)
+        endpoint = HttpEndpoint(partial(handler, self), self.slots, lambda: self.engine.weight_version)
+        return BodyRoute(path, endpoint, body, media_type)
 
     def socket(self, path: str, handler: SocketHandler) -> BaseRoute:
         """A WebSocket route. Each socket holds a request slot for as long as it is open."""
         stall_timeout = self.engine.orchestrator.deployment.stall_timeout
-        return WebSocketRoute(path, Session(partial(handler, self), self.room, stall_timeout))
+        return WebSocketRoute(path, SocketEndpoint(partial(handler, self), self.slots, stall_timeout))
 
 
 def require_thinker(engine: Engine) -> str:

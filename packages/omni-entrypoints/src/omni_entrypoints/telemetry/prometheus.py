@@ -171,7 +171,7 @@ def _histogram(
 ) -> Metric:
     family = HistogramMetricFamily(PREFIX + name, meaning, labels=labels)
     limits = [*map(floatToGoString, bounds), "+Inf"]
-    for values, tally in rows:
-        counts = itertools.accumulate(tally.counts.get(at, 0) for at in range(len(limits)))
-        family.add_metric(values, list(zip(limits, counts, strict=True)), tally.total)
+    for values, histogram in rows:
+        counts = itertools.accumulate(histogram.counts.get(at, 0) for at in range(len(limits)))
+        family.add_metric(values, list(zip(limits, counts, strict=True)), histogram.total)
     return family

@@ -16,8 +16,8 @@ from omni_core.orchestrator.plan.spec import EngineSpec
 from omni_entrypoints.audio.writer import AudioFormat, Writer
 from omni_entrypoints.cli import signals
 from omni_entrypoints.cli.speak import journal
-from omni_entrypoints.cli.speak.batch_file import Faults, Task, clip_loader, read_tasks
-from omni_entrypoints.cli.speak.engine import narrowed, rehearse, speaking
+from omni_entrypoints.cli.speak.batch_file import LineErrors, Task, clip_loader, read_tasks
+from omni_entrypoints.cli.speak.engine import dry_run, needed_stages, speech_engine
 from omni_entrypoints.cli.speak.fingerprint import Fingerprints
 from omni_entrypoints.cli.speak.journal import Journal, Source
 from omni_entrypoints.cli.speak.record import write
@@ -37,52 +37,52 @@ log = logging.getLogger("omni")
 def speak_batch(
     model: str, keywords: Mapping[str, Any], path: Path, defaults: Fields, folder: Path, overwrite: bool
 ) -> None:
-    folder, faults = Path(os.path.realpath(os.path.expanduser(folder))), Faults(path)
+    folder, errors = Path(os.path.realpath(os.path.expanduser(folder))), LineErrors(path)
     deployment, options = translate(keywords)
-    tasks = read_tasks(path, model, defaults, folder, faults)
+    tasks = read_tasks(path, model, defaults, folder, errors)
     with journal.opened(folder) as written:
-        batch = Batch(tasks, written, faults, overwrite)
+        batch = Batch(tasks, written, errors, overwrite)
         batch.check_outputs()
         with progress.downloads():
             engine_spec = EngineSpec.fetch(
-                model, narrowed(deployment, answers=False), partial(fit, model, options)
+                model, needed_stages(deployment, answers=False), partial(fit, model, options)
             )
         batch.find_due(Fingerprints(engine_spec, options.custom_voice_dir, written.checksum))
         try:
             if batch.due:
                 with (
-                    speaking(model, deployment, options, answers=False) as engine,
+                    speech_engine(model, deployment, options, answers=False) as engine,
                     written.drafts() as drafts,
                 ):
                     asyncio.run(batch.speak(engine, drafts))
         except signals.Stopped:
             print(f"Stopped. {batch.summary()} Run the command again for the rest.", file=sys.stderr)
             raise
-        faults.settle(f"{batch.summary()} Run the command again for the rest")
+        errors.raise_if_any(f"{batch.summary()} Run the command again for the rest")
         print(batch.summary(), file=sys.stderr)
 
 
 class Batch:
     """One run of a batch. It removes no file: an outdated one stays until its successor is whole."""
 
-    def __init__(self, tasks: list[Task], written: Journal, faults: Faults, overwrite: bool) -> None:
+    def __init__(self, tasks: list[Task], written: Journal, errors: LineErrors, overwrite: bool) -> None:
         self.due: list[tuple[Task, Source]] = []
-        self._tasks, self._journal, self._faults, self._overwrite = tasks, written, faults, overwrite
+        self._tasks, self._journal, self._errors, self._overwrite = tasks, written, errors, overwrite
         self._done: set[str] = set()
 
     def check_outputs(self) -> None:
         for task in self._tasks:
-            with self._faults.at(task.number):
+            with self._errors.at(task.number):
                 self._require_replaceable(task)
-        self._faults.settle()
+        self._errors.raise_if_any()
 
     def find_due(self, fingerprints: Fingerprints) -> None:
         for task in self._tasks:
-            with self._faults.at(task.number):
+            with self._errors.at(task.number):
                 source = Source(task.digest, fingerprints.of(task.voice))
                 if not self._journal.is_current(task.name, source):
                     self.due.append((task, source))
-        self._faults.settle()
+        self._errors.raise_if_any()
 
     async def speak(self, engine: Engine, drafts: Path) -> None:
         load, sampling, queue = clip_loader(), engine.default_sampling_params_list, iter(self.due)
@@ -91,11 +91,11 @@ class Batch:
             await asyncio.sleep(0)  # Lets a signal through.
             if not has_speech(task.line.input):
                 wordless.add(task.number)
-            with self._faults.at(task.number):
+            with self._errors.at(task.number):
                 # A wordless line still has its other fields checked.
                 text = "Hello." if task.number in wordless else task.line.input
-                await rehearse(engine, await to_request(task.line, text, sampling, load))
-        self._faults.settle()
+                await dry_run(engine, await to_request(task.line, text, sampling, load))
+        self._errors.raise_if_any()
         if wordless:
             log.warning("Lines with nothing to say, which give silence: %.200s", str(sorted(wordless))[1:-1])
 
@@ -110,7 +110,7 @@ class Batch:
         async def work(advance: Callable[[], None]) -> None:
             for task, source in queue:
                 draft = drafts / str(task.number)
-                with self._faults.at(task.number):
+                with self._errors.at(task.number):
                     with draft.open("wb") as file:
                         await make(task, file)
                     await asyncio.to_thread(self._finish, draft, task, source)

@@ -34,14 +34,14 @@ from omni_entrypoints.server.speech.body import (
 MAX_LISTED = 20
 
 
-class Line(Item, kw_only=True):
+class BatchLine(Item, kw_only=True):
     output: str
 
 
 @dataclass
 class Task:
     number: int
-    line: Line
+    line: BatchLine
     name: str
     """The output file's path, relative to the output folder."""
     form: AudioFormat
@@ -51,7 +51,7 @@ class Task:
     """The voice's name. None if the line brings a clip or an embedding."""
 
 
-class Faults:
+class LineErrors:
     """Gathers the errors of many lines into one."""
 
     def __init__(self, path: Path) -> None:
@@ -67,20 +67,20 @@ class Faults:
         except OSError as error:
             self._found.append((number, f"Cannot use its output file: {error.strerror}."))
 
-    def settle(self, outcome: str = "Nothing was spoken") -> None:
+    def raise_if_any(self, outcome: str = "Nothing was spoken") -> None:
         if self._found:
             listed = [f"{self._path}, line {n}: {cause}" for n, cause in sorted(self._found)[:MAX_LISTED]]
             raise ConfigError("\n".join([f"{outcome}. Lines that failed: {len(self._found)}.", *listed]))
 
 
-def read_tasks(path: Path, model: str, defaults: Fields, folder: Path, faults: Faults) -> list[Task]:
+def read_tasks(path: Path, model: str, defaults: Fields, folder: Path, errors: LineErrors) -> list[Task]:
     lines = list(texts.lines(path))  # Outside the event loop, so that a signal ends the wait for a pipe.
     if lines and lines[0][1].startswith("["):
         raise ConfigError(
             f"{str(path)!r} is a JSON array. Give one object on each line, as `jq -c '.[]'` writes them."
         )
-    tasks = asyncio.run(_check(lines, path.expanduser().parent, model, defaults, folder, faults))
-    faults.settle()
+    tasks = asyncio.run(_check(lines, path.expanduser().parent, model, defaults, folder, errors))
+    errors.raise_if_any()
     if not tasks:
         raise ConfigError(f'{str(path)!r} is empty. Give lines like {{"input": "Hi.", "output": "hi.wav"}}.')
     return tasks
@@ -91,13 +91,18 @@ def clip_loader() -> LoadClip:
 
 
 async def _check(
-    lines: Iterable[tuple[int, str]], home: Path, model: str, defaults: Fields, folder: Path, faults: Faults
+    lines: Iterable[tuple[int, str]],
+    home: Path,
+    model: str,
+    defaults: Fields,
+    folder: Path,
+    errors: LineErrors,
 ) -> list[Task]:
     tasks: dict[str, Task] = {}
     load = clip_loader()
     for number, text in lines:
         await asyncio.sleep(0)  # Lets a signal through.
-        with faults.at(number):
+        with errors.at(number):
             line = _located(_parse(text), home).over(defaults)
             name = _name(line.output, folder)
             form = line.form(suffix := format_of(Path(line.output)))
@@ -120,23 +125,23 @@ async def _check(
     return list(tasks.values())
 
 
-def _parse(text: str) -> Line:
+def _parse(text: str) -> BatchLine:
     """A line is the body of a speech request with one more field, so the server's parser checks it.
 
     Tables are exported with `3.0` or `"3"` for 3, and with empty cells, so a line may have those too.
     """
     try:
         try:
-            line = msgspec.json.decode(text, type=Line, strict=False)
+            line = msgspec.json.decode(text, type=BatchLine, strict=False)
         except (ValueError, RecursionError):
-            return parse(text.encode(), Line)  # For its message.
-        parse(msgspec.json.encode(replace(line, input="Hello.")), Line)
+            return parse(text.encode(), BatchLine)  # For its message.
+        parse(msgspec.json.encode(replace(line, input="Hello.")), BatchLine)
         return line
     except InvalidRequestError as error:
         raise ConfigError(re.sub("^The body", "It", str(error).removeprefix("Bad request body: "))) from None
 
 
-def _digest(model: str, line: Line, clip: Clip | None) -> str:
+def _digest(model: str, line: BatchLine, clip: Clip | None) -> str:
     """A line's hash. Journals store it, so it must not change: unset fields, like new ones, do not count."""
     given = {key: value for key, value in asdict(line).items() if value is not None} | {"model": model}
     if clip:  # Hashed by its samples, not by its path.
@@ -145,7 +150,7 @@ def _digest(model: str, line: Line, clip: Clip | None) -> str:
     return hashlib.sha256(msgspec.json.encode(given)).hexdigest()
 
 
-def _located(line: Line, folder: Path) -> Line:
+def _located(line: BatchLine, folder: Path) -> BatchLine:
     """Resolve the line's clip paths relative to the batch file's folder."""
 
     def locate(clip: str) -> str:

@@ -13,7 +13,7 @@ from omni_entrypoints.engine import segments
 from omni_entrypoints.engine.engine import Engine
 
 
-def narrowed(deployment: Deployment, *, answers: bool, hears: bool = False) -> Deployment:
+def needed_stages(deployment: Deployment, *, answers: bool, hears: bool = False) -> Deployment:
     """The deployment without the stages for answering or for audio input, unless they are needed."""
     limits = dict(deployment.limit_mm_per_prompt)
     if not hears:
@@ -22,11 +22,11 @@ def narrowed(deployment: Deployment, *, answers: bool, hears: bool = False) -> D
 
 
 @contextmanager
-def speaking(
+def speech_engine(
     model: str, deployment: Deployment, options: FrontendOptions, *, answers: bool, hears: bool = False
 ) -> Iterator[Engine]:
     """A running engine that makes audio."""
-    engine = Engine(model, narrowed(deployment, answers=answers, hears=hears), options)
+    engine = Engine(model, needed_stages(deployment, answers=answers, hears=hears), options)
     try:
         if not any(stage.output == "audio" for stage in engine.pipeline.stages):
             raise ConfigError(
@@ -39,6 +39,6 @@ def speaking(
             engine.close()
 
 
-async def rehearse(engine: Engine, request: Request) -> Plan:
+async def dry_run(engine: Engine, request: Request) -> Plan:
     """Plan a request without submitting it, to raise any error that starting it would."""
     return segments.begin(engine.orchestrator, await engine.voices.resolve(request))[0]

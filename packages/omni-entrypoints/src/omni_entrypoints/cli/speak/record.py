@@ -15,7 +15,7 @@ from omni_entrypoints.api.prompts import Prompt, stage_sampling, to_request
 from omni_entrypoints.audio.encode import ENCODERS
 from omni_entrypoints.audio.writer import AudioFormat, Writer
 from omni_entrypoints.cli.speak.drafts import check_output, replacing
-from omni_entrypoints.cli.speak.engine import speaking
+from omni_entrypoints.cli.speak.engine import speech_engine
 from omni_entrypoints.config.options import translate
 from omni_entrypoints.engine import progress, segments
 from omni_entrypoints.engine.engine import Engine
@@ -47,7 +47,7 @@ def record(
         segments.check(request.speech.text)
     answers, hears = request.speech is None, bool(request.audio or request.videos)
     with (
-        speaking(model, deployment, options, answers=answers, hears=hears) as engine,
+        speech_engine(model, deployment, options, answers=answers, hears=hears) as engine,
         replacing(path) as file,
     ):
         request.sampling = stage_sampling(sampling, engine.default_sampling_params_list)
@@ -79,7 +79,7 @@ async def write(
     words: list[str] = []
     rate = engine.pipeline.sample_rate
 
-    async def sound() -> AsyncIterator[np.ndarray]:
+    async def audio() -> AsyncIterator[np.ndarray]:
         seconds = 0.0
         async for _, chunk in call:
             if isinstance(chunk, Text):
@@ -91,7 +91,7 @@ async def write(
 
     with engine.call() as call:
         await call.start(request)
-        await Writer(form, rate).save(sound(), file)
+        await Writer(form, rate).save(audio(), file)
         if not call.complete:
             raise UnavailableError("The request was aborted before its end, so nothing was written.")
     text = prose_of("".join(words), call.plan.reply_prefix)

@@ -32,7 +32,7 @@ def verify(
 
     log_to_stderr(logging.WARNING)
     evidence = trial.run(
-        model, keywords, whisper, wav2vec2, trial.Manner(voice, instructions, ref_audio, ref_text, seed)
+        model, keywords, whisper, wav2vec2, trial.VoiceOptions(voice, instructions, ref_audio, ref_text, seed)
     )
     results = checks.judge(evidence)
     print(report.markdown(evidence, results), flush=True)

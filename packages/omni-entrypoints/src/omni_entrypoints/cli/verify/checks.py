@@ -109,11 +109,11 @@ def _alike(
     if error := next((take.error for pair in pairs for take in pair if take.error), None):
         return Result(check, "FAIL", method, f"a request failed: {error}")
     same = [(take.samples, other.samples) for take, other in pairs if take.follows(other)]
-    strayed = [other for take, other in pairs if not take.follows(other)]
+    diverged = [other for take, other in pairs if not take.follows(other)]
     measure, most, unit = _spectrum_distance, ROUNDED if same_decode else APPROXIMATED, "spectrograms"
     if exact and same_decode:
         measure, most, unit = _sample_distance, SAMPLES, "samples"
-    found, holds = [f"{len(same)} of {len(pairs)} have the same text and codes"], not (exact and strayed)
+    found, holds = [f"{len(same)} of {len(pairs)} have the same text and codes"], not (exact and diverged)
     if uneven := sum(len(one) != len(other) or not len(one) for one, other in same):
         found.append(f"{uneven} differ in length or have no sound")
         holds = False
@@ -123,9 +123,9 @@ def _alike(
         holds &= bool(distance <= most)
     limit = f"{unit} within {most:g} of their {'peak' if unit == 'samples' else 'norm'}"
     limit = f"same text and codes; {limit}" if exact else f"{limit}; any with other codes must pass Words"
-    if strayed and not exact:
+    if diverged and not exact:
         if is_clear:
-            sounds_right, heard = _by_ear(strayed)
+            sounds_right, heard = _by_ear(diverged)
             holds &= sounds_right
         found.append(
             f"the others have {heard}" if is_clear else "the others cannot be judged, as Words failed"

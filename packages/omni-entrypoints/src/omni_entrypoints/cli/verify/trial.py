@@ -14,7 +14,7 @@ from omni_core import ConfigError, Deployment, InvalidRequestError, OmniError
 from omni_core.outputs import Audio, Text
 from omni_core.request import Clip, Message, Request, Speech
 from omni_entrypoints.api.prompts import stage_sampling
-from omni_entrypoints.cli.speak.engine import rehearse, speaking
+from omni_entrypoints.cli.speak.engine import dry_run, speech_engine
 from omni_entrypoints.cli.verify import listener, numbers
 from omni_entrypoints.cli.verify.takes import Evidence, Take
 from omni_entrypoints.config.options import translate
@@ -39,7 +39,7 @@ LARGEST_CHUNK = 128
 
 
 @dataclass(frozen=True)
-class Manner:
+class VoiceOptions:
     """How the user wants the model to speak."""
 
     voice: str | None
@@ -49,17 +49,19 @@ class Manner:
     seed: int
 
 
-def run(model: str, keywords: Mapping[str, Any], whisper: str, wav2vec2: str, manner: Manner) -> Evidence:
+def run(
+    model: str, keywords: Mapping[str, Any], whisper: str, wav2vec2: str, manner: VoiceOptions
+) -> Evidence:
     deployment, options = translate(keywords)
     clip = (
         asyncio.run(load_clip(manner.ref_audio, "ref_audio", REFERENCE_SECONDS)) if manner.ref_audio else None
     )
-    with speaking(model, deployment, options, answers=True) as engine:
-        script = _Script(engine, manner, clip)
-        with listener.start(whisper, speaks=script.lacks_clip) as ears:
+    with speech_engine(model, deployment, options, answers=True) as engine:
+        builder = _RequestBuilder(engine, manner, clip)
+        with listener.start(whisper, speaks=builder.lacks_clip) as recogniser:
             speller = numbers.Speller(wav2vec2)
-            script.prepare(ears)
-            requests = script.requests()
+            builder.prepare(recogniser)
+            requests = builder.requests()
             single = _record(engine, requests, "one at a time")
             evidence = Evidence(
                 model=model,
@@ -68,24 +70,24 @@ def run(model: str, keywords: Mapping[str, Any], whisper: str, wav2vec2: str, ma
                 deployment=deployment,
                 options=options,
                 stages=engine.orchestrator.options,
-                task=script.task,
+                task=builder.task,
                 rate=engine.pipeline.sample_rate,
                 single=single,
                 batched=_record(engine, requests, "all at once", together=True),
                 whole=[],
                 whole_method="",
-                numbers=_record(engine, [script.numbers()], "numbers")[0],
+                numbers=_record(engine, [builder.numbers()], "numbers")[0],
             )
-            _record_whole(engine, script, evidence)
-            _listen(ears, evidence)
+            _record_whole(engine, builder, evidence)
+            _listen(recogniser, evidence)
             evidence.numbers.heard = speller.hear(evidence.numbers.samples, evidence.rate)
     return evidence
 
 
-class _Script:
+class _RequestBuilder:
     """Builds the requests for one model, using dry runs to find which kinds it accepts."""
 
-    def __init__(self, engine: Engine, manner: Manner, clip: Clip | None) -> None:
+    def __init__(self, engine: Engine, manner: VoiceOptions, clip: Clip | None) -> None:
         self._engine, self._manner = engine, manner
         self._frames_per_second: float | None = None
         tone = Clip(np.sin(np.arange(48000, dtype=np.float32) / 10) / 2, 24000)
@@ -130,11 +132,11 @@ class _Script:
             voice += f", instructions {self._speech.instructions!r:.200}"
         return f"{len(SENTENCES)} sentences {', and '.join(done)}; {voice}; seed {self._manner.seed}"
 
-    def prepare(self, ears: Engine) -> None:
+    def prepare(self, recogniser: Engine) -> None:
         """Make a clip if one is needed, and find from a few frames how many the model makes in a second."""
         if self.lacks_clip:
-            reading = Request(sampling=ears.default_sampling_params_list, speech=Speech(text=CLIP_TEXT))
-            clip = Clip(asyncio.run(_take(ears, reading)).samples, ears.pipeline.sample_rate)
+            reading = Request(sampling=recogniser.default_sampling_params_list, speech=Speech(text=CLIP_TEXT))
+            clip = Clip(asyncio.run(_take(recogniser, reading)).samples, recogniser.pipeline.sample_rate)
             self._speech = replace(self._speech, ref_audio=clip, ref_text=CLIP_TEXT)
         self._frames_per_second = 1
         take = asyncio.run(_take(self._engine, self.requests()[0]))
@@ -170,19 +172,19 @@ class _Script:
     def _takes(self, **fields: Any) -> bool:
         try:
             asyncio.run(
-                rehearse(self._engine, Request(sampling=self._engine.default_sampling_params_list, **fields))
+                dry_run(self._engine, Request(sampling=self._engine.default_sampling_params_list, **fields))
             )
         except InvalidRequestError:
             return False
         return True
 
 
-def _record_whole(engine: Engine, script: _Script, evidence: Evidence) -> None:
+def _record_whole(engine: Engine, builder: _RequestBuilder, evidence: Evidence) -> None:
     """Record the unstreamed takes, in a way that depends on the model. This may close the engine."""
-    streamed, requests = evidence.single, script.requests()
-    if script.reads and script.answers:
+    streamed, requests = evidence.single, builder.requests()
+    if builder.reads and builder.answers:
         streamed = [take for take in streamed[len(SENTENCES) :] if len(take.samples)]
-        takes = _record(engine, [script.reading(take.text) for take in streamed], "whole")
+        takes = _record(engine, [builder.reading(take.text) for take in streamed], "whole")
         evidence.whole_method = "each answer spoken while it is written, against its finished text read aloud"
     elif _decodes_whole(engine, requests[0]):
         takes = _record(engine, list(map(_whole, requests)), "whole")
@@ -192,7 +194,7 @@ def _record_whole(engine: Engine, script: _Script, evidence: Evidence) -> None:
         deployment = _in_largest_chunks(engine.orchestrator.deployment, engine.pipeline.stages[-1].name)
         engine.close()  # The next one needs its memory.
         options = replace(evidence.options, layers=(), trace=None, async_chunk=True)
-        with speaking(evidence.model, deployment, options, answers=True) as second:
+        with speech_engine(evidence.model, deployment, options, answers=True) as second:
             takes = _record(second, requests, "whole")
         chunks = [sum(take.chunks for take in side) for side in (streamed, takes)]
         evidence.whole_method = (
@@ -214,7 +216,7 @@ def _whole(request: Request) -> Request:
 
 def _decodes_whole(engine: Engine, request: Request) -> bool:
     try:
-        return bool(getattr(asyncio.run(rehearse(engine, _whole(request))).legs[-1].input, "whole", False))
+        return bool(getattr(asyncio.run(dry_run(engine, _whole(request))).legs[-1].input, "whole", False))
     except InvalidRequestError:
         return False
 
@@ -247,7 +249,7 @@ def _record(engine: Engine, requests: Sequence[Request], how: str, together: boo
 async def _take(engine: Engine, request: Request) -> Take:
     """Run one request. A refusal raises, as the user must fix it; a later failure is recorded."""
     take, sounds = Take(request.speech.text if request.speech else ""), []
-    await rehearse(engine, request)
+    await dry_run(engine, request)
     try:
         with engine.call() as call:
             await call.start(request)
@@ -271,10 +273,10 @@ async def _take(engine: Engine, request: Request) -> Take:
     return take
 
 
-def _listen(ears: Engine, evidence: Evidence) -> None:
+def _listen(recogniser: Engine, evidence: Evidence) -> None:
     pairs = [*zip(evidence.single, evidence.batched, strict=True), *evidence.whole]
-    strayed = [] if evidence.is_exact else [other for take, other in pairs if not take.follows(other)]
+    diverged = [] if evidence.is_exact else [other for take, other in pairs if not take.follows(other)]
     with progress.activity() as show:
-        for number, take in enumerate(takes := [*evidence.single, *strayed], 1):
+        for number, take in enumerate(takes := [*evidence.single, *diverged], 1):
             show(f"Listening, {number} of {len(takes)}")
-            take.heard = listener.hear(ears, Clip(take.samples, evidence.rate))
+            take.heard = listener.hear(recogniser, Clip(take.samples, evidence.rate))

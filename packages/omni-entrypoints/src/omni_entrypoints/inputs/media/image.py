@@ -67,7 +67,7 @@ def from_object(image: Any, useful_pixels: float = math.inf) -> RgbImage:
     height, width = values.shape[:2]
     rows = strips.strip_height(width)
     parts = (color.to_rgb(Image.fromarray(values[top : top + rows])) for top in range(0, height, rows))
-    return _picture(parts, (height, width), (height, width), useful_pixels)
+    return _assembled(parts, (height, width), (height, width), useful_pixels)
 
 
 def pixels(array: Any) -> np.ndarray:
@@ -113,7 +113,7 @@ def _heic(file: BinaryIO, useful_pixels: float) -> RgbImage:
     check_size(photo.coded_width, photo.coded_height, MAX_PHOTO_PIXELS)
     parts = (color.to_rgb(part) for row in photo.strips() for part in strips.cut(row))
     size = photo.height, photo.width
-    stored = _picture(parts, size, size, useful_pixels)
+    stored = _assembled(parts, size, size, useful_pixels)
     return _turned(stored, photo.upright(stored.pixels), photo.is_sideways)
 
 
@@ -123,7 +123,7 @@ def _other(file: BinaryIO, useful_pixels: float) -> RgbImage:
     size = image.height, image.width
     if image.format == "PNG" and _kept_size(size, useful_pixels) != size and png.can_stream(file):
         parts = map(color.to_rgb, _enough(png.strips(file, image), image.height))
-        return _upright(_picture(parts, size, size, useful_pixels), image)
+        return _upright(_assembled(parts, size, size, useful_pixels), image)
     try:
         image.load()
     except OSError as error:
@@ -174,10 +174,10 @@ def _loaded(image: Image.Image, useful_pixels: float, full_size: Size | None = N
     image.load()  # Before the size and the orientation are read: loading a TIFF turns it upright.
     stored = image.height, image.width
     parts = map(color.rgb_converter(image), strips.cut(image))
-    return _upright(_picture(parts, stored, full_size or stored, useful_pixels), image)
+    return _upright(_assembled(parts, stored, full_size or stored, useful_pixels), image)
 
 
-def _picture(parts: Iterable[Image.Image], stored: Size, full_size: Size, useful_pixels: float) -> RgbImage:
+def _assembled(parts: Iterable[Image.Image], stored: Size, full_size: Size, useful_pixels: float) -> RgbImage:
     """Assemble RGB strips of the size `stored` into an image that stands for one of `full_size`."""
     kept = min(stored, _kept_size(full_size, useful_pixels))
     return RgbImage(strips.assemble(parts, stored[0], *kept), None if kept == full_size else full_size)
@@ -188,18 +188,18 @@ def _kept_size(size: Size, useful_pixels: float) -> Size:
     return size if math.prod(size) <= 2 * useful_pixels else strips.within(*size, useful_pixels)
 
 
-def _upright(picture: RgbImage, source: Image.Image) -> RgbImage:
+def _upright(rgb: RgbImage, source: Image.Image) -> RgbImage:
     try:
         # Not the PNG reader's own method, which decodes the whole image first.
         orientation = Image.Image.getexif(source).get(ExifTags.Base.Orientation)
     except (SyntaxError, ValueError, OSError, struct.error):
         orientation = None  # Viewers ignore damaged metadata.
-    values = picture.pixels.swapaxes(0, 1) if orientation in SIDEWAYS else picture.pixels
+    values = rgb.pixels.swapaxes(0, 1) if orientation in SIDEWAYS else rgb.pixels
     values = values[:, ::-1] if orientation in (2, 3, 6, 7) else values
     values = values[::-1] if orientation in (3, 4, 7, 8) else values
-    return _turned(picture, values, orientation in SIDEWAYS)
+    return _turned(rgb, values, orientation in SIDEWAYS)
 
 
-def _turned(picture: RgbImage, values: np.ndarray, is_sideways: bool) -> RgbImage:
-    size = picture.full_size
+def _turned(rgb: RgbImage, values: np.ndarray, is_sideways: bool) -> RgbImage:
+    size = rgb.full_size
     return RgbImage(np.ascontiguousarray(values), (size[1], size[0]) if size and is_sideways else size)

@@ -11,7 +11,7 @@ from omni_core.cache import ByteCache, array_bytes
 from omni_core.request import Clip, Request, RgbImage, Video
 from omni_entrypoints.inputs.media import audio, image, strips, video
 from omni_entrypoints.inputs.media.pixel_budget import PixelBudget
-from omni_entrypoints.inputs.media.sources import QUESTION_SECONDS, Access, load, sound_from_object
+from omni_entrypoints.inputs.media.sources import QUESTION_SECONDS, Access, clip_from_object, load
 
 Kind = Literal["audio", "image", "video"]
 Media = Clip | RgbImage | Video
@@ -26,7 +26,7 @@ _FROM_FILE: dict[Kind, Callable[..., Media]] = {
     "video": video.decode,
 }
 _FROM_OBJECT: dict[Kind, Callable[..., Media]] = {
-    "audio": partial(sound_from_object, max_seconds=QUESTION_SECONDS),
+    "audio": partial(clip_from_object, max_seconds=QUESTION_SECONDS),
     "image": image.from_object,
     "video": video.from_object,
 }
@@ -96,9 +96,9 @@ class Loader:
         budget = PixelBudget(self._deployment, given)
         if kind == "image":
             return {"useful_pixels": budget.for_image(request.images)}
-        needs_sound = given.get("use_audio_in_video") is True
+        needs_audio = given.get("use_audio_in_video") is True
         return {
-            "options": video.Options(budget.for_video(), given.get("fps"), budget.max_pixels, needs_sound)
+            "options": video.Options(budget.for_video(), given.get("fps"), budget.max_pixels, needs_audio)
         }
 
     def _decode(self, kind: Kind, options: dict[str, Any], file: BinaryIO) -> Media:

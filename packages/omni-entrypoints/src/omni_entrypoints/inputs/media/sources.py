@@ -57,11 +57,11 @@ async def load(
 
 
 async def load_clip(source: Any, field: str, max_seconds: float, access: Access | None = None) -> Clip:
-    from_file, from_object = (partial(read, max_seconds=max_seconds) for read in (decode, sound_from_object))
+    from_file, from_object = (partial(read, max_seconds=max_seconds) for read in (decode, clip_from_object))
     return await load(source, field, access, from_file, from_object)
 
 
-def sound_from_object(source: Any, max_seconds: float) -> Clip:
+def clip_from_object(source: Any, max_seconds: float) -> Clip:
     if not (isinstance(source, list | tuple) and len(source) == 2):
         raise ValueError(f"it is a {type(source).__name__}, not (array, sample_rate), a path or a URL")
     return from_array(source[0], source[1], max_seconds)

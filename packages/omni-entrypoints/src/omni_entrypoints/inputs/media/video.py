@@ -28,7 +28,7 @@ KEPT_PIXELS = 1280 * 720
 LEAST_PIXELS = 128 * 32 * 32
 """The models drop frames before they scale them below this area."""
 DECODE_SECONDS = 60
-SHORTEST_SOUND_SECONDS = 0.05
+MIN_AUDIO_SECONDS = 0.05
 
 
 class Options(NamedTuple):
@@ -38,7 +38,7 @@ class Options(NamedTuple):
     """The caller's own rate, which is kept exactly."""
     max_pixels: float = math.inf
     """The caller's own bound on a frame."""
-    needs_sound: bool = False
+    needs_audio: bool = False
     """Whether an unreadable audio track is an error."""
 
     def frame_pixels(self, count: int) -> float:
@@ -68,7 +68,7 @@ def decode(file: BinaryIO, options: Options) -> Video:
             f"it is not a readable video ({error.strerror}); try MP4 or WebM, with frames of up to "
             f"{MAX_PIXELS:,} pixels"
         ) from None
-    return Video(pixels, fps, _sound(file, options.needs_sound), full_size)
+    return Video(pixels, fps, _audio_track(file, options.needs_audio), full_size)
 
 
 def _main_track(container: "InputContainer") -> "VideoStream":
@@ -126,14 +126,14 @@ def _orientation(frame: "VideoFrame") -> tuple[bool, int, int]:
     return sideways, -1 if x < 0 else 1, -1 if y < 0 else 1
 
 
-def _sound(file: BinaryIO, is_needed: bool) -> Clip | None:
+def _audio_track(file: BinaryIO, is_needed: bool) -> Clip | None:
     try:
         sound = audio.decode(file, MAX_SECONDS + SLACK)
     except ValueError as error:
         if is_needed and not isinstance(error, audio.NoAudioError):
             raise ValueError(f"its audio track is unusable: {error}") from None
         return None
-    return sound if sound.seconds >= SHORTEST_SOUND_SECONDS else None
+    return sound if sound.seconds >= MIN_AUDIO_SECONDS else None
 
 
 def from_object(source: Any, options: Options) -> Video:
@@ -152,12 +152,12 @@ def from_object(source: Any, options: Options) -> Video:
         raise ValueError(f"it has {len(source)} frames, and with fps set it may have {MAX_FRAMES}")
     count = min(len(source), MAX_FRAMES)
     for n in range(count):
-        picture = image.from_object(source[n * len(source) // count], options.frame_pixels(count))
+        rgb = image.from_object(source[n * len(source) // count], options.frame_pixels(count))
         if n == 0:
-            frames, full_size = np.empty((count, *picture.pixels.shape), np.uint8), picture.full_size
-        if (picture.pixels.shape, picture.full_size) != (frames.shape[1:], full_size):
+            frames, full_size = np.empty((count, *rgb.pixels.shape), np.uint8), rgb.full_size
+        if (rgb.pixels.shape, rgb.full_size) != (frames.shape[1:], full_size):
             raise ValueError("its frames differ in size")
-        frames[n] = picture.pixels
+        frames[n] = rgb.pixels
     return Video(frames, float(fps) * (count / len(source)), None, full_size)
 
 

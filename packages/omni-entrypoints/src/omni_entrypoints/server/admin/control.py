@@ -12,9 +12,9 @@ from omni_core import StageError, WeightBucket
 from omni_entrypoints.api.control import Control, OmniACK
 from omni_entrypoints.server.context import BodyRoute, ServerContext
 from omni_entrypoints.server.http.body import decode, read, require
+from omni_entrypoints.server.http.endpoint import HttpEndpoint, Reply
 from omni_entrypoints.server.http.errors import HttpError, describe
 from omni_entrypoints.server.http.events import Json
-from omni_entrypoints.server.http.exchange import Exchange, Reply
 
 LISTS = ("stage_ids", "tags")
 """The list options, which a query gives by repeating the name."""
@@ -75,11 +75,11 @@ def routes(context: ServerContext) -> list[BaseRoute]:
     """The command routes. They take no request slot, and run to their end even if the client leaves."""
     made: list[BaseRoute] = []
     for path, (method, options) in ROUTES.items():
-        exchange = Exchange(partial(_command, context, path), None, lambda: context.engine.weight_version)
+        endpoint = HttpEndpoint(partial(_command, context, path), None, lambda: context.engine.weight_version)
         made.append(
-            BodyRoute(path, exchange, options)
+            BodyRoute(path, endpoint, options)
             if method == "POST"
-            else Route(path, exchange, methods=[method])
+            else Route(path, endpoint, methods=[method])
         )
     return made
 

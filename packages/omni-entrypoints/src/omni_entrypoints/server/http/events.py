@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from omni_core import OmniError
+from omni_entrypoints.server.http.endpoint import Reply
 from omni_entrypoints.server.http.errors import describe
-from omni_entrypoints.server.http.exchange import Reply
 
 SSE = "text/event-stream"
 # The second keeps nginx from holding chunks back.
@@ -24,18 +24,18 @@ async def send_json(reply: Reply, value: Json, headers: Mapping[str, object] | N
 async def send_stream(
     reply: Reply,
     media_type: str,
-    pieces: AsyncGenerator[bytes, None],
+    chunks: AsyncGenerator[bytes, None],
     headers: Mapping[str, object] | None = None,
     error_event: Callable[[OmniError], bytes] | None = None,
 ) -> None:
-    async with aclosing(pieces):
+    async with aclosing(chunks):
         # The headers wait for the first piece, so that an early failure still gets its status code.
-        first = await anext(pieces, b"")
+        first = await anext(chunks, b"")
         await reply.start(media_type, {**STREAM_HEADERS, **(headers or {})})
         reply.error_event = error_event
         await reply.write(first)
-        async for piece in pieces:
-            await reply.write(piece)
+        async for chunk in chunks:
+            await reply.write(chunk)
     await reply.write(b"", last=True)
 
 

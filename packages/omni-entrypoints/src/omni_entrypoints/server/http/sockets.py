@@ -10,8 +10,8 @@ from starlette.websockets import WebSocket, WebSocketDisconnect, WebSocketDiscon
 
 from omni_core import OmniError
 from omni_entrypoints.server.http.auth import SECRET_SESSION
+from omni_entrypoints.server.http.endpoint import RequestSlots
 from omni_entrypoints.server.http.errors import error_response
-from omni_entrypoints.server.http.exchange import Room
 
 MAX_MESSAGE_BYTES = 16 << 20
 POLICY_VIOLATION = 1008
@@ -59,19 +59,22 @@ class Socket:
             raise WebSocketDisconnect(POLICY_VIOLATION) from None
 
 
-class Session:
+class SocketEndpoint:
     """An ASGI app that gives a handler an open socket, and closes it afterwards."""
 
     def __init__(
-        self, handler: Callable[[Socket], Coroutine[Any, Any, None]], room: Room, stall_timeout: float
+        self,
+        handler: Callable[[Socket], Coroutine[Any, Any, None]],
+        slots: RequestSlots,
+        stall_timeout: float,
     ) -> None:
-        self._handler, self._room, self._stall_timeout = handler, room, stall_timeout
+        self._handler, self._slots, self._stall_timeout = handler, slots, stall_timeout
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         websocket = WebSocket(scope, receive, send)
         socket = Socket(websocket, self._stall_timeout)
         try:
-            self._room.claim(socket, 1)
+            self._slots.claim(socket, 1)
         except OmniError as error:
             return await error_response(error)(scope, receive, send)
         try:
@@ -83,4 +86,4 @@ class Session:
         except* (WebSocketDisconnect, WebSocketDisconnected, TimeoutError):
             pass
         finally:
-            self._room.release(socket)
+            self._slots.release(socket)

@@ -12,7 +12,7 @@ from omni_entrypoints.server.context import ServerContext
 from omni_entrypoints.server.http.body import read, served_name
 from omni_entrypoints.server.http.errors import SHUTTING_DOWN, HttpError
 from omni_entrypoints.server.http.sockets import POLICY_VIOLATION, SERVICE_RESTART, Socket
-from omni_entrypoints.server.realtime.line import Line, Refusal, reported
+from omni_entrypoints.server.realtime.channel import Channel, Refusal, reported
 from omni_entrypoints.server.realtime.openai_dialect import EVENTS, OpenAIDialect
 from omni_entrypoints.server.realtime.openai_response import emit
 from omni_entrypoints.server.realtime.vllm_dialect import APPEND, COMMIT, UPDATE, VllmDialect
@@ -36,13 +36,13 @@ class Head(msgspec.Struct):
 
 async def converse(context: ServerContext, socket: Socket) -> None:
     async with asyncio.TaskGroup() as tasks:
-        await _Session(Line(context, socket, tasks), socket).run(tasks)
+        await _Session(Channel(context, socket, tasks), socket).run(tasks)
 
 
 class _Session:
-    def __init__(self, line: Line, socket: Socket) -> None:
-        self._line, self._socket = line, socket
-        self._openai, self._vllm = OpenAIDialect(line), VllmDialect(line)
+    def __init__(self, channel: Channel, socket: Socket) -> None:
+        self._channel, self._socket = channel, socket
+        self._openai, self._vllm = OpenAIDialect(channel), VllmDialect(channel)
         is_known = socket.openai or "intent" in socket.query or socket.secret_session is not None
         # OpenAI's clients name the model in the address, and vLLM-Omni's in an event.
         is_openai = is_known or "model" in socket.query
@@ -51,13 +51,13 @@ class _Session:
         """The audio that has come while its rate is in doubt; None once the dialect is known."""
 
     async def run(self, group: asyncio.TaskGroup) -> None:
-        line = self._line
+        channel = self._channel
         try:
             await self._open()
         except OmniError as error:
             return await self._end(error, POLICY_VIOLATION)
         session = self._openai.config.shown
-        emit(line, "session.created", id=session["id"], created=int(time.time()), session=session)
+        emit(channel, "session.created", id=session["id"], created=int(time.time()), session=session)
         endings = [group.create_task(self._listen()), group.create_task(self._drain())]
         done, _ = await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         for task in endings:
@@ -67,21 +67,21 @@ class _Session:
     async def _drain(self) -> tuple[OmniError, int]:
         """Returns once the server is stopping and the session has nothing in flight."""
         await self._socket.wait_for_drain()
-        await self._line.tasks.wait_until_idle()
+        await self._channel.tasks.wait_until_idle()
         return HttpError(503, SHUTTING_DOWN), SERVICE_RESTART
 
     async def _listen(self) -> tuple[OmniError, int]:
         """Handles events until the client has been silent for too long."""
-        line = self._line
-        patience = max(IDLE_SECONDS, line.settings.socket_idle_timeout)
+        channel = self._channel
+        timeout = max(IDLE_SECONDS, channel.settings.socket_idle_timeout)
         while True:
-            await line.flush(BACKLOG)
+            await channel.flush(BACKLOG)
             try:
-                data = await self._socket.receive(patience)
+                data = await self._socket.receive(timeout)
             except TimeoutError:
-                message = f"Nothing was sent for {patience:g} s, so the session ends. Connect again."
+                message = f"Nothing was sent for {timeout:g} s, so the session ends. Connect again."
                 return Refusal("session_expired", message), 1000
-            with line.tasks.busy(), reported(self._fail):
+            with channel.tasks.busy(), reported(self._fail):
                 head = await read(data, Head)
                 with reported(partial(self._fail, event_id=head.event_id)):
                     await self._handle(head, data)
@@ -95,7 +95,7 @@ class _Session:
                 raise Refusal("unsupported", f"{name} is not supported. Leave it out of the address.", name)
         if (intent := query.get("intent", "")) not in ("", "transcription"):
             raise Refusal("unsupported", "intent must be transcription, or be left out.", "intent")
-        served_name(query.get("model"), self._line.settings)
+        served_name(query.get("model"), self._channel.settings)
         session = msgspec.json.decode(self._socket.secret_session or b"{}")
         await self._openai.configure({"type": intent or "realtime"} | session)
 
@@ -134,4 +134,4 @@ class _Session:
         self._dialect.close()
         self._fail(error)
         self._socket.close_code = code
-        await self._line.close()
+        await self._channel.close()

@@ -15,7 +15,7 @@ from omni_entrypoints.audio.tempo import Tempo
 from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.inputs.chat import to_tools, with_system
 from omni_entrypoints.server.context import require_thinker
-from omni_entrypoints.server.realtime.history import PACE, History, Item, Sound, newer, to_messages
+from omni_entrypoints.server.realtime.history import PACE, AudioPart, History, Item, newer, to_messages
 from omni_entrypoints.server.realtime.microphone import RATE
 from omni_entrypoints.server.speech.transcriptions import keep_speech, transcribe, transcription
 from omni_entrypoints.server.text.answer import Answer
@@ -25,7 +25,7 @@ from omni_entrypoints.threads import offload, planning_seconds
 
 PROMPT_SHARE = 0.75
 """The share of the context that a prompt may fill. Older turns are dropped to leave the rest free."""
-PIECES_A_SECOND = 2
+CHUNKS_PER_SECOND = 2
 """Audio is cut this finely as clients limit message size, and the cascade speaks whole sentences."""
 PROBE = Clip(np.sin(np.arange(RATE, dtype=np.float32)), RATE)
 OPENING = "(The user has joined, and has said nothing yet. Greet them.)"
@@ -33,7 +33,7 @@ OPENING = "(The user has joined, and has said nothing yet. Greet them.)"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Style:
+class ReplyConfig:
     """The settings of one reply."""
 
     speaks: bool
@@ -58,10 +58,10 @@ class Dialogue:
         self.spelling: str | None = None
         self._listening = asyncio.Lock()
 
-    async def check(self, style: Style) -> None:
+    async def check(self, config: ReplyConfig) -> None:
         """Raise any error that a reply with these settings would, without running a stage."""
         require_thinker(self.engine)
-        await self._plan(self._request(style, [Item("user", [Sound(PROBE, "Hello.")])]))
+        await self._plan(self._request(config, [Item("user", [AudioPart(PROBE, "Hello.")])]))
 
     async def check_transcription(self, language: str | None = None, spelling: str | None = None) -> None:
         if not self.engine.pipeline.has_recogniser:
@@ -78,34 +78,34 @@ class Dialogue:
             return False
         return True
 
-    async def words(self, sound: Sound) -> str:
+    async def words(self, audio: AudioPart) -> str:
         async with self._listening:
-            if sound.transcript is None:
-                request = transcription(self.engine, [sound.clip], self.language, self.spelling)
+            if audio.transcript is None:
+                request = transcription(self.engine, [audio.clip], self.language, self.spelling)
                 try:
                     if not await keep_speech(self.engine, request):
-                        sound.transcript = ""
+                        audio.transcript = ""
                         return ""
                     with self.engine.call() as call:
                         await call.start(request)
-                        sound.transcript = await transcribe(call)
+                        audio.transcript = await transcribe(call)
                 except InvalidRequestError:
-                    sound.transcript = ""  # It would fail again in every later turn.
+                    audio.transcript = ""  # It would fail again in every later turn.
                     raise
-        return sound.transcript
+        return audio.transcript
 
-    async def fitted(self, style: Style, items: list[Item], may_evict: bool) -> Request | None:
+    async def fitted(self, config: ReplyConfig, items: list[Item], may_evict: bool) -> Request | None:
         """The request for an answer to `items`, or None if they end in a wordless turn with nothing before it
         to answer. With `may_evict`, the turns that do not fit leave the history."""
         if self.engine.pipeline.has_recogniser:  # Each clip is transcribed once, and alone.
-            for sound in [sound for item in items for sound in item.sounds]:
-                await self.words(sound)
+            for audio in [audio for item in items for audio in item.audio_parts]:
+                await self.words(audio)
             messages, _ = to_messages(items, transcribed=True)
-            if items and items[-1].sounds and not (messages and messages[-1].role in ("user", "tool")):
+            if items and items[-1].audio_parts and not (messages and messages[-1].role in ("user", "tool")):
                 return None
         kept = items
         while True:
-            request, fewer = self._request(style, kept), newer(kept) if may_evict else None
+            request, fewer = self._request(config, kept), newer(kept) if may_evict else None
             try:
                 plan = await self._plan(request)
             except InvalidRequestError:
@@ -120,22 +120,22 @@ class Dialogue:
     def _context(self, plan: Plan) -> int:
         return min(filter(None, (self.engine.orchestrator.max_model_len[leg.stage] for leg in plan.legs)))
 
-    def _request(self, style: Style, items: Sequence[Item]) -> Request:
+    def _request(self, config: ReplyConfig, items: Sequence[Item]) -> Request:
         messages, clips = to_messages(items, self.engine.pipeline.has_recogniser)
-        if style.instructions:
-            messages.insert(0, Message("system", style.instructions))
+        if config.instructions:
+            messages.insert(0, Message("system", config.instructions))
         if not messages:
             messages = [Message("user", OPENING)]
-        named = style.must_call if isinstance(style.must_call, str) else None
-        changes = {} if style.max_tokens is None else {"max_tokens": style.max_tokens}
+        named = config.must_call if isinstance(config.must_call, str) else None
+        changes = {} if config.max_tokens is None else {"max_tokens": config.max_tokens}
         return Request(
             sampling=stage_sampling(changes, self.engine.default_sampling_params_list),
             messages=messages,
             audio=clips,
-            tools=to_tools(style.tools, style.must_call is True, named),
-            chat_template_kwargs=effort_variables(style.effort),
-            voice=style.voice if style.speaks else None,
-            modalities=["text", "audio"] if style.speaks else ["text"],
+            tools=to_tools(config.tools, config.must_call is True, named),
+            chat_template_kwargs=effort_variables(config.effort),
+            voice=config.voice if config.speaks else None,
+            modalities=["text", "audio"] if config.speaks else ["text"],
         )
 
     async def _plan(self, request: Request) -> Plan:
@@ -148,32 +148,34 @@ class Reply:
     items join the history as they begin."""
 
     def __init__(
-        self, dialogue: Dialogue, style: Style, kept: bool = True, given: list[Item] | None = None
+        self, dialogue: Dialogue, config: ReplyConfig, kept: bool = True, given: list[Item] | None = None
     ) -> None:
         self.items: list[Item] = []
         self.message: Item | None = None
         self.cut_short = False
         """Whether a token limit ended the reply."""
         self.audio_tokens = 0
-        self._dialogue, self._style, self._kept = dialogue, style, kept
+        self._dialogue, self._config, self._kept = dialogue, config, kept
         self._earlier, self._given = dialogue.history.items.copy(), given
         self._answer: Answer | None = None
         self._rate = dialogue.engine.pipeline.sample_rate
-        self._tempo = Tempo(self._rate, style.speed, self._rate) if style.speed != 1 else None
+        self._tempo = Tempo(self._rate, config.speed, self._rate) if config.speed != 1 else None
 
-    async def pieces(self) -> AsyncGenerator[Item | str | np.ndarray, None]:
+    async def outputs(self) -> AsyncGenerator[Item | str | np.ndarray, None]:
         """Each item as it begins, and the text and samples of `message`. Closing it aborts every stage."""
-        engine, style = self._dialogue.engine, self._style
+        engine, config = self._dialogue.engine, self._config
         asked = self._earlier if self._given is None else self._given
-        if (request := await self._dialogue.fitted(style, asked, may_evict=self._given is None)) is None:
+        if (request := await self._dialogue.fitted(config, asked, may_evict=self._given is None)) is None:
             return
         with engine.call() as call:
             await call.start(request, live=True)
             self.audio_tokens = call.plan.audio_tokens
-            answer = Answer(call, require_thinker(engine), request.tools, style.one_call)
+            answer = Answer(call, require_thinker(engine), request.tools, config.one_call)
             self._answer = answer
             async for piece in answer:
-                text = "" if isinstance(piece, Audio) else piece.transcript if style.speaks else piece.content
+                text = (
+                    "" if isinstance(piece, Audio) else piece.transcript if config.speaks else piece.content
+                )
                 if not self.message and (isinstance(piece, Audio) or text):
                     yield self._begin_message()
                 if isinstance(piece, Audio):
@@ -195,7 +197,7 @@ class Reply:
             if not self.cut_short or answer.text_reason == "length":
                 self.message.spoken_whole()
 
-    def break_off(self) -> None:
+    def mark_incomplete(self) -> None:
         """Mark the message incomplete, and drop the text that ran ahead of the speech."""
         if self.message and self.message.status == "in_progress":
             self.message.status = "incomplete"
@@ -207,14 +209,14 @@ class Reply:
         return self._answer.usage if self._answer else usage(0, 0)
 
     def _begin_message(self) -> Item:
-        message = Item("assistant", [""], status="in_progress", pace=PACE * self._style.speed)
-        message.seconds = 0.0 if self._style.speaks else None
+        message = Item("assistant", [""], status="in_progress", pace=PACE * self._config.speed)
+        message.seconds = 0.0 if self._config.speaks else None
         self.message = self._begin(message)
         return message
 
     def _paced(self, samples: np.ndarray) -> Iterator[np.ndarray]:
         """The samples in short chunks, at the speed that was asked for."""
-        for start in range(0, len(samples), step := self._rate // PIECES_A_SECOND):
+        for start in range(0, len(samples), step := self._rate // CHUNKS_PER_SECOND):
             piece = samples[start : start + step]
             yield self._counted(self._tempo.change(piece) if self._tempo else piece)
 

@@ -25,7 +25,7 @@ def new_id(kind: str) -> str:
 
 
 @dataclass(eq=False)
-class Sound:
+class AudioPart:
     clip: Clip
     transcript: str | None = None
 
@@ -35,7 +35,7 @@ class Item:
     """A message; or a tool call, with `call`; or a tool's result."""
 
     role: Literal["system", "user", "assistant", "tool"]
-    parts: list[str | Sound]
+    parts: list[str | AudioPart]
     id: str = field(default_factory=lambda: new_id("item"))
     status: str = "completed"
     call: ToolCall | None = None
@@ -51,13 +51,13 @@ class Item:
         return "\n".join(part for part in self.parts if isinstance(part, str))
 
     @property
-    def sounds(self) -> list[Sound]:
-        return [part for part in self.parts if isinstance(part, Sound)]
+    def audio_parts(self) -> list[AudioPart]:
+        return [part for part in self.parts if isinstance(part, AudioPart)]
 
     @property
     def size(self) -> int:
-        sound = sum(sound.clip.samples.nbytes for sound in self.sounds)
-        return sound + len(self.text) + (len(self.call.arguments) if self.call else 0)
+        audio = sum(audio.clip.samples.nbytes for audio in self.audio_parts)
+        return audio + len(self.text) + (len(self.call.arguments) if self.call else 0)
 
     def spoken_whole(self) -> None:
         if self.seconds:
@@ -139,8 +139,8 @@ def to_messages(items: Sequence[Item], transcribed: bool) -> tuple[list[Message]
             if not (messages and messages[-1].role == "assistant"):
                 messages.append(Message("assistant", ""))
             messages[-1].tool_calls.append(item.call)
-        elif item.sounds and not transcribed:
-            clips += [_settled(sound.clip) for sound in item.sounds]
+        elif item.audio_parts and not transcribed:
+            clips += [_padded(audio.clip) for audio in item.audio_parts]
             parts = [Part("text", part) if isinstance(part, str) else Part("audio") for part in item.parts]
             messages.append(Message(item.role, [*parts, Part("text", item.cue)] if item.cue else parts))
         else:
@@ -150,7 +150,7 @@ def to_messages(items: Sequence[Item], transcribed: bool) -> tuple[list[Message]
     return messages, clips
 
 
-def _settled(clip: Clip) -> Clip:
+def _padded(clip: Clip) -> Clip:
     """Pad a clip with silence to whole hundredths of a second, and at least a second. Its features then stay
     the same when Qwen3-Omni pads it to the prompt's longest clip."""
     hop = clip.rate // 100

@@ -32,7 +32,7 @@ class Detection(msgspec.Struct, frozen=True):
     interrupt_response: bool = True
 
 
-class Edge(NamedTuple):
+class TurnBoundary(NamedTuple):
     """A turn's start or, with its audio, its end."""
 
     ms: int
@@ -89,19 +89,19 @@ class Microphone:
                 "audio",
             )
 
-    def add(self, samples: np.ndarray) -> list[Edge]:
+    def add(self, samples: np.ndarray) -> list[TurnBoundary]:
         self._held += samples.tobytes()
         self._end += len(samples)
         if self.detection is None:
             self._judged, self._speaking, self._against = self._end, False, 0
             return []
-        edges = []
+        boundaries = []
         while self._judged + FRAME <= self._end:
             self._judged += FRAME
             chance = self._judge(self._between(self._judged - FRAME, self._judged))
-            if edge := self._follow(chance, self.detection):
-                edges.append(edge)
-        return edges
+            if boundary := self._follow(chance, self.detection):
+                boundaries.append(boundary)
+        return boundaries
 
     def take(self, since_ms: int = 0) -> Clip:
         """Remove and return the audio from `since_ms` on. A turn that has begun ends without a boundary."""
@@ -109,7 +109,7 @@ class Microphone:
         self._judged, self._speaking, self._against = self._end, False, 0
         return self._cut()
 
-    def _follow(self, chance: float, rules: Detection) -> Edge | None:
+    def _follow(self, chance: float, rules: Detection) -> TurnBoundary | None:
         # A lower bar for going on than for beginning, so that a soft syllable is no pause.
         is_speech = chance >= rules.threshold * (0.7 if self._speaking else 1)
         self._against = 0 if is_speech == self._speaking else self._against + FRAME
@@ -117,11 +117,11 @@ class Microphone:
             is_full = self._judged + FRAME - self._start > MAX_SECONDS * RATE
             if is_full or self._against >= max(rules.silence_duration_ms * MS, 1):
                 self._speaking, self._against = False, 0
-                return Edge(self._judged // MS, self._cut())
+                return TurnBoundary(self._judged // MS, self._cut())
         elif self._against >= ONSET:
             self._speaking, self._against = True, 0
             self._forget(self._judged - ONSET - rules.prefix_padding_ms * MS)
-            return Edge(self._start // MS)
+            return TurnBoundary(self._start // MS)
         else:
             self._forget(self._judged - QUIET_SECONDS * RATE)
         return None

@@ -11,10 +11,10 @@ from omni_core.request import Clip
 from omni_entrypoints.inputs.validate import unknown
 from omni_entrypoints.server.http.body import read, require
 from omni_entrypoints.server.http.events import Json
+from omni_entrypoints.server.realtime.channel import Channel, Refusal
 from omni_entrypoints.server.realtime.dialogue import Dialogue
-from omni_entrypoints.server.realtime.history import MAX_BYTES, History, Item, Sound, new_id
-from omni_entrypoints.server.realtime.line import Line, Refusal
-from omni_entrypoints.server.realtime.microphone import Detection, Edge, Microphone
+from omni_entrypoints.server.realtime.history import MAX_BYTES, AudioPart, History, Item, new_id
+from omni_entrypoints.server.realtime.microphone import Detection, Microphone, TurnBoundary
 from omni_entrypoints.server.realtime.openai_items import read_input, read_item, show_item
 from omni_entrypoints.server.realtime.openai_response import Response, describe, emit
 from omni_entrypoints.server.realtime.openai_session import SessionConfig
@@ -53,12 +53,12 @@ EVENTS = {
 
 
 class OpenAIDialect:
-    def __init__(self, line: Line) -> None:
-        self._line, self._emit = line, partial(emit, line)
+    def __init__(self, channel: Channel) -> None:
+        self._channel, self._emit = channel, partial(emit, channel)
         self._history = History(self._forget)
-        self._dialogue = Dialogue(line.engine, self._history)
-        self.config = SessionConfig(self._dialogue, line.settings)
-        self._transcripts = Transcripts(line, self._dialogue)
+        self._dialogue = Dialogue(channel.engine, self._history)
+        self.config = SessionConfig(self._dialogue, channel.settings)
+        self._transcripts = Transcripts(channel, self._dialogue)
         self._microphone, self._reader = Microphone(), self.config.input.format.reader()
         self._turn_id = new_id("item")
         self._responses: list[Response] = []
@@ -128,14 +128,14 @@ class OpenAIDialect:
     async def conversation_item_create(self, given: Json, previous: str | None) -> None:
         size = len(msgspec.json.encode(given))
         item = await offload(size * PER_BYTE, read_item, given, self.config.input.format)
-        if item.sounds:
+        if item.audio_parts:
             await self._transcripts.wait_for_room()
         history = self._history
         if item.id == self._turn_id or history.get(item.id):
             raise Refusal("item_create_duplicate_item_id", "item.id is taken.", "item.id")
         is_asked = any(one.call and one.call_id == item.call_id for one in history.items)
         is_asked |= history.was_evicted(item.call_id)
-        can_call = self._line.engine.calls_tools
+        can_call = self._channel.engine.calls_tools
         require(
             [
                 ("item.type", can_call or not item.call_id, "must be message: the model has no tool format"),
@@ -159,7 +159,7 @@ class OpenAIDialect:
 
     async def conversation_item_retrieve(self, id: str) -> None:
         item = self._find(id, code="item_retrieve_invalid_item_id")
-        size = sum(len(sound.clip.samples) for sound in item.sounds)
+        size = sum(len(audio.clip.samples) for audio in item.audio_parts)
         shown = await offload(size * PER_SAMPLE, show_item, item, self.config.input.format)
         self._emit("conversation.item.retrieved", item=shown)
 
@@ -207,7 +207,7 @@ class OpenAIDialect:
         return next((one for one in self._responses if one.active and one.in_conversation), None)
 
     async def _hear(self, audio: bytes, last: bool = False) -> None:
-        def work() -> list[Edge]:
+        def work() -> list[TurnBoundary]:
             return self._microphone.add(self._reader.read(audio, last))
 
         rules = self._microphone.detection or Detection()
@@ -235,7 +235,7 @@ class OpenAIDialect:
 
     async def _commit(self, clip: Clip, cue: str = "") -> None:
         await self._transcripts.wait_for_room()
-        item, self._turn_id = Item("user", [Sound(clip)], self._turn_id, cue=cue), new_id("item")
+        item, self._turn_id = Item("user", [AudioPart(clip)], self._turn_id, cue=cue), new_id("item")
         self._history.add(item)
         self._idle_since_ms = self._microphone.ms
         before = self._history.before(item)
@@ -247,7 +247,7 @@ class OpenAIDialect:
         for verb in ("added", "done"):
             self._emit(f"conversation.item.{verb}", previous_item_id=before, item=show_item(item))
         wanted = self.config.input.transcription is not None
-        if item.sounds and (wanted or self._line.engine.pipeline.has_recogniser):
+        if item.audio_parts and (wanted or self._channel.engine.pipeline.has_recogniser):
             self._transcripts.start(item, wanted)
 
     def _answer_turn(self, wanted: bool) -> None:
@@ -257,7 +257,7 @@ class OpenAIDialect:
             self._respond(self.config.for_response({}))
 
     def _respond(self, options: ResponseOptions, items: list[Item] | None = None) -> None:
-        response = Response(self._line, self._dialogue, options, items, self._ended)
+        response = Response(self._channel, self._dialogue, options, items, self._ended)
         self._responses = [*(one for one in self._responses if one.active), response]
         if response.in_conversation:
             self._owes_response = False

@@ -9,7 +9,7 @@ from omni_core import InvalidRequestError
 from omni_core.request import Clip, ToolCall
 from omni_entrypoints.inputs.validate import check_depth
 from omni_entrypoints.server.http.events import Json
-from omni_entrypoints.server.realtime.history import Item, Sound, new_id
+from omni_entrypoints.server.realtime.history import AudioPart, Item, new_id
 from omni_entrypoints.server.realtime.microphone import MAX_SECONDS, RATE
 from omni_entrypoints.server.realtime.openai_shapes import Format, Id, Strict, convert, patched
 
@@ -74,7 +74,7 @@ def read_item(value: Json, format: Format, root: str = "item") -> Item:
     return Item("assistant", [], given.id, call=ToolCall(given.name, text), call_id=given.call_id)
 
 
-def _part(role: str, content: _Content, format: Format, param: str) -> str | Sound:
+def _part(role: str, content: _Content, format: Format, param: str) -> str | AudioPart:
     is_audio = content.type.endswith("audio") if content.type else content.text is None
     if not (is_audio and content.audio and role == "user"):
         if (text := content.transcript if is_audio else content.text) is None or content.audio:
@@ -86,7 +86,7 @@ def _part(role: str, content: _Content, format: Format, param: str) -> str | Sou
     reader = format.reader()
     if len(content.audio) > MAX_SECONDS * reader.bytes_per_second:
         raise InvalidRequestError(f"The audio lasts over {MAX_SECONDS} s. Send less.", param)
-    return Sound(Clip(reader.read(content.audio, last=True), RATE), content.transcript)
+    return AudioPart(Clip(reader.read(content.audio, last=True), RATE), content.transcript)
 
 
 def show_item(item: Item, format: Format | None = None) -> Json:
@@ -98,9 +98,9 @@ def show_item(item: Item, format: Format | None = None) -> Json:
         return head | {"type": "function_call_output", "call_id": item.call_id, "output": item.text}
     content: list[Json] = []
     for part in item.parts:
-        if isinstance(part, Sound):
-            sound = {"audio": format.writer(RATE).write(part.clip.samples, last=True)} if format else {}
-            content.append({"type": "input_audio", "transcript": part.transcript, **sound})
+        if isinstance(part, AudioPart):
+            audio = {"audio": format.writer(RATE).write(part.clip.samples, last=True)} if format else {}
+            content.append({"type": "input_audio", "transcript": part.transcript, **audio})
         elif item.seconds is not None:
             content.append({"type": "output_audio", "transcript": part})
         else:

@@ -8,16 +8,16 @@ import numpy as np
 
 from omni_core import OmniError
 from omni_entrypoints.server.http.events import Json
+from omni_entrypoints.server.realtime.channel import Channel, reported
 from omni_entrypoints.server.realtime.dialogue import Dialogue
 from omni_entrypoints.server.realtime.history import Item, new_id
-from omni_entrypoints.server.realtime.line import Line, reported
 from omni_entrypoints.server.realtime.openai_items import show_item
 from omni_entrypoints.server.realtime.openai_shapes import ResponseOptions
 from omni_entrypoints.server.realtime.read_aloud import reply_to
 
 
-def emit(line: Line, type: str, /, **fields: object) -> None:
-    line.post({"type": type, "event_id": new_id("event"), **fields})
+def emit(channel: Channel, type: str, /, **fields: object) -> None:
+    channel.post({"type": type, "event_id": new_id("event"), **fields})
 
 
 def describe(error: OmniError) -> Json:
@@ -32,20 +32,20 @@ class Response:
 
     def __init__(
         self,
-        line: Line,
+        channel: Channel,
         dialogue: Dialogue,
         options: ResponseOptions,
         given: list[Item] | None,
         ended: Callable[["Response"], None],
     ) -> None:
         self.id, self.active = new_id("resp"), True
-        self._line, self._history, self._options, self._ended = line, dialogue.history, options, ended
-        style = options.style
-        self.in_conversation, self._speaks = options.conversation == "auto", style.speaks
-        self.reply = reply_to(dialogue, style, self.in_conversation, given)
-        self._writer = options.audio.output.format.writer(line.engine.pipeline.sample_rate)
-        emit(line, "response.created", response=self._shown("in_progress"))
-        self._task = line.tasks.create_task(self._run())
+        self._channel, self._history, self._options, self._ended = channel, dialogue.history, options, ended
+        config = options.reply_config
+        self.in_conversation, self._speaks = options.conversation == "auto", config.speaks
+        self.reply = reply_to(dialogue, config, self.in_conversation, given)
+        self._writer = options.audio.output.format.writer(channel.engine.pipeline.sample_rate)
+        emit(channel, "response.created", response=self._shown("in_progress"))
+        self._task = channel.tasks.create_task(self._run())
 
     def cancel(self, reason: str) -> None:
         """Cancel the response. Nothing here awaits, so no delta can follow."""
@@ -56,17 +56,17 @@ class Response:
     async def _run(self) -> None:
         errors: list[OmniError] = []
         with reported(errors.append):
-            async with aclosing(self.reply.pieces()) as pieces:
-                async for piece in pieces:
+            async with aclosing(self.reply.outputs()) as outputs:
+                async for piece in outputs:
                     if isinstance(piece, Item):
                         self._open(piece)
                     elif isinstance(piece, str):
                         kind = "audio_transcript" if self._speaks else "text"
                         self._content(f"output_{kind}.delta", delta=piece)
                     else:
-                        self._sound(piece)
-                    await self._line.flush()
-            self._sound(np.zeros(0, np.float32), last=True)
+                        self._send_audio(piece)
+                    await self._channel.flush()
+            self._send_audio(np.zeros(0, np.float32), last=True)
         if errors:
             self._end("failed", error=describe(errors[0]))
         elif self.reply.cut_short:
@@ -75,7 +75,7 @@ class Response:
             self._end("completed")
         self._ended(self)
 
-    def _sound(self, samples: np.ndarray, last: bool = False) -> None:
+    def _send_audio(self, samples: np.ndarray, last: bool = False) -> None:
         if data := self._writer.write(samples, last):
             self._content("output_audio.delta", delta=data)
 
@@ -92,7 +92,7 @@ class Response:
 
     def _end(self, status: str, **details: object) -> None:
         self.active = False
-        self.reply.break_off()
+        self.reply.mark_incomplete()
         if message := self.reply.message:
             if self._speaks:
                 self._content("output_audio.done")
@@ -110,13 +110,13 @@ class Response:
             "output_token_details": {"text_tokens": counts["completion_tokens"]},
         }
         why = {"status_details": {"type": status, **details}} if details else {}
-        emit(self._line, "response.done", response=self._shown(status) | {"usage": usage} | why)
+        emit(self._channel, "response.done", response=self._shown(status) | {"usage": usage} | why)
 
     def _tell(self, item: Item, verb: str, shown: Json) -> None:
         self._emit(item, f"output_item.{verb}", item=shown)
         if self.in_conversation:
             before = self._history.before(item)
-            emit(self._line, f"conversation.item.{verb}", previous_item_id=before, item=shown)
+            emit(self._channel, f"conversation.item.{verb}", previous_item_id=before, item=shown)
 
     def _part(self, text: str) -> Json:
         return {"type": "audio", "transcript": text} if self._speaks else {"type": "text", "text": text}
@@ -128,7 +128,7 @@ class Response:
 
     def _emit(self, item: Item, type: str, /, **fields: object) -> None:
         index = self.reply.items.index(item)
-        emit(self._line, f"response.{type}", response_id=self.id, output_index=index, **fields)
+        emit(self._channel, f"response.{type}", response_id=self.id, output_index=index, **fields)
 
     def _shown(self, status: str) -> Json:
         options = self._options

@@ -10,9 +10,9 @@ from omni_core import InvalidRequestError
 from omni_entrypoints.server.http.body import served_name
 from omni_entrypoints.server.http.events import Json
 from omni_entrypoints.server.realtime import openai_shapes as shapes
-from omni_entrypoints.server.realtime.dialogue import Dialogue, Style
+from omni_entrypoints.server.realtime.channel import Refusal
+from omni_entrypoints.server.realtime.dialogue import Dialogue, ReplyConfig
 from omni_entrypoints.server.realtime.history import new_id
-from omni_entrypoints.server.realtime.line import Refusal
 from omni_entrypoints.server.realtime.microphone import Detection
 from omni_entrypoints.server.realtime.openai_shapes import (
     SessionOptions,
@@ -73,7 +73,7 @@ class SessionConfig:
             served_name(options.model, self._settings)
             options.tracing = None  # Nothing reads it, and its metadata would grow with each update.
             # Clients send tools and tool_choice in separate updates, so only a response needs them to agree.
-            await self._dialogue.check(replace(options.style, must_call=False))
+            await self._dialogue.check(replace(options.reply_config, must_call=False))
         else:
             heard.transcription = heard.transcription or shapes.Transcription()
             given = (changes.get("audio") or {}).get("input") or {}
@@ -124,7 +124,7 @@ class SessionConfig:
         try:
             await self._dialogue.check_transcription()
             if kind == "realtime":
-                await self._dialogue.check(Style(speaks=self._dialogue.speaks))
+                await self._dialogue.check(ReplyConfig(speaks=self._dialogue.speaks))
         except InvalidRequestError as error:
             task = "hold a conversation" if kind == "realtime" else "transcribe"
             message = f"This model cannot {task}: serve an Omni model or the cascade. {error}"

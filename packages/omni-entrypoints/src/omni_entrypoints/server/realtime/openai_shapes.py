@@ -11,7 +11,7 @@ from msgspec import Meta, field
 
 from omni_core import InvalidRequestError
 from omni_entrypoints.server.http.events import Json
-from omni_entrypoints.server.realtime.dialogue import Style
+from omni_entrypoints.server.realtime.dialogue import ReplyConfig
 from omni_entrypoints.server.realtime.formats import PCM, Reader, Writer
 from omni_entrypoints.server.realtime.history import MAX_ITEMS
 from omni_entrypoints.server.realtime.microphone import RATE, Detection
@@ -178,12 +178,12 @@ class Options(Strict):
     reasoning: Reasoning | None = None
 
     @property
-    def style(self) -> Style:
+    def reply_config(self) -> ReplyConfig:
         functions = msgspec.to_builtins([] if self.tool_choice == "none" else self.tools)
         definitions = [{"type": function.pop("type"), "function": function} for function in functions]
         named = self.tool_choice.name if isinstance(self.tool_choice, NamedTool) else None
         voice = self.audio.output.name
-        return Style(
+        return ReplyConfig(
             speaks="audio" in self.output_modalities,
             instructions=self.instructions,
             voice=None if voice == "default" else voice,

@@ -5,9 +5,9 @@ from functools import partial
 
 from omni_core import OmniError
 from omni_entrypoints.server.http.errors import HttpError
+from omni_entrypoints.server.realtime.channel import Channel, reported
 from omni_entrypoints.server.realtime.dialogue import Dialogue
-from omni_entrypoints.server.realtime.history import Item, Sound
-from omni_entrypoints.server.realtime.line import Line, reported
+from omni_entrypoints.server.realtime.history import AudioPart, Item
 from omni_entrypoints.server.realtime.openai_response import describe, emit
 
 MAX_PENDING = 4
@@ -15,15 +15,15 @@ MAX_PENDING = 4
 
 
 class Transcripts:
-    def __init__(self, line: Line, dialogue: Dialogue) -> None:
-        self._line, self._dialogue = line, dialogue
+    def __init__(self, channel: Channel, dialogue: Dialogue) -> None:
+        self._channel, self._dialogue = channel, dialogue
         self._pending: dict[Item, asyncio.Task[None]] = {}
 
     async def wait_for_room(self) -> None:
         """Holds up a client that sends a recording faster than it is transcribed, so that no turn is lost."""
         if len(self._pending) < MAX_PENDING:
             return
-        seconds = self._line.engine.orchestrator.deployment.stall_timeout
+        seconds = self._channel.engine.orchestrator.deployment.stall_timeout
         done, _ = await asyncio.wait(
             self._pending.values(), timeout=seconds, return_when=asyncio.FIRST_COMPLETED
         )
@@ -34,7 +34,7 @@ class Transcripts:
 
     def start(self, item: Item, wanted: bool) -> None:
         """Start transcribing an item. The client is sent the transcript only if it is `wanted`."""
-        task = self._pending[item] = self._line.tasks.create_task(self._transcribe(item, wanted))
+        task = self._pending[item] = self._channel.tasks.create_task(self._transcribe(item, wanted))
         task.add_done_callback(lambda _: self._pending.pop(item))
 
     def cancel(self, item: Item) -> None:
@@ -49,13 +49,13 @@ class Transcripts:
         def tell(index: int, verb: str, **fields: object) -> None:
             if wanted:
                 type = f"conversation.item.input_audio_transcription.{verb}"
-                emit(self._line, type, item_id=item.id, content_index=index, **fields)
+                emit(self._channel, type, item_id=item.id, content_index=index, **fields)
 
         def failed(index: int, error: OmniError) -> None:
             tell(index, "failed", error=describe(error))
 
         for index, part in enumerate(item.parts):
-            if isinstance(part, Sound):
+            if isinstance(part, AudioPart):
                 with reported(partial(failed, index)):
                     words = await self._dialogue.words(part)
                     usage = {"type": "duration", "seconds": part.clip.seconds}

@@ -10,7 +10,7 @@ import numpy as np
 
 from omni_core import InvalidRequestError
 from omni_core.request import Request, Speech
-from omni_entrypoints.server.realtime.dialogue import Dialogue, Reply, Style
+from omni_entrypoints.server.realtime.dialogue import Dialogue, Reply, ReplyConfig
 from omni_entrypoints.server.realtime.history import Item
 from omni_entrypoints.server.speech.body import READ_AS_WRITTEN
 
@@ -20,17 +20,19 @@ PAUSE_SECONDS = 0.1
 """The silence sent for a text with nothing to read. The SDK fails on a response without audio."""
 
 
-def reply_to(dialogue: Dialogue, style: Style, kept: bool, given: list[Item] | None) -> Reply:
-    is_one_text = given is not None and len(given) == 1 and given[0].role == "user" and not given[0].sounds
-    is_plain = style.speaks and style.max_tokens is None and not style.must_call
-    kind = ReadAloud if is_one_text and is_plain and style.instructions.startswith(VERBATIM) else Reply
-    return kind(dialogue, style, kept, given)
+def reply_to(dialogue: Dialogue, config: ReplyConfig, kept: bool, given: list[Item] | None) -> Reply:
+    is_one_text = (
+        given is not None and len(given) == 1 and given[0].role == "user" and not given[0].audio_parts
+    )
+    is_plain = config.speaks and config.max_tokens is None and not config.must_call
+    kind = ReadAloud if is_one_text and is_plain and config.instructions.startswith(VERBATIM) else Reply
+    return kind(dialogue, config, kept, given)
 
 
 class ReadAloud(Reply):
-    async def pieces(self) -> AsyncGenerator[Item | str | np.ndarray, None]:
+    async def outputs(self) -> AsyncGenerator[Item | str | np.ndarray, None]:
         # An Omni model speaks only what its thinker writes.
-        source = self._read() if await self._dialogue.reads_aloud() else super().pieces()
+        source = self._read() if await self._dialogue.reads_aloud() else super().outputs()
         async with aclosing(source):
             async for piece in source:
                 yield piece
@@ -38,8 +40,8 @@ class ReadAloud(Reply):
     async def _read(self) -> AsyncGenerator[Item | str | np.ndarray, None]:
         assert self._given
         engine, text = self._dialogue.engine, self._given[0].text
-        manner = READ_AS_WRITTEN.sub("", self._style.instructions.removeprefix(VERBATIM)).strip()
-        speech = Speech(text=text, voice=self._style.voice, instructions=manner or None)
+        manner = READ_AS_WRITTEN.sub("", self._config.instructions.removeprefix(VERBATIM)).strip()
+        speech = Speech(text=text, voice=self._config.voice, instructions=manner or None)
         with engine.call() as call:
             try:
                 await call.start(
@@ -55,7 +57,7 @@ class ReadAloud(Reply):
             if is_silent:
                 yield self._counted(np.zeros(round(PAUSE_SECONDS * self._rate), np.float32))
             else:
-                async for sentence in call.sound():
+                async for sentence in call.audio():
                     for samples in self._paced(sentence):
                         yield samples
         if self._tempo:

@@ -8,10 +8,10 @@ import numpy as np
 
 from omni_core import OmniError
 from omni_entrypoints.server.http.body import read, served_name
-from omni_entrypoints.server.realtime.dialogue import Dialogue, Reply, Style
+from omni_entrypoints.server.realtime.channel import Channel, Refusal, reported
+from omni_entrypoints.server.realtime.dialogue import Dialogue, Reply, ReplyConfig
 from omni_entrypoints.server.realtime.formats import PCM, Reader, Writer
-from omni_entrypoints.server.realtime.history import History, Item, Sound
-from omni_entrypoints.server.realtime.line import Line, Refusal, reported
+from omni_entrypoints.server.realtime.history import AudioPart, History, Item
 from omni_entrypoints.server.realtime.microphone import RATE, Microphone
 
 APPEND, COMMIT, UPDATE = "input_audio_buffer.append", "input_audio_buffer.commit", "session.update"
@@ -26,10 +26,10 @@ class Event(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class VllmDialect:
-    def __init__(self, line: Line) -> None:
-        self._dialogue = Dialogue(line.engine, History())
+    def __init__(self, channel: Channel) -> None:
+        self._dialogue = Dialogue(channel.engine, History())
         self._microphone = Microphone()
-        self._line = line
+        self._channel = channel
         self._reader = Reader(PCM, RATE, RATE)
         self._answering: asyncio.Task[None] | None = None
 
@@ -38,7 +38,7 @@ class VllmDialect:
         event = await read(data, Event)
         if event.type == UPDATE:
             try:
-                served_name(event.model, self._line.settings)
+                served_name(event.model, self._channel.settings)
             except OmniError as error:
                 raise Refusal("model_not_found", str(error)) from None
         elif event.type == APPEND:
@@ -56,39 +56,42 @@ class VllmDialect:
                 raise Refusal("invalid_audio", "There is no audio to answer. Append some before the commit.")
             if self._answering:
                 await asyncio.wait([self._answering])  # No deadline of its own: the engine ends every stream.
-            self._dialogue.history.add(Item("user", [Sound(self._microphone.take())]))
-            self._answering = self._line.tasks.create_task(self._answer())
+            self._dialogue.history.add(Item("user", [AudioPart(self._microphone.take())]))
+            self._answering = self._channel.tasks.create_task(self._answer())
         return b""
 
     def fail(self, error: OmniError, event_id: str | None = None) -> None:
         general = "invalid_request" if error.status_code < 500 else "processing_error"
-        self._line.post({"type": "error", "error": str(error), "code": getattr(error, "code", general)})
+        self._channel.post({"type": "error", "error": str(error), "code": getattr(error, "code", general)})
 
     def close(self) -> None:
         if self._answering:
             self._answering.cancel()
 
     async def _answer(self) -> None:
-        line, rate = self._line, self._line.engine.pipeline.sample_rate
-        reply, writer = Reply(self._dialogue, Style(speaks=self._dialogue.speaks)), Writer(PCM, rate, rate)
+        channel, rate = self._channel, self._channel.engine.pipeline.sample_rate
+        reply, writer = (
+            Reply(self._dialogue, ReplyConfig(speaks=self._dialogue.speaks)),
+            Writer(PCM, rate, rate),
+        )
         with reported(self.fail):
-            async with aclosing(reply.pieces()) as pieces:
-                async for piece in pieces:
+            async with aclosing(reply.outputs()) as outputs:
+                async for piece in outputs:
                     if isinstance(piece, str):
-                        line.post({"type": "transcription.delta", "delta": piece})
+                        channel.post({"type": "transcription.delta", "delta": piece})
                     elif isinstance(piece, np.ndarray):
-                        sound = {"audio": writer.write(piece), "format": "pcm16", "sample_rate_hz": rate}
-                        self._post_audio("delta", **sound)
-                    await line.flush()
+                        audio = {"audio": writer.write(piece), "format": "pcm16", "sample_rate_hz": rate}
+                        self._post_audio("delta", **audio)
+                    await channel.flush()
             text = reply.message.text if reply.message else ""
-            line.post({"type": "transcription.done", "text": text, "usage": reply.usage})
+            channel.post({"type": "transcription.done", "text": text, "usage": reply.usage})
         # Also after an error: it is what clients wait for.
         has_audio = bool(reply.message and reply.message.seconds)
         self._post_audio("done", has_audio=has_audio)
-        reply.break_off()
+        reply.mark_incomplete()
 
     def _post_audio(self, verb: str, **fields: object) -> None:
         """Post an event under vLLM-Omni 0.20's name and 0.30's. Their clients send the same events, and skip
         the names that they do not know."""
         for name in ("audio", "output_audio"):
-            self._line.post({"type": f"response.{name}.{verb}", **fields})
+            self._channel.post({"type": f"response.{name}.{verb}", **fields})

@@ -17,8 +17,8 @@ from omni_entrypoints.audio.writer import Writer
 from omni_entrypoints.engine.call import Call
 from omni_entrypoints.server.context import ServerContext
 from omni_entrypoints.server.http.body import read, served_name
+from omni_entrypoints.server.http.endpoint import Reply
 from omni_entrypoints.server.http.errors import INTERNAL
-from omni_entrypoints.server.http.exchange import Reply
 from omni_entrypoints.server.speech.body import (
     Fields,
     Item,
@@ -40,17 +40,17 @@ class BatchBody(Fields, kw_only=True):
     """The items, unparsed so that each can fail alone."""
 
 
-class _Line:
+class _Admission:
     """Admits a batch as a whole: only its first item can be refused for lack of capacity."""
 
     def __init__(self) -> None:
-        self._front, self._has_head = asyncio.Lock(), False
+        self._lock, self._is_admitted = asyncio.Lock(), False
 
     async def start(self, call: Call, request: Request) -> None:
-        async with self._front:
-            if not self._has_head:
+        async with self._lock:
+            if not self._is_admitted:
                 await call.start(request)
-                self._has_head = True
+                self._is_admitted = True
                 return
         await call.start(request, follows=True)
 
@@ -69,13 +69,13 @@ async def speech_batch(context: ServerContext, data: bytes, reply: Reply) -> Non
     reply.claim(len(body.items))
     # Items that share a clip share its download and its decoding.
     fetch = cache(lambda url: asyncio.ensure_future(clips(settings.access)(url)))
-    line = _Line()
+    admission = _Admission()
     with ExitStack() as stack:
         files = [stack.enter_context(spool()) for _ in body.items]
         try:
             async with asyncio.TaskGroup() as group:
                 tasks = [
-                    group.create_task(_speak(context, bytes(item), body, fetch, file, line))
+                    group.create_task(_speak(context, bytes(item), body, fetch, file, admission))
                     for item, file in zip(body.items, files, strict=True)
                 ]
         except ExceptionGroup as failures:
@@ -84,15 +84,20 @@ async def speech_batch(context: ServerContext, data: bytes, reply: Reply) -> Non
 
 
 async def _speak(
-    context: ServerContext, data: bytes, defaults: Fields, load: LoadClip, file: IO[bytes], line: _Line
+    context: ServerContext,
+    data: bytes,
+    defaults: Fields,
+    load: LoadClip,
+    file: IO[bytes],
+    admission: _Admission,
 ) -> dict[str, Any]:
     try:
         item = (await read(data, Item, parse)).over(defaults)
         served_name(item.model, context.settings)
         form = item.form("wav")
         with context.engine.call() as call:
-            await line.start(call, await to_request(item, item.input, context.sampling, load))
-            await Writer(form, context.engine.pipeline.sample_rate).save(call.sound(), file)
+            await admission.start(call, await to_request(item, item.input, context.sampling, load))
+            await Writer(form, context.engine.pipeline.sample_rate).save(call.audio(), file)
     except OverloadedError:
         raise
     except OmniError as error:

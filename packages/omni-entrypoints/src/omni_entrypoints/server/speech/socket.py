@@ -45,7 +45,7 @@ class Signal(Envelope, forbid_unknown_fields=True):
     pass
 
 
-class Words(Signal):
+class InputText(Signal):
     text: str
 
 
@@ -56,7 +56,7 @@ class Config(Fields, kw_only=True):
 
 
 @dataclass
-class Style:
+class SessionOptions:
     """A checked `session.config`."""
 
     request: Request
@@ -71,7 +71,7 @@ class Utterance:
     """The text up to an `input.done` or an `input.cancel`."""
 
     index: int
-    style: Style
+    options: SessionOptions
     splitter: Splitter
     text: str = ""
     """The text so far, if it is not split into sentences."""
@@ -83,10 +83,10 @@ class Utterance:
     started: int = 0
     ended: bool = False
     cancelled: bool = False
-    has_sounded: bool = False
+    has_sent_audio: bool = False
 
     def queue(self, sentences: list[Sentence]) -> None:
-        if self.style.granularity == "none":
+        if self.options.granularity == "none":
             self.has_speech = self.has_speech or any(plain_text(sentence.text) for sentence in sentences)
             return
         for sentence in sentences:
@@ -111,7 +111,7 @@ async def speech_socket(context: ServerContext, socket: Socket) -> None:
 class _Session:
     """One task listens while another speaks, so that a cancel is heard at once."""
 
-    _style: Style
+    _options: SessionOptions
 
     def __init__(self, context: ServerContext, socket: Socket) -> None:
         self._engine, self._settings, self._socket = context.engine, context.settings, socket
@@ -119,7 +119,7 @@ class _Session:
         self._utterances: deque[Utterance] = deque()
         self._count = 0
         self._call: Call | None = None
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
         self._closing = self._handling = False
 
     async def run(self) -> None:
@@ -139,7 +139,7 @@ class _Session:
 
     async def _wake_for_drain(self) -> None:
         await self._socket.wait_for_drain()
-        self._news.set()
+        self._changed.set()
 
     async def _give_up(self, message: str, code: int = POLICY_VIOLATION) -> None:
         self._socket.close_code = code
@@ -154,7 +154,7 @@ class _Session:
             except OmniError as error:
                 await self._socket.send({"type": "error", "message": str(error)})
             self._handling = False
-            self._news.set()
+            self._changed.set()
 
     async def _handle(self, data: bytes) -> None:
         kind = _type(data)
@@ -163,7 +163,7 @@ class _Session:
             require([(kind, not is_open, "must come between utterances: send input.done first")])
             return await self._configure(data)
         if kind == "input.text":
-            return await self._add(decode(data, Words).text)
+            return await self._add(decode(data, InputText).text)
         decode(data, Signal)
         if kind == "input.done":
             self._open().end()
@@ -186,7 +186,7 @@ class _Session:
         request = await to_request(config, "Hello.", self._sampling, clips(self._settings.access))
         request = await engine.voices.resolve(request)
         await offload(planning_seconds(request), engine.orchestrator.plan, request)  # A bad field fails now.
-        self._style = Style(request, form, streams, config.split_granularity or "none")
+        self._options = SessionOptions(request, form, streams, config.split_granularity or "none")
 
     def _open(self) -> Utterance:
         if not self._utterances or self._utterances[-1].ended:
@@ -194,8 +194,8 @@ class _Session:
                 raise HttpError(503, SHUTTING_DOWN)
             if len(self._utterances) >= MAX_UTTERANCES:
                 raise InvalidRequestError(f"{MAX_UTTERANCES} utterances are waiting. Wait for session.done.")
-            splitter = Splitter(clauses=self._style.granularity == "clause")
-            self._utterances.append(Utterance(self._count, self._style, splitter))
+            splitter = Splitter(clauses=self._options.granularity == "clause")
+            self._utterances.append(Utterance(self._count, self._options, splitter))
             self._count += 1
         return self._utterances[-1]
 
@@ -208,7 +208,7 @@ class _Session:
             return
         utterance = self._open()
         utterance.characters += len(text)
-        if utterance.style.granularity == "none":
+        if utterance.options.granularity == "none":
             utterance.text += text
         for start in range(0, len(text), SLICE):
             if utterance.has_speech:
@@ -231,39 +231,39 @@ class _Session:
             elif first is None and self._socket.is_draining:
                 return await self._give_up(SHUTTING_DOWN, SERVICE_RESTART)
             else:
-                self._news.clear()
+                self._changed.clear()
                 try:
-                    await asyncio.wait_for(self._news.wait(), idle)
+                    await asyncio.wait_for(self._changed.wait(), idle)
                 except TimeoutError:
                     if not self._handling:
                         return await self._give_up(f"No message came for {idle:g} s (--socket-idle-timeout).")
 
     async def _say(self, utterance: Utterance) -> None:
         text, starts_paragraph = utterance.sentences.popleft()
-        style, send = utterance.style, self._socket.send
+        options, send = utterance.options, self._socket.send
         utterance.characters -= len(text)
         place = {"utterance_index": utterance.index, "sentence_index": utterance.started}
         utterance.started += 1
         rate, text = self._engine.pipeline.sample_rate, text.strip()
-        start = {"type": "audio.start", **place, "sentence_text": text, "format": style.form.format}
-        await send(start | ({"sample_rate": style.form.rate(rate)} if style.streams else {}))
+        start = {"type": "audio.start", **place, "sentence_text": text, "format": options.form.format}
+        await send(start | ({"sample_rate": options.form.rate(rate)} if options.streams else {}))
         done: dict[str, Any] = {"type": "audio.done", **place, "total_bytes": 0, "error": False}
         try:
             with self._engine.call() as call, spool() as file:
-                self._call, writer = call, Writer(style.form, rate)
+                self._call, writer = call, Writer(options.form, rate)
                 if utterance.cancelled:
                     call.abort()
-                request = saying(style.request, text)
-                await call.start(request, series=True, live=style.streams, follows=utterance.has_sounded)
+                request = saying(options.request, text)
+                await call.start(request, series=True, live=options.streams, follows=utterance.has_sent_audio)
                 if call.segmented_text:
-                    call.segmented_text.owes_pause = starts_paragraph and utterance.has_sounded
-                if not style.streams:
-                    await writer.save(call.sound(), file)
-                async for data in writer.stream(call.sound()) if style.streams else blocks(file):
+                    call.segmented_text.owes_pause = starts_paragraph and utterance.has_sent_audio
+                if not options.streams:
+                    await writer.save(call.audio(), file)
+                async for data in writer.stream(call.audio()) if options.streams else blocks(file):
                     if utterance.cancelled:
                         break
                     await send(data)
-                    utterance.has_sounded = True
+                    utterance.has_sent_audio = True
                     done["total_bytes"] += len(data)
                 if call.complete:
                     done["finish_reason"] = finish_reason(call)
@@ -272,7 +272,7 @@ class _Session:
                 done["error"] = True
                 await send({"type": "error", "message": str(error), "partial_audio": done["total_bytes"] > 0})
         if self._call and self._call.segmented_text:
-            style.request = self._call.segmented_text.request
+            options.request = self._call.segmented_text.request
         self._call = None
         await send(done | _cancelled(utterance))
 

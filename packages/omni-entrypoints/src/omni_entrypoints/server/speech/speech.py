@@ -7,9 +7,9 @@ from omni_entrypoints.audio.writer import AudioFormat, Writer
 from omni_entrypoints.engine.call import Call
 from omni_entrypoints.server.context import ServerContext
 from omni_entrypoints.server.http.body import read, served_name
+from omni_entrypoints.server.http.endpoint import Reply
 from omni_entrypoints.server.http.errors import describe
 from omni_entrypoints.server.http.events import SSE, named_event, send_stream
-from omni_entrypoints.server.http.exchange import Reply
 from omni_entrypoints.server.speech.body import (
     SpeechBody,
     clips,
@@ -38,7 +38,7 @@ async def speech(context: ServerContext, data: bytes, reply: Reply) -> None:
 
 async def _send_whole(call: Call, form: AudioFormat, writer: Writer, reply: Reply) -> None:
     with spool() as file:
-        size = await writer.save(call.sound(), file)
+        size = await writer.save(call.audio(), file)
         counts = usage(call)
         headers = {
             "content-length": size,
@@ -59,12 +59,12 @@ async def _send_whole(call: Call, form: AudioFormat, writer: Writer, reply: Repl
 async def _send_raw(call: Call, form: AudioFormat, writer: Writer, reply: Reply) -> None:
     most = call.plan.max_samples
     limit = {} if most is None else {"x-omni-max-samples": writer.length(most)}
-    await send_stream(reply, form.media_type, writer.stream(call.sound()), limit)
+    await send_stream(reply, form.media_type, writer.stream(call.audio()), limit)
 
 
 async def _send_events(call: Call, form: AudioFormat, writer: Writer, reply: Reply) -> None:
     async def events() -> AsyncGenerator[bytes, None]:
-        async for piece in writer.stream(call.sound()):
+        async for piece in writer.stream(call.audio()):
             yield named_event("speech.audio.delta", audio=piece, response_format=form.format)
         yield named_event("speech.audio.done", usage=usage(call), finish_reason=finish_reason(call))
 

@@ -14,8 +14,8 @@ from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.inputs.media.loader import Item
 from omni_entrypoints.server.context import ServerContext, require_thinker
 from omni_entrypoints.server.http.body import require, served_name
+from omni_entrypoints.server.http.endpoint import Reply
 from omni_entrypoints.server.http.events import send_json
-from omni_entrypoints.server.http.exchange import Reply
 from omni_entrypoints.server.http.fields import unsupported
 from omni_entrypoints.server.http.forms import File, read_form
 from omni_entrypoints.server.speech.reply import finish_reason

@@ -13,8 +13,8 @@ from omni_entrypoints.engine.logprobs import Spell, for_chat
 from omni_entrypoints.inputs.chat import Turn
 from omni_entrypoints.server.context import ServerContext, require_thinker
 from omni_entrypoints.server.http.body import is_openai_model, read, served_name
+from omni_entrypoints.server.http.endpoint import Reply
 from omni_entrypoints.server.http.events import Json, send_events, send_json
-from omni_entrypoints.server.http.exchange import Reply
 from omni_entrypoints.server.text.answer import Answer, Written
 from omni_entrypoints.server.text.chat_body import FORMATS, ChatBody, ChatOptions, to_request
 from omni_entrypoints.server.transcripts import LIFETIME_SECONDS

@@ -12,8 +12,8 @@ from omni_core import InvalidRequestError
 from omni_entrypoints.inputs.chat import Turns
 from omni_entrypoints.server.context import ServerContext
 from omni_entrypoints.server.http.body import read, require, served_name
+from omni_entrypoints.server.http.endpoint import Reply
 from omni_entrypoints.server.http.events import Json, send_json
-from omni_entrypoints.server.http.exchange import Reply
 from omni_entrypoints.server.text.chat import start
 from omni_entrypoints.server.text.chat_body import ChatOptions
 from omni_entrypoints.server.text.text_body import usage

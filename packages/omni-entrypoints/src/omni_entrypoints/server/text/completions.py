@@ -15,8 +15,8 @@ from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.engine.merge import merged
 from omni_entrypoints.server.context import ServerContext, require_thinker
 from omni_entrypoints.server.http.body import read, require, served_name
+from omni_entrypoints.server.http.endpoint import Reply
 from omni_entrypoints.server.http.events import Json, send_events, send_json
-from omni_entrypoints.server.http.exchange import Reply
 from omni_entrypoints.server.http.fields import unsupported
 from omni_entrypoints.server.text.text_body import TextBody, usage
 from omni_entrypoints.server.text.tokens import encode

@@ -53,7 +53,7 @@ class Tasks:
         self._changed.set()
 
 
-class Line:
+class Channel:
     """A session's event queue and tasks. `post` never waits, so a state change and its events are atomic."""
 
     def __init__(self, context: ServerContext, socket: Socket, tasks: asyncio.TaskGroup) -> None:

@@ -23,19 +23,19 @@ log = logging.getLogger("omni")
 class Reply:
     """The response to one request. A send waits for the client; `Connection` cuts off a stalled one."""
 
-    def __init__(self, scope: Scope, send: Send, room: "Room | None", version: Version) -> None:
+    def __init__(self, scope: Scope, send: Send, slots: "RequestSlots | None", version: Version) -> None:
         self.scope = scope
         self.started = False
         self.error_event: Callable[[OmniError], bytes] | None = None
         """Encodes a failure as an event, for a stream that has begun and whose format allows one."""
         self.stream: Stream | None = None
         """The engine stream behind the reply. Its weight version may be older than the engine's."""
-        self._send, self._room, self._version = send, room, version
+        self._send, self._slots, self._version = send, slots, version
 
-    def claim(self, places: int) -> None:
+    def claim(self, count: int) -> None:
         """Hold this many request slots until the request ends."""
-        if self._room:
-            self._room.claim(self, places)
+        if self._slots:
+            self._slots.claim(self, count)
 
     async def start(self, media_type: str, headers: Mapping[str, object], status: int = 200) -> None:
         self.started = True
@@ -55,7 +55,7 @@ class Reply:
         await self.write(data, last=True)
 
 
-class Room:
+class RequestSlots:
     """The server's `max_num_requests` slots. A request takes one before its body is read."""
 
     def __init__(self, size: int, on_refusal: Callable[[], None] = lambda: None) -> None:
@@ -63,22 +63,22 @@ class Room:
         self._on_refusal = on_refusal
         self._held: dict[object, int] = {}
 
-    def claim(self, holder: object, places: int) -> None:
+    def claim(self, holder: object, count: int) -> None:
         limit = f"the server takes {self._size} requests at once (--max-num-requests)"
-        if places > self._size:
-            raise HttpError(400, f"These are {places} requests, and {limit}. Send fewer.")
+        if count > self._size:
+            raise HttpError(400, f"These are {count} requests, and {limit}. Send fewer.")
         self.release(holder)
-        if places > self._free:
+        if count > self._free:
             self._on_refusal()
             raise HttpError(429, f"The queue is full: {limit}. Try again shortly.")
-        self._held[holder] = places
-        self._free -= places
+        self._held[holder] = count
+        self._free -= count
 
     def release(self, holder: object) -> None:
         self._free += self._held.pop(holder, 0)
 
 
-class Exchange:
+class HttpEndpoint:
     """An ASGI app that gives a handler the body. An error becomes an error reply or, once a reply has
     begun, a broken transfer.
 
@@ -89,13 +89,13 @@ class Exchange:
     def __init__(
         self,
         handler: Callable[[bytes, Reply], Coroutine[Any, Any, None]],
-        room: Room | None,
+        slots: RequestSlots | None,
         version: Version,
     ) -> None:
-        self._handler, self._room, self._version = handler, room, version
+        self._handler, self._slots, self._version = handler, slots, version
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reply = Reply(scope, send, self._room, self._version)
+        reply = Reply(scope, send, self._slots, self._version)
         task = asyncio.current_task()
         assert task is not None
         watcher = None
@@ -103,7 +103,7 @@ class Exchange:
             reply.claim(1)
             body = await _read_body(scope, receive)
             if body is not None:
-                if self._room:
+                if self._slots:
                     watcher = asyncio.create_task(_cancel_on_disconnect(receive, task))
                 await self._handler(body, reply)
             return
@@ -116,8 +116,8 @@ class Exchange:
         finally:
             if watcher is not None:
                 watcher.cancel()
-            if self._room:
-                self._room.release(reply)
+            if self._slots:
+                self._slots.release(reply)
         if reply.started or failure.status_code >= 500:
             log.error("A request failed: %r", str(failure))
         if not reply.started:
@@ -136,19 +136,19 @@ async def _cancel_on_disconnect(receive: Receive, task: asyncio.Task[Any]) -> No
 async def _read_body(scope: Scope, receive: Receive) -> bytes | None:
     """Read the request body. None if the client left."""
     declared = int(dict(scope["headers"]).get(b"content-length", 0))
-    pieces, size = [], 0
+    chunks, size = [], 0
     try:
         async with asyncio.timeout(BODY_SECONDS):
             while declared <= MAX_BODY_BYTES:
                 message = await receive()
                 if message["type"] == "http.disconnect":
                     return None
-                pieces.append(message["body"])
-                size += len(pieces[-1])
+                chunks.append(message["body"])
+                size += len(chunks[-1])
                 if size > MAX_BODY_BYTES:
                     break
                 if not message["more_body"]:
-                    return b"".join(pieces)
+                    return b"".join(chunks)
     except TimeoutError:
         raise HttpError(408, f"The request body took over {BODY_SECONDS} s to arrive.") from None
     raise HttpError(
