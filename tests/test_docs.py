@@ -12,7 +12,7 @@ from omni_entrypoints.cli.commands import app
 from omni_entrypoints.cli.flags import EngineCommand
 from omni_entrypoints.config.keys import KEYWORDS
 from omni_entrypoints.config.options import translate
-from omni_entrypoints.config.yaml_file import read_yaml
+from omni_entrypoints.config.stage_file import read_yaml
 from testing.harness.manual import ROOT, blocks
 
 BLOCKS = blocks("README.md") + blocks("docs/**/*.md") + blocks("packages/*/README.md")

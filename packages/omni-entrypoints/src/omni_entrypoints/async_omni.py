@@ -5,9 +5,7 @@ import os
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from typing import Any, Self
 
-from omni_core import (
-    InvalidRequestError,
-)
+from omni_core import InvalidRequestError
 from omni_entrypoints.api import generate as generation
 from omni_entrypoints.api.base import start_engine
 from omni_entrypoints.api.control import Control

@@ -15,8 +15,7 @@ from hypothesis import strategies as st
 from omni_core import InvalidRequestError
 from omni_entrypoints.audio.encode import ENCODERS
 from omni_entrypoints.inputs.media import sources
-from omni_entrypoints.inputs.media.addresses import is_public
-from omni_entrypoints.inputs.media.sources import Access, load_clip
+from omni_entrypoints.inputs.media.sources import Access, is_public, load_clip
 from testing.harness.serving import data_url, read_wav, tones, wav_bytes
 
 WAV = wav_bytes(tones(1, 8000), 8000)

@@ -19,7 +19,7 @@ from testing.harness.stage_files import NEW, OLD, write
 
 @pytest.fixture(autouse=True)
 def leave_logging_alone(monkeypatch):
-    monkeypatch.setattr(import_module("omni_entrypoints.cli.plan"), "log_to_stderr", Mock())
+    monkeypatch.setattr(import_module("omni_entrypoints.cli.commands"), "log_to_stderr", Mock())
     monkeypatch.setattr(import_module("omni_entrypoints.cli.serve"), "log_for_server", Mock())
 
 

@@ -17,7 +17,7 @@ from omni_core.outputs import Audio
 from omni_entrypoints import Omni
 from omni_entrypoints.cli.commands import app
 from omni_entrypoints.cli.verify import checks, numbers, trial
-from omni_entrypoints.cli.verify.takes import Take
+from omni_entrypoints.cli.verify.checks import Take
 from omni_entrypoints.engine.call import Call
 from testing.checkpoints import tiny_qwen2_5_omni, tiny_qwen3_omni, tiny_tts
 from testing.harness.serving import SMALL_FLAGS

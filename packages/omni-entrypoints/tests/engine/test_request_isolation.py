@@ -30,9 +30,9 @@ from omni_entrypoints.audio.writer import Writer
 from omni_entrypoints.config.options import translate
 from omni_entrypoints.inputs.media.sources import Access
 from omni_entrypoints.server.app import build_app
-from omni_entrypoints.server.http.forms import read_form
+from omni_entrypoints.server.http.body import read_form
 from omni_entrypoints.server.settings import Settings
-from omni_entrypoints.server.speech import reply as speech_reply
+from omni_entrypoints.server.speech import speech as speech_reply
 from omni_entrypoints.server.speech.transcriptions import TranscriptionForm
 from testing.checkpoints import tiny_qwen3_omni, tiny_tts
 from testing.harness.inspection import as_async, first_pids, open_requests

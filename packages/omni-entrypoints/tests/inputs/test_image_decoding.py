@@ -16,8 +16,7 @@ from omni_core import Deployment
 from omni_core.deployment import StageOptions
 from omni_core.request import Request, RgbImage
 from omni_entrypoints.inputs.media import image, strips
-from omni_entrypoints.inputs.media.loader import Item, Loader
-from omni_entrypoints.inputs.media.pixel_budget import PixelBudget
+from omni_entrypoints.inputs.media.loader import Item, Loader, PixelBudget
 from testing.media.media_files import heic_bytes, image_bytes, noise
 
 Y, X = np.mgrid[:100, :150]

@@ -23,7 +23,7 @@ from websockets.sync.client import connect
 from omni_entrypoints import Omni
 from omni_entrypoints.inputs.chat import Turn
 from omni_entrypoints.inputs.media.audio import decode
-from omni_entrypoints.server import transcripts
+from omni_entrypoints.server.context import LIFETIME_SECONDS, Transcripts
 from omni_entrypoints.server.http.body import is_openai_model
 from testing.checkpoints import tiny_caller
 from testing.checkpoints.tiny_caller import BECAUSE, GREETING, HELLO, ONE, REASONING, SYSTEM, TOOLS, TWO, WHY
@@ -335,7 +335,7 @@ def test_a_spoken_reply_may_come_back_as_its_id(client, http, stream):
 
 def test_replies_are_kept_for_a_time_and_up_to_a_size():
     now = [0]
-    store = transcripts.Transcripts(4000, lambda: now[0])
+    store = Transcripts(4000, lambda: now[0])
 
     def kept(audio_id):
         store.fill([turn := msgspec.convert({"role": "assistant", "audio": {"id": audio_id}}, Turn)])
@@ -344,7 +344,7 @@ def test_replies_are_kept_for_a_time_and_up_to_a_size():
     for name in "abc":
         store.keep(name, name * 1000)
     assert [kept(name) for name in "abc"] == [None, "b" * 1000, "c" * 1000]
-    now[0] = transcripts.LIFETIME_SECONDS + 1
+    now[0] = LIFETIME_SECONDS + 1
     assert kept("c") is None
 
 

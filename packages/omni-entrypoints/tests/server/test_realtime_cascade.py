@@ -11,12 +11,12 @@ from omni_core.orchestrator import OpenRequest
 from omni_entrypoints import Omni
 from omni_entrypoints.server import realtime
 from omni_entrypoints.server.realtime import (
+    dialogue,
     history,
     microphone,
     openai_dialect,
+    openai_response,
     openai_session,
-    openai_transcripts,
-    read_aloud,
 )
 from omni_entrypoints.server.realtime.formats import LAWS, Writer
 from testing.harness.realtime_client import (
@@ -382,7 +382,7 @@ def test_a_text_to_be_read_verbatim_is_read_and_not_answered(http, question, pro
 
     def read(text, manner=usual):
         given = [TEXT | {"content": [{"type": "input_text", "text": text}]}]
-        return talk.respond(instructions=f"{read_aloud.VERBATIM} {manner}", input=given)
+        return talk.respond(instructions=f"{dialogue.VERBATIM} {manner}", input=given)
 
     with talking(http) as talk:
         events = read(FRANCE)
@@ -399,7 +399,7 @@ def test_a_transcription_session_loses_no_turn_of_a_recording_and_never_answers(
     http, question, prompts, monkeypatch
 ):
     monkeypatch.setattr(history, "MAX_ITEMS", 2)
-    monkeypatch.setattr(openai_transcripts, "MAX_PENDING", 3)
+    monkeypatch.setattr(openai_response, "MAX_PENDING", 3)
     with connected(http, model="gpt-transcribe", extra_query={"intent": "transcription"}) as talk:
         assert talk.next()["session"]["type"] == "transcription"
         talk.append((question + silence(1)) * 4, piece=1 << 24)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from omni_entrypoints import Omni
-from omni_entrypoints.server.realtime.read_aloud import VERBATIM
+from omni_entrypoints.server.realtime.dialogue import VERBATIM
 from testing.checkpoints import tiny_qwen2_5_omni, tiny_qwen3_omni, tiny_tts
 from testing.harness.realtime_client import MANUAL, RATE, b64, connected, of, plain, silence, sound, talking
 from testing.harness.serving import SMALL, attached

@@ -16,9 +16,8 @@ from websockets.sync.client import connect
 
 from omni_entrypoints.server.http import connection, endpoint
 from omni_entrypoints.server.http.drain import Drain
-from omni_entrypoints.server.http.endpoint import HttpEndpoint, RequestSlots
+from omni_entrypoints.server.http.endpoint import HttpEndpoint, RequestSlots, send_events
 from omni_entrypoints.server.http.errors import HttpError
-from omni_entrypoints.server.http.events import send_events
 from omni_entrypoints.server.http.sockets import SocketEndpoint
 from testing.harness.serving import answer, hosted, posted, until
 

@@ -24,8 +24,8 @@ from omni_entrypoints.inputs.media.audio import decode
 from omni_entrypoints.inputs.media.sources import Access
 from omni_entrypoints.server.app import build_app
 from omni_entrypoints.server.settings import Settings
-from omni_entrypoints.server.speech import reply as speech_reply
 from omni_entrypoints.server.speech import socket as speech_socket
+from omni_entrypoints.server.speech import speech as speech_reply
 from testing.checkpoints import tiny_tts
 from testing.harness.inspection import as_async
 from testing.harness.serving import FRAME, SMALL, attached, frames, hosted, read_wav, refusal, until

@@ -14,7 +14,7 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from omni_entrypoints.bench.table import render
+from omni_entrypoints.bench.stats import render
 from omni_entrypoints.bench.workload import BenchError, Chat, Workload, chat_body, route_url, speech_body
 
 __all__ = ["app"]

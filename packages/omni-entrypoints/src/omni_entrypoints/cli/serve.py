@@ -78,7 +78,7 @@ def serve(
     """Serve a model over HTTP, in the style of OpenAI's API."""
     from omni_entrypoints.inputs.media.sources import Access
     from omni_entrypoints.server import run
-    from omni_entrypoints.server.http.cors import read_origins
+    from omni_entrypoints.server.http.auth import read_origins
     from omni_entrypoints.server.settings import Settings
 
     if model and model_flag and model != model_flag:

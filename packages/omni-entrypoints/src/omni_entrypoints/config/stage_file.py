@@ -5,7 +5,9 @@ import os
 import re
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
+
+import yaml
 
 from omni_connectors import OmniConnectorFactory
 from omni_core import ConfigError
@@ -13,7 +15,6 @@ from omni_core.device import accelerator
 from omni_entrypoints.config import keys
 from omni_entrypoints.config.sources import ConfigLayer, Entries, Setting, merged
 from omni_entrypoints.config.validate import KeyValidator
-from omni_entrypoints.config.yaml_file import read_yaml
 from omni_entrypoints.inputs.validate import unknown
 
 MAX_FILES = 8
@@ -32,6 +33,10 @@ OF_STAGE = {
 """Maps keys of a connector's `extra` to settings of the receiving stage."""
 OF_NETWORK = ("host", "port", "secret", "timeout_seconds")
 log = logging.getLogger("omni")
+MAX_BYTES = 256 << 10
+MAX_DEPTH = 32
+MAX_VALUES = 20_000
+"""The most values in a file, with every alias expanded."""
 
 
 def read_file(path: Path, devices: Setting | None, ignored: set[str]) -> ConfigLayer:
@@ -220,3 +225,61 @@ def _platform(layer: ConfigLayer, devices: Setting | None) -> str:
     given = [devices] if devices else [one.get("devices") for one in (layer.shared, *layer.stages.values())]
     names = {name for one in given if one for name in one.value} - {"auto"} or {accelerator.preferred()}
     return accelerator.spelled_out(min(names - {"cpu"}, default="cpu")).partition(":")[0]
+
+
+def read_yaml(path: Path) -> Any:
+    try:
+        if not path.is_file():  # Opening a pipe could wait for ever.
+            raise ConfigError(f"The deployment file {path} does not exist, or is no plain file.")
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(data) > MAX_BYTES:
+        raise ConfigError(f"{path} is over the limit of {MAX_BYTES >> 10} KiB for a deployment file.")
+    try:
+        return yaml.load(data, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        cause = ", ".join(filter(None, (error.context, error.problem)))
+        hint = " It has a no-break space, which YAML takes for a letter." if b"\xc2\xa0" in data else ""
+        raise ConfigError(f"{path}{line}: {cause}.{hint}") from None
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{path}: {str(error).splitlines()[0]}. Save it as UTF-8 text.") from None
+    except (ValueError, LookupError, AttributeError) as error:  # PyYAML's, for a date or a tag that lies.
+        raise ConfigError(
+            f"{path} holds a value that is not of its type ({error!s:.80}). Quote it."
+        ) from None
+
+
+class _Loader(yaml.SafeLoader):
+    def __init__(self, data: bytes) -> None:
+        super().__init__(data)
+        self._depth = self._count = 0
+        self._sizes: dict[yaml.Node, int] = {}
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        mark, before = self.peek_event().start_mark, self._count
+        is_alias = self.check_event(yaml.AliasEvent)
+        self._depth += 1
+        if self._depth > MAX_DEPTH:
+            _refuse(f"it is nested over {MAX_DEPTH} levels deep", mark)
+        node: Any = super().compose_node(parent, index)
+        self._depth -= 1
+        if is_alias and node not in self._sizes:
+            _refuse("an alias stands inside what it names", mark)
+        self._count += self._sizes[node] if is_alias else 1
+        self._sizes[node] = self._count - before
+        if self._count > MAX_VALUES:
+            _refuse(f"with its aliases written out, it holds over {MAX_VALUES} values", mark)
+        if isinstance(node, yaml.MappingNode) and not is_alias:
+            seen = set()
+            for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+                if key.value in seen:
+                    _refuse(f"the key {key.value!r:.80} is repeated. Keep one", key.start_mark)
+                seen.add(key.value)
+        return node
+
+
+def _refuse(problem: str, mark: Any) -> NoReturn:
+    raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)

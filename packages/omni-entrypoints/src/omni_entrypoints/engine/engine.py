@@ -19,8 +19,8 @@ from omni_entrypoints.engine import logprobs, progress
 from omni_entrypoints.engine.call import Call
 from omni_entrypoints.inputs.media.loader import Loader
 from omni_entrypoints.telemetry import stats
-from omni_entrypoints.telemetry.log_file import logging_to
 from omni_entrypoints.telemetry.observer import Observer
+from omni_entrypoints.telemetry.stats import logging_to
 from omni_entrypoints.voices import Voices
 
 T = TypeVar("T")

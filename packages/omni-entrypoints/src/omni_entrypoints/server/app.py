@@ -1,24 +1,27 @@
-"""The table of routes, and the guards that a request passes on its way to one."""
+"""The table of routes, the guards in front of them, and the errors for paths that none serves."""
 
+import asyncio
+from collections.abc import Sequence
 from typing import Any
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.routing import BaseRoute, WebSocketRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.websockets import WebSocket
 
 from omni_core import OmniError
 from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.server import playground
-from omni_entrypoints.server.admin import control, metrics, openapi, status
+from omni_entrypoints.server.admin import control, openapi, status
 from omni_entrypoints.server.context import FORM, ServerContext
-from omni_entrypoints.server.http.auth import require_key
-from omni_entrypoints.server.http.cors import guard_origins
+from omni_entrypoints.server.http.auth import guard_origins, require_key
 from omni_entrypoints.server.http.drain import Drain
 from omni_entrypoints.server.http.endpoint import RequestSlots
 from omni_entrypoints.server.http.errors import INTERNAL, HttpError, error_response
-from omni_entrypoints.server.http.unknown import no_route, other_sockets
+from omni_entrypoints.server.http.sockets import POLICY_VIOLATION
 from omni_entrypoints.server.realtime import client_secrets, converse
 from omni_entrypoints.server.settings import Settings
 from omni_entrypoints.server.speech import voices
@@ -27,8 +30,7 @@ from omni_entrypoints.server.speech.body import SpeechBody
 from omni_entrypoints.server.speech.socket import speech_socket
 from omni_entrypoints.server.speech.speech import speech
 from omni_entrypoints.server.speech.transcriptions import TranscriptionForm, transcriptions
-from omni_entrypoints.server.text.chat import chat
-from omni_entrypoints.server.text.chat_batch import ChatBatchBody, chat_batch
+from omni_entrypoints.server.text.chat import ChatBatchBody, chat, chat_batch
 from omni_entrypoints.server.text.chat_body import ChatBody
 from omni_entrypoints.server.text.completions import CompletionBody, completions
 from omni_entrypoints.server.text.responses import responses
@@ -37,6 +39,14 @@ from omni_entrypoints.server.text.tokens import DetokenizeBody, TokenizeBody, de
 
 PROBES = ("/health", "/health/live", "/ping", "/version", "/metrics")
 """The paths that need no API key, and that answer during a drain."""
+LINGER_SECONDS = 5
+MISSING_SOCKETS = {
+    "/v1/video/chat/stream": "Streamed video is not supported. Send a video_url to /v1/chat/completions.",
+    "/v1/realtime/video": "Video generation is not supported.",
+    "/v1/realtime/robot/openpi": "Robot policies are not supported.",
+    "/v1/duplex": "Duplex sessions are not supported. /v1/realtime has turns with interruption.",
+}
+"""vLLM-Omni's sockets that Omni lacks. Its clients show an `error` event, but not a refused handshake."""
 
 
 def build_app(engine: Engine, settings: Settings) -> Drain:
@@ -63,7 +73,7 @@ def build_app(engine: Engine, settings: Settings) -> Drain:
         context.post("/detokenize", detokenize, DetokenizeBody),
         *voices.routes(context),
         *status.routes(context, drain),
-        *metrics.routes(context),
+        *status.metrics_routes(context),
         *playground.routes(context),
     ]
     listed.append(openapi.route(app.routes, bool(settings.api_keys)))
@@ -95,3 +105,32 @@ def _also_for_openai(app: ASGIApp) -> ASGIApp:
         await app(scope, receive, send)
 
     return marked
+
+
+def no_route(status: int, method: str, path: str, routes: Sequence[BaseRoute]) -> HttpError:
+    listed = ", ".join(
+        f"{min(getattr(route, 'methods', None) or ['WS'])} {getattr(route, 'path_format', '')}"
+        for route in routes
+    )
+    return HttpError(status, f"{method} {path!r:.200} is not supported. The routes are {listed}.")
+
+
+def other_sockets(routes: Sequence[BaseRoute]) -> BaseRoute:
+    """The last route. Without it, Starlette refuses a handshake with a bare 403."""
+
+    async def refuse(socket: WebSocket) -> None:
+        path = socket.scope["path"]
+        if message := MISSING_SOCKETS.get(path):
+            await socket.accept()
+            await socket.send_json({"type": "error", "message": message, "code": "unsupported"})
+            # They send their frames before they read, and would fail in a send if the socket closed first.
+            try:
+                async with asyncio.timeout(LINGER_SECONDS):
+                    while (await socket.receive())["type"] != "websocket.disconnect":
+                        pass
+            except TimeoutError:
+                await socket.close(POLICY_VIOLATION, message)
+        else:
+            await socket.send_denial_response(error_response(no_route(404, "WS", path, routes)))
+
+    return WebSocketRoute("/{path:path}", refuse)

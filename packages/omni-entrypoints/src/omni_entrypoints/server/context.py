@@ -1,23 +1,54 @@
-"""The context that every route's handler receives."""
+"""The context that every route's handler receives, with the transcripts of recent spoken replies."""
 
-from collections.abc import Callable, Coroutine
+import secrets
+import sys
+import time
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
 import msgspec
+from cachetools import TTLCache
 from starlette.routing import BaseRoute, Route, WebSocketRoute
 
 from omni_core import InvalidRequestError, SamplingParams
 from omni_entrypoints.engine.engine import Engine
+from omni_entrypoints.inputs.chat import Turn
 from omni_entrypoints.server.http.endpoint import HttpEndpoint, Reply, RequestSlots
 from omni_entrypoints.server.http.sockets import Socket, SocketEndpoint
 from omni_entrypoints.server.settings import Settings
-from omni_entrypoints.server.transcripts import Transcripts
 
+LIFETIME_SECONDS = 3600
+MAX_BYTES = 64 << 20
+ENTRY_BYTES = 512
+"""The memory counted for an entry's id and the cache's own records."""
 JSON, FORM = "application/json", "multipart/form-data"
 Handler = Callable[["ServerContext", bytes, Reply], Coroutine[Any, Any, None]]
 SocketHandler = Callable[["ServerContext", Socket], Coroutine[Any, Any, None]]
+
+
+class Transcripts:
+    """Transcripts for a history that names a reply by `audio.id` alone. The least recently used go first."""
+
+    def __init__(self, max_bytes: int = MAX_BYTES, timer: Callable[[], float] = time.monotonic) -> None:
+        self._texts: TTLCache[str, str] = TTLCache(
+            max_bytes, LIFETIME_SECONDS, timer, lambda text: ENTRY_BYTES + sys.getsizeof(text)
+        )
+
+    @staticmethod
+    def new_id() -> str:
+        """A secret audio id. The request's id is logged, and whoever has this one can replay the reply."""
+        return f"audio_{secrets.token_hex(16)}"
+
+    def keep(self, audio_id: str, text: str) -> None:
+        self._texts[audio_id] = text
+
+    def fill(self, turns: Sequence[Turn]) -> None:
+        """Give each turn the text of its audio, if that is known and the turn came without."""
+        for turn in turns:
+            if turn.audio and turn.audio.transcript is None:
+                turn.audio.transcript = self._texts.get(turn.audio.id or "")
 
 
 class BodyRoute(Route):

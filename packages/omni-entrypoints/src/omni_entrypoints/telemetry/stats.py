@@ -1,11 +1,14 @@
-"""The records that `log_stats` writes, one line of JSON each, under vLLM-Omni's field names."""
+"""The logs of `log_stats` (a line of JSON per record, under vLLM-Omni's field names) and `log_file`."""
 
 import itertools
 import json
 import logging
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from typing import Any
 
+from omni_core import ConfigError
 from omni_core.outputs import Finished
 from omni_core.pipeline import Pipeline
 from omni_entrypoints.telemetry.timeline import Timeline
@@ -120,3 +123,27 @@ def _stage_summary(number: int, runs: list[Record]) -> Record:
 
 def _ratio(amount: float, per: float) -> float:
     return amount / per if per else 0.0
+
+
+@contextmanager
+def logging_to(path: str) -> Iterator[None]:
+    """Append the `omni` logger's records to a file: from INFO up, unless the logger has a level."""
+    try:
+        handler = logging.FileHandler(os.path.expanduser(path), encoding="utf-8", errors="backslashreplace")
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"Cannot write log_file {path!r:.200}: {error}.", "log_file") from None
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+    logger = logging.getLogger("omni")
+    # Python prints warnings only while no handler is set, so the file alone would take them off the screen.
+    handlers = [handler] if logger.hasHandlers() or not logging.lastResort else [handler, logging.lastResort]
+    level = logger.level
+    logger.setLevel(level or logging.INFO)
+    for one in handlers:
+        logger.addHandler(one)
+    with closing(handler):
+        try:
+            yield
+        finally:
+            logger.setLevel(level)
+            for one in handlers:
+                logger.removeHandler(one)

@@ -10,9 +10,8 @@ from omni_core import InvalidRequestError, OmniError
 from omni_core.orchestrator import Orchestrator
 from omni_core.request import Request, Speech
 from omni_entrypoints.threads import decoders, offload, source_seconds
-from omni_entrypoints.voices.encoder import Encoder
 from omni_entrypoints.voices.record import Record, Source, describe
-from omni_entrypoints.voices.saved import SavedVoices
+from omni_entrypoints.voices.saved import Encoder, SavedVoices
 from omni_entrypoints.voices.store import Store
 from omni_models.processing.voices import ALIASES, CLIENT_DEFAULT
 

@@ -17,10 +17,8 @@ from omni_entrypoints.audio.writer import AudioFormat, Writer
 from omni_entrypoints.cli import signals
 from omni_entrypoints.cli.speak import journal
 from omni_entrypoints.cli.speak.batch_file import LineErrors, Task, clip_loader, read_tasks
-from omni_entrypoints.cli.speak.engine import dry_run, needed_stages, speech_engine
-from omni_entrypoints.cli.speak.fingerprint import Fingerprints
-from omni_entrypoints.cli.speak.journal import Journal, Source
-from omni_entrypoints.cli.speak.record import write
+from omni_entrypoints.cli.speak.journal import Fingerprints, Journal, Source
+from omni_entrypoints.cli.speak.record import dry_run, needed_stages, speech_engine, write
 from omni_entrypoints.config.options import translate
 from omni_entrypoints.config.resolve import fit
 from omni_entrypoints.engine import progress

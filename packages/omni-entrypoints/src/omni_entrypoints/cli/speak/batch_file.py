@@ -22,14 +22,7 @@ from omni_entrypoints.cli.speak import journal, texts
 from omni_entrypoints.cli.speak.record import format_of
 from omni_entrypoints.engine import segments
 from omni_entrypoints.server.http.body import is_openai_model, require
-from omni_entrypoints.server.speech.body import (
-    Fields,
-    Item,
-    LoadClip,
-    clips,
-    parse,
-    to_request,
-)
+from omni_entrypoints.server.speech.body import Fields, Item, LoadClip, clips, parse, to_request
 
 MAX_LISTED = 20
 

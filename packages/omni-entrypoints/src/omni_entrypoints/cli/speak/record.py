@@ -1,22 +1,24 @@
-"""Runs one prompt into an audio file, for `omni chat` and `omni speak`."""
+"""Starts an engine that speaks, and runs one prompt into an audio file."""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+from msgspec.structs import replace
 
-from omni_core import ConfigError, SamplingParams, UnavailableError
+from omni_core import ConfigError, Deployment, SamplingParams, UnavailableError
 from omni_core.outputs import Audio, Text
-from omni_core.request import Request
+from omni_core.request import Plan, Request
 from omni_entrypoints.api.prompts import Prompt, stage_sampling, to_request
 from omni_entrypoints.audio.encode import ENCODERS
 from omni_entrypoints.audio.writer import AudioFormat, Writer
+from omni_entrypoints.cli import signals
 from omni_entrypoints.cli.speak.drafts import check_output, replacing
-from omni_entrypoints.cli.speak.engine import speech_engine
-from omni_entrypoints.config.options import translate
+from omni_entrypoints.config.options import FrontendOptions, translate
 from omni_entrypoints.engine import progress, segments
 from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.inputs.media.loader import Loader
@@ -96,3 +98,34 @@ async def write(
             raise UnavailableError("The request was aborted before its end, so nothing was written.")
     text = prose_of("".join(words), call.plan.reply_prefix)
     return text, any(end.reason == "length" for end in call.numbered.values())
+
+
+def needed_stages(deployment: Deployment, *, answers: bool, hears: bool = False) -> Deployment:
+    """The deployment without the stages for answering or for audio input, unless they are needed."""
+    limits = dict(deployment.limit_mm_per_prompt)
+    if not hears:
+        limits.setdefault("audio", 0)
+    return replace(deployment, speech_only=not answers, limit_mm_per_prompt=limits)
+
+
+@contextmanager
+def speech_engine(
+    model: str, deployment: Deployment, options: FrontendOptions, *, answers: bool, hears: bool = False
+) -> Iterator[Engine]:
+    """A running engine that makes audio."""
+    engine = Engine(model, needed_stages(deployment, answers=answers, hears=hears), options)
+    try:
+        if not any(stage.output == "audio" for stage in engine.pipeline.stages):
+            raise ConfigError(
+                f"{model!r} cannot speak: it has no stage that makes audio, or a flag left that out. "
+                "Choose a model that speaks, such as 'cascade'."
+            )
+        yield engine
+    finally:
+        with signals.deferred():
+            engine.close()
+
+
+async def dry_run(engine: Engine, request: Request) -> Plan:
+    """Plan a request without submitting it, to raise any error that starting it would."""
+    return segments.begin(engine.orchestrator, await engine.voices.resolve(request))[0]

@@ -1,5 +1,4 @@
-"""`omni verify`. `trial` has the model speak, `listener` and `numbers` write down what they hear, `checks`
-judges, and `report` makes the table."""
+"""`omni verify`. `trial` records and transcribes speech, `checks` judges it, and `report` makes the table."""
 
 import logging
 from typing import Annotated, Any

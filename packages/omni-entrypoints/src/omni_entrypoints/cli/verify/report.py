@@ -8,8 +8,7 @@ from importlib import metadata
 
 from omni_core.device import accelerator
 from omni_entrypoints.cli.settings import NESTED, changed
-from omni_entrypoints.cli.verify.checks import Result, failed, word_errors
-from omni_entrypoints.cli.verify.takes import Evidence
+from omni_entrypoints.cli.verify.checks import Evidence, Result, failed, word_errors
 
 PACKAGES = ("omni-entrypoints", "omni-models", "omni-core", "omni-connectors", "torch", "transformers")
 OPTIONAL = ("triton", "vllm", "piper-tts")

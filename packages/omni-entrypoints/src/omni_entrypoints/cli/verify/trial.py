@@ -12,16 +12,17 @@ from msgspec.structs import replace
 
 from omni_core import ConfigError, Deployment, InvalidRequestError, OmniError
 from omni_core.outputs import Audio, Text
-from omni_core.request import Clip, Message, Request, Speech
+from omni_core.request import Clip, Message, Request, Speech, Transcription
 from omni_entrypoints.api.prompts import stage_sampling
-from omni_entrypoints.cli.speak.engine import dry_run, speech_engine
-from omni_entrypoints.cli.verify import listener, numbers
-from omni_entrypoints.cli.verify.takes import Evidence, Take
+from omni_entrypoints.cli.speak.record import dry_run, speech_engine
+from omni_entrypoints.cli.verify import numbers
+from omni_entrypoints.cli.verify.checks import Evidence, Take
 from omni_entrypoints.config.options import translate
 from omni_entrypoints.engine import progress
 from omni_entrypoints.engine.call import join
 from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.inputs.media.sources import REFERENCE_SECONDS, load_clip
+from omni_models.cascade import LEFT_OUT
 
 SENTENCES = (
     "Please close the window.",
@@ -58,7 +59,7 @@ def run(
     )
     with speech_engine(model, deployment, options, answers=True) as engine:
         builder = _RequestBuilder(engine, manner, clip)
-        with listener.start(whisper, speaks=builder.lacks_clip) as recogniser:
+        with _start_listener(whisper, speaks=builder.lacks_clip) as recogniser:
             speller = numbers.Speller(wav2vec2)
             builder.prepare(recogniser)
             requests = builder.requests()
@@ -279,4 +280,27 @@ def _listen(recogniser: Engine, evidence: Evidence) -> None:
     with progress.activity() as show:
         for number, take in enumerate(takes := [*evidence.single, *diverged], 1):
             show(f"Listening, {number} of {len(takes)}")
-            take.heard = listener.hear(recogniser, Clip(take.samples, evidence.rate))
+            take.heard = _transcribe(recogniser, Clip(take.samples, evidence.rate))
+
+
+def _start_listener(whisper: str, speaks: bool) -> Engine:
+    """Start Whisper as the cascade's listener, on the CPU in float32. `speaks` adds its speaker."""
+    parts = {"listener": {"model": whisper}, "thinker": {"model": LEFT_OUT}}
+    parts |= {} if speaks else {"speaker": {"model": LEFT_OUT}}
+    return Engine("cascade", *translate({"device": "cpu", "stage_overrides": parts}))
+
+
+def _transcribe(listener: Engine, clip: Clip) -> str:
+    """A clip's transcript. Empty for silence, and for noise in which Whisper finds no words or no end."""
+    sampling = listener.default_sampling_params_list
+    request = Request(sampling=sampling, audio=[clip], transcription=Transcription(language="en"))
+
+    async def words() -> list[str]:
+        with listener.call() as call:
+            await call.start(request)
+            return [chunk.text async for _, chunk in call if isinstance(chunk, Text)]
+
+    try:
+        return "".join(asyncio.run(words())).strip()
+    except InvalidRequestError:
+        return ""

@@ -1,16 +1,18 @@
 """Decodes a request's media off the event loop, within limits, and keeps the results by content."""
 
 import hashlib
+import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, BinaryIO, Literal, NamedTuple
+
+import numpy as np
 
 from omni_core import Deployment, InvalidRequestError
 from omni_core.cache import ByteCache, array_bytes
 from omni_core.request import Clip, Request, RgbImage, Video
 from omni_entrypoints.inputs.media import audio, image, strips, video
-from omni_entrypoints.inputs.media.pixel_budget import PixelBudget
 from omni_entrypoints.inputs.media.sources import QUESTION_SECONDS, Access, clip_from_object, load
 
 Kind = Literal["audio", "image", "video"]
@@ -30,6 +32,14 @@ _FROM_OBJECT: dict[Kind, Callable[..., Media]] = {
     "image": image.from_object,
     "video": video.from_object,
 }
+DEFAULT_CONTEXT = 8192
+"""The most tokens that a stage has unless `max_model_len` says more."""
+TOKEN_PIXELS = 32 * 32
+"""The most pixels that one token covers in a supported model."""
+IMAGE_PIXELS = 4096 * 3200
+"""The most pixels that a supported model takes of an image, unless `min_pixels` or `max_pixels` is higher."""
+VIDEO_FACTOR = 2.5
+"""A token covers two frames, and a frame that is kept may be a quarter larger than the model takes it."""
 
 
 class Item(NamedTuple):
@@ -108,3 +118,32 @@ class Loader:
             file.seek(0)
             self._kept.put(key, media := _FROM_FILE[kind](file, **options))
         return media
+
+
+class PixelBudget:
+    """Upper bounds on the pixels that a model can use, so that no more are decoded. They need neither the
+    model nor the prompt: the model's processor later fits the media exactly."""
+
+    def __init__(self, deployment: Deployment, mm_processor_kwargs: Mapping[str, Any]) -> None:
+        context = max(DEFAULT_CONTEXT, deployment.options("0").max_model_len or 0)
+        self._total = context * TOKEN_PIXELS
+        # The processor refuses values of another type.
+        bounds = {
+            key: int(n) for key, n in mm_processor_kwargs.items() if isinstance(n, int | np.integer) and n > 0
+        }
+        self.max_pixels: float = bounds.get("max_pixels", math.inf)
+        self._image = max(IMAGE_PIXELS, bounds.get("min_pixels", 0), bounds.get("max_pixels", 0))
+
+    def for_image(self, earlier: Sequence[RgbImage]) -> int:
+        """The next image's budget: an equal share of what smaller ones left. Later images only lower it,
+        and are not counted, so that each turn of a conversation finds the earlier turns' in the cache."""
+        areas = sorted(math.prod(image.full_size or image.pixels.shape[:2]) for image in earlier)
+        left, sharing = self._total, len(areas) + 1
+        for area in areas:
+            if area * sharing < left:
+                left, sharing = left - area, sharing - 1
+        return min(left // sharing, self._image)
+
+    def for_video(self) -> float:
+        """The pixel budget of all of a video's frames together."""
+        return VIDEO_FACTOR * self._total

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from io import BytesIO
+from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 from urllib.parse import unquote, urlsplit
 
 from omni_core import InvalidRequestError
 from omni_core.request import Clip
-from omni_entrypoints.inputs.media.addresses import is_public
 from omni_entrypoints.inputs.media.audio import decode, from_array
 from omni_entrypoints.threads import decoders, source_seconds
 
@@ -26,6 +26,10 @@ QUESTION_SECONDS = 600
 """The longest audio input that is decoded. A model may set a lower limit."""
 MAX_BYTES = 24 << 20
 DOWNLOAD_SECONDS = 15
+NAT64 = ip_network("64:ff9b::/96")
+UNICAST = ip_network("2000::/3")
+# Older Pythons call most of this block global.
+PROTOCOLS = ip_network("192.0.0.0/24")
 
 
 @dataclass(frozen=True)
@@ -155,3 +159,18 @@ async def _download(url: str, access: Access) -> bytes:
             ) from None
         raise ValueError(f"it could not be downloaded ({type(error).__name__})") from None
     return bytes(data)
+
+
+def is_public(text: str) -> bool:
+    """Whether an IP address is public. Non-standard forms are not: "0177.1" may mean loopback."""
+    try:
+        address = ip_address(text)
+    except ValueError:
+        return False
+    if isinstance(address, IPv6Address):
+        translated = IPv4Address(address.packed[-4:]) if address in NAT64 else None
+        inner = address.ipv4_mapped or address.sixtofour or translated
+        if inner is None:
+            return address in UNICAST and address.is_global
+        address = inner
+    return address.is_global and not address.is_multicast and address not in PROTOCOLS

@@ -12,9 +12,8 @@ from omni_core import StageError, WeightBucket
 from omni_entrypoints.api.control import Control, OmniACK
 from omni_entrypoints.server.context import BodyRoute, ServerContext
 from omni_entrypoints.server.http.body import decode, read, require
-from omni_entrypoints.server.http.endpoint import HttpEndpoint, Reply
+from omni_entrypoints.server.http.endpoint import HttpEndpoint, Json, Reply
 from omni_entrypoints.server.http.errors import HttpError, describe
-from omni_entrypoints.server.http.events import Json
 
 LISTS = ("stage_ids", "tags")
 """The list options, which a query gives by repeating the name."""

@@ -10,7 +10,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route
 
 from omni_entrypoints.server.context import BodyRoute
-from omni_entrypoints.server.http.events import Json
+from omni_entrypoints.server.http.endpoint import Json
 
 
 class ErrorDetail(msgspec.Struct):

@@ -1,23 +1,30 @@
-"""One HTTP request and its reply, straight on ASGI: a chunk costs one `send`, and no task or thread."""
+"""An HTTP request and its reply, straight on ASGI: a chunk costs one `send`, and no task or thread."""
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
+from contextlib import aclosing
 from typing import Any
 from urllib.parse import quote
 
+import msgspec
 from starlette.types import Receive, Scope, Send
 
 from omni_core import OmniError
 from omni_core.orchestrator import Stream
 from omni_entrypoints.inputs.media.sources import REFERENCE_SECONDS
-from omni_entrypoints.server.http.errors import SHUTTING_DOWN, HttpError, error_response
+from omni_entrypoints.server.http.errors import SHUTTING_DOWN, HttpError, describe, error_response
 
 MAX_BODY_BYTES = 32 << 20
 BODY_SECONDS = 60
 Version = Callable[[], object]
 """Gives the version of the engine's weights."""
 log = logging.getLogger("omni")
+SSE = "text/event-stream"
+# The second keeps nginx from holding chunks back.
+STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+Json = dict[str, Any]
+"""A JSON object. msgspec writes any bytes in it as base64."""
 
 
 class Reply:
@@ -156,3 +163,46 @@ async def _read_body(scope: Scope, receive: Receive) -> bytes | None:
         f"The request body is over the limit of {MAX_BODY_BYTES >> 20} MiB. "
         f"Send less media, or shorter: ref_audio may last {REFERENCE_SECONDS} s.",
     )
+
+
+async def send_json(reply: Reply, value: Json, headers: Mapping[str, object] | None = None) -> None:
+    await reply.whole("application/json", msgspec.json.encode(value), headers)
+
+
+async def send_stream(
+    reply: Reply,
+    media_type: str,
+    chunks: AsyncGenerator[bytes, None],
+    headers: Mapping[str, object] | None = None,
+    error_event: Callable[[OmniError], bytes] | None = None,
+) -> None:
+    async with aclosing(chunks):
+        # The headers wait for the first piece, so that an early failure still gets its status code.
+        first = await anext(chunks, b"")
+        await reply.start(media_type, {**STREAM_HEADERS, **(headers or {})})
+        reply.error_event = error_event
+        await reply.write(first)
+        async for chunk in chunks:
+            await reply.write(chunk)
+    await reply.write(b"", last=True)
+
+
+async def send_events(reply: Reply, events: AsyncGenerator[Json, None]) -> None:
+    """Send server-sent events as OpenAI's text routes do, ending with `[DONE]`."""
+
+    async def lines() -> AsyncGenerator[bytes, None]:
+        async with aclosing(events):
+            async for event in events:
+                yield data_line(event)
+        yield b"data: [DONE]\n\n"
+
+    await send_stream(reply, SSE, lines(), error_event=lambda error: data_line({"error": describe(error)}))
+
+
+def named_event(kind: str, **fields: object) -> bytes:
+    """An event whose `event:` line repeats its type."""
+    return b"event: %s\n%s" % (kind.encode(), data_line({"type": kind, **fields}))
+
+
+def data_line(event: Json) -> bytes:
+    return b"data: %s\n\n" % msgspec.json.encode(event)

@@ -3,14 +3,18 @@
 import asyncio
 from functools import cache, partial
 from importlib import resources
+from typing import Any
 
+import numpy as np
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route
 
+from omni_core import InvalidRequestError
+from omni_core.request import Clip, Message, Part, Request, RgbImage, Speech, Video
+from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.server.context import ServerContext
-from omni_entrypoints.server.playground.abilities import abilities
 
 MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 POLICY = [
@@ -38,13 +42,50 @@ def routes(context: ServerContext) -> list[BaseRoute]:
     files = {file.name: file.read_bytes() for file in (resources.files(__name__) / "static").iterdir()}
     found = cache(partial(abilities, context.engine))
 
-    async def file(request: Request) -> Response:
+    async def file(request: HttpRequest) -> Response:
         name = request.path_params.get("file", "index.html")
         if name not in files:
             raise HTTPException(404)
         return Response(files[name], headers=HEADERS, media_type=MEDIA_TYPES[name.rpartition(".")[2]])
 
-    async def model(request: Request) -> Response:
+    async def model(request: HttpRequest) -> Response:
         return JSONResponse({"name": context.settings.names[0], **await asyncio.to_thread(found)})
 
     return [Route("/", file), Route("/playground/{file}", file), Route("/v1/omni/model", model)]
+
+
+def abilities(engine: Engine) -> dict[str, Any]:
+    """What a model takes and makes, found by planning a small request of each kind."""
+
+    def accepts(**fields: Any) -> bool:
+        try:
+            engine.orchestrator.plan(Request(sampling=engine.default_sampling_params_list, **fields))
+        except InvalidRequestError:
+            return False
+        return True
+
+    def answers(*parts: Part, modalities: tuple[str, ...] = ("text",), **media: Any) -> bool:
+        message = Message("user", [*parts, Part("text", "Hello.")])
+        return accepts(messages=[message], modalities=list(modalities), **media)
+
+    def reads(**fields: Any) -> bool:
+        return accepts(speech=Speech(text="Hello.", **fields))
+
+    tone = Clip(np.sin(np.arange(32000, dtype=np.float32) / 10) / 2, 16000)
+    frames = np.zeros((2, 32, 32, 3), np.uint8)
+    takes = {
+        "text": answers(),
+        "audio": answers(Part("audio"), audio=[tone]),
+        "image": answers(Part("image"), images=[RgbImage(frames[0])]),
+        "video": answers(Part("video"), videos=[Video(frames)]),
+    }
+    makes = {"text": takes["text"], "audio": answers(modalities=("text", "audio"))}
+    instructed, clones = reads(instructions="Calmly."), reads(ref_audio=tone, x_vector_only_mode=True)
+    return {
+        "takes": [kind for kind in takes if takes[kind]],
+        "makes": [kind for kind in makes if makes[kind]],
+        "reads_aloud": instructed or clones or reads(),
+        "instructions": instructed,
+        "clones": clones,
+        "sample_rate": engine.pipeline.sample_rate,
+    } | ({"system_prompt": prompt} if (prompt := engine.pipeline.system_prompt) else {})

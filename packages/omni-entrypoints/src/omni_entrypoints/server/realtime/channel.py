@@ -8,8 +8,8 @@ from typing import Any
 
 from omni_core import InvalidRequestError, OmniError
 from omni_entrypoints.server.context import ServerContext
+from omni_entrypoints.server.http.endpoint import Json
 from omni_entrypoints.server.http.errors import INTERNAL
-from omni_entrypoints.server.http.events import Json
 from omni_entrypoints.server.http.sockets import Socket
 
 log = logging.getLogger("omni")

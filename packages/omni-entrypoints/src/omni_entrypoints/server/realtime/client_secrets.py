@@ -14,9 +14,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from omni_entrypoints.server.context import ServerContext
 from omni_entrypoints.server.http.auth import SECRET_SESSION, is_allowed, offered_keys, unauthorized
 from omni_entrypoints.server.http.body import read, require
-from omni_entrypoints.server.http.endpoint import Reply
+from omni_entrypoints.server.http.endpoint import Reply, send_json
 from omni_entrypoints.server.http.errors import HttpError
-from omni_entrypoints.server.http.events import send_json
 from omni_entrypoints.server.realtime.dialogue import Dialogue
 from omni_entrypoints.server.realtime.history import History
 from omni_entrypoints.server.realtime.openai_session import SessionConfig

@@ -10,16 +10,15 @@ from omni_core import InvalidRequestError, OmniError
 from omni_core.request import Clip
 from omni_entrypoints.inputs.validate import unknown
 from omni_entrypoints.server.http.body import read, require
-from omni_entrypoints.server.http.events import Json
+from omni_entrypoints.server.http.endpoint import Json
 from omni_entrypoints.server.realtime.channel import Channel, Refusal
 from omni_entrypoints.server.realtime.dialogue import Dialogue
 from omni_entrypoints.server.realtime.history import MAX_BYTES, AudioPart, History, Item, new_id
 from omni_entrypoints.server.realtime.microphone import Detection, Microphone, TurnBoundary
 from omni_entrypoints.server.realtime.openai_items import read_input, read_item, show_item
-from omni_entrypoints.server.realtime.openai_response import Response, describe, emit
+from omni_entrypoints.server.realtime.openai_response import Response, Transcripts, describe, emit
 from omni_entrypoints.server.realtime.openai_session import SessionConfig
 from omni_entrypoints.server.realtime.openai_shapes import ResponseOptions
-from omni_entrypoints.server.realtime.openai_transcripts import Transcripts
 from omni_entrypoints.server.speech.transcriptions import DETECTION_SECONDS
 from omni_entrypoints.threads import PER_BYTE, PER_SAMPLE, offload
 

@@ -8,7 +8,7 @@ from msgspec import Meta, field
 from omni_core import InvalidRequestError
 from omni_core.request import Clip, ToolCall
 from omni_entrypoints.inputs.validate import check_depth
-from omni_entrypoints.server.http.events import Json
+from omni_entrypoints.server.http.endpoint import Json
 from omni_entrypoints.server.realtime.history import AudioPart, Item, new_id
 from omni_entrypoints.server.realtime.microphone import MAX_SECONDS, RATE
 from omni_entrypoints.server.realtime.openai_shapes import Format, Id, Strict, convert, patched

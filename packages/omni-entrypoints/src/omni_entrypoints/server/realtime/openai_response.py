@@ -1,19 +1,24 @@
-"""One reply, as OpenAI's `response.*` events."""
+"""Replies and transcripts, as OpenAI's `response.*` and `input_audio_transcription.*` events."""
 
+import asyncio
 from collections.abc import Callable
 from contextlib import aclosing
+from functools import partial
 
 import msgspec
 import numpy as np
 
 from omni_core import OmniError
-from omni_entrypoints.server.http.events import Json
+from omni_entrypoints.server.http.endpoint import Json
+from omni_entrypoints.server.http.errors import HttpError
 from omni_entrypoints.server.realtime.channel import Channel, reported
-from omni_entrypoints.server.realtime.dialogue import Dialogue
-from omni_entrypoints.server.realtime.history import Item, new_id
+from omni_entrypoints.server.realtime.dialogue import Dialogue, reply_to
+from omni_entrypoints.server.realtime.history import AudioPart, Item, new_id
 from omni_entrypoints.server.realtime.openai_items import show_item
 from omni_entrypoints.server.realtime.openai_shapes import ResponseOptions
-from omni_entrypoints.server.realtime.read_aloud import reply_to
+
+MAX_PENDING = 4
+"""The most items that may await a transcript. They hold their audio even after eviction."""
 
 
 def emit(channel: Channel, type: str, /, **fields: object) -> None:
@@ -144,3 +149,53 @@ class Response:
             "metadata": options.metadata,
             "usage": None,
         }
+
+
+class Transcripts:
+    def __init__(self, channel: Channel, dialogue: Dialogue) -> None:
+        self._channel, self._dialogue = channel, dialogue
+        self._pending: dict[Item, asyncio.Task[None]] = {}
+
+    async def wait_for_room(self) -> None:
+        """Holds up a client that sends a recording faster than it is transcribed, so that no turn is lost."""
+        if len(self._pending) < MAX_PENDING:
+            return
+        seconds = self._channel.engine.orchestrator.deployment.stall_timeout
+        done, _ = await asyncio.wait(
+            self._pending.values(), timeout=seconds, return_when=asyncio.FIRST_COMPLETED
+        )
+        if not done:
+            raise HttpError(
+                503, f"No earlier turn was transcribed in {seconds:g} s. Send this one again later."
+            )
+
+    def start(self, item: Item, wanted: bool) -> None:
+        """Start transcribing an item. The client is sent the transcript only if it is `wanted`."""
+        task = self._pending[item] = self._channel.tasks.create_task(self._transcribe(item, wanted))
+        task.add_done_callback(lambda _: self._pending.pop(item))
+
+    def cancel(self, item: Item) -> None:
+        if task := self._pending.get(item):
+            task.cancel()
+
+    def close(self) -> None:
+        for task in self._pending.values():
+            task.cancel()
+
+    async def _transcribe(self, item: Item, wanted: bool) -> None:
+        def tell(index: int, verb: str, **fields: object) -> None:
+            if wanted:
+                type = f"conversation.item.input_audio_transcription.{verb}"
+                emit(self._channel, type, item_id=item.id, content_index=index, **fields)
+
+        def failed(index: int, error: OmniError) -> None:
+            tell(index, "failed", error=describe(error))
+
+        for index, part in enumerate(item.parts):
+            if isinstance(part, AudioPart):
+                with reported(partial(failed, index)):
+                    words = await self._dialogue.words(part)
+                    usage = {"type": "duration", "seconds": part.clip.seconds}
+                    if words:
+                        tell(index, "delta", delta=words)
+                    tell(index, "completed", transcript=words, usage=usage)

@@ -8,7 +8,7 @@ import msgspec
 
 from omni_core import InvalidRequestError
 from omni_entrypoints.server.http.body import served_name
-from omni_entrypoints.server.http.events import Json
+from omni_entrypoints.server.http.endpoint import Json
 from omni_entrypoints.server.realtime import openai_shapes as shapes
 from omni_entrypoints.server.realtime.channel import Refusal
 from omni_entrypoints.server.realtime.dialogue import Dialogue, ReplyConfig

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta, field
 
 from omni_core import InvalidRequestError
-from omni_entrypoints.server.http.events import Json
+from omni_entrypoints.server.http.endpoint import Json
 from omni_entrypoints.server.realtime.dialogue import ReplyConfig
 from omni_entrypoints.server.realtime.formats import PCM, Reader, Writer
 from omni_entrypoints.server.realtime.history import MAX_ITEMS

@@ -28,7 +28,7 @@ from omni_entrypoints.server.speech.body import (
     parse,
     to_request,
 )
-from omni_entrypoints.server.speech.reply import blocks, finish_reason, spool, usage
+from omni_entrypoints.server.speech.speech import blocks, finish_reason, spool, usage
 
 log = logging.getLogger("omni")
 

@@ -12,8 +12,7 @@ from omni_entrypoints.api.prompts import overlay
 from omni_entrypoints.audio.writer import AudioFormat
 from omni_entrypoints.engine import segments
 from omni_entrypoints.inputs.media.sources import REFERENCE_SECONDS, Access, load_clip
-from omni_entrypoints.server.http.body import decode, require
-from omni_entrypoints.server.http.fields import unsupported
+from omni_entrypoints.server.http.body import decode, require, unsupported
 
 FOREIGN = "it belongs to other models, so leave it out"
 READ_AS_WRITTEN = re.compile(

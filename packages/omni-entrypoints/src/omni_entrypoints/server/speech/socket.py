@@ -16,14 +16,8 @@ from omni_entrypoints.server.context import ServerContext
 from omni_entrypoints.server.http.body import decode, require, served_name
 from omni_entrypoints.server.http.errors import SHUTTING_DOWN, HttpError
 from omni_entrypoints.server.http.sockets import POLICY_VIOLATION, SERVICE_RESTART, Socket
-from omni_entrypoints.server.speech.body import (
-    Fields,
-    clips,
-    default_format,
-    parse,
-    to_request,
-)
-from omni_entrypoints.server.speech.reply import blocks, finish_reason, spool
+from omni_entrypoints.server.speech.body import Fields, clips, default_format, parse, to_request
+from omni_entrypoints.server.speech.speech import blocks, finish_reason, spool
 from omni_entrypoints.threads import offload, planning_seconds
 from omni_models.processing.speech.plain import plain_text
 from omni_models.processing.speech.sentences import Sentence, Splitter

@@ -1,23 +1,22 @@
-"""`POST /v1/audio/speech`: whole, as raw chunks, or as server-sent events."""
+"""`POST /v1/audio/speech`, whole or streamed, and the parts of its reply that other speech routes share."""
 
-from collections.abc import AsyncGenerator
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import suppress
+from tempfile import SpooledTemporaryFile, gettempdir
+from typing import IO, Any
 
 from omni_core import OmniError
 from omni_entrypoints.audio.writer import AudioFormat, Writer
 from omni_entrypoints.engine.call import Call
 from omni_entrypoints.server.context import ServerContext
 from omni_entrypoints.server.http.body import read, served_name
-from omni_entrypoints.server.http.endpoint import Reply
-from omni_entrypoints.server.http.errors import describe
-from omni_entrypoints.server.http.events import SSE, named_event, send_stream
-from omni_entrypoints.server.speech.body import (
-    SpeechBody,
-    clips,
-    default_format,
-    parse,
-    to_request,
-)
-from omni_entrypoints.server.speech.reply import blocks, finish_reason, spool, usage
+from omni_entrypoints.server.http.endpoint import SSE, Reply, named_event, send_stream
+from omni_entrypoints.server.http.errors import HttpError, describe
+from omni_entrypoints.server.speech.body import SpeechBody, clips, default_format, parse, to_request
+
+BLOCK_BYTES = (1 << 20) // 3 * 3
+"""A multiple of 3, so that the blocks' base64 joins. WebSocket clients commonly take up to 1 MiB."""
 
 
 async def speech(context: ServerContext, data: bytes, reply: Reply) -> None:
@@ -75,3 +74,46 @@ def _error_event(error: OmniError) -> bytes:
     return named_event(
         "speech.audio.error", error=describe(error) | {"partial_audio": True, "action": "discard"}
     )
+
+
+class _Spool(SpooledTemporaryFile[bytes]):
+    def write(self, data: Any) -> int:
+        try:
+            count = super().write(data)
+            self.flush()  # So that a full disk shows here, and not in a later seek or close.
+        except OSError as error:
+            with suppress(OSError):
+                self.close()  # Other replies can use the space at once.
+            raise HttpError(
+                507,
+                f"The reply is too long for memory, and cannot be written to the temporary folder "
+                f"{gettempdir()}: {error.strerror}. Ask for a stream, or make room there or set TMPDIR.",
+            ) from None
+        return count
+
+
+def spool() -> IO[bytes]:
+    """A buffer for a whole reply. A long one moves from memory to the temporary folder."""
+    return _Spool(4 * BLOCK_BYTES)
+
+
+async def blocks(file: IO[bytes]) -> AsyncIterator[bytes]:
+    while block := file.read(BLOCK_BYTES):
+        yield block
+        if len(block) == BLOCK_BYTES:
+            await asyncio.sleep(0)  # A client that keeps up would otherwise have the loop to itself.
+
+
+def finish_reason(call: Call) -> str:
+    return call.finished[call.plan.legs[-1].stage].reason
+
+
+def usage(call: Call) -> dict[str, Any]:
+    text, audio = len(call.plan.prompt_token_ids), call.plan.audio_tokens
+    made = next(iter(call.numbered.values())).tokens_out
+    return {
+        "input_tokens": text + audio,
+        "output_tokens": made,
+        "total_tokens": text + audio + made,
+        "input_token_details": {"text_tokens": text, "audio_tokens": audio},
+    }

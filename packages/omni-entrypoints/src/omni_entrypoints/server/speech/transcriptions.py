@@ -13,12 +13,9 @@ from omni_entrypoints.engine.call import Call
 from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.inputs.media.loader import Item
 from omni_entrypoints.server.context import ServerContext, require_thinker
-from omni_entrypoints.server.http.body import require, served_name
-from omni_entrypoints.server.http.endpoint import Reply
-from omni_entrypoints.server.http.events import send_json
-from omni_entrypoints.server.http.fields import unsupported
-from omni_entrypoints.server.http.forms import File, read_form
-from omni_entrypoints.server.speech.reply import finish_reason
+from omni_entrypoints.server.http.body import File, read_form, require, served_name, unsupported
+from omni_entrypoints.server.http.endpoint import Reply, send_json
+from omni_entrypoints.server.speech.speech import finish_reason
 from omni_entrypoints.threads import PER_BYTE, offload
 from omni_models.processing.reply import prose_of
 from omni_models.processing.voice_activity import RATE, trim_to_speech

@@ -11,8 +11,7 @@ from omni_entrypoints.api.prompts import speaker
 from omni_entrypoints.audio.encode import ENCODERS, G711_ENCODERS, Encoder
 from omni_entrypoints.inputs.chat import Turn, Turns, to_messages, to_tools
 from omni_entrypoints.server.context import ServerContext
-from omni_entrypoints.server.http.body import require
-from omni_entrypoints.server.http.fields import Ignored, unsupported
+from omni_entrypoints.server.http.body import Ignored, require, unsupported
 from omni_entrypoints.server.speech.body import VoiceId
 from omni_entrypoints.server.text.text_body import TextBody
 from omni_entrypoints.threads import PER_MESSAGE, offload

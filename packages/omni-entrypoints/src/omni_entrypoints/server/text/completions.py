@@ -14,10 +14,8 @@ from omni_entrypoints.engine.call import Call
 from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.engine.merge import merged
 from omni_entrypoints.server.context import ServerContext, require_thinker
-from omni_entrypoints.server.http.body import read, require, served_name
-from omni_entrypoints.server.http.endpoint import Reply
-from omni_entrypoints.server.http.events import Json, send_events, send_json
-from omni_entrypoints.server.http.fields import unsupported
+from omni_entrypoints.server.http.body import read, require, served_name, unsupported
+from omni_entrypoints.server.http.endpoint import Json, Reply, send_events, send_json
 from omni_entrypoints.server.text.text_body import TextBody, usage
 from omni_entrypoints.server.text.tokens import encode
 from omni_entrypoints.threads import offload

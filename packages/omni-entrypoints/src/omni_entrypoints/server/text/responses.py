@@ -9,8 +9,7 @@ from contextlib import aclosing
 from omni_core import OmniError
 from omni_entrypoints.server.context import ServerContext, require_thinker
 from omni_entrypoints.server.http.body import read, served_name
-from omni_entrypoints.server.http.endpoint import Reply
-from omni_entrypoints.server.http.events import SSE, Json, named_event, send_json, send_stream
+from omni_entrypoints.server.http.endpoint import SSE, Json, Reply, named_event, send_json, send_stream
 from omni_entrypoints.server.text.answer import Answer, Written
 from omni_entrypoints.server.text.chat_body import to_request
 from omni_entrypoints.server.text.responses_body import ResponsesBody, to_options, to_turns

@@ -6,8 +6,8 @@ import msgspec
 
 from omni_core import InvalidRequestError
 from omni_entrypoints.inputs.chat import MAX_MESSAGES, MAX_PARTS, Turn
-from omni_entrypoints.server.http.events import Json
-from omni_entrypoints.server.http.fields import Ignored, unsupported
+from omni_entrypoints.server.http.body import Ignored, unsupported
+from omni_entrypoints.server.http.endpoint import Json
 from omni_entrypoints.server.text.chat_body import (
     ChatOptions,
     Effort,

@@ -7,8 +7,7 @@ import msgspec
 from omni_core import SamplingParams
 from omni_entrypoints.api.prompts import SAMPLING_KEYS, overlay, stage_sampling
 from omni_entrypoints.engine.engine import Engine
-from omni_entrypoints.server.http.body import require
-from omni_entrypoints.server.http.fields import Ignored, unsupported, unsupported_fields
+from omni_entrypoints.server.http.body import Ignored, require, unsupported, unsupported_fields
 
 
 class StreamOptions(msgspec.Struct, forbid_unknown_fields=True):

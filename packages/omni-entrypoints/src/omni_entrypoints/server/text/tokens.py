@@ -12,17 +12,9 @@ from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.inputs.chat import Turns, to_messages, to_tools, with_system
 from omni_entrypoints.server.context import ServerContext, require_thinker
 from omni_entrypoints.server.http.body import read, require, served_name
-from omni_entrypoints.server.http.endpoint import Reply
-from omni_entrypoints.server.http.events import send_json
+from omni_entrypoints.server.http.endpoint import Reply, send_json
 from omni_entrypoints.server.text.chat_body import Tools
-from omni_entrypoints.threads import (
-    PER_BYTE,
-    PER_CHARACTER,
-    PER_TOKEN,
-    characters,
-    offload,
-    planning_seconds,
-)
+from omni_entrypoints.threads import PER_BYTE, PER_CHARACTER, PER_TOKEN, characters, offload, planning_seconds
 
 MAX_TOKENS = 1 << 18
 """The most tokens to detokenize, or in messages with media."""
