@@ -159,12 +159,8 @@ class Omni(OmniBase):
         self, prompt: Prompt, sampling: list[SamplingParams], request_id: str
     ) -> list[OmniRequestOutput]:
         try:
-            outputs = [
-                output
-                async for output in generation.generate(
-                    self._engine, prompt, sampling, request_id, whole=True
-                )
-            ]
+            generated = generation.generate(self._engine, prompt, sampling, request_id, whole=True)
+            outputs = [output async for output in generated]
         except OmniError as error:
             return [self._failure(request_id, error)]
         except Exception as error:  # Whatever it is, the other prompts' outputs must not be lost to it.

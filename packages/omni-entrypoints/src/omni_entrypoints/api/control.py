@@ -137,9 +137,8 @@ class Control(OmniBase):
     async def update_weights(self, source: Weights, stage_ids: StageIds = None) -> list[OmniACK]:
         """Take a checkpoint's folder, named tensors, or a bucket of them from another process."""
         stages = self._stages(stage_ids)
-        return self._acks(
-            await self._engine.run_command(self._lifecycle.update, as_source(source), stages), stages
-        )
+        outcomes = await self._engine.run_command(self._lifecycle.update, as_source(source), stages)
+        return self._acks(outcomes, stages)
 
     async def finish_weight_update(self, weight_version: int | str | None = None) -> list[OmniACK]:
         version = typed(weight_version, int | str, "weight_version")
@@ -166,10 +165,8 @@ class Control(OmniBase):
         self, weights_path: str | os.PathLike[str] | None = None, stage_ids: StageIds = None
     ) -> list[OmniACK]:
         """Reload weights. The default path is the folder that was last given, or the model's own."""
-        path = (
-            weights_path or self._lifecycle.weights.folder or self._engine.orchestrator.files.get("model", "")
-        )
-        return await self.update_weights(path, stage_ids)
+        folder = self._lifecycle.weights.folder or self._engine.orchestrator.files.get("model", "")
+        return await self.update_weights(weights_path or folder, stage_ids)
 
     @property
     def _lifecycle(self) -> Lifecycle:

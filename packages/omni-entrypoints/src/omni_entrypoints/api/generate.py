@@ -38,9 +38,8 @@ async def generate(
             for collector in collectors.values():
                 collector.talker = call.scored_stage(call.plan)
         else:  # Aborted before it had a plan.
-            asked = {
-                name: one for name, one in collectors.items() if one.modality in (request.modalities or ())
-            }
+            kinds = request.modalities or ()
+            asked = {name: one for name, one in collectors.items() if one.modality in kinds}
             collectors = asked or collectors
 
         def wrap(collector: Collector) -> OmniRequestOutput:

@@ -35,7 +35,5 @@ class Tokenization(msgspec.Struct, forbid_unknown_fields=True):
                 "tokenization_kwargs",
             )
         ids = encode(tokenizer, request.prompt, self.add_special_tokens)
-        request.prompt, request.prompt_token_ids = (
-            None,
-            ids if self.truncation is False else ids[: self.max_length],
-        )
+        request.prompt = None
+        request.prompt_token_ids = ids if self.truncation is False else ids[: self.max_length]

@@ -10,14 +10,8 @@ import typer
 from typer.core import TyperCommand
 
 from omni_core import ConfigError, Deployment, StageOptions
-from omni_entrypoints.config.keys import (
-    HARMLESS,
-    IGNORED,
-    IGNORED_SWITCHES,
-    KEYWORDS,
-    FrontendOptions,
-    refusal,
-)
+from omni_entrypoints.config import keys
+from omni_entrypoints.config.keys import HARMLESS, IGNORED, IGNORED_SWITCHES, KEYWORDS, FrontendOptions
 
 HELP = {
     "deploy_config": "A deployment file, in either of vLLM-Omni's YAML dialects. Flags win over it.",
@@ -101,7 +95,7 @@ class EngineCommand(TyperCommand):
             return super().parse_args(ctx, words)
         except Exception as error:  # Typer does not export the class for an unknown flag.
             flag = getattr(error, "option_name", "")
-            if reason := refusal(flag.lstrip("-").replace("-", "_")):
+            if reason := keys.refusal(flag.lstrip("-").replace("-", "_")):
                 raise ConfigError(f"{flag} is refused. {reason}") from None
             raise
 

@@ -41,11 +41,8 @@ def report(model: str, keywords: Mapping[str, Any], gpu_gib: float | None) -> It
     deployment, frontend = translate(keywords)
     with progress.downloads():
         engine_spec = EngineSpec.fetch(model, deployment, partial(fit, model, frontend), weights=False)
-    deployment, pipeline, buildable = (
-        engine_spec.deployment,
-        engine_spec.pipeline,
-        _native_pipeline(engine_spec),
-    )
+    deployment, pipeline = engine_spec.deployment, engine_spec.pipeline
+    buildable = _native_pipeline(engine_spec)
     has_gpu = bool(gpu_gib) or accelerator.resolve("auto") != "cpu"
     workers = [
         _load(engine_spec, buildable, placement, index, has_gpu, gpu_gib)
@@ -68,11 +65,8 @@ def report(model: str, keywords: Mapping[str, Any], gpu_gib: float | None) -> It
         yield f"\n{title}: {spec.name}" + (f", gives {spec.output}" if spec.output else "")
         for index, (placement, worker) in enumerate(zip(engine_spec.placements, workers, strict=True)):
             if placed := worker.stages.get(spec.name):
-                devices = (
-                    ",".join(accelerator.spelled_out(f"gpu:{n}") for n in placement.gpus)
-                    if "tensor_parallel_size" in spec.options
-                    else ""
-                )
+                gpus = placement.gpus if "tensor_parallel_size" in spec.options else ()
+                devices = ",".join(accelerator.spelled_out(f"gpu:{n}") for n in gpus)
                 node = f" of node {placement.node}" if placement.node else ""
                 yield f"  worker {index} on {devices or placed.device}{node}, in {placed.dtype}"
                 yield from _memory(placed.need, budgets[index].get(spec.name))
@@ -112,11 +106,9 @@ def _load(
     specs: dict[str, StageSpec] = {spec.name: spec for spec in (buildable or engine_spec.pipeline).stages}
     stages, gpus = {}, {}
     for name in placement.stages:
-        device = (
-            (accelerator.spelled_out("gpu") if has_gpu else "cpu")
-            if placement.device == "auto"
-            else placement.device
-        )
+        device = placement.device
+        if device == "auto":
+            device = accelerator.spelled_out("gpu") if has_gpu else "cpu"
         device = "cpu" if specs[name].cpu_only else device
         options, total = engine_spec.deployment.stages[name], 0
         memory = f"{device} of node {placement.node}" if placement.node else device

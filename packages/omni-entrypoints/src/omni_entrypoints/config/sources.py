@@ -38,9 +38,8 @@ def merged(*layers: Entries) -> Entries:
     result: Entries = {}
     for entries in layers:
         for key, setting in entries.items():
-            result[key] = (
-                Setting(_deep(result[key].value, setting.value), setting.where) if key in result else setting
-            )
+            value = _deep(result[key].value, setting.value) if key in result else setting.value
+            result[key] = Setting(value, setting.where)
     return result
 
 

@@ -93,10 +93,8 @@ def _section(validator: KeyValidator, given: dict[str, Any], path: str) -> Confi
     )
     if not validator.typed(runtime.get("enabled", True), bool, at("runtime.enabled")):
         runtime = {}
-    for place, part in (
-        ("runtime.defaults", runtime.get("defaults")),
-        ("engine_extras", given.get("engine_extras")),
-    ):
+    parts = {"runtime.defaults": runtime.get("defaults"), "engine_extras": given.get("engine_extras")}
+    for place, part in parts.items():
         more = validator.entries(validator.pick(part or {}, at(place), keys.SETTINGS), at(place))
         layer.shared = merged(more, layer.shared)
     for place, holder in ((at("runtime."), runtime), (at(""), given)):
@@ -203,12 +201,8 @@ def _transport(connector: Entries) -> tuple[Setting, Entries, dict[str, Any]]:
     settings, own = {}, {}
     for entry in (entry for entry in connector if entry.startswith("extra.")):
         key, ((validator, value), path) = entry.removeprefix("extra."), connector[entry]
-        valid: Collection[str] = (
-            *OF_STAGE,
-            "pool_bytes",
-            "ttl_seconds",
-            *(OF_NETWORK if name != "shm" else ()),
-        )
+        network = OF_NETWORK if name != "shm" else ()
+        valid: Collection[str] = (*OF_STAGE, "pool_bytes", "ttl_seconds", *network)
         if name not in ("shm", "zmq", "nccl", "nixl"):
             valid = [key]  # An installed connector checks its own.
         if validator.pick({key: value}, path, valid):

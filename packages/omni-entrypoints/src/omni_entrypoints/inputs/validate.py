@@ -30,11 +30,8 @@ def check_depth(value: object, field: str) -> None:
         return
     level = [value]
     for _ in range(MAX_DEPTH):
-        nests = [
-            item.values() if isinstance(item, dict) else item
-            for item in level
-            if isinstance(item, dict | list)
-        ]
+        containers = [item for item in level if isinstance(item, dict | list)]
+        nests = [item.values() if isinstance(item, dict) else item for item in containers]
         if not (level := [item for nest in nests for item in nest]):
             return
     raise InvalidRequestError(f"{field} is nested over {MAX_DEPTH} levels deep.", field)

@@ -10,7 +10,6 @@ from omni_entrypoints.inputs.media.sources import Access
 class Settings:
     model: str
     names: tuple[str, ...]
-    """The served model names."""
     api_keys: tuple[str, ...] = ()
     access: Access
     dev_mode: bool = False

@@ -133,15 +133,10 @@ class Metrics:
                 family.add_metric(labels, getattr(account, field))
             yield family
         for key, bounds, name, meaning in OF_STEPS:
-            rows = [
-                (labels, account.histograms.get(key, HistogramCounts()))
-                for labels, account in accounts.items()
-            ]
+            rows = [(labels, one.histograms.get(key, HistogramCounts())) for labels, one in accounts.items()]
             yield _histogram(name, meaning, REPLICA, bounds, rows)
-        edges = {
-            (label[a], str(m), label[b], str(n)): one
-            for (a, m, b, n), one in worker_stats.edges.copy().items()
-        }
+        links = worker_stats.edges.copy()
+        edges = {(label[a], str(m), label[b], str(n)): one for (a, m, b, n), one in links.items()}
         for key, bounds, name, meaning in OF_TRANSFERS:
             yield _histogram(
                 name, meaning, EDGE, bounds, [(at, one[key]) for at, one in edges.items() if key in one]

@@ -161,14 +161,7 @@ def _name(output: str, folder: Path) -> str:
     path = Path(os.path.realpath(folder / output))
     is_inside = folder in path.parents and folder / journal.FOLDER not in path.parents
     is_blocked = (os.path.exists(path) and not os.path.isfile(path)) or any(map(os.path.isfile, path.parents))
-    require(
-        [
-            (
-                "output",
-                is_inside and not os.path.isabs(output),
-                f"must be a name inside the output folder; got {output!r:.200}",
-            ),
-            ("output", not is_blocked, "names a folder or a device, or lies inside a file"),
-        ]
-    )
+    rule = f"must be a name inside the output folder; got {output!r:.200}"
+    require([("output", is_inside and not os.path.isabs(output), rule)])
+    require([("output", not is_blocked, "names a folder or a device, or lies inside a file")])
     return str(path.relative_to(folder))

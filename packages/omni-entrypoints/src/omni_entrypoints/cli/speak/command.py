@@ -82,36 +82,25 @@ def speak(
     if sum(source is not None for source in (text, file, batch)) != 1:
         raise ConfigError("Give the words to read aloud in one way: TEXT, --file or --batch.")
     log_to_stderr(logging.WARNING)
-    if batch is not None:
-        from omni_entrypoints.cli.speak.batch import speak_batch
-        from omni_entrypoints.server.speech.body import Fields
-
-        defaults = Fields(
-            voice=voice,
-            language=language,
-            instructions=instructions,
-            ref_audio=ref_audio,
-            ref_text=ref_text,
-            x_vector_only_mode=x_vector_only_mode or None,
-            max_new_tokens=max_new_tokens,
-            seed=seed,
-            speed=speed,
-            sample_rate=sample_rate,
-        )
-        return speak_batch(model, keywords, batch, defaults, output, overwrite)
-    text = text if file is None else read_text(file)
-    if not (text and text.strip()):
-        raise ConfigError("The text is empty. Give the words to read aloud.")
-    information = {
-        "text": text,
-        "speaker": voice,
+    shared: dict[str, Any] = {
         "language": language,
-        "instruct": instructions,
         "ref_audio": ref_audio,
         "ref_text": ref_text,
         "x_vector_only_mode": x_vector_only_mode or None,
         "max_new_tokens": max_new_tokens,
     }
+    if batch is not None:
+        from omni_entrypoints.cli.speak.batch import speak_batch
+        from omni_entrypoints.server.speech.body import Fields
+
+        defaults = Fields(
+            voice=voice, instructions=instructions, seed=seed, speed=speed, sample_rate=sample_rate, **shared
+        )
+        return speak_batch(model, keywords, batch, defaults, output, overwrite)
+    text = text if file is None else read_text(file)
+    if not (text and text.strip()):
+        raise ConfigError("The text is empty. Give the words to read aloud.")
+    information = {"text": text, "speaker": voice, "instruct": instructions, **shared}
     sampling = {} if seed is None else {"seed": seed}
     prompt = {"additional_information": information}
     record(

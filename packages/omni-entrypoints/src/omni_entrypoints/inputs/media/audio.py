@@ -42,9 +42,8 @@ def decode(file: BinaryIO, max_seconds: float) -> Clip:
     try:
         with open_container(file) as container:
             stream = _main_track(container)
-            stated = (stream.duration or 0) * (stream.time_base or 0) or (
-                container.duration or 0
-            ) / av.time_base
+            of_stream = (stream.duration or 0) * (stream.time_base or 0)
+            stated = of_stream or (container.duration or 0) / av.time_base
             if stated > max_seconds + SLACK and container.format.name not in GUESSED:
                 raise ValueError(
                     f"it lasts {float(stated):.0f} s, longer than the limit of {max_seconds:g} s"

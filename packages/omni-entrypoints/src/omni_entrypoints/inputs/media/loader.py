@@ -78,10 +78,8 @@ class Loader:
             options = self._options(kind, request)
             if max_pixels:
                 options["useful_pixels"] = min(options["useful_pixels"], max_pixels)
-            from_file, from_object = (
-                partial(self._decode, kind, options),
-                partial(_FROM_OBJECT[kind], **options),
-            )
+            from_file = partial(self._decode, kind, options)
+            from_object = partial(_FROM_OBJECT[kind], **options)
             media = await load(source, field, access, from_file, from_object)
             if max_pixels and isinstance(media, RgbImage):
                 height, width = media.full_size or media.pixels.shape[:2]

@@ -75,11 +75,10 @@ def routes(context: ServerContext) -> list[BaseRoute]:
     made: list[BaseRoute] = []
     for path, (method, options) in ROUTES.items():
         endpoint = HttpEndpoint(partial(_command, context, path), None, lambda: context.engine.weight_version)
-        made.append(
-            BodyRoute(path, endpoint, options)
-            if method == "POST"
-            else Route(path, endpoint, methods=[method])
-        )
+        if method == "POST":
+            made.append(BodyRoute(path, endpoint, options))
+        else:
+            made.append(Route(path, endpoint, methods=[method]))
     return made
 
 

@@ -96,18 +96,12 @@ def guard_origins(app: ASGIApp, settings: Settings, changing: Collection[str]) -
         acts = scope["type"] == "websocket" or (
             scope["method"] not in ("GET", "HEAD", "OPTIONS") and scope["path"].startswith(tuple(changing))
         )
-        if (
-            origin is None
-            or not acts
-            or SECRET_SESSION in scope
-            or "*" in allowed
-            or origin.lower() in allowed
-        ):
+        is_exempt = not acts or SECRET_SESSION in scope or "*" in allowed
+        if origin is None or is_exempt or origin.lower() in allowed:
             return await app(scope, receive, send)
         host = headers.get("host", "").lower()
-        if origin.lower() in (f"http://{host}", f"https://{host}") and not _may_be_rebound(
-            scope, host, settings
-        ):
+        is_own = origin.lower() in (f"http://{host}", f"https://{host}")
+        if is_own and not _may_be_rebound(scope, host, settings):
             return await app(scope, receive, send)
         message = f"Pages of {origin!r:.200} may not use this route. Name that origin in --allowed-origins."
         await error_response(HttpError(403, message))(scope, receive, send)

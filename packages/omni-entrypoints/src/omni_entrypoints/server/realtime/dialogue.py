@@ -40,8 +40,6 @@ PAUSE_SECONDS = 0.1
 
 @dataclass(frozen=True, kw_only=True)
 class ReplyConfig:
-    """The settings of one reply."""
-
     speaks: bool
     instructions: str = ""
     voice: str | None = None
@@ -52,7 +50,6 @@ class ReplyConfig:
     """Whether the answer must call a tool, or the name of the one that it must call."""
     one_call: bool = False
     effort: str | None = None
-    """The reasoning effort."""
 
 
 class Dialogue:

@@ -14,12 +14,7 @@ from omni_entrypoints.server.realtime.channel import Refusal
 from omni_entrypoints.server.realtime.dialogue import Dialogue, ReplyConfig
 from omni_entrypoints.server.realtime.history import new_id
 from omni_entrypoints.server.realtime.microphone import Detection
-from omni_entrypoints.server.realtime.openai_shapes import (
-    SessionOptions,
-    TranscriptionOptions,
-    convert,
-    patched,
-)
+from omni_entrypoints.server.realtime.openai_shapes import SessionOptions, TranscriptionOptions
 from omni_entrypoints.server.settings import Settings
 
 READ_ONLY = ("id", "object", "expires_at")
@@ -53,10 +48,8 @@ class SessionConfig:
     def shown(self) -> Json:
         """The options in force, which leaves out those that are taken and have no effect."""
         shown: Json = msgspec.to_builtins(self._options)
-        shown["audio"]["input"] |= {
-            "turn_detection": msgspec.to_builtins(self.detection),
-            "noise_reduction": None,
-        }
+        detection = msgspec.to_builtins(self.detection)
+        shown["audio"]["input"] |= {"turn_detection": detection, "noise_reduction": None}
         if not self.answers:
             return shown | {"id": self._id, "object": "realtime.transcription_session"}
         return shown | {"id": self._id, "object": "realtime.session"}
@@ -65,8 +58,9 @@ class SessionConfig:
         """The options after an update. Raises what a turn with them would, and changes nothing."""
         kind = changes.get("type") or self._options.type
         old = self._options if kind == self._options.type else self._defaults(kind)
-        merged = patched(msgspec.to_builtins(old), {k: v for k, v in changes.items() if k not in READ_ONLY})
-        options = convert(merged, type(old), "session")
+        writable = {k: v for k, v in changes.items() if k not in READ_ONLY}
+        merged = shapes.patched(msgspec.to_builtins(old), writable)
+        options = shapes.convert(merged, type(old), "session")
         await self._require_capable(options.type)
         heard = options.audio.input
         if isinstance(options, SessionOptions):
@@ -86,9 +80,8 @@ class SessionConfig:
 
     def apply(self, options: SessionOptions | TranscriptionOptions) -> None:
         self._options, heard = options, options.audio.input
-        self._dialogue.language, self._dialogue.spelling = (
-            heard.transcription or shapes.Transcription()
-        ).hints
+        transcription = heard.transcription or shapes.Transcription()
+        self._dialogue.language, self._dialogue.spelling = transcription.hints
         if heard.turn_detection and heard.turn_detection.type == "semantic_vad":
             log_once("There is no turn model, so realtime sessions with semantic_vad end a turn on silence.")
         if heard.noise_reduction:
@@ -106,7 +99,8 @@ class SessionConfig:
         inherited = {name: getattr(self._options, name) for name in shapes.Options.__struct_fields__}
         inherited["audio"] = {"output": self._options.audio.output}
         own = {key: value for key, value in changes.items() if value is not None}
-        return convert(patched(msgspec.to_builtins(inherited), own), shapes.ResponseOptions, "response")
+        merged = shapes.patched(msgspec.to_builtins(inherited), own)
+        return shapes.convert(merged, shapes.ResponseOptions, "response")
 
     def _defaults(self, kind: object) -> SessionOptions | TranscriptionOptions:
         heard = shapes.Input(turn_detection=shapes.TurnDetection())

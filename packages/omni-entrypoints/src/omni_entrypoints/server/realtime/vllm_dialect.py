@@ -70,10 +70,8 @@ class VllmDialect:
 
     async def _answer(self) -> None:
         channel, rate = self._channel, self._channel.engine.pipeline.sample_rate
-        reply, writer = (
-            Reply(self._dialogue, ReplyConfig(speaks=self._dialogue.speaks)),
-            Writer(PCM, rate, rate),
-        )
+        reply = Reply(self._dialogue, ReplyConfig(speaks=self._dialogue.speaks))
+        writer = Writer(PCM, rate, rate)
         with reported(self.fail):
             async with aclosing(reply.outputs()) as outputs:
                 async for piece in outputs:

@@ -275,12 +275,8 @@ def _type(data: bytes) -> str:
     require([("A message", len(data) <= MAX_CONFIG_BYTES, f"may have {MAX_CONFIG_BYTES >> 20} MiB at most")])
     kind = decode(data, Envelope).type
     fits = kind == "session.config" or len(data) <= MAX_TEXT_BYTES
-    require(
-        [
-            ("type", kind in TYPES, f"must be one of {', '.join(TYPES)}"),
-            (kind, fits, f"may have {MAX_TEXT_BYTES >> 10} KiB at most"),
-        ]
-    )
+    require([("type", kind in TYPES, f"must be one of {', '.join(TYPES)}")])
+    require([(kind, fits, f"may have {MAX_TEXT_BYTES >> 10} KiB at most")])
     return kind
 
 

@@ -71,9 +71,8 @@ async def _send_events(call: Call, form: AudioFormat, writer: Writer, reply: Rep
 
 
 def _error_event(error: OmniError) -> bytes:
-    return named_event(
-        "speech.audio.error", error=describe(error) | {"partial_audio": True, "action": "discard"}
-    )
+    details = describe(error) | {"partial_audio": True, "action": "discard"}
+    return named_event("speech.audio.error", error=details)
 
 
 class _Spool(SpooledTemporaryFile[bytes]):

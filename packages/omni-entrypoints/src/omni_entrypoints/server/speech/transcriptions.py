@@ -56,15 +56,12 @@ async def transcriptions(context: ServerContext, data: bytes, reply: Reply) -> N
     language = min(languages, default=None)
     spelling = " ".join(filter(None, (form.prompt, ", ".join(_listed(form.keywords)))))
     is_code = not language or (len(language) in (2, 3) and language.isascii() and language.isalpha())
+    refuses_keywords = form.keywords and engine.pipeline.has_recogniser
     require(
         [
             ("response_format", form.response_format in ("json", "text"), "must be json or text"),
             ("languages", len(languages) < 2, "may name one language. Leave it out to have it detected"),
-            (
-                "keywords",
-                not (form.keywords and engine.pipeline.has_recogniser),
-                "is not taken by this model",
-            ),
+            ("keywords", not refuses_keywords, "is not taken by this model"),
             ("language", is_code, "must be an ISO 639 code, such as en"),
         ]
     )

@@ -123,12 +123,8 @@ async def to_request(
 ) -> Request:
     """Build a chat request. `fields` name the turns in errors, if they did not come as `messages`."""
     engine = context.engine
-    voices = (
-        (body.audio or AudioOptions()).voice,
-        body.voice,
-        body.speaker,
-        speaker(body.additional_information),
-    )
+    audio = body.audio or AudioOptions()
+    voices = audio.voice, body.voice, body.speaker, speaker(body.additional_information)
     names = [voice.id if isinstance(voice, VoiceId) else voice for voice in voices if voice is not None]
     limits = {body.max_tokens, body.max_completion_tokens} - {None}
     require(

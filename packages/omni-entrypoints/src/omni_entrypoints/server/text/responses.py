@@ -66,10 +66,8 @@ class _Writer:
                 yield named_event(f"response.{kind}", sequence_number=next(self._numbers), **fields)
 
     def failure(self, error: OmniError) -> bytes:
-        failed = self.response | {
-            "status": "failed",
-            "error": {"code": "server_error", "message": str(error)},
-        }
+        details = {"code": "server_error", "message": str(error)}
+        failed = self.response | {"status": "failed", "error": details}
         return named_event("response.failed", sequence_number=next(self._numbers), response=failed)
 
     async def events(self) -> AsyncGenerator[tuple[str, Json], None]:

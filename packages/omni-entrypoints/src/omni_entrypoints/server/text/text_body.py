@@ -72,11 +72,8 @@ class TextBody(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         return [overlay(first, {k: v for k, v in (*given.items(), *own.items()) if v is not None}), *rest]
 
 
-SAMPLING_FIELDS = [
-    key
-    for key in TextBody.__struct_fields__
-    if key in SAMPLING_KEYS and key not in unsupported_fields(TextBody)
-]
+_REFUSED = unsupported_fields(TextBody)
+SAMPLING_FIELDS = [key for key in TextBody.__struct_fields__ if key in SAMPLING_KEYS and key not in _REFUSED]
 
 
 def usage(prompt_tokens: int, completion_tokens: int) -> dict[str, int]:

@@ -54,9 +54,8 @@ async def tokenize(context: ServerContext, data: bytes, reply: Reply) -> None:
     if body.return_token_strs:
         names = await offload(len(ids) * PER_TOKEN, (await _tokenizer(engine)).convert_ids_to_tokens, ids)
     max_model_len = engine.orchestrator.max_model_len[engine.pipeline.numbered[0].name]
-    await send_json(
-        reply, {"count": len(ids), "max_model_len": max_model_len, "tokens": ids, "token_strs": names}
-    )
+    result = {"count": len(ids), "max_model_len": max_model_len, "tokens": ids, "token_strs": names}
+    await send_json(reply, result)
 
 
 async def detokenize(context: ServerContext, data: bytes, reply: Reply) -> None:
