@@ -9,7 +9,8 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
-from omni_core.weights import _random_values, stored_tensors
+from omni_core.weights import stored_tensors
+from omni_core.weights.loader import _random_values
 from omni_models.qwen3_tts import config as tts_config
 from omni_models.qwen3_tts.mimi import Mimi
 from omni_models.qwen3_tts.speaker import SpeakerEncoder
