@@ -14,13 +14,13 @@ import socket
 import subprocess
 import sys
 import threading
+from unittest import mock
 
 import msgspec
 
 from omni_core import SamplingParams
 from omni_core.orchestrator import Orchestrator
 from omni_core.request import Request, Speech
-from omni_entrypoints import async_omni
 from omni_entrypoints.cli import main
 from omni_entrypoints.server.speech import speech
 from testing.checkpoints.tiny_tts import WIDTH
@@ -72,5 +72,5 @@ def answer(engine):
 
 if __name__ == "__main__":
     door = socket.socket(fileno=int(sys.argv.pop(1)))
-    async_omni.Orchestrator = Watched
+    mock.patch("omni_entrypoints.engine.engine.Orchestrator", Watched).start()
     main()
