@@ -23,6 +23,7 @@ os.environ["no_proxy"] = "localhost,127.0.0.1"
 import checkpoints  # noqa: E402
 from fork_server import only_loopback  # noqa: E402
 from programs import Checkout  # noqa: E402
+from testing.harness.forking import ADDRESS  # noqa: E402
 from testing.harness.serving import tones  # noqa: E402
 from testing.media.media_files import noise, video_bytes  # noqa: E402
 
@@ -53,7 +54,7 @@ def environment(tmp_path_factory, media, media_url):
     home = tmp_path_factory.mktemp("home")
     for name, arguments in (("python", ""), ("omni", "-m omni_entrypoints")):
         (home / name).write_text(
-            f'#!/bin/sh\nexec "{sys.executable}" -IS "{HERE}/fork_client.py" {arguments} "$@"\n'
+            f'#!/bin/sh\nexec "{sys.executable}" -S "{HERE}/fork_client.py" {arguments} "$@"\n'
         )
         (home / name).chmod(0o755)
     with tempfile.TemporaryDirectory() as short, ExitStack() as stack:  # A socket's path must be short.
@@ -65,17 +66,15 @@ def environment(tmp_path_factory, media, media_url):
             "SPEAKER_SAMPLES_DIR": str(home / "voices"),
             "SAMPLE_MEDIA_FOLDER": str(media),
             "SAMPLE_MEDIA_URL": media_url,
-            "FORK_SERVER": f"{short}/programs",
+            ADDRESS: f"{short}/socket",
         }
         del variables["TRITON_INTERPRET"]
-        doors = []
-        for name in ("programs", "workers"):
-            door = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-            door.bind(f"{short}/{name}")
-            door.listen()
-            doors.append(door.fileno())
-        command = [sys.executable, HERE / "fork_server.py", *map(str, doors)]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=doors, env=variables):
+        listener = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+        listener.bind(variables[ADDRESS])
+        listener.listen()
+        command = [sys.executable, HERE / "fork_server.py", str(listener.fileno())]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[listener.fileno()], env=variables):
+            listener.close()
             checkpoints.write_all(home / "hub")
             yield variables
 

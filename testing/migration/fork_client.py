@@ -1,11 +1,9 @@
-"""The examples' `python`: has `fork_server.py` run its arguments, with its streams, folder and variables."""
+"""The examples' `python`: has the fork server run its arguments."""
 
-import json
 import os
-import socket
 import sys
 
-with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as line:
-    line.connect(os.environ["FORK_SERVER"])
-    socket.send_fds(line, [json.dumps([sys.argv[1:], os.getcwd(), dict(os.environ)]).encode()], [0, 1, 2])
-    sys.exit(int(line.recv(32)))
+from testing.harness.forking import Fork
+
+module, *arguments = sys.argv[2:] if sys.argv[1] == "-m" else ["run_script", *sys.argv[1:]]
+sys.exit(Fork(module, arguments, [0, 1, 2], dict(os.environ)).wait())
