@@ -8,7 +8,8 @@ from testing.harness import forking
 
 pytest_plugins = ["testing.harness.tiers"]
 
-# A shell's background job ignores Ctrl-C, and so would every process that a test starts.
+# A shell's background job ignores Ctrl-C, and nohup a hangup. So would every process that a test starts.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Most tests compare in float32 on the CPU, where an engine's defaults would pick a GPU and bfloat16.

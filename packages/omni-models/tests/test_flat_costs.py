@@ -107,19 +107,19 @@ def test_a_vocoder_works_and_holds_the_same_after_five_minutes_and_beside_idle_r
     assert lines(lambda: speaker.speak(stage, job, 1)) < 1.02 * early
 
 
-def test_a_talkers_script_keeps_no_frame(speaker):
+def test_a_talkers_handler_keeps_no_frame(speaker):
     stage = stages.start(speaker.specs["talker"], load_format="dummy", max_model_len=64)
-    script = stage._script(job := Job(0, speaker.talker.input, has_downstream=True))
+    handler = stage._handler(job := Job(0, speaker.talker.input, has_downstream=True))
     if "thinker" in speaker.specs:
         rows = len(job.input.prompt_ids) + 2 if speaker.codebooks == 1 else 0
-        script.receive(ThinkerChunk([5, 6], np.zeros((rows, 64), np.float32)))
-        script.close()
+        handler.receive(ThinkerChunk([5, 6], np.zeros((rows, 64), np.float32)))
+        handler.close()
     steps = iter(range(1 << 20))
 
     def talk(periods):
         for _ in range(round(periods * PERIOD * speaker.rate)):
-            assert script.feed(next(steps))
-            script.emit(np.full(speaker.codebooks, 1000), False)
+            assert handler.feed(next(steps))
+            handler.emit(np.full(speaker.codebooks, 1000), False)
             assert job.outbox
             job.outbox.clear()
 

@@ -13,7 +13,7 @@ from omni_core import InvalidRequestError
 from omni_core.pipeline import Pipeline, StageSpec
 from omni_core.request import Request
 
-FAMILY_NAMES = r"cascade|llama|piper|qwen\w*|whisper"
+FAMILY_NAMES = r"cascade|llama|piper|qwen(?!_thinker)\w*|whisper"
 STAGE_NAMES = r"code2wav|encoder|listener|speaker|talker|thinker"
 SHARED_THINKER = {"qwen_thinker", "vllm_shim"}
 """Folders of omni_models that implement the stage "thinker" for several families, and so may name stages."""
@@ -25,6 +25,12 @@ EXCEPTIONS = {
     "command.py": ("vLLM-Omni's name for a voice", {"speaker"}),
     "serve.py": ("vLLM's name of a reasoning parser", {"qwen3"}),
     "body.py": ("OpenAI's model names, and vLLM-Omni's name for a voice", {"whisper", "speaker"}),
+    "openai_session.py": ("OpenAI's model names", {"whisper"}),
+    "__init__.py": (
+        "what vLLM-Omni's scripts import",
+        {"qwen3_tts", "qwen3ttsconfig", "qwen3ttsspeakerencoder"},
+    ),
+    "vocabulary.py": ("a tokenizer class of Transformers", {"qwen2tokenizer"}),
     "model.py": ("vLLM's class for a model_type", {"qwen3", "qwen3moeforcausallm", "llama"}),
 }
 """By the name of a folder or a file: why, and the names that it may hold. None allows all."""

@@ -44,8 +44,7 @@ class Front:
         return first, outputs[-1].weight_version
 
     def states(self):
-        engine = getattr(self.engine, "_engine", self.engine)
-        return [stage.state for stage in engine._engine.orchestrator.health().stages]
+        return [stage.state for stage in self.engine._engine.orchestrator.health().stages]
 
 
 @pytest.fixture(params=[Omni, AsyncOmni])

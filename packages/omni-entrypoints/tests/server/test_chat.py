@@ -16,6 +16,7 @@ from websockets.sync.client import connect
 
 from omni_entrypoints import Omni
 from omni_entrypoints.inputs.media.audio import decode
+from omni_entrypoints.telemetry.observer import RequestObserver
 from testing.checkpoints import tiny_caller
 from testing.checkpoints.tiny_caller import BECAUSE, GREETING, HELLO, ONE, REASONING, SYSTEM, TOOLS, TWO, WHY
 from testing.harness.inspection import open_requests
@@ -407,7 +408,7 @@ def test_a_fault_while_completions_are_read_ends_the_request(omni, monkeypatch):
     def saw(*arguments):
         raise RuntimeError("A fault of the front's own.")
 
-    monkeypatch.setattr(omni._engine.observer, "saw", saw)
+    monkeypatch.setattr(RequestObserver, "saw", saw)
     with attached(omni, "tiny") as http:  # Of its own, since the fault closes the connection.
         assert http.post("/v1/completions", json={"prompt": ["Hi", "Ho"]}, timeout=30).status_code == 500
     until(lambda: not open_requests(omni))

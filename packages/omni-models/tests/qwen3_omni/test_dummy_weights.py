@@ -5,9 +5,10 @@ import json
 import numpy as np
 import pytest
 
-from omni_core import Deployment, weights
+from omni_core import Deployment
 from omni_core.request import Message, Request
 from omni_core.stage import Job, Sent
+from omni_core.weights import loader
 from omni_models.layers.moe import SparseMLP
 from omni_models.qwen3_omni import family
 from testing.checkpoints import tiny_qwen3_omni
@@ -71,5 +72,5 @@ def test_a_step_reaches_as_many_experts_as_even_routing(pipeline):
 
 
 def test_weights_of_full_size_would_not(pipeline, monkeypatch):
-    monkeypatch.setattr(weights, "_keep_tokens_apart", lambda name, view: None)
+    monkeypatch.setattr(loader, "_keep_tokens_apart", lambda name, view: None)
     assert max(evenness(pipeline, "float32")) < 0.6

@@ -6,9 +6,10 @@ from collections import Counter
 import torch
 from transformers import AutoConfig, Qwen3OmniMoeForConditionalGeneration
 
-from omni_core import Deployment, StageOptions, weights
+from omni_core import Deployment, StageOptions
 from omni_core.device.device import Device
 from omni_core.stage import StageContext
+from omni_core.weights import loader
 from omni_models.qwen3_omni import config as configs
 from omni_models.qwen3_omni.talker import load_talker
 from omni_models.qwen3_omni.vocoder import load_vocoder
@@ -48,7 +49,7 @@ def test_every_published_tensor_is_loaded(tmp_path, monkeypatch):
         def read(self, names):
             return ((name, tensors[name]) for name in names)
 
-    monkeypatch.setattr(weights, "Shards", Shards)
+    monkeypatch.setattr(loader, "Shards", Shards)
     options = StageOptions(dtype="bfloat16")
     context = StageContext("all", options, Device("all", "meta", options))
     config, speech = thinker_config(folder), configs.read(folder)
