@@ -18,7 +18,6 @@ from testing.harness.serving import wav_bytes
 INSTRUCTIONS = "Answer in one short sentence."
 FRANCE, SPAIN, ITALY = (f"What is the capital of {country}?" for country in ("France", "Spain", "Italy"))
 TOPICS = {FRANCE: "Paris|France", ITALY: "Rom|Ital"}
-"""So small a thinker is not always right: its answer depends on where the one before was interrupted."""
 FRAME_SECONDS = 0.02
 FRAME_BYTES = 2 * round(RATE * FRAME_SECONDS)
 PATIENCE_SECONDS = 90
@@ -82,19 +81,18 @@ class Caller:
         await self.until(lambda: not self._unsent)
 
     async def ask(self, question):
-        await self.say(question)
-        await self.expect_answer(question)
-
-    async def expect_answer(self, question):
         """The answer must be on the question's topic, and what was played must be that answer."""
-        topic = TOPICS[question]
-        await self.until(
-            lambda: (
-                self.answers and re.search(topic, self.answers[-1]) and self.played and not self.is_playing
-            )
-        )
+        await self.say(question)
+        await self.until(lambda: self._has_answer and self._is_about(question))
         assert is_like(words := await self.words(self.played), self.answers[-1]), (words, self.answers)
         self.played.clear()
+
+    @property
+    def _has_answer(self):
+        return self.answers and self.answers[-1] and self.played and not self.is_playing
+
+    def _is_about(self, question):
+        return re.search(TOPICS[question], self.answers[-1])
 
     async def converse(self, end_turn=None):
         """A cough, a question, and a second whose answer is interrupted by a third.
@@ -106,12 +104,16 @@ class Caller:
             await end_turn()
         assert not self.played
         await self.ask(FRANCE)
-        self.is_stuck = True
+        self.is_stuck, count = True, len(self.answers)
         await self.say(SPAIN)
         await self.until(lambda: self.is_playing and self.played)
         await self.say(ITALY)
         assert self.interruptions == 1
-        await self.expect_answer(ITALY)
+        # So small a thinker imitates the answers that were cut short, and where they were cut depends on the
+        # clock. So this answer may be one word, or beside the point.
+        await self.until(
+            lambda: self._has_answer and (self._is_about(ITALY) or len(self.answers) == count + 2)
+        )
         assert not self.errors
 
 
