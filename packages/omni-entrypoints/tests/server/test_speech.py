@@ -93,6 +93,22 @@ def test_a_format_streams_early_and_to_the_length_of_the_whole_file(omni, http, 
     until(lambda: not open_streams(omni))
 
 
+def test_the_first_client_that_may_take_events_for_raw_audio_is_warned_of(omni, caplog):
+    body = frames(2, stream=True)
+    for default, media_type in (("sse", "text/event-stream"), ("audio", "audio/pcm")):
+        with attached(omni, "tiny", stream_default=default) as http:
+            assert speak(http, body).headers["content-type"] == media_type
+    with attached(omni, "tiny") as http:
+        for fields in ({"stream_format": "sse"}, {"response_format": "wav"}, {"stream": False}):
+            speak(http, body | fields)
+        accept = {"accept": "application/json, Text/Event-Stream;q=0.9"}
+        http.post("/v1/audio/speech", json=body, headers=accept).raise_for_status()
+        assert "--speech-stream-default" not in caplog.text
+        assert {speak(http, body).headers["content-type"] for _ in range(2)} == {"text/event-stream"}
+    [warning] = (record for record in caplog.records if "--speech-stream-default" in record.message)
+    assert warning.levelname == "WARNING" and "vLLM-Omni 0.20 or earlier" in warning.message
+
+
 def test_only_short_live_speech_is_planned_on_the_loop(omni, http, monkeypatch):
     orchestrator, loops = omni._engine.orchestrator, []
     plan = orchestrator.plan

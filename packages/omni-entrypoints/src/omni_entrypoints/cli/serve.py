@@ -49,8 +49,9 @@ def serve(
         float, Option(min=0, help="Seconds that SIGTERM leaves requests in flight to finish.")
     ] = 25,
     speech_stream_default: Annotated[
-        Literal["sse", "audio"], Option(help="What `stream: true` means without a stream_format.")
-    ] = "sse",
+        Literal["sse", "audio"] | None,
+        Option(help="What `stream: true` means without a stream_format.", show_default="sse"),
+    ] = None,
     socket_idle_timeout: Annotated[
         float, Option(min=0.1, max=86400, help="Seconds after which an idle WebSocket is closed.")
     ] = 30,

@@ -72,6 +72,8 @@ class ServerContext:
     settings: Settings
     slots: RequestSlots
     transcripts: Transcripts = field(default_factory=Transcripts)
+    warned: set[str] = field(default_factory=set)
+    """The warnings that are logged only once, and have been."""
 
     @cached_property
     def sampling(self) -> list[SamplingParams]:

@@ -15,8 +15,8 @@ class Settings:
     dev_mode: bool = False
     """Opens the lifecycle routes, as `enable_sleep_mode` does."""
     drain_timeout: float = 25
-    stream_default: str = "sse"
-    """The `stream_format` of a request that has only `stream: true`."""
+    stream_default: str | None = None
+    """The `stream_format` of a request that has only `stream: true`. None is `sse`, with a warning."""
     needs_tools: bool = False
     """Whether the start fails if the model has no tool format."""
     socket_idle_timeout: float = 30

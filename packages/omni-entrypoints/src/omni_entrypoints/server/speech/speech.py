@@ -1,10 +1,13 @@
 """`POST /v1/audio/speech`, whole or streamed, and the parts of its reply that other speech routes share."""
 
 import asyncio
+import logging
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import suppress
 from tempfile import SpooledTemporaryFile, gettempdir
 from typing import IO, Any
+
+from starlette.datastructures import Headers
 
 from omni_core import OmniError
 from omni_entrypoints.audio.writer import AudioFormat, Writer
@@ -17,6 +20,13 @@ from omni_entrypoints.server.speech.body import SpeechBody, clips, default_forma
 
 BLOCK_BYTES = (1 << 20) // 3 * 3
 """A multiple of 3, so that the blocks' base64 joins. WebSocket clients commonly take up to 1 MiB."""
+EVENTS_WARNING = (
+    "A speech request with `stream: true` and no `stream_format` is answered with server-sent events. "
+    "Clients written for vLLM-Omni 0.20 or earlier expect raw audio, and play the events as noise. "
+    'For raw audio, send `stream_format: "audio"` or start the server with `--speech-stream-default audio`. '
+    "For events without this warning, use `sse` in either place."
+)
+log = logging.getLogger("omni")
 
 
 async def speech(context: ServerContext, data: bytes, reply: Reply) -> None:
@@ -24,7 +34,7 @@ async def speech(context: ServerContext, data: bytes, reply: Reply) -> None:
     body = await read(data, SpeechBody, parse)
     served_name(body.model, settings)
     form = body.form(default_format(reply.scope["openai"]))
-    mode = body.stream_format or (settings.stream_default if body.stream else None)
+    mode = body.stream_format or (_default_stream_format(context, form, reply) if body.stream else None)
     if reply.scope["openai"] and form.is_raw and body.stream is None:
         mode = mode or "audio"  # The bytes are the same, and such clients play them as they come.
     send = _send_raw if mode == "audio" else _send_events if mode == "sse" else _send_whole
@@ -33,6 +43,17 @@ async def speech(context: ServerContext, data: bytes, reply: Reply) -> None:
         await call.start(request, live=send is not _send_whole)
         reply.stream = call.stream
         await send(call, form, Writer(form, engine.pipeline.sample_rate), reply)
+
+
+def _default_stream_format(context: ServerContext, form: AudioFormat, reply: Reply) -> str:
+    if context.settings.stream_default:
+        return context.settings.stream_default
+    if form.is_raw and EVENTS_WARNING not in context.warned:
+        accepted = ",".join(Headers(scope=reply.scope).getlist("accept"))
+        if SSE not in accepted.lower():
+            context.warned.add(EVENTS_WARNING)
+            log.warning(EVENTS_WARNING)
+    return "sse"
 
 
 async def _send_whole(call: Call, form: AudioFormat, writer: Writer, reply: Reply) -> None:
