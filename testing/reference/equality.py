@@ -108,9 +108,9 @@ def thinker_request(stage, id):
     if id % 2 == 0:
         return Job(id, ThinkerInput(ids=ids)), None
     positions = rng.uniform(0, 2, (len(ids), 3)).cumsum(0).astype(np.float32)
-    input = ThinkerInput(ids=ids, positions=positions, media=[Placement(b"%d" % id, np.arange(1, 10))])
+    input = ThinkerInput(ids=ids, positions=positions, media=[Placement(np.arange(1, 10))])
     media = rng.standard_normal((9, shape.embedding_width), np.float32) * shape.hidden**-0.5
-    return Job(id, input), [Encoded(media)]
+    return Job(id, input), [Encoded([(b"%d" % id, media)])]
 
 
 def after_loading(build, change):

@@ -6,17 +6,16 @@ from collections.abc import Hashable
 from typing import Any
 
 import msgspec
-import numpy as np
 
 ENTRY_BYTES = 1024
 """The size counted for an entry's key and all in it that is not an array."""
 
 
 def array_bytes(value: object) -> int:
-    """The bytes of an array, or of the arrays in a struct and its nested structs."""
+    """The bytes of an array or tensor, or of those in a struct and its nested structs."""
     if isinstance(value, msgspec.Struct):
         return sum(map(array_bytes, msgspec.structs.astuple(value)))
-    return value.nbytes if isinstance(value, np.ndarray) else 0
+    return getattr(value, "nbytes", 0)
 
 
 class ByteCache:

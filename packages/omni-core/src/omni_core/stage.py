@@ -66,6 +66,9 @@ class Job:
     """When the output so far will have been played, on the monotonic clock. 0 until the first `made`."""
     failed: bool = False
     timing: StageTiming = field(default_factory=StageTiming)
+    sends_on_device: bool = False
+    """Whether chunks may hold tensors on the device, since the next stage is in this worker and has
+    `takes_device_tensors` set."""
 
     @property
     def credit(self) -> int:

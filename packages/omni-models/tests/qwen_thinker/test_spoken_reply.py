@@ -33,7 +33,7 @@ def hand_over(vocabulary, ids, prefix="", **sampling):
     """The returned text, the talker's tokens, and for each the index of the token whose state it has."""
     input = ThinkerInput(ids=[9], reply_states=True, reply_prefix=prefix)
     job = Job(0, input, SamplingParams(**sampling), has_downstream=True)
-    config = SimpleNamespace(thinker=SimpleNamespace(eos_token_id=END, embedding_width=1))
+    config = SimpleNamespace(thinker=SimpleNamespace(eos_token_id=END))
     script = MultimodalHandler(vocabulary, config, job)
     for index, token in enumerate(ids):
         stop = script.emit(np.array([token]), token == END)

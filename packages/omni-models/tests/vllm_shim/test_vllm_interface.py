@@ -12,7 +12,7 @@ import torch
 
 from omni_core import SamplingParams, StageOptions
 from omni_core.device.device import Device
-from omni_core.runners.autoregressive.handler import RequestHandler, Rows
+from omni_core.runners.autoregressive.handler import Encoding, RequestHandler, Rows
 from omni_core.runners.autoregressive.sequence import Sequence
 from omni_core.stage import Job, StageContext
 from omni_models import vllm_shim
@@ -165,8 +165,9 @@ class Pictured(RequestHandler):
         super().__init__(job)
         self.penalized_ids = [1, 2, 3, 3, 4]
         positions = np.array([[0, 0, 0], [0, 0, 0], [1, 1, 1], [1, 1, 2], [3, 3, 3]], np.float32)
-        embeddings = {row: np.full(width, row, np.float32) for row in (2, 3)}
-        self.prompt = Rows(np.array([[1], [2], [-1], [-1], [4]]), embeddings, positions=positions)
+        rows = np.array([2, 3])
+        media = Encoding(rows, np.ones(width, np.float32) * rows[:, None].astype(np.float32), b"")
+        self.prompt = Rows(np.array([[1], [2], [-1], [-1], [4]]), encodings=[media], positions=positions)
 
     def emit(self, codes, is_stop):
         raise AssertionError("nothing runs here")
@@ -215,7 +216,7 @@ def test_vllm_finds_the_plugin_and_takes_the_settings_and_a_request(family, tmp_
     sequence.pull()
     sampling = shim("settings").sampling_parameters(sequence, thinker, {"order": [1]})
     request = InputProcessor(config).process_inputs(
-        "0", shim("prompt").engine_input(sequence), sampling, supported_tasks=("generate",)
+        "0", shim("prompt").engine_input(sequence, width), sampling, supported_tasks=("generate",)
     )
     assert request.sampling_params.extra_args == {"order": [1]}
     assert request.mm_features[0].data["rows"].data[:, 0].tolist() == [2, 3]

@@ -90,6 +90,15 @@ class Device:
             host = host.pin_memory()
         return host.to(self.torch, non_blocking=overlap) if into is None else into.copy_(host, overlap)
 
+    def take(self, values: np.ndarray | torch.Tensor) -> torch.Tensor:
+        """Another stage's finished result, for use on this stage's stream: uploaded if it is on the host, and
+        otherwise kept from being reused until the stream has read it."""
+        if isinstance(values, np.ndarray):
+            return self.upload(values)
+        if self._stream is not None:
+            values.record_stream(self._stream)
+        return values
+
     def download(self, tensor: torch.Tensor) -> Download:
         """Copy out of a buffer that the next step will overwrite."""
         if not self.is_ported:

@@ -126,6 +126,8 @@ class Router:
             job = Job(request, None, leg.sampling, message.priority, bool(before), bool(after), leg.output)
             job.stage, job.outbox, job.send_credit = leg.stage, self._outbox, EDGE_WINDOW
             job.output_credit = OUTPUT_WINDOW[spec.output or "text"]
+            if after and after.worker == self._index:
+                job.sends_on_device = getattr(self._stages[after.stage], "takes_device_tensors", False)
             if message.grace:
                 job.playing_until = job.arrival + message.grace
             self._jobs[request, leg.stage], self._neighbours[job] = job, (before, after)

@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 from torch import nn
@@ -25,6 +26,11 @@ VIDEO_ROWS = 2048
 """The most rows of a video that are encoded together, unless one step of its grid has more."""
 AUDIO_CHUNKS = 64
 """Seconds of audio that pass Qwen3-Omni's convolutions together. The published 500 take gigabytes."""
+
+
+class _Rows(msgspec.Struct):
+    digest: bytes
+    values: np.ndarray
 
 
 class MediaItems(Items):
@@ -69,14 +75,14 @@ class MediaEncoder(OneShotModel):
         side = math.isqrt(self._context_rows) * self._config.thinker.vision_config.row_side
         return Pixels(b"", np.zeros((1, side, side, 3), np.uint8))
 
-    def run(self, item: Spectrogram | Pixels) -> Encoded:
+    def run(self, item: Spectrogram | Pixels) -> "_Rows":
         with Float32Activations() if self._device.dtype == torch.float16 else nullcontext():
             if isinstance(item, Spectrogram):
-                return Encoded(self._encode_audio(item))
-            return Encoded(self._encode_pixels(item.frames))
+                return _Rows(item.digest, self._encode_audio(item))
+            return _Rows(item.digest, self._encode_pixels(item.frames))
 
-    def deliver(self, job: Job, result: Encoded) -> None:
-        job.send(result)
+    def deliver(self, job: Job, result: _Rows) -> None:
+        job.send(Encoded([(result.digest, result.values)]))
 
     def _silence(self, frames: int) -> Spectrogram:
         return Spectrogram(

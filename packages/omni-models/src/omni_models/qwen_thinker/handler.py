@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from omni_core.errors import StageError
-from omni_core.runners.autoregressive.handler import Rows
+from omni_core.runners.autoregressive.handler import Encoding, Rows
 from omni_core.stage import Job
 from omni_models.processing.reply import Prose
 from omni_models.processing.vocabulary import Vocabulary
@@ -95,7 +95,6 @@ class MultimodalHandler(TextHandler):
     def __init__(self, vocabulary: Vocabulary, config: Config, job: Job) -> None:
         super().__init__(vocabulary, [config.thinker.eos_token_id], job)
         self._input: ThinkerInput = job.input
-        self._width = config.thinker.embedding_width
         self._rows = Rows(np.array(self._input.ids, np.int64)[:, None], positions=self._input.positions)
         if self._input.positions is not None:
             # The reference goes on from the last row, even where a wide video has reached further.
@@ -114,15 +113,13 @@ class MultimodalHandler(TextHandler):
         self._begin_if_whole()
 
     def receive(self, payload: Encoded) -> None:
-        placement, embeddings = self._input.media[self._arrived], payload.embeddings
-        if len(embeddings) != len(placement.rows):
-            raise StageError(f"the encoder gave {len(embeddings)} rows in place of {len(placement.rows)}")
-        if missing := self._width - embeddings.shape[1]:
-            embeddings = np.pad(embeddings, ((0, 0), (0, missing)))  # Audio takes no part in DeepStack.
-        rows = placement.rows.tolist()
-        self._rows.ids[placement.rows] = -1
-        self._rows.embeddings.update(zip(rows, embeddings, strict=True))
-        self._rows.digests.update(dict.fromkeys(rows, placement.digest))
+        rows = self._input.media[self._arrived].rows
+        ends = np.cumsum([len(values) for _, values in payload.parts])
+        if ends[-1] != len(rows):
+            raise StageError(f"the encoder gave {ends[-1]} rows in place of {len(rows)}")
+        self._rows.ids[rows] = -1
+        for (digest, values), own in zip(payload.parts, np.split(rows, ends[:-1]), strict=True):
+            self._rows.encodings.append(Encoding(own, values, digest))
         self._arrived += 1
         self.job.consumed()
         self._begin_if_whole()

@@ -1,5 +1,7 @@
 """What the processor tells the encoder and the thinker, and what crosses the edges after each."""
 
+from typing import Any
+
 import msgspec
 import numpy as np
 
@@ -27,14 +29,15 @@ class EncoderInput(msgspec.Struct):
 class Encoded(msgspec.Struct):
     """One item of `EncoderInput`. They cross the edge in their order."""
 
-    embeddings: np.ndarray
-    """Float32 `[rows, hidden]`; a row of pixels has `hidden` more for each DeepStack layer."""
+    parts: list[tuple[bytes, Any]]
+    """For each window of a clip or step of a video: a digest of its content, and its rows `[rows, hidden]`.
+    A row of pixels has `hidden` more for each DeepStack layer. They are a float32 array, or within a worker
+    a tensor on the device."""
 
 
 class Placement(msgspec.Struct):
     """Where one item of `EncoderInput` goes in the prompt."""
 
-    digest: bytes
     rows: np.ndarray
     """Row indices, ascending. The rows of a video and of its audio are interleaved."""
 

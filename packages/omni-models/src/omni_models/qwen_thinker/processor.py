@@ -157,7 +157,7 @@ class MultimodalProcessor(Processor):
         input = ThinkerInput(
             ids=prompt.ids,
             positions=prompt.positions if any(span.kind != "audio" for span in prompt.spans) else None,
-            media=[Placement(item.digest, rows) for item, (_, rows) in zip(items, prompt.items, strict=True)],
+            media=[Placement(rows) for _, rows in prompt.items],
             state_rows=list(map(int, spoken.state_rows)),
             reply_states=spoken.reply_states,
             reply_prefix=prefix,

@@ -22,13 +22,21 @@ MODALITY = "image"
 """The modality under which vLLM gets all media: once encoded, they are all embedding rows."""
 
 
-def engine_input(sequence: Sequence) -> Any:
+def engine_input(sequence: Sequence, width: int) -> Any:
+    """`width` is that of a row of media."""
     ids = sequence.rows[: sequence.prompt_rows, 0].tolist()
-    if not sequence.embeddings:
+    if not sequence.encodings:
         return tokens_input(ids)
     # Rows of media keep their placeholders' ids, which the repetition penalty counts.
     ids = list(sequence.handler.penalized_ids)
-    consecutive = groupby(enumerate(sorted(sequence.embeddings)), lambda pair: pair[1] - pair[0])
+    media = {
+        row: embedding
+        for rows, values, _ in sequence.encodings
+        for row, embedding in zip(
+            rows.tolist(), np.pad(values, ((0, 0), (0, width - values.shape[1]))), strict=True
+        )
+    }
+    consecutive = groupby(enumerate(sorted(media)), lambda pair: pair[1] - pair[0])
     runs = [[row for _, row in run] for _, run in consecutive]
     # With one row more, for the first generated token.
     rows = np.arange(len(ids) + 1)
@@ -36,7 +44,7 @@ def engine_input(sequence: Sequence) -> Any:
     items, hashes = [], []
     # Between them, the items carry the shifts of all rows.
     for run, own in zip(runs, np.split(shifts, [run[0] for run in runs[1:]]), strict=True):
-        embeddings = np.stack([sequence.embeddings[row] for row in run])
+        embeddings = np.stack([media[row] for row in run])
         items.append(
             MultiModalKwargsItem(
                 {

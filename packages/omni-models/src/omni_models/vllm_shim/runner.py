@@ -194,7 +194,10 @@ class VllmRunner:
             sampling = sampling_parameters(sequence, self._thinker, held.states.order if held.states else {})
             first = True
             async for output in self._engine.generate(
-                engine_input(sequence), sampling, str(job.id), priority=job.priority
+                engine_input(sequence, self._shape.embedding_width),
+                sampling,
+                str(job.id),
+                priority=job.priority,
             ):
                 self._stalled_for = 0
                 self._cache_hits += (output.num_cached_tokens or 0) * first

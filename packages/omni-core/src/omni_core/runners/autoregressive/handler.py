@@ -8,7 +8,7 @@ step before sampled; the rest come from the request's `RequestHandler`.
 from abc import ABC, abstractmethod
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,22 @@ from omni_core.outputs import Logprobs
 from omni_core.runners.vocoder.frames import Frames
 from omni_core.stage import Job
 
-__all__ = ["Feed", "FrameHandler", "PredictorSampling", "RequestHandler", "Rows"]
+if TYPE_CHECKING:
+    import torch
+
+__all__ = ["Encoding", "Feed", "FrameHandler", "PredictorSampling", "RequestHandler", "Rows"]
+
+
+class Encoding(NamedTuple):
+    """An encoder's embeddings for some of a prompt's rows."""
+
+    rows: np.ndarray
+    """Row indices, ascending."""
+    values: "np.ndarray | torch.Tensor"
+    """`[len(rows), width]`, finite: float32 on the host, or complete on the stage's device. Zeros fill them
+    up to `ModelSpec.embedding_width`."""
+    digest: bytes
+    """A hash of what was encoded. Block hashes cover it in place of the values."""
 
 
 @dataclass
@@ -25,8 +40,8 @@ class Rows:
     """Integers `[rows, len(id_limits)]`."""
     embeddings: dict[int, np.ndarray] = field(default_factory=dict)
     """Float32 `[ModelSpec.embedding_width]`, by row."""
-    digests: dict[int, bytes] = field(default_factory=dict)
-    """An id of each row's embedding, where that is cheaper to hash than the numbers."""
+    encodings: list[Encoding] = field(default_factory=list)
+    """Embeddings for other rows, many at a time."""
     positions: np.ndarray | None = None
     """For a model with three rotary axes: `[rows, 3]`. None is each row's number on every axis."""
     next_position: float | None = None

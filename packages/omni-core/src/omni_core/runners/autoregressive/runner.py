@@ -26,6 +26,9 @@ STEPS_IN_FLIGHT = 2
 
 
 class AutoregressiveRunner:
+    takes_device_tensors = True
+    """See `Job.sends_on_device`."""
+
     def __init__(
         self,
         context: StageContext,
@@ -126,6 +129,8 @@ class AutoregressiveRunner:
 
     def reset_cache(self) -> None:
         self._scheduler.reset()
+        for sequence in self._sequences.values():
+            sequence.outdate_encodings()
 
     def usage(self) -> Usage:
         scheduler = self._scheduler

@@ -1,6 +1,7 @@
 """One request in the autoregressive runner. It keeps every input row, so preemption only replays."""
 
 import hashlib
+import os
 from array import array
 from collections.abc import Callable
 from functools import partial
@@ -11,7 +12,7 @@ import numpy as np
 from omni_core.device.budget import BLOCK_SIZE
 from omni_core.errors import InvalidRequestError, StageError
 from omni_core.outputs import FinishReason, Logprobs
-from omni_core.runners.autoregressive.handler import RequestHandler, Rows
+from omni_core.runners.autoregressive.handler import Encoding, RequestHandler, Rows
 from omni_core.runners.autoregressive.model import ModelSpec
 
 
@@ -54,7 +55,9 @@ class Sequence:
         self.sampled = self.fed = 0
         """Generated rows that hold their sample, and that hold their `Feed`."""
         self.embeddings: dict[int, np.ndarray] = {}
+        self.encodings: list[Encoding] = []
         self._digests: dict[int, bytes] = {}
+        self._salt = b""
         self._positions: list[list[float]] = []
         self._next_position = 0.0
         self.states_sent = 0
@@ -166,13 +169,19 @@ class Sequence:
             digest = hashlib.blake2b(self._hashes[-1] if self._hashes else b"", digest_size=16)
             digest.update(self.rows[span.start : span.stop].tobytes())
             for position in span:
-                if position in self.embeddings:
-                    content = self._digests.get(position) or self.embeddings[position].tobytes()
-                    digest.update(position.to_bytes(4) + content)
+                if position in self._digests:
+                    digest.update(position.to_bytes(4) + self._digests[position] + self._salt)
+                elif position in self.embeddings:
+                    digest.update(position.to_bytes(4) + self.embeddings[position].tobytes())
             if self._shape.rotary_axes > 1:
                 digest.update(array("f", chain.from_iterable(map(self.rotary, span))))
             self._hashes.append(digest.digest())
         return self._hashes[skip:known]
+
+    def outdate_encodings(self) -> None:
+        """The encoder's weights may change, after which equal digests no longer mean equal values. So no
+        other request may share the blocks that these encodings go into."""
+        self._salt, self._hashes = os.urandom(16), []
 
     def _begin(self, prompt: Rows) -> None:
         count, extra = len(prompt.ids), self.handler.reads_last_state
@@ -191,7 +200,8 @@ class Sequence:
         self._check_vocabulary(set(self.handler.penalized_ids), "prompt")
         for position, embedding in prompt.embeddings.items():
             self._embed(position, embedding)
-        self._digests = prompt.digests
+        for encoding in prompt.encodings:
+            self._add_encoding(encoding, count)
         if prompt.positions is not None:
             if prompt.positions.shape != (count, 3):
                 raise StageError(f"its prompt has {count} rows but positions {list(prompt.positions.shape)}")
@@ -207,6 +217,17 @@ class Sequence:
         if embedding.shape != (width,) or not np.isfinite(embedding).all():
             raise InvalidRequestError(f"An input embedding must be {width} finite numbers.")
         self.embeddings[position] = embedding.astype(np.float32, copy=False)
+
+    def _add_encoding(self, encoding: Encoding, prompt_rows: int) -> None:
+        rows, values, digest = encoding
+        width = self._shape.embedding_width or self._shape.hidden
+        if values.ndim != 2 or len(values) != len(rows) or values.shape[1] > width:
+            raise StageError(f"it was given embeddings {list(values.shape)} for {len(rows)} rows of {width}")
+        if len(rows):
+            if rows[0] < 0 or rows[-1] >= prompt_rows:
+                raise StageError("it was given embeddings for rows outside its prompt")
+            self.encodings.append(encoding)
+            self._digests.update(dict.fromkeys(rows.tolist(), digest))
 
     def _check_vocabulary(self, ids: set[int], param: str) -> None:
         if ids and not 0 <= min(ids) <= max(ids) < self._shape.vocab:

@@ -160,8 +160,13 @@ class Step:
     def _upload_embeddings(self, work: list[Work]) -> np.ndarray:
         """Upload the rows' embeddings, and return each row's index in `_embeddings`."""
         found: dict[int, np.ndarray] = {}
+        encoded: list[tuple[np.ndarray, np.ndarray | torch.Tensor]] = []
         rows = 0
         for sequence, start, count, _ in work:
+            for places, values, _ in sequence.encodings if start < sequence.prompt_rows else ():
+                first, last = places.searchsorted([start, start + count]).tolist()
+                if first < last:
+                    encoded.append((places[first:last] + (rows - start), values[first:last]))
             if own := sequence.embeddings:
                 found |= {rows + n: own[start + n] for n in range(count) if start + n in own}
             rows += count
@@ -169,6 +174,13 @@ class Step:
         if found:
             self._embeddings[1 : 1 + len(found)] = self._device.upload(np.stack(list(found.values())))
             numbers[list(found)] = range(1, 1 + len(found))
+        at = 1 + len(found)
+        if any(values.shape[1] < self._embeddings.shape[1] for _, values in encoded):
+            self._embeddings[at : at + sum(len(places) for places, _ in encoded)].zero_()
+        for places, values in encoded:
+            self._embeddings[at : at + len(places), : values.shape[1]] = self._device.take(values)
+            numbers[places] = np.arange(at, at + len(places))
+            at += len(places)
         return numbers
 
     def _fetch_states(self, work: list[Work], launched: Launched) -> None:
