@@ -10,6 +10,7 @@ from omni_core.ipc.connectors import Connectors
 from omni_core.ipc.mailbox import Mailbox
 from omni_core.ipc.messages import ORCHESTRATOR, Ack, Add, Execute, Exit, Launch, Loading, Report, Start
 from omni_core.runners.autoregressive.runner import AutoregressiveRunner
+from omni_core.runners.encoder.runner import EncoderRunner
 from omni_core.runners.vocoder.base import VocoderRunner
 from omni_core.stage import SelfStepping
 from omni_core.worker.commands import Commands
@@ -21,7 +22,7 @@ MESSAGES_PER_TURN = 512
 SPIN_SECONDS = 0.02
 """How long after a new request the loop spins while a GPU works, since each sleep would delay its first
 audio. Later, the next step is always queued behind the one that runs."""
-THREADLESS = (AutoregressiveRunner, VocoderRunner)
+THREADLESS = (AutoregressiveRunner, EncoderRunner, VocoderRunner)
 
 
 class Worker:

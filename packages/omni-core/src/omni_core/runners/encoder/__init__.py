@@ -1,0 +1,1 @@
+"""The runner for encoders, which batches pieces of many requests on graphs."""
