@@ -98,12 +98,12 @@ class World:
         while self.waiting:
             client, admission = self.waiting[0], self.admission
             if not admission or (admission.has_room(client.live) and admission.load < 2 * self.costs.slots):
-                client.is_patient = bool(admission) and not admission.is_low_latency(client.live)
+                client.is_patient = bool(admission) and admission.gives_way(client.live)
                 client.admitted = self.now
                 client.talker_due = client.due = self.now + CUSHION_SECONDS * client.is_patient
                 self.running.append(client)
                 if admission:
-                    admission.enter(client, client.live, client.live and client.is_patient)
+                    admission.enter(client, client.live, admission.cushion(client.live))
             elif self.now - client.sent > self.max_wait:
                 client.refused = True
             else:

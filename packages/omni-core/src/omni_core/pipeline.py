@@ -3,6 +3,7 @@
 This interface is provisional. docs/guide/new-family.md goes through an example.
 """
 
+import math
 import pkgutil
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -65,6 +66,17 @@ class Processor(Protocol):
         """The `Cloner`, if the model can speak in a voice from a clip. Frontends then offer saved voices."""
         return None
 
+    @property
+    def prefills(self) -> bool:
+        """Whether its stages honour `Job.prefill_only`, as the runners in `omni_core.runners` do. A live call
+        then has its prompt prefilled while the caller speaks."""
+        return False
+
+    @property
+    def audio_window(self) -> float:
+        """The seconds of a clip that are encoded together, so that later audio changes none of their rows."""
+        return math.inf
+
     def is_quick(self, request: Request) -> bool:
         """Whether `plan` is faster than a trip to a thread and back, so that an event loop may call it."""
         return False
@@ -96,6 +108,8 @@ class StageSpec:
     options: Collection[str] = ()
     """The settings that it honours, of those that only some stages do: "model", `ENGINE_KEYS`,
     "silence_ban_frames", and "code_predictor" for the sampling of a frame's later codebooks."""
+    stream_priority: int = 0
+    """The priority of its CUDA stream, from 0 to -2. The kernels of a lower number start first."""
 
 
 @dataclass(frozen=True, kw_only=True)

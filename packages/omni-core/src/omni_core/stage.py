@@ -64,6 +64,10 @@ class Job:
     arrival: float = field(default_factory=time.monotonic)
     playing_until: float = 0.0
     """When the output so far will have been played, on the monotonic clock. 0 until the first `made`."""
+    live: bool = False
+    """Whether the request's audio is played as it arrives."""
+    prefill_only: bool = False
+    """Whether it only fills the caches with its prompt, and has no output. See `Processor.prefills`."""
     failed: bool = False
     timing: StageTiming = field(default_factory=StageTiming)
     sends_on_device: bool = False

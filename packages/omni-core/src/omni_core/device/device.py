@@ -34,7 +34,7 @@ class Download:
 
 
 class Device:
-    def __init__(self, stage: str, name: str, options: StageOptions) -> None:
+    def __init__(self, stage: str, name: str, options: StageOptions, priority: int = 0) -> None:
         self.torch = torch.device(name)
         self.is_gpu = self.torch.type not in ("cpu", "meta")
         if self.is_gpu and (reason := accelerator.why_unusable(accelerator.number(name))):
@@ -44,7 +44,7 @@ class Device:
         self.dtype = choose_dtype(options.dtype, accelerator.number(name) if self.is_gpu else None)
         self.uses_graphs = self.is_ported and not options.enforce_eager
         self.memory = Memory(stage, self.torch)
-        self._stream = torch.Stream(self.torch) if self.is_gpu else None
+        self._stream = torch.Stream(self.torch, priority=priority) if self.is_gpu else None
         self._graphs: CudaGraphs | None = None
         if self.is_gpu and not self.is_ported:
             # Plain attention meets a new shape in every step, and cuDNN's would compile for each.

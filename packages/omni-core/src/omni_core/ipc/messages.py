@@ -80,6 +80,8 @@ class Add(_Tagged):
     traced: bool = False
     grace: float = 0.0
     """Seconds until its output is needed, during which live streams go first."""
+    live: bool = False
+    prefill_only: bool = False
 
 
 class Abort(_Tagged):

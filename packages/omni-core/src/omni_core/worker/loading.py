@@ -36,7 +36,7 @@ class Loader:
             self._begin(spec.name)
             options = _replica_options(launch, spec.name, pipeline.number(spec.name))
             device_name = "cpu" if spec.cpu_only else accelerator.resolve(options.device)
-            device = Device(spec.name, device_name, options)
+            device = Device(spec.name, device_name, options, spec.stream_priority)
             memory = accelerator.memory_name(device.torch, launch.node.machine)
             if device.is_gpu:
                 torch.accelerator.set_device_index(device.torch)

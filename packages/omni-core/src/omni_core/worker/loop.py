@@ -3,6 +3,7 @@
 import os
 import pkgutil
 import time
+from collections.abc import Mapping
 
 import torch
 
@@ -12,9 +13,10 @@ from omni_core.ipc.messages import ORCHESTRATOR, Ack, Add, Execute, Exit, Launch
 from omni_core.runners.autoregressive.runner import AutoregressiveRunner
 from omni_core.runners.encoder.runner import EncoderRunner
 from omni_core.runners.vocoder.base import VocoderRunner
-from omni_core.stage import SelfStepping
+from omni_core.stage import SelfStepping, Stage
 from omni_core.worker.commands import Commands
 from omni_core.worker.loading import Loader
+from omni_core.worker.picker import Picker
 from omni_core.worker.router import Router
 
 HEARTBEAT_SECONDS = 0.25
@@ -44,6 +46,7 @@ class Worker:
         pipeline = pkgutil.resolve_name(launch.family).pipeline(launch.files, launch.deployment)
         self._router = Router(launch.index, pipeline, self._stages, self._mailbox, self._links)
         self._mailbox.send(ORCHESTRATOR, self._loader.load(pipeline, self._mailbox.endpoint))
+        self._picker = picker_for(self._stages)
         self._serve(started=False)
         self._serve(started=True)
 
@@ -92,23 +95,26 @@ class Worker:
 
     def _turn(self) -> bool:
         """Collect steps and launch the most urgent. Returns whether work may remain without a new message."""
-        due = []
         for name, stage in self._stages.items():
             self.current = name
             if stage.collect():
                 self._overdue.setdefault(name, 0.0)
             else:
                 self._overdue.pop(name, None)
+                self._picker.rested(name)
                 self._router.meters.rested(name)
         self._router.flush()
+        due = {}
         for name, stage in self._stages.items():
             self.current = name
             if name not in self._commands.halted and (deadline := stage.deadline()) is not None:
-                due.append((deadline, name))
-        if due:
-            self.current = min(due)[1]
-            self._router.meters.launched(self.current, time.monotonic(), self._stages[self.current].launch())
-            self._overdue[self.current] = 0.0
+                due[name] = deadline
+        now = time.monotonic()
+        if due and (picked := self._picker.pick(due, now)):
+            self.current, self._overdue[picked] = picked, 0.0
+            batch = self._stages[picked].launch()
+            self._router.meters.launched(picked, now, batch)
+            self._picker.launched(picked, due[picked] - now, batch)
         elif self._overdue:
             self._wait()
         return bool(self._overdue)
@@ -123,3 +129,12 @@ class Worker:
             os.sched_yield()
         else:
             time.sleep(0.00005)
+
+
+def picker_for(stages: Mapping[str, Stage]) -> Picker:
+    seconds_per_step = {
+        name: stage.model.shape.seconds_per_step
+        for name, stage in stages.items()
+        if isinstance(stage, AutoregressiveRunner)
+    }
+    return Picker([name for name, stage in stages.items() if isinstance(stage, THREADLESS)], seconds_per_step)

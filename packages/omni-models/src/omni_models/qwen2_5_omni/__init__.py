@@ -65,19 +65,23 @@ class Qwen25Omni(Family):
             return stages.thinker_alone(config, deployment, sampling)
         text = config.thinker.text_config
         speech = configs.read(config.folder, text.vocab_size, _is_dummy(deployment))
-        thinking = stages.thinker_specs(config, deployment, sampling, text.num_hidden_layers)
+        thinking = stages.thinker_specs(
+            config, deployment, sampling, text.num_hidden_layers, stream_priority=-2
+        )
         talker = StageSpec(
             name="talker",
             build=deferred("omni_models.qwen2_5_omni.talker:build", speech),
             input=TalkerInput,
             sends=Frames,
             sampling=read_generation_config(config.folder, "talker_").over(TALKER_SAMPLING),
+            stream_priority=-2,
         )
         vocoder = StageSpec(
             name="code2wav",
             build=deferred("omni_models.qwen2_5_omni.token2wav:Token2WavStage", speech),
             input=VocoderInput,
             output="audio",
+            stream_priority=-1,  # Its kernels are the long ones here, and the others wait less behind them.
         )
         return Pipeline(
             stages=(*thinking, talker, vocoder),

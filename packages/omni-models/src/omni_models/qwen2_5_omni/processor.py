@@ -10,7 +10,7 @@ from omni_core.request import Leg, Request
 from omni_core.sampling import SamplingParams
 from omni_models.processing.frame_sampling import refuse_text_options, talker_sampling
 from omni_models.processing.voices import preset
-from omni_models.qwen2_5_omni.config import DEFAULT_VOICE, MAX_CODES, SpeechConfig
+from omni_models.qwen2_5_omni.config import DEFAULT_VOICE, MAX_CODES, SAMPLE_RATE, SpeechConfig
 from omni_models.qwen2_5_omni.messages import TAIL_ROWS, TalkerInput, VocoderInput
 from omni_models.qwen_thinker.config import Config
 from omni_models.qwen_thinker.processor import MultimodalProcessor, SpeechPlan
@@ -48,6 +48,7 @@ class SpeakingProcessor(MultimodalProcessor):
             ],
             state_rows=range(len(prompt.ids)),
             reply_states=True,
+            seconds_per_token=self._speech.token2wav.samples_per_code / SAMPLE_RATE,
             max_samples=codes * self._speech.token2wav.samples_per_code,
         )
 

@@ -91,6 +91,11 @@ class TalkerHandler(FrameHandler):
 
     def close(self) -> None:
         self._closed = True
+        if self.job.prefill_only and self._states:
+            prompt = self._input.prompt_ids
+            ids = np.column_stack([np.full(len(prompt), -1), prompt])
+            places = None if self._input.positions is None else self._input.positions[: len(prompt)]
+            self.prompt = Rows(ids, dict(enumerate(self._states)), positions=places)
         if self._arrived < len(self._reply) and self._reply:
             rows = len(self._input.prompt_ids) + len(self._reply)
             raise StageError(f"the thinker sent {len(self._states)} states for {rows} rows")

@@ -53,12 +53,15 @@ class Qwen3Omni(Family):
             sends=Frames,
             options=["code_predictor"],
             sampling=read_generation_config(folder, "talker_").over(TALKER_SAMPLING),
+            # Or each of a frame's many short kernels would wait for a long one of the thinker's.
+            stream_priority=-2,
         )
         vocoder = StageSpec(
             name="code2wav",
             build=deferred("omni_models.qwen3_omni.vocoder:build", folder, speech.code2wav_config),
             input=StreamInput,
             output="audio",
+            stream_priority=-2,
         )
         return Pipeline(
             stages=(*thinking, talker, vocoder),

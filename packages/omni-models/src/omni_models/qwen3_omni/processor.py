@@ -11,7 +11,7 @@ from omni_core.runners.vocoder.frames import StreamInput
 from omni_models.processing.frame_sampling import refuse_text_options, residual_filter, talker_sampling
 from omni_models.processing.reply import prose_of
 from omni_models.processing.voices import preset
-from omni_models.qwen3_omni.config import MAX_FRAMES, SpeechConfig
+from omni_models.qwen3_omni.config import MAX_FRAMES, SAMPLE_RATE, SpeechConfig
 from omni_models.qwen3_omni.messages import TAIL_ROWS, TalkerInput
 from omni_models.qwen_thinker.config import Config
 from omni_models.qwen_thinker.processor import MultimodalProcessor, SpeechPlan
@@ -55,6 +55,7 @@ class SpeakingProcessor(MultimodalProcessor):
                 Leg("code2wav", StreamInput(), output=True),
             ],
             state_rows=prompt.media_rows[is_user[prompt.media_rows]].tolist(),
+            seconds_per_token=self._speech.code2wav_config.samples_per_frame / SAMPLE_RATE,
         )
 
     def _spoken_opening(self, ids: list[int]) -> list[int]:

@@ -99,6 +99,8 @@ class TalkerHandler(FrameHandler):
 
     def close(self) -> None:
         self._closed = True
+        if self.job.prefill_only and len(self._states) == self._media_rows:
+            self._reply.append(self._config.tts_pad_token_id)  # Any token: only the rows before it are kept.
         self._begin()
         self._reply.append(self._config.tts_eos_token_id)
 

@@ -107,6 +107,7 @@ class MultimodalHandler(TextHandler):
         self._awaited = deque[int]()
         """Indices into `_reply_states`, of the tokens that were sent without their state."""
         if job.has_downstream:
+            self.seconds_per_step = self._input.seconds_per_token
             self.reads_last_state = self._input.reply_states
             reply = len(self._input.ids) if self._input.reply_states else None
             self.state_rows = _StateRows(frozenset(self._input.state_rows), reply)

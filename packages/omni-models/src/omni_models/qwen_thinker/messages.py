@@ -52,6 +52,8 @@ class ThinkerInput(msgspec.Struct, kw_only=True):
     """The rows of the prompt whose states the talker reads, ascending."""
     reply_states: bool = False
     """Whether the talker reads the state of every spoken token too."""
+    seconds_per_token: float | None = None
+    """The speech that the talker makes for each token that it reads."""
     reply_prefix: str = ""
     """See `Plan.reply_prefix`."""
 

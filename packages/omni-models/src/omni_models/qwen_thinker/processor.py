@@ -61,6 +61,7 @@ class SpeechPlan:
     state_rows: Sequence[int] = ()
     """Indices into `Prompt.ids`, ascending."""
     reply_states: bool = False
+    seconds_per_token: float | None = None
     max_samples: int | None = None
 
 
@@ -85,6 +86,18 @@ class MultimodalProcessor(Processor):
     @property
     def calls_tools(self) -> bool:
         return self._builder.calls_tools
+
+    @property
+    def prefills(self) -> bool:
+        return True
+
+    @property
+    def audio_window(self) -> float:
+        """The tower attends within a window alone. A window's features are final but for their floor, which
+        lies 80 dB under the clip's loudest moment: a louder one later on makes the early rows useless."""
+        audio, settings = self.config.published["audio_config"], self.config.preprocessor
+        frames: int = audio.get("n_window_infer") or 2 * audio["n_window"]
+        return frames * settings.hop_length / settings.sampling_rate
 
     def speak(self, request: Request, prompt: Prompt, max_model_len: Mapping[str, int]) -> SpeechPlan:
         """Check `request.voice`, the later stages' sampling and their contexts, and give their legs. Called
@@ -160,6 +173,7 @@ class MultimodalProcessor(Processor):
             media=[Placement(rows) for _, rows in prompt.items],
             state_rows=list(map(int, spoken.state_rows)),
             reply_states=spoken.reply_states,
+            seconds_per_token=spoken.seconds_per_token,
             reply_prefix=prefix,
         )
         thinker = Leg("thinker", input, request.sampling[0], output)

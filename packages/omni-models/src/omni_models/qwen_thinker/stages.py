@@ -63,12 +63,17 @@ def thinker_alone(config: Config, deployment: Deployment, sampling: SamplingPara
 
 
 def thinker_specs(
-    config: Config, deployment: Deployment, sampling: SamplingParams, state_layer: int | None
+    config: Config,
+    deployment: Deployment,
+    sampling: SamplingParams,
+    state_layer: int | None,
+    stream_priority: int = -1,
 ) -> tuple[StageSpec, ...]:
     """The encoder, unless no media are allowed, and the thinker.
 
     `state_layer` is what the talker reads, as an index into Transformers' `hidden_states`: the residual after
     that many layers, or the final normed states if that is all of them. None if no talker is deployed.
+    The encoder's stream has the lowest priority, so that a video holds up no reply that is being spoken.
     """
     encoder = StageSpec(
         name="encoder",
@@ -85,5 +90,6 @@ def thinker_specs(
         output="text",
         sampling=sampling,
         options=ENGINE_KEYS,
+        stream_priority=stream_priority,
     )
     return (encoder, thinker) if any(item_limits(deployment).values()) else (thinker,)

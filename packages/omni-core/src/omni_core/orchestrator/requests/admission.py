@@ -1,11 +1,11 @@
 """Admission control: whether a worker can take another request without making a live stream underrun.
 
 A stream is at risk in its first second, when its chunks are small and nothing is buffered. So running
-requests have two limits. Up to the low-latency limit, a stream plays from its first chunk. Up to the capacity
-limit, its first second is held back and sent at once, and it starts only while no live stream is near an
-underrun.
+requests have three limits. Up to the low-latency limit, a stream plays from its first chunk. Up to the jitter
+limit, a very short first chunk waits for the second. Up to the capacity limit, a stream gives way: its first
+second is held back and sent at once, and it starts only while no live stream is near an underrun.
 
-Both begin at 1 and are learnt from the chunks' timing. A step for twice the requests takes at most twice as
+All begin at 1 and are learnt from the chunks' timing. A step for twice the requests takes at most twice as
 long, so a stream that used a third of its deadline as one of n shows that 3n would just have been in time. No
 figure here belongs to a device or a model.
 """
@@ -14,6 +14,8 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+JITTER_SECONDS = 0.12
+"""The audio that is held back within the jitter limit: enough to outlast one long step."""
 CUSHION_SECONDS = 1.0
 AMPLE_SECONDS = 2.0
 """With this much buffered in every live stream, one request may exceed the limits, to probe a higher load."""
@@ -51,6 +53,8 @@ class _Request:
     load: int
     """The worker's load when the request arrived, itself included."""
     live: bool
+    cushion: float
+    """Seconds of audio to hold back before any is sent."""
     is_held: bool
     head_start: float
     """Seconds from its first chunk until the client begins to play it."""
@@ -64,6 +68,11 @@ class _Request:
     first_at: float = 0.0
     deadline_use: float = 0.0
     """The largest share of its deadline that a chunk has used. At 1, playback would have run out."""
+    cushioned_at: float = 0.0
+    cushioned_use: float = 0.0
+    """When it had `JITTER_SECONDS` of audio, and `deadline_use` had playback begun then."""
+    slowness: float = 0.0
+    """The most seconds that its audio has taken to make, for each second of it."""
 
     @property
     def is_far_behind(self) -> bool:
@@ -76,7 +85,9 @@ class Admission:
     but requests wait only for the sake of `live` streams."""
 
     def __init__(self) -> None:
-        self.low_latency_limit, self.capacity_limit = Limit(), Limit()
+        self.low_latency_limit, self.jitter_limit, self.capacity_limit = Limit(), Limit(), Limit()
+        self.batch: float = math.inf
+        """The largest `max_num_seqs` among the worker's stages."""
         self._requests: dict[Hashable, _Request] = {}
         self._working: set[Hashable] = set()
         self._live: set[Hashable] = set()
@@ -87,14 +98,23 @@ class Admission:
     def load(self) -> int:
         return len(self._working)
 
-    def is_low_latency(self, live: bool) -> bool:
-        """Whether one more request could play from its first chunk."""
+    def cushion(self, live: bool) -> float:
+        """The seconds of audio to hold back of one more request, if it is live."""
         at_stake = self._live or (live and self.low_latency_limit.cut < math.inf)
-        return not at_stake or self.load + 1 <= self.low_latency_limit.value
+        if not at_stake or self.load + 1 <= self.low_latency_limit.value:
+            return 0.0
+        # Past a full batch, a request waits for a slot anyway.
+        return (
+            JITTER_SECONDS if self.load + 1 <= min(self.jitter_limit.value, self.batch) else CUSHION_SECONDS
+        )
+
+    def gives_way(self, live: bool) -> bool:
+        """Whether one more request would have to yield to the live streams."""
+        return self.cushion(live) == CUSHION_SECONDS
 
     def has_room(self, live: bool) -> bool:
         fits = self.load + 1 <= self.capacity_limit.value
-        if self.is_low_latency(live) or (fits and not self._near_underrun):
+        if not self.gives_way(live) or (fits and not self._near_underrun):
             return True
         buffers = (request.buffered for key in self._working if (request := self._requests[key]).live)
         if self.load <= self.capacity_limit.value:
@@ -102,11 +122,12 @@ class Admission:
         # The worker may be too slow for a live stream beside any other request, so waiting would not help.
         return self.capacity_limit.value < 2 and next(buffers, None) is None
 
-    def enter(self, key: Hashable, live: bool, is_held: bool = False, continuation: bool = False) -> None:
+    def enter(self, key: Hashable, live: bool, cushion: float = 0.0, continuation: bool = False) -> None:
         """Count a new request. A `continuation` follows audio that is still playing."""
-        self._requests[key] = _Request(self.load + 1, live, is_held, CUSHION_SECONDS * continuation)
+        is_held = live and cushion > 0
+        self._requests[key] = _Request(self.load + 1, live, cushion, is_held, CUSHION_SECONDS * continuation)
         self.set_idle(key, False)
-        if live and not (is_held or continuation):
+        if live and not (cushion == CUSHION_SECONDS or continuation):
             self._near_underrun.add(key)
 
     def made(self, key: Hashable, seconds: float, now: float) -> bool:
@@ -125,9 +146,11 @@ class Admission:
             self.set_idle(key, False)
             if not request.is_far_behind and request.buffered < CUSHION_SECONDS / 2:
                 self._near_underrun.add(key)
+        if request.audio_seconds < JITTER_SECONDS:
+            request.cushioned_at = now
         request.audio_seconds += seconds
         request.chunks += 1
-        request.is_held &= request.audio_seconds < CUSHION_SECONDS
+        request.is_held &= request.audio_seconds < request.cushion
         return request.is_held
 
     def release(self, key: Hashable, has_more_audio: bool) -> None:
@@ -166,9 +189,23 @@ class Admission:
             # A second chunk is no longer than the first, but those that follow it are.
             expected = max(request.deadline_use, min(2 * slowness, SAFE_DEADLINE_USE))
             self.low_latency_limit.learn(loads, expected / SAFE_DEADLINE_USE, now)
+            if request.first_seconds < JITTER_SECONDS:
+                self._learn_jitter(request, loads, slowness, now)
         if request.audio_seconds >= CUSHION_SECONDS:
             self.capacity_limit.learn(loads, slowness * SAFE_PACE, now)
             request.is_timed = False
+
+    def _learn_jitter(self, request: _Request, loads: tuple[int, int], slowness: float, now: float) -> None:
+        """A vocoder cuts a live stream's chunks short to stay within the safe share of their deadlines. So
+        that share shows an overload, but only the pace shows how much room is left."""
+        if request.live and request.cushion < CUSHION_SECONDS and request.audio_seconds >= JITTER_SECONDS:
+            use = (now - request.cushioned_at) / request.audio_seconds
+            request.cushioned_use = max(request.cushioned_use, use)
+        request.slowness = max(request.slowness, slowness)
+        if request.cushioned_use > SAFE_DEADLINE_USE:
+            self.jitter_limit.learn(loads, request.cushioned_use / SAFE_DEADLINE_USE, now)
+        elif request.slowness * SAFE_PACE <= 1:
+            self.jitter_limit.learn(loads, request.slowness * SAFE_PACE, now)
 
     def _stop_counting(self, key: Hashable) -> None:
         for group in (self._working, self._live, self._near_underrun):

@@ -1,7 +1,6 @@
 """Which replica of each stage a request goes to, and which have room for it."""
 
-import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
 from omni_core.orchestrator.plan.placement import WorkerPlacement
@@ -25,8 +24,6 @@ class Balancer:
         self.load: Counter[int] = Counter()
         """The number of unfinished legs on each worker."""
         self.admissions = [Admission() for _ in placements]
-        self.batch: dict[int, float] = defaultdict(lambda: math.inf)
-        """The largest `max_num_seqs` among each worker's stages."""
         self._turns: Counter[int] = Counter()
 
     def unavailable_reason(self, stages: Iterable[str]) -> str:
@@ -44,9 +41,18 @@ class Balancer:
         return {
             worker
             for worker in workers
-            if not self.admissions[worker].has_room(policy.live)
-            or (policy.refusable and self.admissions[worker].load >= MAX_BATCHES * self.batch[worker])
+            if not (admission := self.admissions[worker]).has_room(policy.live)
+            or (policy.refusable and admission.load >= MAX_BATCHES * admission.batch)
         }
+
+    def may_prefill(self, stages: Iterable[str]) -> bool:
+        """Whether a prefill-only request is of use: no stage has replicas, of which the request that follows
+        might get another, and no worker is so busy that new requests give way."""
+        return all(
+            len(workers := self.replicas[stage]) == 1
+            and not self.admissions[workers[0]].gives_way(live=False)
+            for stage in stages
+        )
 
     def choose(self, stages: Iterable[str], avoid: Collection[int], pin: int | None = None) -> dict[str, int]:
         """The least loaded replica of each stage, or `pin` where it is one. Empty if a stage has none up."""

@@ -43,6 +43,9 @@ class AdmissionPolicy:
     """Whether it fails with `OverloadedError` after `max_queue_wait`."""
     continuation: bool = False
     """Whether it continues audio that is playing. It then does not wait for other live streams."""
+    prefill_only: bool = False
+    """Whether it only fills the caches with its prompt, for a request that is expected. It has no output,
+    is no load, and never waits: unless the workers have room to spare, it ends as aborted."""
 
 
 DEFAULT_POLICY = AdmissionPolicy()

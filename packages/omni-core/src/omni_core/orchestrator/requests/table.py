@@ -36,6 +36,10 @@ from omni_core.stage import UNBOUNDED
 
 LOSS_SECONDS = 2
 """How long after a chunk was lost its sender's death may still be reported."""
+MAX_PREFILLS = 32
+"""The most prefill-only requests that run at once."""
+PREFILL_PRIORITY, PREFILL_GRACE = 2**63 - 1, 60.0
+"""They go after all other work, both by priority and by deadline."""
 SEGMENT_GAP_SECONDS = 1
 """How long a segment that has ended still counts as load, which keeps room for the next one."""
 
@@ -70,6 +74,8 @@ class RequestTable:
         """Seconds since a stream was last open, or the gate last changed."""
         self._queue, self._retries = RequestQueue(deployment.max_num_requests), Retries()
         self._running: dict[int, StreamState] = {}
+        self._prefills: set[StreamState] = set()
+        """Those of `_running` that are prefill-only."""
         self._has_more: set[StreamState] = set()
         """Segments whose successors are still to be submitted."""
         self._ids, self._arrivals = itertools.count(), itertools.count()
@@ -81,7 +87,8 @@ class RequestTable:
     def calibrate(self, sample_rate: int, batches: Mapping[int, int]) -> None:
         """Set what is known once the workers have loaded. `batches` has their largest batch sizes."""
         self._sample_rate = sample_rate
-        self._balancer.batch.update(batches)
+        for worker, batch in batches.items():
+            self._balancer.admissions[worker].batch = batch
 
     def open(self, request_id: str | None, priority: int) -> RequestState:
         with self._lock:
@@ -135,6 +142,8 @@ class RequestTable:
                     self._has_more.add(stream)
                 if request.aborted or stream.needs(request.aborted_stages):
                     self._abort(stream)
+                elif policy.prefill_only:
+                    self._prefill(stream)
                 else:
                     self._queue.add(stream)
         return streams
@@ -232,6 +241,7 @@ class RequestTable:
             # A queued stream may be waiting for one that is kept in the queue: for its room, or its retry.
             streams = [*self._running.values()] if gate.queued_stages else self._open()
             streams += filter(self._is_awaited, self._has_more)
+            streams = [one for one in streams if not one.policy.prefill_only]
             return any(one.needs(stages) and not one.needs(gate.paused_stages) for one in streams)
 
     def tick(self, seconds: float) -> None:
@@ -258,6 +268,8 @@ class RequestTable:
     def set_gate(self, gate: Gate) -> None:
         with self._changing():
             self._gate, self._idle_seconds = gate, 0.0
+            for stream in list(self._prefills):
+                self._abort(stream)
             self._fail_unservable()
 
     def open_worker(self, worker: int) -> None:
@@ -283,7 +295,9 @@ class RequestTable:
             for stream in list(self._running.values()):
                 if worker not in stream.depends_on():
                     continue
-                if not stream.legs:
+                if stream.policy.prefill_only:
+                    self._abort(stream)
+                elif not stream.legs:
                     self._end(stream, WorkerDiedError(cause))
                 elif stream.suspect_of is not None:
                     self._end(stream, StageError(f"{cause} It is the second death with this request."))
@@ -338,13 +352,21 @@ class RequestTable:
                 continue
             if why := self._fail_reason(stream):
                 self._end(stream, UnavailableError(why))
-            elif self._queue.has_room(len(self._running)):
+            elif self._queue.has_room(len(self._running) - len(self._prefills)):
                 crowded = self._balancer.crowded(stream.stages, stream.policy)
                 if route := self._balancer.choose(stream.stages, avoid | crowded):
                     self._queue.discard(stream)
                     self._dispatch(stream, route)
                 else:
                     avoid |= crowded  # Or requests for other stages could keep it out for ever.
+
+    def _prefill(self, stream: StreamState) -> None:
+        is_busy = self._queue or self._retries.suspects or len(self._prefills) >= MAX_PREFILLS
+        route = self._balancer.choose(stream.stages, self._retries.reserved)
+        if is_busy or self._gate != Gate() or not (route and self._balancer.may_prefill(route)):
+            return self._abort(stream)
+        self._prefills.add(stream)
+        self._dispatch(stream, route)
 
     def _take(self, stream: StreamState, stage: str, item: Output, now: float) -> None:
         # Until a request has begun to answer it may be retried, which must repeat nothing.
@@ -418,17 +440,20 @@ class RequestTable:
             stream.first_version = self.version
         stream.dispatched, stream.ends = stream.dispatched or time.monotonic(), {}
         self._running[stream.id] = stream
-        live, continuation = stream.policy.live, stream.policy.continuation
-        stream.admissions = self._balancer.take(route)
-        gives_way = not (continuation or all(one.is_low_latency(live) for one in stream.admissions))
-        for admission in stream.admissions:
-            admission.enter(stream, live, is_held=live and gives_way, continuation=continuation)
+        policy, admissions = stream.policy, self._balancer.take(route)
+        priority, grace = PREFILL_PRIORITY, PREFILL_GRACE
+        if not policy.prefill_only:
+            cushion = 0.0 if policy.continuation else max(one.cushion(policy.live) for one in admissions)
+            priority, grace = stream.rank[0], cushion * (cushion == CUSHION_SECONDS)
+            stream.admissions = admissions
+            for admission in admissions:
+                admission.enter(stream, policy.live, cushion, policy.continuation)
         for worker in set(route.values()):
             legs = [
                 msgspec.structs.replace(leg, worker=at, input=leg.input if at == worker else b"")
                 for leg, at in zip(stream.legs, route.values(), strict=True)
             ]
-            add = Add(stream.id, stream.rank[0], legs, self.traced, CUSHION_SECONDS * gives_way)
+            add = Add(stream.id, priority, legs, self.traced, grace, policy.live, policy.prefill_only)
             self._mailbox.send(worker, add)
 
     def _open(self) -> list[StreamState]:
@@ -441,6 +466,7 @@ class RequestTable:
 
     def _withdraw(self, stream: StreamState) -> None:
         del self._running[stream.id]
+        self._prefills.discard(stream)
         workers = [stream.route[stage] for stage in stream.unfinished]
         self._balancer.load.subtract(workers)
         for worker in set(workers):

@@ -1,7 +1,9 @@
 """The KV cache's blocks: who holds them, and which free ones still hold a reusable prefix."""
 
+import time
 from collections import OrderedDict
 from collections.abc import Iterable
+from itertools import islice
 
 SCRATCH = 0
 """The block that padding writes to. It is never handed out."""
@@ -12,13 +14,21 @@ class BlockPool:
         self.count = count
         self._holders = [0] * (count + 1)
         self._blank = list(range(count, SCRATCH, -1))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # Cached and unheld, least recently used first.
+        self._idle: OrderedDict[int, float] = OrderedDict()
+        """The cached blocks that nobody holds, with the time of their last use. The oldest is first."""
         self._by_hash: dict[bytes, int] = {}
         self._hashes: dict[int, bytes] = {}
 
     @property
     def free(self) -> int:
         return len(self._blank) + len(self._idle)
+
+    def can_spare(self, count: int, seconds: float) -> bool:
+        """Whether this many blocks can be taken without evicting one that was used in the last `seconds`."""
+        if (evicted := count - len(self._blank)) <= 0:
+            return True
+        used = next(islice(self._idle.values(), evicted - 1, None), None)
+        return used is not None and used < time.monotonic() - seconds
 
     def take(self) -> int:
         if self._blank:
@@ -47,12 +57,13 @@ class BlockPool:
             self._hashes[block] = digest
 
     def release(self, blocks: list[int]) -> None:
+        now = time.monotonic()
         # Last first: a prefix is of no use without its beginning, so that is evicted last.
         for block in reversed(blocks):
             self._holders[block] -= 1
             if self._holders[block] == 0:
                 if block in self._hashes:
-                    self._idle[block] = None
+                    self._idle[block] = now
                 else:
                     self._blank.append(block)
 

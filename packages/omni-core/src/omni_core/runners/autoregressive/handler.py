@@ -80,6 +80,8 @@ class RequestHandler(ABC):
     reads_last_state = False
     """Whether `states` also needs the row of a last sample that is no end token. That costs one more step,
     whose sample is discarded."""
+    seconds_per_step: float | None = None
+    """In place of `ModelSpec.seconds_per_step`, if the next stage sets the pace."""
     logprobs: Logprobs | None = None
     """The step's logprobs, which the runner sets before each `emit` if the request asked for them."""
 
@@ -108,7 +110,8 @@ class RequestHandler(ABC):
         end token. Returning a matched stop string ends the request."""
 
     def flush(self) -> None:  # noqa: B027 (optional)
-        """Pass on whatever was held back. Called once, before the request finishes."""
+        """Pass on whatever was held back. Called once, before the request finishes. A prefill-only request
+        gets no `emit` before it."""
 
 
 class FrameHandler(RequestHandler):

@@ -2,6 +2,7 @@
 
 import math
 import random
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -15,14 +16,13 @@ from omni_core.errors import ConfigError, StageError
 from omni_core.outputs import FinishReason, Logprobs
 from omni_core.runners.autoregressive.handler import RequestHandler
 from omni_core.runners.autoregressive.model import AutoregressiveModel
+from omni_core.runners.autoregressive.overlap import Overlap
 from omni_core.runners.autoregressive.scheduler import Scheduler
 from omni_core.runners.autoregressive.sequence import Sequence
 from omni_core.runners.autoregressive.step import Launched, Step
 from omni_core.stage import Job, StageContext, Usage
 
 __all__ = ["AutoregressiveRunner"]
-
-STEPS_IN_FLIGHT = 2
 
 
 class AutoregressiveRunner:
@@ -39,7 +39,10 @@ class AutoregressiveRunner:
         self._load, self._handler = load, handler
         self._seeds = random.Random(context.options.seed)
         self._sequences: dict[int, Sequence] = {}
+        self._promptless: set[int] = set()
+        """The requests, other than prefill-only ones, that still wait for their prompts."""
         self._in_flight: deque[tuple[Launched, Download]] = deque()
+        self._overlap = Overlap()
         self._steps = 0
 
     def load(self) -> MemoryDemand:
@@ -65,7 +68,9 @@ class AutoregressiveRunner:
     def start(self, budget: MemoryBudget) -> None:
         self._max_model_len = budget.max_model_len
         chunked, caching = self._options.enable_chunked_prefill, self._options.enable_prefix_caching
-        self._scheduler = Scheduler(budget.blocks, self._slots, self._max_tokens, chunked, caching)
+        shape = self.model.shape
+        depth = 6 * shape.hidden**2 // (shape.heads * shape.head_dim)  # A layer has about 12 hidden² weights.
+        self._scheduler = Scheduler(budget.blocks, self._slots, self._max_tokens, chunked, caching, depth)
         with self._device.stream():
             self.step.start(budget.blocks)
 
@@ -92,14 +97,20 @@ class AutoregressiveRunner:
 
     def abort(self, request: int) -> None:
         if sequence := self._sequences.pop(request, None):
+            self._promptless.discard(request)
             self._scheduler.remove(sequence)
 
     def deadline(self) -> float | None:
-        most = 1 if self._is_first_frame() else STEPS_IN_FLIGHT
-        return self._scheduler.deadline() if len(self._in_flight) < most else None
+        if self._in_flight and (self._is_first_sample() or not self._overlap.is_due(time.monotonic())):
+            return None
+        due, prefills = self._scheduler.deadline(), self._scheduler.prefills
+        if due is None and prefills and not (self._in_flight or self._promptless):
+            return prefills[0].job.deadline
+        return due
 
     def launch(self) -> int:
-        batch = self._scheduler.schedule()
+        batch = self._scheduler.schedule(prefills=not self._promptless)
+        self._finish_dropped()
         try:
             with self._device.stream():
                 launched = self.step.launch(batch)
@@ -108,9 +119,10 @@ class AutoregressiveRunner:
                 self._fail(batch[0].sequence, error)
             return 0
         self._scheduler.advance(batch)
-        self._steps += 1
-        if last := launched.samples or launched.states:
-            self._in_flight.append((launched, last))
+        if launched.last:
+            self._steps += 1
+            self._in_flight.append((launched, launched.last))
+            self._overlap.launched(sum(work.rows for work in batch), time.monotonic())
         for sequence in launched.sequences:
             try:
                 sequence.pull()
@@ -121,6 +133,7 @@ class AutoregressiveRunner:
     def collect(self) -> bool:
         while self._in_flight and self._in_flight[0][1].ready():
             launched, _ = self._in_flight.popleft()
+            self._overlap.ended(time.monotonic())
             if launched.states:
                 self._give_states(launched, launched.states.array())
             if launched.samples:
@@ -129,6 +142,7 @@ class AutoregressiveRunner:
 
     def reset_cache(self) -> None:
         self._scheduler.reset()
+        self._finish_dropped()
         for sequence in self._sequences.values():
             sequence.outdate_encodings()
 
@@ -136,7 +150,7 @@ class AutoregressiveRunner:
         scheduler = self._scheduler
         return Usage(
             requests=len(self._sequences),
-            slots=len(scheduler.running),
+            slots=scheduler.slots,
             blocks=scheduler.pool.count - scheduler.pool.free,
             steps=self._steps,
             preemptions=scheduler.preemptions,
@@ -161,18 +175,27 @@ class AutoregressiveRunner:
             )
         return max_model_len
 
-    def _is_first_frame(self) -> bool:
-        """Whether a lone request's first frame is in flight. A second step would delay the vocoder."""
-        if len(self._sequences) != 1 or self.model.shape.codebooks == 1:
+    def _is_first_sample(self) -> bool:
+        """Whether a lone request's first sample is in flight. A second step would delay the next stage."""
+        if len(self._sequences) != 1:
             return False
         [sequence] = self._sequences.values()
-        return sequence.in_flight > 0 and not sequence.sampled
+        return sequence.job.has_downstream and sequence.in_flight > 0 and not sequence.sampled
 
     def _queue(self, sequence: Sequence) -> None:
         """Schedule a sequence once it has a prompt. Until then, every step would have to skip it."""
         if sequence.prompt_rows and not sequence.queued:
             sequence.queued = True
+            self._promptless.discard(sequence.job.id)
             self._scheduler.add(sequence)
+        elif not (sequence.queued or sequence.job.prefill_only):
+            self._promptless.add(sequence.job.id)
+
+    def _finish_dropped(self) -> None:
+        while self._scheduler.dropped:
+            job = self._scheduler.dropped.pop().job
+            self.abort(job.id)
+            job.finish("stop")
 
     def _give_states(self, launched: Launched, states: np.ndarray) -> None:
         for sequence, span in launched.readers:

@@ -2,6 +2,8 @@
 
 Requests rank by priority, then age. One may take what a blocked or lower-ranked request holds, so the
 first unblocked request always runs: the cache is never smaller than one longest request.
+
+A prefill-only request takes only what nobody else wants, and is dropped rather than preempted.
 """
 
 from bisect import bisect_left, insort
@@ -15,6 +17,9 @@ from omni_core.runners.autoregressive.sequence import Sequence
 from omni_core.runners.oom_backoff import OomBackoff
 
 RANK = attrgetter("rank")
+RECENT_SECONDS = 5.0
+"""A prefill-only request evicts no block that was used this recently. In a cache that turns over so fast, its
+own blocks would be gone before they are needed."""
 
 
 class Work(NamedTuple):
@@ -26,26 +31,45 @@ class Work(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, blocks: int, slots: int, max_tokens: int, chunked: bool, caching: bool) -> None:
+    def __init__(
+        self, blocks: int, slots: int, max_tokens: int, chunked: bool, caching: bool, depth: int
+    ) -> None:
+        """At position `depth`, a row's attention takes about as long as all its matrix products."""
         self.pool = BlockPool(blocks)
         self.running: list[Sequence] = []
         self.waiting: list[Sequence] = []
+        self.prefills: list[Sequence] = []
+        """The prefill-only sequences, oldest first, with or without a slot."""
+        self.dropped: list[Sequence] = []
+        """Prefill-only sequences that were given up, for the runner to finish."""
         self.preemptions = self.cache_hits = 0
         self._slots = list(range(slots))
         self._rows, self._chunked, self._caching = OomBackoff(max_tokens), chunked, caching
+        self._depth = depth
+
+    @property
+    def slots(self) -> int:
+        """The slots in use."""
+        return len(self.running) + sum(sequence.slot is not None for sequence in self.prefills)
 
     def add(self, sequence: Sequence) -> None:
-        insort(self.waiting, sequence, key=RANK)
+        if sequence.job.prefill_only:
+            self.prefills.append(sequence)
+        else:
+            insort(self.waiting, sequence, key=RANK)
 
     def remove(self, sequence: Sequence) -> None:
         """Free a sequence. Steps in flight may write to its blocks, but end before any that reuses them."""
+        if sequence in self.prefills:
+            self.prefills.remove(sequence)
+        elif sequence.slot is not None:
+            self.running.remove(sequence)
         if sequence.slot is None:
             at = bisect_left(self.waiting, sequence.rank, key=RANK)
             if self.waiting[at : at + 1] == [sequence]:
                 del self.waiting[at]
             return
         self._publish(sequence)
-        self.running.remove(sequence)
         self._slots.append(sequence.slot)
         self.pool.release(sequence.blocks)
         sequence.slot, sequence.blocks, sequence.computed, sequence.published = None, [], 0, 0
@@ -53,17 +77,19 @@ class Scheduler:
 
     def deadline(self) -> float | None:
         deadlines = [sequence.job.deadline for sequence in self.running if sequence.runnable]
-        if self._slots or not deadlines:
+        if self._slots or self.prefills or not deadlines:
             first = next((sequence for sequence in self.waiting if sequence.runnable), None)
             deadlines += [first.job.deadline] if first else []
         return min(deadlines, default=None)
 
-    def schedule(self) -> list[Work]:
+    def schedule(self, prefills: bool) -> list[Work]:
+        """The next step. With `prefills`, prefill-only sequences may fill one that holds no other prompt."""
         self._admit()
         rows = self._rows.size
         ready = [sequence for sequence in self.running if sequence.runnable][:rows]
         spare = rows - len(ready)  # One row each, so that no prefill holds up a decode.
         whole = not self._chunked and rows == self._rows.most
+        long_spare = None if whole else self._long_share(ready, rows)
         work = []
         for sequence in ready:
             if sequence.slot is None:
@@ -71,6 +97,9 @@ class Scheduler:
             length = sequence.length
             pending = length - sequence.computed
             count = min(pending, 1 + spare)
+            if long_spare is not None and pending * (weight := self._weight(sequence)) > rows:
+                count = min(count, 1 + int(long_spare / weight))
+                long_spare -= (count - 1) * weight
             if count < pending and whole:
                 continue
             if length > len(sequence.blocks) * BLOCK_SIZE and not self._grow(sequence):
@@ -78,6 +107,8 @@ class Scheduler:
                 continue
             spare -= count - 1
             work.append(Work(sequence, sequence.computed, count, count == pending))
+        if prefills and self.prefills and spare == rows - len(ready):
+            work += self._fill(spare // 2)
         return work
 
     def advance(self, batch: list[Work]) -> None:
@@ -101,9 +132,37 @@ class Scheduler:
 
     def reset(self) -> None:
         """Drop all KV blocks. Running sequences are preempted, and recompute their rows."""
-        for sequence in list(self.running):
+        for sequence in [*self.running, *self.prefills]:
             self._preempt(sequence)
         self.pool.forget()  # Last, because leaving publishes.
+
+    def _weight(self, sequence: Sequence) -> float:
+        """The time that its next row takes, against a row at the start of a prompt."""
+        return 1 + sequence.computed / self._depth
+
+    def _long_share(self, ready: list[Sequence], rows: int) -> float | None:
+        """The weighted rows for prompts that take more than a step, if they must leave time for others: for a
+        live stream's next token, or for a shorter prompt."""
+        prompts = [sequence for sequence in ready if sequence.computed < sequence.prompt_rows]
+        long = sum((one.length - one.computed) * self._weight(one) > rows for one in prompts)
+        if long and (long < len(prompts) or any(one.job.live and one.launched for one in ready)):
+            return rows / 2
+        return None
+
+    def _fill(self, rows: float) -> list[Work]:
+        """Up to this many weighted rows of prefill-only sequences."""
+        work = []
+        for sequence in list(self.prefills):
+            if rows < self._weight(sequence):
+                break
+            if sequence.slot is None and not self._place_prefill(sequence):
+                self._preempt(sequence)
+                continue
+            pending, weight = sequence.length - sequence.computed, self._weight(sequence)
+            count = min(pending, max(1, int(rows / weight)))
+            rows -= count * weight
+            work.append(Work(sequence, sequence.computed, count, count == pending))
+        return work
 
     def _admit(self) -> None:
         rows = 0
@@ -129,11 +188,27 @@ class Scheduler:
             return False
         self.remove(sequence)
         insort(self.running, sequence, key=RANK)
+        self._occupy(sequence, cached, wanted)
+        self.cache_hits += sequence.computed
+        return True
+
+    def _place_prefill(self, sequence: Sequence) -> bool:
+        if not (self._caching and self._chunked and self._slots):
+            return False
+        cached = self.pool.share(sequence.hashes(sequence.length - 1))
+        wanted = -(-sequence.length // BLOCK_SIZE) - len(cached)
+        # A few more rows cost the request that follows far less than a step of their own would.
+        is_worthwhile = sequence.length - len(cached) * BLOCK_SIZE > self._rows.most // 16
+        if not (is_worthwhile and self.pool.can_spare(wanted, RECENT_SECONDS)):
+            self.pool.release(cached)
+            return False
+        self._occupy(sequence, cached, wanted)
+        return True
+
+    def _occupy(self, sequence: Sequence, cached: list[int], wanted: int) -> None:
         sequence.slot = self._slots.pop()
         sequence.blocks = cached + [self.pool.take() for _ in range(wanted)]
         sequence.published, sequence.computed = len(cached), len(cached) * BLOCK_SIZE
-        self.cache_hits += sequence.computed
-        return True
 
     def _grow(self, sequence: Sequence) -> bool:
         """Give it one more block, if one can be had."""
@@ -147,12 +222,16 @@ class Scheduler:
     def _victims(self, sequence: Sequence) -> list[Sequence]:
         """The sequences that may be preempted for `sequence`, to be popped from the end."""
         behind = [other for other in self.running if other.rank > sequence.rank and other.runnable]
-        return behind + [other for other in self.running if not other.runnable]
+        blocked = [other for other in self.running if not other.runnable]
+        return behind + blocked + [other for other in self.prefills if other.slot is not None]
 
     def _preempt(self, sequence: Sequence) -> None:
-        self.preemptions += 1
         self.remove(sequence)
-        self.add(sequence)
+        if sequence.job.prefill_only:
+            self.dropped.append(sequence)
+        else:
+            self.preemptions += 1
+            self.add(sequence)
 
     def _publish(self, sequence: Sequence) -> None:
         if self._caching:

@@ -28,6 +28,7 @@ class Sequence:
         self.handler, self.job, self.seed = handler, handler.job, seed
         self.rank = (self.job.priority, self.job.id)
         self._shape, self._max_model_len = shape, max_model_len
+        handler.reads_last_state &= not self.job.prefill_only
         sampling = self.job.sampling
         asked = sampling.stop_token_ids or []
         self.end_ids = {*handler.eos_ids, *asked}
@@ -131,10 +132,14 @@ class Sequence:
     def accept(self, codes: np.ndarray, logprobs: Logprobs | None) -> bool:
         """Record a sample and pass it on. Returns whether it finished the request."""
         handler, first = self.handler, codes.item(0)
+        if self.job.prefill_only:
+            handler.flush()
+            self.job.finish("length", tokens_in=self.prompt_rows)
+            return True
         self.rows[self.prompt_rows + self.sampled, : len(codes)] = codes
         self.sampled += 1
         if self._ending is None:
-            self.job.made(self._shape.seconds_per_step)
+            self.job.made(handler.seconds_per_step or self._shape.seconds_per_step)
             handler.logprobs = logprobs
             is_stop = first in self.stop_ids
             matched = handler.emit(codes, is_stop)
@@ -208,7 +213,7 @@ class Sequence:
             self._positions = prompt.positions.tolist()
             following = prompt.next_position
             self._next_position = float(prompt.positions.max()) + 1 if following is None else following
-        self.limit = min(self.job.sampling.max_tokens or room, room) + extra
+        self.limit = 1 if self.job.prefill_only else min(self.job.sampling.max_tokens or room, room) + extra
         self.rows = np.zeros((count + self.limit, len(limits)), np.int32)
         self.rows[:count], self.prompt_rows = prompt.ids, count
 

@@ -38,6 +38,8 @@ class Launched:
     """For each `logprobs_mode`, the sequences that asked, and a row of `Sampler.logprobs` for each."""
     readers: list[tuple[Sequence, slice]] = field(default_factory=list)
     states: Download | None = None
+    last: Download | None = None
+    """The download that is ready when the step has ended. None for an empty step."""
 
 
 class Step:
@@ -119,6 +121,7 @@ class Step:
             for mode, rows in asking.items():
                 self._fetch_logprobs(mode, rows, size, launched)
             launched.samples = self._device.download(self._sampled[: len(picks)])
+        launched.last = launched.samples or launched.states or self._device.download(self._sampled[:1])
         if self._shape.state_width:
             for sequence, start, count, _ in batch:
                 sequence.states_sent = max(sequence.states_sent, start + count)

@@ -1,5 +1,6 @@
 """The runner for streaming vocoders: codec frames in, audio out, state carried in slots."""
 
+import time
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable
@@ -26,6 +27,10 @@ __all__ = ["StreamingModel", "StreamingVocoderRunner"]
 
 MAX_PRIMED = 256
 """How many voices' states the host keeps, each as large as a slot."""
+HURRY_DEADLINE_USE = 0.55
+"""A live stream's chunk is cut short if another frame would use more than this share of its deadline."""
+HURRY_LEADS = (-0.25, 1.0)
+"""The seconds of lead over playback within which it is. Further behind, long chunks catch up sooner."""
 
 
 class StreamingModel(nn.Module, ABC):
@@ -249,12 +254,27 @@ class StreamingVocoderRunner(VocoderRunner[_Request, _Chunk]):
         # Chunks double, so each one is made while the audio before it is still playing.
         count = request.frames.count
         is_enough = count >= self._max_frames or count >= max(request.first_chunk, request.spoken)
-        if is_enough or request.silent.count or (count and request.ended):
+        if is_enough or request.silent.count or (count and (request.ended or self._must_hurry(request))):
             self._due.add(request)
             return
         self._due.discard(request)
         if request.ended and not request.in_flight:
             self._finish(request, request.ended)
+
+    def _must_hurry(self, request: _Request) -> bool:
+        """Doubling chunks need frames at twice the pace of playback, which a busy thinker may not allow."""
+        job = request.job
+        if not job.live or request.in_flight:
+            return False
+        lead = job.playing_until - time.monotonic()
+        if not (HURRY_LEADS[0] < lead < HURRY_LEADS[1] and request.spoken):
+            return False
+        spoken, frames = request.spoken * self.model.seconds_per_frame, request.spoken + request.frames.count
+        # The frames after the first took this long together.
+        elapsed = (
+            spoken - lead - self.model.lead / self.model.samples_per_frame * self.model.seconds_per_frame
+        )
+        return elapsed * frames / (frames - 1) > HURRY_DEADLINE_USE * (elapsed + lead)
 
     def _cut(self, request: _Request, row: int) -> _Chunk:
         is_silent = request.silent.count > 0
