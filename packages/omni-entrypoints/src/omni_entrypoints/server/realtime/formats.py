@@ -1,5 +1,7 @@
 """Headerless mono audio on the wire: 16-bit PCM, and G.711's two laws."""
 
+import math
+
 import numpy as np
 import soxr
 
@@ -8,6 +10,8 @@ from omni_entrypoints.audio.g711 import A_LAW, MU_LAW
 
 PCM = "audio/pcm"
 LAWS = {"audio/pcmu": MU_LAW, "audio/pcma": A_LAW}
+REACH = 96
+"""How far the resampler's filter reaches to either side, in samples at the lower rate."""
 
 
 class Reader:
@@ -34,14 +38,33 @@ class Reader:
         return samples
 
 
+class PromptResampler:
+    """Resamples a stream, and holds back only what the filter has yet to see. soxr's own streams work in
+    blocks, and would keep the whole first chunk of an answer until the second came."""
+
+    def __init__(self, given: int, wanted: int) -> None:
+        self._rates, common = (given, wanted), math.gcd(given, wanted)
+        # Both rates have a sample at the start of each period.
+        self._inputs, self._outputs = given // common, wanted // common
+        self._margin = -(-REACH // min(self._inputs, self._outputs))
+        self._held = np.zeros(self._margin * self._inputs, np.float32)
+
+    def resample(self, samples: np.ndarray, last: bool) -> np.ndarray:
+        held = np.concatenate([self._held, samples], dtype=np.float32)
+        periods = max(len(held) // self._inputs - 2 * self._margin, 0)
+        self._held = held[periods * self._inputs :]
+        result: np.ndarray = soxr.resample(held, *self._rates)[self._margin * self._outputs :]
+        return result if last else result[: periods * self._outputs]
+
+
 class Writer:
     """Encodes float32 samples at the rate `given` to bytes."""
 
     def __init__(self, kind: str, rate: int, given: int) -> None:
         self._law, self._pcm = LAWS.get(kind), Encoder(rate)
-        self._resampler = soxr.ResampleStream(given, rate, 1) if given != rate else None
+        self._resampler = PromptResampler(given, rate) if given != rate else None
 
     def write(self, samples: np.ndarray, last: bool = False) -> bytes:
         if self._resampler:
-            samples = self._resampler.resample_chunk(np.array(samples, np.float32), last)
+            samples = self._resampler.resample(samples, last)
         return (self._law or self._pcm).encode(samples)
