@@ -35,6 +35,10 @@ class Tasks:
         task.add_done_callback(lambda _: self._end_one())
         return task
 
+    def create_background_task(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """A task that a server that is stopping does not wait for."""
+        return self._group.create_task(work)
+
     @contextmanager
     def busy(self) -> Iterator[None]:
         self._count += 1

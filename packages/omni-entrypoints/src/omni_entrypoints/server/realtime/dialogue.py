@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from omni_core import InvalidRequestError
+from omni_core.orchestrator import AdmissionPolicy
 from omni_core.outputs import Audio
 from omni_core.request import Clip, Message, Plan, Request, Speech
 from omni_entrypoints.api.prompts import stage_sampling
@@ -119,6 +120,19 @@ class Dialogue:
                     self.history.evict(set(items) - set(kept))
                     return request
             kept = fewer
+
+    async def prefill(self, config: ReplyConfig, turn: Clip | None) -> None:
+        """Fill the caches for an answer to the history and to a turn that begins with `turn`."""
+        items = self.history.items.copy()
+        if turn or not items or items[-1].role != "user":
+            if not (turn or items or config.instructions or config.tools):
+                return
+            items.append(Item("user", [AudioPart(turn) if turn else "."]))
+        plan = await self._plan(self._request(config, items))
+        with self.engine.orchestrator.open() as request:
+            [stream] = request.submit([plan], AdmissionPolicy(prefill_only=True))
+            async for _ in stream:
+                pass
 
     def _context(self, plan: Plan) -> int:
         return min(filter(None, (self.engine.orchestrator.max_model_len[leg.stage] for leg in plan.legs)))

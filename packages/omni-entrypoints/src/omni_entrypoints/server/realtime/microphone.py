@@ -59,6 +59,11 @@ class Microphone:
         return (self._end - self._start) / RATE
 
     @property
+    def turn_seconds(self) -> float:
+        """How much of the buffer is known to begin the next turn."""
+        return self.seconds if self._speaking or not self.detection else 0.0
+
+    @property
     def ms(self) -> int:
         """How much audio the session has had."""
         return self._end // MS
@@ -102,6 +107,10 @@ class Microphone:
             if boundary := self._follow(chance, self.detection):
                 boundaries.append(boundary)
         return boundaries
+
+    def peek(self) -> Clip:
+        """A copy of the buffer."""
+        return Clip(self._between(self._start, self._end), RATE)
 
     def take(self, since_ms: int = 0) -> Clip:
         """Remove and return the audio from `since_ms` on. A turn that has begun ends without a boundary."""

@@ -12,17 +12,20 @@ from omni_entrypoints.inputs.validate import unknown
 from omni_entrypoints.server.http.body import read, require
 from omni_entrypoints.server.http.endpoint import Json
 from omni_entrypoints.server.realtime.channel import Channel, Refusal
-from omni_entrypoints.server.realtime.dialogue import Dialogue
+from omni_entrypoints.server.realtime.dialogue import Dialogue, ReplyConfig
 from omni_entrypoints.server.realtime.history import MAX_BYTES, AudioPart, History, Item, new_id
 from omni_entrypoints.server.realtime.microphone import Detection, Microphone, TurnBoundary
 from omni_entrypoints.server.realtime.openai_items import read_input, read_item, show_item
 from omni_entrypoints.server.realtime.openai_response import Response, Transcripts, describe, emit
 from omni_entrypoints.server.realtime.openai_session import SessionConfig
 from omni_entrypoints.server.realtime.openai_shapes import ResponseOptions
+from omni_entrypoints.server.realtime.prefill import Prefiller
 from omni_entrypoints.server.speech.transcriptions import DETECTION_SECONDS
 from omni_entrypoints.threads import PER_BYTE, PER_SAMPLE, offload
 
 MIN_COMMIT_SECONDS = 0.1
+PACKET_BYTES = 16384
+"""Up to this much audio is decoded sooner than a thread is woken."""
 MAX_OUT_OF_BAND = 4
 """Responses outside the conversation that one session may run at once."""
 IDLE_CUE = "(The user has been silent for a while. Ask briefly whether they are still there.)"
@@ -44,6 +47,8 @@ FIELDS: dict[str, list[Any]] = {
     "response.cancel": [("response_id", str | None, None)],
 }
 """The fields of each event. The method with the event's name takes them as arguments."""
+UNCHANGING = ("input_audio_buffer.append", "conversation.item.retrieve")
+"""The events that leave the history and the settings as they are, unless a turn begins or ends."""
 _COMMON: list[Any] = [("type", str), ("event_id", str | None, None)]
 EVENTS = {
     name: msgspec.defstruct(name, _COMMON + fields, kw_only=True, forbid_unknown_fields=True)
@@ -59,6 +64,7 @@ class OpenAIDialect:
         self.config = SessionConfig(self._dialogue, channel.settings)
         self._transcripts = Transcripts(channel, self._dialogue)
         self._microphone, self._reader = Microphone(), self.config.input.format.reader()
+        self._prefiller = Prefiller(self._dialogue, self._microphone, channel.tasks, self._next_reply)
         self._turn_id = new_id("item")
         self._responses: list[Response] = []
         self._owes_response = False
@@ -71,6 +77,7 @@ class OpenAIDialect:
         event = await read(data, EVENTS[type])
         method: Callable[..., Awaitable[None]] = getattr(self, type.replace(".", "_"))
         await method(*(getattr(event, name) for name, *_ in FIELDS[type]))
+        self._prefiller.update(changed=type not in UNCHANGING)
 
     def fail(self, error: OmniError, event_id: str | None = None) -> None:
         self._emit("error", error=describe(error) | {"param": error.param, "event_id": event_id})
@@ -79,6 +86,7 @@ class OpenAIDialect:
         for response in self._responses:
             response.cancel("client_cancelled")
         self._transcripts.close()
+        self._prefiller.cancel()
 
     async def configure(self, session: Json) -> None:
         options = await self.config.checked(session)
@@ -87,6 +95,7 @@ class OpenAIDialect:
             self._reader = options.audio.input.format.reader()
         self.config.apply(options)
         self._microphone.detection = self.config.detection
+        self._prefiller.update()
 
     async def session_update(self, session: Json) -> None:
         await self.configure(session)
@@ -205,12 +214,24 @@ class OpenAIDialect:
         """The running response that writes to the conversation."""
         return next((one for one in self._responses if one.active and one.in_conversation), None)
 
-    async def _hear(self, audio: bytes, last: bool = False) -> None:
-        def work() -> list[TurnBoundary]:
-            return self._microphone.add(self._reader.read(audio, last))
+    def _next_reply(self) -> ReplyConfig | None:
+        is_expected = self.config.answers and not self._answering
+        return self.config.for_response({}).reply_config if is_expected else None
 
-        rules = self._microphone.detection or Detection()
-        for ms, clip in await offload(len(audio) * PER_SAMPLE, work):
+    async def _boundaries(self, audio: bytes, last: bool) -> list[TurnBoundary]:
+        """Add audio to the buffer. A packet goes to a thread only for turn detection."""
+        microphone, seconds = self._microphone, len(audio) * PER_SAMPLE
+        if len(audio) > PACKET_BYTES:
+            return await offload(seconds, lambda: microphone.add(self._reader.read(audio, last)))
+        samples = self._reader.read(audio, last)
+        if microphone.detection and len(samples):
+            return await offload(seconds, microphone.add, samples)
+        return microphone.add(samples)
+
+    async def _hear(self, audio: bytes, last: bool = False) -> None:
+        for ms, clip in await self._boundaries(audio, last):
+            rules = self._microphone.detection or Detection()
+            self._prefiller.update()
             if clip is None:
                 self._emit("input_audio_buffer.speech_started", audio_start_ms=ms, item_id=self._turn_id)
                 if rules.interrupt_response:
@@ -260,12 +281,14 @@ class OpenAIDialect:
         self._responses = [*(one for one in self._responses if one.active), response]
         if response.in_conversation:
             self._owes_response = False
+            self._prefiller.cancel()
 
     def _ended(self, response: Response) -> None:
         if response.in_conversation:
             message = response.reply.message
             playing_ms = round(1000 * (message.seconds or 0)) if message else 0
             self._idle_since_ms = self._microphone.ms + playing_ms
+            self._prefiller.update()
             self._answer_turn(self._owes_response)
 
     def _interrupt(self, reason: str) -> None:

@@ -13,6 +13,7 @@ from omni_entrypoints.server.realtime.dialogue import Dialogue, Reply, ReplyConf
 from omni_entrypoints.server.realtime.formats import PCM, Reader, Writer
 from omni_entrypoints.server.realtime.history import AudioPart, History, Item
 from omni_entrypoints.server.realtime.microphone import RATE, Microphone
+from omni_entrypoints.server.realtime.prefill import Prefiller
 
 APPEND, COMMIT, UPDATE = "input_audio_buffer.append", "input_audio_buffer.commit", "session.update"
 
@@ -32,6 +33,8 @@ class VllmDialect:
         self._channel = channel
         self._reader = Reader(PCM, RATE, RATE)
         self._answering: asyncio.Task[None] | None = None
+        self._config = ReplyConfig(speaks=self._dialogue.speaks)
+        self._prefiller = Prefiller(self._dialogue, self._microphone, channel.tasks, self._next_reply)
 
     async def handle(self, data: bytes) -> bytes:
         """Handle an event, and return the audio that it added."""
@@ -46,6 +49,7 @@ class VllmDialect:
                 raise Refusal("invalid_audio", "audio is empty. Send base64 of 16-bit mono PCM at 16 kHz.")
             self._microphone.require_room(len(event.audio) / self._reader.bytes_per_second)
             self._microphone.add(self._reader.read(event.audio))
+            self._prefiller.update(changed=False)
             return event.audio
         elif event.type != COMMIT:
             message = f"Unknown event {event.type!r:.80}. The events are {UPDATE}, {APPEND} and {COMMIT}."
@@ -57,6 +61,7 @@ class VllmDialect:
             if self._answering:
                 await asyncio.wait([self._answering])  # No deadline of its own: the engine ends every stream.
             self._dialogue.history.add(Item("user", [AudioPart(self._microphone.take())]))
+            self._prefiller.update()
             self._answering = self._channel.tasks.create_task(self._answer())
         return b""
 
@@ -67,10 +72,14 @@ class VllmDialect:
     def close(self) -> None:
         if self._answering:
             self._answering.cancel()
+        self._prefiller.cancel()
+
+    def _next_reply(self) -> ReplyConfig | None:
+        return None if self._answering and not self._answering.done() else self._config
 
     async def _answer(self) -> None:
         channel, rate = self._channel, self._channel.engine.pipeline.sample_rate
-        reply = Reply(self._dialogue, ReplyConfig(speaks=self._dialogue.speaks))
+        reply = Reply(self._dialogue, self._config)
         writer = Writer(PCM, rate, rate)
         with reported(self.fail):
             async with aclosing(reply.outputs()) as outputs:
@@ -87,6 +96,7 @@ class VllmDialect:
         has_audio = bool(reply.message and reply.message.seconds)
         self._post_audio("done", has_audio=has_audio)
         reply.mark_incomplete()
+        self._prefiller.update()
 
     def _post_audio(self, verb: str, **fields: object) -> None:
         """Post an event under vLLM-Omni 0.20's name and 0.30's. Their clients send the same events, and skip
