@@ -33,6 +33,7 @@ from omni_core.kernels import (
     penalty,
     tiling_triton,
 )
+from omni_core.kernels.encoder.attention import attend_within, rotate_on_grid
 from omni_core.kernels.layout import Layout, StreamBatch
 from testing.harness.older_card import SHARED_BYTES
 
@@ -53,6 +54,7 @@ MIXTURES = [(2048, 768, 8), (1024, 384, 6)]
 """Width, an expert's width, and how many of the 128 a token takes."""
 TILES = {
     "_attend": ("QUERIES", "KEYS", "DIMS", "SEEN"),
+    "_attend_within": ("QUERIES", "KEYS", "DIMS", "REST"),
     "_convolve": ("M", "N", "K"),
     "_project_queue": ("M", "N", "K", "GATED"),
     "_times_matrix": ("M", "N", "K", "GATED"),
@@ -152,6 +154,13 @@ def token2wav(dtype):
     diffusion.activate.triton(x[0].to(dtype), torch.empty(2, 1024), torch.empty(12), ids(48), 3)
 
 
+def towers(dtype):
+    for heads, size in ((16, 72), (16, 80), (20, 64)):
+        qkv = torch.empty(256, 3, heads, size, dtype=dtype)
+        rotate_on_grid.triton(qkv, torch.empty(256, 2), torch.empty(size // 4), qkv)
+        attend_within.triton(*qkv.unbind(1), ids(2, 4))
+
+
 @contextmanager
 def layout_only():
     """Stop once Triton has laid out a kernel's shared memory, which takes a fraction of the time."""
@@ -203,6 +212,7 @@ def compile_for(capability, everything):
         for dtype in dict.fromkeys([default, torch.float16, torch.float32]) if everything else [default]:
             decoders(dtype)
             frame_vocoders(with_range(dtype))
+            towers(with_range(dtype))
         token2wav(torch.float16)
         token2wav(torch.float32)
     return list(rows.values())

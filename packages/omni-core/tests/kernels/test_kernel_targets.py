@@ -20,9 +20,10 @@ def test_every_kernel_compiles_and_fits_every_card():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "testing.harness.compile_kernels", *map(str, older_card.SHARED_BYTES)]
     cards = json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[4]))
+    root = Path(kernels.__file__).parent
     launched = {
-        f"omni_core.kernels.{path.stem}.{name}"
-        for path in Path(kernels.__file__).parent.glob("*_triton.py")
+        ".".join([*path.relative_to(root.parents[1]).with_suffix("").parts, name])
+        for path in root.rglob("*_triton.py")
         for name in re.findall(r"^ +(_\w+)\[", path.read_text(), re.MULTILINE)
     }
     for capability, limit in older_card.SHARED_BYTES.items():

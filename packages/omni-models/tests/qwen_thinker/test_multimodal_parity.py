@@ -16,7 +16,7 @@ from omni_core.sampling import SamplingParams
 from omni_core.stage import Job, Sent
 from omni_entrypoints import Omni
 from omni_models import qwen3_omni
-from omni_models.qwen_thinker import encoder as encoders
+from omni_models.qwen_thinker.messages import Encoded
 from omni_models.qwen_thinker.positions import positions
 from omni_models.qwen_thinker.processor import MultimodalProcessor, SpeechPlan
 from omni_models.qwen_thinker.stages import thinker_specs
@@ -110,7 +110,8 @@ class Rig:
             jobs.append(job)
             self.thinker.add(job)
             if before:
-                stages.drive(self.encoder, [encoding := Job(job.id, before[0].input, has_downstream=True)])
+                encoding = Job(job.id, before[0].input, has_downstream=True, sends_on_device=len(jobs) % 2 == 1)
+                stages.drive(self.encoder, [encoding])
                 assert not stages.notices(encoding, Exception)
                 for sent in stages.notices(encoding, Sent):
                     self.thinker.feed(job.id, sent.payload)
@@ -224,15 +225,16 @@ def test_after_a_prefix_hit_and_after_another_image_of_the_same_size(rig):
         assert rig.encoder.usage().steps == encoded
 
 
-def test_a_video_is_encoded_a_few_frames_at_a_time(rig, monkeypatch):
-    monkeypatch.setattr(encoders, "VIDEO_ROWS", 1)
-    steps = []
-    tower = rig.encoder._model._towers["visual"]
-    with tower.register_forward_pre_hook(
-        lambda _, __, k: steps.append(k["grid_thw"][0, 0]), with_kwargs=True
-    ):
-        rig.check(*rig.run(ALL["video"]), "video")
-    assert steps == [1, 1, 1]
+@torch.inference_mode()
+def test_a_request_that_outlives_new_weights_shares_no_block_of_media(rig):
+    sampling = SamplingParams(temperature=0, max_tokens=TOKENS, ignore_eos=True)
+    seen, asked = rig.processor.plan(request(ALL["image"], [sampling]), CONTEXT).legs
+    encoding = stages.work(rig.encoder, Job(0, seen.input, has_downstream=True))
+    [(digest, rows)] = stages.notices(encoding, Sent)[0].payload.parts
+    stages.give(rig.thinker, Job(next(rig.numbers), asked.input, sampling), [Encoded([(digest, -rows)])])
+    rig.thinker.reset_cache()
+    stages.drive(rig.thinker)
+    rig.check(*rig.run(ALL["image"]), "image")
 
 
 def test_sound_in_a_video_per_request_by_default_and_as_a_clip(rig):

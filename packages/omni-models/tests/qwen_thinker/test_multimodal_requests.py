@@ -15,11 +15,12 @@ from omni_core.stage import Job
 from omni_core.weights import stored_tensors
 from omni_models import qwen3_omni
 from omni_models.processing.vocabulary import Vocabulary
-from omni_models.qwen_thinker.encoder import audio_tower, cut_patches, vision_tower
+from omni_models.qwen_thinker.encoder import audio_tower, vision_tower
 from omni_models.qwen_thinker.media import Features
 from omni_models.qwen_thinker.model import Thinker
 from omni_models.qwen_thinker.processor import MultimodalProcessor
 from omni_models.qwen_thinker.stages import fetch_model, thinker_alone, thinker_specs
+from omni_models.qwen_thinker.towers.vision_steps import cut_patches
 from testing.checkpoints import published, tiny_qwen2_5_omni, tiny_qwen3_omni
 from testing.harness import stages
 from testing.reference.omni_cases import (
@@ -240,6 +241,20 @@ def real(request, tmp_path_factory):
     return load(published.assemble(request.param, tmp_path_factory.mktemp("published")))
 
 
+def patches(config, frames):
+    """What the vision tower's first layer reads, for each step of the grid."""
+    vision = config.thinker.vision_config
+    with torch.device("meta"):
+        tower = vision_tower(config)
+    tower.colours, tower.frequencies = torch.empty(2, 3, 1), torch.empty(1)
+    tower.derive()
+    for step in torch.from_numpy(frames).split(vision.temporal_patch_size):
+        rows, area = step[0, :, :, 0].numel() // vision.row_side**2, vision.patch_size**2
+        pixels = step.new_empty(rows, vision.spatial_merge_size**2, 3, vision.temporal_patch_size * area)
+        cut_patches(vision, step, pixels)
+        yield tower.normalize(pixels)
+
+
 def test_the_published_tokenizers_templates_and_processors(real):
     words = ask("It's an iPhone 15: 你好,  e\u0301 😀\r\n\n", "<b>WE'LL</b> see ", video(3, 90, 70, 0))
     for case in (*CASES.values(), words):
@@ -251,9 +266,7 @@ def test_the_published_tokenizers_templates_and_processors(real):
             if source.kind == "audio":
                 ours["audio"].append(torch.from_numpy(item.features[:, : item.frames].T))
             else:
-                ours[source.kind].append(
-                    cut_patches(real.config, torch.from_numpy(item.frames), torch.float32)[0]
-                )
+                ours[source.kind] += patches(real.config, item.frames)
         if ours["audio"]:
             expected["audio"] = expected["input_features"].mT[expected["feature_attention_mask"].bool()]
         for kind, name in {"audio": "audio", "image": "pixel_values", "video": "pixel_values_videos"}.items():

@@ -23,8 +23,8 @@ SYSTEM_PROMPT = (
 )
 """The system prompt that the model's card requires for speech. The chat template's default differs."""
 VARIANT = thinker_configs.Variant(
-    audio_tower="transformers.models.qwen2_5_omni.modeling_qwen2_5_omni:Qwen2_5OmniAudioEncoder",
-    vision_tower="transformers.models.qwen2_5_omni.modeling_qwen2_5_omni:Qwen2_5OmniVisionEncoder",
+    audio_tower="omni_models.qwen_thinker.towers.audio:Qwen25Audio",
+    vision_tower="omni_models.qwen_thinker.towers.vision:Qwen25Vision",
     decoder={"qkv_bias": True, "axes": "blocks"},
     frames_per_audio_row=4,
     audio_rows_per_chunk=None,

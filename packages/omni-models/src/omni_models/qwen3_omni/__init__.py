@@ -15,8 +15,8 @@ from omni_models.qwen_thinker.config import DEFAULT_ANSWER_TOKENS
 __all__ = ["family"]
 
 VARIANT = thinker_configs.Variant(
-    audio_tower="transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe:Qwen3OmniMoeAudioEncoder",
-    vision_tower="transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe:Qwen3OmniMoeVisionEncoder",
+    audio_tower="omni_models.qwen_thinker.towers.audio:Qwen3Audio",
+    vision_tower="omni_models.qwen_thinker.towers.vision:Qwen3Vision",
     decoder={"qk_norm": True, "axes": "interleaved"},
     frames_per_audio_row=8,
     audio_rows_per_chunk=13,

@@ -13,6 +13,7 @@ from omni_models.processing.generation_config import GenerationConfig, read_gene
 from omni_models.processing.vocabulary import read_token_id
 
 Kind = Literal["audio", "image", "video"]
+Activation = Literal["gelu", "gelu_pytorch_tanh", "relu", "silu"]
 DEFAULT_CONTEXT, DEFAULT_ANSWER_TOKENS = 8192, 2048
 NESTED_FILE, FLAT_FILE = "processor_config.json", "preprocessor_config.json"
 """Transformers 5 saves the nested file, with a section for each part. Published checkpoints have the flat."""
@@ -23,16 +24,47 @@ class TextConfig(MoeConfig, kw_only=True):
     tie_word_embeddings: bool = False
 
 
-class AudioConfig(msgspec.Struct):
+class AudioConfig(msgspec.Struct, kw_only=True):
     n_window: int
     """Half the mel frames that the encoder's convolutions take at a time."""
+    n_window_infer: int = 800
+    """The mel frames that attend to each other in Qwen3-Omni. In Qwen2.5-Omni they are `2 * n_window`."""
+    num_mel_bins: int = 128
+    downsample_hidden_size: int = 480
+    d_model: int = 1280
+    encoder_layers: int = 32
+    encoder_attention_heads: int = 20
+    encoder_ffn_dim: int = 5120
+    activation_function: Activation = "gelu"
+    output_dim: int = 3584
 
 
-class VisionConfig(msgspec.Struct):
+class AxialRope(msgspec.Struct, frozen=True):
+    rope_theta: float = 10000.0
+    rope_type: Literal["axial", "default"] = "axial"
+
+
+class VisionConfig(msgspec.Struct, kw_only=True):
     patch_size: int
     spatial_merge_size: int
     temporal_patch_size: int
+    depth: int
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int = 16
+    out_hidden_size: int = 3584
+    hidden_act: Activation | None = None
+    """None is the family's own."""
+    rope_parameters: AxialRope | None = None
+    num_position_embeddings: int = 2304
     deepstack_visual_indexes: list[int] = []
+    window_size: int = 112
+    fullatt_block_indexes: tuple[int, ...] = (7, 15, 23, 31)
+    """The layers of Qwen2.5-Omni that attend over the whole image, and not within windows."""
+
+    @property
+    def head_dim(self) -> int:
+        return self.hidden_size // self.num_heads
 
     @property
     def row_side(self) -> int:
@@ -85,7 +117,7 @@ class Variant(msgspec.Struct, frozen=True, kw_only=True):
 
     audio_tower: str
     vision_tower: str
-    """The "module:class" names of Transformers' two encoders."""
+    """The "module:class" names of the two encoders."""
     decoder: dict[str, Any]
     """Keyword arguments of `Decoder`."""
     frames_per_audio_row: int
@@ -178,8 +210,6 @@ class Config(msgspec.Struct, kw_only=True):
     thinker: ThinkerConfig
     preprocessor: PreprocessorConfig
     generation: GenerationConfig
-    published: dict[str, Any]
-    """`thinker_config` as it stands in the file, for Transformers' encoders."""
 
     @property
     def default_context(self) -> int:
@@ -218,5 +248,4 @@ def read(folder: str | Path, tokenizer_folder: str | Path, variant: Variant) -> 
         thinker=thinker,
         preprocessor=read_preprocessor(folder, tokenizer_folder),
         generation=read_generation_config(folder, "", "thinker_"),
-        published=published,
     )

@@ -1,0 +1,1 @@
+"""Kernels for encoders, which keep no KV cache."""

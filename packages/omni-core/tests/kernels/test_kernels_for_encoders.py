@@ -1,0 +1,65 @@
+"""The encoders' Triton kernels against their plain functions: on a GPU if there is one, else interpreted."""
+
+import numpy as np
+import pytest
+import torch
+
+from omni_core.kernels.encoder.attention import TILE, attend_within, cut_tiles, rotate_on_grid
+
+pytest.importorskip("triton")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+TOLERANCES = {torch.float32: 2e-5} | ({torch.bfloat16: 3e-2} if DEVICE == "cuda" else {})
+
+
+def is_near(got, expected):
+    return (got.float() - expected.float()).abs().max() <= TOLERANCES[got.dtype] * expected.abs().max()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_tiles_cover_each_query_once_and_keep_to_its_segment(seed):
+    rng = np.random.default_rng(seed)
+    lengths = rng.integers(1, 3 * TILE, 6)
+    starts = (lengths + rng.integers(0, 9, 6)).cumsum() - lengths
+    queries = slice(*sorted(rng.integers(0, starts[-1] + lengths[-1], 2)))
+    tiles = cut_tiles(starts, lengths, queries)
+    covered = [
+        (queries.start + first + n, start, length)
+        for first, count, start, length in tiles
+        for n in range(count)
+    ]
+    assert covered == [
+        (token, start, length)
+        for start, length in zip(starts, lengths, strict=True)
+        for token in range(max(start, queries.start), min(start + length, queries.stop))
+    ]
+    assert all(0 < count <= TILE for count in tiles[:, 1])
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize("size", [8, 64, 72, 80])
+def test_attention_within_segments_sees_nothing_between_them(size, dtype):
+    torch.manual_seed(0)
+    starts, lengths, queries = np.array([0, 40, 45, 200]), np.array([33, 1, 150, 7]), slice(20, 207)
+    qkv, inside = torch.full((210, 3, 2, size), torch.nan, dtype=dtype), torch.zeros(210, dtype=torch.bool)
+    for start, length in zip(starts, lengths, strict=True):
+        qkv[start : start + length].normal_()
+        inside[start : start + length] = True
+    q, k, v = qkv.to(DEVICE).unbind(1)
+    tiles = torch.tensor(np.pad(cut_tiles(starts, lengths, queries), ((0, 2), (0, 0))), device=DEVICE)
+    got, expected = (
+        attend(q[queries], k, v, tiles)[inside[queries]]
+        for attend in (attend_within.triton, attend_within.plain)
+    )
+    assert is_near(got, expected)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize(("heads", "size"), [(2, 16), (16, 72), (16, 80)])
+def test_rotation_on_a_grid(heads, size, dtype):
+    torch.manual_seed(0)
+    with torch.device(DEVICE):
+        qkv, places = torch.randn(5, 3, heads, size, dtype=dtype), torch.randint(200, (5, 2)).float()
+        frequencies, (got, expected) = torch.rand(size // 4), qkv.new_empty(2, *qkv.shape)
+    rotate_on_grid.triton(qkv, places, frequencies, got)
+    rotate_on_grid.plain(qkv, places, frequencies, expected)
+    assert is_near(got, expected) and torch.equal(got[:, 2], qkv[:, 2])
