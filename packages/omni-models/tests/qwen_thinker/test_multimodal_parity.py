@@ -110,7 +110,9 @@ class Rig:
             jobs.append(job)
             self.thinker.add(job)
             if before:
-                encoding = Job(job.id, before[0].input, has_downstream=True, sends_on_device=len(jobs) % 2 == 1)
+                encoding = Job(
+                    job.id, before[0].input, has_downstream=True, sends_on_device=len(jobs) % 2 == 1
+                )
                 stages.drive(self.encoder, [encoding])
                 assert not stages.notices(encoding, Exception)
                 for sent in stages.notices(encoding, Sent):
