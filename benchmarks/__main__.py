@@ -26,11 +26,11 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         description=__doc__,
-        epilog="sections:\n" + "\n".join(f"  {s.name:<24}{s.group}  {s.about}" for s in SECTIONS),
+        epilog="sections:\n" + "\n".join(f"  {s.name:<24}{s.groups[-1]:<10}{s.about}" for s in SECTIONS),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("sections", nargs="*", metavar="SECTION", help="sections, or the groups gpu and cpu (all)")
+    add("sections", nargs="*", metavar="SECTION", help="sections, or the groups headline, gpu, cpu (all)")
     add("--out", type=Path, default=Path(".cache/benchmarks"), help="the results' folder (%(default)s)")
     source = parser.add_mutually_exclusive_group().add_argument
     source("--checkpoints", type=Path, help="holds a folder of configs for each checkpoint (the hub)")
@@ -57,7 +57,7 @@ def _setting(arguments: argparse.Namespace) -> dict[str, Any]:
 def main() -> int:
     parser = _parser()
     arguments = parser.parse_args()
-    if unknown := set(arguments.sections).difference(*((s.name, s.group) for s in SECTIONS)):
+    if unknown := set(arguments.sections).difference(*((s.name, *s.groups) for s in SECTIONS)):
         parser.error(f"there is no section {', '.join(sorted(unknown))}: --help lists them")
     if not arguments.deadline > 0:
         parser.error("--deadline must be above 0")

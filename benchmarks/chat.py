@@ -18,14 +18,16 @@ LEAD = {QWEN3_OMNI: 555, QWEN2_5_OMNI: 0}
 SECTION = {QWEN3_OMNI: "qwen3-omni", QWEN2_5_OMNI: "qwen2.5-omni"}
 
 
-def _bench(run: Run, server: Server, media: str = "none", **options: object) -> Any:
+def answers(run: Run, server: Server, media: str = "none", **options: object) -> Any:
     steps = run.sizes.frames * STEPS_A_FRAME[server.model]
     return server.bench("chat", tokens=run.sizes.tokens, frames=steps, media=media, **options)
 
 
 def flatness(run: Run, server: Server) -> Rows:
     def reply(frames: int) -> Iterator[bytes]:
-        chat = Chat(media=(), items=0, size=0, seconds=0, speaks=True, tokens=run.sizes.tokens)
+        chat = Chat(
+            media=(), items=0, size=(0, 0), seconds=(0, 0), fps=0, speaks=True, tokens=run.sizes.tokens
+        )
         body = chat_body(None, None, frames * STEPS_A_FRAME[server.model], chat, {})
         body["messages"] = [{"role": "user", "content": text(0, frames)}]
         with server.http() as http, http.stream("POST", "/v1/chat/completions", json=body) as response:
@@ -39,16 +41,16 @@ def flatness(run: Run, server: Server) -> Rows:
 
 def loads(run: Run, server: Server) -> Rows:
     sizes = run.sizes
-    yield "1 client", _bench(run, server, requests=max(1, sizes.requests // 2))
-    yield "an image", _bench(run, server, "image", items=1, requests=max(1, sizes.requests // 4))
+    yield "1 client", answers(run, server, requests=max(1, sizes.requests // 2))
+    yield "an image", answers(run, server, "image", items=1, requests=max(1, sizes.requests // 4))
     for name, clients in (("a quarter as busy", max(1, sizes.busy // 4)), ("busy", sizes.busy)):
-        yield name, _bench(run, server, concurrency=clients, requests=2 * clients)
+        yield name, answers(run, server, concurrency=clients, requests=2 * clients)
 
 
 def crowd(run: Run, server: Server) -> Rows:
     """The loads before it have warmed the server up."""
     clients, busy = max(run.sizes.clients), run.figures[SECTION[server.model]]["busy"]
-    yield "crowd", (report := _bench(run, server, concurrency=clients, requests=clients, warmup=0))
+    yield "crowd", (report := answers(run, server, concurrency=clients, requests=clients, warmup=0))
     yield "against_busy", report["throughput"] / busy["throughput"]
 
 

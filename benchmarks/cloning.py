@@ -34,4 +34,4 @@ def new_clips(run: Run, server: Server) -> Rows:
     """In the open loop, each stream plays while the clips of later requests are encoded."""
     clip = {"clip_seconds": run.sizes.clip_seconds}
     yield "1 client", closed_loop(run, server, 1, frames=SHORT, **clip)
-    yield "open loop", open_loop(run, server, run.sizes.rate, run.sizes.seconds, **clip)
+    yield "open loop", open_loop(run, server, run.sizes.rate, run.sizes.seconds / 2, **clip)

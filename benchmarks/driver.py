@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from itertools import groupby
+from multiprocessing import forkserver
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,8 @@ from benchmarks.sections import Section
 from benchmarks.setting import Run
 
 LOG_LINES = 12
+PRELOADED = ["benchmarks.driver", "omni_entrypoints.bench.load", "omni_entrypoints.bench.media"]
+"""Sections and their load clients are forks of a process that has imported these, and so start at once."""
 
 
 class Driver:
@@ -34,11 +37,13 @@ class Driver:
             self._run.figures[section.name] = figures = {}
             self._results["sections"][section.name] = {"status": "not run", "figures": figures}
         self._save()
+        forkserver.set_forkserver_preload(PRELOADED)
+        forkserver.ensure_running()  # It imports while the first server starts.
         for model, group in groupby(sections, lambda section: section.server):
             self._share(model, group)
 
     def _share(self, model: str | None, sections: Iterable[Section]) -> None:
-        """The server starts when the first section needs it, and again after one has failed with it."""
+        """The server starts when the first section needs it, and again if one has left it hung or ill."""
         server, starts = None, True
         with ExitStack() as stack:
             for section in sections:
@@ -56,9 +61,10 @@ class Driver:
                         starts = True
                     try:
                         self._isolated(section, server)
-                    except Exception:
-                        server = None
-                        stack.close()
+                    except Exception as error:
+                        if server and (isinstance(error, TimeoutError) or not server.is_healthy()):
+                            server = None
+                            stack.close()
                         raise
 
     def _check(self, section: Section) -> None:
@@ -90,11 +96,11 @@ class Driver:
                 print(f"  | {line:.300}", file=sys.stderr)
         entry["seconds"] = time.monotonic() - began
         self._save()
-        print(f"{section.name}: {entry['status']} in {entry['seconds']:.0f} s", file=sys.stderr, flush=True)
+        print(f"{section.name}: {entry['status']} in {entry['seconds']:.1f} s", file=sys.stderr, flush=True)
 
     def _isolated(self, section: Section, server: Server | None) -> None:
         """A process can be stopped at its deadline, and gives all of its GPU memory back."""
-        context, seconds = multiprocessing.get_context("spawn"), self._left(section.seconds)
+        context, seconds = multiprocessing.get_context("forkserver"), self._left(section.seconds)
         deadline, figures = time.monotonic() + seconds, self._run.figures[section.name]
         ours, theirs = context.Pipe(duplex=False)
         process = context.Process(target=_section, args=(section.function, self._run, server, theirs))

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterable
 
-from benchmarks.harness import Rows, Server, family_of, resident_mib
+from benchmarks.harness import Rows, Server, resident_mib
 from benchmarks.setting import FRAME_SAMPLES, FRAME_SECONDS, Run
 
 
@@ -15,7 +15,7 @@ def growth(paces: list[float]) -> float:
 
 def over_a_reply(run: Run, server: Server, reply: Callable[[int], Iterable[bytes]], lead: int = 0) -> Rows:
     """`reply(frames)` streams pcm, `lead` samples short, which is cut into windows. One window warms up."""
-    window, (front, *workers) = run.sizes.window, family_of(server.pid)
+    window, (frontends, workers) = run.sizes.window, server.processes()
 
     def marks(windows: int) -> list[tuple[float, float, float, float]]:
         """Frames, time and memory at the first audio and at the end of each window."""
@@ -23,7 +23,7 @@ def over_a_reply(run: Run, server: Server, reply: Callable[[int], Iterable[bytes
         for data in reply(window * windows):
             size += len(data)
             if (frames := (size / 2 + lead) / FRAME_SAMPLES) >= len(found) * window:
-                found.append((frames, time.monotonic(), resident_mib([front]), resident_mib(workers)))
+                found.append((frames, time.monotonic(), resident_mib(frontends), resident_mib(workers)))
         if frames != window * windows or len(found) != windows + 1:
             raise RuntimeError(f"Expected {windows} windows of {window} frames; got {size} bytes")
         return found

@@ -1,12 +1,14 @@
 """What sections measure with: a server, load clients, peers in processes of their own, and memory."""
 
+import io
 import json
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +16,8 @@ import httpx
 import psutil
 
 from benchmarks import ROOT
-from benchmarks.setting import CASCADE, CASCADE_PARTS, QWEN2_5_OMNI, Run
+from benchmarks.setting import CASCADE, CASCADE_PARTS, QWEN2_5_OMNI, QWEN3_OMNI, Run
+from omni_entrypoints.bench import cli
 
 OMNI = [sys.executable, "-m", "omni_entrypoints"]
 START_SECONDS, STOP_SECONDS, REQUEST_SECONDS = 300, 15, 200
@@ -33,13 +36,34 @@ class Server:
     def http(self) -> httpx.Client:
         return httpx.Client(base_url=self.url, timeout=REQUEST_SECONDS, trust_env=False)
 
-    def bench(self, kind: str, **options: object) -> Any:
-        """The report of `omni bench`. A list stands for a repeated flag."""
-        command = [*OMNI, "bench", kind, "--base-url", self.url, "--timeout", str(REQUEST_SECONDS), "--json"]
+    def is_healthy(self) -> bool:
+        with self.http() as http:
+            return _is_healthy(http, self.url)
+
+    def processes(self) -> tuple[list[psutil.Process], list[psutil.Process]]:
+        """All of the server's processes: the frontends with their parent, and the workers."""
+        family, workers = family_of(self.pid), []
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                if "omni_core.worker" in process.cmdline() and process not in workers:
+                    workers += family_of(process.pid)
+        return [process for process in family if process not in workers], workers
+
+    def bench(self, kind: str, *flags: str, **options: object) -> Any:
+        """The report of `omni bench`, with the server's CPU time over it and its warm-up. A list stands for
+        a repeated flag."""
+        command = [kind, *flags, "--base-url", self.url, "--timeout", str(REQUEST_SECONDS), "--json"]
         for name, given in options.items():
             for value in given if isinstance(given, list) else [given]:
                 command += [f"--{name.replace('_', '-')}", str(value)]
-        report = _last_line(command)
+        groups = dict(zip(("frontends", "workers"), self.processes(), strict=True))
+        before = {name: _cpu_seconds(group) for name, group in groups.items()}
+        with redirect_stdout(io.StringIO()) as printed:
+            cli.app(command, standalone_mode=False, obj=cli.FORK if threading.active_count() == 1 else None)
+        if not printed.getvalue():
+            raise RuntimeError(f"omni bench {kind} gave no figures")
+        report = json.loads(printed.getvalue())
+        report["cpu_seconds"] = {name: _cpu_seconds(group) - before[name] for name, group in groups.items()}
         if not report["requests"] or report["failed"] == report["requests"]:
             raise RuntimeError(f"Every request failed: {report['failures'] or report['warmup_failures']}")
         return report
@@ -54,6 +78,13 @@ def serve(run: Run, model: str, *flags: object, seconds: float = START_SECONDS) 
         words = [run.folder(model), "--device", run.device, "--load-format", "dummy"]
         if model == QWEN2_5_OMNI:  # Five minutes are 15,000 codes, more than its talker holds by default.
             words += ["--stage-overrides", json.dumps({"talker": {"max_model_len": 16384}})]
+        if model == QWEN3_OMNI:  # For live calls. Every other request states its own lengths.
+            lengths = {"thinker": run.sizes.tokens, "talker": run.sizes.turn_frames}
+            defaults = {
+                stage: {"default_sampling_params": {"max_tokens": length, "ignore_eos": True}}
+                for stage, length in lengths.items()
+            }
+            words += ["--stage-overrides", json.dumps(defaults)]
         words += [*run.serve_flags, "--custom-voice-dir", str(run.scratch / "voices")]
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -71,7 +102,7 @@ def serve(run: Run, model: str, *flags: object, seconds: float = START_SECONDS) 
     with run.log.open("ab") as log:
         process = subprocess.Popen(command, stdout=log, stderr=log)
     try:
-        with httpx.Client(timeout=1, trust_env=False) as client:
+        with httpx.Client(trust_env=False) as client:
             while not _is_healthy(client, url):
                 if process.poll() is not None:
                     raise RuntimeError(f"The server exited with {process.returncode} before it was ready")
@@ -91,21 +122,17 @@ def serve(run: Run, model: str, *flags: object, seconds: float = START_SECONDS) 
 
 def _is_healthy(client: httpx.Client, url: str) -> bool:
     with suppress(httpx.TransportError):
-        return client.get(f"{url}/health").is_success
+        return client.get(f"{url}/health", timeout=1).is_success
     return False
 
 
 def peer(module: str, *arguments: object) -> Any:
-    """Run a script of this folder whose last line is JSON."""
-    return _last_line([sys.executable, "-P", str(ROOT / "benchmarks" / f"{module}.py"), *map(str, arguments)])
-
-
-def _last_line(command: list[str]) -> Any:
-    """The section's deadline bounds the wait."""
+    """Run a script of this folder whose last line is JSON. The section's deadline bounds the wait."""
+    command = [sys.executable, "-P", str(ROOT / "benchmarks" / f"{module}.py"), *map(str, arguments)]
     done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
     last = done.stdout.rstrip().rpartition("\n")[2]
     if not last.startswith("{"):
-        raise RuntimeError(f"{' '.join(command[1:4])} exited with {done.returncode} and gave no figures")
+        raise RuntimeError(f"{module} exited with {done.returncode} and gave no figures")
     return json.loads(last)
 
 
@@ -129,7 +156,16 @@ def kill(processes: list[psutil.Process]) -> None:
                 time.sleep(0.02)
 
 
+def _cpu_seconds(processes: list[psutil.Process]) -> float:
+    total = 0.0
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            total += sum(process.cpu_times()[:2])
+    return total
+
+
 def resident_mib(processes: list[psutil.Process]) -> float:
+    """Pages that forks share are counted in each."""
     total = 0
     for process in processes:
         with suppress(psutil.NoSuchProcess):

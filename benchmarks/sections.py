@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 from benchmarks.setting import CASCADE, QWEN2_5_OMNI, QWEN3_OMNI, TTS, TTS_BASE
 
@@ -17,9 +18,21 @@ class Section:
     """Earlier sections whose figures it reads."""
     imports: str | None = None
     """A module that a machine may lack, which is better found out before a server has started."""
-    group: str = "gpu"
+    groups: tuple[str, ...] = ("gpu",)
     seconds: float = 240
     """Its deadline, which a shared server's start is not part of."""
+
+
+def _headline(name: str, function: str, about: str, server: str, *needs: str, **more: Any) -> Section:
+    return Section(name, function, about, server, needs, groups=("gpu", "headline"), **more)
+
+
+def _asking(name: str, model: str) -> list[Section]:
+    return [
+        _headline(f"{name}-spoken", ".questions:spoken", "a spoken question; the server's first", model),
+        _headline(f"{name}-text", ".questions:written", "a written question", model),
+        _headline(f"{name}-spoken-16", ".questions:spoken_by_some", "spoken questions, 16 clients", model),
+    ]
 
 
 def _answering(name: str, model: str) -> list[Section]:
@@ -32,9 +45,17 @@ def _answering(name: str, model: str) -> list[Section]:
 
 # A server learns from its load how much to admit, so lighter loads come first.
 SECTIONS = [
-    Section("single", ".speech:single", "Qwen3-TTS, one client", TTS),
+    _headline("single", ".speech:single", "Qwen3-TTS, one client", TTS),
     Section("flatness", ".speech:flatness", "time and host memory from 30 s of speech to 5 minutes", TTS),
     Section("rate", ".speech:rate", "20 requests a second", TTS),
+    _headline("pcm", ".formats:pcm", "64 and 256 clients", TTS),
+    _headline("mp3", ".formats:mp3", "the same as mp3", TTS, "pcm"),
+    _headline("opus", ".formats:opus", "the same as opus", TTS, "pcm"),
+    _headline("8khz", ".formats:narrowband", "64 clients at 8 kHz", TTS, "pcm"),
+    _headline("speed", ".formats:faster", "64 clients at speed 1.25", TTS, "pcm"),
+    _headline("peak", ".formats:peak", "the most throughput with no underrun", TTS, "pcm"),
+    _headline("chapter", ".formats:chapter", "3,000 words in one request", TTS),
+    Section("chapter-mp3", ".formats:chapter_mp3", "the same as mp3", TTS),
     Section("sweep", ".speech:sweep", "1 to 640 clients", TTS, seconds=300),
     Section("front", ".speech:front", "a frame's time as served, and the front's part", TTS),
     Section("listeners", ".speech:listeners", "the most listeners with no underrun", TTS, ("sweep",)),
@@ -44,10 +65,22 @@ SECTIONS = [
     Section("faster-qwen3-tts", ".speech:faster_qwen3_tts", "a peer", imports="faster_qwen3_tts"),
     Section("small-card", ".speech:small_card", "8 clients within 8 GB"),
     Section("voices", ".cloning:saved_voices", "200 saved voices", TTS_BASE, ("single",), "av"),
-    Section("clips", ".cloning:new_clips", "a new 10 s clip in each request", TTS_BASE, imports="av"),
+    _headline("clips", ".cloning:new_clips", "a new 10 s clip in each request", TTS_BASE, imports="av"),
+    *_asking("qwen3-omni", QWEN3_OMNI),
+    _headline("qwen3-omni-image", ".questions:image", "a 1280 x 720 image", QWEN3_OMNI),
+    _headline("qwen3-omni-video", ".questions:video", "10 s of 720p video", QWEN3_OMNI),
+    _headline(
+        "qwen3-omni-spoken-64", ".questions:spoken_by_many", "spoken questions, 64 clients", QWEN3_OMNI
+    ),
+    _headline("qwen3-omni-clips", ".questions:long_clips", "30 s clips to 100 tokens of text", QWEN3_OMNI),
+    _headline("live-1", ".questions:one_call", "a live call to Qwen3-Omni", QWEN3_OMNI),
+    _headline("live-32", ".questions:some_calls", "32 live calls", QWEN3_OMNI),
+    _headline("live-128", ".questions:many_calls", "128 live calls", QWEN3_OMNI),
+    _headline("qwen3-omni-context", ".questions:context", "its context and its KV cache", QWEN3_OMNI),
     *_answering("qwen3-omni", QWEN3_OMNI),
     Section("qwen3-omni-peer", ".chat:qwen3_omni_transformers", "Transformers", needs=("qwen3-omni",)),
     Section("experts", ".experts:reached", "how evenly its experts are hit"),
+    *_asking("qwen2.5-omni", QWEN2_5_OMNI),
     *_answering("qwen2.5-omni", QWEN2_5_OMNI),
     Section("qwen2.5-omni-peer", ".chat:qwen2_5_omni_transformers", "Transformers", needs=("qwen2.5-omni",)),
     Section(
@@ -55,15 +88,17 @@ SECTIONS = [
     ),
     Section("eager", ".speech:eager", "a seeded reply, against --enforce-eager's", needs=("single",)),
     Section("sleep", ".sleep:cycles", "what a sleep frees, and how fast Qwen3-TTS wakes", seconds=300),
-    Section("runner", ".runner:against_transformers", "SmolLM2, and Transformers", group="cpu", seconds=900),
-    Section("cascade", ".chat:cascade", "first audio against the text's end", CASCADE, group="cpu"),
-    Section("interruption", ".realtime:interruption", "speech stops a realtime answer", group="cpu"),
+    Section(
+        "runner", ".runner:against_transformers", "SmolLM2, and Transformers", groups=("cpu",), seconds=900
+    ),
+    Section("cascade", ".chat:cascade", "first audio against the text's end", CASCADE, groups=("cpu",)),
+    Section("interruption", ".realtime:interruption", "speech stops a realtime answer", groups=("cpu",)),
 ]
 
 
 def choose(names: Collection[str], done: Collection[str] = ()) -> list[Section]:
     """The sections or groups named, or all, with those that they need."""
-    wanted = {s.name for s in SECTIONS if not names or s.name in names or s.group in names}.difference(done)
+    wanted = {s.name for s in SECTIONS if not names or {s.name, *s.groups} & set(names)}.difference(done)
     for section in reversed(SECTIONS):
         if section.name in wanted:
             wanted |= set(section.needs).difference(done)

@@ -26,7 +26,10 @@ class Sizes:
     """Tokens in SmolLM2's answer."""
     requests: int = 16
     """Requests from a single client."""
+    few: int = 6
+    """The same, where a request is slow or its figure varies little."""
     busy: int = 64
+    crowd: int = 256
     clients: tuple[int, ...] = (1, 8, 32, 64, 128, 256, 640)
     batches: tuple[int, ...] = (1, 64, 256)
     rate: float = 20
@@ -34,12 +37,22 @@ class Sizes:
     """The length of an open loop. An overload lasts three times as long."""
     voices: int = 200
     clip_seconds: int = 10
+    chapter_words: int = 3000
+    question_seconds: str = "3-7"
+    picture: str = "1280x720"
+    turn_seconds: int = 4
+    """How long a caller speaks, and then hears."""
+    instruction_words: int = 300
     window: int = 375
     """Frames in one window of a long reply, so 30 s."""
     windows: int = 10
     small_cache: int = 4 << 30
     rounds: int = 10
     """Repeats of a measurement whose median is taken."""
+
+    @property
+    def turn_frames(self) -> int:
+        return round(self.turn_seconds / FRAME_SECONDS)
 
 
 FULL = Sizes()
@@ -48,13 +61,20 @@ QUICK = Sizes(
     tokens=3,
     text_tokens=4,
     requests=2,
+    few=2,
     busy=2,
+    crowd=3,
     clients=(1, 2, 4),
     batches=(1, 3),
     rate=4,
     seconds=0.5,
     voices=3,
     clip_seconds=1,
+    chapter_words=420,
+    question_seconds="1-2",
+    picture="96x64",
+    turn_seconds=1,
+    instruction_words=10,
     window=36,
     windows=2,
     small_cache=1 << 24,

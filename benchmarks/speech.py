@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import psutil
-
 from benchmarks.flatness import over_a_reply
 from benchmarks.harness import Rows, Server, nvidia_smi, peer, serve, used_mib
 from benchmarks.setting import FRAME_SECONDS, TTS, Run
@@ -34,9 +32,12 @@ def open_loop(run: Run, server: Server, rate: float, seconds: float, **options: 
     return server.bench("speech", frames=run.sizes.frames, rate=rate, requests=requests, **options)
 
 
+def fixed_length(frames: int) -> dict[str, object]:
+    return {"max_new_tokens": frames, "extra_params": {"min_tokens": frames}}
+
+
 def _body(frames: int, **fields: object) -> dict[str, object]:
-    length = {"max_new_tokens": frames, "extra_params": {"min_tokens": frames}}
-    return {"input": text(0, frames), "response_format": "pcm", **length, **fields}
+    return {"input": text(0, frames), "response_format": "pcm", **fixed_length(frames), **fields}
 
 
 def _seeded_reply(run: Run, server: Server) -> str:
@@ -107,15 +108,10 @@ def overload(run: Run, server: Server) -> Rows:
 
 
 def front(run: Run, server: Server) -> Rows:
-    """A frame's time as served, and the CPU time of the process that speaks HTTP, for the profile."""
-    process = psutil.Process(server.pid)
+    """A frame's time as served, and the CPU time of the processes that speak HTTP, for the profile."""
     for batch in run.sizes.batches:
-        before = sum(process.cpu_times()[:2])
         report = closed_loop(run, server, batch, requests=max(4, 2 * batch), warmup=0)
-        seconds, steps = (
-            sum(process.cpu_times()[:2]) - before,
-            report["audio_seconds"] / FRAME_SECONDS / batch,
-        )
+        seconds, steps = report["cpu_seconds"]["frontends"], report["audio_seconds"] / FRAME_SECONDS / batch
         yield f"{batch} clients", report
         yield (
             f"batch {batch}",

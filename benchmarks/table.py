@@ -74,6 +74,7 @@ def _targets(sections: dict[str, Any]) -> Iterator[str]:
         elif target.load and (report := find(sections, target.load)):
             verdict += f" (of {report['requests']}: {report['underruns']['streams']} with underruns, "
             verdict += f"{report['requests'] - report['succeeded']} not served)"
+        verdict += f" [quoted: {target.quoted}]" if target.quoted else ""
         yield f"{target.label:<48}{_number(figure):>8}{bound:>10}  {verdict}".rstrip()
 
 

@@ -18,7 +18,7 @@ QUOTED = [
     Quoted("vLLM-Omni 0.32", 16, 0.053, 649),
     Quoted("ultra-qwen3-tts", 9, 0.046, 965),
 ]
-FIRST_AUDIO_MS, RTF, BUSY, PEAK = 8, 0.035, 600, 1500
+FIRST_AUDIO_MS, RTF, BUSY, PEAK = 5, 0.028, 1050, 2400
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ class Target:
     at_least: float | None = None
     load: str | None = None
     """The path of a load that must be served whole, with no underrun, for the figure to count."""
+    quoted: str = ""
+    """The best that others have published. It is their authors' own figure."""
 
     def is_met(self, sections: dict[str, Any]) -> bool:
         figure = find(sections, self.path)
@@ -51,8 +53,19 @@ def is_spoiled(report: dict[str, Any]) -> bool:
     return report["succeeded"] < report["requests"] or report["underruns"]["streams"] > 0
 
 
-def _of_load(label: str, load: str, keys: str, **bound: float) -> Target:
+def _of_load(label: str, load: str, keys: str, **bound: Any) -> Target:
     return Target(label, f"{load}/{keys}", load=load, **bound)
+
+
+def _first_audio(label: str, load: str, most: float, rank: str = "median", quoted: str = "") -> Target:
+    return _of_load(f"{label}, ms", load, f"first_audio_ms/{rank}", at_most=most, quoted=quoted)
+
+
+def _of_pcm(label: str, load: str, least: float) -> list[Target]:
+    return [
+        _of_load(f"Qwen3-TTS, {label}, % of pcm's", load, "percent_of_pcm", at_least=least),
+        Target("  in audio s/s", f"{load}/throughput"),
+    ]
 
 
 def _flat(model: str, section: str, most: float | None = 1.1) -> list[Target]:
@@ -63,13 +76,25 @@ def _flat(model: str, section: str, most: float | None = 1.1) -> list[Target]:
 
 
 TARGETS = [
-    _of_load(
-        "Qwen3-TTS, first audio, ms", "single/1 client", "first_audio_ms/median", at_most=FIRST_AUDIO_MS
+    _first_audio(
+        "Qwen3-TTS, first audio",
+        "single/1 client",
+        FIRST_AUDIO_MS,
+        quoted="9 over HTTP, ultra-qwen3-tts; 6.3 inside the server, qwen-tts-turbo",
     ),
     Target("Qwen3-TTS, sound in the first chunk, ms", "single/1 client/first_chunk_ms/median"),
-    _of_load("Qwen3-TTS, RTF", "single/1 client", "rtf/median", at_most=RTF),
-    _of_load("Qwen3-TTS, audio s/s, 64 clients", "sweep/busy", "throughput", at_least=BUSY),
-    Target("Qwen3-TTS, audio s/s, peak", "sweep/peak/throughput", at_least=PEAK),
+    _of_load("Qwen3-TTS, RTF", "single/1 client", "rtf/median", at_most=RTF, quoted="0.046"),
+    _of_load("Qwen3-TTS, pcm, 64 clients, audio s/s", "pcm/busy", "throughput", at_least=BUSY, quoted="369"),
+    _of_load("Qwen3-TTS, pcm, 256 clients, audio s/s", "pcm/crowd", "throughput"),
+    Target("Qwen3-TTS, pcm, peak with no underrun", "peak/throughput", at_least=PEAK, quoted="965"),
+    *_of_pcm("mp3, 64 clients", "mp3/busy", 90),
+    *_of_pcm("mp3, 256 clients", "mp3/crowd", 80),
+    *_of_pcm("opus, 64 clients", "opus/busy", 90),
+    *_of_pcm("opus, 256 clients", "opus/crowd", 80),
+    *_of_pcm("8 kHz, 64 clients", "8khz/busy", 90),
+    *_of_pcm("speed 1.25, 64 clients", "speed/busy", 90),
+    Target("Qwen3-TTS, 3,000 words, times real time", "chapter/times_real_time", at_least=500),
+    Target("Qwen3-TTS, the same as mp3", "chapter-mp3/times_real_time"),
     Target("Qwen3-TTS, least beyond 64 clients / at 64", "sweep/least_beyond_busy", at_least=1),
     _of_load(
         "Qwen3-TTS, p95 first audio at 20 a second, ms", "rate/open loop", "first_audio_ms/p95", at_most=50
@@ -82,17 +107,57 @@ TARGETS = [
     Target("Qwen3-TTS, GB for 8 clients", "small-card/peak_gb", at_most=8, load="small-card/clients"),
     Target("Qwen3-TTS, first audio, saved voice / preset", "voices/later use/against_preset", at_most=1.25),
     Target("Qwen3-TTS, the same at a voice's first use", "voices/first use/against_preset"),
-    _of_load("Qwen3-TTS, underruns beside new clips", "clips/open loop", "underruns/streams", at_most=0),
+    _first_audio("Qwen3-TTS, 20 new clips a second, p95", "clips/open loop", 100, "p95"),
     Target("faster-qwen3-tts, first audio, ms", "faster-qwen3-tts/one_frame_chunks/first_audio_ms"),
     Target("faster-qwen3-tts, RTF", "faster-qwen3-tts/default_chunks/rtf"),
-    _of_load("Qwen3-Omni, first audio, ms", "qwen3-omni/1 client", "first_audio_ms/median", at_most=60),
-    _of_load("Qwen3-Omni, RTF", "qwen3-omni/1 client", "rtf/median", at_most=0.06),
-    _of_load("Qwen3-Omni, audio s/s, 64 clients", "qwen3-omni/busy", "throughput", at_least=200),
+    _first_audio(
+        "Qwen3-Omni, text, first audio",
+        "qwen3-omni-text/1 client",
+        25,
+        quoted="23, a fork of vLLM-Omni with 4-bit experts on an RTX 5090",
+    ),
+    _of_load("Qwen3-Omni, text, RTF", "qwen3-omni-text/1 client", "rtf/median", at_most=0.06),
+    _first_audio(
+        "Qwen3-Omni, spoken, first audio", "qwen3-omni-spoken/1 client", 40, quoted="about 480, vLLM-Omni"
+    ),
+    _first_audio("Qwen3-Omni, spoken, a server's first", "qwen3-omni-spoken/first", 80),
+    _first_audio(
+        "Qwen3-Omni, spoken, 16 clients, median",
+        "qwen3-omni-spoken-16/load",
+        150,
+        quoted="1,700, SGLang-Omni, workload unknown",
+    ),
+    _first_audio("Qwen3-Omni, spoken, 16 clients, p95", "qwen3-omni-spoken-16/load", 250, "p95"),
+    _of_load(
+        "Qwen3-Omni, spoken, 64 clients, audio s/s",
+        "qwen3-omni-spoken-64/load",
+        "throughput",
+        at_least=260,
+        quoted="108 for text, on an H200",
+    ),
+    _first_audio("Qwen3-Omni, 1280 x 720 image, first audio", "qwen3-omni-image/1 client", 100),
+    _first_audio("Qwen3-Omni, 10 s of 720p, first audio", "qwen3-omni-video/1 client", 650),
+    _of_load("Qwen3-Omni, 30 s clips, 64 clients, heard s/s", "qwen3-omni-clips/load", "heard", at_least=550),
+    _first_audio("Qwen3-Omni, 1 live call, first audio", "live-1/calls", 35),
+    _first_audio("Qwen3-Omni, 32 live calls, p95", "live-32/calls", 100, "p95"),
+    _first_audio("Qwen3-Omni, 128 live calls, p95", "live-128/calls", 400, "p95"),
+    Target("Qwen3-Omni, context, tokens", "qwen3-omni-context/tokens", at_least=32768),
+    Target("Qwen3-Omni, thinker's KV cache, tokens", "qwen3-omni-context/cache_tokens", at_least=48000),
+    _of_load("Qwen3-Omni, text, 64 clients, audio s/s", "qwen3-omni/busy", "throughput", at_least=200),
     Target("Qwen3-Omni, at 640 clients / at 64", "qwen3-omni-crowd/against_busy", at_least=1),
     *_flat("Qwen3-Omni", "qwen3-omni-flatness"),
     Target("Qwen3-Omni, thinker's experts hit / if even", "experts/thinker/evenness"),
     Target("Qwen3-Omni, talker's experts hit / if even", "experts/talker/evenness"),
     Target("Qwen3-Omni, speed / Transformers'", "qwen3-omni-peer/speedup"),
+    _first_audio("Qwen2.5-Omni, text, first audio", "qwen2.5-omni-text/1 client", 100),
+    _first_audio("Qwen2.5-Omni, spoken, first audio", "qwen2.5-omni-spoken/1 client", 115),
+    _first_audio("Qwen2.5-Omni, spoken, 16 clients, median", "qwen2.5-omni-spoken-16/load", 600),
+    _of_load(
+        "Qwen2.5-Omni, spoken, 16 clients, audio s/s",
+        "qwen2.5-omni-spoken-16/load",
+        "throughput",
+        at_least=80,
+    ),
     Target("Qwen2.5-Omni, speed / Transformers'", "qwen2.5-omni-peer/speedup", at_least=8),
     Target("Qwen2.5-Omni, at 640 clients / at 64", "qwen2.5-omni-crowd/against_busy", at_least=1),
     *_flat("Qwen2.5-Omni", "qwen2.5-omni-flatness", most=None),

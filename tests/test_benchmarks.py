@@ -11,7 +11,7 @@ import psutil
 import pytest
 from PIL import Image
 
-from benchmarks import speech, table
+from benchmarks import formats, speech, table
 from benchmarks.driver import Driver
 from benchmarks.sections import SECTIONS, Section, choose
 from benchmarks.setting import QUICK, TTS, Run
@@ -20,8 +20,9 @@ from testing.harness.serving import is_gone
 
 ROOT = Path(__file__).parents[1]
 REHEARSALS = {
-    "speech": "flatness sweep rate listeners overload front start profile small-card voices clips eager",
-    "omni": " ".join(["experts", *(section.name for section in SECTIONS if "omni" in section.name)]),
+    "speech": "start profile small-card voices clips eager "
+    + " ".join(section.name for section in SECTIONS if section.server == TTS),
+    "omni": " ".join(["experts", *(s.name for s in SECTIONS if "omni" in s.name or "live" in s.name)]),
     "others": "sleep cpu",
 }
 
@@ -67,6 +68,12 @@ def test_speech(tmp_path):
     assert figures["voices"]["first use"]["settings"]["voices"] == QUICK.voices
     assert figures["clips"]["open loop"]["settings"]["clip_seconds"] == QUICK.clip_seconds
     assert figures["small-card"]["clients"]["settings"]["concurrency"] == 8
+    for name in ("mp3", "opus", "8khz", "speed"):
+        report = figures[name]["busy"]
+        seconds = 4 * QUICK.busy * QUICK.frames * 0.08 / (1.25 if name == "speed" else 1)
+        assert report["audio_seconds"] == pytest.approx(seconds)
+        assert report["cpu_seconds"]["workers"] > 0
+    assert figures["chapter"]["audio_seconds"] >= 0.8 * QUICK.chapter_words / 30 * QUICK.frames * 0.08
     assert figures["eager"]["equals_graphs"] is True
     for batch in QUICK.batches:
         parts = figures["profile"][f"batch {batch}"]
@@ -86,6 +93,8 @@ def test_omni(tmp_path):
             QUICK.windows * QUICK.window * 0.08
         )
         assert figures[f"{name}-peer"]["audio_seconds"] > 0
+    assert figures["live-128"]["calls"]["succeeded"] == 3 * 2 * QUICK.busy
+    assert figures["qwen3-omni-clips"]["load"]["tokens"] == 100 * 2 * QUICK.busy
     assert len(figures["qwen2.5-omni-attention"]["attention_ms"]) == QUICK.windows
     assert all(0 < stage["mean_reached"] <= stage["experts"] for stage in figures["experts"].values())
 
@@ -155,6 +164,27 @@ def test_a_figure_counts_only_if_its_load_was_served_whole(report, verdict):
     assert verdict in table.render(
         {"setting": {"quick": False, "device": "", "cores": 1}, "sections": sections}
     )
+
+
+@pytest.mark.parametrize(("capacity", "peak"), [(0, 0), (300, 256), (400, 384), (600, 512)])
+def test_the_peak_is_of_a_load_without_an_underrun(capacity, peak):
+    class Server:
+        def bench(self, kind, concurrency, **options):
+            return load(underruns=int(concurrency > capacity), throughput=concurrency)
+
+    run = Run("cpu", False, None, Path(), Path())
+    run.figures["pcm"] = dict(formats.pcm(run, Server()))
+    assert dict(formats.peak(run, Server()))["throughput"] == peak
+
+
+def test_a_faster_voice_is_held_against_pcm_by_the_speech_that_the_model_made():
+    class Server:
+        def bench(self, kind, **options):
+            return load(throughput=800)
+
+    run = Run("cpu", False, None, Path(), Path(), figures={"pcm": {"busy": load(throughput=1000)}})
+    assert dict(formats.faster(run, Server()))["busy"]["percent_of_pcm"] == 100
+    assert dict(formats.narrowband(run, Server()))["busy"]["percent_of_pcm"] == 80
 
 
 @pytest.mark.parametrize(("capacity", "most"), [(100, 0), (700, 650), (2000, 950)])

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import io
 import json
 import os
 import signal
@@ -11,10 +12,13 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import av
+import numpy as np
 import psutil
 import pytest
 from typer.testing import CliRunner
 
+from omni_entrypoints.audio.encode import ENCODERS
 from omni_entrypoints.bench.cli import app
 from omni_entrypoints.bench.texts import text
 from omni_entrypoints.bench.workload import arrivals
@@ -156,6 +160,19 @@ def test_each_failure_has_its_cause_and_adds_no_audio(server):
     assert (report["succeeded"], report["audio_seconds"]) == (1, pytest.approx(0.16))
 
 
+@pytest.mark.parametrize("form", ["pcm", "mp3", "opus", "mulaw"])
+def test_a_format_is_counted_without_its_padding_and_a_wrong_length_fails(server, form):
+    kind = ENCODERS[form]
+    rate = kind.rate_for(None, 24000)
+    files = [kind(rate).whole(np.zeros(round(rate * seconds), np.float32)) for seconds in (1.6, 1.5, 2)]
+    server.reply = lambda handler: handler.stream(files.pop(), kind=kind.media_type)
+    options = f'--requests 3 --warmup 0 --frames 25 --format {form} --extra-body {{"speed":1.25}} --json'
+    report = json.loads(bench(server.url, options).stdout)
+    assert (report["succeeded"], report["audio_seconds"]) == (1, pytest.approx(1.6))
+    assert [cause.split()[0] for cause in report["failures"]] == ["expected"] * 2
+    assert server.seen[0][2]["response_format"] == form
+
+
 def refuse(handler, retry_after):
     handler.send_response(429)
     handler.send_header("Retry-After", retry_after)
@@ -219,6 +236,8 @@ def test_a_failed_warm_up_ends_the_run_and_the_servers_words_stay_text(server):
         ("--requests 1000001", "must not exceed"),
         ("--voice a --clip-seconds 1", "not both"),
         ('--voice a --voice b --extra-body {"voice":"c"}', "cannot set voice"),
+        ("--format flac", "--format must be one of pcm, mp3"),
+        ('--extra-body {"speed":0}', "speed in --extra-body"),
         ("--api-key é", "--api-key must be"),
         ("--extra-body [1]", "must be a JSON object"),
         ('--extra-body {"stream":false}', "cannot set stream"),
@@ -307,6 +326,21 @@ def test_chat_sends_different_mixed_media_and_reads_both_shapes(server):
     path, _, body, _ = server.seen[0]
     assert (path, body["max_tokens"], body["ignore_eos"]) == ("/v1/chat/completions", 2, True)
     assert body["sampling_params_list"] == [{}, {"max_tokens": 9, "ignore_eos": True}, {}]
+
+
+def test_chat_sends_media_of_the_size_and_length_that_were_asked_for(server):
+    def sent(options):
+        server.seen.clear()
+        chat(server.url, f"--items 1 --words 0 --seed 1 {options}")
+        for _, _, body, _ in server.seen:
+            (part,) = body["messages"][0]["content"]
+            yield base64.b64decode(part[part["type"]]["url"].partition(",")[2])
+
+    lengths = {len(read_wav(clip)[0]) / 16000 for clip in sent("--media audio --seconds 3-7 --requests 9")}
+    assert len(lengths) == 9 and 3 <= min(lengths) < 5 < max(lengths) <= 7
+    (film,) = sent("--media video --size 96x54 --seconds 2 --fps 30 --requests 1")
+    with av.open(io.BytesIO(film)) as container:
+        assert [(frame.width, frame.height) for frame in container.decode()] == [(96, 54)] * 60
 
 
 def test_chat_counts_each_kind_of_bad_reply_as_a_failure(server):

@@ -4,20 +4,35 @@ import json
 import math
 import os
 import random
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Annotated, Any
+from urllib.parse import urlencode
 
 import msgspec
 import typer
 
+from omni_entrypoints.bench.formats import METERS
 from omni_entrypoints.bench.stats import render
-from omni_entrypoints.bench.workload import BenchError, Chat, Workload, chat_body, route_url, speech_body
+from omni_entrypoints.bench.workload import (
+    BenchError,
+    Call,
+    Chat,
+    Workload,
+    chat_body,
+    route_url,
+    session_body,
+    speech_body,
+)
 
-__all__ = ["app"]
+__all__ = ["FORK", "app"]
+
+FORK = "fork"
+"""A program without threads may call `app` with this as `obj`, to have its client processes forked."""
 
 _MAX_REQUESTS = 1_000_000
 _KINDS = ("image", "audio", "video")
@@ -54,6 +69,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object, not
 
 @app.command()
 def speech(
+    context: typer.Context,
     base_url: BaseUrl = "http://127.0.0.1:8000",
     concurrency: Concurrency = None,
     rate: Rate = None,
@@ -62,6 +78,7 @@ def speech(
     frames: Annotated[
         int | None, _option("Fix each reply to this many 80 ms frames, and check it.", min=1, max=1_000_000)
     ] = None,
+    form: Annotated[str, typer.Option("--format", help=f"One of {', '.join(METERS)}.")] = "pcm",
     processes: Processes = None,
     model: Model = None,
     voice: Annotated[
@@ -80,13 +97,18 @@ def speech(
     with _errors():
         url = route_url(base_url, "/audio/speech")
         voices = voice or []
-        body = speech_body(model, voices, bool(clip_seconds), frames, _parse_object(extra_body))
+        if form not in METERS:
+            raise BenchError(f"--format must be one of {', '.join(METERS)}, not {form!r}")
+        body = speech_body(model, voices, bool(clip_seconds), frames, form, _parse_object(extra_body))
         load = _workload(url, body, api_key, concurrency, rate, requests, warmup, processes, seed, timeout)
-        _measure(replace(load, frames=frames, voices=tuple(voices), clip_seconds=clip_seconds), as_json)
+        _measure(
+            context, replace(load, frames=frames, voices=tuple(voices), clip_seconds=clip_seconds), as_json
+        )
 
 
 @app.command()
 def chat(
+    context: typer.Context,
     base_url: BaseUrl = "http://127.0.0.1:8000",
     concurrency: Concurrency = None,
     rate: Rate = None,
@@ -94,8 +116,10 @@ def chat(
     warmup: Warmup = None,
     media: Annotated[str, _option("The kinds that each item is drawn from, or none.")] = ",".join(_KINDS),
     items: Annotated[int, _option("Media items in a request.", min=1, max=64)] = 3,
-    size: Annotated[int, _option("The side of images and videos, in pixels.", min=32, max=2048)] = 256,
-    seconds: Annotated[int, _option("The length of sounds and videos.", min=1, max=120)] = 2,
+    size: Annotated[str, _option("Of images and videos, in pixels: a side, or such as 1280x720.")] = "256",
+    seconds: Annotated[str, _option("The length of sounds and videos, or a range such as 3-7.")] = "2",
+    fps: Annotated[int, _option("A video's frames a second.", min=1, max=60)] = 2,
+    words: Annotated[int, _option("Words of text after the media.", min=0, max=1_000_000)] = 30,
     speaks: Annotated[
         bool, typer.Option("--speech/--no-speech", help="Ask for audio beside the text.")
     ] = True,
@@ -119,11 +143,50 @@ def chat(
             raise BenchError(f"--media must be none, or some of {','.join(_KINDS)}, not {media!r}")
         if "video" in kinds and find_spec("av") is None:
             raise BenchError("Videos are made with PyAV: install av, or leave video out of --media")
-        asked = Chat(kinds, items, size, seconds, speaks, tokens)
+        if not (kinds or words):
+            raise BenchError("With --media none and --words 0 there is nothing to send")
+        shortest, longest = sorted(_pair("--seconds", seconds, "-", 1, 120))
+        asked = Chat(
+            kinds, items, _pair("--size", size, "x", 32, 2048), (shortest, longest), fps, speaks, tokens
+        )
         url = route_url(base_url, "/chat/completions")
         body = chat_body(model, voice, frames, asked, _parse_object(extra_body))
         load = _workload(url, body, api_key, concurrency, rate, requests, warmup, processes, seed, timeout)
-        _measure(replace(load, frames=frames, chat=asked), as_json)
+        _measure(context, replace(load, frames=frames, chat=asked, words=words), as_json)
+
+
+@app.command()
+def realtime(
+    context: typer.Context,
+    base_url: BaseUrl = "http://127.0.0.1:8000",
+    callers: Annotated[int, _option("Calls, each on a socket of its own.", min=1, max=10_000)] = 1,
+    spread: Annotated[int, _option("Callers begin at random within these seconds.", min=0, max=3600)] = 8,
+    turns: Annotated[int, _option("How often a caller speaks and hears an answer.", min=1, max=1000)] = 3,
+    seconds: Annotated[int, _option("How long a caller speaks in a turn.", min=1, max=120)] = 4,
+    words: Annotated[int, _option("Words in each call's own instructions.", min=0, max=100_000)] = 300,
+    tokens: Annotated[int | None, _option("The session's max_output_tokens.", "not sent", min=1)] = None,
+    warmup: Annotated[int, _option("Untimed calls of one turn, sent first.", min=0)] = 1,
+    processes: Processes = None,
+    model: Model = None,
+    voice: Annotated[str | None, _option("The session's voice.", "not sent")] = None,
+    api_key: ApiKey = None,
+    extra_body: Annotated[str, _option("A JSON object of more session fields.")] = "{}",
+    seed: Seed = None,
+    timeout: Annotated[float, _option("Seconds one call may take.")] = 300,
+    as_json: AsJson = False,
+) -> None:
+    """Hold live mu-law calls on /v1/realtime; report commit to first audio, and underruns."""
+    with _errors():
+        if turns * seconds >= timeout:
+            raise BenchError(f"A caller speaks for {turns * seconds} s in all: raise --timeout")
+        if (processes or 1) > callers:
+            raise BenchError(f"--processes must not exceed --callers ({callers})")
+        url = route_url(base_url, "/realtime")
+        if model is not None:
+            url += ("&" if "?" in url else "?") + urlencode({"model": model})
+        body = session_body(voice, tokens, _parse_object(extra_body))
+        load = _workload(url, body, api_key, callers, None, callers, warmup, processes, seed, timeout)
+        _measure(context, replace(load, call=Call(turns, seconds, spread), words=words), as_json)
 
 
 @app.command()
@@ -207,10 +270,10 @@ def _workload(
     )
 
 
-def _measure(workload: Workload, as_json: bool) -> None:
+def _measure(context: typer.Context, workload: Workload, as_json: bool) -> None:
     from omni_entrypoints.bench.load import run  # aiohttp would slow every other `omni` command
 
-    report = run(workload, _progress)
+    report = run(workload, _progress, fork=context.obj == FORK)
     typer.echo(json.dumps(report) if as_json else render(report))
     if report["failures"] or report["warmup_failures"]:
         raise typer.Exit(1)
@@ -219,6 +282,15 @@ def _measure(workload: Workload, as_json: bool) -> None:
 def _default_processes(wanted: float) -> int:
     # Half the cores are left to the server, which is often on the same machine.
     return min(math.ceil(wanted), max(2, (os.cpu_count() or 1) // 2), 16)
+
+
+def _pair(name: str, given: str, between: str, least: int, most: int) -> tuple[int, int]:
+    """Two numbers, or one that stands for both."""
+    found = re.fullmatch(rf"([0-9]{{1,9}})(?:{between}([0-9]{{1,9}}))?", given)
+    pair = (int(found[1]), int(found[2] or found[1])) if found else (0, 0)
+    if not least <= min(pair) <= max(pair) <= most:
+        raise BenchError(f"{name} must be N or N{between}M, whole and from {least} to {most}, not {given!r}")
+    return pair
 
 
 def _parse_object(extra_body: str) -> dict[str, Any]:

@@ -1,16 +1,14 @@
-"""A client process: it sends its share of the load, checks each reply, and times its chunks."""
+"""A client process: it sends its share of the load, and records each request."""
 
 import asyncio
-import base64
 import contextlib
 import gc
 import os
 import random
-import re
 import signal
 import time
-from collections.abc import AsyncIterator, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import parent_process
 from multiprocessing.connection import Connection
 
@@ -18,13 +16,16 @@ import aiohttp
 import msgspec
 import uvloop
 
-from omni_entrypoints.bench.stats import Chunk, Record
+from omni_entrypoints.bench.formats import BadReplyError
+from omni_entrypoints.bench.realtime import Caller, sleep_until
+from omni_entrypoints.bench.replies import Received, RefusedError, read
+from omni_entrypoints.bench.stats import Record
 from omni_entrypoints.bench.texts import text
-from omni_entrypoints.bench.workload import Chat, Workload, arrivals
+from omni_entrypoints.bench.workload import Workload
 from omni_entrypoints.server.http import open_files
 
 _LEAST_PAUSE = 0.05  # seconds before a refused request is sent again, whatever Retry-After says
-_PCM_TYPES = {"audio/pcm", "audio/x-pcm", "audio/raw", "audio/x-raw", "audio/l16", "application/octet-stream"}
+_MEDIA_THREADS = 4
 
 
 def main(workload: Workload, process: int, pipe: Connection) -> None:
@@ -51,16 +52,16 @@ async def _run(workload: Workload, process: int, pipe: Connection) -> None:
         # Negative indices give the warm-up texts of its own, so that it fills no cache for the timed run.
         warmup = [-1 - index for index in workload.share(process, workload.warmup)]
         timed = workload.share(process, workload.requests)
-        offsets = arrivals(workload.rate, workload.requests, workload.seed) if workload.rate else None
+        offsets = workload.schedule()
         client.prepare([*warmup, *timed])
         gc.freeze()  # a full collection over the imported modules would show as the server's latency
         pipe.send(None)
 
-        await _sleep_until(await asyncio.to_thread(pipe.recv))
+        await sleep_until(await asyncio.to_thread(pipe.recv))
         pipe.send(await client.by_concurrency(iter(warmup), clients))
 
         start = await asyncio.to_thread(pipe.recv)
-        await _sleep_until(start)
+        await sleep_until(start)
         cpu = time.process_time()
         if offsets is None:
             records = await client.by_concurrency(iter(timed), clients)
@@ -69,24 +70,24 @@ async def _run(workload: Workload, process: int, pipe: Connection) -> None:
         pipe.send((records, time.process_time() - cpu))
 
 
-async def _sleep_until(moment: float) -> None:
-    while (left := moment - time.monotonic()) > 0:  # the loop's timers round to milliseconds
-        await asyncio.sleep(left)
-
-
 class _Client:
     def __init__(self, workload: Workload, session: aiohttp.ClientSession) -> None:
         self._workload, self._session = workload, session
         self._prepared: dict[int, bytes] = {}
+        self._callers: dict[int, Caller] = {}
 
     def prepare(self, indices: list[int]) -> None:
         """Build bodies with media in advance: encoding them later would delay reading other replies."""
-        if self._workload.clip_seconds or (self._workload.chat and self._workload.chat.media):
-            self._prepared = {index: self._body(index) for index in indices}
+        workload = self._workload
+        if workload.call:
+            self._callers = {index: Caller(workload, index) for index in indices}
+        elif workload.clip_seconds or (workload.chat and workload.chat.media):
+            with ThreadPoolExecutor(_MEDIA_THREADS) as pool:
+                self._prepared = dict(zip(indices, pool.map(self._body, indices), strict=True))
 
     async def by_concurrency(self, indices: Iterator[int], clients: int) -> list[Record]:
         async def one_after_another() -> list[Record]:
-            return [await self._request(index) for index in indices]
+            return [record for index in indices for record in await self._send(index)]
 
         batches = await asyncio.gather(*(one_after_another() for _ in range(clients)))
         return [record for batch in batches for record in batch]
@@ -94,11 +95,16 @@ class _Client:
     async def by_schedule(self, due: dict[int, float]) -> list[Record]:
         tasks = []
         for index, moment in due.items():
-            await _sleep_until(moment)
-            tasks.append(asyncio.create_task(self._request(index, moment)))
-        return await asyncio.gather(*tasks)
+            await sleep_until(moment)
+            tasks.append(asyncio.create_task(self._send(index, moment)))
+        return [record for batch in await asyncio.gather(*tasks) for record in batch]
 
-    async def _request(self, index: int, due: float | None = None) -> Record:
+    async def _send(self, index: int, due: float | None = None) -> list[Record]:
+        if self._workload.call:
+            return await self._callers.pop(index).call(self._session)
+        return [await self._request(index, due)]
+
+    async def _request(self, index: int, due: float | None) -> Record:
         """After a 429, a request that was `due` at a set time is given up, and any other is sent again."""
         workload = self._workload
         body = self._prepared.pop(index, None) or self._body(index)
@@ -140,157 +146,11 @@ class _Client:
         if workload.chat or workload.clip_seconds:
             from omni_entrypoints.bench import media  # other clients need no NumPy
         if workload.chat:
-            own["messages"] = media.messages(workload.chat, workload.seed, index)
+            own["messages"] = media.messages(workload.chat, workload.words, workload.seed, index)
         else:
-            own["input"] = text(workload.seed, index)
+            own["input"] = text(workload.seed, index, workload.words)
         if workload.clip_seconds:
             own |= media.voice_to_clone(workload.clip_seconds, workload.seed, index)
         if workload.voices:
             own["voice"] = workload.voices[index % len(workload.voices)]
         return msgspec.json.encode(workload.body | own)
-
-
-class BadReplyError(Exception):
-    pass
-
-
-class RefusedError(Exception):
-    """429: the server is full."""
-
-    def __init__(self, retry_after: str) -> None:
-        # The header may also be a date, or missing.
-        self.seconds = float(retry_after) if re.fullmatch(r"[0-9]{1,6}(\.[0-9]+)?", retry_after) else 1.0
-
-
-@dataclass
-class Received:
-    chunks: list[Chunk] = field(default_factory=list)
-    texts: list[float] = field(default_factory=list)
-    tokens: int = 0
-
-
-async def read(response: aiohttp.ClientResponse, workload: Workload) -> Received:
-    if response.status == 429:
-        await _cause(response)  # Read to its end, the connection can be used again.
-        raise RefusedError(response.headers.get("Retry-After", ""))
-    if response.status != 200:
-        raise BadReplyError(f"HTTP {response.status}: {await _cause(response) or response.reason}")
-    if workload.chat:
-        return await _read_chat(response, workload.chat, workload.sample_rate)
-    if response.content_type not in _PCM_TYPES:
-        raise BadReplyError(f"the reply is {response.content_type}, not raw pcm")
-    return Received(await _read_audio(response, workload.sample_rate, workload.expected_samples))
-
-
-async def _cause(response: aiohttp.ClientResponse) -> str:
-    try:
-        body = await response.content.readexactly(4096)
-    except asyncio.IncompleteReadError as short:
-        body = short.partial
-    try:
-        return str(msgspec.json.decode(body)["error"]["message"])[:300]
-    except (msgspec.DecodeError, ValueError, KeyError, TypeError, RecursionError):
-        return body.decode(errors="replace")[:300]
-
-
-async def _read_audio(
-    response: aiohttp.ClientResponse, sample_rate: int, expected: int | None
-) -> list[Chunk]:
-    chunks, size, head = [], 0, b""
-    # Unlike `iter_any`, this never joins two of the server's chunks, so the first keeps its size.
-    async for data, _ in response.content.iter_chunks():
-        if samples := (size + len(data)) // 2 - size // 2:
-            chunks.append(Chunk(time.monotonic(), samples / sample_rate))
-        if size < 4:
-            head += data[:4]
-        size += len(data)
-    if head.startswith(b"RIFF"):
-        raise BadReplyError("the reply is a WAV file, not raw pcm")
-    if size % 2:
-        raise BadReplyError("the reply ends in the middle of a sample")
-    if not size:
-        raise BadReplyError("the reply holds no audio")
-    if expected is not None and size // 2 != expected:
-        raise BadReplyError(f"expected {expected} samples, got {size // 2}")
-    return chunks
-
-
-class _AudioData(msgspec.Struct):
-    data: bytes | None = None
-    transcript: str | None = None
-
-
-class _Delta(msgspec.Struct):
-    content: str | None = None
-    audio: _AudioData | None = None
-
-
-class _Choice(msgspec.Struct):
-    delta: _Delta
-    token_ids: list[int] | None = None
-
-
-class _Usage(msgspec.Struct):
-    completion_tokens: int
-
-
-class _Error(msgspec.Struct):
-    message: str
-
-
-class _Event(msgspec.Struct):
-    choices: list[_Choice] = []
-    modality: str | None = None
-    usage: _Usage | None = None
-    error: _Error | None = None
-
-
-async def _read_chat(response: aiohttp.ClientResponse, chat: Chat, sample_rate: int) -> Received:
-    """Read a chat stream in OpenAI's format or vLLM-Omni's."""
-    if response.content_type != "text/event-stream":
-        raise BadReplyError(f"the reply is {response.content_type}, not a stream of events")
-    received, done = Received(), False
-    async for data in _events(response):
-        if done := data == b"[DONE]":
-            continue
-        try:
-            _note(msgspec.json.decode(data, type=_Event), received, sample_rate)
-        except (ValueError, RecursionError) as error:
-            raise BadReplyError(f"an event is not a chat chunk: {error!s:.200}") from None
-    if not done:
-        raise BadReplyError("the stream ended without [DONE]")
-    if not received.texts:
-        raise BadReplyError("the reply holds no text")
-    if chat.speaks and not received.chunks:
-        raise BadReplyError("the reply holds no audio")
-    if chat.tokens not in (None, received.tokens):
-        raise BadReplyError(f"expected {chat.tokens} tokens, got {received.tokens}")
-    return received
-
-
-def _note(event: _Event, received: Received, sample_rate: int) -> None:
-    if event.error:
-        raise BadReplyError(f"in mid-stream: {event.error.message:.300}")
-    if event.usage:
-        received.tokens = event.usage.completion_tokens
-    for choice in event.choices:
-        content, audio = choice.delta.content, choice.delta.audio or _AudioData()
-        if event.modality == "audio":
-            content, audio = None, _AudioData(base64.b64decode(content or ""))
-        # A token may have no text: part of a character, or an id of random weights that no word has.
-        if content or audio.transcript or choice.token_ids:
-            received.texts.append(time.monotonic())
-        if audio.data:
-            received.chunks.append(Chunk(time.monotonic(), len(audio.data) // 2 / sample_rate))
-
-
-async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
-    """Yield each event's data. aiohttp's `readline` refuses a line as long as a chunk of audio."""
-    pending: list[bytes] = []
-    async for data in response.content.iter_any():
-        *ends, rest = data.split(b"\n")
-        for end in ends:
-            line, pending = b"".join([*pending, end]), []
-            if line.startswith(b"data:"):
-                yield line[5:].strip()
-        pending.append(rest)

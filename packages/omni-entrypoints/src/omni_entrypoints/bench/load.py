@@ -14,16 +14,17 @@ from urllib.parse import urlsplit
 
 from omni_entrypoints.bench import client
 from omni_entrypoints.bench.stats import Record, failures, summarize, summarize_text
-from omni_entrypoints.bench.workload import BenchError, Workload, arrivals
+from omni_entrypoints.bench.workload import BenchError, Workload
 
 _GRACE_SECONDS = 120.0  # for a process to start, or to report after its last request's timeout
 _LEAD_SECONDS = 0.05  # for every process to learn the start time before it comes
 
 
-def run(workload: Workload, progress: Callable[[str], None]) -> dict[str, Any]:
-    """Warm up, run the load and return the report."""
+def run(workload: Workload, progress: Callable[[str], None], fork: bool) -> dict[str, Any]:
+    """Warm up, run the load and return the report. Forked clients start at once, but are safe only in a
+    process without threads."""
     _check_reachable(workload)
-    context = multiprocessing.get_context("spawn")
+    context: Any = multiprocessing.get_context("fork" if fork else "spawn")
     processes, pipes = [], []
     try:
         for number in range(workload.processes):
@@ -51,12 +52,12 @@ def run(workload: Workload, progress: Callable[[str], None]) -> dict[str, Any]:
             process.join(_GRACE_SECONDS)
         for pipe in pipes:
             pipe.close()
-    settings = ("url", "body", "concurrency", "rate", "warmup", "processes", "frames", "seed")
+    settings = ("url", "body", "concurrency", "rate", "warmup", "processes", "frames", "words", "seed")
     speech = {"voices": len(workload.voices), "clip_seconds": workload.clip_seconds}
     figures = summarize(records)
     if workload.chat:
         figures |= summarize_text(records, figures["duration_seconds"])
-    own = asdict(workload.chat) if workload.chat else speech
+    own = asdict(kind) if (kind := workload.chat or workload.call) else speech
     return {
         "settings": {name: getattr(workload, name) for name in settings} | own,
         **figures,
@@ -90,8 +91,8 @@ def _check_reachable(workload: Workload) -> None:
 
 
 def _longest_run(workload: Workload) -> float:
-    if workload.rate:
-        return arrivals(workload.rate, workload.requests, workload.seed)[-1] + workload.timeout
+    if offsets := workload.schedule():
+        return offsets[-1] + workload.timeout
     return workload.requests * workload.timeout
 
 

@@ -11,19 +11,23 @@ from omni_entrypoints.bench.texts import text
 from omni_entrypoints.bench.workload import Chat
 
 RATE = 16000
-FPS = 2
+VIDEO_BITS = 2.7
+"""Bits a second for each pixel of a video: 2.5 Mbit/s at 720p."""
+PAN = 60
+"""Pixels that a video's picture moves in a second."""
 CELL = 8
 """Pixels are drawn in squares of this side, which keeps a request near the size of one with a photo."""
 
 
-def messages(chat: Chat, seed: int, index: int) -> list[dict[str, Any]]:
+def messages(chat: Chat, words: int, seed: int, index: int) -> list[dict[str, Any]]:
     draw = _generator(seed, index)
     parts: list[dict[str, Any]] = []
     for kind in draw.choice(chat.media, chat.items).tolist() if chat.media else ():
         media_type, make = _MAKERS[kind]
         url = _url(media_type, make(chat, draw))
         parts.append({"type": f"{kind}_url", f"{kind}_url": {"url": url}})
-    parts.append({"type": "text", "text": f"{text(seed, index)} What happens next?"})
+    if words:
+        parts.append({"type": "text", "text": f"{text(seed, index, words)} What happens next?"})
     return [{"role": "user", "content": parts}]
 
 
@@ -45,40 +49,54 @@ def _url(media_type: str, file: bytes) -> str:
     return f"data:{media_type};base64,{base64.b64encode(file).decode()}"
 
 
-def _pixels(side: int, draw: np.random.Generator) -> np.ndarray:
-    cells = draw.integers(0, 256, (side // CELL + 1, side // CELL + 1, 3), np.uint8)
-    return cells.repeat(CELL, 0).repeat(CELL, 1)[:side, :side].copy()
+def _pixels(width: int, height: int, draw: np.random.Generator, *channels: int) -> np.ndarray:
+    cells = draw.integers(0, 256, (height // CELL + 1, width // CELL + 1, *channels), np.uint8)
+    return cells.repeat(CELL, 0).repeat(CELL, 1)[:height, :width].copy()
 
 
 def _image(chat: Chat, draw: np.random.Generator) -> bytes:
     from PIL import Image
 
     file = BytesIO()
-    Image.fromarray(_pixels(chat.size, draw)).save(file, "PNG")
+    Image.fromarray(_pixels(*chat.size, draw, 3)).save(file, "PNG")
     return file.getvalue()
 
 
 def _audio(chat: Chat, draw: np.random.Generator) -> bytes:
-    return _noise(chat.seconds, draw)
+    return _noise(draw.uniform(*chat.seconds), draw)
 
 
-def _noise(seconds: int, draw: np.random.Generator) -> bytes:
+def _noise(seconds: float, draw: np.random.Generator) -> bytes:
     file = BytesIO()
     with wave.open(file, "wb") as writer:
         writer.setparams((1, 2, RATE, 0, "NONE", ""))
-        writer.writeframes(draw.integers(-8000, 8000, seconds * RATE, np.int16).tobytes())
+        writer.writeframes(draw.integers(-8000, 8000, round(seconds * RATE), np.int16).tobytes())
     return file.getvalue()
 
 
 def _video(chat: Chat, draw: np.random.Generator) -> bytes:
+    """H.264 of a picture that pans. One corner is new in each frame, which uses up the bit rate."""
     import av
 
+    # Its chroma has one sample for each 2 x 2 pixels.
+    (width, height), seconds = (side - side % 2 for side in chat.size), draw.uniform(*chat.seconds)
+    luma = _pixels(width + round(PAN * seconds), height, draw)
+    chroma = _pixels(luma.shape[1] // 2 + 1, height, draw)
     file = BytesIO()
     with av.open(file, "w", format="mp4") as container:
-        stream = container.add_stream("mpeg4", rate=FPS)
-        stream.width = stream.height = chat.size
-        for _ in range(chat.seconds * FPS):
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(_pixels(chat.size, draw), format="rgb24")))
+        stream = container.add_stream("h264", chat.fps, {"preset": "veryfast", "g": str(2 * chat.fps)})
+        stream.width, stream.height, stream.bit_rate = (
+            width,
+            height,
+            round(VIDEO_BITS * width * height) + 50_000,
+        )
+        stream.codec_context.thread_type = "FRAME"  # Slices would show in the file.
+        for number in range(max(round(seconds * chat.fps), 1)):
+            left = number * PAN // chat.fps // 2
+            colours = chroma[:, left : left + width // 2].reshape(-1, width)
+            planes = np.concatenate([luma[:, 2 * left : 2 * left + width], colours])
+            planes[: height // 4, : width // 4] = _pixels(width // 4, height // 4, draw)
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(planes, format="yuv420p")))
         container.mux(stream.encode(None))
     return file.getvalue()
 

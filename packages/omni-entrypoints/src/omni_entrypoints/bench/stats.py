@@ -139,10 +139,11 @@ def render(report: dict[str, Any]) -> str:
     load = (
         f"{settings['rate']:g} requests/s" if settings["rate"] else f"concurrency {settings['concurrency']}"
     )
+    is_call = "turns" in settings
     rows = [
         ("server", settings["url"]),
         ("load", f"{load}, processes {settings['processes']}, seed {settings['seed']}"),
-        ("requests", f"{report['succeeded']} succeeded, {report['failed']} failed"),
+        ("turns" if is_call else "requests", f"{report['succeeded']} succeeded, {report['failed']} failed"),
     ]
     if report["refusals"]:
         fate = "each turned a request away" if settings["rate"] else "each request was sent again"
@@ -173,7 +174,7 @@ def render(report: dict[str, Any]) -> str:
         ]
     if report["succeeded"]:
         rows.append(("client CPU", f"{report['client_cpu']:.0%} of a core in the busiest process"))
-        if settings["rate"]:
+        if settings["rate"] or is_call:
             rows.append(("send lag", f"at most {report['max_send_lag_ms']:.1f} ms"))
         if report["client_cpu"] > _BUSY_CLIENT:
             rows.append(("warning", "the client may be the limit: raise --processes"))

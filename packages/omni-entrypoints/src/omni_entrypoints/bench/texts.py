@@ -40,7 +40,8 @@ _SENTENCE = (
 )
 
 
-def text(seed: int, index: int) -> str:
-    """Thirty English words in three sentences: one of 2**87 texts, so a run repeats none."""
+def text(seed: int, index: int, words: int = 30) -> str:
+    """English sentences of ten words. Thirty words are one of 2**87 texts, so a run repeats none."""
     draw = random.Random(f"{seed}/{index}")
-    return " ".join(" ".join(map(draw.choice, _SENTENCE)) + "." for _ in range(3))
+    starts = range(0, words, len(_SENTENCE))
+    return " ".join(" ".join(map(draw.choice, _SENTENCE[: words - start])) + "." for start in starts)

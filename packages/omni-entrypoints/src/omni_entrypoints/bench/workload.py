@@ -19,10 +19,20 @@ class Chat:
 
     media: tuple[str, ...]  # the kinds that each item is drawn from
     items: int
-    size: int
-    seconds: int
+    size: tuple[int, int]  # width and height
+    seconds: tuple[float, float]  # the shortest and the longest
+    fps: int
     speaks: bool
     tokens: int | None
+
+
+@dataclass(frozen=True)
+class Call:
+    """What a caller does in a realtime session."""
+
+    turns: int
+    seconds: float  # of speech in a turn
+    spread: float  # the seconds within which the callers begin
 
 
 @dataclass(frozen=True)
@@ -43,14 +53,23 @@ class Workload:
     chat: Chat | None = None
     voices: tuple[str, ...] = ()  # taken in turn
     clip_seconds: int | None = None  # of a new voice to clone in each request
+    call: Call | None = None  # with it, a request is a whole call
+    words: int = 30
 
     @property
     def sample_rate(self) -> int:
-        return self.body.get("sample_rate", 24000)
+        return self.body.get("sample_rate", 8000 if self.body.get("response_format") == "mulaw" else 24000)
 
-    @property
-    def expected_samples(self) -> int | None:
-        return self.frames and round(self.frames * self.sample_rate / _FRAMES_A_SECOND)
+    def expected_samples(self, rate: int) -> int | None:
+        return self.frames and round(self.frames * rate / _FRAMES_A_SECOND / self.body.get("speed", 1))
+
+    def schedule(self) -> list[float] | None:
+        """When each request is sent, in seconds from the first. None if each follows its client's last."""
+        if not self.call:
+            return arrivals(self.rate, self.requests, self.seed) if self.rate else None
+        draw = random.Random(self.seed)
+        starts = sorted(draw.uniform(0, self.call.spread) for _ in range(self.requests))
+        return [start - starts[0] for start in starts]
 
     def clients(self, process: int) -> int:
         """How many of the clients live in `process`. A run by rate has one in each, for its warm-up."""
@@ -84,17 +103,19 @@ def route_url(base_url: str, route: str) -> str:
 
 
 def speech_body(
-    model: str | None, voices: list[str], clones: bool, frames: int | None, extra: dict[str, Any]
+    model: str | None, voices: list[str], clones: bool, frames: int | None, form: str, extra: dict[str, Any]
 ) -> dict[str, Any]:
     """The request fields that all speech requests share."""
     if voices and clones:
         raise BenchError("Give --voice or --clip-seconds, not both")
-    body: dict[str, Any] = {"stream": True, "stream_format": "audio", "response_format": "pcm"}
+    body: dict[str, Any] = {"stream": True, "stream_format": "audio", "response_format": form}
     body |= {"model": model, "voice": voices[0] if len(voices) == 1 else None, "max_new_tokens": frames}
     varying = ["voice"] if voices else ["ref_audio", "ref_text"] if clones else []
     body = _with_extra(body, extra, "input", *varying)
     if type(sample_rate := body.get("sample_rate", 1)) is not int or sample_rate < 1:
         raise BenchError("sample_rate in --extra-body must be a positive whole number")
+    if type(speed := body.get("speed", 1)) not in (int, float) or not 0.01 <= speed <= 100:
+        raise BenchError("speed in --extra-body must be a number from 0.01 to 100")
     if frames is not None:
         params = extra.get("extra_params", {})
         if not isinstance(params, dict) or "min_tokens" in params:
@@ -125,6 +146,19 @@ def chat_body(
         "sampling_params_list": [{}, talker, {}] if frames else None,
     }
     return _with_extra(body, extra, "messages")
+
+
+def session_body(voice: str | None, tokens: int | None, extra: dict[str, Any]) -> dict[str, Any]:
+    """Every field of a realtime session but its instructions."""
+    mu_law = {"format": {"type": "audio/pcmu"}}
+    output = mu_law if voice is None else mu_law | {"voice": voice}
+    body = {
+        "type": "realtime",
+        "output_modalities": ["audio"],
+        "audio": {"input": mu_law | {"turn_detection": None}, "output": output},
+        "max_output_tokens": tokens,
+    }
+    return _with_extra(body, extra, "instructions")
 
 
 def _with_extra(body: dict[str, Any], extra: dict[str, Any], *varying: str) -> dict[str, Any]:
