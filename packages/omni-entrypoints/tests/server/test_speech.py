@@ -15,6 +15,7 @@ import soxr
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
+from omni_core.orchestrator.requests.admission import Admission
 from omni_core.request import Clip
 from omni_entrypoints import Omni
 from omni_entrypoints.audio.encode import ENCODERS, G711_ENCODERS
@@ -27,7 +28,7 @@ from omni_entrypoints.server.settings import Settings
 from omni_entrypoints.server.speech import socket as speech_socket
 from omni_entrypoints.server.speech import speech as speech_reply
 from testing.checkpoints import tiny_tts
-from testing.harness.inspection import as_async
+from testing.harness.inspection import as_async, open_requests
 from testing.harness.serving import FRAME, SMALL, attached, frames, hosted, read_wav, refusal, until
 
 LONG = "".join(f"This is sentence number {n} of a long text. " for n in range(55))
@@ -47,6 +48,22 @@ def http(omni):
         yield client
 
 
+@pytest.fixture
+def in_turn(monkeypatch):
+    """No segment runs ahead of its reader, as on a slow or busy engine."""
+    monkeypatch.setattr(Admission, "has_spare_room", lambda self: False)
+
+
+@pytest.fixture
+def side_by_side(monkeypatch):
+    monkeypatch.setattr(Admission, "has_spare_room", lambda self: True)
+
+
+@pytest.fixture(params=["in_turn", "side_by_side"])
+def either_way(request):
+    request.getfixturevalue(request.param)
+
+
 def speak(http, body):
     return http.post("/v1/audio/speech", json=body).raise_for_status()
 
@@ -61,6 +78,10 @@ def prompt(text, count=3, **more):
 
 def codes(output):
     return output.multimodal_output["codes"].tolist()
+
+
+def open_segments(omni):
+    return open_requests(omni)["long"].streams
 
 
 def open_streams(omni):
@@ -180,7 +201,7 @@ def test_mp3_is_the_default_for_openai(http):
     assert result["media_type"] == "audio/mpeg"
 
 
-def test_a_long_text_is_its_pieces_in_a_row_with_their_counts_summed(http, monkeypatch):
+def test_a_long_text_is_its_pieces_in_a_row_with_their_counts_summed(http, monkeypatch, either_way):
     monkeypatch.setattr(speech_reply, "BLOCK_BYTES", 3000)  # So that the reply is spooled to disk.
     alone = [speak(http, frames(3, input=piece)) for piece in PIECES]
     whole = speak(http, frames(3, input=LONG, response_format="wav"))
@@ -193,14 +214,14 @@ def test_a_long_text_is_its_pieces_in_a_row_with_their_counts_summed(http, monke
     assert whole.headers["x-omni-finish-reason"] == "length"
 
 
-def test_a_heading_and_an_empty_line_bring_a_pause_into_a_long_text(http):
+def test_a_heading_and_an_empty_line_bring_a_pause_into_a_long_text(http, side_by_side):
     title, end, pause = "# The title", "The end", bytes(24000)
     sounds = [speak(http, frames(3, input=piece)).content for piece in (title, *PIECES, end)]
     whole = speak(http, frames(3, input=f"{title}\n{LONG}\n\n{end}")).content
     assert_same_sound(whole, b"".join([sounds[0], pause, *sounds[1:-1], pause, sounds[-1]]))
 
 
-def test_python_reads_long_text_for_each_sample_and_keeps_short_text_whole(omni):
+def test_python_reads_long_text_for_each_sample_and_keeps_short_text_whole(omni, side_by_side):
     [output] = omni.generate(prompt(LONG, n=2, seed=1), use_tqdm=False)
     [last] = omni.generate(prompt(PIECES[-1], n=2, seed=1), use_tqdm=False)
     assert output.outputs[0].token_ids != output.outputs[1].token_ids
@@ -223,7 +244,7 @@ def between_pieces(omni, act):
     async def run():
         outputs = as_async(omni).generate(prompt(LONG), request_id="long")
         seen = [await anext(outputs)]
-        await asyncio.to_thread(until, lambda: all(stream.ended for stream in open_streams(omni)))
+        await asyncio.to_thread(until, lambda: open_segments(omni)[0].ended)
         acting = await act(as_async(omni))
         async with asyncio.timeout(60):
             seen += [output async for output in outputs]
@@ -237,7 +258,7 @@ def between_pieces(omni, act):
         omni.resume_generation()
 
 
-def test_an_abort_a_sleep_or_a_pause_between_pieces_ends_the_text(omni):
+def test_an_abort_a_sleep_or_a_pause_between_pieces_ends_the_text(omni, in_turn):
     async def sleep(engine):
         await engine.sleep(1)
 
@@ -246,7 +267,7 @@ def test_an_abort_a_sleep_or_a_pause_between_pieces_ends_the_text(omni):
         assert reason == "abort" and made <= 2 * 3 and not open_streams(omni)
 
 
-def test_a_pause_that_keeps_requests_keeps_the_text(omni):
+def test_a_pause_that_keeps_requests_keeps_the_text(omni, either_way):
     async def pause(engine):
         await engine.pause_generation(mode="keep")
         asyncio.get_running_loop().call_later(0.2, engine._engine.orchestrator.lifecycle.resume)
@@ -255,7 +276,7 @@ def test_a_pause_that_keeps_requests_keeps_the_text(omni):
 
 
 @pytest.mark.parametrize("command", ["pause_generation", "sleep"])
-def test_a_pause_or_sleep_that_waits_waits_for_the_whole_text(omni, command):
+def test_a_pause_or_sleep_that_waits_waits_for_the_whole_text(omni, either_way, command):
     async def wait(engine):
         waiting = asyncio.create_task(getattr(engine, command)(mode="wait"))
         assert not (await asyncio.wait([waiting], timeout=0.3))[0]
@@ -264,19 +285,35 @@ def test_a_pause_or_sleep_that_waits_waits_for_the_whole_text(omni, command):
     assert between_pieces(omni, wait) == (3 * len(PIECES), "length")
 
 
-def test_the_next_piece_starts_while_sound_is_unread_and_no_further_one(omni):
+def test_without_spare_room_the_next_piece_starts_while_sound_is_unread_and_no_further_one(omni, in_turn):
     async def run():
         outputs = as_async(omni).generate(prompt(LONG, 8), request_id="long")
         await anext(outputs)
-        first = (call := outputs.ag_frame.f_locals["call"]).stream
+        first = outputs.ag_frame.f_locals["call"].stream
         await asyncio.to_thread(until, lambda: first.ended)
-        heard = await anext(outputs)
-        assert call.stream is not first and len(codes(heard)) < 7
-        await asyncio.to_thread(until, lambda: call.stream.ended)
-        assert len(call.segmented_text.left) == len(PIECES) - 2
+        assert len(codes(await anext(outputs))) < 7
+        await asyncio.to_thread(until, lambda: [one.ended for one in open_segments(omni)] == [True, False])
+        second, third = open_segments(omni)
+        assert second is not first._state and third.dispatched is None
         await outputs.aclose()
 
     asyncio.run(run())
+
+
+def test_pieces_are_made_ahead_of_their_reader_with_the_same_codes_and_sound(omni, side_by_side):
+    async def run():
+        outputs = as_async(omni).generate(prompt(LONG, 4, seed=3, output_kind="DELTA"), request_id="long")
+        seen = [await anext(outputs)]
+        await asyncio.to_thread(until, lambda: sum(one.ended for one in open_segments(omni)) == len(PIECES))
+        return seen + [output async for output in outputs]
+
+    seen = asyncio.run(run())
+    alone = omni.generate([prompt(piece, 4, seed=3) for piece in PIECES], use_tqdm=False)
+    assert [id for one in seen for id in one.outputs[0].token_ids] == [
+        id for one in alone for id in one.outputs[0].token_ids
+    ]
+    got, wanted = (np.concatenate([one.multimodal_output["audio"] for one in way]) for way in (seen, alone))
+    assert np.abs(got - wanted).max() <= 1e-4 * np.abs(wanted).max()
 
 
 def test_items_of_a_batch_take_its_defaults_and_fail_alone(http, monkeypatch):

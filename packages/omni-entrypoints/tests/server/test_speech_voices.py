@@ -16,6 +16,13 @@ PIECES = ["The first sentence.", "A second one follows.", "And here is the third
 
 
 @pytest.fixture(autouse=True)
+def side_by_side(monkeypatch):
+    monkeypatch.setattr(
+        "omni_core.orchestrator.requests.admission.Admission.has_spare_room", lambda self: True
+    )
+
+
+@pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
     monkeypatch.setattr(segments, "SHORT_BYTES", 30)
     monkeypatch.setattr(segments, "SEGMENT_BYTES", 25)

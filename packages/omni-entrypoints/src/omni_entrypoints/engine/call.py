@@ -1,6 +1,8 @@
 """`Call`: one request in flight, as every frontend sees it."""
 
+import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import closing
 from functools import partial
 from typing import NamedTuple
 
@@ -12,6 +14,7 @@ from omni_core.orchestrator import AdmissionPolicy, OpenRequest, Orchestrator, S
 from omni_core.outputs import Audio, Finished, Output
 from omni_core.request import Plan, Request
 from omni_entrypoints.engine import segments
+from omni_entrypoints.engine.feeder import SegmentFeeder, for_sample
 from omni_entrypoints.engine.merge import merged
 from omni_entrypoints.inputs.chat import with_system
 from omni_entrypoints.telemetry import stats
@@ -35,17 +38,11 @@ def join(chunks: Sequence[Audio]) -> Audio:
     return Audio(samples, *(np.concatenate(parts) if parts else None for parts in (codes, logprobs)))
 
 
-def _for_sample(plan: Plan, index: int) -> Plan:
-    """A copy of a plan with one sample's seeds."""
-    legs = [replace(leg, sampling=leg.sampling and leg.sampling.for_sample(index)) for leg in plan.legs]
-    return replace(plan, legs=legs, prompt_token_ids=list(plan.prompt_token_ids))
-
-
 class Sample:
     """One of a request's `n` answers. It iterates over the stage names and chunks of its output stages.
 
-    A long text is spoken segment by segment. `stream` is then the newest segment's, and `plan` is the first
-    one's, with the prompts of the later ones added as they start.
+    A long text is spoken in segments. `stream` is then that of the segment being read, and `plan` is the
+    first one's, with the prompts of the later ones added as they are reached.
     """
 
     def __init__(
@@ -61,6 +58,7 @@ class Sample:
         self.plan, self.stream, self.segmented_text = plan, stream, segmented_text
         self.finished: dict[str, Finished] = {}
         self._request, self._observer, self._index, self._whole_audio = request, observer, index, whole_audio
+        self._new_version: int | str | None = None
         observer.submitted(index, stream)
 
     @property
@@ -89,43 +87,45 @@ class Sample:
 
     async def events(self) -> AsyncIterator[OutputEvent]:
         async for stage, chunk in self:
-            yield OutputEvent(self._index, stage, chunk, self.stream.weight_version)
+            version = self.stream.weight_version
+            if version != self.stream.first_weight_version:
+                self._new_version = version
+            elif isinstance(chunk, Finished) and self._new_version is not None:
+                version = self._new_version  # The last segment may have been made before an earlier one.
+            yield OutputEvent(self._index, stage, chunk, version)
 
-    async def _segments(self, segmented_text: segments.SegmentedText) -> AsyncIterator[tuple[str, Output]]:
-        """All segments, as if they were one stream. The next starts as soon as one has been made, before its
-        unread audio is given out."""
-        while True:
-            stream = self.stream
-            unread: list[Audio] = []
-            async for stage, chunk in stream:
-                segmented_text.note(stage, chunk)
-                if isinstance(chunk, Audio) and (self._whole_audio or (stream.ended and not stream.error)):
-                    unread.append(chunk)
-                elif not isinstance(chunk, Finished):
-                    yield stage, chunk
-            if not stream.aborted:
-                segmented_text.end_segment()
-                if segmented_text.left:
-                    await self._submit_segment(segmented_text)
-            for chunk in [join(unread)] if self._whole_audio and unread else unread:
-                if self._request.aborted:
-                    return
-                self.stream.keep_alive()
-                yield stream.stages[-1], chunk
-            if self.stream is stream:
-                break
+    async def _segments(self, text: segments.SegmentedText) -> AsyncIterator[tuple[str, Output]]:
+        """All segments in order, as if they were one stream. One that has been made is taken whole, so that
+        the next counts as being read while that audio is given out."""
+        with closing(SegmentFeeder(self._request, self._index, text, self.stream)) as feeder:
+            while True:
+                stream = self.stream
+                unread: list[Audio] = []
+                async for stage, chunk in stream:
+                    text.note(stage, chunk)
+                    feeder.heard()
+                    if isinstance(chunk, Audio) and (
+                        self._whole_audio or (stream.ended and not stream.error)
+                    ):
+                        unread.append(chunk)
+                    elif not isinstance(chunk, Finished):
+                        yield stage, chunk
+                following = None if stream.aborted else await feeder.next()
+                for chunk in [join(unread)] if self._whole_audio and unread else unread:
+                    await asyncio.sleep(0)  # Minutes of audio may be ready, and other streams share the loop.
+                    if self._request.aborted:
+                        return
+                    (following.stream if following else stream).keep_alive()
+                    yield stream.stages[-1], chunk
+                if not following:
+                    break
+                self.stream, text.owes_pause = following.stream, following.after_pause
+                self._observer.submitted(self._index, self.stream)
+                self.plan.prompt_token_ids += following.prompt_token_ids
+                self.plan.audio_tokens += following.audio_tokens
         if not (stream.aborted or self._request.aborted):
-            for end in segmented_text.ends.items():
+            for end in text.ends.items():
                 yield end
-
-    async def _submit_segment(self, segmented_text: segments.SegmentedText) -> None:
-        # As short work, since the segment before it is playing.
-        plan = _for_sample(await offload(0, segmented_text.plan_next), self._index)
-        if stream := self._request.submit_segment(self._index, plan, has_more=bool(segmented_text.left)):
-            self.stream = stream
-            self._observer.submitted(self._index, stream)
-            self.plan.prompt_token_ids += plan.prompt_token_ids
-            self.plan.audio_tokens += plan.audio_tokens
 
 
 class Call:
@@ -187,7 +187,7 @@ class Call:
             raise InvalidRequestError(message, "logprobs")
         live &= not self._whole_audio and self._speaks(plan)
         policy = AdmissionPolicy(live, refusable=not (follows or python_api), continuation=live and follows)
-        plans = [_for_sample(plan, index) for index in range(first.n)] if python_api else [plan]
+        plans = [for_sample(plan, index) for index in range(first.n)] if python_api else [plan]
         streams = self._request.submit(plans, policy, has_more=bool(segmented_text and segmented_text.left))
         for index, (own, stream) in enumerate(zip(plans, streams, strict=True)):
             text = segmented_text and segmented_text.fork()

@@ -65,8 +65,8 @@ class SegmentedText:
         self.owes_pause = False
         """Whether silence is to come before the next audio."""
         self.codes: list[np.ndarray] = []
-        self._is_reference = False
-        """Whether the current segment samples a new voice, and so is the reference for the rest."""
+        self.is_reference = False
+        """Whether the newest segment samples a new voice, and so is the reference for the rest."""
         self._reference_text = ""
         """The transcript of `codes`."""
         self.ends: dict[str, Finished] = {}
@@ -75,7 +75,7 @@ class SegmentedText:
         is_short = not _is_long(speech.text)
         self.left = deque([Segment(speech.text)] if is_short else split(speech.text))
         self.first = self.plan_next()
-        if is_short and self._is_reference and _size(speech.text) > SEGMENT_BYTES:
+        if is_short and self.is_reference and _size(speech.text) > SEGMENT_BYTES:
             self.left = deque(split(speech.text))
             self.first = self.plan_next()
         if self.left:
@@ -89,19 +89,19 @@ class SegmentedText:
 
     def plan_next(self) -> Plan:
         """Plan the next segment. It blocks."""
-        self._said, self.owes_pause = self.left.popleft()
+        self._said = self.left.popleft().text
         plan = self._planner(saying(self.request, self._said))
         self._speech = replace(self._speech, ref_audio=plan.ref_audio or self._speech.ref_audio)
         # A heading alone is too little to keep a voice by, so what follows it is added.
         is_too_short = 0 < _size(self._reference_text) < SEGMENT_BYTES // 4
-        self._is_reference = plan.draws_voice or is_too_short
+        self.is_reference = plan.draws_voice or is_too_short
         return plan
 
     def note(self, stage: str, chunk: Output) -> None:
         """Take account of a chunk. A paragraph's first audio gets its pause here, in place."""
         if isinstance(chunk, Audio) and self.owes_pause:
             chunk.samples, self.owes_pause = np.pad(chunk.samples, (self._pause_samples, 0)), False
-        if isinstance(chunk, Audio) and self._is_reference and chunk.codes is not None:
+        if isinstance(chunk, Audio) and self.is_reference and chunk.codes is not None:
             self.codes.append(chunk.codes.copy())
         elif isinstance(chunk, Finished):
             before = self.ends.get(stage, Finished("stop"))
@@ -113,7 +113,7 @@ class SegmentedText:
             )
 
     def end_segment(self) -> None:
-        if self._is_reference and self.codes:
+        if self.is_reference and self.codes:
             self._reference_text = f"{self._reference_text} {self._said}".lstrip()
             codes = np.concatenate(self.codes)
             self._speech = replace(self._speech, ref_codes=codes, ref_text=self._reference_text)

@@ -122,6 +122,11 @@ class Admission:
         # The worker may be too slow for a live stream beside any other request, so waiting would not help.
         return self.capacity_limit.value < 2 and next(buffers, None) is None
 
+    def has_spare_room(self) -> bool:
+        """Whether one more request, which could wait, would leave half of each limit to those that cannot."""
+        low_latency = self.low_latency_limit.value if self._live else math.inf
+        return not self._near_underrun and 2 * (self.load + 1) <= min(self.capacity_limit.value, low_latency)
+
     def enter(self, key: Hashable, live: bool, cushion: float = 0.0, continuation: bool = False) -> None:
         """Count a new request. A `continuation` follows audio that is still playing."""
         is_held = live and cushion > 0

@@ -54,6 +54,14 @@ class Balancer:
             for stage in stages
         )
 
+    def without_spare_room(self) -> set[int]:
+        """The workers that start no segment ahead of its reader. Half of a batch is kept for others."""
+        return {
+            worker
+            for worker, admission in enumerate(self.admissions)
+            if not admission.has_spare_room() or 2 * (admission.load + 1) > admission.batch
+        }
+
     def choose(self, stages: Iterable[str], avoid: Collection[int], pin: int | None = None) -> dict[str, int]:
         """The least loaded replica of each stage, or `pin` where it is one. Empty if a stage has none up."""
         route = {}

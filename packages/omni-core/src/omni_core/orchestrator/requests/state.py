@@ -64,6 +64,10 @@ class StreamState:
         ]
         """The encoded legs, kept for a retry until the first output."""
         self.is_first_segment = True
+        self.has_more = False
+        """Whether another segment follows it, submitted or not."""
+        self.is_ahead = False
+        """Whether an earlier segment is still being read."""
         self.aborted = False
         self.error: OmniError | None = None
         self.version = self.first_version = version
@@ -93,7 +97,7 @@ class StreamState:
 
     @property
     def ended(self) -> bool:
-        """Whether all its output has arrived. It is then `PREPARING` if another segment is to follow."""
+        """Whether all its output has arrived. It is then `PREPARING` until a next segment is submitted."""
         return self.status <= Status.PREPARING
 
     def needs(self, stages: Collection[str]) -> bool:
@@ -116,13 +120,18 @@ class RequestState:
 
     id: str | None
     rank: Rank
-    streams: list[StreamState] = field(default_factory=list)
-    """Each sample's newest stream. Empty until the request is submitted."""
+    samples: list[deque[StreamState]] = field(default_factory=list)
+    """Each sample's stream, or its open segments in order. Empty until the request is submitted."""
     aborted: bool = False
     aborted_stages: set[str] = field(default_factory=set)
     """Stages whose requests were all aborted before it was known whether this one needs them."""
     ticket: Future[None] | None = None
     """A future that is done once the request may be prepared."""
+
+    @property
+    def streams(self) -> list[StreamState]:
+        # Each is copied in one step, so that a reader needs no lock.
+        return [stream for segments in self.samples for stream in tuple(segments)]
 
     @property
     def status(self) -> Status:

@@ -54,10 +54,13 @@ class OpenRequest:
         """
         return [*map(self._stream, self._table.submit(self._state, plans, policy, has_more))]
 
-    def submit_segment(self, sample: int, plan: Plan, has_more: bool) -> "Stream | None":
-        """Queue a sample's next segment, once the last has ended. None if the sample was aborted."""
-        stream = self._table.submit_segment(self._state, sample, plan, has_more)
-        return None if stream is None else self._stream(stream)
+    def submit_segment(self, sample: int, plan: Plan, has_more: bool) -> "Stream":
+        """Queue a sample's next segment, once the last has `started`.
+
+        It starts when the segments before it have been read, or earlier on spare capacity. If a segment fails
+        or is aborted, those after it are aborted and lose their output.
+        """
+        return self._stream(self._table.submit_segment(self._state, sample, plan, has_more))
 
     def abort(self) -> None:
         """Stop it in every stage, and drop what is unread. Any thread may call it, at any time."""
@@ -108,13 +111,21 @@ class Stream:
             state.loop.call_soon(self._table.read, state, stage)
         return stage, item
 
+    async def started(self) -> None:
+        """Wait until workers have been given it, or it has ended without them."""
+        state = self._state
+        while state.dispatched is None and not state.ended:
+            # No deadline of its own: it waits for the reader of the segments before it, at the longest.
+            await state.arrived.wait()
+            state.arrived.clear()
+
     def abort(self) -> None:
         """Abort the whole request, as `OpenRequest.abort` does."""
         self._table.abort(self._request)
 
     def keep_alive(self) -> None:
         """Restart `stall_timeout`, for a reader that is still busy with the segment before."""
-        self._state.stalled = 0.0
+        self._table.keep_alive(self._state)
 
     @property
     def stages(self) -> tuple[str, ...]:

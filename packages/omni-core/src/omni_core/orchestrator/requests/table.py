@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import threading
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -27,9 +27,17 @@ from omni_core.ipc.mailbox import Mailbox
 from omni_core.ipc.messages import Abort, Add, Failure, Read, Report
 from omni_core.orchestrator.requests.admission import CUSHION_SECONDS
 from omni_core.orchestrator.requests.balancer import Balancer
+from omni_core.orchestrator.requests.lookahead import GRACE_SECONDS, Lookahead
 from omni_core.orchestrator.requests.queue import RequestQueue
 from omni_core.orchestrator.requests.retries import Retries
-from omni_core.orchestrator.requests.state import AdmissionPolicy, RequestState, Status, StreamState, Version
+from omni_core.orchestrator.requests.state import (
+    DEFAULT_POLICY,
+    AdmissionPolicy,
+    RequestState,
+    Status,
+    StreamState,
+    Version,
+)
 from omni_core.outputs import Audio, Finished, Output
 from omni_core.request import Plan
 from omni_core.stage import UNBOUNDED
@@ -76,8 +84,7 @@ class RequestTable:
         self._running: dict[int, StreamState] = {}
         self._prefills: set[StreamState] = set()
         """Those of `_running` that are prefill-only."""
-        self._has_more: set[StreamState] = set()
-        """Segments whose successors are still to be submitted."""
+        self._lookahead = Lookahead()
         self._ids, self._arrivals = itertools.count(), itertools.count()
         self._error: OmniError | None = None
         self._to_wake: set[StreamState] = set()
@@ -128,18 +135,18 @@ class RequestTable:
         self, request: RequestState, plans: Sequence[Plan], policy: AdmissionPolicy, has_more: bool
     ) -> list[StreamState]:
         """Queue a stream for each plan. If the gate has closed since `open`, they wait until it opens."""
-        assert not request.streams, "A request's samples are submitted together."
+        assert not request.samples, "A request's samples are submitted together."
         priority = request.rank[0]
         streams = [
             StreamState(plan, (priority, next(self._arrivals)), policy, self.version) for plan in plans
         ]
         with self._changing():
             self.require_alive()
-            request.streams = list(streams)
+            request.samples = [deque([stream]) for stream in streams]
             self._unsubmitted.discard(request)
-            for stream in streams:
+            for stream, segments in zip(streams, request.samples, strict=True):
                 if has_more:
-                    self._has_more.add(stream)
+                    stream.has_more, self._lookahead.texts[stream] = True, segments
                 if request.aborted or stream.needs(request.aborted_stages):
                     self._abort(stream)
                 elif policy.prefill_only:
@@ -148,33 +155,23 @@ class RequestTable:
                     self._queue.add(stream)
         return streams
 
-    def submit_segment(
-        self, request: RequestState, sample: int, plan: Plan, has_more: bool
-    ) -> StreamState | None:
-        """Queue a long text's next segment. A pause that waits for running requests lets it run."""
-        before = request.streams[sample]
+    def submit_segment(self, request: RequestState, sample: int, plan: Plan, has_more: bool) -> StreamState:
+        """Add a long text's next segment to those that are ahead of its reader."""
+        segments = request.samples[sample]
+        before = segments[-1]
         policy = replace(before.policy, refusable=False, continuation=True)
         stream = StreamState(plan, before.rank, policy, self.version)
-        stream.is_first_segment, stream.first_version = False, before.first_version
+        stream.is_first_segment, stream.first_version, stream.has_more = False, before.first_version, has_more
         with self._changing():
             self.require_alive()
-            if before.status is not Status.PREPARING:
-                return None
-            self._has_more.remove(before)
-            before.stop_counting()
-            request.streams[sample] = stream
-            if has_more:
-                self._has_more.add(stream)
-            is_draining = stream.needs(self._gate.queued_stages) and not self._gate.paused_stages
-            if (
-                is_draining
-                and self._is_awaited(before)
-                and (route := self._balancer.choose(stream.stages, ()))
-            ):
-                self._dispatch(stream, route)
-            else:
-                self._queue.add(stream)
-            before.status = Status.DONE
+            if before is not segments[-1] or not before.has_more:
+                self._abort(stream)
+                return stream
+            assert before.status is not Status.QUEUED, "A segment is submitted once the last has started."
+            self._lookahead.add(segments, stream)
+            if before.ended:
+                before.status = Status.DONE
+            self._advance(segments[0])
         return stream
 
     def require_alive(self) -> None:
@@ -205,6 +202,14 @@ class RequestTable:
             stream.stalled = 0.0
             if stage in stream.unfinished:
                 self._mailbox.send(stream.route[stage], Read(stream.id, stage, 1))
+            is_read_out = stream.has_more and stream.ended and not stream.unread.total()
+        if is_read_out:
+            with self._changing():
+                self._advance(stream)
+
+    def keep_alive(self, stream: StreamState) -> None:
+        with self._lock:
+            self._lookahead.texts.get(stream, [stream])[0].stalled = 0.0
 
     def abort(self, request: RequestState) -> None:
         """Abort a request and free its id. Its room in the workers is given out at the next tick."""
@@ -212,7 +217,9 @@ class RequestTable:
             if request.id is not None and self._by_id.get(request.id) is request:
                 del self._by_id[request.id]
             self._abort_request(request)
-            streams = [one for one in request.streams if one.status is not Status.DONE or one.items]
+            streams = [
+                one for one in request.streams if one.status is not Status.DONE or one.items or one.has_more
+            ]
             for stream in streams:
                 self._abort(stream)
                 stream.error = None
@@ -226,7 +233,7 @@ class RequestTable:
                 request.aborted_stages.update(stages)
                 if undispatched:
                     self._abort_request(request)
-            for stream in {*self._open(), *self._has_more}:
+            for stream in [*self._open(), *self._lookahead.unfinished()]:
                 if stream.needs(stages) or (undispatched and stream.status is Status.QUEUED):
                     self._abort(stream)
 
@@ -240,7 +247,7 @@ class RequestTable:
                 return True
             # A queued stream may be waiting for one that is kept in the queue: for its room, or its retry.
             streams = [*self._running.values()] if gate.queued_stages else self._open()
-            streams += filter(self._is_awaited, self._has_more)
+            streams += filter(self._is_awaited, self._lookahead.unfinished())
             streams = [one for one in streams if not one.policy.prefill_only]
             return any(one.needs(stages) and not one.needs(gate.paused_stages) for one in streams)
 
@@ -248,10 +255,9 @@ class RequestTable:
         with self._changing():
             is_idle = not (self._running or self._queue or self._retries.suspects)
             self._idle_seconds = (self._idle_seconds + seconds) * is_idle
-            for segment in list(self._has_more):
-                segment.stalled += seconds * (segment.ended and not segment.needs(self._gate.paused_stages))
-                if segment.ended and segment.stalled > SEGMENT_GAP_SECONDS:
-                    segment.stop_counting()
+            for segment in self._lookahead.heads():
+                if segment.ended:
+                    self._age_ended(segment, seconds)
             for stream in list(self._running.values()):
                 self._age(stream, seconds)
             self._admit()
@@ -314,7 +320,7 @@ class RequestTable:
         """End every request, now and from now on."""
         with self._changing():
             self._error = self._error or error
-            for stream in self._open():
+            for stream in [*self._open(), *self._lookahead.waiting]:
                 self._end(stream, type(error)(str(error)))
             while self._unsubmitted:
                 self._queue.release(self._unsubmitted.pop())
@@ -327,6 +333,8 @@ class RequestTable:
                 self._retry()
             if self._queue:
                 self._admit()
+            if self._lookahead.waiting:
+                self._start_ahead()
             streams, self._to_wake = self._to_wake, set()
         _wake(streams)
 
@@ -341,8 +349,7 @@ class RequestTable:
                 del self._retries.suspects[stream]
                 self._retries.isolated = stream
                 self._dispatch(stream, route)
-                for stage, worker in route.items():  # Others wait for it, so it must not wait for its reader.
-                    self._mailbox.send(worker, Read(stream.id, stage, UNBOUNDED))
+                self._lift_credit(stream)  # Others wait for it, so it must not wait for its reader.
                 return
 
     def _admit(self) -> None:
@@ -368,6 +375,35 @@ class RequestTable:
         self._prefills.add(stream)
         self._dispatch(stream, route)
 
+    def _start_ahead(self) -> None:
+        """Give segments that are ahead what no other request waits for, up to half of `max_num_requests`."""
+        if self._queue or self._retries.reserved or self._gate.queued_stages or self._gate.fail_reason:
+            return
+        while self._lookahead.waiting and self._queue.has_room(2 * len(self._running) + 1):
+            full = self._balancer.without_spare_room()
+            stream = self._lookahead.choose() if self._balancer.up - full else None
+            if not (stream and (route := self._balancer.choose(stream.stages, full))):
+                return
+            self._lookahead.start(stream)
+            self._dispatch(stream, route)
+
+    def _advance(self, head: StreamState) -> None:
+        """Move on from segments that have been read. A pause that waits for requests lets the next run."""
+        while stream := self._lookahead.advance(head):
+            head.stop_counting()
+            if stream.status is Status.QUEUED:
+                is_draining = stream.needs(self._gate.queued_stages) and not self._gate.paused_stages
+                is_awaited = is_draining and head.stalled <= self._deployment.stall_timeout
+                if is_awaited and (route := self._balancer.choose(stream.stages, ())):
+                    self._dispatch(stream, route)
+                else:
+                    self._queue.add(stream)
+            elif stream.policy.live:
+                for admission in stream.admissions:
+                    admission.leave(stream)
+                    admission.enter(stream, live=True, continuation=True)
+            head = stream
+
     def _take(self, stream: StreamState, stage: str, item: Output, now: float) -> None:
         # Until a request has begun to answer it may be retried, which must repeat nothing.
         stream.withheld.append((stage, item, self.version))
@@ -383,7 +419,7 @@ class RequestTable:
             if isinstance(item, Audio):
                 for admission in stream.admissions:
                     stream.is_buffering = admission.made(stream, len(item.samples) / self._sample_rate, now)
-        has_more_audio = stream.stages[-1] in stream.unfinished or stream in self._has_more
+        has_more_audio = stream.stages[-1] in stream.unfinished or stream.has_more
         # With a stage's credits used up, the audio that it is buffering for might never come.
         if not has_more_audio or (stream.is_buffering and self._is_unread(stream)):
             stream.is_buffering = False
@@ -397,7 +433,7 @@ class RequestTable:
 
     def _age(self, stream: StreamState, seconds: float) -> None:
         """Move a running stream's clocks on, and end it if one has run out."""
-        stall, limit = self._deployment.stall_timeout, self._deployment.request_timeout
+        limit = self._deployment.request_timeout
         is_paused = stream.needs(self._gate.paused_stages)
         is_unread = self._is_unread(stream)
         for admission in stream.admissions:
@@ -408,20 +444,37 @@ class RequestTable:
             stream.stalled += seconds * is_unread
         if stream.loss and stream.since_loss > LOSS_SECONDS:
             self._end(stream, stream.loss)
-        elif stream.stalled > stall:
-            message = f"The request was aborted: its output lay unread for {stall:g} s (stall_timeout)."
-            self._end(stream, ListenerStalledError(message))
+        elif stream.stalled > self._deployment.stall_timeout:
+            self._end(stream, self._stall_error())
         elif stream.age > limit:
             message = f"The request was aborted after {limit:g} s (request_timeout)."
             self._end(stream, RequestTimeoutError(message))
 
+    def _age_ended(self, head: StreamState, seconds: float) -> None:
+        """Move on the clock of a segment that waits only for its reader, and free what is held for it."""
+        head.stalled += seconds * (not head.needs(self._gate.paused_stages))
+        if head.stalled > SEGMENT_GAP_SECONDS:
+            head.stop_counting()
+        segments = self._lookahead.texts[head]
+        holds_audio = len(segments) > 1 and segments[1].dispatched is not None and not segments[1].error
+        if holds_audio and head.stalled > self._deployment.stall_timeout:
+            self._drop(segments[1], self._stall_error())
+
+    def _stall_error(self) -> ListenerStalledError:
+        limit = self._deployment.stall_timeout
+        return ListenerStalledError(
+            f"The request was aborted: its output lay unread for {limit:g} s (stall_timeout)."
+        )
+
     def _is_unread(self, stream: StreamState) -> bool:
         """Whether a stage has run out of credit towards the caller."""
-        return any(count >= self._windows[stage] for stage, count in stream.unread.items())
+        unread = () if stream.is_ahead else stream.unread.items()
+        return any(count >= self._windows[stage] for stage, count in unread)
 
     def _is_awaited(self, segment: StreamState) -> bool:
-        """Whether the next segment is expected, which it is not from a caller that has stopped reading."""
-        return segment.status is Status.PREPARING and segment.stalled <= self._deployment.stall_timeout
+        """Whether a text is expected to go on, which it is not for a caller that has stopped reading."""
+        head = self._lookahead.texts[segment][0]
+        return head.ended and head.stalled <= self._deployment.stall_timeout
 
     def _fail_reason(self, stream: StreamState) -> str:
         return self._gate.fail_reason or self._balancer.unavailable_reason(stream.stages)
@@ -440,11 +493,13 @@ class RequestTable:
             stream.first_version = self.version
         stream.dispatched, stream.ends = stream.dispatched or time.monotonic(), {}
         self._running[stream.id] = stream
-        policy, admissions = stream.policy, self._balancer.take(route)
+        policy = DEFAULT_POLICY if stream.is_ahead else stream.policy
+        admissions = self._balancer.take(route)
         priority, grace = PREFILL_PRIORITY, PREFILL_GRACE
         if not policy.prefill_only:
             cushion = 0.0 if policy.continuation else max(one.cushion(policy.live) for one in admissions)
             priority, grace = stream.rank[0], cushion * (cushion == CUSHION_SECONDS)
+            grace = GRACE_SECONDS if stream.is_ahead else grace
             stream.admissions = admissions
             for admission in admissions:
                 admission.enter(stream, policy.live, cushion, policy.continuation)
@@ -455,6 +510,14 @@ class RequestTable:
             ]
             add = Add(stream.id, priority, legs, self.traced, grace, policy.live, policy.prefill_only)
             self._mailbox.send(worker, add)
+        if stream.is_ahead:
+            self._lift_credit(stream)
+        if not stream.is_first_segment or stream.has_more:
+            self._to_wake.add(stream)  # For `Stream.started`.
+
+    def _lift_credit(self, stream: StreamState) -> None:
+        for stage, worker in stream.route.items():
+            self._mailbox.send(worker, Read(stream.id, stage, UNBOUNDED))
 
     def _open(self) -> list[StreamState]:
         return [*self._running.values(), *self._retries.suspects, *self._queue]
@@ -479,26 +542,41 @@ class RequestTable:
         self._queue.release(request)
 
     def _abort(self, stream: StreamState) -> None:
-        self._has_more.discard(stream)
         stream.aborted = True
-        stream.stop_counting()
+        self._cut(stream)
         self._end(stream)
-        stream.status = Status.DONE
+
+    def _drop(self, stream: StreamState, error: OmniError | None = None) -> None:
+        """End a segment that nobody will hear, and free its output. Without an error, it is aborted."""
+        stream.aborted, stream.error = not error, error
+        self._cut(stream)
+        self._end(stream, error)
+        stream.items.clear()
+
+    def _cut(self, stream: StreamState) -> None:
+        """Make a stream the last of its sample."""
+        for later in self._lookahead.cut(stream):
+            self._drop(later)
+        stream.stop_counting()
+        if stream.ended:
+            stream.status = Status.DONE
 
     def _end(self, stream: StreamState, error: OmniError | None = None) -> None:
         if stream.ended:
             return
         if stream.status is Status.RUNNING:
             self._withdraw(stream)
-        continues = not error and stream in self._has_more
-        if not continues:
-            self._has_more.discard(stream)
+        if error:
+            self._cut(stream)
+        elif stream.is_ahead or not stream.has_more:
             stream.stop_counting()
         self._queue.discard(stream)
         self._retries.discard(stream)
         self._release(stream)
         stream.legs, stream.error = [], error
-        stream.status = Status.PREPARING if continues else Status.DONE
+        is_newest = stream.has_more and self._lookahead.texts[stream][-1] is stream
+        stream.status = Status.PREPARING if is_newest else Status.DONE
+        self._advance(stream)
 
 
 def _wake(streams: Iterable[StreamState]) -> None:
