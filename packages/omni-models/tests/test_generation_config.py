@@ -43,7 +43,7 @@ def test_a_thinking_checkpoint_samples_and_has_room_for_its_answer(tmp_path):
 
 def test_instruct_stays_greedy_and_its_talker_samples(tmp_path):
     thinker, talker, _ = describe(qwen3_omni, tiny_qwen3_omni.write(tmp_path, weights=False)).numbered
-    assert (thinker.sampling, context(thinker)) == (GREEDY, 8192)
+    assert (thinker.sampling, context(thinker)) == (GREEDY, 32768)
     published = SamplingParams(temperature=0.9, top_k=50, repetition_penalty=1.05, max_tokens=4096, seed=42)
     assert talker.sampling == published
 

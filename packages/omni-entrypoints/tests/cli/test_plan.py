@@ -12,7 +12,7 @@ from omni_core import ConfigError
 from omni_core.orchestrator.plan.spec import EngineSpec
 from omni_entrypoints.cli.commands import app
 from omni_entrypoints.config.options import translate
-from testing.checkpoints import tiny_qwen2_5_omni, tiny_qwen3_omni, tiny_tts
+from testing.checkpoints import published, tiny_qwen2_5_omni, tiny_qwen3_omni, tiny_tts
 from testing.harness import stages
 from testing.harness.stage_files import NEW, OLD, write
 
@@ -71,6 +71,19 @@ def test_a_plan_for_gpus_that_are_not_there(tmp_path):
 def test_qwen3_tts_batches_more_by_default_only_on_a_gpu_with_room(tmp_path, flags, batches):
     shown = plan(tiny_tts.write(tmp_path), "--devices", 0, *flags).stdout
     assert re.findall(r"state .*, max_num_seqs (\d+)", shown) == batches
+
+
+def test_qwen3_omni_has_a_long_context_on_80_gb_and_a_shorter_one_on_less(tmp_path):
+    model = published.assemble("Qwen3-Omni-30B-A3B-Instruct", tmp_path)
+
+    def caches(gib):
+        shown = plan(model, "--gpu-gib", gib).stdout
+        return [tuple(map(int, pair)) for pair in re.findall(r"\((\d+) tokens\), max_model_len (\d+)", shown)]
+
+    (tokens, thinker), (_, talker) = caches(79.2)
+    assert tokens >= 48_000 and thinker == talker == 32_768
+    (tokens, thinker), (_, talker) = caches(72.5)
+    assert 4096 < thinker == tokens < 32_768 and 4096 < talker < 32_768
 
 
 def test_a_plan_shows_no_secret(tmp_path):

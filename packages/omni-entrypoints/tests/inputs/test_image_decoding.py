@@ -160,4 +160,5 @@ def test_the_budget_follows_the_context_and_is_shared_among_large_images():
     assert budget.for_image([small]) == 8191 * 1024
     assert budget.for_image([large] * 3) == 2048 * 1024
     longer = Deployment(defaults=StageOptions(max_model_len=32768))
-    assert PixelBudget(longer, {}).for_image([large] * 3) == 8192 * 1024
+    for budget in (PixelBudget(longer, {}), PixelBudget(Deployment(), {}, context=32768)):
+        assert budget.for_image([large] * 3) == 8192 * 1024

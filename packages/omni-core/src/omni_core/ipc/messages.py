@@ -161,6 +161,8 @@ class Ready(_Tagged):
     lost: list[str]
     """Tensors that a restart could not bring back."""
     provenance: dict[str, Provenance]
+    free: dict[str, int] = {}
+    """The bytes left on each of its GPUs, by the device's name."""
 
 
 class Fatal(_Tagged):

@@ -199,6 +199,7 @@ class Orchestrator:
             shrunk = "Stage '%s': max_model_len lowered from %d to %d, to fit in memory."
             logger.warning(shrunk, name, need.max_model_len, budget.max_model_len)
         line = f"Stage '{name}' on {placed.device} in {placed.dtype}: weights {gib(need.weights)}"
+        line += f", state {gib(need.slots)}" + (f", activations {gib(need.working)}" if need.working else "")
         if budget.blocks:
             line += (
                 f", KV cache {gib(budget.blocks * need.block_bytes)} ({budget.blocks * BLOCK_SIZE} tokens), "

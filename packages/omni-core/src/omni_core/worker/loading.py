@@ -62,10 +62,9 @@ class Loader:
             self._begin(name)
             stage.start(message.budgets[name])
         lost = self._commands.restore(message.provenance)
-        for gpu in self.gpus.values():
-            gpu.release_spare()
+        free = {str(gpu.torch): gpu.reading()[0] for gpu in self.gpus.values()}  # It empties PyTorch's cache.
         gc.freeze()  # A full collection over torch's modules would pause every stream.
-        return Ready(lost, self._commands.provenance())
+        return Ready(lost, self._commands.provenance(), free)
 
 
 def _replica_options(launch: Launch, stage: str, number: int | None) -> StageOptions:

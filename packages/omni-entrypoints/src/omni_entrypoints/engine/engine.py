@@ -37,7 +37,6 @@ class Engine:
         meanwhile: Callable[[], object] = lambda: None,
     ) -> None:
         self.options = options
-        self.media = Loader(deployment)
         self._tokenizer: Any = None
         self._spell: logprobs.Spell | None = None
         self._commands = ThreadPoolExecutor(1, "omni-lifecycle")
@@ -58,6 +57,7 @@ class Engine:
             stack.enter_context(self.orchestrator)
             begin().result()
             self.pipeline = self.orchestrator.pipeline
+            self.media = Loader(deployment, max(self.orchestrator.max_model_len.values()))
             self.default_modalities = self._checked_modalities(deployment)
             if options.chat_template is not None:
                 self._check_chat("chat_template", options.chat_template)

@@ -6,7 +6,7 @@ from omni_core.runners.vocoder.frames import Frames, StreamInput
 from omni_core.sampling import SamplingParams
 from omni_models.processing.generation_config import read_generation_config
 from omni_models.qwen3_omni import config as configs
-from omni_models.qwen3_omni.config import MAX_FRAMES, SAMPLE_RATE
+from omni_models.qwen3_omni.config import DEFAULT_CONTEXT, MAX_FRAMES, SAMPLE_RATE
 from omni_models.qwen3_omni.messages import TalkerInput
 from omni_models.qwen_thinker import config as thinker_configs
 from omni_models.qwen_thinker import stages
@@ -24,6 +24,7 @@ VARIANT = thinker_configs.Variant(
     interleaves_in_chunks=False,
     shared_markers=0,
     floors_time=False,
+    context=DEFAULT_CONTEXT,
 )
 THINKER_SAMPLING = SamplingParams(temperature=0.0, max_tokens=DEFAULT_ANSWER_TOKENS)
 TALKER_SAMPLING = SamplingParams(

@@ -9,6 +9,8 @@ from omni_models.layers.config import FrameVocoderConfig, MoeConfig, PredictorCo
 from omni_models.qwen_thinker.config import TextConfig
 
 SAMPLE_RATE = 24000
+DEFAULT_CONTEXT = 32768
+"""The default `max_model_len` of the thinker, and of the talker, which reads all of the user's turns."""
 MAX_FRAMES = 4096
 """The default for the talker's `max_tokens`."""
 

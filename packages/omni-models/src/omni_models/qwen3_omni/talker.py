@@ -15,7 +15,7 @@ from omni_core.weights import Checkpoint, load_model
 from omni_models.layers import decoder
 from omni_models.layers.moe import sparse
 from omni_models.layers.talker import CodecDecoder, FrameTalker, Projection
-from omni_models.qwen3_omni.config import SAMPLE_RATE, SpeechConfig, TalkerConfig
+from omni_models.qwen3_omni.config import DEFAULT_CONTEXT, SAMPLE_RATE, SpeechConfig, TalkerConfig
 from omni_models.qwen3_omni.messages import TalkerInput
 from omni_models.qwen_thinker.messages import ThinkerChunk
 from omni_models.qwen_thinker.model import load_text_table
@@ -43,6 +43,7 @@ class Talker(FrameTalker):
             codebooks=talker.num_code_groups,
             embedding_width=talker.thinker_hidden_size,
             rotary_axes=3,
+            default_max_model_len=DEFAULT_CONTEXT,
             seconds_per_step=vocoder.samples_per_frame / SAMPLE_RATE,
         )
         widths = talker.thinker_hidden_size, text.intermediate_size, text.hidden_size

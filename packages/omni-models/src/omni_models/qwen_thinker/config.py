@@ -132,6 +132,8 @@ class Variant(msgspec.Struct, frozen=True, kw_only=True):
     """How many markers at either end of a video with audio share one position."""
     floors_time: bool
     """Whether a video's positions in time are rounded down."""
+    context: int = DEFAULT_CONTEXT
+    """The default `max_model_len`."""
 
 
 class _ModelConfig(msgspec.Struct):
@@ -216,7 +218,7 @@ class Config(msgspec.Struct, kw_only=True):
         """The thinker's default `max_model_len`. It grows to hold an answer of the length that the
         checkpoint asks for, as one that reasons at length does."""
         answer = self.generation.max_new_tokens or 0
-        return DEFAULT_CONTEXT + (answer if answer > DEFAULT_ANSWER_TOKENS else 0)
+        return max(self.variant.context, DEFAULT_CONTEXT + answer if answer > DEFAULT_ANSWER_TOKENS else 0)
 
 
 def read(folder: str | Path, tokenizer_folder: str | Path, variant: Variant) -> Config:

@@ -26,8 +26,7 @@ def estimate(
     """A stage's memory demand per device, without activations, and its dtype. vLLM's is scaled from ours."""
     own = replace(options, **NATIVE)
     device = _MetaDevice(spec.name, own, on_gpu)
-    # The runners choose their batch sizes by this. An encoder would warm its kernels up.
-    device.is_gpu = on_gpu and spec.numbered
+    device.is_gpu = on_gpu  # The runners choose their batch sizes by this.
     need = spec.build(StageContext(spec.name, own, device, has_spare_memory=has_spare_memory)).load()
     ranks, itemsize = options.tensor_parallel_size, device.dtype.itemsize
     need.weights //= ranks * (itemsize if options.quantization else 1)

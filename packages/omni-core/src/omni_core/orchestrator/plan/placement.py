@@ -18,6 +18,8 @@ CONTEXT_BYTES = 768 << 20
 DEFAULT_SHARE = 0.9
 FULL_REQUESTS = 2
 """The default share of a GPU grows until each KV cache holds this many requests of full length."""
+HEADROOM_BYTES = 1 << 30
+"""What that growth leaves free, unless one request of full length needs it."""
 logger = logging.getLogger("omni")
 
 
@@ -159,11 +161,13 @@ def _plan_gpu(
         if not needs[name].block_bytes and (claim := needs[name].holding(0)) > cap:
             line = "Stage '%s' takes %s, above its gpu_memory_utilization (%s): it has no KV cache to shrink."
             logger.warning(line, name, gib(claim), gib(cap))
-    if share is None:
-        claims = (
-            need.holding(FULL_REQUESTS * need.blocks_for(need.max_model_len)) for need in needs.values()
-        )
-        asked = max(asked, contexts + sum(claims))
     within_reach = min(free) + sum(held)
+    if share is None:
+        one, several = (
+            contexts
+            + sum(need.holding(count * need.blocks_for(need.max_model_len)) for need in needs.values())
+            for count in (1, FULL_REQUESTS)
+        )
+        asked = max(asked, one, min(several, within_reach - HEADROOM_BYTES))
     setting = "gpu_memory_utilization" if asked < within_reach else f"the memory free on {device}"
     return plan_memory(needs, min(asked, within_reach), contexts, setting, caps)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import msgspec
 
+from omni_core.device.budget import gib
 from omni_core.errors import EngineDeadError, OmniError, StartupError
 from omni_core.ipc.commands import Command, Halt
 from omni_core.ipc.mailbox import Mailbox
@@ -248,7 +249,9 @@ class Supervisor:
                 if worker.budgets:
                     provenance = {**worker.originals.get(loaded.peer.machine, {}), **self._provenance}
                     self._mailbox.send(worker.index, Start(worker.budgets, provenance))
-            case Ready(lost, provenance) if worker.loaded:
+            case Ready(lost, provenance, free) if worker.loaded:
+                for device, size in free.items():
+                    logger.info("Worker %d has started, and %s has %s free.", worker.index, device, gib(size))
                 worker.originals.setdefault(worker.loaded.peer.machine, provenance)
                 self._bring_up(worker, lost)
             case Ack(id, outcomes) if worker.awaited and worker.awaited[0].id == id:

@@ -23,6 +23,8 @@ from omni_core.runners.autoregressive.step import Launched, Step
 from omni_core.stage import Job, StageContext, Usage
 
 __all__ = ["AutoregressiveRunner"]
+UNCHUNKED_CONTEXT = 8192
+"""The longest default context without chunked prefill, where one step's activations grow with it."""
 
 
 class AutoregressiveRunner:
@@ -159,7 +161,10 @@ class AutoregressiveRunner:
 
     def _choose_limits(self) -> int:
         options, shape = self._options, self.model.shape
-        max_model_len = options.max_model_len or min(shape.default_max_model_len, shape.max_positions)
+        default = min(shape.default_max_model_len, shape.max_positions)
+        if not options.enable_chunked_prefill:
+            default = min(default, UNCHUNKED_CONTEXT)
+        max_model_len = options.max_model_len or default
         if max_model_len > shape.max_positions:
             raise ConfigError(
                 f"max_model_len={max_model_len} is past the model's {shape.max_positions}. Lower it."

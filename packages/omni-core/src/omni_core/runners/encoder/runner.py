@@ -102,8 +102,10 @@ class EncoderRunner:
             self.model = self._load()
             # The networks' graphs share one pool.
             working = max(device.peak_bytes(partial(_largest_step, one)) for one in self.model.networks)
+        if device.uses_graphs:
+            working += working // 2  # A large piece runs beside the pool, with the peak of one step.
         # A GPU without a port may lack what `Device.take` needs.
-        kept = self.model.device_bytes if device.is_ported or not device.is_gpu else 0
+        kept = self.model.device_bytes if device.is_ported or device.torch.type in ("cpu", "meta") else 0
         self.results = Results(device, kept, self._cache_bytes)
         allocated = device.memory.allocated
         slots = allocated["state"] + allocated["kv_cache"] + kept
@@ -210,6 +212,8 @@ class EncoderRunner:
         step: _Step = {}
         looks = MOST_PIECES
         for request in ready:
+            if step and request.job.prefill_only and not ready[0].job.prefill_only:
+                break  # No one waits for it yet, so it must not lengthen the step.
             while looks and (part := self._head(request)) and not self._must_wait(part):
                 is_begun = self._large is not None and self._large[0] is part
                 if is_begun or not self._reuse(part, step):

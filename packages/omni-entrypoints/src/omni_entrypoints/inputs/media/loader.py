@@ -33,7 +33,7 @@ _FROM_OBJECT: dict[Kind, Callable[..., Media]] = {
     "video": video.from_object,
 }
 DEFAULT_CONTEXT = 8192
-"""The most tokens that a stage has unless `max_model_len` says more."""
+"""The fewest tokens that media are decoded for."""
 TOKEN_PIXELS = 32 * 32
 """The most pixels that one token covers in a supported model."""
 IMAGE_PIXELS = 4096 * 3200
@@ -52,7 +52,9 @@ class Item(NamedTuple):
 
 
 class Loader:
-    def __init__(self, deployment: Deployment) -> None:
+    def __init__(self, deployment: Deployment, context: int = 0) -> None:
+        """`context` is the stages' longest `max_model_len`, once the engine has started."""
+        self._context = context
         self._limits = deployment.limit_mm_per_prompt
         self._deployment = deployment
         self._kept = ByteCache(int(deployment.mm_processor_cache_gb * 2**30))
@@ -101,7 +103,7 @@ class Loader:
         if kind == "audio":
             return {}
         given = {**self._deployment.mm_processor_kwargs, **request.mm_processor_kwargs}
-        budget = PixelBudget(self._deployment, given)
+        budget = PixelBudget(self._deployment, given, self._context)
         if kind == "image":
             return {"useful_pixels": budget.for_image(request.images)}
         needs_audio = given.get("use_audio_in_video") is True
@@ -122,8 +124,10 @@ class PixelBudget:
     """Upper bounds on the pixels that a model can use, so that no more are decoded. They need neither the
     model nor the prompt: the model's processor later fits the media exactly."""
 
-    def __init__(self, deployment: Deployment, mm_processor_kwargs: Mapping[str, Any]) -> None:
-        context = max(DEFAULT_CONTEXT, deployment.options("0").max_model_len or 0)
+    def __init__(
+        self, deployment: Deployment, mm_processor_kwargs: Mapping[str, Any], context: int = 0
+    ) -> None:
+        context = max(DEFAULT_CONTEXT, context, deployment.options("0").max_model_len or 0)
         self._total = context * TOKEN_PIXELS
         # The processor refuses values of another type.
         bounds = {
