@@ -23,6 +23,8 @@ OMNI = [sys.executable, "-m", "omni_entrypoints"]
 FRAME = 1920
 SMALL = {"load_format": "dummy", "device": "cpu", "max_num_seqs": 8}
 SMALL_FLAGS = [str(word) for key, value in SMALL.items() for word in (f"--{key}", value)]
+FRONTENDS = int(os.environ.get("OMNI_TEST_FRONTENDS", "0"))
+"""If set, every server of the tests has this many frontend processes."""
 
 
 def run(*arguments, timeout=300, **options):
@@ -94,7 +96,8 @@ def launched(folder, *arguments, port=0, env=None):
     """`omni serve` in a process group of its own, logging to a file in `folder`."""
     log = folder / "server.log"
     with log.open("wb") as file:
-        command = [*OMNI, "serve", "--port", str(port), *map(str, arguments)]
+        count = [f"--api-server-count={FRONTENDS}"] if FRONTENDS else []
+        command = [*OMNI, "serve", "--port", str(port), *count, *map(str, arguments)]
         process = subprocess.Popen(command, stdout=file, stderr=file, start_new_session=True, env=env)
     server = Server(process, log)
     try:
@@ -129,15 +132,39 @@ def hosted(drain, drain_timeout=25, stall_timeout=60):
 
 
 @contextmanager
+def forked(engine, settings, count):
+    """Frontends that are forks of this process, with their `port`."""
+    import uvloop
+
+    from omni_entrypoints.server.frontends.counters import Counters
+    from omni_entrypoints.server.frontends.frontend import Inheritance
+    from omni_entrypoints.server.frontends.supervisor import FrontendSupervisor
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        ready = threading.Event()
+        server = FrontendSupervisor(Inheritance(engine, settings, None, listener, Counters(count)), ready.set)
+        server.port = listener.getsockname()[1]
+        thread = threading.Thread(target=uvloop.run, args=[server.serve()], daemon=True)
+        thread.start()
+        try:
+            assert ready.wait(60)
+            yield server
+        finally:
+            server.handle_exit(signal.SIGINT, None)
+            thread.join(10)
+
+
+@contextmanager
 def attached(omni, name, folder=None, **settings):
     """An HTTP client of a server on a thread, for an engine that the test can also call directly."""
     from omni_entrypoints.inputs.media.sources import Access
     from omni_entrypoints.server.app import build_app
     from omni_entrypoints.server.settings import Settings
 
-    app = build_app(omni._engine, Settings(model=name, names=(name,), access=Access(folder), **settings))
+    engine, settings = omni._engine, Settings(model=name, names=(name,), access=Access(folder), **settings)
+    running = forked(engine, settings, FRONTENDS) if FRONTENDS > 1 else hosted(build_app(engine, settings))
     with (
-        hosted(app) as server,
+        running as server,
         httpx.Client(base_url=f"http://127.0.0.1:{server.port}", timeout=120, trust_env=False) as client,
     ):
         yield client

@@ -1,12 +1,12 @@
 """The one rule for request fields and model names, held against the `openai` SDK's own types."""
 
+import asyncio
 import base64
 import io
 import json
 from typing import get_args, get_type_hints
 
 import jsonschema
-import msgspec
 import openai
 import pytest
 from openai.types import AudioModel, completion_create_params
@@ -21,7 +21,6 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from omni_entrypoints import Omni
-from omni_entrypoints.inputs.chat import Turn
 from omni_entrypoints.inputs.media.audio import decode
 from omni_entrypoints.server.context import LIFETIME_SECONDS, Transcripts
 from omni_entrypoints.server.http.body import is_openai_model
@@ -338,8 +337,7 @@ def test_replies_are_kept_for_a_time_and_up_to_a_size():
     store = Transcripts(4000, lambda: now[0])
 
     def kept(audio_id):
-        store.fill([turn := msgspec.convert({"role": "assistant", "audio": {"id": audio_id}}, Turn)])
-        return turn.audio.transcript
+        return asyncio.run(store.find([audio_id])).get(audio_id)
 
     for name in "abc":
         store.keep(name, name * 1000)

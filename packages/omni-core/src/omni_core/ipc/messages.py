@@ -238,7 +238,7 @@ def encode(value: Any) -> bytes:
     return msgspec.msgpack.encode(value, enc_hook=_from_array)
 
 
-def decode(data: bytes, kind: type[T]) -> T:
+def decode(data: bytes | memoryview | msgspec.Raw, kind: type[T]) -> T:
     return msgspec.msgpack.decode(data, type=kind, dec_hook=_to_array)
 
 

@@ -9,6 +9,13 @@ import psutil
 TRACKER = "multiprocessing.resource_tracker"
 
 
+def describe_exit(code: int) -> str:
+    """How a process ended, as the end of a sentence."""
+    if code < 0:
+        return f"was killed by signal {-code} ({signal.strsignal(-code)})"
+    return f"exited with code {code}"
+
+
 def kill_group(leader: int) -> None:
     """Kill a group, except Python's resource tracker, which unlinks shared memory and then exits."""
     for pid in psutil.pids():

@@ -12,6 +12,7 @@ from omni_core.errors import InvalidRequestError
 from omni_core.ipc.commands import BeginUpdate, Command, Commit, ResetCaches, Sleep, Wake
 from omni_core.ipc.connectors import Connectors
 from omni_core.ipc.messages import Outcome
+from omni_core.orchestrator.requests.remote import EngineStatus
 from omni_core.orchestrator.requests.state import Version
 from omni_core.orchestrator.requests.table import Gate
 from omni_core.orchestrator.updates import Source, WeightUpdate, failed, send_weights
@@ -55,6 +56,9 @@ class Lifecycle:
         self._paused: frozenset[str] = frozenset()
         self._asleep: dict[str, frozenset[WakeTag]] = dict.fromkeys(stages, frozenset())
         self.weights = weights
+        self.watchers: list[Callable[[], None]] = []
+        """Callbacks for when `status` may have changed."""
+        self._reject_reason = ""
         self._lock = threading.Lock()  # Whoever holds it waits only for what has a deadline.
 
     @property
@@ -69,9 +73,10 @@ class Lifecycle:
     def is_sleeping(self) -> bool:
         return any(self._asleep.values())
 
-    @property
-    def is_changing(self) -> bool:
-        return self._lock.locked()
+    def status(self) -> EngineStatus:
+        may_change = self.is_paused or self.is_sleeping or self._lock.locked()
+        reason = str(self._supervisor.error or self._reject_reason)
+        return EngineStatus(self.version, self.weights.count, may_change, reason)
 
     def pause(self, mode: Mode, clear_cache: bool, stages: Stages = None) -> None:
         with self._transition():
@@ -171,13 +176,20 @@ class Lifecycle:
 
     @contextlib.contextmanager
     def _transition(self) -> Iterator[None]:
-        with self._lock:
-            self._supervisor.require_running()
-            try:
-                yield
-            finally:
-                if not self._supervisor.is_over:
-                    self._apply()
+        try:
+            with self._lock:
+                self._supervisor.require_running()
+                try:
+                    yield
+                finally:
+                    if not self._supervisor.is_over:
+                        self._apply()
+        finally:
+            self._announce()
+
+    def _announce(self) -> None:
+        for watcher in list(self.watchers):
+            watcher()
 
     def _apply(self, hold: frozenset[str] = frozenset(), reject_reason: str = "") -> None:
         """Apply the state to the request table and the workers. The arguments are for a change under way."""
@@ -191,6 +203,8 @@ class Lifecycle:
             tags = sorted({tag for stage in freed for tag in self._asleep[stage]})
             hold, reject_reason = self._all, f"The engine is asleep ({', '.join(tags)}). Call wake_up first."
         self._supervisor.dormant = self._all if self.weights.status == "open" else freed
+        self._reject_reason = reject_reason
+        self._announce()
         self._requests.set_gate(Gate(paused | hold, paused, reject_reason, fail_reason))
         self._supervisor.halt(paused)
 

@@ -7,7 +7,7 @@ import logging
 import os
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Self
 
 import msgspec
@@ -18,12 +18,14 @@ from omni_core.errors import ConfigError, InvalidRequestError, OmniError, Worker
 from omni_core.ipc.commands import Command, GetUsage, ResetCaches, StartProfile, StopProfile
 from omni_core.ipc.connectors import LOCAL, Connectors
 from omni_core.ipc.messages import Launch, Outcome
+from omni_core.ipc.rpc import RpcPeer
 from omni_core.ipc.stats import Step
 from omni_core.orchestrator.lifecycle import Health, Lifecycle
 from omni_core.orchestrator.plan.placement import WorkerPlacement
 from omni_core.orchestrator.plan.spec import EngineSpec, Fit
+from omni_core.orchestrator.requests.remote import EngineStatus, RemoteTable, RequestHost
 from omni_core.orchestrator.requests.state import DEFAULT_POLICY, AdmissionPolicy
-from omni_core.orchestrator.requests.stream import OpenRequest, Stream
+from omni_core.orchestrator.requests.stream import OpenRequest, Stream, Table
 from omni_core.orchestrator.updates import WeightUpdate
 from omni_core.orchestrator.workers.handle import Worker
 from omni_core.orchestrator.workers.launcher import Launcher, LocalLauncher
@@ -57,7 +59,8 @@ class Orchestrator:
         weights = WeightUpdate()
         supervisor = Supervisor(launcher, template, placements, windows, weights.provenance)
         self._supervisor = supervisor
-        self.worker_stats, self._requests = supervisor.worker_stats, supervisor.requests
+        self.worker_stats = supervisor.worker_stats
+        self._requests: Table = supervisor.requests
         self._finalizer = weakref.finalize(self, supervisor.close, 1.0)
         atexit.register(self._finalizer)  # Again, so that it runs before Ray's own exit.
         try:
@@ -71,6 +74,7 @@ class Orchestrator:
         names = [stage.name for stage in self.pipeline.stages]
         links = Connectors(deployment, launcher.node)
         self.lifecycle = Lifecycle(supervisor, weights, links, frozenset(names))
+        self.status: Callable[[], EngineStatus] = self.lifecycle.status
         # A request must fit whichever replica it goes to.
         tightest = {
             name: min(self._replicas(name), key=lambda worker: worker.budgets[name].max_model_len)
@@ -79,7 +83,7 @@ class Orchestrator:
         self.max_model_len = {name: worker.budgets[name].max_model_len for name, worker in tightest.items()}
         self.options = {name: self._effective_options(name, worker) for name, worker in tightest.items()}
         batches = {worker.index: batch for worker in supervisor.workers if (batch := _largest_batch(worker))}
-        self._requests.calibrate(self.pipeline.sample_rate, batches)
+        supervisor.requests.calibrate(self.pipeline.sample_rate, batches)
 
     @property
     def is_running(self) -> bool:
@@ -118,16 +122,34 @@ class Orchestrator:
 
     def abort(self, request_id: str) -> None:
         """Abort the open request with this id, if there is one."""
-        if request := self._requests.find(request_id):
+        if request := self._supervisor.requests.find(request_id):
             self._requests.abort(request)
 
     def request_counts(self) -> tuple[int, int]:
         """How many open requests with an id have reached the workers, and how many have not."""
-        return self._requests.counts()
+        return self._supervisor.requests.counts()
 
     def require_awake(self) -> None:
         """Raises what `open` would, for a caller that has work to do before it opens its requests."""
         self._requests.require_open()
+
+    @contextlib.contextmanager
+    def host_frontend(self, peer: RpcPeer) -> Iterator[None]:
+        """Take the requests of the fork at the other end. Those that are open at the end are aborted."""
+        host = RequestHost(self._supervisor.requests, self.status, peer)
+        self.lifecycle.watchers.append(host.send_status)
+        try:
+            host.send_status()
+            yield
+        finally:
+            self.lifecycle.watchers.remove(host.send_status)
+            host.close()
+
+    def become_frontend(self, peer: RpcPeer) -> None:
+        """In a fork: go on planning requests here, and leave all else to the process at the other end."""
+        self._requests = table = RemoteTable(peer)
+        self.status = lambda: table.status
+        del self._supervisor, self.lifecycle, self.worker_stats  # Their copies would never change.
 
     def health(self) -> Health:
         return self.lifecycle.health()
@@ -141,7 +163,7 @@ class Orchestrator:
 
     def trace(self, on_steps: Callable[[int, list[Step]], None]) -> None:
         """From the next request on, have workers report each step and each transfer."""
-        self.worker_stats.on_steps, self._requests.traced = on_steps, True
+        self.worker_stats.on_steps, self._supervisor.requests.traced = on_steps, True
 
     def reset_caches(self) -> None:
         self._command(ResetCaches())

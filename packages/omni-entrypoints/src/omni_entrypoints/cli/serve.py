@@ -45,6 +45,10 @@ def serve(
     ssl_keyfile: Annotated[
         Path | None, Option(exists=True, dir_okay=False, help="Its key, if that is a file of its own.")
     ] = None,
+    api_server_count: Annotated[
+        int | None,
+        Option(min=1, max=64, help="Processes that speak HTTP and encode audio. Default: from the cores."),
+    ] = None,
     drain_timeout: Annotated[
         float, Option(min=0, help="Seconds that SIGTERM leaves requests in flight to finish.")
     ] = 25,
@@ -107,6 +111,7 @@ def serve(
         names=tuple(served_model_name or [model]),
         api_keys=tuple(api_key or ()),
         access=Access(folder, domains, allow_private_media),
+        api_server_count=api_server_count,
         dev_mode=os.environ.get("VLLM_SERVER_DEV_MODE") == "1",
         drain_timeout=drain_timeout,
         stream_default=speech_stream_default,

@@ -155,7 +155,7 @@ _REFUSALS = {
         "Leave it out: copy a stage with num_replicas, and split a thinker with tensor_parallel_size."
     ),
     r"enable_expert_parallel": "Omni has no expert parallelism. Split a thinker with tensor_parallel_size.",
-    r"api_server_count": "One process serves all requests: leave it out.",
+    r"api_server_count": "Only `omni serve` has several frontends, set by its flag: leave it out.",
     r"cpu_offload_gb": "Omni keeps all weights on their device. Move a whole stage with devices='cpu'.",
     r"config_format|tokenizer_mode|generation_config|skip_tokenizer_init": (
         "Omni always reads the checkpoint's own configs and tokenizer, in Transformers' format: leave it out."

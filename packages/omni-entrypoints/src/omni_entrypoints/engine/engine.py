@@ -10,7 +10,10 @@ from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any, Self, TypeVar
 
+from msgspec.structs import replace
+
 from omni_core import ConfigError, Deployment, EngineDeadError, InvalidRequestError, SamplingParams
+from omni_core.ipc.rpc import RpcPeer
 from omni_core.orchestrator import Orchestrator
 from omni_core.request import Message, Modality, Request
 from omni_entrypoints.config.options import FrontendOptions
@@ -80,6 +83,21 @@ class Engine:
             finally:
                 call.close(sys.exception())
 
+    @contextmanager
+    def host_frontend(self, peer: RpcPeer) -> Iterator[None]:
+        """Run and record the requests of a fork that has called `become_frontend`."""
+        self.observer.host_frontend(peer)
+        with self.orchestrator.host_frontend(peer):
+            yield
+
+    def become_frontend(self, peer: RpcPeer, count: int) -> None:
+        """Make this fork one of `count` frontends of its parent's engine. Commands remain the parent's."""
+        self.orchestrator.become_frontend(peer)
+        self.observer.become_frontend(peer)
+        deployment = self.orchestrator.deployment
+        share = deployment.mm_processor_cache_gb / count
+        self.media = Loader(replace(deployment, mm_processor_cache_gb=share))
+
     async def run_command(self, command: Callable[..., T], *arguments: Any) -> T:
         """Run a blocking lifecycle command after those before it. On the event loop's own threads, the ones
         that wait would hold up requests."""
@@ -113,7 +131,7 @@ class Engine:
 
     @property
     def weight_version(self) -> int | str:
-        return self.orchestrator.lifecycle.version
+        return self.orchestrator.status().version
 
     def require_running(self) -> None:
         if not self.is_running:

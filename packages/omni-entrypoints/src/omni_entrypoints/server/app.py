@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -16,7 +17,7 @@ from omni_core import OmniError
 from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.server import playground
 from omni_entrypoints.server.admin import control, openapi, status
-from omni_entrypoints.server.context import FORM, ServerContext
+from omni_entrypoints.server.context import FORM, ServerContext, Transcripts
 from omni_entrypoints.server.http.auth import guard_origins, require_key
 from omni_entrypoints.server.http.drain import Drain
 from omni_entrypoints.server.http.endpoint import RequestSlots
@@ -49,15 +50,35 @@ MISSING_SOCKETS = {
 """vLLM-Omni's sockets that Omni lacks. Its clients show an `error` event, but not a refused handshake."""
 
 
-def build_app(engine: Engine, settings: Settings) -> Drain:
+@dataclass(frozen=True)
+class SharedState:
+    """What a server has once, however many frontend processes it has."""
+
+    slots: RequestSlots
+    transcripts: Transcripts
+    secrets: client_secrets.ClientSecrets
+    monitor: status.Monitor
+    commands: control.Commands
+
+    @classmethod
+    def of(cls, engine: Engine, settings: Settings) -> Self:
+        return cls(
+            RequestSlots(engine.orchestrator.deployment.max_num_requests, engine.observer.turned_away),
+            Transcripts(),
+            client_secrets.ClientSecrets(),
+            status.Monitor(engine, settings.names[0]),
+            control.Commands(engine),
+        )
+
+
+def build_app(engine: Engine, settings: Settings, shared: SharedState | None = None) -> Drain:
+    shared = shared or SharedState.of(engine, settings)
     app = Starlette(exception_handlers={OmniError: _refused, Exception: _unexpected})
     keyed = require_key(app, settings.api_keys, PROBES)
     guarded = guard_origins(keyed, settings, ("/v1/audio/voices", client_secrets.PATH, *control.ROUTES))
-    secrets = client_secrets.ClientSecrets()
-    guarded = client_secrets.admit_secrets(guarded, secrets, settings.api_keys)
+    guarded = client_secrets.admit_secrets(guarded, shared.secrets, settings.api_keys)
     drain = Drain(_also_for_openai(guarded), PROBES)
-    slots = RequestSlots(engine.orchestrator.deployment.max_num_requests, engine.observer.turned_away)
-    context = ServerContext(engine, settings, slots)
+    context = ServerContext(engine, settings, shared.slots, shared.transcripts)
     listed = [
         context.post("/v1/audio/speech", speech, SpeechBody),
         context.post("/v1/audio/speech/batch", speech_batch, BatchBody),
@@ -68,16 +89,16 @@ def build_app(engine: Engine, settings: Settings) -> Drain:
         context.post("/v1/responses", responses, ResponsesBody),
         context.post("/v1/completions", completions, CompletionBody),
         context.socket("/v1/realtime", converse),
-        *client_secrets.routes(context, secrets),
+        *client_secrets.routes(context, shared.secrets),
         context.post("/tokenize", tokenize, TokenizeBody),
         context.post("/detokenize", detokenize, DetokenizeBody),
         *voices.routes(context),
-        *status.routes(context, drain),
-        *status.metrics_routes(context),
+        *status.routes(context, shared.monitor, drain),
+        *status.metrics_routes(shared.monitor),
         *playground.routes(context),
     ]
     listed.append(openapi.route(app.routes, bool(settings.api_keys)))
-    app.routes.extend([*listed, *control.routes(context), other_sockets(listed)])
+    app.routes.extend([*listed, *control.routes(context, shared.commands), other_sockets(listed)])
 
     async def unknown(request: Request, error: Any) -> Response:
         refusal = no_route(error.status_code, request.method, request.scope["path"], listed)

@@ -28,6 +28,11 @@ Handler = Callable[["ServerContext", bytes, Reply], Coroutine[Any, Any, None]]
 SocketHandler = Callable[["ServerContext", Socket], Coroutine[Any, Any, None]]
 
 
+def new_audio_id() -> str:
+    """A secret id. The request's id is logged, and whoever has this one can replay the reply."""
+    return f"audio_{secrets.token_hex(16)}"
+
+
 class Transcripts:
     """Transcripts for a history that names a reply by `audio.id` alone. The least recently used go first."""
 
@@ -36,19 +41,11 @@ class Transcripts:
             max_bytes, LIFETIME_SECONDS, timer, lambda text: ENTRY_BYTES + sys.getsizeof(text)
         )
 
-    @staticmethod
-    def new_id() -> str:
-        """A secret audio id. The request's id is logged, and whoever has this one can replay the reply."""
-        return f"audio_{secrets.token_hex(16)}"
-
     def keep(self, audio_id: str, text: str) -> None:
         self._texts[audio_id] = text
 
-    def fill(self, turns: Sequence[Turn]) -> None:
-        """Give each turn the text of its audio, if that is known and the turn came without."""
-        for turn in turns:
-            if turn.audio and turn.audio.transcript is None:
-                turn.audio.transcript = self._texts.get(turn.audio.id or "")
+    async def find(self, audio_ids: list[str]) -> dict[str, str]:
+        return {audio_id: text for audio_id in audio_ids if (text := self._texts.get(audio_id)) is not None}
 
 
 class BodyRoute(Route):
@@ -71,7 +68,7 @@ class ServerContext:
     engine: Engine
     settings: Settings
     slots: RequestSlots
-    transcripts: Transcripts = field(default_factory=Transcripts)
+    transcripts: Transcripts
     warned: set[str] = field(default_factory=set)
     """The warnings that are logged only once, and have been."""
 
@@ -79,6 +76,13 @@ class ServerContext:
     def sampling(self) -> list[SamplingParams]:
         """The stages' defaults, shared by all requests: copying them for each would delay its first audio."""
         return self.engine.default_sampling_params_list
+
+    async def fill_transcripts(self, turns: Sequence[Turn]) -> None:
+        """Give each turn the text of its audio, if that is known and the turn came without."""
+        if bare := [turn.audio for turn in turns if turn.audio and turn.audio.transcript is None]:
+            texts = await self.transcripts.find([audio.id or "" for audio in bare])
+            for audio in bare:
+                audio.transcript = texts.get(audio.id or "")
 
     def post(
         self, path: str, handler: Handler, body: type[msgspec.Struct], media_type: str = JSON

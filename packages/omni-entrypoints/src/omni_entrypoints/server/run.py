@@ -17,10 +17,15 @@ from omni_core import ConfigError
 from omni_entrypoints.config.options import translate
 from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.server.app import build_app
+from omni_entrypoints.server.frontends.count import default_count
+from omni_entrypoints.server.frontends.counters import Counters
+from omni_entrypoints.server.frontends.frontend import Inheritance
+from omni_entrypoints.server.frontends.supervisor import FrontendSupervisor
 from omni_entrypoints.server.http import open_files
 from omni_entrypoints.server.http.drain import Server
 from omni_entrypoints.server.settings import Settings
 
+BACKLOG = 2048
 EXIT_SECONDS = 3
 log = logging.getLogger("omni")
 
@@ -42,21 +47,31 @@ def serve(settings: Settings, keywords: Mapping[str, Any], host: str, port: int,
                 "This model's chat template has no tool format, so it cannot call tools. "
                 "Leave out --tool-call-parser and --enable-auto-tool-choice."
             )
-        stall_timeout = engine.orchestrator.deployment.stall_timeout
-        server = Server(
-            build_app(engine, settings), settings.drain_timeout, stall_timeout, log_level, settings.tls
-        )
+        address = f"[{host}]" if ":" in host else host
+        url = f"{'https' if settings.tls else 'http'}://{address}:{listener.getsockname()[1]}"
+
+        def announce() -> None:
+            log.info("Serving %s at %s", settings.names[0], url)
+            log.info("Application startup complete.")  # Scripts that start vLLM's server wait for this line.
+
+        server: Server | FrontendSupervisor
+        if (count := settings.api_server_count or default_count(engine.orchestrator.options.values())) > 1:
+            log.info("Starting %d frontend processes (--api-server-count).", count)
+            inheritance = Inheritance(engine, settings, log_level, listener, Counters(count))
+            server = FrontendSupervisor(inheritance, announce)
+        else:
+            app, stall_timeout = build_app(engine, settings), engine.orchestrator.deployment.stall_timeout
+            server = Server(app, settings.drain_timeout, stall_timeout, log_level, settings.tls)
         # uvicorn puts these back once it has stopped, so a late signal does not cut the clean-up short.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.handle_exit)
         # Accepted sockets inherit this, and so let the next server bind while they linger.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.listen(server.config.backlog)
-        gc.freeze()  # A full collection over all that was imported would delay every stream.
-        address = f"[{host}]" if ":" in host else host
-        scheme = "https" if settings.tls else "http"
-        log.info("Serving %s at %s://%s:%d", settings.names[0], scheme, address, listener.getsockname()[1])
-        log.info("Application startup complete.")  # Scripts that start vLLM's server wait for this line.
+        listener.listen(BACKLOG)
+        # A full collection over all that was imported would delay every stream, and unshare a fork's memory.
+        gc.freeze()
+        if isinstance(server, Server):
+            announce()
         uvloop.run(_run(server, listener, engine))
 
 
@@ -75,9 +90,9 @@ def read_certificate(certfile: Path | None, keyfile: Path | None) -> ssl.SSLCont
     return context
 
 
-async def _run(server: Server, listener: socket.socket, engine: Engine) -> None:
+async def _run(server: Server | FrontendSupervisor, listener: socket.socket, engine: Engine) -> None:
     try:
-        await server.serve([listener])
+        await (server.serve([listener]) if isinstance(server, Server) else server.serve())
     finally:
         # Before the loop closes: it waits for its threads, and one may be waiting for the engine.
         engine.close(EXIT_SECONDS)

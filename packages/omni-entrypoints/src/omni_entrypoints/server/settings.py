@@ -12,6 +12,8 @@ class Settings:
     names: tuple[str, ...]
     api_keys: tuple[str, ...] = ()
     access: Access
+    api_server_count: int | None = None
+    """The number of frontend processes. None chooses it from the cores."""
     dev_mode: bool = False
     """Opens the lifecycle routes, as `enable_sleep_mode` does."""
     drain_timeout: float = 25

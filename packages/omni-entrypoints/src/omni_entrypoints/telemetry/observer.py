@@ -10,13 +10,14 @@ from weakref import WeakValueDictionary
 from starlette.websockets import WebSocketDisconnect
 
 from omni_core import errors
+from omni_core.ipc.rpc import RpcPeer
 from omni_core.orchestrator import Orchestrator, Stream
 from omni_core.outputs import Audio, Finished, Output
 from omni_entrypoints.config.options import FrontendOptions
 from omni_entrypoints.telemetry import stats
 from omni_entrypoints.telemetry.origin import ORIGIN
 from omni_entrypoints.telemetry.playback import Player
-from omni_entrypoints.telemetry.prometheus import Metrics
+from omni_entrypoints.telemetry.prometheus import Metrics, Played
 from omni_entrypoints.telemetry.timeline import Span, Timeline
 from omni_entrypoints.telemetry.trace import Trace
 
@@ -38,7 +39,6 @@ class Observer:
         self.pipeline, self.log_stats = orchestrator.pipeline, options.log_stats
         self.metrics = Metrics(orchestrator)
         self.trace = None if options.trace is None else Trace(options.trace)
-        self._request_counts = orchestrator.request_counts
         self._recent: deque[Timeline] = deque(maxlen=REMEMBERED)
         self._timelines: WeakValueDictionary[str, Timeline] = WeakValueDictionary()
         """The timelines of recent requests, and of older ones that are still open."""
@@ -61,8 +61,13 @@ class Observer:
         found = self._timelines.get(request_id)
         return found.describe() if found else None
 
-    def scrape(self, model_name: str) -> bytes:
-        return self.metrics.render(model_name, *self._request_counts())
+    def host_frontend(self, peer: RpcPeer) -> None:
+        peer.serve(*filter(None, (self.metrics, self.trace)))
+
+    def become_frontend(self, peer: RpcPeer) -> None:
+        """Count and trace in the process at the other end. The timelines stay here."""
+        self.metrics = peer.proxy(Metrics, batched=True)
+        self.trace = self.trace and peer.proxy(Trace, batched=True)
 
     def close(self) -> None:
         if self.trace:
@@ -121,11 +126,14 @@ class RequestObserver:
             self._catch_up(sample)
             if stream.route and (player := timeline.players[sample]).samples:
                 stage, worker = list(stream.route.items())[-1]
-                engine.metrics.audio_ended(timeline, player, stage, worker, outcome in ("stop", "length"))
+                first = player.first - timeline.arrival
+                played = Played(first, player.samples, player.longest_gap, player.underruns)
+                engine.metrics.audio_ended(outcome, timeline.seconds, played, stage, worker)
         speaks = any(
             spec.output == "audio" and spec.name in timeline.stages for spec in engine.pipeline.stages
         )
-        engine.metrics.request_ended(timeline, outcome, speaks)
+        wait = timeline.dispatched and timeline.dispatched - timeline.arrival
+        engine.metrics.request_ended(outcome, timeline.seconds, wait, speaks)
         if engine.trace:
             engine.trace.spans(
                 timeline.id, [("request", timeline.arrival, timeline.end, {"outcome": outcome})]

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -14,10 +14,10 @@ from prometheus_client.utils import floatToGoString
 from omni_core.ipc.stats import BATCHES, BYTES, SECONDS, HistogramCounts
 from omni_core.orchestrator import Orchestrator
 from omni_core.outputs import Finished
-from omni_entrypoints.telemetry.playback import Player
-from omni_entrypoints.telemetry.timeline import Timeline
 
 PREFIX = "vllm_omni:"
+WHOLE = ("stop", "length")
+"""The outcomes of a request that reached its end."""
 LONG = (0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2, 5, 10, 20, 30, 60, 120, 300)
 RATIOS = (0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 1, 1.25, 1.5, 2, 5, 10)
 REPLICA = ("stage", "replica")
@@ -39,6 +39,15 @@ OF_TRANSFERS = (
     ("rx", SECONDS, "transfer_rx_s", "The receiver's time in the connector."),
     ("in_flight", SECONDS, "transfer_in_flight_s", "From the sending to the receiving, on one machine."),
 )
+
+
+class Played(NamedTuple):
+    """How one sample's audio reached its listener."""
+
+    first_seconds: float
+    samples: float
+    longest_gap: float
+    underruns: int
 
 
 class Metrics:
@@ -71,6 +80,7 @@ class Metrics:
         self._underruns = counter("audio_underruns", "Chunks that came too late to play.", REPLICA)
         self._completed = counter("speech_stream_completed", "Requests for speech that reached their end.")
         self._aborted = counter("speech_stream_aborted", "Requests for speech that did not.", ["reason"])
+        self._frontends = counter("frontend_restarts", "Frontend processes that died, and were replaced.")
         # `rate` misses the first rise of a series that did not exist before.
         for reason in ("stop", "length", "abort"):
             self._success.labels(reason)
@@ -89,27 +99,32 @@ class Metrics:
     def failed(self, reason: str) -> None:
         self._failed.labels(reason).inc()
 
-    def request_ended(self, timeline: Timeline, outcome: str, speaks: bool) -> None:
-        whole = outcome in ("stop", "length")
+    def frontend_died(self) -> None:
+        self._frontends.inc()
+
+    def request_ended(self, outcome: str, seconds: float, queue_wait: float | None, speaks: bool) -> None:
+        whole = outcome in WHOLE
         (self._success if whole or outcome == "abort" else self._failed).labels(outcome).inc()
         if whole:
-            self._latency.observe(timeline.seconds)
-        if timeline.dispatched:
-            self._wait.observe(timeline.dispatched - timeline.arrival)
+            self._latency.observe(seconds)
+        if queue_wait is not None:
+            self._wait.observe(queue_wait)
         if speaks:
             (self._completed if whole else self._aborted.labels(outcome)).inc()
 
-    def audio_ended(self, timeline: Timeline, player: Player, stage: str, worker: int, whole: bool) -> None:
+    def audio_ended(self, outcome: str, seconds: float, played: Played, stage: str, worker: int) -> None:
         labels = self._labels[stage], self._orchestrator.worker_stats.replica(stage, worker)
-        self._first.labels(*labels).observe(player.first - timeline.arrival)
-        self._samples.labels(*labels).inc(player.samples)
-        self._gap.labels(*labels).observe(player.longest_gap)
-        self._underruns.labels(*labels).inc(player.underruns)
-        if whole:
-            self._duration.labels(*labels).observe(seconds := player.samples / player.rate)
-            self._rtf.labels(*labels).observe(timeline.seconds / seconds)
+        self._first.labels(*labels).observe(played.first_seconds)
+        self._samples.labels(*labels).inc(played.samples)
+        self._gap.labels(*labels).observe(played.longest_gap)
+        self._underruns.labels(*labels).inc(played.underruns)
+        if outcome in WHOLE:
+            duration = played.samples / self._orchestrator.pipeline.sample_rate
+            self._duration.labels(*labels).observe(duration)
+            self._rtf.labels(*labels).observe(seconds / duration)
 
-    def render(self, model_name: str, running: int, waiting: int) -> bytes:
+    def render(self, model_name: str) -> bytes:
+        running, waiting = self._orchestrator.request_counts()
         families = [
             GaugeMetricFamily(PREFIX + "num_requests_running", "Requests that workers were given.", running),
             GaugeMetricFamily(PREFIX + "num_requests_waiting", "Requests that no worker has yet.", waiting),

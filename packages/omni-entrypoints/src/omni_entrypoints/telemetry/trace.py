@@ -54,7 +54,7 @@ class Trace:
             events.append({"name": stage, **where, "args": {"batch_size": batch}})
         self._write(events)
 
-    def spans(self, request_id: str, spans: Iterable[tuple[str, float, float, dict[str, Any]]]) -> None:
+    def spans(self, request_id: str, spans: list[tuple[str, float, float, dict[str, Any]]]) -> None:
         """Write spans as (name, start, end, details). Spans of one name share a track."""
         events = []
         for name, began, ended, details in spans:

@@ -28,19 +28,22 @@ class EncodingInterruptedError(UnavailableError):
 
 class Encoder:
     def __init__(self, orchestrator: Orchestrator, cloner: Cloner) -> None:
-        self._orchestrator, self._lifecycle, self._cloner = orchestrator, orchestrator.lifecycle, cloner
+        self._orchestrator, self._cloner = orchestrator, cloner
         self._known = -1, ""
         """A count of weight updates, and the fingerprint after that many."""
 
     @property
     def may_change(self) -> bool:
         """Whether a request that comes now may have to wait, and then run on other weights."""
-        lifecycle = self._lifecycle
-        return lifecycle.is_paused or lifecycle.is_sleeping or lifecycle.is_changing
+        return self._orchestrator.status().may_change
+
+    @property
+    def _updates(self) -> int:
+        return self._orchestrator.status().weight_updates
 
     async def fingerprint(self) -> str:
         updates, known = self._known
-        if updates == self._lifecycle.weights.count:
+        if updates == self._updates:
             return known
         return (await self._run(self._cloner.plan(None))).fingerprint
 
@@ -57,12 +60,12 @@ class Encoder:
         self._orchestrator.plan(Request(sampling=sampling, speech=speech))
 
     async def _run(self, plan: Plan) -> VoiceEncoding:
-        updates, stream = self._lifecycle.weights.count, self._orchestrator.submit(plan)
+        updates, stream = self._updates, self._orchestrator.submit(plan)
         try:
             chunks = [chunk async for _, chunk in stream]
         finally:
             stream.abort()
-        if stream.aborted or updates != self._lifecycle.weights.count:
+        if stream.aborted or updates != self._updates:
             raise EncodingInterruptedError(
                 "A pause, a sleep or a weight update interrupted the encoding. Send it again."
             )

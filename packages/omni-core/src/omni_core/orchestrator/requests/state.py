@@ -3,7 +3,7 @@
 import asyncio
 import enum
 from collections import Counter, deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -94,6 +94,8 @@ class StreamState:
         self.queued_seconds = self.age = self.stalled = self.since_loss = 0.0
         self.loop = asyncio.get_running_loop()
         self.arrived = asyncio.Event()
+        self.forward: Callable[[list[StreamState]], None] | None = None
+        """For a reader in another process: what is called in place of setting `arrived`."""
 
     @property
     def ended(self) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Self
 
 from omni_core.errors import OmniError
+from omni_core.orchestrator.requests.remote import RemoteTable
 from omni_core.orchestrator.requests.state import (
     DEFAULT_POLICY,
     AdmissionPolicy,
@@ -17,6 +18,8 @@ from omni_core.orchestrator.requests.table import RequestTable
 from omni_core.outputs import Finished, Output
 from omni_core.request import Plan
 
+Table = RequestTable | RemoteTable
+
 
 class OpenRequest:
     """A request that pause, sleep and abort can see, though it may have no plan yet.
@@ -24,7 +27,7 @@ class OpenRequest:
     As a context manager, it aborts what is left of the request at the block's end.
     """
 
-    def __init__(self, state: RequestState, table: RequestTable, owner: object) -> None:
+    def __init__(self, state: RequestState, table: Table, owner: object) -> None:
         self._state, self._table = state, table
         self._owner = owner  # The engine must outlive its requests.
 
@@ -83,7 +86,7 @@ class Stream:
     If a pause or a sleep aborts it, it gives what had arrived, and ends with `aborted` set.
     """
 
-    def __init__(self, state: StreamState, request: RequestState, table: RequestTable, owner: object) -> None:
+    def __init__(self, state: StreamState, request: RequestState, table: Table, owner: object) -> None:
         self._state, self._request, self._table, self._owner = state, request, table, owner
         self._version: Version | None = None
 

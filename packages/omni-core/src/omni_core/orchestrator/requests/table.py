@@ -6,7 +6,7 @@ import itertools
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
@@ -512,7 +512,7 @@ class RequestTable:
             self._mailbox.send(worker, add)
         if stream.is_ahead:
             self._lift_credit(stream)
-        if not stream.is_first_segment or stream.has_more:
+        if stream.forward or stream.has_more or not stream.is_first_segment:
             self._to_wake.add(stream)  # For `Stream.started`.
 
     def _lift_credit(self, stream: StreamState) -> None:
@@ -545,6 +545,7 @@ class RequestTable:
         stream.aborted = True
         self._cut(stream)
         self._end(stream)
+        self._to_wake.add(stream)
 
     def _drop(self, stream: StreamState, error: OmniError | None = None) -> None:
         """End a segment that nobody will hear, and free its output. Without an error, it is aborted."""
@@ -552,6 +553,7 @@ class RequestTable:
         self._cut(stream)
         self._end(stream, error)
         stream.items.clear()
+        self._to_wake.add(stream)
 
     def _cut(self, stream: StreamState) -> None:
         """Make a stream the last of its sample."""
@@ -580,10 +582,16 @@ class RequestTable:
 
 
 def _wake(streams: Iterable[StreamState]) -> None:
-    """Wake the streams' readers, with one call into each event loop."""
+    """Wake the streams' readers, with one call into each event loop and each frontend."""
+    by_frontend: defaultdict[Callable[[list[StreamState]], None], list[StreamState]] = defaultdict(list)
     by_loop: defaultdict[asyncio.AbstractEventLoop, list[asyncio.Event]] = defaultdict(list)
     for stream in streams:
-        by_loop[stream.loop].append(stream.arrived)
+        if stream.forward:
+            by_frontend[stream.forward].append(stream)
+        else:
+            by_loop[stream.loop].append(stream.arrived)
+    for forward, own in by_frontend.items():
+        forward(own)
     for loop, events in by_loop.items():
         with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody waits.
             loop.call_soon_threadsafe(_set_all, events)

@@ -5,7 +5,6 @@ import fcntl
 import os
 import re
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -18,7 +17,7 @@ import msgspec
 from omni_core.ipc.connectors import Node
 from omni_core.ipc.mailbox import socket_path
 from omni_core.ipc.messages import Launch, encode
-from omni_core.ipc.process_group import kill_group
+from omni_core.ipc.process_group import describe_exit, kill_group
 from omni_core.orchestrator.plan.placement import WorkerPlacement
 
 PREFIX = "omni-engine-"
@@ -84,9 +83,7 @@ class LocalProcess:
         code = self._process.wait()
         kill_group(self.pid)
         self._socket.unlink(missing_ok=True)
-        if code < 0:
-            return f"was killed by signal {-code} ({signal.strsignal(-code)})"
-        return f"exited with code {code}"
+        return describe_exit(code)
 
     def kill(self) -> None:
         if self._process.returncode is None:

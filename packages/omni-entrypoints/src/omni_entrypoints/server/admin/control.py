@@ -10,6 +10,7 @@ from starlette.routing import BaseRoute, Route
 
 from omni_core import StageError, WeightBucket
 from omni_entrypoints.api.control import Control, OmniACK
+from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.server.context import BodyRoute, ServerContext
 from omni_entrypoints.server.http.body import decode, read, require
 from omni_entrypoints.server.http.endpoint import HttpEndpoint, Json, Reply
@@ -70,11 +71,24 @@ ROUTES: dict[str, tuple[Literal["GET", "POST"], type[_Options]]] = {
 }
 
 
-def routes(context: ServerContext) -> list[BaseRoute]:
+class Commands:
+    """Runs the routes' commands, in the process that has the workers."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._control = Control(engine)
+
+    async def run(self, path: str, query: bytes, body: bytes) -> tuple[int, bytes]:
+        """The reply's status and JSON."""
+        result = await _run(self._control, path, await _options(body, QueryParams(query), ROUTES[path][1]))
+        return 500 if "error" in result else 200, msgspec.json.encode(result)
+
+
+def routes(context: ServerContext, commands: Commands) -> list[BaseRoute]:
     """The command routes. They take no request slot, and run to their end even if the client leaves."""
     made: list[BaseRoute] = []
     for path, (method, options) in ROUTES.items():
-        endpoint = HttpEndpoint(partial(_command, context, path), None, lambda: context.engine.weight_version)
+        handler = partial(_command, context, commands, path)
+        endpoint = HttpEndpoint(handler, None, lambda: context.engine.weight_version)
         if method == "POST":
             made.append(BodyRoute(path, endpoint, options))
         else:
@@ -82,18 +96,15 @@ def routes(context: ServerContext) -> list[BaseRoute]:
     return made
 
 
-async def _command(context: ServerContext, path: str, data: bytes, reply: Reply) -> None:
+async def _command(context: ServerContext, commands: Commands, path: str, data: bytes, reply: Reply) -> None:
     engine, settings = context.engine, context.settings
     if not (settings.dev_mode or engine.orchestrator.deployment.enable_sleep_mode):
         raise HttpError(404, f"{path} is off. It needs --enable-sleep-mode or VLLM_SERVER_DEV_MODE=1.")
     # Any page that the user's browser shows can post to loopback. Browsers alone send this header.
     if not settings.api_keys and b"origin" in dict(reply.scope["headers"]):
         raise HttpError(403, f"A web page may call {path} only on a server that has an --api-key.")
-    options = await _options(data, QueryParams(reply.scope["query_string"]), ROUTES[path][1])
-    result = await _run(Control(engine), path, options)
-    await reply.whole(
-        "application/json", msgspec.json.encode(result), status=500 if "error" in result else 200
-    )
+    status, result = await commands.run(path, reply.scope["query_string"], data)
+    await reply.whole("application/json", result, status=status)
 
 
 async def _options(data: bytes, query: QueryParams, kind: type[_Options]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import time
 from importlib import metadata
+from typing import Any
 
 import msgspec
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -9,6 +10,8 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route
 
+from omni_core.orchestrator.lifecycle import Health
+from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.server.context import ServerContext
 from omni_entrypoints.server.http.auth import is_allowed
 from omni_entrypoints.server.http.body import served_name
@@ -17,7 +20,34 @@ from omni_entrypoints.server.http.errors import HttpError
 from omni_entrypoints.telemetry.observer import REMEMBERED
 
 
-def routes(context: ServerContext, drain: Drain) -> list[BaseRoute]:
+class Monitor:
+    """Reports on the whole server, from the process that has the workers."""
+
+    def __init__(self, engine: Engine, model_name: str) -> None:
+        self._engine, self._model_name = engine, model_name
+
+    async def health(self) -> Health:
+        return self._engine.orchestrator.health()
+
+    async def is_running(self) -> bool:
+        return self._engine.is_running
+
+    async def scrape(self) -> bytes:
+        await self._catch_up()
+        return self._engine.observer.metrics.render(self._model_name)
+
+    async def timeline(self, request_id: str) -> dict[str, Any] | None:
+        return next(filter(None, await self._timelines(request_id)), None)
+
+    async def _catch_up(self) -> None:
+        """Wait until the requests that have ended in other processes are counted."""
+
+    async def _timelines(self, request_id: str) -> list[dict[str, Any] | None]:
+        """What each frontend knows of a request."""
+        return [self._engine.observer.timeline(request_id)]
+
+
+def routes(context: ServerContext, monitor: Monitor, drain: Drain) -> list[BaseRoute]:
     engine, settings = context.engine, context.settings
     created, release = int(time.time()), metadata.version("omni-entrypoints")
 
@@ -39,7 +69,7 @@ def routes(context: ServerContext, drain: Drain) -> list[BaseRoute]:
         return JSONResponse(card(name))
 
     async def health(request: Request) -> Response:
-        report = engine.orchestrator.health()
+        report = await monitor.health()
         stages = msgspec.to_builtins(report.stages)
         if not is_allowed(request.scope, settings.api_keys):
             for stage in stages:
@@ -49,9 +79,9 @@ def routes(context: ServerContext, drain: Drain) -> list[BaseRoute]:
         return JSONResponse({"status": "unhealthy", "stages": stages, "draining": drain.begun}, 503)
 
     async def live(request: Request) -> Response:
-        return (
-            JSONResponse({"status": "alive"}) if engine.is_running else JSONResponse({"status": "dead"}, 503)
-        )
+        if await monitor.is_running():
+            return JSONResponse({"status": "alive"})
+        return JSONResponse({"status": "dead"}, 503)
 
     async def version(request: Request) -> Response:
         return JSONResponse({"version": release})
@@ -66,14 +96,12 @@ def routes(context: ServerContext, drain: Drain) -> list[BaseRoute]:
     ]
 
 
-def metrics_routes(context: ServerContext) -> list[BaseRoute]:
-    observer = context.engine.observer
-
+def metrics_routes(monitor: Monitor) -> list[BaseRoute]:
     async def metrics(request: Request) -> Response:
-        return Response(observer.scrape(context.settings.names[0]), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(await monitor.scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def timeline(request: Request) -> Response:
-        if found := observer.timeline(request.path_params["id"]):
+        if found := await monitor.timeline(request.path_params["id"]):
             return JSONResponse(found)
         message = f"None of the last {REMEMBERED} requests has this id. Give a reply's X-Request-Id."
         raise HttpError(404, message, "id")

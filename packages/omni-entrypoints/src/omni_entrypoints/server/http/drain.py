@@ -88,14 +88,15 @@ class Server(uvicorn.Server):
         self._deadline = time.monotonic() + (self._timeout if patient else 0)
         self._drain.begun = True
 
+    def has_work(self) -> bool:
+        # A reply that the app has finished may still be on its way to a slow reader.
+        unsent = (one.transport.get_write_buffer_size() for one in self.server_state.connections)
+        return bool(self._drain.open) or any(unsent)
+
     async def on_tick(self, counter: int) -> bool:
         if self._drain.begun:
             self._drain.announced.set()
-        # A reply that the app has finished may still be on its way to a slow reader.
-        unsent = (
-            connection.transport.get_write_buffer_size() for connection in self.server_state.connections
-        )
-        if self._drain.begun and (time.monotonic() > self._deadline or not (self._drain.open or any(unsent))):
+        if self._drain.begun and (time.monotonic() > self._deadline or not self.has_work()):
             log.info("Stopping, with %d requests unfinished.", len(self._drain.open))
             for task in self._drain.open:
                 task.cancel()

@@ -63,11 +63,20 @@ class Reply:
 
 
 class RequestSlots:
-    """The server's `max_num_requests` slots. A request takes one before its body is read."""
+    """The server's `max_num_requests` slots. A request takes one before its body is read.
 
-    def __init__(self, size: int, on_refusal: Callable[[], None] = lambda: None) -> None:
-        self._size = self._free = size
-        self._on_refusal = on_refusal
+    `taken` has a count for each frontend process, and this one's is at `index`.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        on_refusal: Callable[[], None] = lambda: None,
+        taken: memoryview | None = None,
+        index: int = 0,
+    ) -> None:
+        self._size, self._on_refusal = size, on_refusal
+        self._taken, self._index = taken or [0], index
         self._held: dict[object, int] = {}
 
     def claim(self, holder: object, count: int) -> None:
@@ -75,14 +84,15 @@ class RequestSlots:
         if count > self._size:
             raise HttpError(400, f"These are {count} requests, and {limit}. Send fewer.")
         self.release(holder)
-        if count > self._free:
+        self._held[holder] = count
+        self._taken[self._index] += count  # First, so that two frontends cannot both take the last slot.
+        if sum(self._taken) > self._size:
+            self.release(holder)
             self._on_refusal()
             raise HttpError(429, f"The queue is full: {limit}. Try again shortly.")
-        self._held[holder] = count
-        self._free -= count
 
     def release(self, holder: object) -> None:
-        self._free += self._held.pop(holder, 0)
+        self._taken[self._index] -= self._held.pop(holder, 0)
 
 
 class HttpEndpoint:

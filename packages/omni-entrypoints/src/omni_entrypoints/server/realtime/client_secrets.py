@@ -53,7 +53,7 @@ class ClientSecrets:
         self._expiries: list[tuple[int, bytes]] = []
         self._bytes = 0
 
-    def create(self, session: bytes, seconds: int) -> tuple[str, int]:
+    async def create(self, session: bytes, seconds: int) -> tuple[str, int]:
         """A new secret, and the Unix time at which it expires."""
         self._drop_expired()
         if self._bytes + len(session) + ENTRY_BYTES > MAX_STORE_BYTES:
@@ -69,7 +69,7 @@ class ClientSecrets:
         heapq.heappush(self._expiries, (expires_at, digest))
         return secret, expires_at
 
-    def session_of(self, secret: bytes) -> bytes | None:
+    async def session_of(self, secret: bytes) -> bytes | None:
         self._drop_expired()
         return self._sessions.get(hashlib.sha256(secret).digest())
 
@@ -87,9 +87,8 @@ def routes(context: ServerContext, store: ClientSecrets) -> list[BaseRoute]:
         require([("session", len(session) <= MAX_SESSION_BYTES, f"may take {MAX_SESSION_BYTES >> 20} MiB")])
         config = SessionConfig(Dialogue(context.engine, History()), context.settings)
         config.apply(await config.checked(given))
-        secret, expires_at = store.create(
-            session, (body.expires_after or Expiry()).seconds or DEFAULT_SECONDS
-        )
+        seconds = (body.expires_after or Expiry()).seconds or DEFAULT_SECONDS
+        secret, expires_at = await store.create(session, seconds)
         created = {"value": secret, "expires_at": expires_at, "session": config.shown}
         await send_json(reply, created, {"cache-control": "no-store"})
 
@@ -108,7 +107,7 @@ def admit_secrets(app: ASGIApp, store: ClientSecrets, keys: Collection[str]) -> 
             answer = app
         elif (scope["type"], scope["path"]) != ("websocket", SOCKET_PATH):
             answer = unauthorized(f"A client secret opens only the WebSocket {SOCKET_PATH}. Use the API key.")
-        elif (session := store.session_of(secret)) is None:
+        elif (session := await store.session_of(secret)) is None:
             answer = unauthorized(
                 f"The client secret is wrong or has expired. Get a new one from POST {PATH}."
             )

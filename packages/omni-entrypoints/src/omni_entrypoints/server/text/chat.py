@@ -16,7 +16,7 @@ from omni_core.outputs import Audio
 from omni_entrypoints.engine.call import Call, join
 from omni_entrypoints.engine.logprobs import Spell, for_chat
 from omni_entrypoints.inputs.chat import Turn, Turns
-from omni_entrypoints.server.context import LIFETIME_SECONDS, ServerContext, require_thinker
+from omni_entrypoints.server.context import LIFETIME_SECONDS, ServerContext, new_audio_id, require_thinker
 from omni_entrypoints.server.http.body import is_openai_model, read, require, served_name
 from omni_entrypoints.server.http.endpoint import Json, Reply, send_events, send_json
 from omni_entrypoints.server.text.answer import Answer, Written
@@ -71,7 +71,7 @@ class Writer:
         self._rate, self._transcripts = context.engine.pipeline.sample_rate, context.transcripts
         self._head: Json = {"id": f"chatcmpl-{answer.call.id}", "created": int(time.time()), "model": model}
         self._encoder = FORMATS[body.format]
-        self._audio_id = self._transcripts.new_id()
+        self._audio_id = new_audio_id()
         self._expires_at = self._head["created"] + LIFETIME_SECONDS
         self._speaks = answer.call.plan.legs[-1].stage != answer.thinker
         self._opening: Json = {"role": "assistant"}

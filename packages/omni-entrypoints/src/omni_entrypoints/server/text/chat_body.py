@@ -142,7 +142,7 @@ async def to_request(
     modalities = body.modalities or (["text", "audio"] if body.audio else engine.default_modalities)
     if modalities and "text" not in modalities and (body.openai_shape or tools):
         modalities = ["text", *modalities]  # For the transcript, and to find the calls.
-    context.transcripts.fill(turns)
+    await context.fill_transcripts(turns)
     messages, items = await offload(len(turns) * PER_MESSAGE, to_messages, turns, (), fields)
     if prompt := VERBOSITY_PROMPTS.get(body.verbosity or ""):
         messages[0] = _with_sentence(messages[0], prompt)

@@ -84,7 +84,7 @@ async def _encode_chat(context: ServerContext, body: TokenizeBody, size: int) ->
     """The ids that the chat route would give the thinker, media included. `size` is the body's."""
     engine, settings = context.engine, context.settings
     require_thinker(engine)
-    context.transcripts.fill(body.messages or [])
+    await context.fill_transcripts(body.messages or [])
     require([("add_special_tokens", not body.add_special_tokens, "is for prompt: the template adds its own")])
     messages, items = await offload(size * PER_BYTE, to_messages, body.messages or [])
     request = Request(
