@@ -1,9 +1,13 @@
 """Items for the Omni models' encoder stage, and their rows by that stage and by Transformers' towers."""
 
+import importlib
+
 import numpy as np
 import torch
+import transformers
 
 from omni_core.stage import Job, Sent
+from omni_core.weights import stored_tensors
 from omni_models.qwen_thinker.messages import EncoderInput, Pixels, Spectrogram
 from testing.harness import stages
 
@@ -30,6 +34,25 @@ def encode(stage, items):
         for job in jobs
         for sent in stages.notices(job, Sent)
     ]
+
+
+def reference_towers(config, stage, dtype):
+    """Transformers' audio and vision towers, with the weights of an encoder stage."""
+    settings = transformers.AutoConfig.from_pretrained(config.folder).thinker_config
+    module = importlib.import_module(type(settings).__module__.replace(".configuration_", ".modeling_"))
+    towers = []
+    for own, network in (
+        (settings.audio_config, stage.model.audio),
+        (settings.vision_config, stage.model.vision),
+    ):
+        own._attn_implementation = "sdpa"
+        with stage._device.torch:
+            tower = getattr(module, type(own).__name__.removesuffix("Config"))(own).eval()
+        tower.load_state_dict(stored_tensors(network._tower))
+        for parameter in tower.parameters():  # Not the buffers, as `from_pretrained` has it.
+            parameter.data = parameter.data.to(dtype)
+        towers.append(tower)
+    return towers
 
 
 @torch.inference_mode()

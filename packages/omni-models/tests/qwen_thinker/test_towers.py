@@ -11,9 +11,9 @@ from omni_core.stage import Job, Sent
 from omni_models.qwen_thinker.messages import EncoderInput, Pixels, Spectrogram
 from omni_models.qwen_thinker.stages import thinker_specs
 from omni_models.qwen_thinker.towers import vision_steps
-from testing.checkpoints import tiny_qwen2_5_omni, tiny_qwen3_omni
+from testing.checkpoints import published, tiny_qwen2_5_omni, tiny_qwen3_omni
 from testing.harness import stages
-from testing.reference import towers
+from testing.reference import equality, towers
 from testing.reference.omni_cases import thinker_config
 from testing.reference.parity import TOLERANCE, error
 
@@ -104,3 +104,36 @@ def test_float16_holds_activations_beyond_its_range(rig):
 
     for half, exact in zip(rows("float16"), rows("float32"), strict=True):
         assert error(half, exact) < 0.02
+
+
+def check_bfloat16(config, items):
+    """The stage may be off by twice the error of Transformers' towers in bfloat16, alone and in a batch."""
+    spec = thinker_specs(config, Deployment(mm_processor_cache_gb=0), SamplingParams(), None)[0]
+    stage = stages.start(spec, device=DEVICE, dtype="bfloat16", load_format="dummy")
+    exact, eager = (
+        [towers.reference_rows(config, *pair, item) for item in items]
+        for pair in (
+            towers.reference_towers(config, stage, dtype) for dtype in (torch.float32, torch.bfloat16)
+        )
+    )
+    alone = [towers.encode(stage, [item])[0] for item in items]
+    for truth, *others in zip(exact, eager, alone, towers.encode(stage, items), strict=True):
+        allowed, *errors = (equality.whole_error(torch.tensor(rows), torch.tensor(truth)) for rows in others)
+        print(f"{len(truth)} rows: Transformers {allowed:.4f}, alone {errors[0]:.4f}, packed {errors[1]:.4f}")
+        assert max(errors) < 2 * allowed
+
+
+def test_bfloat16_is_as_near_to_float32_as_in_transformers(rig):
+    check_bfloat16(rig.config, rig.items[1::3])
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="the published towers need a GPU")
+@pytest.mark.parametrize("name", ["Qwen3-Omni-30B-A3B-Instruct", "Qwen2.5-Omni-3B"])
+def test_gpu_graphs_at_the_published_size(name, tmp_path):
+    config, rng = thinker_config(published.assemble(name, tmp_path)), np.random.default_rng(0)
+    side = config.thinker.vision_config.row_side
+    items = [towers.clip(rng, frames) for frames in (57, 523, 3000)]
+    for frames, height, width in ((1, 7, 9), (1, 22, 40), (4, 12, 20), (1, 34, 60)):
+        items.append(towers.pixels(rng, frames, height * side, width * side))
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        check_bfloat16(config, items)

@@ -117,9 +117,10 @@ class VisionSteps(Network):
         return _Layout(*map(np.concatenate, zip(*parts, strict=True)))
 
     def _index_counts(self, rows: int) -> list[int]:
-        """The integers that describe a run: its rows, and room for the tiles of images and of windows."""
+        """The integers that describe a run: room for the tiles of images and of windows, then its rows. In
+        this order tiles are always aligned, so their kernel is never compiled anew."""
         image_tiles = min(rows, rows * self._merged // TILE + self.max_pieces)
-        return [rows, 4 * image_tiles, 4 * rows * bool(self._tower.window_rows)]
+        return [4 * image_tiles, 4 * rows * bool(self._tower.window_rows), rows]
 
     def _describe(self, layout: _Layout, start: int, count: int) -> tuple[np.ndarray, np.ndarray]:
         """What `_run` reads for `count` rows from `start`, as integers and floats. Padding may follow."""
@@ -127,21 +128,21 @@ class VisionSteps(Network):
             layout.rows[start : start + count],
             slice(start * self._merged, (start + count) * self._merged),
         )
-        indices = [np.concatenate([rows, np.arange(len(rows), count)])]
-        for lengths, room in zip((layout.images, layout.windows), self._index_counts(count)[1:], strict=True):
+        indices = []
+        for lengths, room in zip((layout.images, layout.windows), self._index_counts(count)[:2], strict=True):
             if room:
                 tiles = cut_tiles(lengths.cumsum() - lengths, lengths, span).ravel()
                 indices += [tiles, np.zeros(room - len(tiles), np.int64)]
         places = np.zeros((2, count * self._merged, 2), np.float32)
         places[:, : len(rows) * self._merged] = layout.places[span], layout.grids[span]
-        return np.concatenate(indices), places.ravel()
+        return np.concatenate([*indices, rows, np.arange(len(rows), count)]), places.ravel()
 
     def _run(self, indices: torch.Tensor, places: torch.Tensor, start: int, count: int) -> Patches:
         counts, patches = self._index_counts(count), count * self._merged
-        rows, images, windows = indices[: sum(counts)].split(counts)
+        images, windows, rows = indices[: sum(counts)].split(counts)
         own, grids = places[: 4 * patches].view(2, patches, 2)
         span = slice(start * self._merged, start * self._merged + patches)
-        return Patches(span, rows, own, grids, images.view(-1, 4), windows.view(counts[2] // 4, 4))
+        return Patches(span, rows, own, grids, images.view(-1, 4), windows.view(counts[1] // 4, 4))
 
 
 def cut_patches(config: VisionConfig, frames: torch.Tensor, out: torch.Tensor) -> None:
