@@ -10,8 +10,6 @@ from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any, Self, TypeVar
 
-from msgspec.structs import replace
-
 from omni_core import ConfigError, Deployment, EngineDeadError, InvalidRequestError, SamplingParams
 from omni_core.ipc.rpc import RpcPeer
 from omni_core.orchestrator import Orchestrator
@@ -94,9 +92,7 @@ class Engine:
         """Make this fork one of `count` frontends of its parent's engine. Commands remain the parent's."""
         self.orchestrator.become_frontend(peer)
         self.observer.become_frontend(peer)
-        deployment = self.orchestrator.deployment
-        share = deployment.mm_processor_cache_gb / count
-        self.media = Loader(replace(deployment, mm_processor_cache_gb=share))
+        self.media.share_cache(count)
 
     async def run_command(self, command: Callable[..., T], *arguments: Any) -> T:
         """Run a blocking lifecycle command after those before it. On the event loop's own threads, the ones

@@ -95,6 +95,10 @@ class Loader:
                 )
             lists[kind].append(media)
 
+    def share_cache(self, count: int) -> None:
+        """Keep to an equal part of the cache's size, as one of `count` frontends."""
+        self._kept = ByteCache(int(self._deployment.mm_processor_cache_gb * 2**30) // count)
+
     def clear(self) -> None:
         self._kept.clear()
 
