@@ -1,10 +1,13 @@
 """Damaged and joined audio files are read as a player reads them, and every layout keeps its level."""
 
 import io
+import random
 
+import av
 import numpy as np
 import pytest
 
+from omni_entrypoints.inputs.media import wav
 from omni_entrypoints.inputs.media.audio import decode, from_array
 from testing.harness.serving import tones, wav_bytes
 from testing.media.media_files import audio_bytes
@@ -100,3 +103,41 @@ def test_stereo_with_unrelated_channels_is_their_plain_mean(seed):
     samples = Sound(seed, 1.2345, 48000, 2).pcm()
     clip = decode(io.BytesIO(wav_bytes(samples, 48000)), 30)
     np.testing.assert_allclose(clip.samples, samples.mean(axis=1) / 32768, atol=1e-7)
+
+
+@pytest.mark.parametrize("channels", [1, 2, 8])
+@pytest.mark.parametrize(
+    ("format", "codec"),
+    [
+        *(("wav", f"pcm_{kind}") for kind in ("u8", "s16le", "s24le", "s64le", "f32le", "f64le")),
+        ("wv", "wavpack"),
+        ("adts", "aac"),
+    ],
+)
+def test_every_sample_format_gives_the_floats_of_ffmpegs_resampler(format, codec, channels):
+    data = audio_bytes(tones(0.3, RATE)[:, [0] * channels].copy(), RATE, format, codec)
+    with av.open(io.BytesIO(data)) as container:
+        resampler = av.AudioResampler(format="flt")
+        parts = [part for frame in container.decode(audio=0) for part in resampler.resample(frame)]
+    floats = np.concatenate([part.to_ndarray().reshape(-1, channels) for part in parts])
+    np.testing.assert_array_equal(read(data).samples, from_array(floats, RATE, 30).samples)
+
+
+def test_a_wav_file_with_any_header_is_read_as_ffmpeg_reads_it(monkeypatch):
+    def outcome(data):
+        try:
+            return (clip := read(data, 1)).rate, clip.samples.tobytes()
+        except ValueError as error:
+            return str(error)
+
+    rng, samples = random.Random(0), tones(0.1, RATE)
+    files = [wav_bytes(samples, RATE), audio_bytes(samples, RATE, "wav", "pcm_s16le")]
+    assert all(wav.read_plain(io.BytesIO(data), 1) for data in files)
+    files += [files[0][:-1], files[0][:30], files[0] + b"tail", wav_bytes(tones(1.2, RATE), RATE)]
+    for _ in range(200):
+        changed = bytearray(rng.choice(files[:2]))
+        changed[rng.randrange(80)] = rng.choice([0, 1, 2, 255, rng.randrange(256)])
+        files.append(bytes(changed))
+    quick = list(map(outcome, files))
+    monkeypatch.setattr(wav, "read_plain", lambda *_: None)
+    assert [number for number, data in enumerate(files) if outcome(data) != quick[number]] == []

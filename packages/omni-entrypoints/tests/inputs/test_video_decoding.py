@@ -107,3 +107,15 @@ def test_only_keyframes_of_a_heavy_video_are_decoded_where_they_suffice(options,
     heavy = read(file, **options)
     assert heavy.fps == pytest.approx(fps) and sum(one is not None for one in sent) == packets
     np.testing.assert_allclose(numbers(heavy.frames), np.arange(0, 120, 30 / fps), atol=3)
+
+
+@pytest.mark.parametrize("kept", [1, 0.97, 0.9, 0.8, 0.7])
+def test_the_frames_do_not_depend_on_the_decoders_threads(monkeypatch, kept):
+    noise = np.random.default_rng(0).integers(0, 256, (64, 200, 3), np.uint8)
+    file = encoded([noise[:, n : n + 64].copy() for n in range(60)], 10, format="flv", options={"g": "20"})
+    results = []
+    for threads in (1, 12):
+        monkeypatch.setattr(video_sampling, "MAX_THREADS", threads)
+        results.append(read(file[: int(len(file) * kept)], fps=10).frames)
+    assert len(results[0]) >= 20
+    np.testing.assert_array_equal(*results)

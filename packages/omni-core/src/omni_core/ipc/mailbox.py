@@ -6,7 +6,15 @@ import zmq
 
 from omni_connectors.channel.curve import present_secret, require_secret
 from omni_core.ipc.connectors import Node
-from omni_core.ipc.messages import ORCHESTRATOR, Envelope, ToOrchestrator, ToWorker, decode, encode
+from omni_core.ipc.messages import (
+    LARGE_BYTES,
+    ORCHESTRATOR,
+    Envelope,
+    ToOrchestrator,
+    ToWorker,
+    decode,
+    encode,
+)
 
 
 class Mailbox:
@@ -47,10 +55,12 @@ class Mailbox:
         data = encode(Envelope(self._address, self._incarnation, body))
         with self._lock:
             if socket := self._peers.get(address):
-                socket.send(data, zmq.NOBLOCK)
+                socket.send(data, zmq.NOBLOCK, copy=len(data) <= LARGE_BYTES)
 
     def receive(self, timeout_ms: int) -> Envelope | None:
-        return decode(self._inbox.recv(), Envelope) if self._poller.poll(timeout_ms) else None
+        if not self._poller.poll(timeout_ms):
+            return None
+        return decode(self._inbox.recv(copy=False).buffer, Envelope)
 
     def close(self) -> None:
         with self._lock:

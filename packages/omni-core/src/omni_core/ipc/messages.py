@@ -4,6 +4,7 @@ from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
+from msgspec.msgpack import Ext
 
 from omni_core import errors
 from omni_core.deployment import Deployment
@@ -65,8 +66,8 @@ class Start(_Tagged):
 
 class WireLeg(msgspec.Struct, array_like=True):
     stage: str
-    input: bytes
-    """The encoded `Leg.input`. Empty for the stages of other workers."""
+    input: memoryview
+    """The encoded `Leg.input`, which decoding does not copy. Empty for the stages of other workers."""
     sampling: SamplingParams
     output: bool
     worker: int
@@ -221,9 +222,15 @@ class Envelope(msgspec.Struct, array_like=True):
     body: ToWorker | ToOrchestrator
 
 
+LARGE_BYTES = 1 << 20
+"""A larger array stays in the memory of its message, if that can be written. A video has tens of MB."""
+
+
 def _from_array(value: Any) -> Any:
     if isinstance(value, np.ndarray):
-        return value.dtype.str, value.shape, np.ascontiguousarray(value).data
+        data = np.ascontiguousarray(value).data
+        # The bytes of an extension type are decoded as a view, and others as a copy.
+        return value.dtype.str, value.shape, Ext(0, data.cast("B")) if value.nbytes > LARGE_BYTES else data
     raise NotImplementedError(f"{type(value).__name__} cannot be sent to another process")
 
 
@@ -231,7 +238,8 @@ def _to_array(kind: type, value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return value
     dtype, shape, data = value
-    return np.frombuffer(data, dtype).reshape(shape).copy()
+    array = np.frombuffer(data, dtype).reshape(shape)
+    return array if array.flags.writeable and array.flags.aligned else array.copy()
 
 
 def encode(value: Any) -> bytes:
@@ -239,7 +247,7 @@ def encode(value: Any) -> bytes:
 
 
 def decode(data: bytes | memoryview | msgspec.Raw, kind: type[T]) -> T:
-    return msgspec.msgpack.decode(data, type=kind, dec_hook=_to_array)
+    return msgspec.msgpack.decode(data, type=kind, dec_hook=_to_array, ext_hook=lambda _, view: view)
 
 
 def convert(value: Any, kind: Any) -> Any:

@@ -18,7 +18,7 @@ from omni_entrypoints.config.options import FrontendOptions
 from omni_entrypoints.config.resolve import fit
 from omni_entrypoints.engine import logprobs, progress
 from omni_entrypoints.engine.call import Call
-from omni_entrypoints.inputs.media.loader import Loader
+from omni_entrypoints.inputs.media.loader import Loader, import_decoders
 from omni_entrypoints.telemetry import stats
 from omni_entrypoints.telemetry.observer import Observer
 from omni_entrypoints.telemetry.stats import logging_to
@@ -47,7 +47,7 @@ class Engine:
         with ThreadPoolExecutor(1) as pool, ExitStack() as stack:
             if options.log_file:
                 stack.enter_context(logging_to(options.log_file))
-            begin = cache(partial(pool.submit, meanwhile))
+            begin = cache(lambda: [pool.submit(work) for work in (import_decoders, meanwhile)])
 
             def report(line: str) -> None:
                 begin()  # By now this thread has made its own imports, and only waits for the workers.
@@ -56,7 +56,8 @@ class Engine:
             with progress.downloads(), progress.activity() as show:
                 self.orchestrator = Orchestrator(name, deployment, report, partial(fit, name, options))
             stack.enter_context(self.orchestrator)
-            begin().result()
+            for work in begin():
+                work.result()
             self.pipeline = self.orchestrator.pipeline
             self.media = Loader(deployment, max(self.orchestrator.max_model_len.values()))
             self.default_modalities = self._checked_modalities(deployment)

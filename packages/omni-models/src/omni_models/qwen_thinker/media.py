@@ -2,15 +2,16 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import soxr
 import torch
-from transformers import WhisperFeatureExtractor
-from transformers.image_transforms import resize
-from transformers.image_utils import PILImageResampling
+from PIL import Image
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from omni_core.cache import ByteCache
@@ -18,10 +19,14 @@ from omni_core.errors import InvalidRequestError
 from omni_core.request import Clip, RgbImage, Video
 from omni_models.processing.validate import checked_samples
 from omni_models.qwen_thinker.config import Config, Kind
+from omni_models.qwen_thinker.mel import LogMel
 from omni_models.qwen_thinker.messages import Pixels, Spectrogram
 from omni_models.qwen_thinker.options import MAX_FPS, MIN_FPS, Options
 
+T = TypeVar("T")
 MAX_ASPECT = 200
+THREADS = min(os.cpu_count() or 1, 8)
+"""The most threads that hash and resize one video's frames."""
 
 
 @dataclass(frozen=True)
@@ -141,15 +146,13 @@ class Features:
 
     def __init__(self, config: Config, cache_bytes: int) -> None:
         settings = config.preprocessor
-        self._rate = settings.sampling_rate
-        self._extractor = WhisperFeatureExtractor(
-            settings.feature_size, self._rate, settings.hop_length, n_fft=settings.n_fft
-        )
+        self._rate, self._hop, self._n_fft = settings.sampling_rate, settings.hop_length, settings.n_fft
+        self._log_mel = LogMel(settings.feature_size, self._rate, self._n_fft, self._hop)
         self.cache = ByteCache(cache_bytes)
 
     def of(self, item: AudioItem | VisualItem) -> Spectrogram | Pixels:
         if isinstance(item, AudioItem):
-            clip, hop, n_fft = item.clip, self._extractor.hop_length, self._extractor.n_fft
+            clip, hop, n_fft = item.clip, self._hop, self._n_fft
             # Silence after silence changes no feature, so such a clip is the same beside any other.
             settled = clip.rate == self._rate and not (item.samples % hop or clip.samples[-n_fft:].any())
             digest = _digest([clip.samples], clip.rate, 0 if settled else item.silence, item.width)
@@ -168,28 +171,41 @@ class Features:
         if audio.clip.rate != self._rate:
             samples = soxr.resample(samples, audio.clip.rate, self._rate, quality="HQ")[: audio.samples]
         samples = np.pad(samples, (0, audio.samples + audio.silence - len(samples)))
-        batch = self._extractor(samples, sampling_rate=self._rate, padding=False, truncation=False)
-        features = batch["input_features"][0][:, : audio.frames]
+        features = self._log_mel(samples)[:, : audio.frames]
         return np.pad(features, ((0, 0), (0, audio.width - audio.frames)))
+
+
+def _each(work: Callable[[int], T], count: int) -> list[T]:
+    """The results for each index below `count`, on several cores. No thread is left for a fork to lose."""
+    if count == 1:
+        return [work(0)]
+    with ThreadPoolExecutor(THREADS, "omni-frames") as pool:
+        return list(pool.map(work, range(count)))
 
 
 def _digest(arrays: list[np.ndarray], *settings: object) -> bytes:
     """A hash of settings, and of arrays that share a shape and a dtype."""
-    digest = hashlib.sha256(repr((len(arrays), arrays[0].shape, arrays[0].dtype, settings)).encode())
-    for array in arrays:
-        digest.update(np.ascontiguousarray(array).data)
-    return digest.digest()
+    parts = _each(lambda n: hashlib.sha256(np.ascontiguousarray(arrays[n]).data).digest(), len(arrays))
+    described = repr((len(arrays), arrays[0].shape, arrays[0].dtype, settings))
+    return hashlib.sha256(b"".join([described.encode(), *parts])).digest()
 
 
 def _resized(item: VisualItem) -> np.ndarray:
     """The resized frames, always in a new array: the caller may later overwrite its own."""
-    result = np.empty((item.kept_frames, *item.size, 3), np.uint8)
-    for frame, into in zip(item.kept, result, strict=True):
-        if item.kind == "image":
-            into[:] = resize(frame, item.size, PILImageResampling.BICUBIC, input_data_format="channels_last")
+    frames, result = item.kept, np.empty((item.kept_frames, *item.size, 3), np.uint8)
+
+    def resize(n: int) -> None:
+        if frames[n].shape == result[n].shape:
+            result[n] = frames[n]
+        elif item.kind == "image":
+            image = Image.fromarray(frames[n]).resize(item.size[::-1], Image.Resampling.BICUBIC)
+            result[n] = np.asarray(image)
         else:
-            # Transformers resizes a video with torchvision, which makes this call.
-            planes = torch.from_numpy(frame.copy()).permute(2, 0, 1)[None]
+            # Transformers resizes a video with torchvision, which makes this call. With the channels last in
+            # memory, it needs no copy before or after.
+            planes = torch.from_numpy(np.require(frames[n], None, ["C", "W"]))[None].permute(0, 3, 1, 2)
             planes = torch.nn.functional.interpolate(planes, item.size, mode="bicubic", antialias=True)
-            into[:] = planes[0].permute(1, 2, 0).numpy()
+            result[n] = planes[0].permute(1, 2, 0).numpy()
+
+    _each(resize, len(frames))
     return result

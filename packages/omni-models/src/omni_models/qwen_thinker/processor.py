@@ -1,6 +1,7 @@
 """Plans requests for a thinker that reads media. A family adds the legs that speak its answer."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -78,6 +79,10 @@ class MultimodalProcessor(Processor):
             deployment.default_chat_template_kwargs,
         )
         self._features = Features(config, cache_bytes(deployment))
+        with suppress(
+            InvalidRequestError
+        ):  # Compiles the template. A fault in it is for a request to report.
+            self._builder.ids(Request(sampling=[], messages=[Message("user", "Hello")]), 1024)
 
     @property
     def tokenizer(self) -> object:

@@ -59,7 +59,9 @@ class StreamState:
         self.rank, self.policy = rank, policy
         self.stages = tuple(leg.stage for leg in plan.legs)
         self.legs = [
-            WireLeg(leg.stage, encode(leg.input), _for_worker(leg.sampling), leg.output, worker=-1)
+            WireLeg(
+                leg.stage, memoryview(encode(leg.input)), _for_worker(leg.sampling), leg.output, worker=-1
+            )
             for leg in plan.legs
         ]
         """The encoded legs, kept for a retry until the first output."""

@@ -505,7 +505,7 @@ class RequestTable:
                 admission.enter(stream, policy.live, cushion, policy.continuation)
         for worker in set(route.values()):
             legs = [
-                msgspec.structs.replace(leg, worker=at, input=leg.input if at == worker else b"")
+                msgspec.structs.replace(leg, worker=at, input=leg.input if at == worker else memoryview(b""))
                 for leg, at in zip(stream.legs, route.values(), strict=True)
             ]
             add = Add(stream.id, priority, legs, self.traced, grace, policy.live, policy.prefill_only)

@@ -9,6 +9,7 @@ import numpy as np
 import soxr
 
 from omni_core.request import Clip
+from omni_entrypoints.inputs.media import wav
 from omni_entrypoints.inputs.media.container import Deadline, chained_oggs, frames, open_container, packets
 from omni_entrypoints.inputs.media.downmix import BLOCK, Downmix
 
@@ -27,6 +28,10 @@ MEDIA_TYPES = {"mp3": "mpeg", "matroska": "webm", "mov": "mp4"}
 """Media subtypes, where they differ from FFmpeg's name for the format."""
 GUESSED = ("mp3", "aac")
 """Formats whose length FFmpeg may guess from the first frames' bit rate, several times too high."""
+SAMPLE_TYPES = {
+    name: np.dtype(code)
+    for name, code in {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}.items()
+}
 
 
 class NoAudioError(ValueError):
@@ -38,6 +43,8 @@ def decode(file: BinaryIO, max_seconds: float) -> Clip:
     Damaged packets are skipped."""
     import av
 
+    if (plain := wav.read_plain(file, max_seconds)) and plain[1] in RATES:
+        return Clip(plain[0] * np.float32(2**-15), plain[1])
     deadline = Deadline(DECODE_SECONDS)
     try:
         with open_container(file) as container:
@@ -100,18 +107,32 @@ def _frames(container: "InputContainer", stream: "AudioStream", deadline: Deadli
 
 def _runs(decoded: Iterator["AudioFrame"], padding: int, max_seconds: float) -> Iterator[Clip]:
     """A clip for each run of frames that share a rate, a layout and a sample format."""
-    import av
-
     earlier = 0.0
     for (rate, channels, *_), run in groupby(decoded, _format):
-        to_float, downmix, count = av.AudioResampler(format="flt"), Downmix(channels), 0
+        downmix, count = Downmix(channels), 0
         for frame in run:
             count += frame.samples
             _check(earlier * rate + count - padding, channels, rate, max_seconds)
-            for floats in to_float.resample(frame):
-                downmix.add(floats.to_ndarray().reshape(-1, channels))
+            downmix.add(_floats(frame, channels))
         earlier += count / rate
         yield Clip(downmix.finish(), rate)
+
+
+def _floats(frame: "AudioFrame", channels: int) -> np.ndarray:
+    """Float32 `[samples, channels]`, as FFmpeg's resampler would give them in several times the time."""
+    name = frame.format.name
+    dtype = SAMPLE_TYPES[name.removesuffix("p")]
+    planes: tuple[Any, ...] = frame.planes
+    if name.endswith("p"):
+        values = np.array([np.frombuffer(plane, dtype, frame.samples) for plane in planes]).T
+    else:
+        values = np.frombuffer(planes[0], dtype, frame.samples * channels).reshape(-1, channels)
+    floats = values.astype(np.float32)
+    if dtype.kind == "u":
+        floats -= 128
+    if dtype.kind != "f":
+        floats *= np.float32(2.0 ** (1 - 8 * dtype.itemsize))
+    return floats
 
 
 def _format(frame: "AudioFrame") -> tuple[int, int, str, str]:

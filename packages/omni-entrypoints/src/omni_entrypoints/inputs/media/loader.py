@@ -5,9 +5,11 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from importlib import import_module
 from typing import Any, BinaryIO, Literal, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from omni_core import Deployment, InvalidRequestError
 from omni_core.cache import ByteCache, array_bytes
@@ -49,6 +51,12 @@ class Item(NamedTuple):
     """The request field that held it, for error messages."""
     max_pixels: int | None = None
     """A pixel limit. A larger image is treated as having this area."""
+
+
+def import_decoders() -> None:
+    """Spare the first request with a file a fifth of a second."""
+    import_module("av")
+    Image.init()
 
 
 class Loader:

@@ -15,6 +15,9 @@ def strip_height(width: int) -> int:
 
 def cut(image: Image.Image) -> Iterator[Image.Image]:
     rows = strip_height(image.width)
+    if image.height <= rows:
+        yield image
+        return
     for top in range(0, image.height, rows):
         yield image.crop((0, top, image.width, min(top + rows, image.height)))
 
@@ -32,6 +35,8 @@ def assemble(strips: Iterable[Image.Image], full_height: int, height: int, width
     for strip in strips:
         read += strip.height
         if (bottom := round(read * height / full_height)) > top:
-            result[top:bottom] = np.asarray(strip.resize((width, bottom - top), Image.Resampling.HAMMING))
+            size = width, bottom - top
+            scaled = strip if strip.size == size else strip.resize(size, Image.Resampling.HAMMING)
+            result[top:bottom] = np.asarray(scaled)
         top = bottom
     return result

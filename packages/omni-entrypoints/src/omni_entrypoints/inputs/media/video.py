@@ -55,6 +55,7 @@ def decode(file: BinaryIO, options: Options) -> Video:
     try:
         with open_container(file) as container:
             track = sampling.scan(container, _main_track(container), deadline)
+            has_audio = bool(container.streams.audio)
         fps, keyframes_only = _rate(track, options)
         if (count := sampling.tick_count(track.seconds, fps)) > MAX_FRAMES:
             raise ValueError(f"at an fps of {fps:g}, it is over the limit of {MAX_FRAMES} frames; lower fps")
@@ -62,13 +63,13 @@ def decode(file: BinaryIO, options: Options) -> Video:
             stream = _main_track(container)
             sample = sampling.keyframes if keyframes_only else sampling.frames_on_screen
             frames = islice(sample(container, stream, track, fps, deadline), MAX_FRAMES)
-            pixels, full_size = _converted(frames, stream, options.frame_pixels(count))
+            pixels, full_size = _converted(frames, count, stream, options.frame_pixels(count))
     except av.FFmpegError as error:
         raise ValueError(
             f"it is not a readable video ({error.strerror}); try MP4 or WebM, with frames of up to "
             f"{MAX_PIXELS:,} pixels"
         ) from None
-    return Video(pixels, fps, _audio_track(file, options.needs_audio), full_size)
+    return Video(pixels, fps, _audio_track(file, options.needs_audio) if has_audio else None, full_size)
 
 
 def _main_track(container: "InputContainer") -> "VideoStream":
@@ -95,7 +96,7 @@ def _rate(track: Track, options: Options) -> tuple[float, bool]:
 
 
 def _converted(
-    frames: Iterator["VideoFrame"], stream: "VideoStream", frame_pixels: float
+    frames: Iterator["VideoFrame"], expected: int, stream: "VideoStream", frame_pixels: float
 ) -> tuple[np.ndarray, tuple[int, int] | None]:
     """RGB uint8 `[frames, height, width, 3]`, and `Video.full_size`. The first frame sets the size."""
     from av.video.reformatter import VideoReformatter
@@ -112,8 +113,14 @@ def _converted(
         return (pixels.swapaxes(0, 1) if sideways else pixels)[::y_step, ::x_step]
 
     shown, full_size = (size[::-1], full_size[::-1]) if sideways else (size, full_size)
-    pixels = np.fromiter(map(upright, chain([first], frames)), np.dtype((np.uint8, (*shown, 3))))
-    return pixels, None if shown == full_size else full_size
+    pixels, count = np.empty((expected, *shown, 3), np.uint8), 0
+    for count, frame in enumerate(chain([first], frames), 1):
+        if count > len(pixels):  # The frames' times may differ from the packets'.
+            pixels = np.concatenate([pixels, np.empty_like(pixels)])
+        pixels[count - 1] = upright(frame)
+    return pixels if count == len(pixels) else pixels[
+        :count
+    ].copy(), None if shown == full_size else full_size
 
 
 def _orientation(frame: "VideoFrame") -> tuple[bool, int, int]:

@@ -1,6 +1,7 @@
 """Takes frames from a video track at a steady rate, and decodes no more of a long one than that needs."""
 
 import math
+import os
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,8 +21,9 @@ TOO_LONG = f"it is longer than the limit of {MAX_SECONDS} s"
 HEAVY_PIXELS = 4e9
 """A track with more pixels in all its frames is not decoded in full. That is 16 s of 4K, or 64 s of 1080p."""
 KEYFRAME_GAP_SECONDS = 2.5
-THREADS = 4
-"""Decoder threads. They are few because each holds frames at full size."""
+MAX_THREADS = min(os.cpu_count() or 1, 12)
+THREAD_PIXELS = 4 * MAX_PIXELS
+"""A bound on a decoder's threads times a frame's pixels, because each thread holds frames at full size."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Track:
     frame_pixels: int
     keyframes: list[tuple[float, int]]
     """Each keyframe's time from the start, ascending, and its packet's number."""
+    is_damaged: bool
+    """Whether a packet is incomplete, as the last one of a cut file is."""
 
     @property
     def is_heavy(self) -> bool:
@@ -52,8 +56,10 @@ def scan(container: "InputContainer", stream: "VideoStream", deadline: Deadline)
     """Measure a track from its packets, because a header may lack the duration or misstate it."""
     check_size(stream.codec_context.width, stream.codec_context.height)
     period, count, start, end, keyframes = _period(stream), 0, math.inf, -math.inf, []
+    is_damaged = False
     for number, packet in enumerate(packets(container, stream, deadline)):
         count += 1
+        is_damaged |= packet.is_corrupt
         if packet.is_discard:  # Trimmed off by an edit list.
             continue
         stamp = packet.dts if packet.pts is None else packet.pts
@@ -70,7 +76,8 @@ def scan(container: "InputContainer", stream: "VideoStream", deadline: Deadline)
         raise ValueError("it is not a readable video (it holds no frames); try MP4 or WebM")
     pixels = stream.codec_context.width * stream.codec_context.height
     seconds = min(end - start + period, MAX_SECONDS)
-    return Track(seconds, count, pixels, sorted((time - start, number) for time, number in keyframes))
+    keyframes = sorted((time - start, number) for time, number in keyframes)
+    return Track(seconds, count, pixels, keyframes, is_damaged)
 
 
 def tick_count(seconds: float, fps: float) -> int:
@@ -106,8 +113,9 @@ def frames_on_screen(
     decoder, period = stream.codec_context, _period(stream)
     decoder.options = dict(BOUNDED)
     skips = track.is_heavy and fps * period <= 1 / 8
-    if track.is_heavy:
-        decoder.thread_type, decoder.thread_count = "AUTO", THREADS
+    if track.is_heavy or not track.is_damaged:  # Threads lose the last frames along with a damaged one.
+        threads = min(THREAD_PIXELS // (track.frame_pixels or MAX_PIXELS), MAX_THREADS)
+        decoder.thread_type, decoder.thread_count = "AUTO", threads
     shown, ticks, start, moment = None, 0, 0.0, 0.0
     for packet in chain(packets(container, stream, deadline), [None]):
         if skips and packet is not None and packet.pts is not None:
