@@ -1,9 +1,17 @@
-"""Arrays in messages."""
+"""Arrays and large inputs on their way between processes."""
+
+import select
+import socket
+from contextlib import closing
 
 import numpy as np
 import pytest
 
-from omni_core.ipc.messages import LARGE_BYTES, decode, encode
+from omni_core.ipc.connectors import Node
+from omni_core.ipc.frames import BUFFER_BYTES, FrameReader, FrameWriter
+from omni_core.ipc.mailbox import Mailbox
+from omni_core.ipc.messages import LARGE_BYTES, ORCHESTRATOR, Abort, Add, WireLeg, decode, encode
+from omni_core.sampling import SamplingParams
 
 
 @pytest.mark.parametrize("holder", [bytes, bytearray])
@@ -20,3 +28,26 @@ def test_an_array_arrives_equal_aligned_and_writable(rows, dtype, holder):
 def test_only_large_pixels_stay_in_their_message(size, is_view):
     message = bytearray(encode(np.ones(size, np.uint8)))
     assert np.shares_memory(decode(memoryview(message), np.ndarray), message) == is_view
+
+
+def test_large_inputs_reach_a_worker_between_other_messages(tmp_path):
+    node = Node(folder=str(tmp_path))
+    inputs = [memoryview(data) for data in (b"", b"a" * (LARGE_BYTES + 1), b"small")]
+    add = Add(1, 0, [WireLeg("a", data, SamplingParams(), False, 0) for data in inputs])
+    with closing(Mailbox(node, ORCHESTRATOR)) as sender, closing(Mailbox(node, 0)) as receiver:
+        sender.connect(0, receiver.endpoint)
+        for message in (messages := [add, Abort(1), add]):
+            sender.send(0, message)
+        assert [receiver.receive(10_000).body for _ in messages] == messages
+
+
+def test_large_frames_keep_their_place_among_small_ones():
+    ends = socket.socketpair()
+    writer, reader, arrived = FrameWriter(ends[0]), FrameReader(ends[1]), []
+    large = np.random.default_rng(0).bytes(BUFFER_BYTES + 1)
+    for messages in ([b"a"], [b"b", large], [b"c"], [large]):
+        writer.write(messages)
+    with closing(writer), ends[1]:
+        while len(arrived) < 5 and select.select([ends[1]], [], [], 10)[0]:
+            arrived += reader.read()
+    assert list(map(bytes, arrived)) == [b"a", b"b", large, b"c", large]

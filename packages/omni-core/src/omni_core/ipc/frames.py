@@ -7,6 +7,8 @@ import threading
 from collections import deque
 from collections.abc import Iterable
 
+import numpy as np
+
 LENGTH = struct.Struct("<Q")
 BUFFER_BYTES = 4 << 20
 """The socket buffer to ask for. The system may give less."""
@@ -29,20 +31,22 @@ class FrameWriter:
         self._lock = threading.RLock()  # Reentrant, since a finalizer may abort a request.
 
     def write(self, messages: Iterable[bytes]) -> None:
-        data = b"".join([part for message in messages for part in (LENGTH.pack(len(message)), message)])
+        parts = [part for message in messages for part in (LENGTH.pack(len(message)), message)]
+        is_large = sum(map(len, parts)) > BUFFER_BYTES  # Not worth a copy, since it takes the thread anyway.
+        data = b"" if is_large else b"".join(parts)
         with self._lock:
             if self._is_closed:
                 return
             if self._backlog:
-                return self._backlog.append(data)
+                return self._backlog.extend(parts)
             try:
                 sent = self._socket.send(data)
             except BlockingIOError:
                 sent = 0
             except ConnectionError:
                 return
-            if sent < len(data):
-                self._backlog.append(memoryview(data)[sent:])
+            if is_large or sent < len(data):
+                self._backlog.extend(parts if is_large else [memoryview(data)[sent:]])
                 threading.Thread(target=self._write_backlog, name="omni-backlog", daemon=True).start()
 
     def close(self) -> None:
@@ -94,7 +98,7 @@ class FrameReader:
         while len(data) >= LENGTH.size:
             (size,), data = LENGTH.unpack_from(data), data[LENGTH.size :]
             if len(data) < size:
-                self._body, self._filled = memoryview(bytearray(size)), len(data)
+                self._body, self._filled = np.empty(size, np.uint8).data, len(data)
                 self._body[: len(data)] = data
             else:
                 messages.append(data[:size])

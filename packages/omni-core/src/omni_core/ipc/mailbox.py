@@ -1,14 +1,17 @@
 """A process's sockets for messages: in a folder only its user can enter, or in a cluster behind a secret."""
 
 import threading
+from collections import deque
 
 import zmq
+from msgspec.structs import replace
 
 from omni_connectors.channel.curve import present_secret, require_secret
 from omni_core.ipc.connectors import Node
 from omni_core.ipc.messages import (
     LARGE_BYTES,
     ORCHESTRATOR,
+    Add,
     Envelope,
     ToOrchestrator,
     ToWorker,
@@ -35,6 +38,7 @@ class Mailbox:
         self._poller.register(self._inbox, zmq.POLLIN)
         self.endpoint = self._inbox.getsockopt_string(zmq.LAST_ENDPOINT)
         self._peers: dict[int, zmq.Socket[bytes]] = {}
+        self._unsent: deque[tuple[int, bytes, list[memoryview]]] = deque()
         self._lock = threading.RLock()
 
     def connect(self, address: int, endpoint: str) -> None:
@@ -52,15 +56,39 @@ class Mailbox:
 
     def send(self, address: int, body: ToWorker | ToOrchestrator) -> None:
         """Send a message, or drop it if its process is gone."""
+        inputs: list[memoryview] = []
+        if isinstance(body, Add) and any(len(leg.input) > LARGE_BYTES for leg in body.legs):
+            # They follow as parts of their own, which nothing copies.
+            inputs = [leg.input for leg in body.legs]
+            body = replace(body, legs=[replace(leg, input=memoryview(b"")) for leg in body.legs])
         data = encode(Envelope(self._address, self._incarnation, body))
         with self._lock:
-            if socket := self._peers.get(address):
-                socket.send(data, zmq.NOBLOCK, copy=len(data) <= LARGE_BYTES)
+            self._unsent.append((address, data, inputs))
+            if len(self._unsent) == 1:  # Or else this is a finalizer, perhaps between a message's parts.
+                self._send_all()
 
     def receive(self, timeout_ms: int) -> Envelope | None:
         if not self._poller.poll(timeout_ms):
             return None
-        return decode(self._inbox.recv(copy=False).buffer, Envelope)
+        first = self._inbox.recv(copy=False)
+        envelope = decode(first.buffer, Envelope)
+        if first.more and isinstance(envelope.body, Add):
+            for leg in envelope.body.legs:
+                leg.input = self._inbox.recv(copy=False).buffer
+        return envelope
+
+    def _send_all(self) -> None:
+        while self._unsent:
+            address, data, inputs = self._unsent[0]
+            try:
+                if (socket := self._peers.get(address)) and inputs:
+                    socket.send_multipart([data, *inputs], zmq.NOBLOCK, copy=False)
+                elif socket:
+                    socket.send(data, zmq.NOBLOCK)
+            except BaseException:
+                self._unsent.clear()
+                raise
+            self._unsent.popleft()
 
     def close(self) -> None:
         with self._lock:

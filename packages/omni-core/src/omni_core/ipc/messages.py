@@ -226,11 +226,15 @@ LARGE_BYTES = 1 << 20
 """A larger array stays in the memory of its message, if that can be written. A video has tens of MB."""
 
 
+def as_view(data: memoryview) -> Ext:
+    """Bytes that `decode` gives as a view of their message. It copies others."""
+    return Ext(0, data.cast("B"))
+
+
 def _from_array(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         data = np.ascontiguousarray(value).data
-        # The bytes of an extension type are decoded as a view, and others as a copy.
-        return value.dtype.str, value.shape, Ext(0, data.cast("B")) if value.nbytes > LARGE_BYTES else data
+        return value.dtype.str, value.shape, as_view(data) if value.nbytes > LARGE_BYTES else data
     raise NotImplementedError(f"{type(value).__name__} cannot be sent to another process")
 
 

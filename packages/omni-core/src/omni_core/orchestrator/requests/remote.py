@@ -15,6 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from omni_core.errors import OmniError, UnavailableError
+from omni_core.ipc.messages import as_view
 from omni_core.ipc.rpc import RpcPeer, WireError
 from omni_core.orchestrator.requests.state import (
     DEFAULT_POLICY,
@@ -161,11 +162,7 @@ def _for_wire(plan: Plan, stream: StreamState) -> Plan:
     """The plan with its inputs as the stream has encoded them, which only the workers decode."""
     encoded, stream.legs = stream.legs, []
     pairs = zip(plan.legs, encoded, strict=True)
-    return Plan(legs=[replace(leg, input=wire.input, sampling=wire.sampling) for leg, wire in pairs])
-
-
-def _from_wire(plan: Plan) -> Plan:
-    return Plan(legs=[replace(leg, input=msgspec.Raw(leg.input)) for leg in plan.legs])
+    return Plan(legs=[replace(leg, input=as_view(wire.input), sampling=wire.sampling) for leg, wire in pairs])
 
 
 @dataclass(slots=True)
@@ -198,7 +195,7 @@ class RequestHost:
         self, key: int, plans: list[tuple[int, Plan]], policy: AdmissionPolicy, has_more: bool
     ) -> None:
         def submit(request: RequestState) -> Sequence[StreamState]:
-            return self._table.submit(request, [_from_wire(plan) for _, plan in plans], policy, has_more)
+            return self._table.submit(request, [plan for _, plan in plans], policy, has_more)
 
         self._start(key, [stream_key for stream_key, _ in plans], submit)
 
@@ -206,7 +203,7 @@ class RequestHost:
         def submit(request: RequestState) -> Sequence[StreamState]:
             if not request.samples:  # The engine died before the first segment.
                 self._table.require_alive()
-            return [self._table.submit_segment(request, sample, _from_wire(plan[1]), has_more)]
+            return [self._table.submit_segment(request, sample, plan[1], has_more)]
 
         self._start(key, [plan[0]], submit)
 

@@ -59,9 +59,7 @@ class StreamState:
         self.rank, self.policy = rank, policy
         self.stages = tuple(leg.stage for leg in plan.legs)
         self.legs = [
-            WireLeg(
-                leg.stage, memoryview(encode(leg.input)), _for_worker(leg.sampling), leg.output, worker=-1
-            )
+            WireLeg(leg.stage, _encoded(leg.input), _for_worker(leg.sampling), leg.output, worker=-1)
             for leg in plan.legs
         ]
         """The encoded legs, kept for a retry until the first output."""
@@ -141,6 +139,11 @@ class RequestState:
     def status(self) -> Status:
         unsubmitted = Status.DONE if self.aborted else Status.PREPARING
         return max((stream.status for stream in self.streams), default=unsubmitted)
+
+
+def _encoded(input: object) -> memoryview:
+    """A frontend in another process has encoded the input already."""
+    return input if isinstance(input, memoryview) else memoryview(encode(input))
 
 
 def _for_worker(sampling: SamplingParams | None) -> SamplingParams:
