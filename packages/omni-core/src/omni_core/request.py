@@ -33,6 +33,8 @@ class Clip(msgspec.Struct):
 
     samples: np.ndarray
     rate: int
+    digest: bytes | None = None
+    """A hash of `samples`, from a caller that sends the clip again and again. It spares hashing them."""
 
     @property
     def seconds(self) -> float:

@@ -1,12 +1,27 @@
 """Realtime sessions with small Omni checkpoints, and with a model that only reads aloud."""
 
+import time
+
 import numpy as np
 import pytest
 
 from omni_entrypoints import Omni
+from omni_entrypoints.server.realtime import prefill
 from omni_entrypoints.server.realtime.dialogue import VERBATIM
 from testing.checkpoints import tiny_qwen2_5_omni, tiny_qwen3_omni, tiny_tts
-from testing.harness.realtime_client import MANUAL, RATE, b64, connected, of, plain, silence, sound, talking
+from testing.harness.realtime_client import (
+    MANUAL,
+    RATE,
+    b64,
+    connected,
+    floats,
+    of,
+    plain,
+    said,
+    silence,
+    sound,
+    talking,
+)
 from testing.harness.serving import SMALL, attached
 
 CLIPS, CONTEXT = 4, 512
@@ -25,6 +40,12 @@ def omni(request, tmp_path_factory):
 def http(omni):
     with attached(omni, "tiny") as client:
         yield client
+
+
+@pytest.fixture(autouse=True)
+def late_prefills(monkeypatch):
+    """Early prefills would blur the counts of the tests that do not ask for them."""
+    monkeypatch.setattr(prefill, "DELAY_SECONDS", 3600)
 
 
 def noise(seconds, seed):
@@ -65,6 +86,65 @@ def test_a_longer_turn_leaves_the_earlier_ones_in_the_prefix_cache(omni, http):
             _, length, hits, _ = turn(omni, talk)
             assert hits["thinker"] > last - 16
             last = length
+
+
+def prefilled(omni, since):
+    """Waits until a prefill has run to its end, and gives the usage."""
+    usage, deadline = omni._engine.orchestrator.usage, time.monotonic() + 60
+    while (now := usage())["thinker"].steps == since["thinker"].steps or any(
+        u.requests for u in now.values()
+    ):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return now
+
+
+@pytest.mark.parametrize("ends_louder", [False, True])
+def test_a_turn_is_heard_while_it_is_spoken_and_gets_the_same_answer(omni, http, monkeypatch, ends_louder):
+    orchestrator, rules = omni._engine.orchestrator, "Be brief, and say nothing that is not so. " * 2
+    assert orchestrator.processor.audio_window == 2
+    # A tone, most of whose features lie at the floor that the loudest moment sets.
+    tone = np.sin(np.arange(round(4.6 * RATE)) * 0.1) * np.linspace(1000, 900, round(4.6 * RATE))
+    tone[-RATE // 4 :] *= 20 if ends_louder else 1
+    audio, split = tone.astype("<i2").tobytes(), 2 * round(4.3 * RATE)
+    answers = []
+    for is_early in (False, True):
+        orchestrator.reset_caches()
+        monkeypatch.setattr(prefill, "DELAY_SECONDS", 0 if is_early else 3600)
+        before = orchestrator.usage()
+        with talking(http, audio=MANUAL, instructions=rules) as talk:
+            before = prefilled(omni, before) if is_early else before
+            talk.append(audio[:split], piece=split)
+            if is_early:
+                assert prefilled(omni, before)["code2wav"].steps == before["code2wav"].steps
+                monkeypatch.setattr(prefill, "DELAY_SECONDS", 3600)
+            assert not talk.settle()
+            talk.commit(audio[split:])
+            answers.append(turn(omni, talk))
+    (late, length, cold, _), (early, _, hits, _) = answers
+    usage = late[-1]["response"]["usage"]
+    assert said(early) == said(late) and early[-1]["response"]["usage"] == usage
+    assert np.abs(floats(sound(early)) - floats(sound(late))).max() < 1e-4
+    heard = usage["input_token_details"]["audio_tokens"]
+    assert cold["thinker"] == cold["talker"] == 0 and hits["thinker"] > length - heard - 32
+    if ends_louder:
+        assert hits["encoder"] == 0 and hits["thinker"] < length - heard
+    else:
+        assert hits["encoder"] == 2 and hits["thinker"] > length - heard // 5 - 32 and hits["talker"] >= 48
+
+
+def test_vllm_omnis_dialect_is_heard_early_too(omni, http, monkeypatch):
+    monkeypatch.setattr(prefill, "DELAY_SECONDS", 0)
+    before = omni._engine.orchestrator.usage()
+    with plain(http) as client:
+        client.send("session.update", model="tiny")
+        client.send("input_audio_buffer.append", audio=b64(noise(3, 77)))  # 4.5 s at this dialect's rate.
+        before = prefilled(omni, before)
+        monkeypatch.setattr(prefill, "DELAY_SECONDS", 3600)
+        client.send("input_audio_buffer.commit", final=True)
+        assert client.until("response.output_audio.done")[-1]["has_audio"]
+    after = omni._engine.orchestrator.usage()
+    assert after["thinker"].cache_hits - before["thinker"].cache_hits >= 48
 
 
 def test_a_full_context_is_halved(omni, http):

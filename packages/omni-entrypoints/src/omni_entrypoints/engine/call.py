@@ -154,8 +154,9 @@ class Call:
         follows: bool = False,
         series: bool = False,
         python_api: bool = False,
+        plan: Plan | None = None,
     ) -> None:
-        """Plan the request and submit it.
+        """Plan the request and submit it. A caller that had to see the `plan` first passes it along.
 
         `live` audio is played as it arrives. Reading raises `OverloadedError` if there was no room in time,
         unless the request `follows` another in one reply, which must not break off. With `series`,
@@ -178,10 +179,11 @@ class Call:
         request = await self._voices.resolve(with_system(self._orchestrator.pipeline.system_prompt, request))
         begin = partial(self._plan, request, series, skip_if_aborted=python_api)
         # Only for a live stream: the many requests of a batch would together hold up the loop.
-        is_quick = live and self._orchestrator.is_quick(request)
-        if (planned := begin() if is_quick else await offload(planning_seconds(request), begin)) is None:
-            return
-        plan, segmented_text = planned
+        is_quick, segmented_text = live and self._orchestrator.is_quick(request), None
+        if plan is None:
+            if (planned := begin() if is_quick else await offload(planning_seconds(request), begin)) is None:
+                return
+            plan, segmented_text = planned
         if not python_api and (stage := self.scored_stage(plan)):
             message = f"Only the Python API gives logprobs of stage '{stage}'. Leave them out."
             raise InvalidRequestError(message, "logprobs")

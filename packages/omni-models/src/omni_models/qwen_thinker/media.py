@@ -155,7 +155,8 @@ class Features:
             clip, hop, n_fft = item.clip, self._hop, self._n_fft
             # Silence after silence changes no feature, so such a clip is the same beside any other.
             settled = clip.rate == self._rate and not (item.samples % hop or clip.samples[-n_fft:].any())
-            digest = _digest([clip.samples], clip.rate, 0 if settled else item.silence, item.width)
+            content = np.frombuffer(clip.digest, np.uint8) if clip.digest else clip.samples
+            digest = _digest([content], clip.rate, 0 if settled else item.silence, item.width)
         else:
             digest = _digest(item.kept, item.kind, item.size)
         if (result := self.cache.get(digest)) is None:

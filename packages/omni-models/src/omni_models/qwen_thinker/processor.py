@@ -100,8 +100,8 @@ class MultimodalProcessor(Processor):
     def audio_window(self) -> float:
         """The tower attends within a window alone. A window's features are final but for their floor, which
         lies 80 dB under the clip's loudest moment: a louder one later on makes the early rows useless."""
-        audio, settings = self.config.published["audio_config"], self.config.preprocessor
-        frames: int = audio.get("n_window_infer") or 2 * audio["n_window"]
+        audio, settings = self.config.thinker.audio_config, self.config.preprocessor
+        frames = audio.n_window_infer if self.config.variant.audio_rows_per_chunk else 2 * audio.n_window
         return frames * settings.hop_length / settings.sampling_rate
 
     def speak(self, request: Request, prompt: Prompt, max_model_len: Mapping[str, int]) -> SpeechPlan:

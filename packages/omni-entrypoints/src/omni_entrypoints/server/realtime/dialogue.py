@@ -98,9 +98,11 @@ class Dialogue:
                     raise
         return audio.transcript
 
-    async def fitted(self, config: ReplyConfig, items: list[Item], may_evict: bool) -> Request | None:
-        """The request for an answer to `items`, or None if they end in a wordless turn with nothing before it
-        to answer. With `may_evict`, the turns that do not fit leave the history."""
+    async def fitted(
+        self, config: ReplyConfig, items: list[Item], may_evict: bool
+    ) -> tuple[Request, Plan] | None:
+        """The request for an answer to `items` and its plan, or None if they end in a wordless turn with
+        nothing before it to answer. With `may_evict`, the turns that do not fit leave the history."""
         if self.engine.pipeline.has_recogniser:  # Each clip is transcribed once, and alone.
             for audio in [audio for item in items for audio in item.audio_parts]:
                 await self.words(audio)
@@ -118,7 +120,7 @@ class Dialogue:
             else:
                 if fewer is None or len(plan.prompt_token_ids) <= PROMPT_SHARE * self._context(plan):
                     self.history.evict(set(items) - set(kept))
-                    return request
+                    return request, plan
             kept = fewer
 
     async def prefill(self, config: ReplyConfig, turn: Clip | None) -> None:
@@ -182,10 +184,11 @@ class Reply:
         """Each item as it begins, and the text and samples of `message`. Closing it aborts every stage."""
         engine, config = self._dialogue.engine, self._config
         asked = self._earlier if self._given is None else self._given
-        if (request := await self._dialogue.fitted(config, asked, may_evict=self._given is None)) is None:
+        if (fitted := await self._dialogue.fitted(config, asked, may_evict=self._given is None)) is None:
             return
+        request, plan = fitted
         with engine.call() as call:
-            await call.start(request, live=True)
+            await call.start(request, live=True, plan=plan)
             self.audio_tokens = call.plan.audio_tokens
             answer = Answer(call, require_thinker(engine), request.tools, config.one_call)
             self._answer = answer

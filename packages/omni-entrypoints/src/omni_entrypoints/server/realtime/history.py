@@ -1,5 +1,6 @@
 """What has been said in a session, within bounds, and the messages that the model reads of it."""
 
+import hashlib
 import re
 import uuid
 from collections import deque
@@ -28,6 +29,19 @@ def new_id(kind: str) -> str:
 class AudioPart:
     clip: Clip
     transcript: str | None = None
+    _padded: Clip | None = None
+
+    @property
+    def padded(self) -> Clip:
+        """The clip with silence up to whole hundredths of a second, and at least a second. Its features then
+        stay the same when Qwen3-Omni pads it to the prompt's longest clip. It is made and hashed once."""
+        if self._padded is None:
+            count, rate = len(self.clip.samples), self.clip.rate
+            samples = np.zeros(max(count // (rate // 100) + 5, 100) * (rate // 100), np.float32)
+            samples[:count] = self.clip.samples
+            self.clip = Clip(samples[:count], rate)  # So that the samples are held only once.
+            self._padded = Clip(samples, rate, hashlib.sha256(samples.data).digest())
+        return self._padded
 
 
 @dataclass(eq=False)
@@ -140,7 +154,7 @@ def to_messages(items: Sequence[Item], transcribed: bool) -> tuple[list[Message]
                 messages.append(Message("assistant", ""))
             messages[-1].tool_calls.append(item.call)
         elif item.audio_parts and not transcribed:
-            clips += [_padded(audio.clip) for audio in item.audio_parts]
+            clips += [audio.padded for audio in item.audio_parts]
             parts = [Part("text", part) if isinstance(part, str) else Part("audio") for part in item.parts]
             messages.append(Message(item.role, [*parts, Part("text", item.cue)] if item.cue else parts))
         else:
@@ -148,11 +162,3 @@ def to_messages(items: Sequence[Item], transcribed: bool) -> tuple[list[Message]
             if (text := "\n".join(filter(None, texts)) or item.cue) or item.role == "tool":
                 messages.append(Message(item.role, text))
     return messages, clips
-
-
-def _padded(clip: Clip) -> Clip:
-    """Pad a clip with silence to whole hundredths of a second, and at least a second. Its features then stay
-    the same when Qwen3-Omni pads it to the prompt's longest clip."""
-    hop = clip.rate // 100
-    length = max(len(clip.samples) // hop + 5, 100) * hop
-    return Clip(np.pad(clip.samples, (0, length - len(clip.samples))), clip.rate)
