@@ -64,8 +64,8 @@ class Job:
     arrival: float = field(default_factory=time.monotonic)
     playing_until: float = 0.0
     """When the output so far will have been played, on the monotonic clock. 0 until the first `made`."""
-    live: bool = False
-    """Whether the request's audio is played as it arrives."""
+    paced: bool = False
+    """Whether the request is a live stream that is spoken while a thinker writes it, and so at its pace."""
     prefill_only: bool = False
     """Whether it only fills the caches with its prompt, and has no output. See `Processor.prefills`."""
     failed: bool = False

@@ -1,5 +1,6 @@
 """Admission against modelled workers on a virtual clock. The rates are seconds of sound a second."""
 
+import itertools
 import random
 
 import pytest
@@ -173,3 +174,31 @@ def test_streams_that_come_in_one_piece_raise_the_limit():
         admission.enter(key, live=True)
         running.append(key)
     assert len(running) >= 16
+
+
+def paced(admission, key, gap, now=0.0):
+    """Starts a stream whose frames come one by one. The result makes the next, and says if it is held."""
+    admission.enter(key, True, admission.cushion(True), paced=True)
+    clock = itertools.count(now, gap)
+    return lambda: admission.made(key, 0.08, next(clock))
+
+
+def test_a_paced_stream_past_the_low_latency_limit_is_held_for_two_chunks():
+    admission = Admission()
+    first = paced(admission, "first", 0.025)
+    assert [first() for _ in range(4)] == [False] * 4
+    assert admission.low_latency_limit.value < 2 < admission.jitter_limit.value and admission.has_room(True)
+    second = paced(admission, "second", 0.075, now=1)
+    assert [second() for _ in range(3)] == [True, False, False]
+    for _ in range(12):
+        second()
+    assert admission.jitter_limit.value < 2 and admission.gives_way(True)
+
+
+@pytest.mark.parametrize(("others", "is_held"), [(0, False), (8, True)])
+def test_a_paced_stream_is_held_if_a_burst_has_followed_it(others, is_held):
+    admission = Admission()
+    chunk = paced(admission, "head", 0.03)
+    for key in range(others):
+        admission.enter(key, live=False)
+    assert [chunk(), chunk()] == [is_held, False]

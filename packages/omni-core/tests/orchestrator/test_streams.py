@@ -23,7 +23,7 @@ from omni_core.orchestrator.plan.placement import WorkerPlacement
 from omni_core.orchestrator.requests.balancer import Balancer
 from omni_core.orchestrator.requests.queue import RequestQueue
 from omni_core.orchestrator.requests.state import RequestState
-from omni_core.orchestrator.requests.table import Gate, RequestTable
+from omni_core.orchestrator.requests.table import MAX_PREFILLS, Gate, RequestTable
 from omni_core.outputs import Audio, Finished, Text
 from omni_core.request import Leg, Plan
 from testing.toys.toy_engine import in_loop
@@ -416,3 +416,31 @@ def test_requests_are_prepared_by_priority_then_age_and_no_slot_is_lost(seed):
         assert [ticket.done() for *_, ticket in inside + waiting] == [True] * len(inside) + [False] * len(
             waiting
         )
+
+
+def prefill(desk):
+    return desk.open().submit([desk.CHAT], AdmissionPolicy(prefill_only=True))[0]._state
+
+
+@in_loop
+async def test_a_prefill_only_request_is_no_load_and_holds_up_no_pause(desk):
+    (desk := desk()).table._queue._limit = 1
+    early = prefill(desk)
+    assert not desk.table.busy(["t"]) and desk.listener(desk.CHAT).id > early.id >= 0
+    flags = [(add.prefill_only, add.paced, add.priority > 0, add.grace > 0) for add in desk.adds]
+    assert flags == [(True, False, True, True), (False, True, False, False)]
+    desk.table.set_gate(Gate(queued_stages=frozenset("t")))
+    assert early.aborted and prefill(desk).aborted and len(desk.adds) == 2
+
+
+@pytest.mark.parametrize("obstacle", ["a stream at risk", "replicas", "too many", "a death"])
+@in_loop
+async def test_a_prefill_only_request_is_dropped_and_never_waits(desk, obstacle):
+    desk = desk(workers=1 + (obstacle == "replicas"))
+    if obstacle == "a stream at risk":
+        desk.listener()
+    assert not any(prefill(desk).ended for _ in range(MAX_PREFILLS * (obstacle == "too many")))
+    stream = prefill(desk)
+    if obstacle == "a death":
+        desk.table.lose_worker(0, "It died.")
+    assert stream.ended and stream.aborted and not stream.error and not desk.table._retries.suspects

@@ -14,6 +14,7 @@ from omni_core import ConfigError, InvalidRequestError, SamplingParams, StageErr
 from omni_core.outputs import Finished, Text
 from omni_core.runners.autoregressive.handler import Feed, RequestHandler, Rows
 from omni_core.runners.autoregressive.model import AutoregressiveModel, ModelSpec
+from omni_core.runners.autoregressive.overlap import Overlap
 from omni_core.runners.autoregressive.runner import AutoregressiveRunner
 from omni_core.runners.autoregressive.sequence import Sequence
 from omni_core.runners.oom_backoff import RECOVERY_STEPS
@@ -110,6 +111,17 @@ def greedy(id, prompt, embedding=0, *, job=None, **sampling):
     return Job(id, (prompt, embedding), SamplingParams(**{"temperature": 0, **sampling}), **job or {})
 
 
+def prefill(id, prompt, embedding=0, shift=0):
+    return greedy(id, prompt, embedding, job={"prefill_only": True, "priority": shift, "playing_until": 1e12})
+
+
+def step_rows(stage):
+    """A list that gets the rows of each step."""
+    sizes = []
+    stage.model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    return sizes
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_every_request_gets_its_own_answer_whatever_else_happens(seed):
     rng = random.Random(seed)
@@ -127,7 +139,7 @@ def test_every_request_gets_its_own_answer_whatever_else_happens(seed):
     if seed % 3 == 0:
         starve(stage, seed, 0.05)
     stems = [rng.choices(range(VOCAB), k=80) for _ in range(2)]
-    jobs, digits, unsent, aborted = [], {}, {}, set()
+    jobs, digits, unsent, aborted, prefills = [], {}, {}, set(), []
     with torch.inference_mode():
         for _ in range(400):
             action, job = rng.random(), rng.choice(jobs) if jobs else None
@@ -152,6 +164,10 @@ def test_every_request_gets_its_own_answer_whatever_else_happens(seed):
                 assert not stage.collect()
                 stage.reset_cache()
                 stage.step._cache.fill_(torch.nan), stage.step._states.fill_(torch.nan)  # As after a sleep.
+            elif action < 0.11 and seed % 2:
+                prompt = rng.choice(stems)[: rng.randint(1, 80)]
+                prefills.append(prefill(1000 + len(prefills), prompt, rng.randrange(2), rng.randrange(2)))
+                stage.add(prefills[-1])
             elif action < 0.25 and live:
                 job.output_credit += rng.randint(1, 4)
             elif action < 0.45 and live and unsent[job.id]:
@@ -177,6 +193,8 @@ def test_every_request_gets_its_own_answer_whatever_else_happens(seed):
         states = [state for chunk in stages.notices(job, np.ndarray) for state in chunk]
         assert states == expected(job, digits[job.id], states=True)
         assert [f.reason for f in stages.notices(job, Finished)] == ["stop" if END in answer else "length"]
+    stages.drive(stage)
+    assert all(len(stages.notices(job, Finished)) == 1 and not tokens(job) for job in prefills)
     usage = stage.usage()
     assert (usage.requests, usage.slots, usage.blocks) == (0, 0, 0)
 
@@ -198,6 +216,88 @@ def test_a_prefix_is_shared_only_if_its_embeddings_are_the_same():
         job = greedy(id_, prompt, embedding)
         stages.drive(stage, [job])
         assert (tokens(job), stage.usage().cache_hits) == (expected(job), hits)
+
+
+def test_a_prefill_only_request_leaves_its_blocks_and_states_for_the_next_and_says_nothing():
+    stage, prompt = runner(), list(range(1, 51))
+    early, job, again = prefill(0, prompt), greedy(1, [*prompt, 7], max_tokens=5), prefill(2, [*prompt, 8])
+    stages.drive(stage, [early])
+    assert not tokens(early) and stages.notices(early, Finished)[0].tokens_out == 0
+    stages.drive(stage, [job])
+    assert (tokens(job), stage.usage().cache_hits) == (expected(job), 48)
+    assert [*np.concatenate(stages.notices(job, np.ndarray))] == expected(job, states=True)
+    steps = stage.usage().steps
+    stages.drive(stage, [again])  # Three more rows are not worth a step.
+    assert stages.notices(again, Finished) and stage.usage().steps == steps
+
+
+def test_a_prefill_only_request_shares_no_step_with_a_prompt_and_takes_half_of_any_other():
+    stage = runner(max_num_seqs=4, max_num_batched_tokens=64)
+    sizes = step_rows(stage)
+    stage._scheduler._depth = 1 << 30
+    stages.drive(stage, [prefill(0, [3] * 100), greedy(1, [4] * 20, max_tokens=3, ignore_eos=True)])
+    assert sizes[0] == 20 and max(sizes) <= 32 and sum(sizes) == 100 + 22 and len(sizes) == 5
+
+
+def test_a_prefill_only_request_evicts_no_block_that_was_just_used(monkeypatch):
+    stage, kept = runner(kv_cache_memory_bytes=8 * BLOCK_BYTES), [5] * 100
+    for first, hits in [(0, 96), (10, 16)]:
+        stages.drive(stage, [greedy(first, kept, max_tokens=1)])
+        stages.drive(stage, [prefill(first + 1, [6] * 100)])
+        before = stage.usage().cache_hits
+        stages.drive(stage, [greedy(first + 2, kept, max_tokens=1)])
+        assert stage.usage().cache_hits - before == hits
+        monkeypatch.setattr("omni_core.runners.autoregressive.scheduler.RECENT_SECONDS", -1)
+
+
+def test_a_prefill_only_request_gives_up_its_slot_and_preempts_nobody():
+    stage, early, job = (
+        runner(max_num_seqs=1, max_num_batched_tokens=16),
+        prefill(0, [3] * 99),
+        greedy(1, [4]),
+    )
+    job.output_credit = 1
+    stage.add(early)
+    with torch.inference_mode():
+        stage.launch()
+    stages.drive(stage, [job, late := prefill(2, [5] * 99)])
+    assert stages.notices(early, Finished) and stages.notices(late, Finished) and len(tokens(job)) == 1
+    assert (stage.usage().steps, stage.usage().preemptions) == (2, 0)
+
+
+@pytest.mark.parametrize(("paced", "most"), [(True, 18), (False, 32)])
+def test_a_long_prompt_takes_half_a_step_beside_a_paced_stream(paced, most):
+    stage = runner(max_num_seqs=4, max_num_batched_tokens=32)
+    stage._scheduler._depth = 64
+    stage.add(greedy(0, [4], max_tokens=99, ignore_eos=True, job={"paced": paced}))
+    with torch.inference_mode():
+        stage.launch()
+    sizes = step_rows(stage)
+    stages.drive(stage, [greedy(1, [3] * 120, max_tokens=1)])
+    assert sizes[0] == most and (sizes[4] < 0.7 * most) and sum(sizes) == 98 + 120
+
+
+def test_no_more_than_two_steps_of_a_long_prompt_are_in_flight():
+    stage = runner(max_num_seqs=1, max_num_batched_tokens=8)
+    stage.add(Job(0, ([3] * 99, 0)))
+    stage._sequences[0].handler.state_rows = ()
+    with torch.inference_mode():
+        while stage.deadline() is not None:
+            stage.launch()
+    assert stage.usage().steps == 2 and stage.collect() is False
+
+
+def test_a_second_step_is_launched_shortly_before_a_long_one_ends():
+    overlap, now = Overlap(), 0.0
+    for _ in range(30):
+        overlap.launched(64, now)
+        overlap.ended(now := now + 0.03)
+    overlap.launched(70, now)
+    assert not overlap.is_due(now + 0.02) and overlap.is_due(now + 0.025)
+    overlap.launched(1, now + 0.025)
+    assert not overlap.is_due(now + 1)
+    overlap.ended(now + 0.03)
+    assert overlap.is_due(now + 0.03)  # Nothing is known of steps of that size.
 
 
 def test_logprobs_are_the_models_own():

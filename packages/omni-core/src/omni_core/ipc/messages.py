@@ -81,7 +81,7 @@ class Add(_Tagged):
     traced: bool = False
     grace: float = 0.0
     """Seconds until its output is needed, during which live streams go first."""
-    live: bool = False
+    paced: bool = False
     prefill_only: bool = False
 
 

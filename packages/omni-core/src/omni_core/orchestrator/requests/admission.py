@@ -2,8 +2,9 @@
 
 A stream is at risk in its first second, when its chunks are small and nothing is buffered. So running
 requests have three limits. Up to the low-latency limit, a stream plays from its first chunk. Up to the jitter
-limit, a very short first chunk waits for the second. Up to the capacity limit, a stream gives way: its first
-second is held back and sent at once, and it starts only while no live stream is near an underrun.
+limit, a very short first chunk waits for the second; only streams that a thinker paces raise this one. Up to
+the capacity limit, a stream gives way: its first second is held back and sent at once, and it starts only
+while no live stream is near an underrun.
 
 All begin at 1 and are learnt from the chunks' timing. A step for twice the requests takes at most twice as
 long, so a stream that used a third of its deadline as one of n shows that 3n would just have been in time. No
@@ -21,6 +22,8 @@ AMPLE_SECONDS = 2.0
 """With this much buffered in every live stream, one request may exceed the limits, to probe a higher load."""
 SAFE_DEADLINE_USE = 0.6
 """The share of its deadlines that a new stream may use at the low-latency limit. The rest absorbs jitter."""
+JITTER_DEADLINE_USE = 0.75
+"""The same at the jitter limit, where a deadline is at least twice as far off."""
 SAFE_PACE = 2.0
 """Seconds of audio that a stream gets each second at the capacity limit. Chunks double, so 1 is too few."""
 MAX_GROWTH = 8
@@ -53,6 +56,7 @@ class _Request:
     load: int
     """The worker's load when the request arrived, itself included."""
     live: bool
+    paced: bool
     cushion: float
     """Seconds of audio to hold back before any is sent."""
     is_held: bool
@@ -127,10 +131,14 @@ class Admission:
         low_latency = self.low_latency_limit.value if self._live else math.inf
         return not self._near_underrun and 2 * (self.load + 1) <= min(self.capacity_limit.value, low_latency)
 
-    def enter(self, key: Hashable, live: bool, cushion: float = 0.0, continuation: bool = False) -> None:
-        """Count a new request. A `continuation` follows audio that is still playing."""
+    def enter(
+        self, key: Hashable, live: bool, cushion: float = 0.0, continuation: bool = False, paced: bool = False
+    ) -> None:
+        """Count a new request. A `continuation` follows audio that is still playing. See `Job.paced`."""
         is_held = live and cushion > 0
-        self._requests[key] = _Request(self.load + 1, live, cushion, is_held, CUSHION_SECONDS * continuation)
+        self._requests[key] = _Request(
+            self.load + 1, live, paced, cushion, is_held, CUSHION_SECONDS * continuation
+        )
         self.set_idle(key, False)
         if live and not (cushion == CUSHION_SECONDS or continuation):
             self._near_underrun.add(key)
@@ -140,6 +148,13 @@ class Admission:
         request = self._requests[key]
         if not request.audio_seconds:
             request.first_seconds, request.first_at = seconds, now
+            if (
+                request.paced
+                and not request.cushion
+                and self.load > max(self.low_latency_limit.value, request.load)
+            ):
+                # It came at the head of a burst, whose prompts will now delay its second chunk.
+                request.cushion, request.is_held = JITTER_SECONDS, seconds < JITTER_SECONDS
         elif seconds and request.is_timed:
             self._learn(request, seconds, now)
         elapsed = now - request.first_at
@@ -194,23 +209,25 @@ class Admission:
             # A second chunk is no longer than the first, but those that follow it are.
             expected = max(request.deadline_use, min(2 * slowness, SAFE_DEADLINE_USE))
             self.low_latency_limit.learn(loads, expected / SAFE_DEADLINE_USE, now)
-            if request.first_seconds < JITTER_SECONDS:
-                self._learn_jitter(request, loads, slowness, now)
+            if request.paced and request.first_seconds < JITTER_SECONDS:
+                self._learn_jitter(request, slowness, now)
         if request.audio_seconds >= CUSHION_SECONDS:
             self.capacity_limit.learn(loads, slowness * SAFE_PACE, now)
             request.is_timed = False
 
-    def _learn_jitter(self, request: _Request, loads: tuple[int, int], slowness: float, now: float) -> None:
-        """A vocoder cuts a live stream's chunks short to stay within the safe share of their deadlines. So
-        that share shows an overload, but only the pace shows how much room is left."""
-        if request.live and request.cushion < CUSHION_SECONDS and request.audio_seconds >= JITTER_SECONDS:
+    def _learn_jitter(self, request: _Request, slowness: float, now: float) -> None:
+        """A paced stream's chunks are cut short to meet their deadlines. So the share of those that it uses
+        shows an overload, but only its pace shows how much room is left."""
+        if request.audio_seconds >= JITTER_SECONDS and request.cushion < CUSHION_SECONDS:
             use = (now - request.cushioned_at) / request.audio_seconds
             request.cushioned_use = max(request.cushioned_use, use)
         request.slowness = max(request.slowness, slowness)
-        if request.cushioned_use > SAFE_DEADLINE_USE:
-            self.jitter_limit.learn(loads, request.cushioned_use / SAFE_DEADLINE_USE, now)
-        elif request.slowness * SAFE_PACE <= 1:
-            self.jitter_limit.learn(loads, request.slowness * SAFE_PACE, now)
+        if request.cushioned_use > JITTER_DEADLINE_USE:
+            self.jitter_limit.learn(
+                (request.load, self.load), request.cushioned_use / JITTER_DEADLINE_USE, now
+            )
+        elif request.slowness <= JITTER_DEADLINE_USE:
+            self.jitter_limit.learn((request.load, self.load), request.slowness / JITTER_DEADLINE_USE, now)
 
     def _stop_counting(self, key: Hashable) -> None:
         for group in (self._working, self._live, self._near_underrun):

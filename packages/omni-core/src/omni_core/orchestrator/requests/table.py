@@ -495,6 +495,7 @@ class RequestTable:
         self._running[stream.id] = stream
         policy = DEFAULT_POLICY if stream.is_ahead else stream.policy
         admissions = self._balancer.take(route)
+        paced = policy.live and any(stage in self._windows for stage in stream.stages[:-1])
         priority, grace = PREFILL_PRIORITY, PREFILL_GRACE
         if not policy.prefill_only:
             cushion = 0.0 if policy.continuation else max(one.cushion(policy.live) for one in admissions)
@@ -502,13 +503,13 @@ class RequestTable:
             grace = GRACE_SECONDS if stream.is_ahead else grace
             stream.admissions = admissions
             for admission in admissions:
-                admission.enter(stream, policy.live, cushion, policy.continuation)
+                admission.enter(stream, policy.live, cushion, policy.continuation, paced)
         for worker in set(route.values()):
             legs = [
                 msgspec.structs.replace(leg, worker=at, input=leg.input if at == worker else memoryview(b""))
                 for leg, at in zip(stream.legs, route.values(), strict=True)
             ]
-            add = Add(stream.id, priority, legs, self.traced, grace, policy.live, policy.prefill_only)
+            add = Add(stream.id, priority, legs, self.traced, grace, paced, policy.prefill_only)
             self._mailbox.send(worker, add)
         if stream.is_ahead:
             self._lift_credit(stream)

@@ -108,7 +108,7 @@ class Scheduler:
             spare -= count - 1
             work.append(Work(sequence, sequence.computed, count, count == pending))
         if prefills and self.prefills and spare == rows - len(ready):
-            work += self._fill(spare // 2)
+            work += self._fill(spare / 2)
         return work
 
     def advance(self, batch: list[Work]) -> None:
@@ -145,7 +145,7 @@ class Scheduler:
         live stream's next token, or for a shorter prompt."""
         prompts = [sequence for sequence in ready if sequence.computed < sequence.prompt_rows]
         long = sum((one.length - one.computed) * self._weight(one) > rows for one in prompts)
-        if long and (long < len(prompts) or any(one.job.live and one.launched for one in ready)):
+        if long and (long < len(prompts) or any(one.job.paced and one.launched for one in ready)):
             return rows / 2
         return None
 
@@ -153,14 +153,14 @@ class Scheduler:
         """Up to this many weighted rows of prefill-only sequences."""
         work = []
         for sequence in list(self.prefills):
-            if rows < self._weight(sequence):
+            if rows <= 0:
                 break
             if sequence.slot is None and not self._place_prefill(sequence):
                 self._preempt(sequence)
                 continue
             pending, weight = sequence.length - sequence.computed, self._weight(sequence)
             count = min(pending, max(1, int(rows / weight)))
-            rows -= count * weight
+            rows = rows - count * weight if count == pending else 0
             work.append(Work(sequence, sequence.computed, count, count == pending))
         return work
 

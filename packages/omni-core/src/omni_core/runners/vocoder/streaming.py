@@ -28,7 +28,7 @@ __all__ = ["StreamingModel", "StreamingVocoderRunner"]
 MAX_PRIMED = 256
 """How many voices' states the host keeps, each as large as a slot."""
 HURRY_DEADLINE_USE = 0.55
-"""A live stream's chunk is cut short if another frame would use more than this share of its deadline."""
+"""A paced stream's chunk is cut short if another frame would use more than this share of its deadline."""
 HURRY_LEADS = (-0.25, 1.0)
 """The seconds of lead over playback within which it is. Further behind, long chunks catch up sooner."""
 
@@ -264,7 +264,7 @@ class StreamingVocoderRunner(VocoderRunner[_Request, _Chunk]):
     def _must_hurry(self, request: _Request) -> bool:
         """Doubling chunks need frames at twice the pace of playback, which a busy thinker may not allow."""
         job = request.job
-        if not job.live or request.in_flight:
+        if not job.paced or request.in_flight:
             return False
         lead = job.playing_until - time.monotonic()
         if not (HURRY_LEADS[0] < lead < HURRY_LEADS[1] and request.spoken):

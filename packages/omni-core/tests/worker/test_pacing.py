@@ -1,0 +1,111 @@
+"""The table, the worker's loop and the schedulers together, on a modelled H100 with a virtual clock."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from omni_core.worker.picker import Picker
+from testing.toys.modelled_gpu import (
+    QWEN3_OMNI,
+    QWEN3_TTS,
+    Client,
+    World,
+    calls,
+    first_audio,
+    in_turn,
+    throughput,
+)
+
+
+def underruns(clients):
+    return sum(client.underran for client in clients)
+
+
+def slower(costs, times):
+    return {
+        name: replace(one, step=lambda rows, at, step=one.step: times * step(rows, at))
+        for name, one in costs.items()
+    }
+
+
+def warm(costs, seed=0, clients=1):
+    world = World(costs, seed)
+    in_turn(world, clients, 1)
+    return world
+
+
+def is_idle(world):
+    return not any(stage.usage().requests or stage.usage().blocks for stage in world.stages.values())
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(("count", "p95", "rate"), [(16, 0.15, 110), (64, 0.5, 240)])
+def test_clients_of_a_slow_thinker_are_not_held_for_a_second_and_have_no_underrun(seed, count, p95, rate):
+    world = warm(slower(QWEN3_OMNI, 1.2), seed, count)
+    clients = in_turn(world, count, 3)
+    assert not underruns(clients) and first_audio(clients, 95) < p95 and throughput(clients) > rate
+
+
+def test_many_callers_on_a_cold_server_are_answered_soon():
+    turns = calls(world := warm(QWEN3_OMNI), 128, random.Random(0))
+    assert len(turns) == 3 * 128 and not underruns(turns) and first_audio(turns, 95) < 0.3
+    assert is_idle(world)
+
+
+def test_a_thinker_at_the_edge_of_real_time_makes_callers_wait_rather_than_stutter():
+    turns = calls(warm(slower(QWEN3_OMNI, 1.7)), 128, random.Random(0))
+    assert underruns(turns) <= 0.01 * len(turns) and first_audio(turns, 95) > 1
+
+
+def test_prefills_spare_the_first_turns_their_instructions_and_delay_nobody():
+    worlds = warm(QWEN3_OMNI, clients=8), warm(QWEN3_OMNI, clients=8)
+    early, late = (calls(world, 24, random.Random(0), world is worlds[0]) for world in worlds)
+    with_hits, without = (world.stages["thinker"].usage().cache_hits for world in worlds)
+    assert with_hits - without == 24 * 400 and first_audio(early, 95) < first_audio(late, 95) + 0.01
+
+
+def test_a_long_prompt_delays_neither_streams_that_play_nor_short_prompts():
+    world = warm(QWEN3_OMNI, clients=16)
+    video, *others = world.run(
+        [Client(world.now + 0.5, 24000), *(Client(world.now + n / 10) for n in range(40))]
+    )
+    assert not underruns([video, *others]) and first_audio(others, 100) < 0.25 and video.first_audio < 6
+
+
+def test_a_talker_alone_at_twice_its_capacity_keeps_its_listeners_and_its_throughput():
+    world, rng = World(QWEN3_TTS, max_queue_wait=0.5), random.Random(0)
+    capacity = throughput(in_turn(world, 256, 2, rows=40, frames=60))
+    clients = world.run(
+        [Client(world.now + rng.uniform(0, 3), 40, 60) for _ in range(round(1.25 * capacity))]
+    )
+    assert any(client.refused for client in clients) and not underruns(clients)
+    assert throughput(clients) > 0.9 * capacity and world.admission.jitter_limit.value == 1
+
+
+def picker():
+    return Picker(["thinker", "talker", "vocoder"], {"thinker": 0.3, "talker": 0.08})
+
+
+def test_a_talker_that_is_ahead_gets_two_steps_beside_each_urgent_step_of_its_thinker():
+    stages = picker()
+    for lead, steps in [(0.0, 2), (0.1, 2), (1.0, 9)]:
+        stages.launched("thinker", lead, 8)
+        taken = 0
+        while taken < 9 and stages.pick({"talker": 5.0}, now=0):
+            stages.launched("talker", 5.0, 8)
+            taken += 1
+        assert taken == steps
+        assert stages.pick({"talker": 0.3, "vocoder": 5.0}, now=0) == "talker"
+        assert stages.pick({"vocoder": 5.0}, now=0) == "vocoder"
+
+
+@pytest.mark.parametrize(("batch", "lead", "waits"), [(1, 0.08, True), (2, 0.08, False), (1, 0.02, False)])
+def test_a_lone_request_has_the_device_to_itself_for_its_first_audio(batch, lead, waits):
+    stages = picker()
+    stages.launched("thinker", 0.0, batch)
+    stages.rested("thinker")
+    stages.launched("talker", -0.02, 1)
+    assert (stages.pick({"thinker": lead}, now=0) is None) == waits
+    stages.rested("talker")
+    assert stages.pick({"thinker": lead}, now=0) == "thinker"
