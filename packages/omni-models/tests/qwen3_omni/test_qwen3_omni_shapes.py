@@ -70,7 +70,9 @@ def talk(width, frames, stage):
         )
         jobs.append(Job(n, input, sampling, has_upstream=True, has_downstream=True))
         stage.add(jobs[-1])
-        stage.feed(n, ThinkerChunk([5, 6 + n], rng.standard_normal((media, width), np.float32)))
+        stage.feed(
+            n, ThinkerChunk([5, 6 + n], rng.standard_normal((media, width), np.float32), [(media, b"%d" % n)])
+        )
     stages.drive(stage)
     for job in jobs:
         stage.feed(job.id, ThinkerChunk([7, 8, 9]))
@@ -108,7 +110,9 @@ def test_16_bit_talker_logits_are_within_twice_the_eager_error(folder, case):
         input = TalkerInput(
             prompt_ids=heard, role=[1, 2, 3], speaker_id=2302, residual_filter=PredictorSampling(0.9, 50, 0.8)
         )
-        return Job(id, input, has_downstream=True), [ThinkerChunk(rng.integers(200, size=8).tolist(), states)]
+        return Job(id, input, has_downstream=True), [
+            ThinkerChunk(rng.integers(200, size=8).tolist(), states, [(media, b"%d" % id)])
+        ]
 
     equality.assert_logits_within_twice_eager_error("talker", build(folder, "talker"), request, case)
 

@@ -1,6 +1,7 @@
 """Qwen3-Omni's talker: a sparse decoder that reads the thinker's tokens, and its states at media."""
 
 from functools import partial
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -8,7 +9,7 @@ from torch import nn
 
 from omni_core.errors import StageError
 from omni_core.kernels.layout import Layout
-from omni_core.runners.autoregressive.handler import Feed, FrameHandler, Rows
+from omni_core.runners.autoregressive.handler import Encoding, Feed, FrameHandler, Rows
 from omni_core.runners.autoregressive.runner import AutoregressiveRunner
 from omni_core.stage import Job, StageContext
 from omni_core.weights import Checkpoint, load_model
@@ -60,8 +61,8 @@ class Talker(FrameTalker):
         return hidden, hidden
 
 
-def lay_out(config: SpeechConfig, input: TalkerInput, states: list[np.ndarray], first: int) -> Rows:
-    """The talker's prompt. `states` are those of the media rows, and `first` is the reply's first token."""
+def lay_out(config: SpeechConfig, input: TalkerInput, heard: ThinkerChunk, first: int) -> Rows:
+    """The talker's prompt. `heard` has the media rows' states, and `first` is the reply's first token."""
     talker = config.talker_config
     tags = [talker.codec_nothink_id, talker.codec_think_bos_id, talker.codec_think_eos_id, input.speaker_id]
     padding = [config.tts_pad_token_id] * len(tags)
@@ -69,10 +70,16 @@ def lay_out(config: SpeechConfig, input: TalkerInput, states: list[np.ndarray], 
     codes = [*tags, talker.codec_pad_id, talker.codec_bos_id]
     ids = np.full((len(text), talker.num_code_groups + 1), -1)
     ids[-len(codes) :, 0], ids[:, -1] = codes, text
-    media = [row for row, id in enumerate(input.prompt_ids) if id < 0]
-    if len(media) != len(states):
+    media = np.flatnonzero(ids[:, -1] < 0)
+    ends = [0, *accumulate(rows for rows, _ in heard.media_runs)]
+    states = np.zeros((0, 0), np.float32) if heard.states is None else heard.states
+    if not len(media) == len(states) == ends[-1]:
         raise StageError(f"the thinker sent {len(states)} states for {len(media)} media rows")
-    return Rows(ids, dict(zip(media, states, strict=True)), positions=input.positions)
+    encodings = [
+        Encoding(media[start:end], states[start:end], digest)
+        for (start, end), (_, digest) in zip(pairwise(ends), heard.media_runs, strict=True)
+    ]
+    return Rows(ids, encodings=encodings, positions=input.positions)
 
 
 class TalkerHandler(FrameHandler):
@@ -84,8 +91,9 @@ class TalkerHandler(FrameHandler):
         super().__init__(job)
         self._config = config
         self._reply: list[int] = list(job.input.opening)
-        self._states: list[np.ndarray] = []
-        self._media_rows = job.input.prompt_ids.count(-1)
+        self._heard = ThinkerChunk([])
+        """The chunk that has the prompt's states."""
+        self._awaits_states = -1 in job.input.prompt_ids
         self._closed = False
         self.eos_ids = (config.talker_config.codec_eos_token_id,)
         self.residual_filter = job.input.residual_filter
@@ -93,14 +101,15 @@ class TalkerHandler(FrameHandler):
     def receive(self, payload: ThinkerChunk) -> None:
         self._reply += payload.token_ids
         if payload.states is not None:
-            self._states.extend(payload.states)
+            self._heard = payload
+            self._awaits_states = len(payload.states) < self.job.input.prompt_ids.count(-1)
         self.job.consumed()
-        if len(self._states) >= self._media_rows:
+        if not self._awaits_states:
             self._begin()
 
     def close(self) -> None:
         self._closed = True
-        if self.job.prefill_only and len(self._states) == self._media_rows:
+        if self.job.prefill_only and not self._awaits_states:
             self._reply.append(self._config.tts_pad_token_id)  # Any token: only the rows before it are kept.
         self._begin()
         self._reply.append(self._config.tts_eos_token_id)
@@ -113,7 +122,7 @@ class TalkerHandler(FrameHandler):
 
     def _begin(self) -> None:
         if self.prompt is None and self._reply:
-            self.prompt = lay_out(self._config, self.job.input, self._states, self._reply[0])
+            self.prompt = lay_out(self._config, self.job.input, self._heard, self._reply[0])
 
 
 def load_talker(folder: str, config: SpeechConfig, context: StageContext) -> Talker:

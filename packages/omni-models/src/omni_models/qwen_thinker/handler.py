@@ -1,7 +1,10 @@
 """One request in the thinker: its prompt, which waits for the encoder, its text, and the talker's input."""
 
+import hashlib
 from collections import deque
+from collections.abc import Container
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -91,6 +94,24 @@ class _StateRows:
         return row in self.listed or (self.first_of_reply is not None and int(row) >= self.first_of_reply)
 
 
+def media_runs(prompt: Rows, wanted: Container[int]) -> list[tuple[int, bytes]]:
+    """`ThinkerChunk.media_runs`. A digest ends with its run, so it stays the same as a prompt grows."""
+    owners = np.full(len(prompt.ids), -1)
+    for number, encoding in enumerate(prompt.encodings):
+        owners[encoding.rows] = number
+    ends = [*(np.flatnonzero(np.diff(owners)) + 1).tolist(), len(owners)]
+    digest, runs = hashlib.sha256(), []
+    for start, end in pairwise([0, *ends]):
+        digest.update((end - start).to_bytes(4) + prompt.ids[start:end].tobytes())
+        if prompt.positions is not None:
+            digest.update(prompt.positions[start:end].tobytes())
+        if owners[start] >= 0:
+            digest.update(prompt.encodings[owners[start]].digest)
+            if start in wanted:
+                runs.append((end - start, digest.digest()))
+    return runs
+
+
 class MultimodalHandler(TextHandler):
     def __init__(self, vocabulary: Vocabulary, config: Config, job: Job) -> None:
         super().__init__(vocabulary, [config.thinker.eos_token_id], job)
@@ -139,11 +160,12 @@ class MultimodalHandler(TextHandler):
         if self._input.reply_states:
             self._awaited.extend(index for _, index in spoken)
         states, self._prompt_states = self._prompt_states, []
+        runs = media_runs(self._rows, self.state_rows) if states else []
         while self._awaited and self._awaited[0] < len(self._reply_states):
             states.append(self._reply_states[self._awaited.popleft()][None])
         if spoken or states:
             ids = [token for token, _ in spoken]
-            self.job.send(ThinkerChunk(ids, np.concatenate(states) if states else None))
+            self.job.send(ThinkerChunk(ids, np.concatenate(states) if states else None, runs))
 
     def _begin_if_whole(self) -> None:
         if self._arrived == len(self._input.media):
