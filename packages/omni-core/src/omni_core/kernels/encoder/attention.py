@@ -32,8 +32,8 @@ def attend_within(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, tiles: torc
         if length:
             own = list(run)
             queries, keys = slice(own[0][0], own[-1][0] + own[-1][1]), slice(start, start + length)
-            heads = (part.transpose(0, 1)[None] for part in (q[queries], k[keys], v[keys]))
-            out[queries] = F.scaled_dot_product_attention(*heads)[0].transpose(0, 1)
+            query, key, value = (part.transpose(0, 1)[None] for part in (q[queries], k[keys], v[keys]))
+            out[queries] = F.scaled_dot_product_attention(query, key, value)[0].transpose(0, 1)
     return out
 
 
