@@ -131,7 +131,7 @@ class Usage(msgspec.Struct):
     steps: int = 0
     preemptions: int = 0
     cache_hits: int = 0
-    """Tokens served from the prefix cache, or items from an encoder's cache."""
+    """Tokens served from the prefix cache, or pieces from an encoder's cache."""
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ def test_a_plan_for_gpus_that_are_not_there(tmp_path):
     assert "(1536 tokens), max_model_len 512" in thinker and "gpu_memory_utilization 0.7" in thinker
     assert "encoder -> thinker: by reference" in result.stdout and "thinker -> talker: shm" in result.stdout
     assert "the budget is 21.60 GiB (0.9 of 24.00 GiB)" in result.stdout
-    tight = plan(model, "--deploy-config", file, "--gpu-gib", 0.5)
+    tight = plan(model, "--deploy-config", file, "--gpu-gib", 1.5)
     assert "Stage 2: code2wav" in tight.stdout and "The stages need" in str(tight.exception)
     assert "give its size with --gpu-gib" in plan(model, "--devices", 99).stdout
 
@@ -82,7 +82,7 @@ def test_qwen3_omni_has_a_long_context_on_80_gb_and_a_shorter_one_on_less(tmp_pa
 
     (tokens, thinker), (_, talker) = caches(79.2)
     assert tokens >= 48_000 and thinker == talker == 32_768
-    (tokens, thinker), (_, talker) = caches(72.5)
+    (tokens, thinker), (_, talker) = caches(74)
     assert 4096 < thinker == tokens < 32_768 and 4096 < talker < 32_768
 
 

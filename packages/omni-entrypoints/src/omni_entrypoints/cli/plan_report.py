@@ -31,7 +31,7 @@ SHOWN_APART = (
 NOTE = """
 Memory is an estimate. Weights, state and KV cache per token are counted from the model's config.
 For vLLM they are scaled from those, and shown on a thinker's first GPU only. Activations are measured
-at the start and are not counted here, so a KV cache may come out smaller."""
+at the start, and taken to be 0.5 GiB for each stage on a GPU here, so a KV cache may come out different."""
 
 
 def report(model: str, keywords: Mapping[str, Any], gpu_gib: float | None) -> Iterator[str]:
@@ -79,7 +79,7 @@ def report(model: str, keywords: Mapping[str, Any], gpu_gib: float | None) -> It
     for source, target in itertools.pairwise(stage.name for stage in pipeline.stages):
         yield f"  {source} -> {target}: {_connector(engine_spec, source, target)}"
     yield "\nMemory"
-    yield from _budgets(workers, deployment)
+    yield from _budgets(workers, budgets, deployment)
     yield NOTE
     if failure:
         raise failure
@@ -116,7 +116,7 @@ def _load(
             number, total = accelerator.number(device), int((gpu_gib or 0) * 2**30)
             if not total and number < accelerator.count():
                 total = accelerator.total_memory(number)
-            gpus[memory] = total, 0, total
+            gpus[memory] = max(total - CONTEXT_BYTES, 0), 0, total  # The driver takes some before any stage.
         spare_memory = has_spare_memory(engine_spec.deployment, total, total)
         need, dtype = (
             estimate(specs[name], options, device != "cpu", spare_memory)
@@ -140,7 +140,9 @@ def _memory(need: MemoryDemand, budget: MemoryBudget | None) -> Iterator[str]:
         yield f"{line}, max_model_len {(budget or need).max_model_len}"
 
 
-def _budgets(workers: list[Loaded], deployment: Deployment) -> Iterator[str]:
+def _budgets(
+    workers: list[Loaded], budgets: list[dict[str, MemoryBudget]], deployment: Deployment
+) -> Iterator[str]:
     placed = [item for worker in workers for item in worker.stages.items()]
     for memory in dict.fromkeys(stage.memory for _, stage in placed):
         totals = [worker.gpu_memory[memory][2] for worker in workers if memory in worker.gpu_memory]
@@ -153,6 +155,13 @@ def _budgets(workers: list[Loaded], deployment: Deployment) -> Iterator[str]:
             limit = gib(deployment.cpu_memory_bytes or workers[0].host_memory * 3 // 4)
         elif totals[0]:
             limit = f"{gib(share * totals[0])} ({share:g} of {gib(totals[0])})"
+            planned = CONTEXT_BYTES * len(totals) + sum(
+                worker.stages[name].need.holding(budget.blocks)
+                for worker, given in zip(workers, budgets, strict=True)
+                for name, budget in given.items()
+                if worker.stages[name].memory == memory
+            )
+            limit += f", raised to {gib(planned)} for the KV caches" if planned > share * totals[0] else ""
         else:
             limit = f"{share:g} of a GPU that this machine lacks: give its size with --gpu-gib"
         yield f"  {memory}: needs at least {gib(least + CONTEXT_BYTES * len(totals))}; the budget is {limit}"

@@ -17,17 +17,20 @@ from omni_core.stage import StageContext
 
 NATIVE = {key: getattr(StageOptions(), key) for key in ENGINE_KEYS} | {"load_format": "dummy"}
 """The settings with which a stage is built for an estimate: the native engine, and no weights read."""
+ACTIVATION_BYTES = 512 << 20
+"""Stands in for a stage's activations and graphs on a GPU, which only a run can measure."""
 
 
 @torch.inference_mode()
 def estimate(
     spec: StageSpec, options: StageOptions, on_gpu: bool, has_spare_memory: bool = False
 ) -> tuple[MemoryDemand, str]:
-    """A stage's memory demand per device, without activations, and its dtype. vLLM's is scaled from ours."""
+    """A stage's memory demand per device, and its dtype. vLLM's is scaled from ours."""
     own = replace(options, **NATIVE)
     device = _MetaDevice(spec.name, own, on_gpu)
     device.is_gpu = on_gpu  # The runners choose their batch sizes by this.
     need = spec.build(StageContext(spec.name, own, device, has_spare_memory=has_spare_memory)).load()
+    need.working = ACTIVATION_BYTES if on_gpu else 0
     ranks, itemsize = options.tensor_parallel_size, device.dtype.itemsize
     need.weights //= ranks * (itemsize if options.quantization else 1)
     need.block_bytes //= ranks * (itemsize if "8" in options.kv_cache_dtype else 1)
