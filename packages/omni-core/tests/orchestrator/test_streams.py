@@ -304,6 +304,39 @@ async def test_sound_is_not_held_for_more_that_cannot_come(desk, stage, items):
     assert len(stream.items) == 1 + len(items)
 
 
+@pytest.mark.parametrize(
+    ("loop", "encoder", "client", "has_room"), [(0, 0, 5, True), (0, 0.3, 0, False), (0.3, 0, 0, False)]
+)
+@in_loop
+async def test_a_frontend_that_is_behind_keeps_others_out_and_a_slow_client_does_not(
+    desk, monkeypatch, loop, encoder, client, has_room
+):
+    monkeypatch.setattr("omni_core.orchestrator.requests.stream.time", desk := desk())
+    [stream] = desk.open().submit([desk.PLAN], LIVE)
+    for _ in range(3):
+        reading = asyncio.ensure_future(anext(stream))
+        await asyncio.sleep(0)
+        # As if the worker took no time.
+        now, desk.now = desk.now, 0.0
+        desk.give(stream._state, 0.4)
+        stream._state.released_at, desk.now = now, now + loop
+        await reading
+        desk.now += encoder
+        assert stream.encoded()
+        desk.now += client
+    await asyncio.sleep(0)
+    assert (desk.listener().id >= 0) == has_room
+
+
+@in_loop
+async def test_chunks_that_were_held_back_together_are_sent_together(desk):
+    second = held(desk := desk(), desk.PLAN)
+    for seconds in (0.2, 0.4, 0.8, 0.8, 0.8):
+        desk.give(second, seconds, 0.1)
+    stream = Stream(second, RequestState(None, (0, 0)), desk.table, None)
+    assert [await anext(stream) and stream.encoded() for _ in range(4)] == [False, False, True, True]
+
+
 @in_loop
 async def test_text_that_outlasts_its_speech_keeps_nobody_out(desk):
     desk = desk()

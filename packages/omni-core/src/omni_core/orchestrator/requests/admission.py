@@ -33,11 +33,11 @@ REGROWTH_SECONDS = 20
 
 
 class Limit:
-    def __init__(self) -> None:
-        self.value = 1.0
+    def __init__(self, value: float = 1.0, least: float = 1.0) -> None:
+        self.value, self._least = value, least
         self.cut = math.inf
         """The value that the limit was last lowered to."""
-        self._cut_at, self._floor = -math.inf, 1.0
+        self._cut_at, self._floor = -math.inf, least
 
     def learn(self, loads: tuple[int, int], use: float, now: float) -> None:
         """Adjust the limit: a stream took `use` times the safe time while the load went between `loads`."""
@@ -47,8 +47,13 @@ class Limit:
         elif (fits := max(loads) / use) < self.value:
             # At most by half each second: one hiccup makes many chunks late, and says nothing of the load.
             if now - self._cut_at > 1:
-                self._cut_at, self._floor = now, max(self.value / 2, 1.0)
+                self._cut_at, self._floor = now, max(self.value / 2, self._least)
             self.value = self.cut = max(fits, self._floor)
+
+    def lower(self, value: float, now: float) -> None:
+        if (value := max(value, self._least)) < self.value:
+            self.value = self.cut = value
+            self._cut_at, self._floor = now, max(value / 2, self._least)
 
 
 @dataclass(slots=True)
@@ -195,6 +200,11 @@ class Admission:
             self._working.add(key)
             if request.live and not request.is_far_behind:
                 self._live.add(key)
+
+    def lower_limits(self, now: float) -> None:
+        """Make the present load the most that is taken."""
+        for limit in (self.low_latency_limit, self.jitter_limit, self.capacity_limit):
+            limit.lower(self.load, now)
 
     def leave(self, key: Hashable) -> None:
         self._requests.pop(key, None)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from omni_core.orchestrator.plan.placement import WorkerPlacement
 from omni_core.orchestrator.requests.admission import Admission
+from omni_core.orchestrator.requests.frontend_load import FrontendLoad
 from omni_core.orchestrator.requests.state import AdmissionPolicy
 
 MAX_BATCHES = 2
@@ -24,6 +25,7 @@ class Balancer:
         self.load: Counter[int] = Counter()
         """The number of unfinished legs on each worker."""
         self.admissions = [Admission() for _ in placements]
+        self.frontends = FrontendLoad()
         self._turns: Counter[int] = Counter()
 
     def unavailable_reason(self, stages: Iterable[str]) -> str:
@@ -38,6 +40,8 @@ class Balancer:
         workers = (
             () if policy.continuation else {worker for stage in stages for worker in self.replicas[stage]}
         )
+        if policy.loads_frontends and not self.frontends.has_room(policy.live):
+            return set(workers)
         return {
             worker
             for worker in workers

@@ -54,6 +54,8 @@ class StreamUpdate(msgspec.Struct, array_like=True):
     route: dict[str, int] = {}
     ends: dict[str, tuple[float, Finished]] = {}
     versions: tuple[Version, Version] | None = None
+    cushion_samples: int = 0
+    released_at: float = 0.0
 
 
 class RemoteTable:
@@ -76,7 +78,10 @@ class RemoteTable:
             if update.key not in self._streams:
                 continue
             stream, request = self._streams[update.key]
+            if not stream.items:
+                stream.released_at = update.released_at
             stream.items.extend(update.items)
+            stream.cushion_samples = update.cushion_samples
             stream.error, stream.aborted = update.error.error() if update.error else None, update.aborted
             stream.dispatched, stream.route, stream.ends = update.dispatched, update.route, update.ends
             if update.versions:
@@ -126,6 +131,9 @@ class RemoteTable:
 
     def read(self, stream: StreamState, stage: str) -> None:
         self._peer.post(RequestHost.read, stream.rank[1], stage)
+
+    def encoded(self, stream: StreamState, samples: int, seconds: float) -> None:
+        self._peer.post(RequestHost.encoded, stream.rank[1], samples, seconds)
 
     def keep_alive(self, stream: StreamState) -> None:
         self._peer.post(RequestHost.keep_alive, stream.rank[1])
@@ -211,6 +219,10 @@ class RequestHost:
         if stream := self._streams.get(key):
             self._table.read(stream, stage)
 
+    def encoded(self, key: int, samples: int, seconds: float) -> None:
+        if stream := self._streams.get(key):
+            self._table.encoded(stream, samples, seconds)
+
     def keep_alive(self, key: int) -> None:
         if stream := self._streams.get(key):
             self._table.keep_alive(stream)
@@ -275,4 +287,6 @@ def _update(stream: StreamState, key: int, request: RequestState) -> StreamUpdat
             stream.route,
             stream.ends,
             (stream.first_version, stream.version),
+            stream.cushion_samples,
+            stream.released_at,
         )

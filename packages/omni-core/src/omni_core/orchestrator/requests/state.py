@@ -47,6 +47,11 @@ class AdmissionPolicy:
     """Whether it only fills the caches with its prompt, for a request that is expected. It has no output,
     is no load, and never waits: unless the workers have room to spare, it ends as aborted."""
 
+    @property
+    def loads_frontends(self) -> bool:
+        """Whether it begins a server's reply, and so counts as the frontends' load."""
+        return (self.live or self.refusable) and not self.continuation
+
 
 DEFAULT_POLICY = AdmissionPolicy()
 
@@ -88,6 +93,10 @@ class StreamState:
 
         self.is_buffering = False
         """Whether its audio is held back until there is enough to play without a gap."""
+        self.cushion_samples = 0
+        """How much of its audio is held back at first."""
+        self.released_at = 0.0
+        """When `items` last ceased to be empty."""
         self.withheld: list[tuple[str, Output, Version]] = []
         self.items: deque[tuple[str, Output, Version]] = deque()
         self.unread: Counter[str] = Counter()

@@ -1,6 +1,7 @@
 """A caller's handles on a request. Output arrives on the supervisor's thread and is read on an event loop."""
 
 import asyncio
+import time
 from collections.abc import Mapping, Sequence
 from typing import Self
 
@@ -15,7 +16,7 @@ from omni_core.orchestrator.requests.state import (
     Version,
 )
 from omni_core.orchestrator.requests.table import RequestTable
-from omni_core.outputs import Finished, Output
+from omni_core.outputs import Audio, Finished, Output
 from omni_core.request import Plan
 
 Table = RequestTable | RemoteTable
@@ -89,12 +90,17 @@ class Stream:
     def __init__(self, state: StreamState, request: RequestState, table: Table, owner: object) -> None:
         self._state, self._request, self._table, self._owner = state, request, table, owner
         self._version: Version | None = None
+        self._samples_read = 0
+        self._in_hand: tuple[int, float, float] | None = None
+        """The chunk that the reader is encoding: its samples, when it could have begun, and when it did."""
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> tuple[str, Output]:
-        state = self._state
+        state, asked_at = self._state, time.monotonic()
+        if self._in_hand:  # The reader has not said when it was done, and may have waited for its client.
+            self._report(until=self._in_hand[2])
         while True:
             ended = state.ended  # Read first: the last item is queued before this is set.
             try:
@@ -112,7 +118,23 @@ class Stream:
         if not isinstance(item, Finished):
             # Not at once: the item would wait while the credit is sent.
             state.loop.call_soon(self._table.read, state, stage)
+        if isinstance(item, Audio) and state.policy.loads_frontends:
+            self._samples_read += len(item.samples)
+            self._in_hand = len(item.samples), max(asked_at, state.released_at), time.monotonic()
         return stage, item
+
+    def encoded(self) -> bool:
+        """Say that the chunk read last is ready to send, so that admission counts the time that it took.
+
+        Returns whether to send it now. If not, it was held back together with the next, and goes with that.
+        """
+        self._report(until=time.monotonic())
+        return self._samples_read >= self._state.cushion_samples or not self._state.items
+
+    def _report(self, until: float) -> None:
+        if self._in_hand:
+            (samples, since, _), self._in_hand = self._in_hand, None
+            self._state.loop.call_soon(self._table.encoded, self._state, samples, until - since)
 
     async def started(self) -> None:
         """Wait until workers have been given it, or it has ended without them."""

@@ -25,8 +25,9 @@ from omni_core.errors import (
 )
 from omni_core.ipc.mailbox import Mailbox
 from omni_core.ipc.messages import Abort, Add, Failure, Read, Report
-from omni_core.orchestrator.requests.admission import CUSHION_SECONDS
+from omni_core.orchestrator.requests.admission import CUSHION_SECONDS, Admission
 from omni_core.orchestrator.requests.balancer import Balancer
+from omni_core.orchestrator.requests.frontend_load import FrontendLoad
 from omni_core.orchestrator.requests.lookahead import GRACE_SECONDS, Lookahead
 from omni_core.orchestrator.requests.queue import RequestQueue
 from omni_core.orchestrator.requests.retries import Retries
@@ -207,6 +208,11 @@ class RequestTable:
             with self._changing():
                 self._advance(stream)
 
+    def encoded(self, stream: StreamState, samples: int, seconds: float) -> None:
+        """A frontend took `seconds` to get a chunk ready to send."""
+        with self._lock:
+            self._balancer.frontends.encoded(stream, samples / self._sample_rate, seconds, time.monotonic())
+
     def keep_alive(self, stream: StreamState) -> None:
         with self._lock:
             self._lookahead.texts.get(stream, [stream])[0].stalled = 0.0
@@ -217,6 +223,8 @@ class RequestTable:
             if request.id is not None and self._by_id.get(request.id) is request:
                 del self._by_id[request.id]
             self._abort_request(request)
+            for stream in request.streams:
+                self._balancer.frontends.leave(stream)
             streams = [
                 one for one in request.streams if one.status is not Status.DONE or one.items or one.has_more
             ]
@@ -260,6 +268,7 @@ class RequestTable:
                     self._age_ended(segment, seconds)
             for stream in list(self._running.values()):
                 self._age(stream, seconds)
+            self._balancer.frontends.tick(seconds, time.monotonic())
             self._admit()
             limit = self._deployment.max_queue_wait
             for stream in [one for one in self._queue if one.policy.refusable]:
@@ -391,6 +400,7 @@ class RequestTable:
         """Move on from segments that have been read. A pause that waits for requests lets the next run."""
         while stream := self._lookahead.advance(head):
             head.stop_counting()
+            self._balancer.frontends.leave(head)
             if stream.status is Status.QUEUED:
                 is_draining = stream.needs(self._gate.queued_stages) and not self._gate.paused_stages
                 is_awaited = is_draining and head.stalled <= self._deployment.stall_timeout
@@ -498,7 +508,14 @@ class RequestTable:
         paced = policy.live and any(stage in self._windows for stage in stream.stages[:-1])
         priority, grace = PREFILL_PRIORITY, PREFILL_GRACE
         if not policy.prefill_only:
-            cushion = 0.0 if policy.continuation else max(one.cushion(policy.live) for one in admissions)
+            frontends = self._balancer.frontends
+            asked: Sequence[Admission | FrontendLoad] = (
+                [*admissions, frontends] if policy.loads_frontends else admissions
+            )
+            cushion = 0.0 if policy.continuation else max(one.cushion(policy.live) for one in asked)
+            stream.cushion_samples = round(cushion * policy.live * self._sample_rate)
+            if policy.loads_frontends:
+                frontends.enter(stream, policy.live, cushion)
             priority, grace = stream.rank[0], cushion * (cushion == CUSHION_SECONDS)
             grace = GRACE_SECONDS if stream.is_ahead else grace
             stream.admissions = admissions
@@ -524,6 +541,8 @@ class RequestTable:
         return [*self._running.values(), *self._retries.suspects, *self._queue]
 
     def _release(self, stream: StreamState) -> None:
+        if not stream.items:
+            stream.released_at = time.monotonic()
         stream.items.extend(stream.withheld)
         stream.withheld.clear()
         self._to_wake.add(stream)

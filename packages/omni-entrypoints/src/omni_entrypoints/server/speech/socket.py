@@ -17,7 +17,7 @@ from omni_entrypoints.server.http.body import decode, require, served_name
 from omni_entrypoints.server.http.errors import SHUTTING_DOWN, HttpError
 from omni_entrypoints.server.http.sockets import POLICY_VIOLATION, SERVICE_RESTART, Socket
 from omni_entrypoints.server.speech.body import Fields, clips, default_format, parse, to_request
-from omni_entrypoints.server.speech.speech import blocks, finish_reason, spool
+from omni_entrypoints.server.speech.speech import blocks, finish_reason, live_file, spool
 from omni_entrypoints.threads import offload, planning_seconds
 from omni_models.processing.speech.plain import plain_text
 from omni_models.processing.speech.sentences import Sentence, Splitter
@@ -253,7 +253,7 @@ class _Session:
                     call.segmented_text.owes_pause = starts_paragraph and utterance.has_sent_audio
                 if not options.streams:
                     await writer.save(call.audio(), file)
-                async for data in writer.stream(call.audio()) if options.streams else blocks(file):
+                async for data in live_file(call, writer) if options.streams else blocks(file):
                     if utterance.cancelled:
                         break
                     await send(data)

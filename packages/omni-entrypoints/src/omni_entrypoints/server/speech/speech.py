@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from tempfile import SpooledTemporaryFile, gettempdir
 from typing import IO, Any
 
@@ -79,16 +79,29 @@ async def _send_whole(call: Call, form: AudioFormat, writer: Writer, reply: Repl
 async def _send_raw(call: Call, form: AudioFormat, writer: Writer, reply: Reply) -> None:
     most = call.plan.max_samples
     limit = {} if most is None else {"x-omni-max-samples": writer.length(most)}
-    await send_stream(reply, form.media_type, writer.stream(call.audio()), limit)
+    await send_stream(reply, form.media_type, live_file(call, writer), limit)
 
 
 async def _send_events(call: Call, form: AudioFormat, writer: Writer, reply: Reply) -> None:
     async def events() -> AsyncGenerator[bytes, None]:
-        async for piece in writer.stream(call.audio()):
+        async for piece in live_file(call, writer):
             yield named_event("speech.audio.delta", audio=piece, response_format=form.format)
         yield named_event("speech.audio.done", usage=usage(call), finish_reason=finish_reason(call))
 
     await send_stream(reply, SSE, events(), error_event=_error_event)
+
+
+async def live_file(call: Call, writer: Writer) -> AsyncGenerator[bytes, None]:
+    """The file's bytes as they are encoded, for a reply that is played as it arrives."""
+    held = b""
+    async with aclosing(writer.stream(call.audio())) as pieces:
+        async for piece in pieces:
+            held += piece
+            if call.samples[0].stream.encoded():
+                yield held
+                held = b""
+    if held:
+        yield held
 
 
 def _error_event(error: OmniError) -> bytes:
