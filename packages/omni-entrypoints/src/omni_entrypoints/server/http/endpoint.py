@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
 from contextlib import aclosing
 from typing import Any
@@ -38,6 +39,7 @@ class Reply:
         self.stream: Stream | None = None
         """The engine stream behind the reply. Its weight version may be older than the engine's."""
         self._send, self._slots, self._version = send, slots, version
+        self._bytes_left = math.inf
 
     def claim(self, count: int) -> None:
         """Hold this many request slots until the request ends."""
@@ -46,6 +48,8 @@ class Reply:
 
     async def start(self, media_type: str, headers: Mapping[str, object], status: int = 200) -> None:
         self.started = True
+        if isinstance(length := headers.get("content-length"), int):
+            self._bytes_left = length
         pairs = [(name.encode(), str(value).encode()) for name, value in headers.items()]
         pairs.append((b"content-type", media_type.encode()))
         version = self.stream.weight_version if self.stream else self._version()
@@ -53,6 +57,10 @@ class Reply:
         await self._send({"type": "http.response.start", "status": status, "headers": pairs})
 
     async def write(self, data: bytes, last: bool = False) -> None:
+        self._bytes_left -= len(data)
+        # Before the client sees the end: its next request may reach another frontend at once.
+        if self._slots and (last or not self._bytes_left):
+            self._slots.release(self)
         await self._send({"type": "http.response.body", "body": data, "more_body": not last})
 
     async def whole(
