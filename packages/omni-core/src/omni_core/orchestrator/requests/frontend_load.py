@@ -38,7 +38,7 @@ class FrontendLoad:
 
     def __init__(self) -> None:
         self._admission = admission = Admission()
-        admission.low_latency_limit, admission.jitter_limit = Limit(FIRST_LIMIT), Limit(FIRST_LIMIT)
+        admission.low_latency_limit = Limit(FIRST_LIMIT)
         admission.capacity_limit = Limit(FIRST_LIMIT, least=FEW)
         self._readers: dict[Hashable, _Reader] = {}
         self._hold_left = self._wait_left = 0.0
