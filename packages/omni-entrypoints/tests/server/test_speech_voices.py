@@ -82,5 +82,5 @@ def test_a_clip_is_resampled_and_encoded_once(tmp_path, monkeypatch):
     voice = {"ref_audio": (tones(1.2, 16000), 16000), "ref_text": "La."}
     with Omni(tiny_tts.write(tmp_path, "base"), **SMALL) as omni:
         assert len(read(omni, TEXT, **voice)) == 9
-        assert (len(resampled), omni._engine.orchestrator.usage()["encoder"].cache_hits) == (1, 2)
+        assert (len(resampled), omni._engine.orchestrator.usage()["encoder"].cache_hits) == (1, 2 * 2)
         assert len(read(omni, [TEXT], voice_clone_prompt=[{"ref_spk_embedding": [0.1] * 48}])) == 9

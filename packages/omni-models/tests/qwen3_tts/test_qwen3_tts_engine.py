@@ -129,7 +129,9 @@ def test_a_repeated_request_hits_the_caches_and_is_the_same(engine):
     for _ in range(4):
         assert_references(engine, ["text_shorter_than_clip"])
     after = engine.usage()
-    assert after["encoder"].cache_hits - before["encoder"].cache_hits == 3
+    assert (
+        after["encoder"].cache_hits - before["encoder"].cache_hits == 3 * 2
+    )  # The embedding, and the codes.
     assert after["talker"].cache_hits > before["talker"].cache_hits
     assert_clean(engine)
 

@@ -188,7 +188,7 @@ def test_changing_a_code_breaks_parity(codebook):
 def test_zeroing_a_layer_breaks_parity(stage, part, tensor):
     broken = Model("base")
     runner = broken.stages[stage]
-    stored_tensors(getattr(runner._model, part) if part else runner.model)[tensor].zero_()
+    stored_tensors(getattr(runner.model, part) if part else runner.model)[tensor].zero_()
     with pytest.raises(AssertionError, match=r"Arrays are not|assert .* < 0.0001"):
         check(broken, "in_context_whole")
 

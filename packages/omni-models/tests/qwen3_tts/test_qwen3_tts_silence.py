@@ -33,7 +33,7 @@ def test_only_a_clone_without_a_transcript_must_open_with_sound(tmp_path, voice,
         return family.pipeline(family.fetch(folder, Deployment()), Deployment())
 
     options = {"load_format": "dummy", "dtype": "float32", "device": DEVICE, "max_num_seqs": 2}
-    codec = stages.start(describe("base").stages[0], **options)._model.codec
+    codec = stages.start(describe("base").stages[0], **options).model.codec
     with torch.inference_mode():
         silence = int(codec(torch.zeros(24000, device=DEVICE))[5, 0])
     pipeline = describe("custom_voice" if voice == "preset" else "base")

@@ -1,77 +1,76 @@
 """The encoder stage of a Base checkpoint: from a reference clip to the voice that the talker clones."""
 
 import hashlib
-from collections.abc import Hashable, Iterable
+from collections.abc import Generator
 from functools import partial
 
 import msgspec
 import numpy as np
 import torch
 
+from omni_core.device.device import Device
 from omni_core.outputs import VoiceEncoding
-from omni_core.runners.oneshot import Items, OneShotModel, OneShotRunner
+from omni_core.runners.encoder.model import EncoderModel, Piece, Result
+from omni_core.runners.encoder.runner import EncoderRunner
 from omni_core.stage import Job, StageContext
 from omni_core.weights import Checkpoint, load_model, stored_tensors
-from omni_models.qwen3_tts.cloning import MAX_SECONDS, SAMPLE_RATE
+from omni_models.qwen3_tts.cloning import SAMPLE_RATE
 from omni_models.qwen3_tts.config import CODEC_FOLDER, Config, MimiConfig, SpeakerEncoderConfig
+from omni_models.qwen3_tts.encoder_steps import CodecSteps, SpeakerSteps
 from omni_models.qwen3_tts.messages import EncoderInput, Voice
 from omni_models.qwen3_tts.mimi import Mimi, unused_tensors
 from omni_models.qwen3_tts.speaker import SpeakerEncoder
 
+HASH_STEP_BYTES = 8 << 20
+"""The weights that are hashed in one step, during which the worker does nothing else."""
 LEVELS_DBFS = (-80, -70, -60, -50)
 """The levels of noise that count as silence, up to that of a quiet room."""
 SLOPES = (0.0, 0.5, 1.0)
 """The powers of the frequency by which the amplitude of white, pink and brown noise falls."""
 
 
-class _Items(Items):
-    """A request's items. None asks for the fingerprint, which is thus cached until the weights change."""
+class VoiceEncoder(EncoderModel):
+    """A request is one item. Its pieces are the weights' fingerprint if the voice is to be saved, the clip's
+    speaker embedding, and its codes."""
 
-    def begin(self) -> Iterable[EncoderInput | None]:
-        if self.job.input.for_saving:
-            yield None
-        if len(self.job.input.samples):
-            yield self.job.input
-
-
-class VoiceEncoder(OneShotModel):
-    def __init__(self, config: Config, speaker: SpeakerEncoder, codec: Mimi, device: torch.device) -> None:
-        self.speaker, self.codec, self.device = speaker, codec, device
+    def __init__(self, config: Config, speaker: SpeakerEncoder, codec: Mimi, device: Device) -> None:
+        self.speaker, self.codec = speaker, codec
+        self._speaker_steps, self._codec_steps = SpeakerSteps(speaker, device), CodecSteps(codec, device)
+        self.networks = [self._codec_steps, self._speaker_steps]
         self._settings = config.model.speaker_encoder_config, config.codec.encoder_config
 
-    def items(self, job: Job) -> Items:
-        return _Items(job)
+    def items(self, job: Job) -> list[list[Piece]]:
+        clip: EncoderInput = job.input
+        pieces = []
+        if (
+            clip.for_saving
+        ):  # As a large piece, it takes many short steps, and is cached until the weights change.
+            pieces.append(Piece(self._speaker_steps, self._speaker_steps.limit + 1, b"", self._fingerprint))
+        if len(clip.samples):
+            pieces.append(self._speaker_steps.piece(clip.samples, clip.digest))
+            if clip.wants_codes:
+                pieces.append(self._codec_steps.piece(clip.samples, clip.digest))
+        return [pieces]
 
-    def key(self, item: EncoderInput | None) -> Hashable:
-        return (item.digest, item.wants_codes) if item else "fingerprint"
-
-    def largest_item(self) -> EncoderInput:
-        return EncoderInput(np.zeros(MAX_SECONDS * SAMPLE_RATE, np.float32), b"", wants_codes=True)
-
-    def run(self, item: EncoderInput | None) -> Voice | str:
-        if item is None:
-            return self._fingerprint()
-        samples = torch.tensor(item.samples, device=self.device)
-        codes = self.codec(samples).cpu().numpy() if item.wants_codes else None
-        return Voice(self.speaker(samples).cpu().numpy(), codes)
-
-    def deliver(self, job: Job, result: Voice | str) -> None:
-        if isinstance(result, str):
-            job.input.fingerprint = result
-            if not len(job.input.samples):
-                job.output(VoiceEncoding(result))
-        elif job.input.for_saving:
-            job.output(VoiceEncoding(job.input.fingerprint, result.speaker, result.codes))
+    def deliver(self, job: Job, item: int, results: list[Result]) -> None:
+        arrays = [np.asarray(result.values) for result in results]
+        fingerprint = arrays.pop(0).tobytes().hex() if job.input.for_saving else None
+        voice = Voice(arrays[0][0], *arrays[1:]) if arrays else Voice(None)
+        if fingerprint:
+            job.output(VoiceEncoding(fingerprint, voice.speaker, voice.codes))
         else:
-            job.send(result)
+            job.send(voice)
 
-    def _fingerprint(self) -> str:
-        """A hash of the weights in memory, which after an update may be in no file."""
-        digest = hashlib.sha256(msgspec.json.encode(self._settings))
+    def _fingerprint(self) -> Generator[None, None, torch.Tensor]:
+        """Uint8 `[16]`: a hash of the weights in memory, which after an update may be in no file."""
+        digest, hashed = hashlib.sha256(msgspec.json.encode(self._settings)), 0
         for model in (self.speaker, self.codec):
             for _, tensor in sorted(stored_tensors(model).items()):
                 digest.update(tensor.detach().cpu().contiguous().numpy().data)
-        return digest.hexdigest()[:32]
+                if (hashed := hashed + tensor.nbytes) > HASH_STEP_BYTES:
+                    hashed = 0
+                    yield
+        return torch.tensor(list(digest.digest()[:16]), dtype=torch.uint8, device=tensor.device)
 
 
 def load_encoder(config: Config, context: StageContext) -> VoiceEncoder:
@@ -88,7 +87,7 @@ def load_encoder(config: Config, context: StageContext) -> VoiceEncoder:
         torch.float32,
     )
     codec = load_model(lambda: Mimi(config.codec), codec_checkpoint(config), context, torch.float32)
-    return VoiceEncoder(config, speaker, codec, context.device.torch)
+    return VoiceEncoder(config, speaker, codec, context.device)
 
 
 def codec_checkpoint(config: Config) -> Checkpoint:
@@ -103,8 +102,8 @@ def codec_checkpoint(config: Config) -> Checkpoint:
     )
 
 
-def build(config: Config, context: StageContext) -> OneShotRunner:
-    return OneShotRunner(context, partial(load_encoder, config, context))
+def build(config: Config, context: StageContext) -> EncoderRunner:
+    return EncoderRunner(context, partial(load_encoder, config, context))
 
 
 def quiet_clips() -> torch.Tensor:

@@ -13,8 +13,6 @@ class EncoderInput(msgspec.Struct):
     wants_codes: bool
     for_saving: bool = False
     """Whether the caller gets a `VoiceEncoding`. Otherwise the voice goes to the talker."""
-    fingerprint: str = ""
-    """The hash of the encoder's weights, which the encoder sets for the `VoiceEncoding`."""
 
 
 class Voice(msgspec.Struct):

@@ -9,6 +9,8 @@ from omni_models.layers.ecapa import Ecapa
 from omni_models.qwen3_tts.config import SpeakerEncoderConfig
 
 FFT, HOP = 1024, 256
+MARGIN = (FFT - HOP) // 2
+"""The samples that are mirrored at either end of a clip."""
 
 
 def mel_filters(bands: int, rate: int) -> torch.Tensor:
@@ -39,8 +41,10 @@ class SpeakerEncoder(Ecapa):
 
     def forward(self, samples: torch.Tensor) -> torch.Tensor:
         """`[samples]` to `[enc_dim]`."""
-        margin = (FFT - HOP) // 2
-        padded = F.pad(samples[None], (margin, margin), mode="reflect")[0]
-        spectrum = torch.stft(padded, FFT, HOP, window=self.window, center=False, return_complex=True)
+        return super().forward(self.log_mel(F.pad(samples[None], (MARGIN, MARGIN), mode="reflect")[0]))
+
+    def log_mel(self, samples: torch.Tensor) -> torch.Tensor:
+        """`[samples]`, with their margins, to `[mel_dim, time]`."""
+        spectrum = torch.stft(samples, FFT, HOP, window=self.window, center=False, return_complex=True)
         magnitudes = (spectrum.real.square() + spectrum.imag.square() + 1e-9).sqrt()
-        return super().forward((self.filters @ magnitudes).clamp(min=1e-5).log())
+        return (self.filters @ magnitudes).clamp(min=1e-5).log()
