@@ -84,7 +84,7 @@ class _Step:
     def ready(self):
         return self.left <= 0
 
-    def array(self):
+    def array(self, copy=True):
         return self.result
 
 

@@ -293,11 +293,15 @@ def test_a_second_step_is_launched_shortly_before_a_long_one_ends():
         overlap.launched(64, now)
         overlap.ended(now := now + 0.03)
     overlap.launched(70, now)
-    assert not overlap.is_due(now + 0.02) and overlap.is_due(now + 0.025)
+    assert (
+        not overlap.is_due(now + 0.02, 64)
+        and overlap.is_due(now + 0.025, 64)
+        and overlap.is_due(now + 0.02, 512)
+    )
     overlap.launched(1, now + 0.025)
-    assert not overlap.is_due(now + 1)
+    assert not overlap.is_due(now + 1, 64)
     overlap.ended(now + 0.03)
-    assert overlap.is_due(now + 0.03)  # Nothing is known of steps of that size.
+    assert overlap.is_due(now + 0.03, 64)  # Nothing is known of steps of that size.
 
 
 def test_logprobs_are_the_models_own():

@@ -2,6 +2,7 @@
 
 import sys
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,8 +13,8 @@ from omni_core import SamplingParams
 from omni_core.device.budget import BLOCK_SIZE
 from omni_core.runners.autoregressive.handler import Feed, FrameHandler, Rows
 from omni_core.runners.autoregressive.model import AutoregressiveModel, ModelSpec
-from omni_core.runners.autoregressive.runner import AutoregressiveRunner
-from omni_core.stage import Job
+from omni_core.runners.autoregressive.runner import CROWDED, AutoregressiveRunner
+from omni_core.stage import Job, Sent
 from testing.harness import stages
 
 HALF_A_MINUTE, FIVE_MINUTES = 375, 3750
@@ -125,6 +126,18 @@ def test_a_step_makes_no_torch_call_for_each_request():
             run(stage, BLOCK_SIZE)
         counts.append(calls.count)
     assert counts[0] == counts[1] > 0
+
+
+def test_a_crowded_talker_bundles_later_frames_unless_they_are_paced_and_loses_none():
+    build = partial(AutoregressiveRunner, load=Idle, handler=Talking)
+    stage = stages.start(build, max_num_seqs=CROWDED, max_num_batched_tokens=4096)
+    jobs = [
+        Job(n, (1,), SamplingParams(max_tokens=46), has_downstream=True, paced=n == 1) for n in range(CROWDED)
+    ]
+    stages.drive(stage, jobs)
+    plain, paced = ([len(sent.payload.codes) for sent in stages.notices(job, Sent)] for job in jobs[:2])
+    assert plain[:16] == [1] * 16 and plain.count(4) >= 4 and sum(plain) == 46 and paced == [1] * 46
+    assert all(sum(len(sent.payload.codes) for sent in stages.notices(job, Sent)) == 46 for job in jobs)
 
 
 @pytest.mark.parametrize(

@@ -28,9 +28,9 @@ class Download:
     def ready(self) -> bool:
         return self.event is None or self.event.query()
 
-    def array(self) -> np.ndarray:
-        # A copy, so that a request that keeps its row does not keep pinned memory.
-        return self.tensor.numpy().copy()
+    def array(self, copy: bool = True) -> np.ndarray:
+        """Without `copy`, a request that keeps its row keeps all of the pinned memory."""
+        return self.tensor.numpy().copy() if copy else self.tensor.numpy()
 
 
 class Device:

@@ -21,7 +21,9 @@ from omni_core.worker.router import Router
 
 HEARTBEAT_SECONDS = 0.25
 MESSAGES_PER_TURN = 512
-SPIN_SECONDS = 0.02
+READ_SECONDS = 0.004
+"""How long a GPU's worker reads messages before its next turn. A burst of requests would stall streams."""
+SPIN_SECONDS = 0.04
 """How long after a new request the loop spins while a GPU works, since each sleep would delay its first
 audio. Later, the next step is always queued behind the one that runs."""
 THREADLESS = (AutoregressiveRunner, EncoderRunner, VocoderRunner)
@@ -55,13 +57,16 @@ class Worker:
         self._mailbox.send(ORCHESTRATOR, Loading(stage))
 
     def _serve(self, started: bool) -> None:
-        idle, heartbeat = True, 0.0
+        idle, heartbeat, began = True, 0.0, 0.0
         while True:
             self.current = ""
             for count in range(MESSAGES_PER_TURN):
+                if count and self._loader.gpus and time.monotonic() > began + READ_SECONDS:
+                    break
                 envelope = self._mailbox.receive(int(1000 * HEARTBEAT_SECONDS) if idle and not count else 0)
                 if envelope is None:
                     break
+                began = began if count else time.monotonic()
                 match envelope.body:
                     case Start() as start:
                         return self._mailbox.send(ORCHESTRATOR, self._loader.start(start))

@@ -21,6 +21,10 @@ if TYPE_CHECKING:
 
 __all__ = ["Encoding", "Feed", "FrameHandler", "PredictorSampling", "RequestHandler", "Rows"]
 
+BUNDLE, UNBUNDLED = 4, 16
+"""In a crowded step, a talker sends its frames in fours after the first 16. The vocoder's chunks are longer
+than that by then, and passing a frame on is much of its cost to the host."""
+
 
 class Encoding(NamedTuple):
     """An encoder's embeddings for some of a prompt's rows."""
@@ -82,6 +86,8 @@ class RequestHandler(ABC):
     whose sample is discarded."""
     seconds_per_step: float | None = None
     """In place of `ModelSpec.seconds_per_step`, if the next stage sets the pace."""
+    is_crowded = False
+    """Whether the step has so many requests that the host's time for each counts. The runner sets it."""
     logprobs: Logprobs | None = None
     """The step's logprobs, which the runner sets before each `emit` if the request asked for them."""
 
@@ -117,8 +123,25 @@ class RequestHandler(ABC):
 class FrameHandler(RequestHandler):
     """A talker's handler: every step but the end token's is a frame for the vocoder."""
 
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._frames = 0
+        self._held: list[np.ndarray] = []
+
     def emit(self, codes: np.ndarray, is_stop: bool) -> None:
-        if not is_stop:
-            own = self.logprobs
-            logprobs = None if own is None else np.array([[own.chosen, *own.residual]], np.float32)
-            self.job.send(Frames(codes[None], logprobs=logprobs))
+        if is_stop:
+            return
+        self._frames += 1
+        if (own := self.logprobs) is not None:
+            return self.job.send(
+                Frames(codes[None], logprobs=np.array([[own.chosen, *own.residual]], np.float32))
+            )
+        self._held.append(codes)
+        may_wait = self.is_crowded and self._frames > UNBUNDLED and not self.job.paced
+        if not (may_wait and self._frames % BUNDLE):
+            self.flush()
+
+    def flush(self) -> None:
+        if held := self._held:
+            self._held = []
+            self.job.send(Frames(held[0][None] if len(held) == 1 else np.array(held)))

@@ -6,7 +6,7 @@ wait for two steps. So it is launched shortly before the running step is expecte
 
 from collections import deque
 
-LEAD_SECONDS = 0.006
+LEAD_SECONDS, LEAD_PER_REQUEST = 0.005, 3e-5
 """Ample for the host to finish another stage's step and to launch this one."""
 GROWTH = 1.1
 """The most that an estimate grows with each step, since one that is too short does less harm."""
@@ -20,10 +20,11 @@ class Overlap:
         self._began = 0.0
         """When the oldest step in flight had the device."""
 
-    def is_due(self, now: float) -> bool:
+    def is_due(self, now: float, requests: int) -> bool:
         """Whether to launch another step, while at least one is in flight."""
         expected = self._seconds.get(self._sizes[0], 0.0)
-        return len(self._sizes) == 1 and now >= self._began + expected - LEAD_SECONDS
+        lead = LEAD_SECONDS + LEAD_PER_REQUEST * requests
+        return len(self._sizes) == 1 and now >= self._began + expected - lead
 
     def launched(self, rows: int, now: float) -> None:
         if not self._sizes:

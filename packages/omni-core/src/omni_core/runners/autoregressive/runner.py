@@ -23,6 +23,8 @@ from omni_core.runners.autoregressive.step import Launched, Step
 from omni_core.stage import Job, StageContext, Usage
 
 __all__ = ["AutoregressiveRunner"]
+
+CROWDED = 96
 UNCHUNKED_CONTEXT = 8192
 """The longest default context without chunked prefill, where one step's activations grow with it."""
 
@@ -103,7 +105,9 @@ class AutoregressiveRunner:
             self._scheduler.remove(sequence)
 
     def deadline(self) -> float | None:
-        if self._in_flight and (self._is_first_sample() or not self._overlap.is_due(time.monotonic())):
+        if self._in_flight and (
+            self._is_first_sample() or not self._overlap.is_due(time.monotonic(), len(self._sequences))
+        ):
             return None
         due, prefills = self._scheduler.deadline(), self._scheduler.prefills
         if due is None and prefills and not (self._in_flight or self._promptless):
@@ -216,11 +220,12 @@ class AutoregressiveRunner:
             for asking, download in launched.logprobs
             for sequence, row in zip(asking, download.array().tolist(), strict=True)
         }
-        faults = samples[:, -1].tolist()
+        faults, is_crowded = samples[:, -1].tolist(), len(samples) >= CROWDED
         for sequence, codes, fault in zip(launched.sequences, samples[:, :-1], faults, strict=True):
             if sequence.job.id not in self._sequences:
                 continue  # It has ended, and ran one step too many.
             sequence.in_flight -= 1
+            sequence.handler.is_crowded = is_crowded
             try:
                 if fault:
                     raise StageError("the model's logits are not finite")

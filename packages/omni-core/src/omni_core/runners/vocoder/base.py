@@ -116,8 +116,8 @@ class VocoderRunner(ABC, Generic[R, P]):
 
     def feed(self, request: int, payload: Frames) -> None:
         codes, books, size = payload.codes, self._codebooks, self._codebook_size
-        # For one frame, a list is several times faster than NumPy's min and max.
-        ids = codes.ravel().tolist() if codes.size <= books else [codes.min(), codes.max()]
+        # For a few frames, a list is several times faster than NumPy's min and max.
+        ids = codes.ravel().tolist() if len(codes) <= 4 else [codes.min(), codes.max()]
         if codes.shape[1:] != (books,) or (ids and (min(ids) < 0 or max(ids) >= size)):
             raise StageError(
                 f"it was sent a frame that is not one id below {size} for each of {books} codebooks"
@@ -163,7 +163,7 @@ class VocoderRunner(ABC, Generic[R, P]):
     def collect(self) -> bool:
         while self._in_flight and self._in_flight[0][1].ready():
             pieces, download = self._in_flight.popleft()
-            result = download.array()
+            result = download.array(copy=False)  # Audio leaves the worker at once.
             for piece in pieces:
                 if request := self._requests.get(piece.request.job.id):
                     request.in_flight -= 1

@@ -62,12 +62,13 @@ class _Backlog:
         self.count += len(codes)
 
     def first(self, count: int) -> np.ndarray:
-        self._parts = [np.concatenate(self._parts)]
+        if len(self._parts) > 1:
+            self._parts = [np.concatenate(self._parts)]
         return self._parts[0][:count]
 
     def drop(self, count: int) -> None:
+        self._parts = [self.first(self.count)[count:]] if count < self.count else []
         self.count -= count
-        self._parts = [np.concatenate(self._parts)[count:]] if self.count else []
 
 
 class _Request(VocoderRequest):
