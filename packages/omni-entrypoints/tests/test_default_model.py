@@ -5,9 +5,9 @@ import asyncio
 import pytest
 
 from omni_entrypoints import Omni, SamplingParams
-from omni_entrypoints.audio.encode import ENCODERS
 from testing.harness.inspection import as_async
 from testing.harness.serving import read_wav, run
+from testing.media.encoded import encoded
 from testing.media.words import transcribe, word_error_rate
 
 QUESTION = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
@@ -32,7 +32,7 @@ def test_chat_answers_a_spoken_question(omni, tmp_path):
     [spoken] = omni.generate({"additional_information": {"text": "What is the capital of France?"}})
     assert spoken.outputs[0].finish_reason == "stop"
     question = tmp_path / "question.mp3"
-    question.write_bytes(ENCODERS["mp3"](24000).whole(spoken.multimodal_output["audio"].numpy()))
+    question.write_bytes(encoded("mp3", spoken.multimodal_output["audio"].numpy()))
     result = run("chat", "--audio", question, "-o", tmp_path / "answer.wav", timeout=580)
     assert "Paris" in result.stdout, result.stderr
     assert len(read_wav((tmp_path / "answer.wav").read_bytes())[0]) > 12000

@@ -149,6 +149,4 @@ def test_a_long_chunk_is_encoded_beside_long_work_and_to_the_same_bytes(form):
         async with blocked(threads.offload, *SIZES[1:]), asyncio.timeout(30):
             return b"".join([data async for data in Writer(form, 24000).stream(chunks())])
 
-    whole = Writer(form, 24000)
-    whole._open()
-    assert asyncio.run(main()) == whole._encode(samples) + whole._finish()
+    assert asyncio.run(main()) == Writer(form, 24000)._convert(samples, last=True).data

@@ -17,6 +17,7 @@ from omni_entrypoints.audio.encode import ENCODERS
 from omni_entrypoints.inputs.media import sources
 from omni_entrypoints.inputs.media.sources import Access, is_public, load_clip
 from testing.harness.serving import data_url, read_wav, tones, wav_bytes
+from testing.media.encoded import encoded
 
 WAV = wav_bytes(tones(1, 8000), 8000)
 SOUND = (tones(1, 24000)[:, 0] / 32768).astype(np.float32)
@@ -251,18 +252,18 @@ def test_chunks_of_any_size_join_into_the_whole_file(name, cuts):
     encoder = ENCODERS[name](24000)
     borders = [0, *sorted(cuts), len(SOUND)]
     joined = b"".join(encoder.encode(SOUND[a:b]) for a, b in pairwise(borders)) + encoder.finish()
-    whole = ENCODERS[name](24000).whole(SOUND)
+    whole = encoded(name, SOUND)
     header = {"wav": 44, "flac": 26}.get(name, 0)
     assert joined[header:] == whole[header:]
 
 
 def test_wav_clips_what_is_too_loud():
-    samples, rate = read_wav(ENCODERS["wav"](24000).whole(np.array([-3, -1, 0, 0.25, 1, 3], np.float32)))
+    samples, rate = read_wav(encoded("wav", np.array([-3, -1, 0, 0.25, 1, 3], np.float32)))
     assert (samples.tolist(), rate) == ([-32767, -32767, 0, 8192, 32767, 32767], 24000)
 
 
 def test_mp3_holds_the_sound():
-    clip = load(ENCODERS["mp3"](24000).whole(SOUND))
+    clip = load(encoded("mp3", SOUND))
     delay = 1105  # LAME's and the decoder's, in samples
     assert clip.rate == 24000
     assert np.corrcoef(clip.samples[delay:][: len(SOUND)], SOUND)[0, 1] > 0.99

@@ -7,8 +7,8 @@ import av
 import numpy as np
 import pytest
 
-from omni_entrypoints.audio.encode import ENCODERS
 from omni_entrypoints.bench.formats import METERS, BadReplyError
+from testing.media.encoded import encoded
 
 
 def sound(count):
@@ -26,7 +26,7 @@ def decoded_seconds(data):
 )
 def test_the_count_is_a_decoders_however_the_bytes_are_cut(form, rate):
     draw, count = random.Random(rate), rate + 123
-    data, meter, start = ENCODERS[form](rate).whole(sound(count)), METERS[form](0), 0
+    data, meter, start = encoded(form, sound(count), rate), METERS[form](0), 0
     counts = []
     while start < len(data):
         meter.add(data[start : (start := start + draw.choice([1, 3, 30, 500]))])
@@ -53,7 +53,7 @@ def test_an_mp3s_tags_are_no_audio():
 @pytest.mark.parametrize("form", ["mp3", "opus"])
 def test_other_bytes_and_a_cut_frame_are_bad_replies(form):
     with pytest.raises(BadReplyError, match="not a series of"):
-        METERS[form](0).add(ENCODERS["wav"](24000).whole(sound(100)))
-    (meter := METERS[form](0)).add(ENCODERS[form](24000).whole(sound(9000))[:-1])
+        METERS[form](0).add(encoded("wav", sound(100)))
+    (meter := METERS[form](0)).add(encoded(form, sound(9000))[:-1])
     with pytest.raises(BadReplyError, match="middle of a frame"):
         meter.finish()

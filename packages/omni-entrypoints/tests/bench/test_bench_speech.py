@@ -23,6 +23,7 @@ from omni_entrypoints.bench.cli import app
 from omni_entrypoints.bench.texts import text
 from omni_entrypoints.bench.workload import arrivals
 from testing.harness.serving import read_wav
+from testing.media.encoded import encoded
 
 pytestmark = pytest.mark.timeout(180)
 
@@ -164,7 +165,7 @@ def test_each_failure_has_its_cause_and_adds_no_audio(server):
 def test_a_format_is_counted_without_its_padding_and_a_wrong_length_fails(server, form):
     kind = ENCODERS[form]
     rate = kind.rate_for(None, 24000)
-    files = [kind(rate).whole(np.zeros(round(rate * seconds), np.float32)) for seconds in (1.6, 1.5, 2)]
+    files = [encoded(form, np.zeros(round(rate * seconds), np.float32), rate) for seconds in (1.6, 1.5, 2)]
     server.reply = lambda handler: handler.stream(files.pop(), kind=kind.media_type)
     options = f'--requests 3 --warmup 0 --frames 25 --format {form} --extra-body {{"speed":1.25}} --json'
     report = json.loads(bench(server.url, options).stdout)

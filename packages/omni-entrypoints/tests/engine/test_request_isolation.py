@@ -268,7 +268,7 @@ def test_an_internal_error_in_one_item_of_a_batch_fails_it_alone(tts, tts_http, 
 
         return wrapped
 
-    monkeypatch.setattr(Writer, "_open", broken(Writer._open))
+    monkeypatch.setattr(Writer, "_convert", broken(Writer._convert))
     reply = tts_http.post("/v1/audio/speech/batch", json={"items": [frames(2, speed=2), frames(2)]})
     assert [result["status"] for result in reply.json()["results"]] == ["error", "success"]
     monkeypatch.setattr(tts._engine.orchestrator, "plan", broken(tts._engine.orchestrator.plan))

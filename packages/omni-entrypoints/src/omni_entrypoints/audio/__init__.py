@@ -1,1 +1,4 @@
-"""Audio output: encoding, speed and sample rate. PyAV is imported only where it is needed."""
+"""Audio output: encoding, speed and sample rate, and the processes that do that work.
+
+PyAV is imported only where it is needed.
+"""

@@ -1,16 +1,18 @@
-"""Float samples to the bytes of one audio file, all at once or chunk by chunk."""
+"""Float samples to the bytes of one audio file, chunk by chunk."""
 
 import struct
-from types import SimpleNamespace
+from fractions import Fraction
 from typing import Any, ClassVar
 
 import numpy as np
 
-from omni_entrypoints.audio import g711
+from omni_entrypoints.audio import g711, ogg
 
 UNKNOWN_SIZE = 0xFFFFFFFF
 SPEECH_RATE = 24000
 """The models' output sample rate. A higher rate adds no information, so it gets no higher bit rate."""
+OPUS_RATE = 48000
+"""The rate at which Ogg Opus counts samples, whatever was encoded."""
 
 
 def _int16(samples: np.ndarray) -> np.ndarray:
@@ -29,6 +31,8 @@ class Encoder:
 
     def __init__(self, rate: int) -> None:
         self.rate = rate
+        self.written = 0
+        """The samples that the bytes so far decode to."""
 
     @classmethod
     def rate_for(cls, asked: int | None, given: int) -> int:
@@ -36,6 +40,7 @@ class Encoder:
         return asked or given
 
     def encode(self, samples: np.ndarray) -> bytes:
+        self.written += len(samples)
         return _int16(samples).tobytes()
 
     def finish(self) -> bytes:
@@ -44,11 +49,6 @@ class Encoder:
     def head(self) -> bytes:
         """After `finish`: what to write over the file's first bytes, so that they state its length."""
         return b""
-
-    def whole(self, samples: np.ndarray) -> bytes:
-        data = self.encode(samples) + self.finish()
-        head = self.head()
-        return head + data[len(head) :]
 
 
 class MuLawEncoder(Encoder):
@@ -62,6 +62,7 @@ class MuLawEncoder(Encoder):
         return asked or g711.RATE
 
     def encode(self, samples: np.ndarray) -> bytes:
+        self.written += len(samples)
         return self.law.encode(samples)
 
 
@@ -76,10 +77,8 @@ class WavEncoder(Encoder):
     def __init__(self, rate: int) -> None:
         super().__init__(rate)
         self._unsent = self._header(UNKNOWN_SIZE)
-        self._count = 0
 
     def encode(self, samples: np.ndarray) -> bytes:
-        self._count += len(samples)
         return self.finish() + super().encode(samples)
 
     def finish(self) -> bytes:
@@ -87,7 +86,7 @@ class WavEncoder(Encoder):
         return header
 
     def head(self) -> bytes:
-        return self._header(min(2 * self._count, UNKNOWN_SIZE))
+        return self._header(min(2 * self.written, UNKNOWN_SIZE))
 
     def _header(self, size: int) -> bytes:
         # Written here because the `wave` module cannot leave the size open.
@@ -97,14 +96,12 @@ class WavEncoder(Encoder):
 
 
 class _Compressed(Encoder):
-    """An FFmpeg encoder that writes as if to a pipe, so its output can be streamed."""
+    """An FFmpeg encoder. Each packet is framed and given out as soon as the codec has made it."""
 
     slow = True
     codec: ClassVar[str]
-    container: ClassVar[str]
+    sample_format: ClassVar[str]
     bits_per_sample: ClassVar[int] = 0
-    codec_options: ClassVar[dict[str, str]] = {}
-    container_options: ClassVar[dict[str, str]] = {}
 
     def __init__(self, rate: int) -> None:
         import av
@@ -112,17 +109,15 @@ class _Compressed(Encoder):
         super().__init__(rate)
         self._frame = av.AudioFrame.from_ndarray
         self._count = 0
-        self._opening = b""
-        self._unsent = bytearray()
-        pipe: Any = SimpleNamespace(write=self._unsent.extend)
-        # Without bitexact, Ogg picks a random serial number, and the same audio would give other bytes.
-        options = {"flush_packets": "1", "fflags": "+bitexact", **self.container_options}
-        self._file = av.open(pipe, "w", self.container, container_options=options)
-        bit_rate = self.bits_per_sample * min(rate, SPEECH_RATE)
-        self._track: Any = self._file.add_stream(
-            self.codec, rate, dict(self.codec_options), layout="mono", bit_rate=bit_rate
-        )
-        self._file.start_encoding()
+        self._codec: Any = av.CodecContext.create(self.codec, "w")
+        codec = self._codec
+        codec.sample_rate, codec.layout, codec.format = rate, "mono", self.sample_format
+        codec.time_base, codec.bit_rate = Fraction(1, rate), self.bits_per_sample * min(rate, SPEECH_RATE)
+        # PyAV would start a thread for each core, for the filter that cuts the samples into frames.
+        codec.thread_count = 1
+        codec.options = self._options()
+        codec.open()
+        self._unsent = self._header()
 
     def encode(self, samples: np.ndarray) -> bytes:
         if not len(samples):
@@ -130,51 +125,104 @@ class _Compressed(Encoder):
         frame = self._frame(_int16(samples)[None], format="s16", layout="mono")
         frame.sample_rate, frame.pts = self.rate, self._count
         self._count += len(samples)
-        self._file.mux(self._track.encode(frame))
-        return self._take()
+        return self._take(self._codec.encode(frame))
 
     def finish(self) -> bytes:
-        self._file.mux(self._track.encode(None))
-        self._file.close()
-        return self._take()
+        return self._take(self._codec.encode(None))
 
-    def _take(self) -> bytes:
-        data = bytes(self._unsent)
-        self._unsent.clear()
-        self._opening = self._opening or data[:26]
-        return data
+    def _take(self, packets: list[Any]) -> bytes:
+        parts, self._unsent = [self._unsent], b""
+        for packet in packets:
+            if packet.size:
+                self.written += packet.duration
+                parts.append(self._framed(bytes(packet)))
+        return b"".join(parts)
+
+    def _options(self) -> dict[str, str]:
+        raise NotImplementedError
+
+    def _header(self) -> bytes:
+        return b""
+
+    def _framed(self, packet: bytes) -> bytes:
+        return packet
 
 
 class Mp3Encoder(_Compressed):
     """Bare frames at a constant bit rate, which need no header to be played or measured."""
 
-    media_type, codec, container, bits_per_sample = "audio/mpeg", "libmp3lame", "mp3", 4
-    container_options: ClassVar = {"id3v2_version": "0", "write_xing": "0"}
+    media_type, codec, sample_format, bits_per_sample = "audio/mpeg", "libmp3lame", "s16p", 4
+
+    def _options(self) -> dict[str, str]:
+        """LAME's search for the best shape of the noise takes two thirds of its time, and with this many bits
+        it does not bring speech closer to the original."""
+        return {"compression_level": "7"}
 
 
 class FlacEncoder(_Compressed):
-    media_type, codec, container = "audio/flac", "flac", "flac"
-    codec_options: ClassVar = {"frame_size": "576"}  # The default is longer than a first chunk.
-    container_options: ClassVar = {"metadata_header_padding": "0"}
+    media_type, codec, sample_format = "audio/flac", "flac", "s16"
 
     def head(self) -> bytes:
         # The count of samples is the 36 bits that end with the file's 26th byte.
-        return (int.from_bytes(self._opening) | self._count).to_bytes(26)
+        return (int.from_bytes(self._opening[:26]) | self._count).to_bytes(26)
+
+    def _options(self) -> dict[str, str]:
+        return {"frame_size": "576"}  # The default is longer than a first chunk.
+
+    def _header(self) -> bytes:
+        """The only block of metadata, STREAMINFO."""
+        self._opening: bytes = b"fLaC\x80\0\0\x22" + self._codec.extradata
+        return self._opening
 
 
 class AacEncoder(_Compressed):
-    media_type, codec, container, bits_per_sample = "audio/aac", "aac", "adts", 3
-    codec_options: ClassVar = {"aac_coder": "fast"}
+    media_type, codec, sample_format, bits_per_sample = "audio/aac", "aac", "fltp", 3
+
+    def _options(self) -> dict[str, str]:
+        return {"aac_coder": "fast"}
+
+    def _framed(self, packet: bytes) -> bytes:
+        """ADTS: AAC-LC, mono, at a variable bit rate and with no checksum."""
+        rate_index = int.from_bytes(self._codec.extradata[:2]) >> 7 & 15
+        return (0xFFF14040001FFC | rate_index << 34 | len(packet) + 7 << 13).to_bytes(7) + packet
 
 
 class OpusEncoder(_Compressed):
-    media_type, codec, container, bits_per_sample = "audio/ogg", "libopus", "ogg", 2
-    container_options: ClassVar = {"page_duration": "20000"}  # The default would hold back a second.
+    """Ogg Opus (RFC 7845), with a page for each packet."""
+
+    media_type, codec, sample_format, bits_per_sample = "audio/ogg", "libopus", "s16", 2
+    _pages = _position = 0
+
+    def finish(self) -> bytes:
+        packets = self._codec.encode(None)
+        data, last = self._take(packets[:-1]), b"".join(map(bytes, packets[-1:]))
+        # The last page's position cuts off the padding.
+        return data + self._page(last, self._delay + self._count * OPUS_RATE // self.rate, ogg.LAST)
+
+    def _options(self) -> dict[str, str]:
+        """From complexity 7 on, libopus detects speech and codes it with SILK. That takes five times as long,
+        and is the better choice only at the bit rates of the lower sample rates."""
+        return {"compression_level": "4"} if self.rate >= SPEECH_RATE else {}
+
+    def _header(self) -> bytes:
+        self._delay = int.from_bytes(self._codec.extradata[10:12], "little")
+        tags = struct.pack("<8sI4sI", b"OpusTags", 4, b"Omni", 0)
+        return self._page(self._codec.extradata, 0, ogg.FIRST) + self._page(tags, 0)
+
+    def _framed(self, packet: bytes) -> bytes:
+        self._position += self._codec.frame_size * OPUS_RATE // self.rate
+        return self._page(packet, self._position)
+
+    def _page(self, packet: bytes, position: int, flags: int = 0) -> bytes:
+        self._pages += 1
+        return ogg.page(packet, self._pages - 1, position, flags)
 
     @classmethod
     def rate_for(cls, asked: int | None, given: int) -> int:
         """Opus codes five rates only. The next higher loses nothing, and decoders give 48 kHz of any."""
-        return min((rate for rate in (8000, 12000, 16000, 24000) if rate >= (asked or given)), default=48000)
+        return min(
+            (rate for rate in (8000, 12000, 16000, 24000) if rate >= (asked or given)), default=OPUS_RATE
+        )
 
 
 G711_ENCODERS: dict[str, type[Encoder]] = {

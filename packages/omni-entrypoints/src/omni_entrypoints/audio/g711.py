@@ -3,21 +3,24 @@
 import numpy as np
 
 RATE = 8000
+FULL = 32768
 
 
 class Law:
     def __init__(self, levels: np.ndarray) -> None:
-        self._levels = (levels / 32768).astype(np.float32)
-        self._codes = np.argsort(levels).astype(np.uint8)
-        rising = levels[self._codes] / 32768
-        self._bounds = (rising[1:] + rising[:-1]) / 2
+        self._levels = (levels / FULL).astype(np.float32)
+        codes = np.argsort(levels).astype(np.uint8)
+        # The bounds between levels are whole numbers, so a table of 16-bit samples is exact.
+        bounds = (levels[codes[1:]] + levels[codes[:-1]]) // 2
+        self._codes = codes[np.searchsorted(bounds, np.arange(-FULL, FULL + 1))]
 
     def decode(self, data: bytes) -> np.ndarray:
         return self._levels[np.frombuffer(data, np.uint8)]
 
     def encode(self, samples: np.ndarray) -> bytes:
         """Each sample becomes the code of the nearest level."""
-        return self._codes[np.searchsorted(self._bounds, samples)].tobytes()
+        whole = np.ceil(samples.clip(-1, 1) * FULL).astype(np.intp)
+        return self._codes.take(whole + FULL, mode="clip").tobytes()
 
 
 def _mu_law_levels() -> np.ndarray:

@@ -22,6 +22,8 @@ class Tempo:
         # One atempo goes no lower than 0.5, and skips audio above 2.
         steps = [] if speed == 1 else [speed] if 0.5 <= speed <= 2 else [speed**0.5] * 2
         self._graph = graph = av.filter.Graph()
+        graph.threads = 1  # It would start one for each core, and these filters use none.
+        self._block = BLOCK if steps else None
         graph.link_nodes(
             graph.add_abuffer(sample_rate=rate, format="flt", layout="mono", time_base=Fraction(1, rate)),
             *(graph.add("atempo", repr(step)) for step in steps),
@@ -42,8 +44,8 @@ class Tempo:
     def _filter(self, samples: np.ndarray) -> np.ndarray:
         made = [np.zeros(0, np.float32)]
         samples = np.ascontiguousarray(samples, np.float32)
-        for start in range(0, len(samples), BLOCK):
-            frame = self._frame(samples[None, start : start + BLOCK], format="flt", layout="mono")
+        for start in range(0, len(samples), step := self._block or max(len(samples), 1)):
+            frame = self._frame(samples[None, start : start + step], format="flt", layout="mono")
             frame.sample_rate, frame.pts = self._rate, self._taken + start
             self._graph.push(frame)
         try:

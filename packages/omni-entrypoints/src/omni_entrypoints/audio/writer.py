@@ -1,20 +1,24 @@
 """Speech as a file: at its speed and sample rate, in its format, and never all in memory."""
 
 from collections.abc import AsyncGenerator, AsyncIterable
+from contextlib import closing
 from dataclasses import dataclass
 from typing import IO
 
 import numpy as np
 
 from omni_core import InvalidRequestError
+from omni_entrypoints.audio.convert import Conversion, Converted, Converter
 from omni_entrypoints.audio.encode import ENCODERS, G711_ENCODERS
-from omni_entrypoints.audio.tempo import BLOCK, Tempo
+from omni_entrypoints.audio.pool import RemoteConverter, open_remote
+from omni_entrypoints.audio.tempo import BLOCK
 from omni_entrypoints.threads import PER_SAMPLE, offload
 
 MIN_SPEED, MAX_SPEED = 0.25, 4
 SAMPLE_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)
 SLICE = 100 * BLOCK
 """Samples encoded in one job. A long chunk becomes short jobs, so a stream never waits behind long work."""
+NOTHING = np.zeros(0, np.float32)
 
 
 @dataclass(frozen=True)
@@ -52,27 +56,56 @@ class AudioFormat:
 
 
 class Writer:
-    """Makes one file of chunks of samples at `rate`."""
+    """Makes one file of chunks of samples at `rate`. Slow work goes to an encoder process if the event loop
+    has a pool, and otherwise to a thread. Whoever calls `write` must also call `close`."""
 
     def __init__(self, form: AudioFormat, rate: int) -> None:
-        self._kind, self._speed = ENCODERS[form.format], form.speed or 1
-        self._rates = rate, form.rate(rate)
-        self._changes = self._speed != 1 or self._rates[0] != self._rates[1]
+        self._conversion = Conversion(form.format, rate, form.rate(rate), form.speed or 1)
+        self._remote: RemoteConverter | None = None
+        self._local: Converter | None = None
+        self._head = b""
 
     def length(self, samples: int) -> int:
         """The number of output samples for this many input samples."""
-        return round(samples * (self._rates[1] / self._rates[0] / self._speed))
+        _, rate, new_rate, speed = self._conversion
+        return round(samples * (new_rate / rate / speed))
+
+    async def write(self, samples: np.ndarray = NOTHING, last: bool = False) -> bytes:
+        """The file's next bytes, which may be none. The first call opens the codec."""
+        conversion, parts = self._conversion, []
+        if conversion.is_slow and not (self._remote or self._local):
+            self._remote = open_remote(conversion)
+        for start in range(0, max(len(samples), 1), SLICE):
+            piece, ends = samples[start : start + SLICE], last and start + SLICE >= len(samples)
+            if self._remote:
+                data, self._head = await self._remote.convert(piece, ends)
+            elif conversion.is_slow or len(samples) > SLICE:
+                data, self._head = await offload(len(piece) * PER_SAMPLE, self._convert, piece, ends)
+            else:
+                data, self._head = self._convert(piece, ends)
+            parts.append(data)
+        return b"".join(parts)
+
+    def close(self) -> None:
+        if self._remote:
+            self._remote.close()
+        self._remote = self._local = None
+
+    async def whole(self, samples: np.ndarray) -> bytes:
+        """The file of these samples, with its length in its header."""
+        with closing(self):
+            data = await self.write(samples, last=True)
+        return self._head + data[len(self._head) :]
 
     async def stream(self, chunks: AsyncIterable[np.ndarray]) -> AsyncGenerator[bytes, None]:
         """Yield the file's bytes as they are encoded. No chunk is empty."""
-        slow = self._kind.slow or self._changes
-        await offload(0, self._open) if slow else self._open()
-        async for samples in chunks:
-            is_quick = not slow and len(samples) <= SLICE
-            if data := self._encode(samples) if is_quick else await self._encode_slices(samples):
+        with closing(self):
+            await self.write()  # While the model makes the first chunk.
+            async for samples in chunks:
+                if data := await self.write(samples):
+                    yield data
+            if data := await self.write(last=True):
                 yield data
-        if data := await offload(0, self._finish) if slow else self._finish():
-            yield data
 
     async def save(self, chunks: AsyncIterable[np.ndarray], file: IO[bytes]) -> int:
         """Write the whole file, with its length in its header. Gives its size, and leaves it at its start."""
@@ -80,21 +113,10 @@ class Writer:
             file.write(data)
         size = file.tell()
         file.seek(0)
-        file.write(self._encoder.head())
+        file.write(self._head)
         file.seek(0)
         return size
 
-    def _open(self) -> None:
-        self._encoder = self._kind(self._rates[1])
-        self._tempo = Tempo(self._rates[0], self._speed, self._rates[1]) if self._changes else None
-
-    async def _encode_slices(self, samples: np.ndarray) -> bytes:
-        slices = (samples[start : start + SLICE] for start in range(0, len(samples), SLICE))
-        return b"".join([await offload(len(one) * PER_SAMPLE, self._encode, one) for one in slices])
-
-    def _encode(self, samples: np.ndarray) -> bytes:
-        samples = self._tempo.change(samples) if self._tempo else samples
-        return self._encoder.encode(samples) if len(samples) else b""
-
-    def _finish(self) -> bytes:
-        return (self._encoder.encode(self._tempo.finish()) if self._tempo else b"") + self._encoder.finish()
+    def _convert(self, samples: np.ndarray, last: bool) -> Converted:
+        converter = self._local = self._local or Converter(self._conversion)
+        return converter.convert(samples, last)

@@ -4,15 +4,17 @@ import asyncio
 import itertools
 import time
 import uuid
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import ExitStack
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import msgspec
 import numpy as np
 
 from omni_core import InvalidRequestError
 from omni_core.outputs import Audio
+from omni_entrypoints.audio.writer import AudioFormat
+from omni_entrypoints.audio.writer import Writer as AudioWriter
 from omni_entrypoints.engine.call import Call, join
 from omni_entrypoints.engine.logprobs import Spell, for_chat
 from omni_entrypoints.inputs.chat import Turn, Turns
@@ -22,9 +24,7 @@ from omni_entrypoints.server.http.endpoint import Json, Reply, send_events, send
 from omni_entrypoints.server.text.answer import Answer, Written
 from omni_entrypoints.server.text.chat_body import FORMATS, ChatBody, ChatOptions, to_request
 from omni_entrypoints.server.text.text_body import usage
-from omni_entrypoints.threads import PER_SAMPLE, offload
 
-T = TypeVar("T")
 MAX_CONVERSATIONS = 64
 
 
@@ -70,7 +70,7 @@ class Writer:
         self._body, self._answer, self._spell = body, answer, spell
         self._rate, self._transcripts = context.engine.pipeline.sample_rate, context.transcripts
         self._head: Json = {"id": f"chatcmpl-{answer.call.id}", "created": int(time.time()), "model": model}
-        self._encoder = FORMATS[body.format]
+        self._form = AudioFormat(FORMATS[body.format])
         self._audio_id = new_audio_id()
         self._expires_at = self._head["created"] + LIFETIME_SECONDS
         self._speaks = answer.call.plan.legs[-1].stage != answer.thinker
@@ -96,7 +96,7 @@ class Writer:
             choices = []
         if self._speaks and (content or not calls):
             samples = join([piece for piece in pieces if isinstance(piece, Audio)]).samples
-            file = await offload(len(samples) * PER_SAMPLE, self._file, samples)
+            file = await self._file(samples)
             audio = {"id": self._audio_id, "data": file, "expires_at": self._expires_at}
             self._transcripts.keep(self._audio_id, transcript)
             if body.openai_shape:
@@ -110,10 +110,12 @@ class Writer:
 
     async def chunks(self) -> AsyncGenerator[Json, None]:
         body, answer = self._body, self._answer
-        encoder = await self._encoding(lambda: self._encoder(self._rate)) if body.openai_shape else None
+        encoder = AudioWriter(self._form, self._rate) if body.openai_shape else None
         modality, spoken = "text", False
         transcript = []
         try:
+            if encoder and self._speaks:
+                await encoder.write()  # Opens the codec while the model works.
             async for piece in answer:
                 if isinstance(piece, Written):
                     transcript.append(piece.transcript)
@@ -122,16 +124,16 @@ class Writer:
                 elif len(samples := piece.samples):
                     modality, spoken = "audio", True
                     if encoder is None:
-                        yield self._chunk({"content": await self._encoding(self._file, samples)}, modality)
-                    elif data := await self._encoding(encoder.encode, samples):
+                        yield self._chunk({"content": await self._file(samples)}, modality)
+                    elif data := await encoder.write(samples):
                         yield self._chunk({"audio": {"id": self._audio_id, "data": data}}, modality)
+            rest = await encoder.write(last=True) if encoder and self._speaks else b""
         finally:  # A client that interrupts the reply has its id too.
             if encoder and self._speaks:
+                encoder.close()
                 self._transcripts.keep(self._audio_id, "".join(transcript))
         if encoder and self._speaks and (spoken or answer.reason != "tool_calls"):
-            yield self._chunk(
-                {"audio": {"id": self._audio_id, "data": await self._encoding(encoder.finish)}}, modality
-            )
+            yield self._chunk({"audio": {"id": self._audio_id, "data": rest}}, modality)
             yield self._chunk({"audio": {"expires_at": self._expires_at}}, modality)
         last = self._chunk({}, modality, finish_reason=answer.reason, stop_reason=answer.stop_reason)
         yield last | ({"metrics": answer.call.record()} if body.return_stage_metrics else {})
@@ -189,11 +191,8 @@ class Writer:
         ids = self._answer.call.plan.prompt_token_ids
         return {"prompt_token_ids": ids} if self._body.return_token_ids else {}
 
-    def _file(self, samples: np.ndarray) -> bytes:
-        return self._encoder(self._rate).whole(samples)
-
-    async def _encoding(self, work: Callable[..., T], *arguments: object) -> T:
-        return await offload(0, work, *arguments) if self._encoder.slow else work(*arguments)
+    async def _file(self, samples: np.ndarray) -> bytes:
+        return await AudioWriter(self._form, self._rate).whole(samples)
 
 
 def _tool_calls(written: Written) -> list[Json]:

@@ -8,7 +8,7 @@ import msgspec
 from omni_core import InvalidRequestError
 from omni_core.request import Message, Modality, Part, Request, Tool
 from omni_entrypoints.api.prompts import speaker
-from omni_entrypoints.audio.encode import ENCODERS, G711_ENCODERS, Encoder
+from omni_entrypoints.audio.encode import ENCODERS, G711_ENCODERS
 from omni_entrypoints.inputs.chat import Turn, Turns, to_messages, to_tools
 from omni_entrypoints.server.context import ServerContext
 from omni_entrypoints.server.http.body import Ignored, require, unsupported
@@ -16,7 +16,7 @@ from omni_entrypoints.server.speech.body import VoiceId
 from omni_entrypoints.server.text.text_body import TextBody
 from omni_entrypoints.threads import PER_MESSAGE, offload
 
-FORMATS = {name: kind for name, kind in ENCODERS.items() if name not in G711_ENCODERS} | {"pcm16": Encoder}
+FORMATS = {name: name for name in ENCODERS if name not in G711_ENCODERS} | {"pcm16": "pcm"}
 """The audio formats of chat. G.711 is left out, as it cannot state the model's sample rate."""
 MAX_TOOLS = 128
 Tools = Annotated[list[dict[str, Any]], msgspec.Meta(max_length=MAX_TOOLS)]

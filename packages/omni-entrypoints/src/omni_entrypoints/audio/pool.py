@@ -1,0 +1,206 @@
+"""A frontend's encoder processes.
+
+PyAV takes the interpreter's lock several times for each packet of 20 ms, so threads would not scale with the
+cores, and would slow the event loop. A stream stays in one process, which holds its codec's state.
+"""
+
+import asyncio
+import heapq
+import itertools
+import logging
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections import deque
+from typing import cast
+
+import msgspec
+import numpy as np
+
+from omni_core import UnavailableError
+from omni_entrypoints.audio.convert import Conversion, Converted
+from omni_entrypoints.audio.worker import SIZE, Convert, Drop, framed
+from omni_entrypoints.threads import PATIENCE, PER_SAMPLE
+
+IN_FLIGHT = 2
+"""Chunks sent to a process at once. With one it would wait between them; more could not be overtaken."""
+ANSWER_SECONDS = 60.0
+"""A process that takes longer over a chunk, or to start, is taken for hung."""
+RESTART_SECONDS = 1.0
+WARM_UP = (Conversion("mp3", 24000, 16000, 1.25), Conversion("opus", 24000, 24000, 1))
+log = logging.getLogger("omni")
+_ANSWER = msgspec.msgpack.Decoder(Converted | str)
+_numbers = itertools.count()
+
+
+class _Process(asyncio.Protocol):
+    """Short chunks go first, since they are those of streams that have just begun and have little lead."""
+
+    def __init__(self) -> None:
+        self.streams, self.ended = 0, asyncio.Event()
+        self._waiting: list[tuple[float, int, Convert, asyncio.Future[Converted]]] = []
+        self._sent: deque[asyncio.Future[Converted]] = deque()
+        self._unread = bytearray()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def convert(self, job: Convert) -> asyncio.Future[Converted]:
+        if self.ended.is_set():
+            raise _died()
+        result: asyncio.Future[Converted] = asyncio.get_running_loop().create_future()
+        due = time.monotonic() + PATIENCE * PER_SAMPLE * len(job.samples)
+        heapq.heappush(self._waiting, (due, next(_numbers), job, result))
+        self._send()
+        return result
+
+    def drop(self, stream: int) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(framed(Drop(stream)))
+
+    def data_received(self, data: bytes) -> None:
+        unread = self._unread
+        unread += data
+        while len(unread) >= SIZE.size and len(unread) >= (end := SIZE.size + SIZE.unpack_from(unread)[0]):
+            answer, result = _ANSWER.decode(unread[SIZE.size : end]), self._sent.popleft()
+            del unread[:end]
+            if result.cancelled():
+                continue
+            if isinstance(answer, str):
+                result.set_exception(RuntimeError(f"In an encoder process:\n{answer}"))
+            else:
+                result.set_result(answer)
+        self._stop_timer()
+        self._send()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.ended.set()
+        self._stop_timer()
+        for result in [*self._sent, *(result for *_, result in self._waiting)]:
+            if not result.done():
+                result.set_exception(_died())
+        self._waiting.clear()
+
+    def close(self) -> None:
+        self._transport.abort()
+
+    def _send(self) -> None:
+        while self._waiting and len(self._sent) < IN_FLIGHT and not self._transport.is_closing():
+            *_, job, result = heapq.heappop(self._waiting)
+            if not result.cancelled():
+                self._sent.append(result)
+                self._transport.write(framed(job))
+        if self._sent and not self._timer:
+            self._timer = asyncio.get_running_loop().call_later(ANSWER_SECONDS, self.close)
+
+    def _stop_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+
+def _died() -> UnavailableError:
+    return UnavailableError("The process that encoded this audio died. Send the request again.")
+
+
+class RemoteConverter:
+    """A `Converter` in one of the processes. It takes one chunk at a time, and must be closed."""
+
+    def __init__(self, process: _Process, conversion: Conversion) -> None:
+        self._process, self._conversion, self._id = process, conversion, next(_numbers)
+        self._is_finished = False
+        process.streams += 1
+
+    async def convert(self, samples: np.ndarray, last: bool) -> Converted:
+        data = np.ascontiguousarray(samples, np.float32).data
+        converted = await self._process.convert(Convert(self._id, self._conversion, data, last))
+        self._is_finished = last
+        return converted
+
+    def close(self) -> None:
+        self._process.streams -= 1
+        if not self._is_finished:
+            self._process.drop(self._id)
+
+
+class EncoderPool:
+    """Within `async with`, the event loop's writers use `count` processes. One that dies fails its own
+    streams, and is replaced."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._ready: list[_Process] = []
+
+    async def __aenter__(self) -> "EncoderPool":
+        tried = [asyncio.Event() for _ in range(self._count)]
+        self._tasks = [asyncio.create_task(self._keep(one)) for one in tried]
+        _pools[asyncio.get_running_loop()] = self
+        for one in tried:
+            await one.wait()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        del _pools[asyncio.get_running_loop()]
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def open(self, conversion: Conversion) -> RemoteConverter | None:
+        """None while no process is ready."""
+        alive = (process for process in self._ready if not process.ended.is_set())
+        process = min(alive, key=lambda process: process.streams, default=None)
+        return process and RemoteConverter(process, conversion)
+
+    async def _keep(self, tried: asyncio.Event) -> None:
+        pause = RESTART_SECONDS
+        while True:
+            try:
+                await self._run(tried)
+                pause = RESTART_SECONDS
+                log.warning("An encoder process died or hung. Starting another.")
+            except (OSError, RuntimeError, UnavailableError) as error:
+                pause = min(2 * pause, ANSWER_SECONDS)
+                log.warning("An encoder process did not start, and is tried again in %g s: %s", pause, error)
+            finally:
+                tried.set()
+            await asyncio.sleep(pause)
+
+    async def _run(self, tried: asyncio.Event) -> None:
+        """One process, from its start to its end."""
+        path = os.pathsep.join(map(os.path.abspath, sys.path))
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            child = subprocess.Popen(
+                [sys.executable, "-P", "-m", "omni_entrypoints.audio.worker"],
+                stdin=theirs,
+                stdout=2,
+                start_new_session=True,  # So that Ctrl-C does not reach it.
+                env=os.environ | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
+            )
+            link = socket.socket(fileno=ours.detach())
+        try:
+            _, process = await asyncio.get_running_loop().create_unix_connection(_Process, sock=link)
+            try:
+                for conversion in WARM_UP:
+                    await process.convert(Convert(0, conversion, np.zeros(1, np.float32).data, True))
+                self._ready.append(process)
+                tried.set()
+                await process.ended.wait()
+                self._ready.remove(process)
+            finally:
+                process.close()
+        finally:
+            child.kill()
+            await asyncio.to_thread(child.wait)
+
+
+_pools: dict[asyncio.AbstractEventLoop, EncoderPool] = {}
+
+
+def open_remote(conversion: Conversion) -> RemoteConverter | None:
+    """A converter in the running loop's pool, if it has one."""
+    pool = _pools.get(asyncio.get_running_loop())
+    return pool and pool.open(conversion)
