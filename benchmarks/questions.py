@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 from benchmarks.chat import LEAD, answers
-from benchmarks.harness import Rows, Server
+from benchmarks.harness import Rows, Server, used_mib
 from benchmarks.setting import FRAME_SAMPLES, FRAME_SECONDS, Run
 
 CLIP_TOKENS = 100
@@ -50,6 +50,13 @@ def long_clips(run: Run, server: Server) -> Rows:
     clip = {"media": "audio", "items": 1, "seconds": seconds, "words": 10, "tokens": CLIP_TOKENS}
     report = server.bench("chat", "--no-speech", concurrency=clients, requests=2 * clients, warmup=1, **clip)
     yield "load", report | {"heard": report["succeeded"] * seconds / report["duration_seconds"]}
+
+
+def largest_images(run: Run, server: Server) -> Rows:
+    """The encoder's worst case, which the memory plan must have left room for."""
+    pictures = {"items": 1, "size": run.sizes.largest_picture}
+    yield "load", answers(run, server, "image", concurrency=2, requests=2, warmup=0, **pictures)
+    yield "used_mib", used_mib(run)
 
 
 def _calls(run: Run, server: Server, callers: int) -> Rows:

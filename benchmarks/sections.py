@@ -77,6 +77,7 @@ SECTIONS = [
     _headline("live-32", ".questions:some_calls", "32 live calls", QWEN3_OMNI),
     _headline("live-128", ".questions:many_calls", "128 live calls", QWEN3_OMNI),
     _headline("qwen3-omni-context", ".questions:context", "its context and its KV cache", QWEN3_OMNI),
+    Section("qwen3-omni-memory", ".questions:largest_images", "two of the largest images", QWEN3_OMNI),
     *_answering("qwen3-omni", QWEN3_OMNI),
     Section("qwen3-omni-peer", ".chat:qwen3_omni_transformers", "Transformers", needs=("qwen3-omni",)),
     Section("experts", ".experts:reached", "how evenly its experts are hit"),

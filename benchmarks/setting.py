@@ -40,6 +40,7 @@ class Sizes:
     chapter_words: int = 3000
     question_seconds: str = "3-7"
     picture: str = "1280x720"
+    largest_picture: str = "4096x3072"
     turn_seconds: int = 4
     """How long a caller speaks, and then hears."""
     instruction_words: int = 300
@@ -73,6 +74,7 @@ QUICK = Sizes(
     chapter_words=420,
     question_seconds="1-2",
     picture="96x64",
+    largest_picture="256x192",
     turn_seconds=1,
     instruction_words=10,
     window=36,

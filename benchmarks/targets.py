@@ -143,6 +143,7 @@ TARGETS = [
     _first_audio("Qwen3-Omni, 128 live calls, p95", "live-128/calls", 400, "p95"),
     Target("Qwen3-Omni, context, tokens", "qwen3-omni-context/tokens", at_least=32768),
     Target("Qwen3-Omni, thinker's KV cache, tokens", "qwen3-omni-context/cache_tokens", at_least=48000),
+    Target("Qwen3-Omni, MiB used after the largest images", "qwen3-omni-memory/used_mib"),
     _of_load("Qwen3-Omni, text, 64 clients, audio s/s", "qwen3-omni/busy", "throughput", at_least=200),
     Target("Qwen3-Omni, at 640 clients / at 64", "qwen3-omni-crowd/against_busy", at_least=1),
     *_flat("Qwen3-Omni", "qwen3-omni-flatness"),

@@ -152,7 +152,7 @@ class EncoderPool:
         """None while no process is ready."""
         alive = (process for process in self._ready if not process.ended.is_set())
         process = min(alive, key=lambda process: process.streams, default=None)
-        return process and RemoteConverter(process, conversion)
+        return RemoteConverter(process, conversion) if process else None
 
     async def _keep(self, tried: asyncio.Event) -> None:
         pause = RESTART_SECONDS
@@ -175,7 +175,7 @@ class EncoderPool:
         with ours, theirs:
             child = subprocess.Popen(
                 [sys.executable, "-P", "-m", "omni_entrypoints.audio.worker"],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=2,
                 start_new_session=True,  # So that Ctrl-C does not reach it.
                 env=os.environ | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
@@ -203,4 +203,4 @@ _pools: dict[asyncio.AbstractEventLoop, EncoderPool] = {}
 def open_remote(conversion: Conversion) -> RemoteConverter | None:
     """A converter in the running loop's pool, if it has one."""
     pool = _pools.get(asyncio.get_running_loop())
-    return pool and pool.open(conversion)
+    return pool.open(conversion) if pool else None

@@ -147,7 +147,7 @@ def chat(
             raise BenchError("With --media none and --words 0 there is nothing to send")
         shortest, longest = sorted(_pair("--seconds", seconds, "-", 1, 120))
         asked = Chat(
-            kinds, items, _pair("--size", size, "x", 32, 2048), (shortest, longest), fps, speaks, tokens
+            kinds, items, _pair("--size", size, "x", 32, 4096), (shortest, longest), fps, speaks, tokens
         )
         url = route_url(base_url, "/chat/completions")
         body = chat_body(model, voice, frames, asked, _parse_object(extra_body))
