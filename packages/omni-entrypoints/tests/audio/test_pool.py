@@ -27,6 +27,11 @@ MP3 = AudioFormat("mp3")
 FORMS = [MP3, AudioFormat("opus"), AudioFormat("flac"), AudioFormat("wav", 1.25), AudioFormat("mulaw")]
 
 
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    monkeypatch.setattr(pool, "START_SECONDS", 120)
+
+
 def encoders():
     children = [child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE]
     return [child for child in children if "omni_entrypoints.audio.worker" in child.cmdline()]

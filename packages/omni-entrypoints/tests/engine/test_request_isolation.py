@@ -262,7 +262,7 @@ def test_a_worker_restarts_although_no_temporary_file_can_be_made(tmp_path, monk
 def test_an_internal_error_in_one_item_of_a_batch_fails_it_alone(tts, tts_http, monkeypatch):
     def broken(call):
         def wrapped(first, *rest):
-            if "Boom" in repr(first) or getattr(first, "_speed", 1) != 1:
+            if "Boom" in repr(first) or (isinstance(first, Writer) and first.length(2) == 1):
                 raise ZeroDivisionError("a fault of our own")
             return call(first, *rest)
 

@@ -1,6 +1,7 @@
 """A server with several frontend processes acts as one, and outlives any of them."""
 
 import json
+import select
 import signal
 import socket
 import ssl
@@ -104,6 +105,23 @@ def each(server):
 
         yield connect
     until(lambda: not owners(server))
+
+
+def test_mp3_is_encoded_in_other_processes_than_the_frontend(each):
+    client, *_ = each()
+
+    def is_encoded_elsewhere():
+        """The reply waits while they are stopped. Until they have started, the frontend's threads encode."""
+        for encoder in (encoders := client.frontend.children()):
+            encoder.suspend()
+        client.request("POST", SPEECH, json.dumps(speech("3") | {"response_format": "mp3"}))
+        answered, *_ = select.select([client.sock], [], [], 2)
+        for encoder in encoders:
+            encoder.resume()
+        assert client.getresponse().read().startswith(b"\xff\xf3")
+        return not answered
+
+    until(is_encoded_elsewhere)
 
 
 def test_a_burst_of_connections_is_spread_evenly(server):

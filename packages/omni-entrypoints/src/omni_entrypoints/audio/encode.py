@@ -109,14 +109,14 @@ class _Compressed(Encoder):
         super().__init__(rate)
         self._frame = av.AudioFrame.from_ndarray
         self._count = 0
-        self._codec: Any = av.CodecContext.create(self.codec, "w")
-        codec = self._codec
+        codec: Any = av.CodecContext.create(self.codec, "w")
         codec.sample_rate, codec.layout, codec.format = rate, "mono", self.sample_format
         codec.time_base, codec.bit_rate = Fraction(1, rate), self.bits_per_sample * min(rate, SPEECH_RATE)
         # PyAV would start a thread for each core, for the filter that cuts the samples into frames.
         codec.thread_count = 1
         codec.options = self._options()
         codec.open()
+        self._codec = codec
         self._unsent = self._header()
 
     def encode(self, samples: np.ndarray) -> bytes:

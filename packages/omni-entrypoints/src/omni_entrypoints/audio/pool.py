@@ -5,6 +5,7 @@ cores, and would slow the event loop. A stream stays in one process, which holds
 """
 
 import asyncio
+import contextlib
 import heapq
 import itertools
 import logging
@@ -28,6 +29,8 @@ IN_FLIGHT = 2
 """Chunks sent to a process at once. With one it would wait between them; more could not be overtaken."""
 ANSWER_SECONDS = 60.0
 """A process that takes longer over a chunk, or to start, is taken for hung."""
+START_SECONDS = 2.0
+"""How long a frontend's start waits for them. Threads do their work until they are ready."""
 RESTART_SECONDS = 1.0
 WARM_UP = (Conversion("mp3", 24000, 16000, 1.25), Conversion("opus", 24000, 24000, 1))
 log = logging.getLogger("omni")
@@ -138,8 +141,10 @@ class EncoderPool:
         tried = [asyncio.Event() for _ in range(self._count)]
         self._tasks = [asyncio.create_task(self._keep(one)) for one in tried]
         _pools[asyncio.get_running_loop()] = self
-        for one in tried:
-            await one.wait()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(START_SECONDS):
+                for one in tried:
+                    await one.wait()
         return self
 
     async def __aexit__(self, *_: object) -> None:

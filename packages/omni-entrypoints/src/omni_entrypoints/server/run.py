@@ -14,10 +14,11 @@ from typing import Any
 import uvloop
 
 from omni_core import ConfigError
+from omni_entrypoints.audio.pool import EncoderPool
 from omni_entrypoints.config.options import translate
 from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.server.app import build_app
-from omni_entrypoints.server.frontends.count import default_count
+from omni_entrypoints.server.frontends.count import default_count, encoder_count
 from omni_entrypoints.server.frontends.counters import Counters
 from omni_entrypoints.server.frontends.frontend import Inheritance
 from omni_entrypoints.server.frontends.supervisor import FrontendSupervisor
@@ -92,7 +93,11 @@ def read_certificate(certfile: Path | None, keyfile: Path | None) -> ssl.SSLCont
 
 async def _run(server: Server | FrontendSupervisor, listener: socket.socket, engine: Engine) -> None:
     try:
-        await (server.serve([listener]) if isinstance(server, Server) else server.serve())
+        if isinstance(server, Server):
+            async with EncoderPool(encoder_count(engine.orchestrator.options.values(), 1)):
+                await server.serve([listener])
+        else:
+            await server.serve()
     finally:
         # Before the loop closes: it waits for its threads, and one may be waiting for the engine.
         engine.close(EXIT_SECONDS)

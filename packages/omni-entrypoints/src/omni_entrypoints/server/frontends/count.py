@@ -1,4 +1,4 @@
-"""The default of `--api-server-count`."""
+"""The default of `--api-server-count`, and the number of encoder processes."""
 
 import contextlib
 import os
@@ -23,8 +23,16 @@ def default_count(stages: Iterable[StageOptions]) -> int:
     return max(1, min(_usable_cores() // 2, MOST))
 
 
+def encoder_count(stages: Iterable[StageOptions], frontends: int) -> int:
+    """Encoder processes for each frontend: together, about one for each core. A lone frontend of a model on
+    the CPU has none, since its threads encode far more than that model makes."""
+    if frontends == 1 and all(stage.device == "cpu" for stage in stages):
+        return 0
+    return max(1, min(_usable_cores(), 2 * MOST) // frontends)
+
+
 def _usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0))
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     for names in QUOTA_FILES:
         with contextlib.suppress(OSError, ValueError):  # There is no such file, or it says "max".
             quota, period = (int(word) for name in names for word in (CGROUP / name).read_text().split())

@@ -17,12 +17,14 @@ from typing import Any, NoReturn
 import uvloop
 
 from omni_core.ipc.rpc import RpcPeer
+from omni_entrypoints.audio.pool import EncoderPool
 from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.server.admin.control import Commands
 from omni_entrypoints.server.admin.status import Monitor
 from omni_entrypoints.server.app import SharedState, build_app
 from omni_entrypoints.server.context import Transcripts
 from omni_entrypoints.server.frontends.acceptor import Acceptor, Connections
+from omni_entrypoints.server.frontends.count import encoder_count
 from omni_entrypoints.server.frontends.counters import Counters
 from omni_entrypoints.server.http.drain import Server
 from omni_entrypoints.server.http.endpoint import RequestSlots
@@ -98,11 +100,17 @@ def run(parent: Inheritance, index: int, incoming: socket.socket, outgoing: sock
         if sys.platform == "linux":  # A frontend that is stopped or hung cannot see its link close.
             ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The library's threads were not forked.
-        uvloop.run(_serve(parent, index, incoming, outgoing))
+        uvloop.run(_run(parent, index, incoming, outgoing))
     except BaseException:
         log.exception("Frontend %d failed.", index)
     finally:
         os._exit(1)
+
+
+async def _run(parent: Inheritance, index: int, incoming: socket.socket, outgoing: socket.socket) -> None:
+    stages = parent.engine.orchestrator.options.values()
+    async with EncoderPool(encoder_count(stages, len(parent.counters.slots))):
+        await _serve(parent, index, incoming, outgoing)
 
 
 async def _serve(parent: Inheritance, index: int, incoming: socket.socket, outgoing: socket.socket) -> None:
