@@ -112,7 +112,7 @@ def test_a_talkers_handler_keeps_no_frame(speaker):
     handler = stage._handler(job := Job(0, speaker.talker.input, has_downstream=True))
     if "thinker" in speaker.specs:
         rows = len(job.input.prompt_ids) + 2 if speaker.codebooks == 1 else 0
-        handler.receive(ThinkerChunk([5, 6], np.zeros((rows, 64), np.float32)))
+        handler.receive(ThinkerChunk([5, 6], np.zeros((rows, 64), np.float32), [(max(rows - 2, 0), b"")]))
         handler.close()
     steps = iter(range(1 << 20))
 

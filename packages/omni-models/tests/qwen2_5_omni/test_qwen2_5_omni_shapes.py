@@ -73,7 +73,7 @@ def test_padded_talker_steps_give_the_eager_codes(folder):
             jobs.append(Job(n, input, sampling, has_upstream=True, has_downstream=True))
             states = rng.standard_normal((len(heard + reply), stage.model.shape.embedding_width), np.float32)
             stage.add(jobs[-1])
-            stage.feed(n, ThinkerChunk(reply, states))
+            stage.feed(n, ThinkerChunk(reply, states, [(len(heard), b"%d" % n)]))
             stage.end(n, "stop")
         stages.drive(stage)
         return [[sent.payload.codes.item() for sent in stages.notices(job, Sent)] for job in jobs]
@@ -97,7 +97,7 @@ def test_16_bit_talker_logits_are_within_twice_the_eager_error(folder, case):
         heard, reply = rng.integers(-1, 200, 5 + id % 29).tolist(), rng.integers(200, size=8).tolist()
         states = rng.standard_normal((len(heard + reply), stage.model.shape.embedding_width), np.float32)
         return Job(id, TalkerInput(prompt_ids=heard, voice_token=1), has_downstream=True), [
-            ThinkerChunk(reply, states)
+            ThinkerChunk(reply, states, [(len(heard), b"%d" % id)])
         ]
 
     equality.assert_logits_within_twice_eager_error("talker", build(folder, "talker"), request, case)

@@ -191,9 +191,9 @@ def test_an_empty_reply_ends_the_talker_without_a_step(talker, plan):
 
 def test_missing_states_fail_the_request(talker, plan):
     job = begin(talker, plan, 3, CASES["audio"])
-    talker.feed(job.id, ThinkerChunk([11], np.zeros((2, tiny.WIDTH), np.float32)))
+    talker.feed(job.id, ThinkerChunk([11], np.zeros((2, tiny.WIDTH), np.float32), [(2, b"")]))
     assert talker.deadline() is None
-    with pytest.raises(StageError, match="2 states for 31 media rows"):
+    with pytest.raises(StageError, match="2 states for 31 rows"):
         talker.end(job.id, "stop")
     talker.abort(job.id)
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from omni_core.errors import StageError
 from omni_core.kernels.layout import Layout
-from omni_core.runners.autoregressive.handler import Feed, FrameHandler, Rows
+from omni_core.runners.autoregressive.handler import Encoding, Feed, FrameHandler, Rows
 from omni_core.runners.autoregressive.model import AutoregressiveModel, SampleFn
 from omni_core.runners.autoregressive.runner import AutoregressiveRunner
 from omni_core.stage import Job, StageContext
@@ -18,6 +18,7 @@ from omni_models.qwen2_5_omni.config import SAMPLE_RATE, VOICES_FILE, SpeechConf
 from omni_models.qwen2_5_omni.messages import TAIL_ROWS, TalkerInput
 from omni_models.qwen_thinker.messages import ThinkerChunk
 from omni_models.qwen_thinker.model import load_text_table
+from omni_models.qwen_thinker.states import state_encodings
 
 
 class Talker(AutoregressiveModel):
@@ -72,6 +73,7 @@ class TalkerHandler(FrameHandler):
         self._reply: list[int] = []
         self._states: list[np.ndarray] = []
         """The thinker's hidden states for the prompt's rows, then for the reply's."""
+        self._encodings: list[Encoding] = []
         self._closed = False
         self.eos_ids = config.stop_ids
         # The reference's penalty counts the ids that it fills its prompt with.
@@ -84,6 +86,8 @@ class TalkerHandler(FrameHandler):
     def receive(self, payload: ThinkerChunk) -> None:
         self._reply += payload.token_ids
         if payload.states is not None:
+            if not self._states:
+                self._encodings = state_encodings(payload, np.arange(len(self._input.prompt_ids)))
             self._states.extend(payload.states)
         self.job.consumed()
         if self.prompt is None and self._arrived > 0:
@@ -95,7 +99,7 @@ class TalkerHandler(FrameHandler):
             prompt = self._input.prompt_ids
             ids = np.column_stack([np.full(len(prompt), -1), prompt])
             places = None if self._input.positions is None else self._input.positions[: len(prompt)]
-            self.prompt = Rows(ids, dict(enumerate(self._states)), positions=places)
+            self.prompt = Rows(ids, encodings=self._encodings, positions=places)
         if self._arrived < len(self._reply) and self._reply:
             rows = len(self._input.prompt_ids) + len(self._reply)
             raise StageError(f"the thinker sent {len(self._states)} states for {rows} rows")
@@ -121,8 +125,8 @@ class TalkerHandler(FrameHandler):
         ids = np.full((len(prompt) + TAIL_ROWS, 2), -1)
         ids[-2:, 0] = config.tts_codec_pad_token_id, config.tts_codec_start_token_id
         ids[:, 1] = [*prompt, self._input.voice_token, self._reply[0]]
-        states = dict(enumerate(self._states[: len(prompt)])) | {len(ids) - 1: self._states[len(prompt)]}
-        return Rows(ids, states, positions=self._input.positions)
+        first = {len(ids) - 1: self._states[len(prompt)]}
+        return Rows(ids, first, self._encodings, positions=self._input.positions)
 
 
 def load_talker(config: SpeechConfig, context: StageContext) -> Talker:

@@ -1,15 +1,13 @@
 """Qwen3-Omni's talker: a sparse decoder that reads the thinker's tokens, and its states at media."""
 
 from functools import partial
-from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
 from torch import nn
 
-from omni_core.errors import StageError
 from omni_core.kernels.layout import Layout
-from omni_core.runners.autoregressive.handler import Encoding, Feed, FrameHandler, Rows
+from omni_core.runners.autoregressive.handler import Feed, FrameHandler, Rows
 from omni_core.runners.autoregressive.runner import AutoregressiveRunner
 from omni_core.stage import Job, StageContext
 from omni_core.weights import Checkpoint, load_model
@@ -20,6 +18,7 @@ from omni_models.qwen3_omni.config import DEFAULT_CONTEXT, SAMPLE_RATE, SpeechCo
 from omni_models.qwen3_omni.messages import TalkerInput
 from omni_models.qwen_thinker.messages import ThinkerChunk
 from omni_models.qwen_thinker.model import load_text_table
+from omni_models.qwen_thinker.states import state_encodings
 
 
 class Talker(FrameTalker):
@@ -70,15 +69,7 @@ def lay_out(config: SpeechConfig, input: TalkerInput, heard: ThinkerChunk, first
     codes = [*tags, talker.codec_pad_id, talker.codec_bos_id]
     ids = np.full((len(text), talker.num_code_groups + 1), -1)
     ids[-len(codes) :, 0], ids[:, -1] = codes, text
-    media = np.flatnonzero(ids[:, -1] < 0)
-    ends = [0, *accumulate(rows for rows, _ in heard.media_runs)]
-    states = np.zeros((0, 0), np.float32) if heard.states is None else heard.states
-    if not len(media) == len(states) == ends[-1]:
-        raise StageError(f"the thinker sent {len(states)} states for {len(media)} media rows")
-    encodings = [
-        Encoding(media[start:end], states[start:end], digest)
-        for (start, end), (_, digest) in zip(pairwise(ends), heard.media_runs, strict=True)
-    ]
+    encodings = state_encodings(heard, np.flatnonzero(ids[:, -1] < 0))
     return Rows(ids, encodings=encodings, positions=input.positions)
 
 

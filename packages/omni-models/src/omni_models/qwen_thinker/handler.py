@@ -1,10 +1,7 @@
 """One request in the thinker: its prompt, which waits for the encoder, its text, and the talker's input."""
 
-import hashlib
 from collections import deque
-from collections.abc import Container
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 
@@ -15,6 +12,7 @@ from omni_models.processing.reply import Prose
 from omni_models.processing.vocabulary import Vocabulary
 from omni_models.qwen_thinker.config import Config
 from omni_models.qwen_thinker.messages import Encoded, ThinkerChunk, ThinkerInput
+from omni_models.qwen_thinker.states import state_runs
 from omni_models.text.handler import TextHandler
 
 
@@ -94,24 +92,6 @@ class _StateRows:
         return row in self.listed or (self.first_of_reply is not None and int(row) >= self.first_of_reply)
 
 
-def media_runs(prompt: Rows, wanted: Container[int]) -> list[tuple[int, bytes]]:
-    """`ThinkerChunk.media_runs`. A digest ends with its run, so it stays the same as a prompt grows."""
-    owners = np.full(len(prompt.ids), -1)
-    for number, encoding in enumerate(prompt.encodings):
-        owners[encoding.rows] = number
-    ends = [*(np.flatnonzero(np.diff(owners)) + 1).tolist(), len(owners)]
-    digest, runs = hashlib.sha256(), []
-    for start, end in pairwise([0, *ends]):
-        digest.update((end - start).to_bytes(4) + prompt.ids[start:end].tobytes())
-        if prompt.positions is not None:
-            digest.update(prompt.positions[start:end].tobytes())
-        if owners[start] >= 0:
-            digest.update(prompt.encodings[owners[start]].digest)
-            if start in wanted:
-                runs.append((end - start, digest.digest()))
-    return runs
-
-
 class MultimodalHandler(TextHandler):
     def __init__(self, vocabulary: Vocabulary, config: Config, job: Job) -> None:
         super().__init__(vocabulary, [config.thinker.eos_token_id], job)
@@ -160,7 +140,7 @@ class MultimodalHandler(TextHandler):
         if self._input.reply_states:
             self._awaited.extend(index for _, index in spoken)
         states, self._prompt_states = self._prompt_states, []
-        runs = media_runs(self._rows, self.state_rows) if states else []
+        runs = state_runs(self._rows, self.state_rows) if states else []
         while self._awaited and self._awaited[0] < len(self._reply_states):
             states.append(self._reply_states[self._awaited.popleft()][None])
         if spoken or states:

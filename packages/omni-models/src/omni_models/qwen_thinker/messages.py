@@ -69,6 +69,5 @@ class ThinkerChunk(msgspec.Struct):
     """The tokens of the reply's prose: no reasoning, tool call, stop string or end token."""
     states: np.ndarray | None = None
     """Float32 `[rows, hidden]`: of `ThinkerInput.state_rows`, then of the tokens if `reply_states`."""
-    media_runs: list[tuple[int, bytes]] = []
-    """With the prompt's states: how many rows each run of one encoder's piece has among them, and a digest of
-    all that formed their states. A talker hashes that in place of the numbers."""
+    runs: list[tuple[int, bytes]] = []
+    """With the prompt's states: the rows and the digest of each run of them. See states.py."""

@@ -3,10 +3,10 @@
 import numpy as np
 
 from omni_core.runners.autoregressive.handler import Encoding, Rows
-from omni_models.qwen_thinker.handler import media_runs
+from omni_models.qwen_thinker.states import state_runs
 
 
-def runs(ids=(1, -1, -1, 2, -1, -1, -1, 3), pieces=(b"a", b"b", b"c"), shift=0, wanted=range(99)):
+def runs(ids=(1, -1, -1, 2, -1, -1, -1, 3), pieces=(b"a", b"b", b"c"), shift=0, wanted=(1, 2, 4, 5, 6)):
     """The second and third piece are interleaved, as a video and its audio are."""
     encodings = [
         Encoding(np.array(rows), np.zeros((len(rows), 1)), digest)
@@ -14,7 +14,7 @@ def runs(ids=(1, -1, -1, 2, -1, -1, -1, 3), pieces=(b"a", b"b", b"c"), shift=0, 
     ]
     positions = np.arange(len(ids), dtype=np.float32).repeat(3).reshape(-1, 3)
     positions[4:] += shift
-    return media_runs(Rows(np.array(ids)[:, None], encodings=encodings, positions=positions), wanted)
+    return state_runs(Rows(np.array(ids)[:, None], encodings=encodings, positions=positions), wanted)
 
 
 def test_a_digest_changes_with_all_before_its_run_and_with_nothing_after_it():
@@ -28,3 +28,8 @@ def test_a_digest_changes_with_all_before_its_run_and_with_nothing_after_it():
     assert kept(ids=(1, -1, -1, 2, -1, -1, -1, 9, 9)) == [True] * 4
     assert runs(ids=(1, -1, -1), pieces=[b"a"]) == runs()[:1]
     assert runs(wanted=range(4, 7)) == runs()[1:]
+
+
+def test_text_is_cut_at_blocks_so_that_a_shared_beginning_keeps_its_digests():
+    one, other = (state_runs(Rows(np.array([*range(35), last])[:, None]), range(99)) for last in (1, 2))
+    assert [rows for rows, _ in one] == [16, 16, 4] and one[:2] == other[:2] and one[2] != other[2]
