@@ -142,11 +142,9 @@ async def test_segments_ahead_end_unread_and_are_heard_in_order():
 
 
 @in_loop
-async def test_a_live_text_runs_a_little_ahead_once_it_has_audio_buffered():
+async def test_a_live_text_runs_only_a_little_ahead():
     engine = Engine()
     text = Text(engine, 10, LIVE)
-    await settle()
-    assert text.started == 1
     await engine.run(3 * CHUNKS)
     assert text.started == 1 + lookahead.MAX_AHEAD_LIVE
 

@@ -133,8 +133,10 @@ class Admission:
 
     def has_spare_room(self) -> bool:
         """Whether one more request, which could wait, would leave half of each limit to those that cannot."""
-        low_latency = self.low_latency_limit.value if self._live else math.inf
-        return not self._near_underrun and 2 * (self.load + 1) <= min(self.capacity_limit.value, low_latency)
+        low_latency, limit = self.low_latency_limit.value, self.capacity_limit.value
+        if self.capacity_limit.cut == math.inf:  # It is still growing, and the other grows sooner.
+            limit = max(limit, low_latency)
+        return 2 * (self.load + 1) <= (min(limit, low_latency) if self._live else limit)
 
     def enter(
         self, key: Hashable, live: bool, cushion: float = 0.0, continuation: bool = False, paced: bool = False
