@@ -2,6 +2,7 @@
 
 import threading
 from collections import deque
+from pathlib import Path
 
 import zmq
 from msgspec.structs import replace
@@ -18,6 +19,9 @@ from omni_core.ipc.messages import (
     decode,
     encode,
 )
+from omni_core.ipc.shortcut import SUFFIX, ShortcutReceiver, ShortcutSender
+
+IPC = "ipc://"
 
 
 class Mailbox:
@@ -29,30 +33,41 @@ class Mailbox:
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._context.sndhwm = self._context.rcvhwm = 0
         self._inbox = self._context.socket(zmq.PULL)
+        self._poller = zmq.Poller()  # `Socket.poll` would build one for each message.
+        self._poller.register(self._inbox, zmq.POLLIN)
+        self._shortcut = None
         if node.host:
             require_secret(self._inbox, node.secret)
             self._inbox.bind(f"tcp://{node.host}:*")
         else:
-            self._inbox.bind(f"ipc://{socket_path(node, address, incarnation)}")
-        self._poller = zmq.Poller()  # `Socket.poll` would build one for each message.
-        self._poller.register(self._inbox, zmq.POLLIN)
+            path = _socket_path(node, address, incarnation)
+            self._inbox.bind(IPC + path)
+            self._shortcut = ShortcutReceiver(path)
+            self._poller.register(self._shortcut.socket.fileno(), zmq.POLLIN)
         self.endpoint = self._inbox.getsockopt_string(zmq.LAST_ENDPOINT)
         self._peers: dict[int, zmq.Socket[bytes]] = {}
+        self._shortcuts: dict[int, ShortcutSender] = {}
+        self._received: deque[Envelope] = deque()
         self._unsent: deque[tuple[int, bytes, list[memoryview]]] = deque()
         self._lock = threading.RLock()
 
     def connect(self, address: int, endpoint: str) -> None:
+        """Connect to a process's incarnation, which may be done only once."""
         with self._lock:
             self.disconnect(address)
             socket = self._peers[address] = self._context.socket(zmq.PUSH)
             if self._node.host:
                 present_secret(socket, self._node.secret)
+            else:
+                self._shortcuts[address] = ShortcutSender(endpoint.removeprefix(IPC))
             socket.connect(endpoint)
 
     def disconnect(self, address: int) -> None:
         with self._lock:
             if socket := self._peers.pop(address, None):
                 socket.close(linger=0)
+            if shortcut := self._shortcuts.pop(address, None):
+                shortcut.close()
 
     def send(self, address: int, body: ToWorker | ToOrchestrator) -> None:
         """Send a message, or drop it if its process is gone."""
@@ -68,8 +83,16 @@ class Mailbox:
                 self._send_all()
 
     def receive(self, timeout_ms: int) -> Envelope | None:
-        if not self._poller.poll(timeout_ms):
-            return None
+        while not self._received and (ready := self._poller.poll(timeout_ms)):
+            if self._shortcut is None:
+                return self._receive_parts()
+            if any(source is self._inbox for source, _ in ready):
+                self._received += self._shortcut.merge(self._receive_parts())
+            else:
+                self._received += self._shortcut.receive()
+        return self._received.popleft() if self._received else None
+
+    def _receive_parts(self) -> Envelope:
         first = self._inbox.recv(copy=False)
         envelope = decode(first.buffer, Envelope)
         if first.more and isinstance(envelope.body, Add):
@@ -81,7 +104,9 @@ class Mailbox:
         while self._unsent:
             address, data, inputs = self._unsent[0]
             try:
-                if (socket := self._peers.get(address)) and inputs:
+                shortcut = self._shortcuts.get(address)
+                is_sent = shortcut and shortcut.send(data, bool(inputs))
+                if (socket := None if is_sent else self._peers.get(address)) and inputs:
                     socket.send_multipart([data, *inputs], zmq.NOBLOCK, copy=False)
                 elif socket:
                     socket.send(data, zmq.NOBLOCK)
@@ -92,9 +117,18 @@ class Mailbox:
 
     def close(self) -> None:
         with self._lock:
-            self._peers.clear()
+            for address in list(self._peers):
+                self.disconnect(address)
+            if self._shortcut:
+                self._shortcut.socket.close()
             self._context.destroy(linger=0)
 
 
-def socket_path(node: Node, address: int, incarnation: int) -> str:
+def remove_sockets(node: Node, address: int, incarnation: int) -> None:
+    """Remove the files of a dead process's mailbox."""
+    for suffix in ("", SUFFIX):
+        Path(_socket_path(node, address, incarnation) + suffix).unlink(missing_ok=True)
+
+
+def _socket_path(node: Node, address: int, incarnation: int) -> str:
     return f"{node.folder}/{'front' if address == ORCHESTRATOR else f'{address}.{incarnation}'}"

@@ -15,7 +15,7 @@ from typing import IO, Protocol
 import msgspec
 
 from omni_core.ipc.connectors import Node
-from omni_core.ipc.mailbox import socket_path
+from omni_core.ipc.mailbox import remove_sockets
 from omni_core.ipc.messages import Launch, encode
 from omni_core.ipc.process_group import describe_exit, kill_group
 from omni_core.orchestrator.plan.placement import WorkerPlacement
@@ -65,7 +65,7 @@ class LocalLauncher:
 
 class LocalProcess:
     def __init__(self, launch: Launch, gpus: Sequence[int] = ()) -> None:
-        self._socket = Path(socket_path(launch.node, launch.index, launch.incarnation))
+        self._mailbox = launch.node, launch.index, launch.incarnation
         # In its own session, so Ctrl-C reaches only the frontend. Its stdout goes to stderr.
         with _message_file(launch.node.folder) as message:
             message.write(encode(launch))
@@ -82,7 +82,7 @@ class LocalProcess:
     def wait(self) -> str:
         code = self._process.wait()
         kill_group(self.pid)
-        self._socket.unlink(missing_ok=True)
+        remove_sockets(*self._mailbox)
         return describe_exit(code)
 
     def kill(self) -> None:
