@@ -228,6 +228,7 @@ class World:
         )
         self._table.calibrate(RATE, {0: costs["talker"].slots})
         self._table.open_worker(0)
+        self._requests = {}
         *decoders, last = costs
         self.stages = {name: _decoder(name, costs[name], self._gpu) for name in decoders}
         self.stages[last] = _vocoder(last, costs[last], self._gpu, 23 * ("thinker" in costs))
@@ -298,7 +299,9 @@ class World:
         ]
         policy = AdmissionPolicy(not client.prefill_only, True, prefill_only=client.prefill_only)
         plan = Plan(legs=[leg for leg in legs if leg.stage in self._costs])
-        return self._table.submit(self._table.open(None, 0), [plan], policy, False)[0]
+        [stream] = self._table.submit(request := self._table.open(None, 0), [plan], policy, False)
+        self._requests[stream] = request
+        return stream
 
     def _read(self, stream, client):
         """Play what has arrived, and say whether that was all."""
@@ -306,12 +309,14 @@ class World:
             stage, item, _ = stream.items.popleft()
             if isinstance(item, Audio):
                 self._table.read(stream, stage)
+                self._table.encoded(stream, len(item.samples), 0.0)
                 if client.first_audio is None:
                     client.first_audio = self.now - client.sent
                 client.underran |= self.now > client.sent + client.first_audio + client.heard + 1e-9
                 client.heard += len(item.samples) / RATE
         if stream.ended:
             client.ended, client.refused = self.now, bool(stream.error)
+            self._table.abort(self._requests.pop(stream))
         return stream.ended
 
 

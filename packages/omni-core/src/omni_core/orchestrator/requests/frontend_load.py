@@ -18,6 +18,8 @@ FEW = 16
 """With fewer requests, slow chunks are put down to other work, such as a video that is being resized."""
 MEMORY_SECONDS = 0.2
 """How long a slow chunk counts as a sign that the frontends are behind."""
+FORGET_SECONDS = 60
+"""For a caller that never ends its request."""
 
 
 @dataclass(slots=True)
@@ -75,9 +77,11 @@ class FrontendLoad:
         self._waited = (self._waited + seconds) * (self._wait_left > 0)
         if self._waited > MEMORY_SECONDS and self._admission.load >= FEW:  # It is more than a hiccup.
             self._admission.lower_limits(now)
-        for key, reader in self._readers.items():
+        for key, reader in list(self._readers.items()):
             reader.silence += seconds
-            if reader.silence > AMPLE_SECONDS:  # It waits for its client or its worker, and is no load.
+            if reader.silence > FORGET_SECONDS:
+                self.leave(key)
+            elif reader.silence > AMPLE_SECONDS:  # It waits for its client or its worker, and is no load.
                 self._admission.set_idle(key, True)
 
     def leave(self, key: Hashable) -> None:

@@ -123,9 +123,11 @@ class Writer:
                         yield self._chunk(delta, "text", **self._tokens([piece]))
                 elif len(samples := piece.samples):
                     modality, spoken = "audio", True
+                    data = await (encoder.write(samples) if encoder else self._file(samples))
+                    answer.call.samples[0].stream.encoded()
                     if encoder is None:
-                        yield self._chunk({"content": await self._file(samples)}, modality)
-                    elif data := await encoder.write(samples):
+                        yield self._chunk({"content": data}, modality)
+                    elif data:
                         yield self._chunk({"audio": {"id": self._audio_id, "data": data}}, modality)
             rest = await encoder.write(last=True) if encoder and self._speaks else b""
         finally:  # A client that interrupts the reply has its id too.
