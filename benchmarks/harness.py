@@ -178,8 +178,8 @@ def nvidia_smi(field: str) -> str:
     return subprocess.check_output(query, timeout=30, text=True).strip()
 
 
-def used_mib(run: Run) -> float:
-    """The driver's count for the whole GPU; on a CPU, what this process's descendants hold."""
+def used_mib(run: Run, pid: int | None = None) -> float:
+    """The driver's count for the whole GPU; on a CPU, what the descendants of `pid` or of this process hold."""
     if run.device == "cuda":
         return int(nvidia_smi("memory.used"))
-    return resident_mib(psutil.Process().children(recursive=True))
+    return resident_mib(psutil.Process(pid).children(recursive=True))

@@ -56,7 +56,7 @@ def largest_images(run: Run, server: Server) -> Rows:
     """The encoder's worst case, which the memory plan must have left room for."""
     pictures = {"items": 1, "size": run.sizes.largest_picture}
     yield "load", answers(run, server, "image", concurrency=2, requests=2, warmup=0, **pictures)
-    yield "used_mib", used_mib(run)
+    yield "used_mib", used_mib(run, server.pid)
 
 
 def _calls(run: Run, server: Server, callers: int) -> Rows:
@@ -91,6 +91,7 @@ def context(run: Run, server: Server) -> Rows:
     yield "cache_tokens", int(caches[-1])
     with server.http() as http:
         length = http.get("/v1/models").raise_for_status().json()["data"][0]["max_model_len"]
+        length = min(length, 512) if run.quick else length  # A CPU takes minutes over a full one.
         body = {"prompt": random.Random(0).choices(range(200), k=length - 1), "max_tokens": 1}
         began = time.monotonic()
         if not (reply := http.post("/v1/completions", json=body)).is_success:
