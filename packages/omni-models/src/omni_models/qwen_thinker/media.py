@@ -2,16 +2,11 @@
 
 import hashlib
 import math
-import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 import soxr
-import torch
-from PIL import Image
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from omni_core.cache import ByteCache
@@ -22,11 +17,9 @@ from omni_models.qwen_thinker.config import Config, Kind
 from omni_models.qwen_thinker.mel import LogMel
 from omni_models.qwen_thinker.messages import Pixels, Spectrogram
 from omni_models.qwen_thinker.options import MAX_FPS, MIN_FPS, Options
+from omni_models.qwen_thinker.resize import in_parallel, resized
 
-T = TypeVar("T")
 MAX_ASPECT = 200
-THREADS = min(os.cpu_count() or 1, 8)
-"""The most threads that hash and resize one video's frames."""
 
 
 @dataclass(frozen=True)
@@ -163,7 +156,7 @@ class Features:
             if isinstance(item, AudioItem):
                 result = Spectrogram(digest, self._spectrogram(item), item.frames)
             else:
-                result = Pixels(digest, _resized(item))
+                result = Pixels(digest, resized(item.kept, item.size, is_video=item.kind == "video"))
             self.cache.put(digest, result)
         return result
 
@@ -176,37 +169,8 @@ class Features:
         return np.pad(features, ((0, 0), (0, audio.width - audio.frames)))
 
 
-def _each(work: Callable[[int], T], count: int) -> list[T]:
-    """The results for each index below `count`, on several cores. No thread is left for a fork to lose."""
-    if count == 1:
-        return [work(0)]
-    with ThreadPoolExecutor(THREADS, "omni-frames") as pool:
-        return list(pool.map(work, range(count)))
-
-
 def _digest(arrays: list[np.ndarray], *settings: object) -> bytes:
     """A hash of settings, and of arrays that share a shape and a dtype."""
-    parts = _each(lambda n: hashlib.sha256(np.ascontiguousarray(arrays[n]).data).digest(), len(arrays))
+    parts = in_parallel(lambda n: hashlib.sha256(np.ascontiguousarray(arrays[n]).data).digest(), len(arrays))
     described = repr((len(arrays), arrays[0].shape, arrays[0].dtype, settings))
     return hashlib.sha256(b"".join([described.encode(), *parts])).digest()
-
-
-def _resized(item: VisualItem) -> np.ndarray:
-    """The resized frames, always in a new array: the caller may later overwrite its own."""
-    frames, result = item.kept, np.empty((item.kept_frames, *item.size, 3), np.uint8)
-
-    def resize(n: int) -> None:
-        if frames[n].shape == result[n].shape:
-            result[n] = frames[n]
-        elif item.kind == "image":
-            image = Image.fromarray(frames[n]).resize(item.size[::-1], Image.Resampling.BICUBIC)
-            result[n] = np.asarray(image)
-        else:
-            # Transformers resizes a video with torchvision, which makes this call. With the channels last in
-            # memory, it needs no copy before or after.
-            planes = torch.from_numpy(np.require(frames[n], None, ["C", "W"]))[None].permute(0, 3, 1, 2)
-            planes = torch.nn.functional.interpolate(planes, item.size, mode="bicubic", antialias=True)
-            result[n] = planes[0].permute(1, 2, 0).numpy()
-
-    _each(resize, len(frames))
-    return result
