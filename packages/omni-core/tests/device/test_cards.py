@@ -31,7 +31,7 @@ def card(monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: built_for)
         monkeypatch.setattr(torch.version, "hip", hip)
         monkeypatch.setattr(torch.version, "cuda", None if hip else "13.0")
-        monkeypatch.setattr(torch, "Stream", lambda _: None)
+        monkeypatch.setattr(torch, "Stream", lambda _, priority: None)
         runtime = SimpleNamespace(driver=SimpleNamespace(active=SimpleNamespace(get_current_target=target)))
         monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(runtime=runtime))
         return overrides

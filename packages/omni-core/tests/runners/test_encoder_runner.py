@@ -179,7 +179,13 @@ def test_results_past_the_device_s_bytes_go_through_the_host():
 
 @pytest.mark.parametrize(
     ("runs", "words"),
-    [([[1, np.inf]], "not finite"), ([[13]], "out of memory"), ([[13] * 40], "out of memory"), ([5], "len")],
+    [
+        ([[1, np.inf]], "not finite"),
+        ([[13]], "out of memory"),
+        ([[13] * 40], "out of memory"),
+        ([5], "len"),
+        ([["x"]], "could not convert"),
+    ],
 )
 def test_a_fault_ends_one_request_alone(runs, words):
     stage = start()
@@ -190,3 +196,13 @@ def test_a_fault_ends_one_request_alone(runs, words):
     check(after)
     [error] = stages.notices(bad, Exception)
     assert words in str(error) and stage.usage().requests == 0
+
+
+def test_a_fault_of_the_device_ends_the_worker():
+    def fault(pieces):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    stage = start()
+    stage.model.networks[0].has_memory_for = fault
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        stages.drive(stage, [job(0, (1, [[1]]))])

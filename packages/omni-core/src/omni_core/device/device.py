@@ -17,6 +17,9 @@ from omni_core.errors import ConfigError
 
 __all__ = ["Device"]
 
+CUDA_ERRORS = ("CUDA error", "cuDNN error", "Triton Error")
+"""How the libraries' plain `RuntimeError`s begin."""
+
 
 @dataclass(slots=True)
 class Download:
@@ -127,6 +130,13 @@ class Device:
             return self._graphs.capture(step)
         except RuntimeError as error:
             raise RuntimeError("Graph capture failed. Set enforce_eager to run without graphs.") from error
+
+
+def is_device_fault(error: BaseException) -> bool:
+    """Whether an error means that the device's context is lost, for every stage in the worker."""
+    return isinstance(error, torch.AcceleratorError) or (
+        type(error) is RuntimeError and str(error).startswith(CUDA_ERRORS)
+    )
 
 
 def choose_dtype(asked: str, gpu: int | None) -> torch.dtype:

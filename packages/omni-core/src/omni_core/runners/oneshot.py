@@ -11,6 +11,7 @@ import torch
 
 from omni_core.cache import ByteCache
 from omni_core.device.budget import MemoryBudget, MemoryDemand
+from omni_core.device.device import is_device_fault
 from omni_core.outputs import FinishReason
 from omni_core.runners.oom_backoff import OomBackoff
 from omni_core.stage import Job, StageContext, Usage
@@ -18,8 +19,6 @@ from omni_core.stage import Job, StageContext, Usage
 __all__ = ["Items", "OneShotModel", "OneShotRunner"]
 
 CACHE_BYTES = 64 << 20
-CUDA_ERRORS = ("CUDA error", "cuDNN error", "Triton Error")
-"""How the libraries' plain `RuntimeError`s begin."""
 
 
 class Items:
@@ -158,10 +157,8 @@ class OneShotRunner:
                 return False  # The item is still first in its queue, and other stages may give memory back.
         else:
             self._oom_backoff.fitted()
-        if isinstance(error, torch.AcceleratorError) or (
-            type(error) is RuntimeError and str(error).startswith(CUDA_ERRORS)
-        ):
-            raise error  # The device context is lost for every stage in this worker.
+        if error and is_device_fault(error):
+            raise error
         if error is None and key is not None:
             self._cache.put(key, future.result())
         if request.job.id not in self._requests:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from omni_core.device.budget import MemoryBudget, MemoryDemand
+from omni_core.device.device import is_device_fault
 from omni_core.errors import StageError
 from omni_core.outputs import FinishReason
 from omni_core.runners.encoder.model import EncoderModel, Network, Piece, Result
@@ -159,8 +160,10 @@ class EncoderRunner:
             try:
                 with self._device.stream():
                     self._in_flight.append(self._enqueue(step))
-            except torch.OutOfMemoryError:
-                self._back_off(step)
+            except Exception as error:
+                if is_device_fault(error):
+                    raise
+                self._back_off(step, error)
                 served = set()
             else:
                 self._oom_backoff.fitted()
@@ -279,14 +282,17 @@ class EncoderRunner:
         part.request.queue.appendleft(part)
         return None
 
-    def _back_off(self, step: _Step) -> None:
+    def _back_off(self, step: _Step, error: Exception) -> None:
+        """Put a failed step's parts back. Steps then shrink until they fit, or a bad piece is alone."""
         parts = [part for waiting in step.values() for part in waiting]
         self._preemptions += len(step)
         for part in reversed(parts):
             if part.request.job.id in self._requests:
                 part.request.queue.appendleft(part)
-        if error := self._oom_backoff.missed(len(step)):
+        if len(step) == 1 and not isinstance(error, torch.OutOfMemoryError):
             self._fail(parts[0].request, error)
+        elif shortage := self._oom_backoff.missed(len(step)):
+            self._fail(parts[0].request, shortage)
 
     def _deliver(self, request: _Request) -> None:
         """Hand on the items whose results are all there, and finish the request after its last."""
