@@ -74,6 +74,16 @@ class Server:
     def children(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
+    @property
+    def frontends(self):
+        """The living forks of the main process."""
+        main, forks = psutil.Process(self.process.pid), []
+        for child in main.children():
+            with suppress(psutil.NoSuchProcess):
+                if child.cmdline() == main.cmdline() and not is_gone(child):
+                    forks.append(child)
+        return forks
+
     def wait_ready(self):
         def address():
             assert self.process.poll() is None, self.log

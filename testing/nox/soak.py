@@ -9,5 +9,5 @@ ENVIRONMENT = {"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": None}
 
 @nox.session(venv_backend="none")
 def soak(session: nox.Session) -> None:
-    """10,000 requests and 50 kills. `-- --short` is for CI; `-- --spoil` shows that each check can fail."""
+    """10,000 requests and 75 kills. `-- --short` is for CI; `-- --spoil` shows that each check can fail."""
     session.run(sys.executable, "-m", "testing.soak.run", *session.posargs, env=ENVIRONMENT)

@@ -7,6 +7,8 @@ import random
 import socket
 import time
 from collections import Counter, defaultdict
+from contextvars import ContextVar
+from typing import NamedTuple
 
 import aiohttp
 import numpy as np
@@ -49,11 +51,30 @@ def body(case):
     return serving.frames({"clone": 2, "slow": LONG_FRAMES}.get(kind, 2 + number % 5), **fields)
 
 
-def _narrow(address):
-    client = socket.socket(*address[:3])
-    client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-    client.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 1024)  # The server's buffer grows with it.
-    return client
+PORT = ContextVar("port")
+"""The client's own port in the running task's request."""
+
+
+def _session(narrow=False):
+    """A session for one connection."""
+    client = socket.socket()
+    client.bind(("127.0.0.1", 0))
+    PORT.set(client.getsockname()[1])
+    if narrow:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 1024)  # The server's buffer grows with it.
+    connector = aiohttp.TCPConnector(socket_factory=lambda _: client)
+    return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(), read_bufsize=8192)
+
+
+class Failure(NamedTuple):
+    began: float
+    ended: float
+    why: str
+    by_worker: bool
+    """Whether a worker's death may look like this."""
+    port: int | None
+    """The client's port, if its connection broke."""
 
 
 class Clients:
@@ -61,7 +82,7 @@ class Clients:
         self.counts = Counter()
         self.faults = defaultdict(list)
         self.failures = []
-        """When each failed request began and ended, and why. Only a kill excuses one."""
+        """A `Failure` for each failed request. Only a kill excuses one."""
         self.heard = defaultdict(Counter)
         """By case: the distinct replies, and how many of each."""
         self._url, self._deadline = f"{url}/v1/audio/speech", deadline
@@ -105,18 +126,17 @@ class Clients:
                     self.heard[case][reply] += 1
         except TimeoutError:
             self.faults["hang"].append(f"request {seed} ({kind}) took over {self._deadline} s")
-        except (aiohttp.ClientPayloadError, Died) as error:
-            self.failures.append((began, time.monotonic(), f"request {seed}: {error!r}"))
-        except (aiohttp.ClientError, AssertionError) as error:
+        except (aiohttp.ClientError, Died) as error:
+            why = f"request {seed} ({kind}): {error!r}"
+            by_worker = isinstance(error, aiohttp.ClientPayloadError | Died)
+            port = None if isinstance(error, Died) else PORT.get()
+            self.failures.append(Failure(began, time.monotonic(), why, by_worker, port))
+        except AssertionError as error:
             self.faults["reply"].append(f"request {seed} ({kind}): {error!r}")
-
-    def _session(self, narrow=False):
-        connector = aiohttp.TCPConnector(socket_factory=_narrow if narrow else None)
-        return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(), read_bufsize=8192)
 
     async def _speak(self, fields, mode, dawdle=0):
         async with (
-            self._session(narrow=bool(dawdle)) as session,
+            _session(narrow=bool(dawdle)) as session,
             session.post(self._url, json=fields | {"stream_format": mode}) as response,
         ):
             if response.status != 200:
@@ -133,7 +153,7 @@ class Clients:
 
     async def _be_refused(self, rng, fields):
         data = rng.choice([*BAD_BODIES, *(json.dumps(fields | bad).encode() for bad in BAD_FIELDS)])
-        async with self._session() as session, session.post(self._url, data=data) as response:
+        async with _session() as session, session.post(self._url, data=data) as response:
             assert response.status == 400, f"{response.status} for {data[-200:]}"
             assert (await response.json())["error"]["message"]
 
@@ -142,7 +162,7 @@ class Clients:
         patience = None if fields["stream_format"] and rng.random() < 0.5 else rng.uniform(0, 0.3)
         try:
             async with (
-                self._session() as session,
+                _session() as session,
                 asyncio.timeout(patience),
                 session.post(self._url, json=fields) as response,
             ):

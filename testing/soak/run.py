@@ -1,4 +1,4 @@
-"""Sends a real `omni serve` good and bad requests while its workers are killed, then looks for damage."""
+"""Sends a real `omni serve` good and bad requests while it loses processes, then looks for damage."""
 
 import argparse
 import asyncio
@@ -20,9 +20,11 @@ import psutil
 from testing.checkpoints import tiny_tts
 from testing.harness import serving
 from testing.soak.clients import Clients
+from testing.soak.server import SPOIL, TIDY
 
-FORMS = {"full": (10_000, 50, 1000), "short": (600, 4, 300), "spoil": (100, 0, 300)}
-"""Requests, kills, and requests to warm up with."""
+FORMS = {"full": (10_000, 50, 25, 1000), "short": (600, 4, 3, 300), "spoil": (100, 0, 0, 300)}
+"""Requests, kills of workers, kills of frontends, and requests to warm up with."""
+FRONTENDS = 3
 CHECKS = {"hang", "audio", "process", "descriptor", "block", "segment", "memory"}
 GROWTH = 1.05
 CALM = 0.25
@@ -31,9 +33,11 @@ FLAGS = [
     *("--load-format", "dummy", "--device", "cpu", "--process", "--enable-sleep-mode"),
     *("--shm-threshold-bytes", "0", "--codec-chunk-frames", "4", "--max-model-len", "256"),
     *("--kv-cache-memory-bytes", "500000", "--step-timeout", "8", "--stall-timeout", "600"),
-    *("--port", "0", "--uvicorn-log-level", "warning"),
+    *("--port", "0", "--uvicorn-log-level", "warning", "--api-server-count", str(FRONTENDS)),
 ]
 """Every chunk crosses shared memory, and the KV cache is small enough for requests to be preempted."""
+ONCE = {"connection": "close"}
+"""So that no connection of the soak's own stays with a frontend that is to be killed."""
 
 
 @contextlib.contextmanager
@@ -70,17 +74,26 @@ def served(folder):
 def census(server, folder):
     """What the idle server holds, by check and holder."""
     state = server.ask("tidy")
-    pids = {"front": server.process.pid, **state["pids"]}
+    for frontend in server.frontends:
+        frontend.send_signal(TIDY)
+    server.http.get("/metrics", headers=ONCE)  # It waits for every frontend.
+    holders = {"main": [server.process.pid], "frontend": [one.pid for one in server.frontends]}
+    holders |= {name: [pid] for name, pid in state["pids"].items()}
     counts = {("process", "children"): len(server.children)}
     counts["descriptor", "socket files"] = len(list(folder.glob("omni-*/*")))
     for name, usage in state["usage"].items():
         counts["block", name] = usage["requests"] + usage["slots"] + usage["blocks"]
-    for name, pid in pids.items():
-        maps = Path(f"/proc/{pid}/maps").read_text()
-        counts["segment", name] = len(set(re.findall(r"(\d+) +/(?:memfd:|dev/shm/)", maps)))
-        counts["descriptor", name] = psutil.Process(pid).num_fds()
-        counts["memory", name] = psutil.Process(pid).memory_info().rss
+    for name, pids in holders.items():
+        for pid in pids:
+            for check, count in holdings(pid).items():
+                counts[check, name] = max(counts.get((check, name), 0), count)
     return counts
+
+
+def holdings(pid):
+    process, maps = psutil.Process(pid), Path(f"/proc/{pid}/maps").read_text()
+    segments = len(set(re.findall(r"(\d+) +/(?:memfd:|dev/shm/)", maps)))
+    return {"segment": segments, "descriptor": process.num_fds(), "memory": process.memory_info().rss}
 
 
 def excess(before, now):
@@ -90,7 +103,7 @@ def excess(before, now):
 
 def restarts(server):
     """None while a stage is not ready."""
-    reply = server.http.get("/health")
+    reply = server.http.get("/health", headers=ONCE)
     return sum(stage["restarts"] for stage in reply.json()["stages"]) if reply.is_success else None
 
 
@@ -106,8 +119,35 @@ def strike(server, number, rng):
     return began, time.monotonic()
 
 
+def frontend_restarts(server):
+    metrics = server.http.get("/metrics", headers=ONCE).text
+    return int(float(re.search(r"frontend_restarts_total{.*} (.*)", metrics)[1]))
+
+
+def strike_frontend(server, number, rng):
+    """Kill a frontend, or leave it stopped. Gives that time and the ports of its clients."""
+    began, victim = time.monotonic(), rng.choice(server.frontends)
+    victim.suspend()
+    serving.until(lambda: victim.status() == psutil.STATUS_STOPPED)
+    ports = {one.raddr.port for one in victim.net_connections("tcp") if one.raddr}
+    if number % 4 != 1:
+        victim.kill()
+    serving.until(lambda: serving.is_gone(victim) and len(server.frontends) == FRONTENDS, 300)
+    return began, time.monotonic(), ports
+
+
+def is_excused(failure, outages):
+    """A worker's death may fail any request at the time, and a frontend's only those that it held."""
+    return any(
+        failure.began < over
+        and struck < failure.ended
+        and (failure.port in ports[0] if ports else failure.by_worker)
+        for struck, over, *ports in outages
+    )
+
+
 async def soak(server, folder, form, seed):
-    requests, kills, warm_up = FORMS[form]
+    requests, kills, frontend_kills, warm_up = FORMS[form]
     clients, rng = Clients(server.url, 30 if form == "spoil" else 180), random.Random(seed)
     first = seed * 1_000_000
     await clients.load(range(first + requests, first + requests + warm_up))
@@ -116,32 +156,39 @@ async def soak(server, folder, form, seed):
     clients.counts.clear()
     if form == "spoil":
         server.ask("spoil")
+        for frontend in server.frontends:
+            frontend.send_signal(SPOIL)
 
     async def strikes():
-        outages = []
-        for number in range(kills):
-            while clients.counts.total() < (number + 1) * requests * (1 - CALM) / kills:
+        outages, blows = [], [(strike, n) for n in range(kills)]
+        for number in range(frontend_kills):
+            blows.insert(rng.randrange(len(blows)), (strike_frontend, number))
+        for blow, number in blows:
+            while clients.counts.total() < (len(outages) + 1) * requests * (1 - CALM) / len(blows):
                 await asyncio.sleep(0.01)
-            outages.append(await asyncio.to_thread(strike, server, number, rng))
-            print(f"{clients.counts.total()} requests sent, {len(outages)} workers restarted", flush=True)
+            outages.append(await asyncio.to_thread(blow, server, number, rng))
+            print(f"{clients.counts.total()} requests sent, {len(outages)} processes replaced", flush=True)
         return outages
 
     began = time.monotonic()
     _, outages = await asyncio.gather(clients.load(range(first, first + requests)), strikes())
     seconds, faults = time.monotonic() - began, clients.faults
-    for start, end, why in clients.failures:
-        if not any(start < healthy and struck < end for struck, healthy in outages):
-            faults["reply"].append(f"{why}, though no worker had been killed")
+    for failure in clients.failures:
+        if not is_excused(failure, outages):
+            faults["reply"].append(f"{failure.why}, though neither a worker nor its frontend had been killed")
+    if frontend_restarts(server) != frontend_kills:
+        faults["restart"].append(f"{frontend_restarts(server)} new frontends for {frontend_kills} kills")
     if restarts(server) != kills:
         faults["restart"].append(f"{restarts(server)} restarts for {kills} kills")
 
-    with contextlib.suppress(AssertionError):  # The last aborts may still be on their way.
-        serving.until(lambda: not excess(before, census(server, folder)), 10)
-    after = census(server, folder)
+    deadline = time.monotonic() + 10  # The last aborts may still be on their way.
+    while excess(before, after := census(server, folder)) and time.monotonic() < deadline:
+        await asyncio.sleep(0.1)
     for (check, _), line in excess(before, after).items():
         faults[check].append(line)
     print(f"{requests} requests in {seconds:.0f} s: {dict(clients.counts)}")
-    print(f"{kills} workers killed or stopped, which failed {len(clients.failures)} requests")
+    killed = f"{kills} workers and {frontend_kills} frontends killed or stopped"
+    print(f"{killed}, which failed {len(clients.failures)} requests")
     for key in sorted(after):
         print(f"{', '.join(key)}: {before[key]:,} after the warm-up, {after[key]:,} at the end", flush=True)
 

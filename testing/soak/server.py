@@ -1,7 +1,8 @@
 """`omni serve`, with a side door for the soak: no route tells what the stages hold.
 
 The first argument is a socket's descriptor. Each line on it is answered with the stages' usage. First, "tidy"
-gives back the front's free memory, and "spoil" damages the server in every way that the soak must notice.
+gives back the main process's free memory, and "spoil" damages it in every way that the soak must notice.
+A frontend does its own part of these on the signals `TIDY` and `SPOIL`.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ import gc
 import itertools
 import mmap
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -27,6 +29,7 @@ from testing.checkpoints.tiny_tts import WIDTH
 from testing.harness.inspection import first_pids
 
 KEPT = []
+TIDY, SPOIL = signal.SIGUSR1, signal.SIGUSR2
 
 
 def spoil(engine):
@@ -41,17 +44,26 @@ def spoil(engine):
         KEPT.append(engine.submit(engine.plan(Request(sampling=sampling, speech=voice))))
 
     asyncio.run(abandon())
+
+
+def spoil_frontend(*_):
     numbers, to_request = itertools.count(), speech.to_request
 
     async def spoiled(*arguments):
         request, number = await to_request(*arguments), next(numbers)
-        if number < 3:
+        if number < 1:
             await asyncio.Event().wait()
-        if number < 10:
+        if number < 6:
             request.speech.text = "Other words."
         return request
 
     speech.to_request = spoiled
+
+
+def tidy(*_):
+    """After a burst the allocator keeps 5% of a process's size free, for a while."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 class Watched(Orchestrator):
@@ -64,13 +76,14 @@ def answer(engine):
     for line in door.makefile():
         if line == "spoil\n":
             spoil(engine)
-        if line == "tidy\n":  # After a burst the allocator keeps 5% of the front's size free, for a while.
-            gc.collect()
-            ctypes.CDLL(None).malloc_trim(0)
+        if line == "tidy\n":
+            tidy()
         door.sendall(msgspec.json.encode({"usage": engine.usage(), "pids": first_pids(engine)}) + b"\n")
 
 
 if __name__ == "__main__":
     door = socket.socket(fileno=int(sys.argv.pop(1)))
     mock.patch("omni_entrypoints.engine.engine.Orchestrator", Watched).start()
+    signal.signal(TIDY, tidy)
+    signal.signal(SPOIL, spoil_frontend)
     main()

@@ -44,15 +44,10 @@ def server(tmp_path_factory):
     assert "Traceback" not in server.log
 
 
-def frontends(server):
-    main = psutil.Process(server.process.pid)
-    return [child for child in main.children() if not is_gone(child) and child.cmdline() == main.cmdline()]
-
-
 def owners(server):
     """The frontend that holds each connection, by the client's port."""
     return {
-        one.raddr.port: owner for owner in frontends(server) for one in owner.net_connections() if one.raddr
+        one.raddr.port: owner for owner in server.frontends for one in owner.net_connections() if one.raddr
     }
 
 
@@ -97,7 +92,7 @@ def each(server):
 
         def connect():
             clients = {}
-            until(lambda: len(frontends(server)) == FRONTENDS)
+            until(lambda: len(server.frontends) == FRONTENDS)
             while len(clients) < FRONTENDS:
                 client = stack.enter_context(closing(Client(server)))
                 clients.setdefault(client.frontend.pid, client)
@@ -205,7 +200,7 @@ def test_a_dead_or_hung_frontend_costs_only_its_own_connections(server, each, na
 
 
 def test_a_connection_that_no_frontend_had_accepted_outlasts_them_all(server):
-    old = until(lambda: len(old := frontends(server)) == FRONTENDS and old)
+    old = until(lambda: len(old := server.frontends) == FRONTENDS and old)
     for one in old:
         one.suspend()
     until(lambda: all(one.status() == psutil.STATUS_STOPPED for one in old))
@@ -223,7 +218,7 @@ def test_all_frontends_answer_probes_until_the_last_has_drained(tmp_path):
         while (idle := stack.enter_context(closing(Client(server)))).frontend == busy:
             pass
         assert idle.ask("/health").status == 200
-        for process in (server.process, *frontends(server)):  # As a service manager does.
+        for process in (server.process, *server.frontends):  # As a service manager does.
             process.terminate()
         until(lambda: idle.ask("/health").status == 503)
         with pytest.raises(psutil.TimeoutExpired):
@@ -254,7 +249,7 @@ def test_tls_is_served_and_a_killed_server_leaves_no_frontend(tmp_path):
         with ThreadPoolExecutor(6) as pool:
             assert list(pool.map(speak, range(6))) == [[0, 1, 2]] * 6
         children = server.children
-        frontends(server)[0].suspend()
+        server.frontends[0].suspend()
         server.process.kill()
         until(lambda: all(map(is_gone, children)))
     assert "Traceback" not in server.log
