@@ -11,6 +11,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from omni_core.orchestrator.requests.admission import CUSHION_SECONDS
+from omni_core.runners.vocoder.base import FIRST_CHUNK_SECONDS
 
 
 @dataclass(frozen=True)
@@ -35,11 +36,12 @@ class Costs:
     prefills: int = 24
     """In one step, at most."""
     is_gpu: bool = True
+    paced: bool = False
 
 
 H100 = Costs(0.08, 128, 0.0046, 25e-6, 4e-4, 8e-4, 23e-6, 256)
 """Like Qwen3-TTS 1.7B on an H100 with 128 slots, but at 5 ms a frame."""
-DIFFUSION = Costs(0.02, 128, 0.001, 4e-6, 1e-3, 0.03, 1.7e-4, 768, 12, 192, 48, 10)
+DIFFUSION = Costs(0.02, 128, 0.001, 4e-6, 1e-3, 0.03, 1.7e-4, 768, 12, 192, 48, 10, paced=True)
 """Like Qwen2.5-Omni: a vocoder that is costly, and most so for the first chunks."""
 CPU = Costs(0.08, 16, 0.008, 0.002, 0.01, 0.002, 0.001, 32, prefills=4, is_gpu=False)
 TOO_SLOW = Costs(0.08, 16, 0.1, 0.01, 0.3, 0.01, 0.01, 32, prefills=4, is_gpu=False)
@@ -103,7 +105,8 @@ class World:
                 client.talker_due = client.due = self.now + CUSHION_SECONDS * client.is_patient
                 self.running.append(client)
                 if admission:
-                    admission.enter(client, client.live, admission.cushion(client.live))
+                    paced = client.live and self.costs.paced
+                    admission.enter(client, client.live, admission.cushion(client.live), paced=paced)
             elif self.now - client.sent > self.max_wait:
                 client.refused = True
             else:
@@ -117,9 +120,14 @@ class World:
             return min(wanted, client.frames - client.spoken)
         return wanted if client.talked >= client.spoken + wanted + costs.context else 0
 
+    def _urgency(self, client):
+        return client.due + FIRST_CHUNK_SECONDS * (
+            self.costs.paced and not (client.spoken or client.is_patient)
+        )
+
     def _step(self):
         talking = [client for client in self.running if client.talked < client.frames][: self.costs.slots]
-        ready = sorted(filter(self._chunk, self.running), key=lambda client: client.due)
+        ready = sorted(filter(self._chunk, self.running), key=self._urgency)
         began, is_shared = self.now, bool(ready and talking)
         if is_shared and self.costs.is_gpu:
             vocodes = self._talker_lead > 0

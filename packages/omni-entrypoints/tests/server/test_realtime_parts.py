@@ -8,11 +8,12 @@ import tracemalloc
 import av
 import numpy as np
 import pytest
+import soxr
 
 from omni_core import InvalidRequestError
 from omni_core.request import Clip
 from omni_entrypoints.server.realtime import history, microphone
-from omni_entrypoints.server.realtime.formats import LAWS, PCM, Reader, Writer
+from omni_entrypoints.server.realtime.formats import LAWS, PCM, PromptResampler, Reader, Writer
 from omni_entrypoints.server.realtime.history import AudioPart, History, Item
 from omni_entrypoints.server.realtime.microphone import FRAME, RATE, Detection, Microphone
 
@@ -38,6 +39,17 @@ def test_input_may_be_cut_at_any_byte(kind, rate, count):
     pieces = [reader.read(data[a:b]) for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
     assert len(whole) == count
     np.testing.assert_allclose(np.concatenate([*pieces, reader.read(b"", last=True)]), whole, atol=1e-5)
+
+
+@pytest.mark.parametrize(("given", "wanted"), [(24000, 8000), (22050, 8000), (22050, 24000), (16000, 24000)])
+def test_output_is_resampled_as_a_whole_would_be_and_held_back_little(given, wanted):
+    rng, resampler = np.random.default_rng(0), PromptResampler(given, wanted)
+    samples = rng.uniform(-1, 1, given + 7).astype(np.float32)
+    cuts = [round(0.057 * given), *sorted(rng.integers(given // 10, given, 30))]
+    pieces = [resampler.resample(piece, last=False) for piece in np.split(samples, cuts)]
+    result = np.concatenate([*pieces, resampler.resample(samples[:0], last=True)])
+    np.testing.assert_allclose(result, soxr.resample(samples, given, wanted), atol=2e-5)
+    assert len(pieces[0]) >= (0.044 if given == 24000 else 0.02) * wanted
 
 
 def listening(**rules):

@@ -2,7 +2,7 @@
 
 A stream is at risk in its first second, when its chunks are small and nothing is buffered. So running
 requests have three limits. Up to the low-latency limit, a stream plays from its first chunk. Up to the jitter
-limit, a very short first chunk waits for the second; only streams that a thinker paces raise this one. Up to
+limit, a short first chunk waits for the second; only streams that a thinker paces raise this one. Up to
 the capacity limit, a stream gives way: its first second is held back and sent at once, and it starts only
 while no live stream is near an underrun.
 
@@ -15,15 +15,15 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-JITTER_SECONDS = 0.12
-"""The audio that is held back within the jitter limit: enough to outlast one long step."""
+JITTER_SECONDS = 0.5
+"""Within the jitter limit, a first chunk that is shorter than this waits for the second."""
 CUSHION_SECONDS = 1.0
 AMPLE_SECONDS = 2.0
 """With this much buffered in every live stream, one request may exceed the limits, to probe a higher load."""
 SAFE_DEADLINE_USE = 0.6
 """The share of its deadlines that a new stream may use at the low-latency limit. The rest absorbs jitter."""
-JITTER_DEADLINE_USE = 0.75
-"""The same at the jitter limit, where a deadline is at least twice as far off."""
+FRAME_SECONDS, FRAMEWISE_DEADLINE_USE = 0.1, 0.75
+"""At the jitter limit, a stream that can come in chunks this short may use more, as it has less to wait for."""
 SAFE_PACE = 2.0
 """Seconds of audio that a stream gets each second at the capacity limit. Chunks double, so 1 is too few."""
 MAX_GROWTH = 8
@@ -63,7 +63,7 @@ class _Request:
     live: bool
     paced: bool
     cushion: float
-    """Seconds of audio to hold back before any is sent."""
+    """The most audio to hold back before any is sent, in seconds."""
     is_held: bool
     head_start: float
     """Seconds from its first chunk until the client begins to play it."""
@@ -79,7 +79,7 @@ class _Request:
     """The largest share of its deadline that a chunk has used. At 1, playback would have run out."""
     cushioned_at: float = 0.0
     cushioned_use: float = 0.0
-    """When it had `JITTER_SECONDS` of audio, and `deadline_use` had playback begun then."""
+    """When its second chunk came, and `deadline_use` had playback begun then."""
     slowness: float = 0.0
     """The most seconds that its audio has taken to make, for each second of it."""
 
@@ -108,7 +108,7 @@ class Admission:
         return len(self._working)
 
     def cushion(self, live: bool) -> float:
-        """The seconds of audio to hold back of one more request, if it is live."""
+        """The most seconds of audio to hold back of one more request, if it is live."""
         at_stake = self._live or (live and self.low_latency_limit.cut < math.inf)
         if not at_stake or self.load + 1 <= self.low_latency_limit.value:
             return 0.0
@@ -173,11 +173,12 @@ class Admission:
             self.set_idle(key, False)
             if not request.is_far_behind and request.buffered < CUSHION_SECONDS / 2:
                 self._near_underrun.add(key)
-        if request.audio_seconds < JITTER_SECONDS:
+        if request.chunks < 2:
             request.cushioned_at = now
         request.audio_seconds += seconds
         request.chunks += 1
         request.is_held &= request.audio_seconds < request.cushion
+        request.is_held &= request.cushion == CUSHION_SECONDS or request.chunks < 2
         return request.is_held
 
     def release(self, key: Hashable, has_more_audio: bool) -> None:
@@ -228,18 +229,17 @@ class Admission:
             request.is_timed = False
 
     def _learn_jitter(self, request: _Request, slowness: float, now: float) -> None:
-        """A paced stream's chunks are cut short to meet their deadlines. So the share of those that it uses
-        shows an overload, but only its pace shows how much room is left."""
-        if request.audio_seconds >= JITTER_SECONDS and request.cushion < CUSHION_SECONDS:
+        """A paced stream's chunks may be cut short to meet their deadlines. So the share of those that it
+        uses shows an overload, but only its pace shows how much room is left."""
+        if request.chunks >= 2 and request.cushion < CUSHION_SECONDS:
             use = (now - request.cushioned_at) / request.audio_seconds
             request.cushioned_use = max(request.cushioned_use, use)
         request.slowness = max(request.slowness, slowness)
-        if request.cushioned_use > JITTER_DEADLINE_USE:
-            self.jitter_limit.learn(
-                (request.load, self.load), request.cushioned_use / JITTER_DEADLINE_USE, now
-            )
-        elif request.slowness <= JITTER_DEADLINE_USE:
-            self.jitter_limit.learn((request.load, self.load), request.slowness / JITTER_DEADLINE_USE, now)
+        safe = FRAMEWISE_DEADLINE_USE if request.first_seconds < FRAME_SECONDS else SAFE_DEADLINE_USE
+        if request.cushioned_use > safe:
+            self.jitter_limit.learn((request.load, self.load), request.cushioned_use / safe, now)
+        elif request.slowness <= safe:
+            self.jitter_limit.learn((request.load, self.load), request.slowness / safe, now)
 
     def _stop_counting(self, key: Hashable) -> None:
         for group in (self._working, self._live, self._near_underrun):

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
 import numpy as np
@@ -19,7 +18,8 @@ from omni_core.stage import Job
 __all__ = ["VocoderRequest", "VocoderRunner"]
 
 STEPS_IN_FLIGHT = 2
-URGENCY = attrgetter("job.priority", "job.deadline")
+FIRST_CHUNK_SECONDS = 1.0
+"""How long a paced stream's first chunk gives way to streams that play: a late start is better than a gap."""
 
 
 class VocoderRequest:
@@ -54,6 +54,11 @@ class VocoderRequest:
         logprobs = np.stack([self.logprobs.popleft() for _ in codes]) if self.logprobs else None
         self.job.output(Audio(samples, codes, logprobs))
         self.job.made(seconds)
+
+
+def _urgency(request: VocoderRequest) -> tuple[int, float]:
+    job = request.job
+    return job.priority, job.playing_until or job.arrival + FIRST_CHUNK_SECONDS * job.paced
 
 
 R = TypeVar("R", bound=VocoderRequest)
@@ -140,7 +145,7 @@ class VocoderRunner(ABC, Generic[R, P]):
         return min([request.job.deadline for request in self._ready()], default=None)
 
     def launch(self) -> int:
-        ready = sorted(self._ready(), key=URGENCY)
+        ready = sorted(self._ready(), key=_urgency)
         if not ready:
             return 0
         pieces = self._choose(ready)
