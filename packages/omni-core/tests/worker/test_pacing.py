@@ -74,13 +74,12 @@ def test_a_long_prompt_delays_neither_streams_that_play_nor_short_prompts():
 
 
 def test_a_talker_alone_at_twice_its_capacity_keeps_its_listeners_and_its_throughput():
-    world, rng = World(QWEN3_TTS, max_queue_wait=0.5), random.Random(0)
-    capacity = throughput(in_turn(world, 256, 2, rows=40, frames=60))
-    clients = world.run(
-        [Client(world.now + rng.uniform(0, 3), 40, 60) for _ in range(round(1.25 * capacity))]
-    )
-    assert any(client.refused for client in clients) and not underruns(clients)
-    assert throughput(clients) > 0.9 * capacity and world.admission.jitter_limit.value == 1
+    costs = {name: replace(one, slots=128) for name, one in slower(QWEN3_TTS, 3).items()}
+    world, rng = World(costs, max_queue_wait=1), random.Random(0)
+    capacity = throughput(in_turn(world, 128, 3, rows=40, frames=50))
+    clients = world.run([Client(world.now + rng.uniform(0, 8), 40, 50) for _ in range(round(4 * capacity))])
+    assert sum(client.refused for client in clients) > 0.1 * len(clients) and not underruns(clients)
+    assert throughput(clients) > 0.85 * capacity and world.admission.jitter_limit.value == 1
 
 
 def picker():

@@ -273,6 +273,7 @@ def test_every_frontend_adds_the_system_prompt_that_the_family_needs_to_speak(
     monkeypatch.setattr(record, "speech_engine", lambda *_, **__: nullcontext(omni._engine))
     record.record("tiny", {}, {"messages": user()}, {}, tmp_path / "out.wav", "--max-tokens")
     assert systems.pop() == needed
+    monkeypatch.setattr("omni_entrypoints.server.realtime.prefill.DELAY_SECONDS", 3600)  # It plans too.
     with talking(http) as talk:
         talk.write("Hello.")
         for options, expected in (

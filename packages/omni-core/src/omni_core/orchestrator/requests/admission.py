@@ -23,7 +23,7 @@ AMPLE_SECONDS = 2.0
 SAFE_DEADLINE_USE = 0.6
 """The share of its deadlines that a new stream may use at the low-latency limit. The rest absorbs jitter."""
 FRAME_SECONDS, FRAMEWISE_DEADLINE_USE = 0.1, 0.75
-"""At the jitter limit, a stream that can come in chunks this short may use more, as it has less to wait for."""
+"""The jitter limit's share for a stream that begins with so short a chunk: its later ones can be too."""
 SAFE_PACE = 2.0
 """Seconds of audio that a stream gets each second at the capacity limit. Chunks double, so 1 is too few."""
 MAX_GROWTH = 8
@@ -113,9 +113,8 @@ class Admission:
         if not at_stake or self.load + 1 <= self.low_latency_limit.value:
             return 0.0
         # Past a full batch, a request waits for a slot anyway.
-        return (
-            JITTER_SECONDS if self.load + 1 <= min(self.jitter_limit.value, self.batch) else CUSHION_SECONDS
-        )
+        is_within = self.load + 1 <= min(self.jitter_limit.value, self.batch)
+        return JITTER_SECONDS if is_within else CUSHION_SECONDS
 
     def gives_way(self, live: bool) -> bool:
         """Whether one more request would have to yield to the live streams."""
@@ -155,11 +154,8 @@ class Admission:
         request = self._requests[key]
         if not request.audio_seconds:
             request.first_seconds, request.first_at = seconds, now
-            if (
-                request.paced
-                and not request.cushion
-                and self.load > max(self.low_latency_limit.value, request.load)
-            ):
+            is_overtaken = self.load > max(self.low_latency_limit.value, request.load)
+            if request.paced and is_overtaken and not request.cushion:
                 # It came at the head of a burst, whose prompts will now delay its second chunk.
                 request.cushion, request.is_held = JITTER_SECONDS, seconds < JITTER_SECONDS
         elif seconds and request.is_timed:
