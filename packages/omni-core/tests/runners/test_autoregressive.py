@@ -218,6 +218,23 @@ def test_a_prefix_is_shared_only_if_its_embeddings_are_the_same():
         assert (tokens(job), stage.usage().cache_hits) == (expected(job), hits)
 
 
+def test_block_hashes_differ_from_the_first_row_whose_position_does():
+    def hashes(moved_from=None, next_position=None):
+        handler = Fed(greedy(0, [1] * 40, ignore_eos=True))
+        rows = np.arange(40)
+        places = None if moved_from is None else (rows + (rows >= moved_from))[:, None].repeat(3, 1)
+        handler.prompt.positions, handler.prompt.next_position = places, next_position
+        sequence = Sequence(handler, Checksum.shape, 128, 0)
+        sequence.pull()
+        sequence.sampled = sequence.fed = 8
+        return sequence.hashes(48)
+
+    def shared(*settings):
+        return sum(a == b for a, b in zip(hashes(), hashes(*settings), strict=True))
+
+    assert [shared(row) for row in (0, 15, 16, 39, 40)] == [0, 0, 1, 2, 3] and shared(40, 7.0) == 2
+
+
 def test_a_prefill_only_request_leaves_its_blocks_and_states_for_the_next_and_says_nothing():
     stage, prompt = runner(), list(range(1, 51))
     early, job, again = prefill(0, prompt), greedy(1, [*prompt, 7], max_tokens=5), prefill(2, [*prompt, 8])

@@ -1,6 +1,7 @@
 """One request in the autoregressive runner. It keeps every input row, so preemption only replays."""
 
 import hashlib
+import math
 import os
 from array import array
 from collections.abc import Callable
@@ -61,6 +62,8 @@ class Sequence:
         self._salt = b""
         self._positions: list[list[float]] = []
         self._next_position = 0.0
+        self._plain_rows = math.inf
+        """Leading rows whose position is their own number, on every axis."""
         self.states_sent = 0
         """Rows whose states, if the handler wants them, are on their way to it."""
         self.in_flight = 0
@@ -178,7 +181,7 @@ class Sequence:
                     digest.update(position.to_bytes(4) + self._digests[position] + self._salt)
                 elif position in self.embeddings:
                     digest.update(position.to_bytes(4) + self.embeddings[position].tobytes())
-            if self._shape.rotary_axes > 1:
+            if span.stop > self._plain_rows:
                 digest.update(array("f", chain.from_iterable(map(self.rotary, span))))
             self._hashes.append(digest.digest())
         return self._hashes[skip:known]
@@ -213,6 +216,10 @@ class Sequence:
             self._positions = prompt.positions.tolist()
             following = prompt.next_position
             self._next_position = float(prompt.positions.max()) + 1 if following is None else following
+            moved = np.append(
+                (prompt.positions != np.arange(count)[:, None]).any(1), self._next_position != count
+            )
+            self._plain_rows = int(moved.argmax()) if moved.any() else math.inf
         self.limit = 1 if self.job.prefill_only else min(self.job.sampling.max_tokens or room, room) + extra
         self.rows = np.zeros((count + self.limit, len(limits)), np.int32)
         self.rows[:count], self.prompt_rows = prompt.ids, count
