@@ -12,7 +12,11 @@ import numpy as np
 LENGTH = struct.Struct("<Q")
 BUFFER_BYTES = 4 << 20
 """The socket buffer to ask for. The system may give less."""
-READ_BYTES = 64 << 10
+READ_BYTES = 16 << 10
+"""A message that reaches past a block of this size is read into memory of its own."""
+MAX_READS = 64
+MAX_PARTS = 1024
+"""The most buffers that one system call takes."""
 
 
 class FrameWriter:
@@ -30,24 +34,18 @@ class FrameWriter:
         self._is_closed = False
         self._lock = threading.RLock()  # Reentrant, since a finalizer may abort a request.
 
-    def write(self, messages: Iterable[bytes]) -> None:
+    def write(self, messages: Iterable[bytes | memoryview]) -> None:
+        """Write messages, whose memory must not change afterwards."""
         parts = [part for message in messages for part in (LENGTH.pack(len(message)), message)]
-        is_large = sum(map(len, parts)) > BUFFER_BYTES  # Not worth a copy, since it takes the thread anyway.
-        data = b"" if is_large else b"".join(parts)
         with self._lock:
             if self._is_closed:
                 return
-            if self._backlog:
-                return self._backlog.extend(parts)
-            try:
-                sent = self._socket.send(data)
-            except BlockingIOError:
-                sent = 0
-            except ConnectionError:
-                return
-            if is_large or sent < len(data):
-                self._backlog.extend(parts if is_large else [memoryview(data)[sent:]])
-                threading.Thread(target=self._write_backlog, name="omni-backlog", daemon=True).start()
+            was_idle = not self._backlog
+            self._backlog.extend(parts)
+            if was_idle:
+                self._drop(self._send(parts[:MAX_PARTS]))
+                if self._backlog:
+                    threading.Thread(target=self._write_backlog, name="omni-backlog", daemon=True).start()
 
     def close(self) -> None:
         with self._lock:
@@ -58,14 +56,31 @@ class FrameWriter:
                 self._socket.close()
 
     def _write_backlog(self) -> None:
-        self._socket.setblocking(True)  # One system call then writes a whole message, without the GIL.
+        self._socket.setblocking(True)  # One system call then writes all that waits, without the GIL.
+        sent = 0
         while True:
-            with contextlib.suppress(OSError):
-                self._socket.sendall(self._backlog[0])
             with self._lock:
-                self._backlog.popleft()
-                if not self._backlog:
+                self._drop(sent)
+                if not (parts := list(self._backlog)[:MAX_PARTS]):
                     return self._socket.close() if self._is_closed else self._socket.setblocking(False)
+            sent = self._send(parts)
+
+    def _send(self, parts: list[bytes | memoryview]) -> int:
+        """How many bytes are done with: those that were sent, or all if they never can be."""
+        try:
+            return self._socket.sendmsg(parts)
+        except BlockingIOError:
+            return 0
+        except OSError:
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)  # A reader that is still there must not miss a part.
+            return sum(map(len, parts))
+
+    def _drop(self, count: int) -> None:
+        while self._backlog and count >= len(self._backlog[0]):
+            count -= len(self._backlog.popleft())
+        if count:
+            self._backlog[0] = memoryview(self._backlog[0])[count:]
 
 
 class FrameReader:
@@ -79,11 +94,12 @@ class FrameReader:
         self._filled = 0
 
     def read(self) -> list[memoryview]:
-        """The messages that have arrived whole, in order. It never blocks."""
+        """The messages that have arrived whole, in order. It never blocks, and may leave some for later."""
         messages: list[memoryview] = []
         try:
-            while self._read_body(messages) if self._body is not None else self._read_block(messages):
-                pass
+            for _ in range(MAX_READS):  # A writer that never rests must not keep the caller here.
+                if not (self._read_block if self._body is None else self._read_body)(messages):
+                    break
         except BlockingIOError:
             pass
         except ConnectionError:
@@ -112,8 +128,7 @@ class FrameReader:
         count = self.socket.recv_into(self._body[self._filled :])
         self.has_ended = not count
         self._filled += count
-        if self._filled < len(self._body):
-            return bool(count)
-        messages.append(self._body)
-        self._body = None
-        return False  # A writer that never rests must not keep the caller here.
+        if self._filled == len(self._body):
+            messages.append(self._body)
+            self._body = None
+        return bool(count)

@@ -109,7 +109,7 @@ class Mailbox:
                 if (socket := None if is_sent else self._peers.get(address)) and inputs:
                     socket.send_multipart([data, *inputs], zmq.NOBLOCK, copy=False)
                 elif socket:
-                    socket.send(data, zmq.NOBLOCK)
+                    socket.send(data, zmq.NOBLOCK, copy=len(data) <= LARGE_BYTES)
             except BaseException:
                 self._unsent.clear()
                 raise

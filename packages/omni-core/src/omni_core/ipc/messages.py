@@ -1,5 +1,7 @@
 """Everything that crosses a socket: tagged msgspec structs, never pickle."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -222,6 +224,7 @@ class Envelope(msgspec.Struct, array_like=True):
     body: ToWorker | ToOrchestrator
 
 
+SMALL_BYTES = 16 << 10
 LARGE_BYTES = 1 << 20
 """A larger array stays in the memory of its message, if that can be written. A video has tens of MB."""
 
@@ -231,29 +234,40 @@ def as_view(data: memoryview) -> Ext:
     return Ext(0, data.cast("B"))
 
 
-def _from_array(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
-        data = np.ascontiguousarray(value).data
-        return value.dtype.str, value.shape, as_view(data) if value.nbytes > LARGE_BYTES else data
-    raise NotImplementedError(f"{type(value).__name__} cannot be sent to another process")
+def _from_array(attachments: list[memoryview] | None, value: Any) -> Any:
+    if not isinstance(value, np.ndarray):
+        raise NotImplementedError(f"{type(value).__name__} cannot be sent to another process")
+    data = np.ascontiguousarray(value).data
+    if value.nbytes <= SMALL_BYTES:
+        return value.dtype.str, value.shape, data
+    if attachments is None:
+        return value.dtype.str, value.shape, as_view(data)
+    attachments.append(data.cast("B"))
+    return value.dtype.str, value.shape, len(attachments) - 1
 
 
-def _to_array(kind: type, value: Any) -> Any:
+def _to_array(attachments: Sequence[memoryview], kind: type, value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return value
     dtype, shape, data = value
-    array = np.frombuffer(data, dtype).reshape(shape)
-    return array if array.flags.writeable and array.flags.aligned else array.copy()
+    is_attached = isinstance(data, int)
+    array = np.frombuffer(attachments[data] if is_attached else data, dtype).reshape(shape)
+    may_stay = is_attached or array.nbytes > LARGE_BYTES
+    return array if may_stay and array.flags.writeable and array.flags.aligned else array.copy()
 
 
-def encode(value: Any) -> bytes:
-    return msgspec.msgpack.encode(value, enc_hook=_from_array)
+def encode(value: Any, attachments: list[memoryview] | None = None) -> bytes:
+    """With `attachments`, all but small arrays are put there uncopied, and `decode` must be given them."""
+    return msgspec.msgpack.encode(value, enc_hook=partial(_from_array, attachments))
 
 
-def decode(data: bytes | memoryview | msgspec.Raw, kind: type[T]) -> T:
-    return msgspec.msgpack.decode(data, type=kind, dec_hook=_to_array, ext_hook=lambda _, view: view)
+def decode(
+    data: bytes | memoryview | msgspec.Raw, kind: type[T], attachments: Sequence[memoryview] = ()
+) -> T:
+    hook = partial(_to_array, attachments)
+    return msgspec.msgpack.decode(data, type=kind, dec_hook=hook, ext_hook=lambda _, view: view)
 
 
 def convert(value: Any, kind: Any) -> Any:
     """Give a payload from a connector its edge's type."""
-    return msgspec.convert(value, kind, dec_hook=_to_array)
+    return msgspec.convert(value, kind, dec_hook=partial(_to_array, ()))

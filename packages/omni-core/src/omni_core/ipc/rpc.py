@@ -44,9 +44,10 @@ class WireError(msgspec.Struct, array_like=True, frozen=True):
 
 class _Call(msgspec.Struct, tag=True, array_like=True):
     method: str
-    arguments: msgspec.Raw
     id: int | None
     """None if no result is wanted."""
+    frames: int
+    """How many frames follow: its arguments, and then their arrays."""
 
 
 class _Result(msgspec.Struct, tag=True, array_like=True):
@@ -79,7 +80,9 @@ class RpcPeer:
         self.closed = self._loop.create_future()
         """A future that is done once either end has closed the link."""
         self._methods: dict[str, tuple[object, Method]] = {}
-        self._posted: list[bytes] = []
+        self._posted: list[bytes | memoryview] = []
+        self._incomplete: _Call | None = None
+        self._frames: list[memoryview] = []
         self._lock = threading.RLock()
         self._ids = itertools.count()
         self._awaited: dict[int, asyncio.Future[_Result]] = {}
@@ -95,24 +98,24 @@ class RpcPeer:
 
     def send(self, method: Method, *arguments: object) -> None:
         """Call a plain method at once, after those that were posted. Any thread may."""
-        self._flush(_call(method, arguments))
+        self._flush(*_call(method, arguments))
 
     def post(self, method: Method, *arguments: object) -> None:
         """Like `send`, but in one write with the other calls of this turn of the loop."""
         if threading.get_ident() != self._thread:
             return self.send(method, *arguments)
-        message = _call(method, arguments)
+        frames = _call(method, arguments)
         with self._lock:
             if not self._posted:
                 self._loop.call_soon(self._flush)
-            self._posted.append(message)
+            self._posted += frames
 
     async def call(self, method: Callable[..., Awaitable[T]], *arguments: object) -> T:
         """Call a coroutine method. Raises `EngineDeadError` if the link closes first."""
         number, answer = next(self._ids), self._loop.create_future()
         self._awaited[number] = answer
         try:
-            self._flush(_call(method, arguments, number))
+            self._flush(*_call(method, arguments, number))
             await asyncio.wait([answer, self.closed], return_when=asyncio.FIRST_COMPLETED)
         finally:
             del self._awaited[number]
@@ -141,7 +144,7 @@ class RpcPeer:
             self._writer.close()
             self._methods.clear()
 
-    def _flush(self, *more: bytes) -> None:
+    def _flush(self, *more: bytes | memoryview) -> None:
         with self._lock:
             messages, self._posted = self._posted, []
             if messages or more:
@@ -150,20 +153,27 @@ class RpcPeer:
     def _receive(self) -> None:
         try:
             for data in self._reader.read():
-                self._handle(_MESSAGE.decode(data))
+                self._take(data)
         except Exception:  # Whatever depends on the lost call would wait for ever.
             logger.exception("A call from another of the server's processes failed.")
             self.close()
         if self._reader.has_ended:
             self.close()
 
-    def _handle(self, message: _Call | _Result) -> None:
-        if isinstance(message, _Result):
-            if answer := self._awaited.get(message.id):
-                answer.set_result(message)
-            return
+    def _take(self, frame: memoryview) -> None:
+        if message := self._incomplete:
+            self._frames.append(frame)
+        elif isinstance(first := _MESSAGE.decode(frame), _Call):
+            message = self._incomplete = first
+        elif answer := self._awaited.get(first.id):
+            answer.set_result(first)
+        if message and len(self._frames) == message.frames:
+            frames, self._incomplete, self._frames = self._frames, None, []
+            self._run(message, frames[0], frames[1:])
+
+    def _run(self, message: _Call, arguments: memoryview, attachments: list[memoryview]) -> None:
         target, method = self._methods[message.method]
-        result = method(target, *decode(message.arguments, _types(method)[0]))
+        result = method(target, *decode(arguments, _types(method)[0], attachments))
         if message.id is not None:
             self._tasks.add(task := self._loop.create_task(self._answer(message.id, result)))
             task.add_done_callback(self._tasks.discard)
@@ -180,5 +190,9 @@ class RpcPeer:
         self._flush(encode(_Result(number, msgspec.Raw(value), failure)))
 
 
-def _call(method: Method, arguments: tuple[object, ...], number: int | None = None) -> bytes:
-    return encode((_Call.__name__, method.__qualname__, arguments, number))
+def _call(
+    method: Method, arguments: tuple[object, ...], number: int | None = None
+) -> list[bytes | memoryview]:
+    attachments: list[memoryview] = []
+    encoded = encode(arguments, attachments)
+    return [encode(_Call(method.__qualname__, number, 1 + len(attachments))), encoded, *attachments]

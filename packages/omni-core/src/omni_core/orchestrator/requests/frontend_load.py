@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from omni_core.orchestrator.requests.admission import (
     AMPLE_SECONDS,
     CUSHION_SECONDS,
-    JITTER_SECONDS,
     SAFE_DEADLINE_USE,
     Admission,
     Limit,
@@ -16,6 +15,7 @@ FIRST_LIMIT = 64
 """Where the limits begin. From 1, they would hold back the workers' limits, which are learnt sooner."""
 FEW = 16
 """With fewer requests, slow chunks are put down to other work, such as a video that is being resized."""
+VERY_SLOW_SECONDS = 0.12
 MEMORY_SECONDS = 0.2
 """How long a slow chunk counts as a sign that the frontends are behind."""
 FORGET_SECONDS = 60
@@ -65,7 +65,7 @@ class FrontendLoad:
         # A first chunk has no deadline, and may have had to open a codec.
         if reader.live and reader.clock is not None and seconds > SAFE_DEADLINE_USE * audio_seconds > 0:
             self._hold_left = MEMORY_SECONDS
-            if seconds > JITTER_SECONDS:
+            if seconds > VERY_SLOW_SECONDS:
                 self._wait_left = MEMORY_SECONDS
         reader.clock, reader.silence = now if reader.clock is None else reader.clock + seconds, 0.0
         self._admission.set_idle(key, False)

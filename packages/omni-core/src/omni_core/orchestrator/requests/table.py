@@ -201,8 +201,8 @@ class RequestTable:
         with self._lock:
             stream.unread[stage] -= 1
             stream.stalled = 0.0
-            if stage in stream.unfinished:
-                self._mailbox.send(stream.route[stage], Read(stream.id, stage, 1))
+            stream.owed[stage] += 1
+            self._return_credits(stream, stage)
             is_read_out = stream.has_more and stream.ended and not stream.unread.total()
         if is_read_out:
             with self._changing():
@@ -425,6 +425,7 @@ class RequestTable:
                 stream.legs = []
         else:
             stream.unread[stage] += 1
+            self._return_credits(stream, stage)
             stream.legs = []
             if isinstance(item, Audio):
                 for admission in stream.admissions:
@@ -532,6 +533,12 @@ class RequestTable:
             self._lift_credit(stream)
         if stream.forward or stream.has_more or not stream.is_first_segment:
             self._to_wake.add(stream)  # For `Stream.started`.
+
+    def _return_credits(self, stream: StreamState, stage: str) -> None:
+        """Credits wait until half of the window is used, which spares the worker a message for each chunk."""
+        owed = stream.owed[stage]
+        if owed and 2 * (owed + stream.unread[stage]) >= self._windows[stage] and stage in stream.unfinished:
+            self._mailbox.send(stream.route[stage], Read(stream.id, stage, stream.owed.pop(stage)))
 
     def _lift_credit(self, stream: StreamState) -> None:
         for stage, worker in stream.route.items():
