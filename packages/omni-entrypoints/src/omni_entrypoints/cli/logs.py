@@ -96,6 +96,8 @@ def log_for_server(file: Path | None) -> None:
         sys.stderr = os.fdopen(real, "w", buffering=1, errors="backslashreplace", closefd=False)
     logging.lastResort = handler = _JsonLines(files if terminal else [real, *files], terminal)
     _install(handler, logging.INFO)
+    # A frontend that was forked in the middle of a line would find the lock of sys.stderr held for ever.
+    os.register_at_fork(before=handler.acquire, after_in_parent=handler.release)
     reader, writer = os.pipe()
     os.dup2(writer, 2)
     os.close(writer)
