@@ -26,6 +26,7 @@ from omni_entrypoints.server.context import Transcripts
 from omni_entrypoints.server.frontends.acceptor import Acceptor, Connections
 from omni_entrypoints.server.frontends.count import encoder_count
 from omni_entrypoints.server.frontends.counters import Counters
+from omni_entrypoints.server.frontends.warm_up import warm_up
 from omni_entrypoints.server.http.drain import Server
 from omni_entrypoints.server.http.endpoint import RequestSlots
 from omni_entrypoints.server.realtime.client_secrets import ClientSecrets
@@ -109,7 +110,9 @@ def run(parent: Inheritance, index: int, incoming: socket.socket, outgoing: sock
 
 async def _run(parent: Inheritance, index: int, incoming: socket.socket, outgoing: socket.socket) -> None:
     stages = parent.engine.orchestrator.options.values()
+    warming = asyncio.create_task(warm_up(parent.engine))
     async with EncoderPool(encoder_count(stages, len(parent.counters.slots))):
+        await warming
         await _serve(parent, index, incoming, outgoing)
 
 
