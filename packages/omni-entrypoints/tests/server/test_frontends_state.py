@@ -125,6 +125,7 @@ def test_audio_ids_client_secrets_and_the_weights_version_are_the_whole_servers(
         other().post("/start_weight_update").raise_for_status()
         assert other().post("/v1/completions", json={"prompt": "Hi."}).status_code == 503
         other().post("/v1/omni/update_weights", json={"path": str(folder)}).raise_for_status()
+        assert other().post("/finish_weight_update", json={"weight_version": 2**64}).status_code == 400
         other().post("/finish_weight_update", json={"weight_version": "second"}).raise_for_status()
         for route, body in (("/tokenize", {}), ("/v1/completions", {"max_tokens": 1})):
             reply = other().post(route, json={"prompt": "Hi.", **body}).raise_for_status()

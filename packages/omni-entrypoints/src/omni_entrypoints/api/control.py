@@ -142,6 +142,8 @@ class Control(OmniBase):
 
     async def finish_weight_update(self, weight_version: int | str | None = None) -> list[OmniACK]:
         version = typed(weight_version, int | str, "weight_version")
+        if isinstance(version, int) and not -(2**63) <= version < 2**63:
+            raise InvalidRequestError("weight_version must fit in 64 bits, or be a string.", "weight_version")
         if len(str(version)) > 256:
             raise InvalidRequestError("weight_version may have 256 characters at most.", "weight_version")
         return self._acks(await self._engine.run_command(self._lifecycle.finish_update, version), None)
