@@ -33,6 +33,8 @@ class Caller:
         """Playback takes no time, unless this holds it up: then it lasts until it is interrupted."""
         self.interruptions = 0
         """How often the client stopped an answer that was playing."""
+        self.may_interrupt_at = 0
+        """The `time.monotonic()` before which the client would not hear an interruption."""
         self._server, self._unsent = server, bytearray()
 
     def speech(self, text):
@@ -107,6 +109,7 @@ class Caller:
         self.is_stuck, count = True, len(self.answers)
         await self.say(SPAIN)
         await self.until(lambda: self.is_playing and self.played)
+        await self.until(lambda: time.monotonic() > self.may_interrupt_at)
         await self.say(ITALY)
         assert self.interruptions == 1
         # So small a thinker imitates the answers that were cut short, and where they were cut depends on the

@@ -61,11 +61,16 @@ async def running(caller, **models):
         if getattr(event.item, "role", None) == "assistant":
             caller.answers.append(event.item.text_content)
 
-    # The warm-up is for a real microphone's echo, and would mute this one for the first answer.
-    async with utils.http_context.open(), AgentSession(**models, aec_warmup_duration=0) as session:
+    def changed(event):
+        # To learn its own echo, a session is deaf while it speaks, for some seconds from its first word on.
+        if event.new_state == "speaking" and not caller.may_interrupt_at:
+            caller.may_interrupt_at = time.monotonic() + session.options.aec_warmup_duration
+
+    async with utils.http_context.open(), AgentSession(**models) as session:
         session.input.audio, session.output.audio = Microphone(caller), Speaker(caller)
         session.on("user_input_transcribed", transcribed)
         session.on("conversation_item_added", added)
+        session.on("agent_state_changed", changed)
         session.on("error", lambda event: caller.errors.append(event.error))
         await session.start(Agent(instructions=INSTRUCTIONS), record=False)
         yield session

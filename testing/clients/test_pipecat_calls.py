@@ -126,7 +126,7 @@ def test_speech_to_text_a_language_model_and_speech(cascade, caller):
     async def call():
         address = {"base_url": f"{cascade.url}/v1", "api_key": "none"}
         llm = OpenAILLMService(**address, settings=OpenAILLMService.Settings(system_instruction=INSTRUCTIONS))
-        stt, tts = OpenAISTTService(**address), OpenAITTSService(**address, stop_frame_timeout_s=30)
+        stt, tts = OpenAISTTService(**address), OpenAITTSService(**address)
         user, assistant = aggregators(caller, vad_analyzer=SileroVADAnalyzer())
         async with running(
             caller, stt, Transcripts(caller), user, llm, tts, Speaker(caller), assistant, rate=16000
