@@ -45,6 +45,9 @@ class CompletionOutput:
     cumulative_logprob: float | None = None
     """The summed logprob of all that was sampled so far: for audio, every codebook and the end token."""
 
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
 
 @dataclass(kw_only=True)
 class OmniRequestOutput:

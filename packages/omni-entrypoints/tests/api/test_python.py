@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from omni_core import ConfigError, EngineDeadError, InvalidRequestError
-from omni_entrypoints import AsyncOmni, Omni, RequestOutputKind, SamplingParams
+from omni_entrypoints import AsyncOmni, CompletionOutput, Omni, RequestOutputKind, SamplingParams
 from testing.checkpoints import tiny_tts
 from testing.harness.inspection import as_async, first_pids
 from testing.harness.serving import FRAME, SMALL, is_gone, until
@@ -67,6 +67,7 @@ def test_an_output_has_the_shape_that_old_and_new_scripts_read(omni):
     completion = output.outputs[0]
     assert completion is output.request_output[0].outputs[0] is output.request_output.outputs[0]
     assert completion.finish_reason == "length"
+    assert completion.finished() and not CompletionOutput().finished()
     audio, rate, codes = (output.multimodal_output[key] for key in ("audio", "sr", "codes"))
     assert (audio.shape, audio.dtype, codes.shape) == ((5 * FRAME,), torch.float32, (5, 16))
     assert int(rate) == rate.item() == 24000
@@ -105,6 +106,7 @@ def test_bad_prompts_fail_alone_and_the_list_keeps_its_order(omni):
         (prompt(2, text="\ud800"), "text"),
         (prompt(2, speeker="ryan"), "'speaker'"),
         (prompt(2, language=5), "language"),
+        ({"additional_information": {"speaker": "ryan", "language": "English"}}, "`speaker` alone"),
         ({"promt": "Hi."}, "'prompt'"),
         ({"prompt": "Hi.", "temperature": "hot"}, "temperature"),
         ({"prompt": "Hi.", "multi_modal_data": {"image": object()}}, "image"),

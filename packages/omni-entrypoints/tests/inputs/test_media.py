@@ -42,6 +42,17 @@ def png_claiming(width, height):
     return PNG[:12] + header + struct.pack(">I", zlib.crc32(header)) + PNG[33:]
 
 
+def test_a_clip_in_memory_is_the_same_however_it_comes():
+    samples = np.linspace(-1, 1, 800, dtype=np.float32)
+    floats, pair = samples.tolist(), [samples, 16000]
+    for source in (samples, floats, [floats], list(samples), tuple(pair), pair, [pair], [floats, 16000]):
+        clip = load("audio", source)
+        assert (clip.samples.tolist(), clip.rate) == (floats, 16000)
+    assert len(request({"multi_modal_data": {"audio": [floats, samples]}}).audio) == 2
+    with pytest.raises(InvalidRequestError, match="Put the array first"):
+        load("audio", (16000, samples))  # As Gradio and SciPy give it.
+
+
 def test_an_image_is_the_same_however_it_comes(tmp_path):
     path = tmp_path / "no suffix"
     path.write_bytes(PNG)

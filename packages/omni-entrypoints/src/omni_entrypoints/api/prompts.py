@@ -1,6 +1,7 @@
 """Translates the Python API's prompts and sampling settings into a `Request`."""
 
 from collections.abc import Mapping, Sequence, Sized
+from numbers import Real
 from typing import Any, get_args
 
 import msgspec
@@ -142,7 +143,11 @@ async def _speech(information: object) -> Speech | None:
         return None
     fields = {field: typed(given.get(key), kind, key) for key, (field, kind) in SPEECH_FIELDS.items()}
     if fields["text"] is None:
-        raise InvalidRequestError("additional_information needs `text`, the words to speak.", "text")
+        raise InvalidRequestError(
+            "additional_information needs `text`, the words to speak. To choose the voice of an answer, "
+            "give it `speaker` alone.",
+            "text",
+        )
     clone = _mapping(given.get("voice_clone_prompt"), "voice_clone_prompt", ["ref_spk_embedding"])
     embedding = _row(_bare(clone.get("ref_spk_embedding")))
     speech = Speech(**fields, speaker_embedding=typed(embedding, list[float], "ref_spk_embedding"))
@@ -167,7 +172,7 @@ def _items(data: object) -> list[Item]:
     given = _mapping(data, "multi_modal_data", get_args(Kind))
     for kind in get_args(Kind):
         value, field = given.get(kind), f"multi_modal_data.{kind}"
-        if isinstance(value, list) and not (kind == "video" and value and _is_frame(value[0])):
+        if isinstance(value, list) and not _is_one_item(kind, value):
             items += [_item(kind, source, f"{field}[{index}]") for index, source in enumerate(value)]
         elif value is not None:
             items.append(_item(kind, value, field))
@@ -176,7 +181,7 @@ def _items(data: object) -> list[Item]:
 
 def _item(kind: Kind, source: Any, field: str) -> Item:
     """A media item, with vLLM's other input forms converted to those that the loader takes."""
-    if kind == "audio" and hasattr(source, "ndim"):
+    if kind == "audio" and (hasattr(source, "ndim") or _is_samples(source)):
         source = (source, MODEL_RATE)
     elif kind == "video" and isinstance(source, tuple) and len(source) == 2:
         frames, metadata = source
@@ -188,5 +193,14 @@ def _item(kind: Kind, source: Any, field: str) -> Item:
     return Item(kind, source, field)
 
 
-def _is_frame(value: object) -> bool:
-    return isinstance(value, Image) or getattr(value, "ndim", 0) == 3
+def _is_one_item(kind: Kind, values: list[Any]) -> bool:
+    """Whether a list is a video's frames, or a clip's samples or `[array, sample_rate]`."""
+    if not values:
+        return False
+    if kind == "video":
+        return isinstance(values[0], Image) or getattr(values[0], "ndim", 0) == 3
+    return kind == "audio" and isinstance(values[-1], Real)
+
+
+def _is_samples(source: object) -> bool:
+    return isinstance(source, list) and bool(source) and all(isinstance(source[n], Real) for n in (0, -1))

@@ -10,6 +10,7 @@ from functools import partial
 from importlib import import_module
 from io import BytesIO
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
+from numbers import Real
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 from urllib.parse import unquote, urlsplit
@@ -68,6 +69,8 @@ async def load_clip(source: Any, field: str, max_seconds: float, access: Access 
 def clip_from_object(source: Any, max_seconds: float) -> Clip:
     if not (isinstance(source, list | tuple) and len(source) == 2):
         raise ValueError(f"it is a {type(source).__name__}, not (array, sample_rate), a path or a URL")
+    if isinstance(source[0], Real) and not isinstance(source[1], Real):
+        raise ValueError("it is (sample_rate, array). Put the array first")
     return from_array(source[0], source[1], max_seconds)
 
 
