@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import transformers
 
-from omni_core import SamplingParams, StageOptions
+from omni_core import ConfigError, SamplingParams, StageOptions
 from omni_core.device.device import Device
 from omni_core.runners.autoregressive.handler import Encoding, RequestHandler, Rows
 from omni_core.runners.autoregressive.sequence import Sequence
@@ -222,3 +223,26 @@ def test_vllm_finds_the_plugin_and_takes_the_settings_and_a_request(family, tmp_
     assert request.mm_features[0].data["rows"].data[:, 0].tolist() == [2, 3]
     positions, shift = model.get_mrope_input_positions(None, request.prompt_token_ids, request.mm_features)
     assert (positions.T.tolist(), shift) == (script.prompt.positions.tolist(), -1)
+
+
+def demand(folder, ranks, is_gpu=False):
+    """Of a text model with 12 heads and 3 KV heads."""
+    sizes = {"hidden_size": 384, "num_attention_heads": 12, "num_key_value_heads": 3, "num_hidden_layers": 2}
+    transformers.LlamaConfig(architectures=["LlamaForCausalLM"], **sizes).save_pretrained(folder)
+    options = StageOptions(load_format="dummy", tensor_parallel_size=ranks)
+    context = StageContext("thinker", options, Device("thinker", "cpu", options))
+    context.device.is_gpu = is_gpu
+    thinker = vllm_shim.Thinker(folder=folder, seconds_per_token=1)
+    return shim("runner").VllmRunner(context, thinker, None).load()
+
+
+@pytest.mark.parametrize("ranks", [2, 5, 24])
+def test_ranks_that_cannot_share_the_heads_are_refused_before_any_starts(ranks, tmp_path):
+    with pytest.raises(ConfigError, match=r"12 attention heads and 3 KV heads .* Use one of 1, 3, 6, 12\."):
+        demand(tmp_path, ranks)
+
+
+def test_the_memory_plan_counts_every_rank_on_a_cpu_and_one_on_a_gpu(tmp_path):
+    one, cpu, gpu = demand(tmp_path, 1), demand(tmp_path, 3), demand(tmp_path, 3, is_gpu=True)
+    assert (cpu.weights, cpu.block_bytes, cpu.working) == (one.weights, one.block_bytes, 3 * one.working)
+    assert (3 * gpu.weights, 3 * gpu.block_bytes, gpu.working) == (one.weights, one.block_bytes, one.working)

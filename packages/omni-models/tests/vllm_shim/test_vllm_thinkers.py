@@ -14,7 +14,7 @@ from omni_core.outputs import Finished, Text
 from omni_core.stage import Job, Sent, StageContext
 from omni_core.weights.manager import NativeWeightManager
 from omni_models import qwen2_5_omni, qwen3_omni
-from testing.checkpoints import tiny_qwen2_5_omni, tiny_qwen3_omni, trained
+from testing.checkpoints import trained, wide_thinkers
 from testing.harness import stages
 from testing.reference.omni_cases import CASES, OTHER_IMAGE, request
 from testing.reference.parity import TOLERANCE, error
@@ -23,23 +23,16 @@ pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1200)]
 
 ALL = CASES | {"other_image": OTHER_IMAGE}
 CONTEXT, TOKENS, FRAMES = 512, 10, 14
-
-
-def write(tiny, folder, **heads):
-    """With a thinker whose widths are multiples of 32, which vLLM needs on a CPU."""
-    narrow = tiny._config
-
-    def wide(*arguments):
-        config = narrow(*arguments)
-        text = config["thinker_config"]["text_config"]
-        rope = text["rope_scaling"]
-        text |= heads | {"rope_scaling": rope | {"mrope_section": [2 * n for n in rope["mrope_section"]]}}
-        return config
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tiny, "_config", wide)
-        patch.setattr(tiny, "WIDTH", 64)
-        return str(tiny.write(folder))
+FAMILIES = {
+    "qwen3": (qwen3_omni.family, wide_thinkers.write_qwen3, {1: 5120, 2: 7680, 4: 15360}),
+    "qwen25": (qwen2_5_omni.family, wide_thinkers.write_qwen2_5, {1: 1024, 2: 3072}),
+}
+"""Each with a token's bytes in all ranks' caches, by the number of ranks."""
+RIGS = [
+    pytest.param((name, ranks), id=f"{name}-tp{ranks}", marks=[pytest.mark.tensor_parallel] * (ranks > 1))
+    for name, (*_, token_bytes) in FAMILIES.items()
+    for ranks in token_bytes
+]
 
 
 class Answer(NamedTuple):
@@ -50,7 +43,7 @@ class Answer(NamedTuple):
 
 
 class Rig:
-    def __init__(self, family, folder, token_bytes):
+    def __init__(self, family, folder, ranks, token_bytes):
         deployment = Deployment(stages={"thinker": StageOptions(engine="vllm")})
         self.pipeline = family.pipeline(family.fetch(folder, deployment), deployment)
         self.processor = self.pipeline.processor()
@@ -59,7 +52,9 @@ class Rig:
         self.native = stages.start(thinker, max_model_len=CONTEXT)
         # Prompts take several chunks, and the cache holds only a few long replies.
         small = {"max_num_batched_tokens": 48, "kv_cache_memory_bytes": CONTEXT * token_bytes}
-        self.shim = stages.start(thinker, engine="vllm", max_model_len=CONTEXT, **small)
+        self.shim = stages.start(
+            thinker, engine="vllm", tensor_parallel_size=ranks, max_model_len=CONTEXT, **small
+        )
         self.numbers, self.folder = itertools.count(), Path(folder)
         self.weight_manager = NativeWeightManager(
             StageContext("thinker", self.native._options, self.native._device)
@@ -134,16 +129,12 @@ def assert_same(ours, theirs):
     assert ours.codes == theirs.codes
 
 
-@pytest.fixture(scope="module", params=["qwen3", "qwen25"])
+@pytest.fixture(scope="module", params=RIGS)
 def rig(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("omni")
-    if request.param == "qwen3":
-        rig = Rig(
-            qwen3_omni.family, write(tiny_qwen3_omni, folder, head_dim=32, moe_intermediate_size=32), 5120
-        )
-    else:
-        heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
-        rig = Rig(qwen2_5_omni.family, write(tiny_qwen2_5_omni, folder, **heads), 1024)
+    name, ranks = request.param
+    family, write, token_bytes = FAMILIES[name]
+    rig = Rig(family, str(write(tmp_path_factory.mktemp("omni"), ranks)), ranks, token_bytes[ranks])
+    assert len(rig.shim._in_workers("omni_modules")) == ranks
     yield rig
     rig.shim.close()
 
@@ -177,8 +168,22 @@ def test_short_and_repetitive_replies(rig, sampling):
     rig.compare(["mixed"], **sampling)
 
 
+@pytest.mark.parametrize("narrow", [{"top_k": 1}, {"top_p": 1e-4}, {"temperature": 1e-4}], ids=str)
+def test_sampling_settings_hold_for_drafts_too(rig, narrow):
+    """Each leaves only the likeliest token, so the two engines' random numbers do not matter."""
+    rig.compare(["image", "text"], **{"temperature": 2.0, "seed": 1} | narrow)
+
+
+def test_a_seed_repeats_its_reply_however_many_steps_the_prompt_takes(rig):
+    rig.shim.reset_cache()
+    chunked, cached, other = (
+        rig.answers(rig.shim, ["mixed"], temperature=2.0, seed=seed)[0].tokens for seed in (1, 1, 2)
+    )
+    assert chunked == cached != other
+
+
 def test_the_talker_hears_the_thinker_while_it_writes(rig):
-    ((job, spoken),) = rig.think(rig.shim, ["mixed"], credit=2, max_tokens=40)
+    ((job, spoken),) = rig.think(rig.shim, ["image"], credit=2, max_tokens=40)
     while len(stages.notices(job, Sent)) < 2:
         rig.shim.launch()
         rig.shim.collect()
@@ -188,7 +193,7 @@ def test_the_talker_hears_the_thinker_while_it_writes(rig):
     assert len(stages.notices(job, Sent)) == 2
     job.send_credit = 1000
     stages.drive(rig.shim)
-    assert_same(rig.answer(job, spoken), *rig.answers(rig.native, ["mixed"], max_tokens=40))
+    assert_same(rig.answer(job, spoken), *rig.answers(rig.native, ["image"], max_tokens=40))
 
 
 def test_min_p_is_refused_beside_a_talker(rig):

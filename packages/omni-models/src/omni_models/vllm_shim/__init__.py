@@ -50,9 +50,20 @@ def build(context: "StageContext", thinker: Thinker, handler: Callable[["Job"], 
     os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    if not context.device.is_gpu:
+        _share_cores(context.options.tensor_parallel_size)
     from omni_models.vllm_shim.runner import VllmRunner
 
     return VllmRunner(context, thinker, handler)
+
+
+def _share_cores(ranks: int) -> None:
+    """On a CPU, vLLM binds each rank to a NUMA node of its own, and fails if there are too few."""
+    if ranks > max(1, len(list(Path("/sys/devices/system/node").glob("node[0-9]*")))):
+        import torch
+
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // ranks)))
 
 
 def register() -> None:

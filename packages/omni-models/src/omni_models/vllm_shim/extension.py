@@ -1,4 +1,4 @@
-"""The methods that the weight manager calls in each of vLLM's workers. vLLM adds them to its worker class.
+"""The methods that the stage calls in each of vLLM's workers. vLLM adds them to its worker class.
 
 Sleep goes straight to the workers, because `AsyncLLM.wake_up` would resume before the weights are back.
 """
@@ -12,8 +12,13 @@ import torch
 from safetensors import safe_open
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
+from omni_models.vllm_shim.cpu_sampling import mend_sampling
+
 
 class Extension:
+    def omni_mend_sampling(self: Any) -> None:
+        mend_sampling(self.model_runner)
+
     def omni_sleep(self: Any, level: int) -> int:
         if self.device.type == "cpu":
             return 0  # vLLM frees nothing on a CPU.

@@ -29,7 +29,13 @@ from omni_core.weights import Checkpoint
 from omni_models.layers.config import TIED_HEAD
 from omni_models.vllm_shim import Thinker
 from omni_models.vllm_shim.prompt import engine_input
-from omni_models.vllm_shim.settings import engine_arguments, memory_demand, sampling_parameters
+from omni_models.vllm_shim.settings import (
+    check_ranks,
+    engine_arguments,
+    memory_demand,
+    ranks_on_device,
+    sampling_parameters,
+)
 from omni_models.vllm_shim.states import StateFile
 from omni_models.vllm_shim.weight_manager import VllmWeightManager
 
@@ -67,6 +73,7 @@ class VllmRunner:
     def load(self) -> MemoryDemand:
         self._arguments = engine_arguments(self._context, self._thinker)
         model = self._arguments.create_model_config()
+        check_ranks(self._context, model)
         self._shape = ModelSpec(
             layers=model.get_total_num_hidden_layers(),
             heads=model.hf_text_config.num_attention_heads,
@@ -93,13 +100,15 @@ class VllmRunner:
     def start(self, budget: MemoryBudget) -> None:
         demand, device = self._demand, self._context.device
         self._max_model_len = budget.max_model_len
-        cache = budget.blocks * demand.block_bytes + demand.slots
+        cache = (budget.blocks * demand.block_bytes + demand.slots) // ranks_on_device(self._context)
         arguments = replace(self._arguments, max_model_len=budget.max_model_len, kv_cache_memory_bytes=cache)
         if device.is_gpu:
             # With the cache's size given, this is only the share that vLLM checks to be free.
             total = torch.accelerator.get_memory_info(device.torch)[1]
             arguments.gpu_memory_utilization = min((demand.weights + cache) / total, 1.0)
         self._engine = self._loop.run_until_complete(_start(arguments))
+        if not device.is_gpu:
+            self._in_workers("omni_mend_sampling")
 
     def add(self, job: Job) -> None:
         sequence = Sequence(self._handler(job), self._shape, self._max_model_len, 0)

@@ -102,6 +102,23 @@ def _devices(context: StageContext) -> dict[str, Any]:
     return {"device_ids": list(range(device.index, device.index + count))}
 
 
+def check_ranks(context: StageContext, model: ModelConfig) -> None:
+    """vLLM finds these only as it starts its ranks, and one of them by a bare assertion."""
+    heads, kv_heads = model.hf_text_config.num_attention_heads, model.get_total_num_kv_heads()
+    sizes = [n for n in range(1, heads + 1) if heads % n == 0 and max(n, kv_heads) % min(n, kv_heads) == 0]
+    if (ranks := context.options.tensor_parallel_size) not in sizes:
+        raise ConfigError(
+            f"tensor_parallel_size={ranks} cannot split the {heads} attention heads and {kv_heads} KV heads "
+            f"of stage '{context.name}' evenly. Use one of {', '.join(map(str, sizes))}.",
+            "tensor_parallel_size",
+        )
+
+
+def ranks_on_device(context: StageContext) -> int:
+    """How many ranks take their memory from the stage's device. On GPUs, each has its own."""
+    return 1 if context.device.is_gpu else context.options.tensor_parallel_size
+
+
 def _media(thinker: Thinker) -> dict[str, Any]:
     if not thinker.media_width:
         return {}
@@ -136,7 +153,7 @@ def memory_demand(
 ) -> MemoryDemand:
     """An estimate for each of vLLM's devices: the memory plan is made before vLLM starts."""
     options, itemsize = context.options, context.device.dtype.itemsize
-    ranks = options.tensor_parallel_size
+    ranks, sharing = options.tensor_parallel_size, ranks_on_device(context)
     kv_itemsize = 1 if "8" in options.kv_cache_dtype else itemsize
     layer = 2 * max(1, model.get_total_num_kv_heads() // ranks) * model.get_head_size() * kv_itemsize
     token = layer * model.get_total_num_hidden_layers()
@@ -144,10 +161,10 @@ def memory_demand(
         # States take whole blocks of the same pool, and fill only one layer's page of each.
         token *= 1 + 2 ** max(0, math.ceil(math.log2(model.get_hidden_size() * itemsize / layer)))
     return MemoryDemand(
-        weights=_weights(context, thinker, model) // ranks,
-        working=PROCESS_BYTES + length * thinker.media_width * itemsize,
-        slots=SPARE_TOKENS * token,
-        block_bytes=BLOCK_SIZE * token,
+        weights=sharing * _weights(context, thinker, model) // ranks,
+        working=sharing * (PROCESS_BYTES + length * thinker.media_width * itemsize),
+        slots=sharing * SPARE_TOKENS * token,
+        block_bytes=sharing * BLOCK_SIZE * token,
         max_model_len=length,
         max_num_seqs=slots,
         may_shrink=options.max_model_len is None,

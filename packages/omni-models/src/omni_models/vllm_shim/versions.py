@@ -1,7 +1,7 @@
 """The versions of vLLM that the shim is tested on, and all that differs between them."""
 
 from collections.abc import Container, Iterable
-from importlib import metadata
+from importlib import import_module, metadata
 from typing import Any
 
 from omni_core.errors import ConfigError
@@ -49,3 +49,9 @@ def cache_group(group: Any) -> tuple[Iterable[str], int]:
 def resumed(cached_requests: Any) -> Container[str]:
     """The requests that are back from preemption, with new blocks. Later versions list them as new."""
     return getattr(cached_requests, "resumed_req_ids", ())
+
+
+def rejection_sampler(runner: Any) -> Any:
+    """The module with which vLLM's first model runner checks drafts. None for a later runner."""
+    is_first = hasattr(runner, "discard_request_mask")
+    return import_module("vllm.v1.sample.rejection_sampler") if is_first else None
