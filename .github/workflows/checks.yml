@@ -35,6 +35,7 @@ jobs:
           - deploy
           - clients
           - migration
+          - tensor_parallel
           - vllm(cpu-0.29.0)
           - vllm(cpu-0.32.0)
           - vllm(official-0.29.0)

@@ -44,7 +44,7 @@ def write_all(cache):
 
     for name, kind in ((CUSTOM_VOICE, "custom_voice"), (VOICE_DESIGN, "voice_design"), (BASE, "base")):
         _write_tts(snapshot(name), kind)
-    _write_qwen3(snapshot(QWEN3))
+    make_qwen3_recite(tiny_qwen3_omni.write(snapshot(QWEN3)))
     _write_qwen2_5(snapshot(QWEN2_5))
     for name in DIFFUSION:
         (snapshot(name) / "model_index.json").write_text("{}")
@@ -64,8 +64,8 @@ def _write_tts(folder, kind):
     save_file(_random(parts), folder / "speech_tokenizer/model.safetensors")
 
 
-def _write_qwen3(folder):
-    tensors = _take_tensors(tiny_qwen3_omni.write(folder))
+def make_qwen3_recite(folder):
+    tensors = _take_tensors(folder)
     for name in ("thinker.model.embed_tokens.weight", "thinker.lm_head.weight"):
         tensors[name] = torch.nn.functional.pad(
             tensors[name], (0, 0, 0, QWEN3_VOCABULARY - len(tensors[name]))

@@ -23,6 +23,7 @@ os.environ["no_proxy"] = "localhost,127.0.0.1"
 import checkpoints  # noqa: E402
 from fork_server import only_loopback  # noqa: E402
 from programs import Checkout  # noqa: E402
+from rewrite import migrate  # noqa: E402
 from testing.harness.forking import ADDRESS  # noqa: E402
 from testing.harness.serving import tones  # noqa: E402
 from testing.media.media_files import noise, video_bytes  # noqa: E402
@@ -81,19 +82,19 @@ def environment(tmp_path_factory, media, media_url):
 
 @pytest.fixture(scope="session")
 def port_of(tmp_path_factory, environment):
-    """Gives the port of a model's server, which is started once for all clients."""
+    """Gives the port of a model's server for an example. Examples share those with the same command."""
     with ExitStack() as stack:
 
         @cache
-        def start(model):
+        def start(command):
             server = Checkout(tmp_path_factory.mktemp("server"), environment)
             # The media that the clients name are on loopback here.
-            command = ("omni", "serve", model, "--omni", "--port", server.port, "--allow-private-media")
-            process = stack.enter_context(server.started(*command))
+            flags = ("--port", server.port, "--allow-private-media")
+            process = stack.enter_context(server.started(*command.split(), *flags))
             server.wait_for(process, f"http://127.0.0.1:{server.port}/health")
             return server.port
 
-        yield start
+        yield lambda model, example: start(migrate(f"vllm serve {model} --omni", example.partition("/")[0]))
 
 
 @pytest.fixture

@@ -61,10 +61,10 @@ class Checkout:
             process.wait(20)
         assert OFF_LOOPBACK not in self.output
 
-    def run(self, *command, cwd=None):
+    def run(self, *command, cwd=None, seconds=120):
         """The exit status."""
         with self.started(*command, cwd=cwd) as process:
-            return process.wait(120)
+            return process.wait(seconds)
 
     def wait_for(self, process, url):
         def answers():

@@ -1,4 +1,4 @@
-"""The only changes made to vLLM-Omni's files. They are the same for all, and touch no logic.
+"""The only changes made to vLLM-Omni's files. They are the same for a whole release, and touch no logic.
 
 Models keep their names, which the small checkpoints have in a hub cache of their own.
 """
@@ -14,15 +14,20 @@ MIGRATION = [
     (r"\bimport vllm$", "import omni_entrypoints as vllm"),
     (r'\bvllm(-omni)?(" "| )serve\b', r"omni\2serve"),
 ]
-"""What docs/guide/migration.md asks of a user."""
+UP_TO_0_20 = [(r'\bomni(" "| )serve\b', r"\g<0>\1--speech-stream-default\1audio")]
 ADDRESS = re.compile(r"\b(?:https?|wss?)://([\w.-]+)|\b(\d{1,3}(?:\.\d{1,3}){3})\b")
 LOOPBACK = ("localhost", "127.0.0.1")
 
 
-def rewrite(text, media_url, ports, temporary):
+def migrate(text, version):
+    """Do what the first table of docs/guide/migration.md asks of a user of this release."""
+    is_old = tuple(map(int, version.split(".")[:2])) <= (0, 20)
+    return _apply(MIGRATION + UP_TO_0_20 * is_old, text)
+
+
+def localize(text, media_url, ports, temporary):
     """`ports` has a free port for each one that the examples use."""
     rules = [
-        *MIGRATION,
         # vLLM's sample media, which its helpers would download.
         (r"\bfrom vllm\.assets\.\w+ import\b", "from sample_media import"),
         (r"\b(?!127\.0\.0\.1\b)\d{1,3}(\.\d{1,3}){3}\b", "127.0.0.1"),
@@ -32,12 +37,13 @@ def rewrite(text, media_url, ports, temporary):
             rf"{media_url}/sample\1",
         ),
         (r"(?<![\w.])/tmp/", f"{temporary}/"),
-        # There is no GPU here.
-        (
-            r"""^( *devices: *)["']?([\d, ]*\d)["']?""",
-            lambda match: match[1] + re.sub(r"\d+", "cpu", match[2]),
-        ),
+        # There is no GPU here. All of a stage's replicas and ranks share the CPU.
+        (r"""^( *devices: *)["']?[\d, ]*\d["']?""", r"\1cpu"),
     ]
+    return _apply(rules, text)
+
+
+def _apply(rules, text):
     for pattern, replacement in rules:
         text = re.sub(pattern, replacement, text, flags=re.MULTILINE)
     return text
@@ -52,7 +58,7 @@ def copy_release(version, folder, media_url, ports):
     for name in EXAMPLES + DEPLOYMENT_FILES:
         if name.startswith(f"{version}/"):
             source, target = RELEASES / name, folder / Path(name).relative_to(version)
-            text = rewrite(source.read_text(), media_url, ports, folder)
+            text = localize(migrate(source.read_text(), version), media_url, ports, folder)
             assert not remote_hosts(text), name
             target.parent.mkdir(parents=True, exist_ok=True)
             target.write_text(text)

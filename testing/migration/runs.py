@@ -5,7 +5,7 @@ from fnmatch import fnmatch
 from typing import NamedTuple
 
 from checkpoints import BASE, CUSTOM_VOICE, QWEN2_5, QWEN3, VOICE_DESIGN
-from releases import EXAMPLES, RELEASES
+from releases import DEPLOYMENT_FILES, EXAMPLES, RELEASES
 
 
 class Run(NamedTuple):
@@ -177,11 +177,15 @@ REFUSED_FILES = {
     "*_duplex.yaml": "Duplex sessions are not supported",
     "*_forced_aligner.yaml": "Omni has no forced aligner",
 }
-SPLIT_FILES = ("*_thinking.yaml", "*/npu/*/qwen3_omni_moe.yaml", "*/xpu/*/qwen3_omni_moe.yaml")
-"""They split the thinker over several devices, which takes vLLM. This check has neither."""
+SPLIT_FILES = [
+    name
+    for name in DEPLOYMENT_FILES
+    for pattern in ("*_thinking.yaml", "*/[nx]pu/*/qwen3_omni_moe.yaml")
+    if fnmatch(name, pattern)
+]
+"""They split the thinker over several ranks of vLLM, so `nox -s tensor_parallel` runs them."""
 
 
 def refusal(file):
     """What the error for a deployment file must say, or None if it must run."""
-    known = REFUSED_FILES | dict.fromkeys(SPLIT_FILES, "need vLLM, which is not installed")
-    return next((message for pattern, message in known.items() if fnmatch(file, pattern)), None)
+    return next((message for pattern, message in REFUSED_FILES.items() if fnmatch(file, pattern)), None)

@@ -31,7 +31,8 @@ def test_an_offline_script(run, checkout, media):
 
 @each(runs.CLIENTS)
 def test_a_client(run, tmp_path, environment, port_of, media, media_url):
-    check(run, Checkout(tmp_path, environment, port_of(run.model)), media=media, media_url=media_url)
+    checkout = Checkout(tmp_path, environment, port_of(run.model, run.example))
+    check(run, checkout, media=media, media_url=media_url)
 
 
 @pytest.mark.parametrize("name", runs.PROMPT_EXTRACTORS)
@@ -43,7 +44,7 @@ def test_the_prompt_extractor(name, checkout):
 
 @pytest.mark.quick
 def test_the_video_client_is_told_what_is_missing(tmp_path, environment, port_of):
-    checkout = Checkout(tmp_path, environment, port_of(QWEN3))
+    checkout = Checkout(tmp_path, environment, port_of(QWEN3, runs.VIDEO_CLIENT))
     checkout.run("python", checkout.copy(runs.VIDEO_CLIENT))
     [error] = (line for line in checkout.output.splitlines() if "Error" in line)
     assert "Streamed video is not supported" in error

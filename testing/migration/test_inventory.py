@@ -7,39 +7,47 @@ import pytest
 
 import runs
 from releases import DEPLOYMENT_FILES, EXAMPLES, RELEASES, ROOT, VERSIONS
-from rewrite import remote_hosts, rewrite
+from rewrite import localize, migrate, remote_hosts
 
 pytestmark = pytest.mark.quick
 
-NEED_A_FLAG = {runs.SPEECH_DEMO, *(name for name in runs.STARTED_BY_DEMOS if "qwen3_tts" in name)}
 REFUSED = {runs.VIDEO_CLIENT, *runs.DIFFUSION}
-UNCHANGED = {
+WORKING = {
     *(run.example for run in runs.OFFLINE + runs.CLIENTS + runs.OMNI_DEMOS),
     *runs.PROMPT_EXTRACTORS,
     *runs.SERVER_LAUNCHERS,
+    runs.SPEECH_DEMO,
     *runs.STARTED_BY_DEMOS,
-} - NEED_A_FLAG
+}
 
 
 def test_every_example_has_a_test():
     assert all((RELEASES / version / "vllm_omni").is_dir() for version in VERSIONS)
-    assert sorted([*UNCHANGED, *NEED_A_FLAG, *REFUSED]) == sorted(EXAMPLES)
+    assert sorted([*WORKING, *REFUSED]) == sorted(EXAMPLES)
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_only_the_old_releases_servers_get_the_flag(version):
+    words = ["omni", "serve", *["--speech-stream-default", "audio"] * (version != "0.30.0"), "MODEL"]
+    for program in ("vllm", "vllm-omni"):
+        assert migrate(f"{program} serve MODEL", version) == " ".join(words)
+        assert migrate(f'"{program}" "serve" "MODEL"', version) == " ".join(f'"{word}"' for word in words)
 
 
 def test_remote_addresses_are_found_and_rewritten():
     text = 'get("https://media.test/a/b.mp4"); host: 192.0.2.1\nopen("ws://socket.test/v1")'
     assert remote_hosts(text) == {"media.test", "192.0.2.1", "socket.test"}
-    rewritten = rewrite(text, "http://127.0.0.1:1", {8000: 2}, "here")
+    rewritten = localize(text, "http://127.0.0.1:1", {8000: 2}, "here")
     assert '"http://127.0.0.1:1/sample.mp4"' in rewritten and remote_hosts(rewritten) == {"socket.test"}
 
 
 def test_the_docs_give_the_counts_and_name_the_rest():
     page, readme = ((ROOT / name).read_text() for name in ("docs/guide/migration.md", "README.md"))
     failing = [name for name in DEPLOYMENT_FILES if runs.refusal(name)]
-    examples = f"{len(UNCHANGED)} of {len(EXAMPLES) - len(runs.DIFFUSION)} examples"
+    examples = f"{len(WORKING)} of {len(EXAMPLES) - len(runs.DIFFUSION)} examples"
     files = f"{len(DEPLOYMENT_FILES) - len(failing)} of {len(DEPLOYMENT_FILES)} deployment files"
     for text in (page, readme):
         assert examples in " ".join(text.split()) and files in " ".join(text.split())
-    others = [*NEED_A_FLAG, *REFUSED, *failing]
+    others = [*REFUSED, *failing]
     assert sum(map(int, re.findall(r"^\| (\d+) \|", page, re.MULTILINE))) == len(others)
     assert not [name for name in others if f"{Path(name).name}`" not in page]

@@ -48,10 +48,9 @@ def test_a_demo_of_an_omni_model(run, checkout, media):
 
 
 def test_the_speech_demo(checkout):
-    """Its player takes `stream: true` for raw audio, which needs a flag that its launcher does not pass."""
-    url, launcher = f"http://127.0.0.1:{checkout.page_port}", checkout.copy(runs.SPEECH_DEMO)
-    launcher.write_text(launcher.read_text().replace("--omni", "--omni --speech-stream-default audio"))
-    with checkout.started("bash", launcher) as process:
+    """Its player takes the reply to `stream: true` for raw audio."""
+    url = f"http://127.0.0.1:{checkout.page_port}"
+    with checkout.started("bash", checkout.copy(runs.SPEECH_DEMO)) as process:
         checkout.wait_for(process, url)
         with closing(Client(url, download_files=checkout.folder / "saved", analytics_enabled=False)) as page:
             form = ("Hello.", "CustomVoice", "ryan", "Auto", "", None, "", "", False, "wav", 1.0)

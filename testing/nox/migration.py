@@ -1,19 +1,13 @@
 """vLLM-Omni's own examples and deployment files, from its released packages, run on Omni."""
 
-import shutil
-import sys
-import tempfile
+import runpy
 from pathlib import Path
 
 import nox
 
-SOURCES = {
-    "0.16.0": "857e6ffc812b87c46c221f9b40f2ca5ac2b221c94e8267142a69e52a833690b2",
-    "0.20.0": "4bd864acc5775c1a37710b613542dd2e87d089388a09263803cfd9cf22bd7bef",
-}
-"""Source packages, each with its SHA-256. 0.20.0 is the last: later releases are wheels, without examples."""
-WHEELS = {"0.30.0": "141cb0c7b9c07970e5c92a99aab9696e81682dbfa3d2bfcde359c3c1533385f4"}
-RELEASES = Path(".cache/vllm-omni")
+download_releases = runpy.run_path(str(Path(__file__).parents[1] / "migration/download.py"))[
+    "download_releases"
+]
 PACKAGES = [f"-e=packages/omni-{name}" for name in ("connectors", "core", "models", "entrypoints")]
 LIBRARIES = ["gradio==6.34.0", "librosa==0.11.0", "soundfile==0.14.0", "httpx", "openai", "requests"]
 """What the examples import."""
@@ -22,32 +16,7 @@ LIBRARIES = ["gradio==6.34.0", "librosa==0.11.0", "soundfile==0.14.0", "httpx", 
 @nox.session(venv_backend="uv", reuse_venv=True)
 def migration(session: nox.Session) -> None:
     """Run vLLM-Omni's Qwen examples and deployment files on small checkpoints. `-- -m quick` for a part."""
-    for version, digest in (SOURCES | WHEELS).items():
-        if not (RELEASES / version).exists():
-            download(session, version, digest)
+    download_releases(session)
     session.install(*PACKAGES, *LIBRARIES, "pytest-timeout")
     environment = {"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": None}
     session.run("python", "-m", "pytest", "-q", "testing/migration", *session.posargs, env=environment)
-
-
-def download(session: nox.Session, version: str, digest: str) -> None:
-    """Unpack a release without its dependencies, and without running any of its code."""
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        (folder / "pin.txt").write_text(f"vllm-omni=={version} --hash=sha256:{digest}")
-        session.run("uv", "venv", "--quiet", "--no-config", f"--python={sys.executable}", f"{name}/empty")
-        install = ["uv", "pip", "install", "--no-config", "--no-deps", "--require-hashes"]
-        install += [f"--python={name}/empty", f"--cache-dir={name}/cache", f"--requirements={name}/pin.txt"]
-        if version in WHEELS:
-            session.run(*install, "--no-build", f"--target={name}/files", silent=True)
-            unpacked = [folder / "files"]
-        else:
-            # uv has no command that only downloads, and pip's runs setup.py. So let uv unpack the package
-            # into its cache, and stop there for want of a build backend in the empty environment.
-            alone = ("--no-binary=vllm-omni", "--no-build-isolation")
-            said = session.run(*install, *alone, success_codes=[1], silent=True)
-            unpacked = [path.parent for path in folder.glob("cache/sdists-*/**/src/PKG-INFO")]
-            if len(unpacked) != 1 or "No module named 'setuptools'" not in str(said):
-                session.error(f"uv did not unpack vllm-omni {version}:\n{said}")
-        partial = shutil.copytree(unpacked[0], RELEASES / f"{version}.partial", dirs_exist_ok=True)
-        partial.rename(RELEASES / version)
