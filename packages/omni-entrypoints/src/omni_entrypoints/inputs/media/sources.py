@@ -5,6 +5,7 @@ import base64
 import os
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
@@ -99,6 +100,8 @@ def _data(url: str) -> bytes:
     label, _, payload = url.partition(",")
     if not label.lower().endswith(";base64"):
         raise ValueError("a data URL must look like data:TYPE;base64,...")
+    with suppress(ValueError):  # Few have whitespace, and removing it takes half as long as decoding.
+        return base64.b64decode(payload, validate=True)
     try:
         return base64.b64decode(payload.encode().translate(None, b" \t\r\n"), validate=True)
     except ValueError as error:

@@ -3,6 +3,7 @@
 import math
 import struct
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, islice
 from numbers import Real
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
@@ -114,10 +115,15 @@ def _converted(
 
     shown, full_size = (size[::-1], full_size[::-1]) if sideways else (size, full_size)
     pixels, count = np.empty((expected, *shown, 3), np.uint8), 0
-    for count, frame in enumerate(chain([first], frames), 1):
-        if count > len(pixels):  # The frames' times may differ from the packets'.
-            pixels = np.concatenate([pixels, np.empty_like(pixels)])
-        pixels[count - 1] = upright(frame)
+    # The decoder's threads idle while this one does anything else, and writing to new memory is slow.
+    with ThreadPoolExecutor(1, "omni-decode") as writer:
+        written = writer.submit(lambda: None)
+        for count, rgb in enumerate(map(upright, chain([first], frames)), 1):
+            written.result()
+            if count > len(pixels):  # The frames' times may differ from the packets'.
+                pixels = np.concatenate([pixels, np.empty_like(pixels)])
+            written = writer.submit(np.copyto, pixels[count - 1], rgb)
+        written.result()
     return pixels if count == len(pixels) else pixels[
         :count
     ].copy(), None if shown == full_size else full_size

@@ -5,6 +5,7 @@ import os
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
+from fractions import Fraction
 from itertools import chain, pairwise
 from typing import TYPE_CHECKING
 
@@ -64,7 +65,7 @@ def scan(container: "InputContainer", stream: "VideoStream", deadline: Deadline)
             continue
         stamp = packet.dts if packet.pts is None else packet.pts
         if stamp is not None:
-            time = float(stamp * packet.time_base)
+            time = _seconds(stamp, packet.time_base)
         else:
             time = end + period if math.isfinite(end) else 0.0
         start, end = min(start, time), max(end, time)
@@ -110,7 +111,7 @@ def frames_on_screen(
     container: "InputContainer", stream: "VideoStream", track: Track, fps: float, deadline: Deadline
 ) -> Iterator["VideoFrame"]:
     """The frame that is on the screen at each tick. In a heavy track it may be one shortly before."""
-    decoder, period = stream.codec_context, _period(stream)
+    decoder, period, base = stream.codec_context, _period(stream), stream.time_base
     decoder.options = dict(BOUNDED)
     skips = track.is_heavy and fps * period <= 1 / 8
     if track.is_heavy or not track.is_damaged:  # Threads lose the last frames along with a damaged one.
@@ -122,7 +123,7 @@ def frames_on_screen(
             decoder.skip_frame = "NONREF"
         for frame in frames(stream, packet):
             check_size(frame.width, frame.height)
-            time = None if frame.pts is None or not stream.time_base else float(frame.pts * stream.time_base)
+            time = None if frame.pts is None or not base else _seconds(frame.pts, base)
             if shown is None:
                 start = time or 0.0
             else:
@@ -142,6 +143,10 @@ def frames_on_screen(
 def check_size(width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
         raise ValueError(f"its frames have {width}x{height} pixels, and the limit is {MAX_PIXELS:,}")
+
+
+def _seconds(stamp: int, base: Fraction) -> float:
+    return stamp * base.numerator / base.denominator  # Several times as fast as a product of fractions.
 
 
 def _period(stream: "VideoStream") -> float:
