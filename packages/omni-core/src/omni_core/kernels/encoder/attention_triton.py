@@ -42,24 +42,29 @@ def _attend_within(
             mixed_rest = tl.zeros([QUERIES, REST], tl.float32)
         best = tl.full([QUERIES], -1e30, tl.float32)
         total = tl.zeros([QUERIES], tl.float32)
-        for start in range(0, length, KEYS):
-            n = start + tl.arange(0, KEYS)
-            cells, held = n[:, None] * STRIDE, n[:, None] < length
-            key = tl.load(keys + cells + d, held & (d < SIZE), 0.0)
-            scores = tl.dot(query, tl.trans(key), input_precision="ieee")
-            if REST:
-                key_rest = tl.load(keys + cells + e, held & (e < SIZE), 0.0)
-                scores = tl.dot(query_rest, tl.trans(key_rest), scores, input_precision="ieee")
-            scores = tl.where(n[None, :] < length, scores * scale, float("-inf"))
-            new_best = tl.maximum(best, tl.max(scores, 1))
-            weights, fade = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
-            total, best = total * fade + tl.sum(weights, 1), new_best
-            value = tl.load(values + cells + d, held & (d < SIZE), 0.0)
-            rounded = weights.to(value.dtype)
-            mixed = tl.dot(rounded, value, mixed * fade[:, None], input_precision="ieee")
-            if REST:
-                value_rest = tl.load(values + cells + e, held & (e < SIZE), 0.0)
-                mixed_rest = tl.dot(rounded, value_rest, mixed_rest * fade[:, None], input_precision="ieee")
+        whole = length // KEYS * KEYS
+        for is_tail in tl.static_range(2):  # Only the last keys need a mask.
+            for start in range(whole if is_tail else 0, length if is_tail else whole, KEYS):
+                n = start + tl.arange(0, KEYS)
+                cells, held = n[:, None] * STRIDE, (n[:, None] < length) | (is_tail == 0)
+                key = tl.load(keys + cells + d, held & ((d < SIZE) | (DIMS <= SIZE)), 0.0)
+                scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+                if REST:
+                    key_rest = tl.load(keys + cells + e, held & (e < SIZE), 0.0)
+                    scores = tl.dot(query_rest, tl.trans(key_rest), scores, input_precision="ieee")
+                if is_tail:
+                    scores = tl.where(n[None, :] < length, scores, float("-inf"))
+                new_best = tl.maximum(best, tl.max(scores, 1) * scale)
+                weights, fade = tl.exp2(scores * scale - new_best[:, None]), tl.exp2(best - new_best)
+                total, best = total * fade + tl.sum(weights, 1), new_best
+                value = tl.load(values + cells + d, held & ((d < SIZE) | (DIMS <= SIZE)), 0.0)
+                rounded = weights.to(value.dtype)
+                mixed = tl.dot(rounded, value, mixed * fade[:, None], input_precision="ieee")
+                if REST:
+                    value_rest = tl.load(values + cells + e, held & (e < SIZE), 0.0)
+                    mixed_rest = tl.dot(
+                        rounded, value_rest, mixed_rest * fade[:, None], input_precision="ieee"
+                    )
         tl.store(results + d, mixed / total[:, None], (m < count) & (d < SIZE))
         if REST:
             tl.store(results + e, mixed_rest / total[:, None], (m < count) & (e < SIZE))
