@@ -2,7 +2,8 @@
 
 import gc
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import msgspec
 import torch
@@ -25,11 +26,13 @@ class Loader:
         self.gpus: dict[str, Device] = {}
         """The GPUs in use, by `accelerator.memory_name`."""
         self._launch, self._commands, self._begin = launch, commands, begin
+        self._threads = max(1, torch.get_num_threads() // launch.neighbours)
+        self._computes_on_cpu = False
 
     def load(self, pipeline: Pipeline, endpoint: str) -> Loaded:
         launch, placed, spare_memory = self._launch, {}, {}
         torch.backends.cudnn.allow_tf32 = False  # Float32 means float32. For matmuls it already does.
-        torch.set_num_threads(max(1, torch.get_num_threads() // launch.neighbours))
+        torch.set_num_threads(self._threads)
         for spec in pipeline.stages:
             if spec.name not in launch.stages:
                 continue
@@ -38,6 +41,7 @@ class Loader:
             device_name = "cpu" if spec.cpu_only else accelerator.resolve(options.device)
             device = Device(spec.name, device_name, options, spec.stream_priority)
             memory = accelerator.memory_name(device.torch, launch.node.machine)
+            self._computes_on_cpu |= not device.is_gpu
             if device.is_gpu:
                 torch.accelerator.set_device_index(device.torch)
                 if memory not in self.gpus:  # Once, so that a talker and its vocoder agree.
@@ -58,13 +62,24 @@ class Loader:
         return Loaded(placed, readings, accelerator.host_memory(), peer)
 
     def start(self, message: Start) -> Ready:
-        for name, stage in self.stages.items():
-            self._begin(name)
-            stage.start(message.budgets[name])
-        lost = self._commands.restore(message.provenance)
+        with self.all_threads():
+            for name, stage in self.stages.items():
+                self._begin(name)
+                stage.start(message.budgets[name])
+            lost = self._commands.restore(message.provenance)
         free = {str(gpu.torch): gpu.reading()[0] for gpu in self.gpus.values()}  # It empties PyTorch's cache.
         gc.freeze()  # A full collection over torch's modules would pause every stream.
         return Ready(lost, self._commands.provenance(), free)
+
+    @contextmanager
+    def all_threads(self) -> Iterator[None]:
+        """For work on weights. Otherwise a worker whose stages are all on GPUs has one PyTorch thread: each
+        small copy would wake them all, wait for the slowest, and leave them spinning on other cores."""
+        torch.set_num_threads(self._threads)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(self._threads if self._computes_on_cpu else 1)
 
 
 def _replica_options(launch: Launch, stage: str, number: int | None) -> StageOptions:

@@ -75,7 +75,8 @@ class Worker:
                     case Execute(id, command):
                         for name in self._stages:  # The time that a command takes is no step's.
                             self._router.meters.rested(name)
-                        outcomes = self._commands.execute(command)
+                        with self._loader.all_threads():
+                            outcomes = self._commands.execute(command)
                         self._router.flush()  # What the last steps made comes before the acknowledgement.
                         self._mailbox.send(ORCHESTRATOR, Ack(id, outcomes))
                     case message:
