@@ -118,6 +118,8 @@ def load_model(
         part.read(views)
         derive(model)
     memory.models.append((model, part))
+    # Or a small lasting buffer could be cut from a large temporary's segment, and keep all of it.
+    context.device.release_spare()
     return model
 
 

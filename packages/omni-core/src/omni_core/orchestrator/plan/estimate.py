@@ -59,5 +59,8 @@ class _MetaDevice(Device):
     def upload(self, array: np.ndarray, into: torch.Tensor | None = None) -> torch.Tensor:
         return torch.from_numpy(array).to(self.torch) if into is None else into
 
+    def release_spare(self) -> int:
+        return 0
+
     def peak_bytes(self, step: Callable[[], object]) -> int:
         return 0

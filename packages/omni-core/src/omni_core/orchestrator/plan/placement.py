@@ -18,8 +18,6 @@ CONTEXT_BYTES = 768 << 20
 DEFAULT_SHARE = 0.9
 FULL_REQUESTS = 2
 """The default share of a GPU grows until each KV cache holds this many requests of full length."""
-HEADROOM_BYTES = 1 << 30
-"""What that growth leaves free, unless one request of full length needs it."""
 logger = logging.getLogger("omni")
 
 
@@ -163,11 +161,9 @@ def _plan_gpu(
             logger.warning(line, name, gib(claim), gib(cap))
     within_reach = min(free) + sum(held)
     if share is None:
-        one, several = (
-            contexts
-            + sum(need.holding(count * need.blocks_for(need.max_model_len)) for need in needs.values())
-            for count in (1, FULL_REQUESTS)
+        claims = (
+            need.holding(FULL_REQUESTS * need.blocks_for(need.max_model_len)) for need in needs.values()
         )
-        asked = max(asked, one, min(several, within_reach - HEADROOM_BYTES))
+        asked = max(asked, contexts + sum(claims))
     setting = "gpu_memory_utilization" if asked < within_reach else f"the memory free on {device}"
     return plan_memory(needs, min(asked, within_reach), contexts, setting, caps)
