@@ -202,3 +202,15 @@ def test_a_paced_stream_is_held_if_a_burst_has_followed_it(others, is_held):
     for key in range(others):
         admission.enter(key, live=False)
     assert [chunk(), chunk()] == [is_held, False]
+
+
+@pytest.mark.parametrize(("gap", "later", "is_held"), [(0.06, 1, True), (0.02, 1, False), (0.06, 20, False)])
+def test_after_a_near_miss_a_paced_stream_is_held_while_another_request_starts(gap, later, is_held):
+    admission = Admission()
+    earlier = paced(admission, "earlier", gap)
+    earlier(), earlier()
+    admission.leave("earlier")
+    admission.low_latency_limit.value = 8
+    chunk = paced(admission, "new", 0.02, now=later)
+    admission.enter("starting", live=True)
+    assert chunk() == is_held

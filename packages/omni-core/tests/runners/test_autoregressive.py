@@ -304,21 +304,29 @@ def test_no_more_than_two_steps_of_a_long_prompt_are_in_flight():
     assert stage.usage().steps == 2 and stage.collect() is False
 
 
+@pytest.mark.parametrize(("paced", "steps"), [(True, 1), (False, 2)])
+def test_no_step_is_queued_ahead_of_a_paced_stream_whose_prompt_is_on_its_way(paced, steps, monkeypatch):
+    stage = runner()
+    stage.add(greedy(0, [5, 6], max_tokens=9))
+    monkeypatch.setattr(Sequence, "_begin", lambda *_: None)
+    stage.add(greedy(1, [5], job={"paced": paced}))
+    with torch.inference_mode():
+        while stage.deadline() is not None:
+            stage.launch()
+    assert stage.usage().steps == steps
+
+
 def test_a_second_step_is_launched_shortly_before_a_long_one_ends():
     overlap, now = Overlap(), 0.0
     for _ in range(30):
         overlap.launched(64, now)
         overlap.ended(now := now + 0.03)
     overlap.launched(70, now)
-    assert (
-        not overlap.is_due(now + 0.02, 64)
-        and overlap.is_due(now + 0.025, 64)
-        and overlap.is_due(now + 0.02, 512)
-    )
+    assert not overlap.is_due(now + 0.02) and overlap.is_due(now + 0.025)
     overlap.launched(1, now + 0.025)
-    assert not overlap.is_due(now + 1, 64)
+    assert not overlap.is_due(now + 1)
     overlap.ended(now + 0.03)
-    assert overlap.is_due(now + 0.03, 64)  # Nothing is known of steps of that size.
+    assert overlap.is_due(now + 0.03)  # Nothing is known of steps of that size.
 
 
 def test_logprobs_are_the_models_own():

@@ -1,7 +1,9 @@
 """The table, the worker's loop and the schedulers together, on a modelled H100 with a virtual clock."""
 
+import math
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -82,17 +84,22 @@ def test_a_talker_alone_at_twice_its_capacity_keeps_its_listeners_and_its_throug
     assert throughput(clients) > 0.85 * capacity and world.admission.jitter_limit.value == 1
 
 
-def picker():
-    return Picker(["thinker", "talker", "vocoder"], {"thinker": 0.3, "talker": 0.08})
+def picker(playing_until=math.inf, is_sparse=False):
+    decoder = SimpleNamespace(
+        seconds_per_step=0.08, playing_until=lambda: playing_until, is_sparse=lambda: is_sparse
+    )
+    return Picker(
+        ["encoder", "thinker", "talker", "vocoder"], {"thinker": decoder, "talker": decoder}, ["encoder"]
+    )
 
 
-def test_a_talker_that_is_ahead_gets_two_steps_beside_each_urgent_step_of_its_thinker():
+def test_a_talker_that_is_ahead_gets_few_steps_beside_each_urgent_step_of_its_thinker():
     stages = picker()
-    for lead, steps in [(0.0, 2), (0.1, 2), (1.0, 9)]:
-        stages.launched("thinker", lead, 8)
+    for deadline, steps in [(0.0, 1), (0.1, 2), (1.0, 9)]:
+        stages.launched("thinker", deadline, 8, now=0)
         taken = 0
         while taken < 9 and stages.pick({"talker": 5.0}, now=0):
-            stages.launched("talker", 5.0, 8)
+            stages.launched("talker", 5.0, 8, now=0)
             taken += 1
         assert taken == steps
         assert stages.pick({"talker": 0.3, "vocoder": 5.0}, now=0) == "talker"
@@ -102,9 +109,36 @@ def test_a_talker_that_is_ahead_gets_two_steps_beside_each_urgent_step_of_its_th
 @pytest.mark.parametrize(("batch", "lead", "waits"), [(1, 0.08, True), (2, 0.08, False), (1, 0.02, False)])
 def test_a_lone_request_has_the_device_to_itself_for_its_first_audio(batch, lead, waits):
     stages = picker()
-    stages.launched("thinker", 0.0, batch)
-    stages.rested("thinker")
-    stages.launched("talker", -0.02, 1)
+    stages.launched("thinker", 0.0, batch, now=0)
+    stages.rested("thinker", now=0)
+    stages.launched("talker", -0.02, 1, now=0)
     assert (stages.pick({"thinker": lead}, now=0) is None) == waits
-    stages.rested("talker")
+    stages.rested("talker", now=0)
     assert stages.pick({"thinker": lead}, now=0) == "thinker"
+
+
+@pytest.mark.parametrize(
+    ("playing_until", "step", "steps"), [(0.1, 0.012, 1), (0.1, 0.003, 3), (9, 0.012, 9)]
+)
+def test_an_encoder_takes_little_of_a_step_for_a_stream_that_is_short_of_audio(playing_until, step, steps):
+    stages, taken = picker(playing_until), 0
+    stages.launched("thinker", 0.0, 8, now=0)
+    while taken < 9 and stages.pick({"encoder": 0.0}, taken * step):
+        stages.launched("encoder", 0.0, 1, taken * step)
+        assert bool(stages.pick({"encoder": 0.0}, taken * step)) == (steps == 9)
+        taken += 1
+        stages.rested("encoder", taken * step)
+    assert taken == steps
+    stages.launched("thinker", 0.0, 8, taken * step)
+    assert stages.pick({"encoder": 0.0}, taken * step)
+
+
+@pytest.mark.parametrize(
+    ("is_sparse", "lead", "waits"), [(True, 5, True), (False, 5, False), (True, 1, False)]
+)
+def test_a_talker_far_ahead_of_a_busy_vocoder_waits_for_a_fuller_batch(is_sparse, lead, waits):
+    stages = picker(is_sparse=is_sparse)
+    stages.launched("vocoder", 2.0, 8, now=0)
+    assert (stages.pick({"talker": lead}, now=0) is None) == waits
+    stages.rested("vocoder", now=0)
+    assert stages.pick({"talker": lead}, now=0)

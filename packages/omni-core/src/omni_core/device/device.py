@@ -85,6 +85,13 @@ class Device:
         free, total = torch.accelerator.get_memory_info(self.torch)
         return free, torch.accelerator.memory_allocated(self.torch), total
 
+    def reserve_pinned(self, largest: int) -> None:
+        """Stock PyTorch's cache of pinned memory for copies of up to `largest` bytes. It has a list for each
+        power of two, and pinning more while requests run stalls the worker for many milliseconds."""
+        for power in range(16, min((largest - 1).bit_length(), 24) + 1):
+            count = min(max(2 * largest >> power, 2), 32)
+            _ = [torch.empty(1 << power, dtype=torch.uint8, pin_memory=True) for _ in range(count)]
+
     def upload(self, array: np.ndarray, into: torch.Tensor | None = None) -> torch.Tensor:
         host = torch.from_numpy(array)
         # From pageable memory, a copy that did not wait could read what has since been freed.

@@ -107,7 +107,7 @@ class Worker:
                 self._overdue.setdefault(name, 0.0)
             else:
                 self._overdue.pop(name, None)
-                self._picker.rested(name)
+                self._picker.rested(name, time.monotonic())
                 self._router.meters.rested(name)
         self._router.flush()
         due = {}
@@ -120,7 +120,7 @@ class Worker:
             self.current, self._overdue[picked] = picked, 0.0
             batch = self._stages[picked].launch()
             self._router.meters.launched(picked, now, batch)
-            self._picker.launched(picked, due[picked] - now, batch)
+            self._picker.launched(picked, due[picked], batch, now)
         elif self._overdue:
             self._wait()
         return bool(self._overdue)
@@ -138,9 +138,6 @@ class Worker:
 
 
 def picker_for(stages: Mapping[str, Stage]) -> Picker:
-    seconds_per_step = {
-        name: stage.model.shape.seconds_per_step
-        for name, stage in stages.items()
-        if isinstance(stage, AutoregressiveRunner)
-    }
-    return Picker([name for name, stage in stages.items() if isinstance(stage, THREADLESS)], seconds_per_step)
+    decoders = {name: stage for name, stage in stages.items() if isinstance(stage, AutoregressiveRunner)}
+    encoders = [name for name, stage in stages.items() if isinstance(stage, EncoderRunner)]
+    return Picker([name for name in stages if isinstance(stages[name], THREADLESS)], decoders, encoders)

@@ -73,7 +73,6 @@ def thinker_specs(
 
     `state_layer` is what the talker reads, as an index into Transformers' `hidden_states`: the residual after
     that many layers, or the final normed states if that is all of them. None if no talker is deployed.
-    The encoder's stream has the lowest priority, so that a video holds up no reply that is being spoken.
     """
     encoder = StageSpec(
         name="encoder",
@@ -81,6 +80,7 @@ def thinker_specs(
         input=EncoderInput,
         sends=Encoded,
         numbered=False,
+        stream_priority=-2,
     )
     thinker = StageSpec(
         name="thinker",

@@ -26,6 +26,9 @@ FRAME_SECONDS, FRAMEWISE_DEADLINE_USE = 0.1, 0.75
 """The jitter limit's share for a stream that begins with so short a chunk: its later ones can be too."""
 SAFE_PACE = 2.0
 """Seconds of audio that a stream gets each second at the capacity limit. Chunks double, so 1 is too few."""
+NEAR_MISS_USE, NEAR_MISS_SECONDS = 0.7, 10.0
+"""After a paced stream's second chunk has used this share of its deadline, no first chunk is sent alone for
+this long while another request's prompt could delay the second."""
 MAX_GROWTH = 8
 """The most that a limit may grow to, in times the load: delayed chunks arrive together, and seem instant."""
 REGROWTH_SECONDS = 20
@@ -102,6 +105,7 @@ class Admission:
         self._live: set[Hashable] = set()
         self._near_underrun: set[Hashable] = set()
         """Live streams with under 0.5 s of audio buffered."""
+        self._near_miss_at = -math.inf
 
     @property
     def load(self) -> int:
@@ -154,9 +158,7 @@ class Admission:
         request = self._requests[key]
         if not request.audio_seconds:
             request.first_seconds, request.first_at = seconds, now
-            is_overtaken = self.load > max(self.low_latency_limit.value, request.load)
-            if request.paced and is_overtaken and not request.cushion:
-                # It came at the head of a burst, whose prompts will now delay its second chunk.
+            if request.paced and not request.cushion and self._may_be_delayed(request, now):
                 request.cushion, request.is_held = JITTER_SECONDS, seconds < JITTER_SECONDS
         elif seconds and request.is_timed:
             self._learn(request, seconds, now)
@@ -209,6 +211,13 @@ class Admission:
         self._requests.pop(key, None)
         self._stop_counting(key)
 
+    def _may_be_delayed(self, request: _Request, now: float) -> bool:
+        """Whether the prompts of other requests may make a paced stream's second chunk late."""
+        if self.load > max(self.low_latency_limit.value, request.load):  # It came at the head of a burst.
+            return True
+        others = (other for key in self._working if (other := self._requests[key]) is not request)
+        return now < self._near_miss_at + NEAR_MISS_SECONDS and any(not other.chunks for other in others)
+
     def _learn(self, request: _Request, seconds: float, now: float) -> None:
         """Update the limits from a stream's start only: once ahead, it yields to others and may be slow."""
         elapsed, loads = now - request.first_at, (request.load, self.load)
@@ -230,6 +239,8 @@ class Admission:
         if request.chunks >= 2 and request.cushion < CUSHION_SECONDS:
             use = (now - request.cushioned_at) / request.audio_seconds
             request.cushioned_use = max(request.cushioned_use, use)
+        if request.chunks == 1 and request.deadline_use > NEAR_MISS_USE:
+            self._near_miss_at = now
         request.slowness = max(request.slowness, slowness)
         safe = FRAMEWISE_DEADLINE_USE if request.first_seconds < FRAME_SECONDS else SAFE_DEADLINE_USE
         if request.cushioned_use > safe:

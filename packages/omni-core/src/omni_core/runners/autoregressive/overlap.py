@@ -1,14 +1,15 @@
-"""When to launch a step behind the one that runs.
+"""When to launch a step behind the one that runs, in a stage with paced streams.
 
 Launched too late, it leaves the device idle. Launched at once, it makes a request that arrives meanwhile
 wait for two steps. So it is launched shortly before the running step is expected to end.
 """
 
+import math
 from collections import deque
 
-LEAD_SECONDS, LEAD_PER_REQUEST = 0.005, 3e-5
+LEAD_SECONDS = 0.005
 """Ample for the host to finish another stage's step and to launch this one."""
-GROWTH = 1.1
+GROWTH = 1.5
 """The most that an estimate grows with each step, since one that is too short does less harm."""
 
 
@@ -20,11 +21,10 @@ class Overlap:
         self._began = 0.0
         """When the oldest step in flight had the device."""
 
-    def is_due(self, now: float, requests: int) -> bool:
+    def is_due(self, now: float) -> bool:
         """Whether to launch another step, while at least one is in flight."""
         expected = self._seconds.get(self._sizes[0], 0.0)
-        lead = LEAD_SECONDS + LEAD_PER_REQUEST * requests
-        return len(self._sizes) == 1 and now >= self._began + expected - lead
+        return len(self._sizes) == 1 and now >= self._began + expected - LEAD_SECONDS
 
     def launched(self, rows: int, now: float) -> None:
         if not self._sizes:
@@ -34,5 +34,5 @@ class Overlap:
     def ended(self, now: float) -> None:
         size = self._sizes.popleft()
         # A step that was collected late makes the next seem instant, which no growth would make up for.
-        most = GROWTH * max(self._seconds.get(size, 0.0), LEAD_SECONDS)
+        most = GROWTH * max(self._seconds.get(size, math.inf), LEAD_SECONDS)
         self._seconds[size], self._began = min(now - self._began, most), now

@@ -24,6 +24,7 @@ from omni_core.stage import Job, StageContext, Usage
 
 __all__ = ["AutoregressiveRunner"]
 
+STEPS_IN_FLIGHT = 2
 CROWDED = 96
 UNCHUNKED_CONTEXT = 8192
 """The longest default context without chunked prefill, where one step's activations grow with it."""
@@ -45,6 +46,7 @@ class AutoregressiveRunner:
         self._sequences: dict[int, Sequence] = {}
         self._promptless: set[int] = set()
         """The requests, other than prefill-only ones, that still wait for their prompts."""
+        self._paced: set[int] = set()
         self._in_flight: deque[tuple[Launched, Download]] = deque()
         self._overlap = Overlap()
         self._steps = 0
@@ -84,6 +86,8 @@ class AutoregressiveRunner:
         sequence = Sequence(handler, self.model.shape, self._max_model_len, seed, gives_processed=True)
         sequence.pull()
         self._sequences[job.id] = sequence
+        if job.paced:
+            self._paced.add(job.id)
         self._queue(sequence)
 
     def feed(self, request: int, payload: Any) -> None:
@@ -102,12 +106,11 @@ class AutoregressiveRunner:
     def abort(self, request: int) -> None:
         if sequence := self._sequences.pop(request, None):
             self._promptless.discard(request)
+            self._paced.discard(request)
             self._scheduler.remove(sequence)
 
     def deadline(self) -> float | None:
-        if self._in_flight and (
-            self._is_first_sample() or not self._overlap.is_due(time.monotonic(), len(self._sequences))
-        ):
+        if self._in_flight and not self._may_queue():
             return None
         due, prefills = self._scheduler.deadline(), self._scheduler.prefills
         if due is None and prefills and not (self._in_flight or self._promptless):
@@ -141,10 +144,24 @@ class AutoregressiveRunner:
             launched, _ = self._in_flight.popleft()
             self._overlap.ended(time.monotonic())
             if launched.states:
-                self._give_states(launched, launched.states.array())
+                self._give_states(launched, launched.states.array(copy=False))
             if launched.samples:
                 self._give_samples(launched, launched.samples.array())
         return bool(self._in_flight)
+
+    @property
+    def seconds_per_step(self) -> float:
+        return self.model.shape.seconds_per_step
+
+    def playing_until(self) -> float:
+        """When the first of the paced streams that it is making will run dry."""
+        jobs = (sequence.job for sequence in self._scheduler.running)
+        return min((job.playing_until for job in jobs if job.paced and job.playing_until), default=math.inf)
+
+    def is_sparse(self) -> bool:
+        """Whether a step would leave out many requests, which wait for the next stage to catch up."""
+        running = self._scheduler.running
+        return 4 * sum(sequence.job.send_credit <= sequence.in_flight for sequence in running) > len(running)
 
     def reset_cache(self) -> None:
         self._scheduler.reset()
@@ -184,6 +201,14 @@ class AutoregressiveRunner:
             )
         return max_model_len
 
+    def _may_queue(self) -> bool:
+        """Whether to launch a step behind one in flight. A paced stream's prompt should not wait for both."""
+        if len(self._in_flight) == STEPS_IN_FLIGHT or self._is_first_sample():
+            return False
+        if not self._paced:
+            return True
+        return self._paced.isdisjoint(self._promptless) and self._overlap.is_due(time.monotonic())
+
     def _is_first_sample(self) -> bool:
         """Whether a lone request's first sample is in flight. A second step would delay the next stage."""
         if len(self._sequences) != 1:
@@ -207,10 +232,12 @@ class AutoregressiveRunner:
             job.finish("stop")
 
     def _give_states(self, launched: Launched, states: np.ndarray) -> None:
+        sampled = set(launched.sequences)
         for sequence, span in launched.readers:
             if sequence.job.id in self._sequences:
                 try:
-                    sequence.handler.states(states[span])
+                    # A prompt's earlier parts are kept for many steps, and must not keep pinned memory.
+                    sequence.handler.states(states[span] if sequence in sampled else states[span].copy())
                 except Exception as error:
                     self._fail(sequence, error)
 

@@ -86,6 +86,7 @@ class Step:
     def start(self, blocks: int) -> None:
         self._allocate_cache(blocks)
         if self._device.is_ported:
+            self._device.reserve_pinned(4 * self._max_tokens * self._shape.state_width)
             self.capture()
 
     def capture(self) -> None:

@@ -29,6 +29,8 @@ MAX_PRIMED = 256
 """How many voices' states the host keeps, each as large as a slot."""
 HURRY_DEADLINE_USE = 0.55
 """A paced stream's chunk is cut short if another frame would use more than this share of its deadline."""
+LAST_MOMENT_SECONDS = 0.04
+"""The lead at which it is cut short in any case, as when the next frame is overdue."""
 HURRY_LEADS = (-0.25, 1.0)
 """The seconds of lead over playback within which it is. Further behind, long chunks catch up sooner."""
 
@@ -122,6 +124,8 @@ class StreamingVocoderRunner(VocoderRunner[_Request, _Chunk]):
         """The state after a voice's silent frames, least recently used first."""
         self._arriving: set[_Request] = set()
         """Requests with a cached voice state, best swapped in while the talker still reads their prompts."""
+        self._waiting: set[_Request] = set()
+        """Paced requests with little lead, whose frames wait for more."""
         self._caches, self._cache_hits = options.enable_prefix_caching, 0
 
     def load(self) -> MemoryDemand:
@@ -161,6 +165,7 @@ class StreamingVocoderRunner(VocoderRunner[_Request, _Chunk]):
         if state := self._requests.get(request):
             self._free_slot(state)
             self._arriving.discard(state)
+            self._waiting.discard(state)
         super().abort(request)
 
     def deadline(self) -> float | None:
@@ -176,6 +181,13 @@ class StreamingVocoderRunner(VocoderRunner[_Request, _Chunk]):
             with self._device.stream(), suppress(torch.OutOfMemoryError):
                 self._assign_slot(request, [])
         return 0
+
+    def collect(self) -> bool:
+        if self._waiting:
+            soon = time.monotonic() + LAST_MOMENT_SECONDS
+            for request in [request for request in self._waiting if request.job.playing_until < soon]:
+                self._commit(request)
+        return super().collect()
 
     def reset_cache(self) -> None:
         self._primed.clear()
@@ -254,6 +266,7 @@ class StreamingVocoderRunner(VocoderRunner[_Request, _Chunk]):
         request.release(request.offset)
         # Chunks double, so each one is made while the audio before it is still playing.
         count = request.frames.count
+        self._waiting.discard(request)
         is_enough = count >= self._max_frames or count >= max(request.first_chunk, request.spoken)
         if is_enough or request.silent.count or (count and (request.ended or self._must_hurry(request))):
             self._due.add(request)
@@ -270,6 +283,9 @@ class StreamingVocoderRunner(VocoderRunner[_Request, _Chunk]):
         lead = job.playing_until - time.monotonic()
         if not (HURRY_LEADS[0] < lead < HURRY_LEADS[1] and request.spoken):
             return False
+        if lead < LAST_MOMENT_SECONDS:
+            return True
+        self._waiting.add(request)
         spoken, frames = request.spoken * self.model.seconds_per_frame, request.spoken + request.frames.count
         # The frames after the first took this long together.
         elapsed = (
