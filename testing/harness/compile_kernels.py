@@ -55,7 +55,7 @@ MIXTURES = [(2048, 768, 8), (1024, 384, 6)]
 TILES = {
     "_attend": ("QUERIES", "KEYS", "DIMS", "SEEN"),
     "_attend_within": ("QUERIES", "KEYS", "DIMS", "REST"),
-    "_convolve": ("M", "N", "K"),
+    "_convolve": ("M", "N", "K", "mix"),
     "_project_queue": ("M", "N", "K", "GATED"),
     "_times_matrix": ("M", "N", "K", "GATED"),
 }
@@ -116,7 +116,7 @@ def convolve(dtype, rows, channels, outputs, taps):
     )
     snake, residual = torch.empty(2, outputs), x.new_empty(1, rows, outputs)
     conv.convolve.triton(
-        x, weight, x.new_empty(outputs), 1, *((snake, None) if taps > 2 else (None, residual))
+        x, conv.Taps(weight, x.new_empty(outputs)), *((snake, None) if taps > 2 else (None, residual))
     )
 
 
@@ -136,11 +136,17 @@ def frame_vocoders(dtype):
             layer(sizes, dtype, batch * frames, frames, batch, blocks=6, window=72)
         convolve(dtype, batch * frames, 512, 1024, 3)
         convolve(dtype, 4 * batch * frames, 1024, 1536, 7)
-        upsampling(dtype, 4 * batch * frames, (8, 5, 4, 3), (7, 1))
-    x = torch.empty(1, 64, 1536, dtype=dtype)
-    conv.carry.triton(
-        x, torch.empty(2, 1536), x.new_empty(2, 6, 1536), StreamBatch(ids(1), ids(1), ids(1), 16)
-    )
+        rows, channels = 4 * batch * frames, 1536
+        for rate in (8, 5, 4, 3):
+            x, rows, channels = torch.empty(1, rows + 1, channels, dtype=dtype), rows * rate, channels // 2
+            snake, bias = torch.empty(2, channels), x.new_empty(channels)
+            reader = conv.Carry(snake, x.new_empty(2, 6, channels), StreamBatch(ids(1), ids(1), ids(1), 1))
+            up = conv.Taps(x.new_empty(2, rate * channels, 2 * channels), bias, -1)
+            x, carried = conv.convolve_and_carry.triton(x, up, reader)
+            first, second = (conv.Taps(x.new_empty(taps, channels, channels), bias) for taps in (7, 1))
+            conv.residual_unit.triton(x, carried, first, snake, second, reader)
+        convolve(dtype, rows, channels, 1, 7)
+    conv.carry.triton(x, reader)
 
 
 def token2wav(dtype):
@@ -191,6 +197,7 @@ def compile_for(capability, everything):
     def compile_only(kernel, *args, grid, warmup, **options):
         name, given = kernel.fn.__name__, dict(zip(kernel.arg_names, args, strict=True))
         tiles = {key: given[key] for key in TILES.get(name, ()) if key in given}
+        tiles = {key: torch.is_tensor(value) or value for key, value in tiles.items()}
         path = f"{kernel.fn.__module__}.{name}"
         key = (path, args[0].dtype, args[1].dtype, str(tiles | options)) if tiles else path
         if key in rows and not everything:

@@ -12,7 +12,7 @@ import torch
 from omni_core.device.precision import with_range
 from omni_core.kernels import diffusion
 from omni_core.kernels.attention import rotate_and_attend
-from omni_core.kernels.conv import convolve
+from omni_core.kernels.conv import Taps, convolve
 from omni_core.kernels.draw import draw
 from omni_core.kernels.experts import add_experts
 from omni_core.kernels.layout import Layout
@@ -133,7 +133,7 @@ def test_convolve(dtype, time, channels):
     x = planted(2, time + 18, channels, dtype=dtype, scale=channels**0.5 / 1700)
     weight, bias = weights(7, channels, channels, dtype=dtype), torch.randn(channels, dtype=dtype)
     residual = planted(2, time, channels, dtype=dtype)
-    check(convolve, dtype, x, weight, bias, 3, torch.rand(2, channels), residual)
+    check(convolve, dtype, x, Taps(weight, bias, 3), torch.rand(2, channels), residual)
 
 
 def test_modulate(dtype):

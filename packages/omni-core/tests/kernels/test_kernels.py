@@ -7,7 +7,7 @@ import torch
 
 from omni_core.kernels import diffusion
 from omni_core.kernels.attention import attend, rotate_and_attend, rotate_and_store
-from omni_core.kernels.conv import carry, convolve
+from omni_core.kernels.conv import Carry, Taps, carry, convolve, convolve_and_carry, residual_unit
 from omni_core.kernels.draw import draw
 from omni_core.kernels.embedding import sum_rows
 from omni_core.kernels.experts import add_experts
@@ -223,8 +223,8 @@ def test_carry(dtype, tail, activated, start):
     tails = torch.randn(4, tail, 48, dtype=dtype)
     tails[2] = torch.nan  # What the slot's last owner left must not reach a new one.
     others = tails.clone()
-    joined = carry.plain(x, snake, tails, streams, start)
-    assert_near(carry.triton(x, snake, others, streams, start), joined)
+    joined = carry.plain(x, Carry(snake, tails, streams, start))
+    assert_near(carry.triton(x, Carry(snake, others, streams, start)), joined)
     assert (joined[:, tail:] == 0).all(2).sum(1).tolist() == ([40, 7, 0] if start else [0, 0, 0])
     assert_near(others, tails)
 
@@ -244,8 +244,41 @@ def test_convolve(dtype, time, taps, spacing, channels, outputs, biases, extra):
     weight = torch.randn(taps, outputs, channels, dtype=dtype) / (taps * channels) ** 0.5
     snake = torch.rand(2, outputs) if extra == "snake" else None
     residual = torch.randn(3, time, outputs, dtype=dtype) if extra == "residual" else None
-    arguments = x, weight, torch.randn(biases, dtype=dtype), spacing, snake, residual
+    arguments = x, Taps(weight, torch.randn(biases, dtype=dtype), spacing), snake, residual
     assert_near(convolve.triton(*arguments), convolve.plain(*arguments))
+
+
+def random_taps(dtype, taps, channels, outputs, biases, spacing=1):
+    weight = torch.randn(taps, outputs, channels, dtype=dtype) / (taps * channels) ** 0.5
+    return Taps(weight, torch.randn(biases, dtype=dtype), spacing)
+
+
+def assert_carried_alike(kernel, arguments, channels, tail, start):
+    """For a new stream, one that is past `start`, and one with padding that is in the middle of it."""
+    streams = StreamBatch(*torch.tensor([[2, 0, 3], [0, 9, 1], [2, 2, 1]]), 2)
+    snake, tails = torch.rand(2, channels), torch.randn(4, tail, channels, dtype=arguments[0].dtype)
+    tails[2] = torch.nan
+    others = tails.clone()
+    expected = kernel.plain(*arguments, Carry(snake, tails, streams, start))
+    got = kernel.triton(*arguments, Carry(snake, others, streams, start))
+    for pair in zip((*got, others), (*expected, tails), strict=True):
+        assert_near(*pair)
+
+
+@pytest.mark.parametrize("time", [6, 4000] if DEVICE == "cuda" else [6])
+@pytest.mark.parametrize(("rate", "tail", "start"), [(1, 1, 0), (3, 18, 11)])
+def test_convolve_and_carry(dtype, time, rate, tail, start):
+    x, conv = torch.randn(3, time + 1, 64, dtype=dtype), random_taps(dtype, 2, 64, 48 * rate, 48, -1)
+    assert_carried_alike(convolve_and_carry, (x, conv), 48, tail, start)
+
+
+@pytest.mark.parametrize("time", [14, 700, 8000] if DEVICE == "cuda" else [14])
+@pytest.mark.parametrize("channels", [24, 40, 96, *([192, 384] if DEVICE == "cuda" else [])])
+def test_residual_unit(dtype, time, channels):
+    x, carried = (torch.randn(3, time + tail, channels, dtype=dtype) for tail in (0, 18))
+    first, second = (random_taps(dtype, taps, channels, channels, channels, 3) for taps in (7, 1))
+    arguments = x, carried, first, torch.rand(2, channels), second
+    assert_carried_alike(residual_unit, arguments, channels, 54, 9)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's NumPy sees the hash overflow.

@@ -3,10 +3,31 @@
 `snake` is float32 `[2, channels]`: the frequency and the amplitude of `x + a * sin(f * x) ** 2`.
 """
 
+from typing import NamedTuple
+
 import torch
 
 from omni_core.kernels.dispatch import Kernel
 from omni_core.kernels.layout import StreamBatch
+
+
+class Taps(NamedTuple):
+    """A convolution's `weight` `[taps, outputs, channels]`, and a `bias` that repeats to fill the outputs.
+    Taps lie `spacing` apart: oldest first, or newest first if it is negative."""
+
+    weight: torch.Tensor
+    bias: torch.Tensor
+    spacing: int = 1
+
+
+class Carry(NamedTuple):
+    """What a causal convolution needs of its input: the activation `snake`, and each request's saved tail
+    from `tails` `[slots, tail, channels]`. A stream's steps before number `start` count as zero."""
+
+    snake: torch.Tensor | None
+    tails: torch.Tensor
+    streams: StreamBatch
+    start: int = 0
 
 
 def _snake(x: torch.Tensor, snake: torch.Tensor | None) -> torch.Tensor:
@@ -14,14 +35,10 @@ def _snake(x: torch.Tensor, snake: torch.Tensor | None) -> torch.Tensor:
 
 
 @Kernel
-def carry(
-    x: torch.Tensor, snake: torch.Tensor | None, tails: torch.Tensor, streams: StreamBatch, start: int = 0
-) -> torch.Tensor:
-    """Put each request's saved tail before its activated chunk, and save the new tail.
-
-    `tails` is `[slots, tail, channels]`, and the result `[batch, tail + time, channels]`. A stream's
-    steps before number `start` count as zero.
-    """
+def carry(x: torch.Tensor, reader: Carry) -> torch.Tensor:
+    """Put each request's saved tail before its activated chunk, as `[batch, tail + time, channels]`, and
+    save the new tail."""
+    snake, tails, streams, start = reader
     rate = x.shape[1] // streams.frames
     if start:
         early = streams.offsets[:, None] * rate + torch.arange(x.shape[1], device=x.device) < start
@@ -36,18 +53,10 @@ def carry(
 
 @Kernel
 def convolve(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor,
-    spacing: int,
-    snake: torch.Tensor | None,
-    residual: torch.Tensor | None,
+    x: torch.Tensor, conv: Taps, snake: torch.Tensor | None = None, residual: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """`snake(x * weight + bias) + residual`, without padding.
-
-    `weight` is `[taps, outputs, channels]`, and `bias` repeats to fill the outputs. Taps lie `spacing`
-    apart: oldest first, or newest first if it is negative.
-    """
+    """`snake(x * weight + bias) + residual`, without padding."""
+    weight, bias, spacing = conv
     taps, outputs, _ = weight.shape
     reach = (taps - 1) * abs(spacing)
     time = x.shape[1] - reach
@@ -57,3 +66,19 @@ def convolve(
         out = out + x[:, start : start + time].float().contiguous() @ weight[tap].float().T
     out = _snake(out.to(x.dtype), snake)
     return out if residual is None else out + residual
+
+
+@Kernel
+def convolve_and_carry(x: torch.Tensor, conv: Taps, reader: Carry) -> tuple[torch.Tensor, torch.Tensor]:
+    """`convolve`'s result with a channel for each bias, and that result carried for its `reader`."""
+    out = convolve.plain(x, conv).view(len(x), -1, len(conv.bias))
+    return out, carry.plain(out, reader)
+
+
+@Kernel
+def residual_unit(
+    x: torch.Tensor, carried: torch.Tensor, first: Taps, snake: torch.Tensor, second: Taps, reader: Carry
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`x + second(snake(first(carried)))`, and that result carried for its `reader`. `second` has one tap."""
+    out = convolve.plain(convolve.plain(carried, first, snake), second, residual=x)
+    return out, carry.plain(out, reader)

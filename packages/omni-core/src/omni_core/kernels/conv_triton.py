@@ -1,124 +1,95 @@
+import math
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 
-from omni_core.kernels.chain_triton import chained, follow
-from omni_core.kernels.layout import StreamBatch
+from omni_core.kernels.carry_triton import activated, carry, swap_tails
+from omni_core.kernels.chain_triton import follow
+from omni_core.kernels.conv import Carry, Taps
 from omni_core.kernels.tiling_triton import Tiling, on_tensor_cores
 
+__all__ = ["carry", "convolve", "convolve_and_carry", "residual_unit"]
+
+WIDTHS = (16, 32, 48, 64, 96, 128, 192)
+"""The numbers of outputs that one program can take."""
+
 
 @triton.jit
-def _snake(x: tl.tensor, snake: tl.tensor, channel: tl.tensor, channels: int) -> tl.tensor:
-    frequency = tl.load(snake + channel, channel < channels, 0.0)
-    amplitude = tl.load(snake + channels + channel, channel < channels, 0.0)
-    # The square has period pi, and within it Taylor's series is exact to float32. `tl.sin` is several
-    # times the work, and a tile of them takes the compiler many seconds.
-    turns = x * frequency[None, :] * 0.3183098861837907
-    r = (turns - tl.floor(turns + 0.5)) * 3.141592653589793
-    s = r * r
-    wave = r + r * s * (-1 / 6 + s * (1 / 120 + s * (-1 / 5040 + s * (1 / 362880 - s * (1 / 39916800)))))
-    return x + amplitude[None, :] * wave * wave
-
-
-@triton.jit(do_not_specialize=["time", "tail", "rate", "start"])
-def _join(
-    x: tl.tensor,
-    snake: tl.tensor,
-    tails: tl.tensor,
-    slots: tl.tensor,
-    offsets: tl.tensor,
-    out: tl.tensor,
-    time: int,
-    tail: int,
-    rate: int,
-    start: int,
-    channels: int,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    t = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
-    channel = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    c, row = channel[None, :], tl.program_id(2).to(tl.int64)
-    inside = (t < tail + time) & (c < channels)
-    follow()
-    offset = tl.load(offsets + row)
-    begun = (t >= tail) & (offset * rate + t - tail >= start)
-    new = tl.load(x + (row * time + t - tail) * channels + c, inside & begun, 0.0)
+def _biased(
+    total: tl.tensor, n: tl.tensor, bias: tl.tensor, snake: tl.tensor, biases: int, outputs: int
+) -> tl.tensor:
+    total += tl.load(bias + n % biases).to(tl.float32)[None, :]
     if snake is not None:
-        new = _snake(new.to(tl.float32), snake, channel, channels).to(new.dtype)
-    saved = inside & (t < tl.where(offset > 0, tail, 0))
-    old = tl.load(tails + (tl.load(slots + row) * tail + t) * channels + c, saved, 0.0)
-    tl.store(out + (row * (tail + time) + t) * channels + c, tl.where(t < tail, old, new), inside)
-
-
-@triton.jit(do_not_specialize=["time", "tail", "rate"])
-def _save(
-    joined: tl.tensor,
-    tails: tl.tensor,
-    slots: tl.tensor,
-    lengths: tl.tensor,
-    time: int,
-    tail: int,
-    rate: int,
-    channels: int,
-    BLOCK: tl.constexpr,
-) -> None:
-    i, row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.program_id(1).to(tl.int64)
-    follow()
-    start = (row * (tail + time) + tl.load(lengths + row) * rate) * channels
-    kept = tl.load(joined + start + i, i < tail * channels)
-    tl.store(tails + tl.load(slots + row) * tail * channels + i, kept, i < tail * channels)
-
-
-def carry(
-    x: torch.Tensor, snake: torch.Tensor | None, tails: torch.Tensor, streams: StreamBatch, start: int = 0
-) -> torch.Tensor:
-    batch, time, channels = x.shape
-    tail, rate = tails.shape[1], time // streams.frames
-    out = x.new_empty(batch, tail + time, channels)
-    _join[triton.cdiv(tail + time, 32), triton.cdiv(channels, 32), batch](
-        *(x.contiguous(), snake, tails, streams.slots, streams.offsets, out),
-        *(time, tail, rate, start, channels, 32, 32),
-        **chained(),
-    )
-    # A launch of its own: the first still reads the tails that this one overwrites.
-    _save[triton.cdiv(tail * channels, 1024), batch](
-        out, tails, streams.slots, streams.lengths, time, tail, rate, channels, 1024, **chained()
-    )
-    return out
+        total = activated(total, snake, n, outputs)
+    return total
 
 
 @triton.jit
-def _finish(
+def _mixed(
+    wide: tl.tensor,
+    narrow: tl.tensor,
+    inputs: tl.tensor,
+    rest: tl.tensor,
+    n: tl.tensor,
+    mix: tl.tensor,
+    mix_bias: tl.tensor,
+    channels: int,
+) -> tl.tensor:
+    """Outputs `n` of a one-tap convolution over the channels `inputs` of `wide` and `rest` of `narrow`."""
+    columns = mix + tl.minimum(n, channels - 1)[None, :] * channels
+    weights = tl.load(columns + inputs[:, None], (inputs < channels)[:, None], 0.0)
+    total = tl.dot(wide, weights, input_precision="ieee")
+    if narrow is not None:
+        weights = tl.load(columns + rest[:, None], (rest < channels)[:, None], 0.0)
+        total = tl.dot(narrow, weights, total, input_precision="ieee")
+    return total + tl.load(mix_bias + n, n < channels).to(tl.float32)[None, :]
+
+
+@triton.jit
+def _store(
     total: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
-    bias: tl.tensor,
-    snake: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
-    rows: int,
-    biases: int,
-    outputs: int,
+    carried: tl.tensor,
+    next_snake: tl.tensor,
+    offsets: tl.tensor,
+    sizes: tl.tuple,
 ) -> None:
-    total += tl.load(bias + n % biases).to(tl.float32)[None, :]
-    if snake is not None:
-        total = _snake(total, snake, n, outputs)
+    rows, time, tail, rate, start, biases, outputs = sizes
     spots = m.to(tl.int64)[:, None] * outputs + n[None, :]
     inside = (m < rows)[:, None] & (n < outputs)[None, :]
     if residual is not None:
         total += tl.load(residual + spots, inside, 0.0).to(tl.float32)
     tl.store(out + spots, total, inside)
+    if carried is not None:
+        # A row of outputs is several steps where the biases repeat.
+        request = (m // time).to(tl.int64)
+        early = tl.maximum(start - tl.load(offsets + request, m < rows, 0) * rate, 0).to(tl.int32)
+        begun = n[None, :] >= (early * biases - m % time * outputs)[:, None]
+        total = tl.where(begun, activated(total, next_snake, n % biases, biases), 0.0)
+        tl.store(carried + spots + ((request + 1) * tail * biases)[:, None], total, inside)
 
 
-@triton.jit(do_not_specialize=["rows", "time", "reach", "first", "spacing", "taps"])
+@triton.jit(do_not_specialize=["rows", "time", "reach", "first", "spacing", "taps", "tail", "rate", "start"])
 def _convolve(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     snake: tl.tensor,
+    mix: tl.tensor,
+    mix_bias: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
+    carried: tl.tensor,
+    next_snake: tl.tensor,
+    offsets: tl.tensor,
+    tail: int,
+    rate: int,
+    start: int,
     rows: int,
     time: int,
     reach: int,
@@ -132,9 +103,14 @@ def _convolve(
     N: tl.constexpr,
     K: tl.constexpr,
     EVEN: tl.constexpr,
+    UNIT: tl.constexpr,
 ) -> None:
-    """`N` may be three times a power of two, as the vocoders' widths are. It is then two tiles."""
+    """`N` may be three times a power of two, as the vocoders' widths are. It is then two tiles. With `mix`,
+    it covers all outputs, and the second convolution follows without a trip through memory."""
     WIDE: tl.constexpr = N // 3 * 2 if N % 3 == 0 else N
+    FEW: tl.constexpr = WIDE // 2 if WIDE > 16 else WIDE
+    if UNIT > 1:  # Triton finds only multiples of 16 by itself, and would load the others one by one.
+        biases, outputs, channels = biases // UNIT * UNIT, outputs // UNIT * UNIT, channels // UNIT * UNIT
     # Neighbouring programs share rows of `x`, so all but the first read them from the cache.
     across = tl.cdiv(outputs, N)
     band, column = tl.program_id(0) // across, tl.program_id(0) % across * N
@@ -159,9 +135,21 @@ def _convolve(
         if WIDE < N:
             more = tl.dot(a, tl.load(others + at, held[:, None], 0.0), more, input_precision="ieee")
         tap, piece = tl.where(piece + 1 < pieces, tap, tap + 1), tl.where(piece + 1 < pieces, piece + 1, 0)
-    _finish(total, m, n, bias, snake, residual, out, rows, biases, outputs)
+    total = _biased(total, n, bias, snake, biases, outputs)
     if WIDE < N:
-        _finish(more, m, rest, bias, snake, residual, out, rows, biases, outputs)
+        more = _biased(more, rest, bias, snake, biases, outputs)
+    sizes = rows, time, tail, rate, start, biases, outputs
+    if mix is None:
+        _store(total, m, n, residual, out, carried, next_snake, offsets, sizes)
+        if WIDE < N:
+            _store(more, m, rest, residual, out, carried, next_snake, offsets, sizes)
+    else:
+        wide = total.to(mix.dtype.element_ty)
+        narrow = more.to(mix.dtype.element_ty) if WIDE < N else None
+        for done in range(0, outputs, FEW):  # A few outputs at a time, to spare registers.
+            few = done + tl.arange(0, FEW)
+            mixed = _mixed(wide, narrow, n, rest, few, mix, mix_bias, outputs)
+            _store(mixed, m, few, residual, out, carried, next_snake, offsets, sizes)
 
 
 def _tiling(rows: int, weight: torch.Tensor) -> Tiling:
@@ -170,8 +158,8 @@ def _tiling(rows: int, weight: torch.Tensor) -> Tiling:
     n, k = 96 if outputs % 128 and not outputs % 96 else 128, 32 if channels % 64 else 64
     if not on_tensor_cores(weight):
         return Tiling(32, 48 if n == 96 else 32, 32, stages=3)
-    if outputs <= 16:
-        return Tiling(128, 16, 32)
+    if outputs <= 48:
+        return Tiling(128, next(n for n in WIDTHS if n >= outputs), 32)
     if rows * outputs >= 90 * 128 * n:
         return Tiling(128, n, k, 8 if taps > 2 and k == 64 else 4, 3 if k == 64 else 4)
     if rows * outputs >= 100 * 64 * 64 and not outputs % 64:
@@ -179,23 +167,68 @@ def _tiling(rows: int, weight: torch.Tensor) -> Tiling:
     return Tiling(64, 32, 32 if channels % 128 else 128) if rows >= 64 else Tiling(16, 32, 256)
 
 
-def convolve(
+def _unit_tiling(rows: int, weight: torch.Tensor) -> Tiling | None:
+    """A tiling that gives one program all channels of its rows, or None where two kernels are faster."""
+    channels = weight.shape[1]
+    if channels > (192 if on_tensor_cores(weight) else 48):
+        return None
+    n = next(n for n in WIDTHS if n >= channels)
+    if not on_tensor_cores(weight):
+        return Tiling(32, n, 32, stages=3)
+    return Tiling(128 if rows >= 90 * 128 else 64, n, 32, 8 if n > 96 and rows >= 90 * 128 else 4)
+
+
+def _launch(
     x: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor,
-    spacing: int,
-    snake: torch.Tensor | None,
-    residual: torch.Tensor | None,
-) -> torch.Tensor:
-    taps, outputs, channels = weight.shape
-    reach = (taps - 1) * abs(spacing)
+    conv: Taps,
+    snake: torch.Tensor | None = None,
+    residual: torch.Tensor | None = None,
+    reader: Carry | None = None,
+    second: Taps | None = None,
+    tiling: Tiling | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The result, and the same carried for its `reader` if there is one."""
+    (weight, bias, spacing), (taps, outputs, channels) = conv, conv.weight.shape
+    reach, biases = (taps - 1) * abs(spacing), len(bias)
     time = x.shape[1] - reach
-    rows = len(x) * time
-    out = x.new_empty(len(x), time, outputs)
-    tiling = _tiling(rows, weight)
+    rows, out = len(x) * time, x.new_empty(len(x), time, outputs)
+    carrying: tuple[Any, ...] = None, None, None, 0, 0, 0
+    if reader:
+        tail, steps = reader.tails.shape[1], time * outputs // biases
+        carried, streams = x.new_empty(len(x), tail + steps, biases), reader.streams
+        carrying = carried, reader.snake, streams.offsets, tail, steps // streams.frames, reader.start
+    tiling, unit = tiling or _tiling(rows, weight), math.gcd(biases, channels, 16)
     _convolve[tiling.grid(rows, outputs)](
-        *(x.contiguous(), weight, bias, snake, residual, out, rows, time, reach, reach if spacing < 0 else 0),
-        *(spacing, taps, len(bias), outputs, channels, *tiling[:3], channels % tiling.k == 0),
+        *(
+            x.contiguous(),
+            weight,
+            bias,
+            snake,
+            *(second[:2] if second else (None, None)),
+            residual,
+            out,
+            *carrying,
+        ),
+        *(rows, time, reach, reach if spacing < 0 else 0, spacing, taps, biases, outputs, channels),
+        *(*tiling[:3], channels % tiling.k == 0, unit % 16),
         **tiling.options(x),
     )
-    return out
+    return (out.view(len(x), -1, biases), swap_tails(carried, reader)) if reader else (out, out)
+
+
+def convolve(
+    x: torch.Tensor, conv: Taps, snake: torch.Tensor | None = None, residual: torch.Tensor | None = None
+) -> torch.Tensor:
+    return _launch(x, conv, snake, residual)[0]
+
+
+def convolve_and_carry(x: torch.Tensor, conv: Taps, reader: Carry) -> tuple[torch.Tensor, torch.Tensor]:
+    return _launch(x, conv, reader=reader)
+
+
+def residual_unit(
+    x: torch.Tensor, carried: torch.Tensor, first: Taps, snake: torch.Tensor, second: Taps, reader: Carry
+) -> tuple[torch.Tensor, torch.Tensor]:
+    if tiling := _unit_tiling(x[..., 0].numel(), first.weight):
+        return _launch(carried, first, snake, x, reader, second, tiling)
+    return _launch(convolve(carried, first, snake), second, residual=x, reader=reader)

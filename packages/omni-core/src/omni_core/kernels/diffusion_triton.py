@@ -1,8 +1,11 @@
+from typing import Any  # noqa: F401 (Triton takes no annotation on a variable)
+
 import torch
 import triton
 import triton.language as tl
 
-from omni_core.kernels.conv_triton import _snake
+from omni_core.kernels.carry_triton import snake_of
+from omni_core.kernels.chain_triton import chained, follow
 from omni_core.kernels.diffusion import TAPS, Blocks
 
 
@@ -19,6 +22,7 @@ def _modulate(
 ) -> None:
     row, i = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
     inside, spots = i < width, row * width + i
+    follow()
     own = table + tl.load(calls + row // frames) * 3 * width + i
     total = tl.load(x + spots, inside, 0.0)
     total += tl.load(own, inside, 0.0) * tl.load(branch + spots, inside, 0.0).to(tl.float32)
@@ -34,7 +38,9 @@ def modulate(
 ) -> torch.Tensor:
     count, frames, width = x.shape
     out = torch.empty_like(x, dtype=dtype)
-    _modulate[(count * frames,)](x, branch, table, calls, out, frames, width, triton.next_power_of_2(width))
+    _modulate[(count * frames,)](
+        x, branch, table, calls, out, frames, width, triton.next_power_of_2(width), **chained()
+    )
     return out
 
 
@@ -64,6 +70,7 @@ def _attend(
 ) -> None:
     block, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     i, j, d = tl.arange(0, QUERIES), tl.arange(0, KEYS), tl.arange(0, SIZE)[None, :]
+    follow()
     seen = tl.load(neighbours + 3 * block + first + j // frames, j < SEEN * frames, -1)
     visible = j % frames < tl.load(lengths + seen, seen >= 0, 0)
     q_rows, k_rows = (block * frames + i)[:, None], (seen * frames + j % frames)[:, None]
@@ -88,66 +95,77 @@ def attend(qkv: torch.Tensor, blocks: Blocks, behind: bool, ahead: bool) -> torc
         *(qkv, blocks.neighbours, blocks.lengths, *blocks.rotation, out),
         *(frames, heads * size, size, size**-0.5, 1 - behind, seen),
         *(max(16, triton.next_power_of_2(n)) for n in (frames, seen * frames, size)),
+        **chained(),
     )
     return out
 
 
-@triton.jit(do_not_specialize=["time"])
-def _raise(
+@triton.jit(do_not_specialize=["time", "padding", "strip", "channels"])
+def _activate(
     x: tl.tensor,
     snake: tl.tensor,
-    taps: tl.tensor,
-    sources: tl.tensor,
-    fine: tl.tensor,
-    time: int,
-    channels: int,
-    HALF: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    m, c = tl.program_id(0) * TILE + tl.arange(0, TILE), tl.program_id(1) * TILE + tl.arange(0, TILE)
-    wanted = (c < channels)[None, :]
-    total = tl.zeros([TILE, TILE], tl.float32)
-    for n in tl.static_range(HALF):
-        tap = 2 * n + 1 - m % 2
-        step = tl.minimum(tl.maximum(m + HALF - 1 - tap, 0), 2 * time - 2)
-        rows = x + (tl.load(sources + step) // 2 * channels)[:, None]
-        total += 2 * tl.load(taps + tap)[:, None] * tl.load(rows + c[None, :], wanted, 0.0).to(tl.float32)
-    spots = m.to(tl.int64)[:, None] * channels + c[None, :]
-    tl.store(fine + spots, _snake(total, snake, c, channels), (m < 2 * time)[:, None] & wanted)
-
-
-@triton.jit(do_not_specialize=["time", "padding"])
-def _lower(
-    fine: tl.tensor,
     taps: tl.tensor,
     sources: tl.tensor,
     out: tl.tensor,
     time: int,
     padding: int,
+    strip: int,
     channels: int,
     HALF: tl.constexpr,
-    TILE: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    row, c = tl.program_id(0) * TILE + tl.arange(0, TILE), tl.program_id(1) * TILE + tl.arange(0, TILE)
-    m, wanted = 2 * (row - padding), (c < channels)[None, :]
-    inside = tl.load(sources + m, (m >= 0) & (m < 2 * time), -1) == m
-    total = tl.zeros([TILE, TILE], tl.float32)
+    """Each thread walks a strip of one channel's steps, with both filters' memory in its registers.
+
+    Input `u` completes the fine steps `2u - 5` and `2u - 4`, and with them output `u - 5`.
+    """
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    c, first = i % channels, i // channels * strip - padding
+    frequency, amplitude = tl.load(snake + c), tl.load(snake + channels + c)
+    w, inputs, sums, insides = (), (), (), ()  # type: Any, Any, Any, Any
     for tap in tl.static_range(2 * HALF):
-        step = tl.minimum(tl.maximum(m + tap + 1 - HALF, 0), 2 * time - 1)
-        rows = fine + (tl.load(sources + step) * channels)[:, None]
-        total += tl.load(taps + tap) * tl.load(rows + c[None, :], wanted, 0.0)
-    spots = row.to(tl.int64)[:, None] * channels + c[None, :]
-    tl.store(out + spots, tl.where(inside[:, None], total, 0.0), (row < time + 2 * padding)[:, None] & wanted)
+        w += (tl.load(taps + tap),)
+    even = tl.zeros([BLOCK], tl.float32)
+    for _ in tl.static_range(HALF):  # Newest first.
+        inputs, sums, insides = inputs + (even,), sums + (even,), insides + (i < 0,)
+    last = tl.minimum(first + strip, time + padding)
+    follow()
+    for start in range(1 - HALF, strip + HALF - 1, HALF):
+        loaded = ()  # type: Any
+        for n in tl.static_range(HALF):  # All loads before the first store, so that they wait together.
+            u = first + start + n
+            source = tl.load(sources + 2 * tl.minimum(tl.maximum(u, 0), time - 1)).to(tl.int32) // 2
+            loaded += ((tl.load(x + source * channels + c), source == u),)
+        for n in tl.static_range(HALF):
+            inputs, insides = (loaded[n][0].to(tl.float32),) + inputs[:-1], (loaded[n][1],) + insides[:-1]
+            up_odd, up_even = w[0] * inputs[0], w[1] * inputs[0]
+            for j in tl.static_range(1, HALF):
+                up_odd, up_even = up_odd + w[2 * j] * inputs[j], up_even + w[2 * j + 1] * inputs[j]
+            # After a window its last fine step repeats, and before it its first.
+            has_odd, has_even = insides[HALF // 2], insides[HALF // 2 - 1]
+            odd = tl.where(has_odd, snake_of(2 * up_odd, frequency, amplitude), even)
+            even = tl.where(has_even, snake_of(2 * up_even, frequency, amplitude), odd)
+            updated, so_far = (), 0.0  # type: Any, Any
+            for j in tl.static_range(HALF):
+                total = w[2 * j] * odd + w[2 * j + 1] * even
+                if j > 0:
+                    total += sums[j - 1]
+                if j < HALF // 2:
+                    so_far += w[2 * j] + w[2 * j + 1]
+                    total = tl.where(has_even & ~has_odd, so_far * even, total)
+                updated += (total,)
+            sums, t = updated, first + start + n + 1 - HALF
+            value = tl.where(insides[HALF - 1], sums[HALF - 1], 0.0)
+            tl.store(out + (t + padding) * channels + c, value, (t >= first) & (t < last))
 
 
 def activate(
     x: torch.Tensor, snake: torch.Tensor, taps: torch.Tensor, sources: torch.Tensor, padding: int
 ) -> torch.Tensor:
-    time, channels = x.shape
-    fine = x.new_empty(2 * time, channels, dtype=torch.float32)
-    out, across = x.new_empty(time + 2 * padding, channels), triton.cdiv(channels, 32)
-    _raise[triton.cdiv(len(fine), 32), across](x, snake, taps, sources, fine, time, channels, TAPS // 2, 32)
-    _lower[triton.cdiv(len(out), 32), across](
-        fine, taps, sources, out, time, padding, channels, TAPS // 2, 32
+    (time, channels), half = x.shape, TAPS // 2
+    out = x.new_empty(time + 2 * padding, channels)
+    # A strip costs ten steps more than its length. Short ones keep a small step's threads many.
+    strip = half * (3 if out.numel() < 1 << 21 else 7) - 2 * (half - 1)
+    _activate[(triton.cdiv(triton.cdiv(len(out), strip) * channels, 128),)](
+        x, snake, taps, sources, out, time, padding, strip, channels, half, 128, **chained()
     )
     return out

@@ -1,12 +1,14 @@
 """Causal vocoder layers over `[batch, time, channels]` that carry their past from chunk to chunk."""
 
+from typing import Any
+
 import torch
 from torch import nn
 from torch.nn import functional as F
 
 from omni_core.device.allocator import Memory
 from omni_core.device.budget import BLOCK_SIZE
-from omni_core.kernels.conv import carry, convolve
+from omni_core.kernels.conv import Carry, Taps, carry, convolve, convolve_and_carry, residual_unit
 from omni_core.kernels.layout import Layout, StreamBatch
 from omni_models.layers.config import DecoderConfig
 from omni_models.layers.decoder import Decoder, parameter
@@ -50,17 +52,16 @@ class Conv(Stateful):
         self.tails = memory.zeros("state", (slots, self.tail, self.weight.shape[2]), self.weight.dtype)
         return [self.tails] if self.tail else []
 
-    def forward(
-        self,
-        x: torch.Tensor,
-        streams: StreamBatch,
-        before: Snake | None = None,
-        after: Snake | None = None,
-        residual: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        if self.tail or before:
-            x = carry(x, before.table if before else None, self.tails, streams, self.start)
-        x = convolve(x, self.weight, self.bias, self.spacing, after.table if after else None, residual)
+    @property
+    def taps(self) -> Taps:
+        return Taps(self.weight, self.bias, self.spacing)
+
+    def reads(self, streams: StreamBatch, snake: Snake | None = None) -> Carry:
+        """How its input is to be prepared. The kernel that makes that input does it on the way out."""
+        return Carry(snake.table if snake else None, self.tails, streams, self.start)
+
+    def forward(self, x: torch.Tensor, streams: StreamBatch) -> torch.Tensor:
+        x = convolve(carry(x, self.reads(streams)) if self.tail else x, self.taps)
         return x.view(len(x), -1, len(self.bias))
 
 
@@ -101,7 +102,7 @@ class ConvNeXt(Stateful):
         return [self.tails]
 
     def forward(self, x: torch.Tensor, streams: StreamBatch) -> torch.Tensor:
-        windows = carry(x, None, self.tails, streams).float().unfold(1, self.TAPS, 1)
+        windows = carry(x, Carry(None, self.tails, streams)).float().unfold(1, self.TAPS, 1)
         mixed = ((windows * self.weight).sum(-1) + self.bias).to(x.dtype)
         return torch.addcmul(x, self.pwconv2(F.gelu(self.pwconv1(self.norm(mixed)))), self.gamma)
 
@@ -112,22 +113,34 @@ class ResidualUnit(nn.Module):
         self.act1, self.conv1 = Snake(channels), Conv(channels, channels, 7, dilation, start)
         self.act2, self.conv2 = Snake(channels), Conv(channels, channels, 1)
 
-    def forward(self, x: torch.Tensor, streams: StreamBatch) -> torch.Tensor:
-        return self.conv2(self.conv1(x, streams, self.act1, self.act2), streams, residual=x)
+    def reads(self, streams: StreamBatch) -> Carry:
+        return self.conv1.reads(streams, self.act1)
+
+    def forward(
+        self, x: torch.Tensor, carried: torch.Tensor, reader: Carry
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        return residual_unit(x, carried, self.conv1.taps, self.act2.table, self.conv2.taps, reader)
 
 
 class UpsampleBlock(nn.Module):
     def __init__(self, channels: int, rate: int, start: int) -> None:
         super().__init__()
         units = [ResidualUnit(channels // 2, dilation, start) for dilation in (1, 3, 9)]
-        self.block = nn.ModuleList([Snake(channels), Upsample(channels, channels // 2, 2, rate), *units])
+        self.layers: list[Any] = [Snake(channels), Upsample(channels, channels // 2, 2, rate), *units]
+        self.block = nn.ModuleList(self.layers)
 
-    def forward(self, x: torch.Tensor, streams: StreamBatch) -> torch.Tensor:
-        snake, upsample, *units = self.block
-        x = upsample(x, streams, snake)
-        for unit in units:
-            x = unit(x, streams)
-        return x
+    def reads(self, streams: StreamBatch) -> Carry:
+        snake, upsample, *_ = self.layers
+        return upsample.reads(streams, snake)
+
+    def forward(self, carried: torch.Tensor, reader: Carry) -> torch.Tensor:
+        """From an input that is carried as `reads` says, to an output that is carried for `reader`."""
+        _, upsample, *units = self.layers
+        first, *later = [*(unit.reads(reader.streams) for unit in units), reader]
+        x, carried = convolve_and_carry(carried, upsample.taps, first)
+        for unit, next_reader in zip(units, later, strict=True):
+            x, carried = unit(x, carried, next_reader)
+        return carried
 
 
 class WindowedDecoder(Decoder, Stateful):

@@ -1,11 +1,13 @@
 """The 12.5 Hz vocoders' common half: causal upsampling from one latent a frame to audio."""
 
 from abc import abstractmethod
+from typing import Any
 
 import torch
 from torch import nn
 
 from omni_core.device.allocator import Memory
+from omni_core.kernels.conv import carry, convolve, convolve_and_carry
 from omni_core.kernels.layout import StreamBatch
 from omni_core.runners.vocoder.streaming import StreamingModel
 from omni_models.layers.config import FrameVocoderConfig
@@ -45,7 +47,12 @@ class FrameVocoder(StreamingModel):
 
     def forward(self, codes: torch.Tensor, streams: StreamBatch) -> torch.Tensor:
         x = self.latents(codes, streams)
-        *blocks, snake, last = self.decoder
-        for layer in [*(layer for pair in self.upsample for layer in pair.children()), *blocks]:
+        for layer in (layer for pair in self.upsample for layer in pair.children()):
             x = layer(x, streams)
-        return last(x, streams, snake)[..., 0].clamp(-1, 1)
+        layers: Any = self.decoder
+        first, *blocks, snake, last = layers
+        reader, *later = [*(block.reads(streams) for block in blocks), last.reads(streams, snake)]
+        _, carried = convolve_and_carry(carry(x, first.reads(streams)), first.taps, reader)
+        for block, reader in zip(blocks, later, strict=True):
+            carried = block(carried, reader)
+        return convolve(carried, last.taps)[..., 0].clamp(-1, 1)

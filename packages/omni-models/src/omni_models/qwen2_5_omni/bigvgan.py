@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from omni_core.kernels.conv import convolve
+from omni_core.kernels.conv import Taps, convolve
 from omni_core.kernels.diffusion import TAPS, activate
 from omni_models.layers.streaming import Snake
 from omni_models.qwen2_5_omni.config import BigVganConfig
@@ -40,7 +40,9 @@ class Convolution(Matrices):
 
     def forward(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
         """`x` comes with `padding` rows at both ends."""
-        return convolve(x[None], self.matching("weight", x), self.bias, self.spacing, None, residual)[0]
+        return convolve(
+            x[None], Taps(self.matching("weight", x), self.bias, self.spacing), residual=residual
+        )[0]
 
     def within(self, x: torch.Tensor, inside: torch.Tensor) -> torch.Tensor:
         """Convolve an `x` that is neither padded nor zero outside the frames marked `inside`."""
