@@ -71,7 +71,9 @@ def layer(sizes, dtype, tokens, tile_tokens, tiles, blocks=512, window=0, single
     x, norm = torch.empty(tokens, width, dtype=with_range(dtype)), torch.nn.RMSNorm(width, 1e-6, dtype=dtype)
     for outputs, gated in ((2 * inner, True), ((heads + 2 * kv_heads) * size, False)):
         linear.project.triton(x, torch.empty(outputs, width, dtype=dtype), None, norm, gated)
-    linear.add_projected.triton(x, x.new_empty(tokens, inner), torch.empty(width, inner, dtype=dtype))
+    linear.add_projected.triton(
+        x, x.new_empty(tokens, inner), torch.empty(width, inner, dtype=dtype), None, norm
+    )
     layout = Layout(
         ids(tokens), ids(tokens), ids(tiles, 4), ids(1, blocks), tile_tokens, window, None, single
     )

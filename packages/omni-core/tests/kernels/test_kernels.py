@@ -72,6 +72,7 @@ def test_rotate_and_store(dtype, size, normed):
     [
         (2, 128, 8, 0, [(0, 19), (95, 1), (0, 1), (30, 9)]),
         (3, 24, 21, 0, [(10, 45), (64, 1)]),
+        (8, 128, 8, 0, [(60, 30), (0, 3)]),
         (1, 64, 16, 72, [(0, 16), (65, 16), (500, 16)]),
     ],
 )
@@ -164,6 +165,27 @@ def test_add_projected(dtype, rows, outputs, inputs, scaled):
     expected, got = torch.randn(rows, outputs, dtype=dtype).repeat(2, 1, 1)
     add_projected.plain(expected, x, weight, scale)
     add_projected.triton(got, x, weight, scale)
+    assert_near(got, expected)
+
+
+SHARED_OUT = [(5, 40, 1100), (18, 72, 512)]
+if DEVICE == "cuda":
+    SHARED_OUT += [(16, 896, 4864), (64, 1024, 2048), (48, 2048, 6144)]
+
+
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), SHARED_OUT)
+def test_add_projected_gives_the_sum_through_a_norm(dtype, rows, outputs, inputs):
+    x, weight = (
+        torch.randn(rows, inputs, dtype=dtype),
+        torch.randn(outputs, inputs, dtype=dtype) / inputs**0.5,
+    )
+    norm, (expected, got) = (
+        random_norm(outputs, dtype),
+        torch.randn(rows, outputs, dtype=dtype).repeat(2, 1, 1),
+    )
+    normed = add_projected.triton(got, x, weight, None, norm)
+    assert (normed.norm is None) == (DEVICE == "cpu" or dtype != torch.float32)
+    assert_near(normed.applied(), add_projected.plain(expected, x, weight, None, norm).applied())
     assert_near(got, expected)
 
 
@@ -301,6 +323,16 @@ def test_draw(dtype, vocab):
     expected = draw.plain(logits, filters, seeds, steps, 3, faults[0])
     assert draw.triton(logits, filters, seeds, steps, 3, faults[1]).tolist() == expected.tolist()
     assert faults.nonzero()[:, 1].tolist() == [1, 2, 6] * 2
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="It is cuBLAS's")
+def test_project_gelu(dtype):
+    given = (
+        torch.randn(3, 24, 64, dtype=dtype),
+        torch.randn(96, 64, dtype=dtype) / 8,
+        torch.randn(96, dtype=dtype),
+    )
+    assert_near(diffusion.project_gelu.triton(*given), diffusion.project_gelu.plain(*given))
 
 
 def test_modulate(dtype):

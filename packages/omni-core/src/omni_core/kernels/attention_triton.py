@@ -1,3 +1,5 @@
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -6,7 +8,7 @@ from omni_core.device.budget import BLOCK_SIZE
 from omni_core.kernels.attention_single_triton import attend_single
 from omni_core.kernels.chain_triton import chained, follow
 from omni_core.kernels.layout import Layout
-from omni_core.kernels.tiling_triton import card, on_tensor_cores
+from omni_core.kernels.tiling_triton import below, card, on_tensor_cores
 
 
 @triton.jit
@@ -98,7 +100,7 @@ def _attend(
     DIMS: tl.constexpr,
 ) -> None:
     """One program takes a tile's tokens with all query heads of one KV head, and walks only the
-    blocks that the tile can see."""
+    blocks that the tile can see. `scale` makes the scores powers of two."""
     tile, kv_head = tiles + 4 * tl.program_id(0), tl.program_id(1)
     follow()
     first, count = tl.load(tile), tl.load(tile + 1).to(tl.int32)
@@ -115,21 +117,28 @@ def _attend(
         best = tl.full([QUERIES], -1e30, tl.float32)
         total = tl.zeros([QUERIES], tl.float32)
         mixed = tl.zeros([QUERIES, DIMS], tl.float32)
-        for start in range(oldest, end, KEYS):
-            n = start + tl.arange(0, KEYS)
-            rows = tl.load(blocks + n // PAGE % width, n < end, 0) * PAGE + n % PAGE
-            cells = (rows * KV_HEADS + kv_head)[:, None] * SIZE + d[None, :]
-            held = (n < end)[:, None] & (d < SIZE)[None, :]
-            key, value = tl.load(keys + cells, held, 0.0), tl.load(values + cells, held, 0.0)
-            age = position[:, None] - n[None, :]
-            visible = (age >= 0) & (age < WINDOW) if WINDOW else age >= 0
-            scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
-            scores = tl.where(visible, scores, float("-inf"))
-            new_best = tl.maximum(best, tl.max(scores, 1))
-            weights, fade = tl.exp(scores - new_best[:, None]), tl.exp(best - new_best)
-            total = total * fade + tl.sum(weights, 1)
-            mixed = tl.dot(weights.to(value.dtype), value, mixed * fade[:, None], input_precision="ieee")
-            best = new_best
+        # All of a prompt's tile sees the keys before it, which therefore need no mask.
+        SPLIT: tl.constexpr = QUERIES > 16 and not WINDOW
+        clear = first_position // KEYS * KEYS if SPLIT else oldest
+        for masked in tl.static_range(0 if SPLIT else 1, 2):
+            for start in range(clear if masked else 0, end if masked else clear, KEYS):
+                n = start + tl.arange(0, KEYS)
+                exists = (n < end) | (masked == 0)
+                column = n // PAGE % width if WINDOW else n // PAGE
+                rows = tl.load(blocks + column, exists, 0) * PAGE + n % PAGE
+                cells = (rows * KV_HEADS + kv_head)[:, None] * SIZE + d[None, :]
+                held = exists[:, None] & below(d, SIZE, DIMS)[None, :]
+                key, value = tl.load(keys + cells, held, 0.0), tl.load(values + cells, held, 0.0)
+                scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
+                if masked:
+                    age = position[:, None] - n[None, :]
+                    visible = (age >= 0) & (age < WINDOW) if WINDOW else age >= 0
+                    scores = tl.where(visible, scores, float("-inf"))
+                new_best = tl.maximum(best, tl.max(scores, 1))
+                weights, fade = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
+                total = total * fade + tl.sum(weights, 1)
+                mixed = tl.dot(weights.to(value.dtype), value, mixed * fade[:, None], input_precision="ieee")
+                best = new_best
         tl.store(out + spots, mixed / tl.maximum(total, 1e-30)[:, None], live)
 
 
@@ -141,17 +150,18 @@ def attend(q: torch.Tensor, layout: Layout, cache: torch.Tensor) -> torch.Tensor
     # Few programs hide their loads behind long runs of keys, and many behind each other.
     is_crowded, is_fast = len(layout.tiles) >= 64, on_tensor_cores(q)
     keys = min(
-        32 if is_crowded or not is_fast else 128 if queries == 16 else 64,
+        32 if not is_fast else 64 if queries > 16 else 32 if is_crowded else 128,
         triton.next_power_of_2(width * BLOCK_SIZE),
     )
     # Shared memory holds the queries, a run of keys and of values, and their scores.
     dims, room = max(16, triton.next_power_of_2(size)), card(q).shared_bytes // (2 if is_fast else 4)
     while keys > 16 and (queries + 2 * keys) * dims + queries * keys > room:
         keys //= 2
+    is_long = is_fast and queries > 16 and not layout.window and (queries + 6 * keys) * dims <= room
     _attend[len(layout.tiles), kv_heads](
-        *(q, out, cache[0], cache[1], layout.tiles, layout.table, width, size**-0.5),
+        *(q, out, cache[0], cache[1], layout.tiles, layout.table, width, size**-0.5 / math.log(2)),
         *(layout.window, group, kv_heads, size, BLOCK_SIZE, queries, keys, dims),
-        num_stages=2,
+        num_stages=3 if is_long else 2,
         num_warps=1 if is_crowded and queries == 16 and is_fast else 4,
         **chained(),
     )

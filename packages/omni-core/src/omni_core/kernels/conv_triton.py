@@ -161,7 +161,12 @@ def _tiling(rows: int, weight: torch.Tensor) -> Tiling:
     if outputs <= 48:
         return Tiling(128, next(n for n in WIDTHS if n >= outputs), 32)
     if rows * outputs >= 90 * 128 * n:
-        return Tiling(128, n, k, 8 if taps > 2 and k == 64 else 4, 3 if k == 64 else 4)
+        if taps == 1:
+            return Tiling(64, n, k, stages=3)
+        # Two programs on a multiprocessor hide each other's last steps. A long sum gains more from stages.
+        return (
+            Tiling(128, n, k, 8) if taps * channels > 4096 else Tiling(128, n, k, stages=3 if k == 64 else 4)
+        )
     if rows * outputs >= 100 * 64 * 64 and not outputs % 64:
         return Tiling(64, 64, k, stages=5)
     return Tiling(64, 32, 32 if channels % 128 else 128) if rows >= 64 else Tiling(16, 32, 256)
@@ -170,12 +175,12 @@ def _tiling(rows: int, weight: torch.Tensor) -> Tiling:
 def _unit_tiling(rows: int, weight: torch.Tensor) -> Tiling | None:
     """A tiling that gives one program all channels of its rows, or None where two kernels are faster."""
     channels = weight.shape[1]
-    if channels > (192 if on_tensor_cores(weight) else 48):
-        return None
-    n = next(n for n in WIDTHS if n >= channels)
+    n = next((n for n in WIDTHS if n >= channels), None)
     if not on_tensor_cores(weight):
-        return Tiling(32, n, 32, stages=3)
-    return Tiling(128 if rows >= 90 * 128 else 64, n, 32, 8 if n > 96 and rows >= 90 * 128 else 4)
+        return Tiling(32, n, 32, stages=3) if n and n <= 48 else None
+    if n is None or rows < 64 * 128:
+        return None
+    return Tiling(128, n, 32, stages=3) if n <= 96 else Tiling(64, n, 64, stages=3)
 
 
 def _launch(

@@ -37,6 +37,11 @@ def modulate(
 
 
 @Kernel
+def project_gelu(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    return F.gelu(F.linear(x, weight, bias), approximate="tanh")
+
+
+@Kernel
 def attend(qkv: torch.Tensor, blocks: Blocks, behind: bool, ahead: bool) -> torch.Tensor:
     """`[blocks, frames, 3, heads, head_dim]` to `[blocks, frames, heads * head_dim]`. A block sees itself
     and the neighbours asked for. Only the first head is rotated. A query or key that has overflowed gives

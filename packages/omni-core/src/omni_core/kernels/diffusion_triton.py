@@ -44,6 +44,12 @@ def modulate(
     return out
 
 
+def project_gelu(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    """cuBLAS applies the tanh form of GELU as it stores the product."""
+    out = torch._addmm_activation(bias, x.flatten(0, -2), weight.T, use_gelu=True)  # noqa: SLF001
+    return out.unflatten(0, x.shape[:-1])
+
+
 @triton.jit
 def _rotate(own: tl.tensor, other: tl.tensor, cos: tl.tensor, sin: tl.tensor, inside: tl.tensor) -> tl.tensor:
     paired = tl.load(other, inside, 0.0).to(tl.float32) * tl.load(sin, inside, 0.0)

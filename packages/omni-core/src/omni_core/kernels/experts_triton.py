@@ -160,6 +160,8 @@ def _tiling(x: torch.Tensor, tokens: int, gated: bool) -> Tiling:
         return Tiling(1, 2, 512, 2) if gated else Tiling(1, 8, 128, 4)
     if not on_tensor_cores(x):
         return Tiling(16, 32, 32)
+    if tokens > 512:  # Tall enough that an expert's weights pass only once.
+        return Tiling(128, 128 if gated else 64, 64, 8)
     return Tiling(16, 32, 128) if tokens <= 128 else Tiling(64, 64, 64)
 
 

@@ -5,6 +5,8 @@ Results have the dtype of `x`, which may be float32 where the weights are float1
 PyTorch gives a CPU's float32 products to MKL, which takes up to twice as long as oneDNN on an AMD processor.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -16,6 +18,17 @@ SMALLEST_WEIGHT = 1 << 18
 """The fewest elements of a weight for oneDNN. Below it, the call costs more than it saves."""
 FEW_ROWS = 32 if torch.backends.cpu.get_cpu_capability() == "AVX2" else 0
 """With AVX2, a product of so few rows is faster if the weights are oneDNN's first operand."""
+
+
+class Normed(NamedTuple):
+    """Rows to be read through a norm. Whichever kernel can do so for free applies it."""
+
+    rows: torch.Tensor
+    norm: nn.RMSNorm | None
+    """None if it has been applied."""
+
+    def applied(self) -> torch.Tensor:
+        return normalize(self.rows, self.norm) if self.norm else self.rows
 
 
 def _suits_onednn(weight: torch.Tensor) -> bool:
@@ -64,12 +77,17 @@ def project(
 
 @Kernel
 def add_projected(
-    total: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor | None = None
-) -> None:
-    """`total += linear(x, weight) * scale`"""
+    total: torch.Tensor,
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    scale: torch.Tensor | None = None,
+    norm: nn.RMSNorm | None = None,
+) -> Normed:
+    """`total += linear(x, weight) * scale`. Gives the new `total` through `norm`."""
     if scale is not None:
         total.addcmul_(linear(x, weight), scale)
     elif _suits_onednn(weight) or x.dtype != weight.dtype:
         total += linear(x, weight)
     else:
         total.addmm_(x, weight.T)
+    return Normed(total, norm)

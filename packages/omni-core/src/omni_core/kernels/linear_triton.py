@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from omni_core.kernels import linear as plain
 from omni_core.kernels.chain_triton import chained, follow
-from omni_core.kernels.tiling_triton import Tiling, below, card
+from omni_core.kernels.tiling_triton import Tiling, below, card, on_tensor_cores
 
 MOST_VECTOR_WEIGHTS = 1 << 15
 """The most weights of one output, which must fit a program's registers."""
@@ -17,24 +17,40 @@ MOST_VECTOR_WEIGHTS = 1 << 15
 @triton.jit
 def _normalize(
     x: tl.tensor,
+    parts: tl.tensor,
     norm: tl.tensor,
     out: tl.tensor,
     stride: int,
     eps: float,
     SIZE: tl.constexpr,
     K: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> None:
     row, k = tl.program_id(0).to(tl.int64), tl.arange(0, K)
     gain = tl.load(norm + k, k < SIZE, 0.0)
     follow()
     a = tl.load(x + row * stride + k, k < SIZE, 0.0).to(tl.float32)
+    if parts is not None:
+        for part in tl.static_range(PARTS):
+            a += tl.load(parts + (part * tl.num_programs(0) + row) * SIZE + k, k < SIZE, 0.0)
+        tl.store(x + row * stride + k, a, k < SIZE)
     tl.store(out + row * SIZE + k, a * tl.rsqrt(tl.sum(a * a) / SIZE + eps) * gain.to(tl.float32), k < SIZE)
 
 
-def normalize(x: torch.Tensor, norm: nn.RMSNorm) -> torch.Tensor:
-    out, size = x.new_empty(x.shape), x.shape[1]
+def normalize(x: torch.Tensor, norm: nn.RMSNorm, parts: torch.Tensor | None = None) -> torch.Tensor:
+    """`parts` are first added to `x`, in place."""
+    out, size, count = x.new_empty(x.shape), x.shape[1], 0 if parts is None else len(parts)
     _normalize[(len(x),)](
-        x, norm.weight, out, x.stride(0), norm.eps, size, triton.next_power_of_2(size), **chained()
+        x,
+        parts,
+        norm.weight,
+        out,
+        x.stride(0),
+        norm.eps,
+        size,
+        triton.next_power_of_2(size),
+        count,
+        **chained(),
     )
     return out
 
@@ -156,15 +172,17 @@ def _times_matrix(
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
+    SHARE: tl.constexpr,
 ) -> None:
-    down = tl.cdiv(rows, M)
+    """Each program on the second axis sums `SHARE` inputs, into a result of its own."""
+    down, part = tl.cdiv(rows, M), tl.program_id(1)
     m, n = tl.program_id(0) % down * M + tl.arange(0, M), tl.program_id(0) // down * N + tl.arange(0, N)
     wanted = below(n, OUTPUTS, N)[None, :]
     total, up = tl.zeros([M, N], tl.float32), tl.zeros([M, N], tl.float32)
     follow()
-    for start in range(0, INPUTS, K):
-        k = start + tl.arange(0, K)
-        held = below(k, INPUTS, K)
+    for start in range(0, SHARE, K):
+        k = part * SHARE + start + tl.arange(0, K)
+        held = below(k, INPUTS, K) if SHARE == INPUTS else below(k, INPUTS, SHARE)
         a = tl.load(x + m[:, None] * stride + k[None, :], (m < rows)[:, None] & held[None, :], 0.0)
         at, inside = weight + n[None, :] * INPUTS + k[:, None], held[:, None] & wanted
         total = tl.dot(a, tl.load(at, inside, 0.0), total, input_precision="ieee")
@@ -174,7 +192,7 @@ def _times_matrix(
         total += tl.load(bias + n[None, :], wanted).to(tl.float32)
     if GATED:
         total *= tl.sigmoid(total) * up
-    tl.store(out + m[:, None] * OUTPUTS + n[None, :], total, (m < rows)[:, None] & wanted)
+    tl.store(out + (part * rows + m[:, None]) * OUTPUTS + n[None, :], total, (m < rows)[:, None] & wanted)
 
 
 def _vector_tiling(inputs: int, gated: bool) -> Tiling:
@@ -247,6 +265,7 @@ def project(
             outputs,
             gated,
             *tiling[:3],
+            inputs,
             **tiling.options(x, 1 + gated),
         )
         return out
@@ -258,9 +277,47 @@ def project(
     return silu_gate(out) if gated else out
 
 
+def _splits_inputs(x: torch.Tensor, weight: torch.Tensor) -> bool:
+    """Whether a product has too few outputs to keep the card busy, and inputs enough to share out."""
+    (rows, inputs), outputs = x.shape, len(weight)
+    is_narrow = outputs <= 2048 and inputs >= (3 if rows <= 16 else 2) * outputs
+    return 4 < rows <= 64 and is_narrow and x.dtype == weight.dtype and (x.is_cpu or on_tensor_cores(x))
+
+
+def _partial_products(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """Float32 `[parts, rows, outputs]`, which add up to the product."""
+    (rows, inputs), outputs = x.shape, len(weight)
+    tiling = Tiling(16, 64, 128) if rows <= 16 else Tiling(64, 32, 128)
+    [programs] = tiling.grid(rows, outputs)
+    share = triton.cdiv(inputs, tiling.k * (8 if programs <= 16 else 4)) * tiling.k
+    parts = x.new_empty(triton.cdiv(inputs, share), rows, outputs, dtype=torch.float32)
+    _times_matrix[programs, len(parts)](
+        x,
+        weight,
+        None,
+        parts,
+        rows,
+        x.stride(0),
+        inputs,
+        outputs,
+        False,
+        *tiling[:3],
+        share,
+        **tiling.options(x),
+    )
+    return parts
+
+
 def add_projected(
-    total: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor | None = None
-) -> None:
+    total: torch.Tensor,
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    scale: torch.Tensor | None = None,
+    norm: nn.RMSNorm | None = None,
+) -> plain.Normed:
+    if norm and scale is None and _splits_inputs(x, weight):
+        # The norm needs a kernel of its own anyway, which can as well add up the parts.
+        return plain.Normed(normalize(total, norm, _partial_products(x, weight)), None)
     if len(x) <= (4 if x.shape[1] <= 4096 else 2) and x.shape[1] <= MOST_VECTOR_WEIGHTS:
         _each_row(x, weight, total, scale=scale, adds=True)
     elif x.dtype != weight.dtype:
@@ -268,3 +325,4 @@ def add_projected(
         total.addcmul_(out if scale is None else out.mul_(scale), scales)
     else:
         plain.add_projected.plain(total, x, weight, scale)
+    return plain.Normed(total, norm)

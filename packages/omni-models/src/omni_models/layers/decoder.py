@@ -10,11 +10,14 @@ from omni_core.device.precision import with_range
 from omni_core.errors import ConfigError
 from omni_core.kernels.attention import rotate_and_attend
 from omni_core.kernels.layout import Layout
-from omni_core.kernels.linear import add_projected, normalize, project
+from omni_core.kernels.linear import Normed, add_projected, project
 from omni_core.runners.autoregressive.model import ModelSpec
 from omni_models.layers.config import DecoderConfig
 
 __all__ = ["Decoder", "Linear", "parameter", "shape"]
+
+AfterLayer = Callable[[int, torch.Tensor], None]
+"""Reads or changes the residual stream, given the number of the layer that has just run."""
 
 
 def shape(config: DecoderConfig, **others: Any) -> ModelSpec:
@@ -63,7 +66,7 @@ class Attention(nn.Module):
     def forward(
         self,
         x: torch.Tensor,
-        norm: nn.RMSNorm,
+        norm: nn.RMSNorm | None,
         frequencies: torch.Tensor,
         layout: Layout,
         cache: torch.Tensor,
@@ -104,16 +107,22 @@ class Layer(nn.Module):
         return {"self_attn_layer_scale.scale": self.scales[0], "mlp_layer_scale.scale": self.scales[1]}
 
     def forward(
-        self, x: torch.Tensor, frequencies: torch.Tensor, layout: Layout, cache: torch.Tensor
-    ) -> None:
-        """Updates `x` in place."""
+        self,
+        x: torch.Tensor,
+        normed: Normed,
+        frequencies: torch.Tensor,
+        layout: Layout,
+        cache: torch.Tensor,
+        next_norm: nn.RMSNorm | None,
+    ) -> Normed:
+        """Updates `x` in place. Takes it through `input_layernorm`, and gives it through `next_norm`."""
         first, second = (None, None) if self.scales is None else self.scales
-        heads = self.self_attn(x, self.input_layernorm, frequencies, layout, cache)
-        add_projected(x, heads, self.self_attn.o_proj.weight, first)
+        heads = self.self_attn(*normed, frequencies, layout, cache)
+        normed = add_projected(x, heads, self.self_attn.o_proj.weight, first, self.post_attention_layernorm)
         if isinstance(self.mlp, GatedMLP):
-            add_projected(x, self.mlp(x, self.post_attention_layernorm), self.mlp.down_proj.weight, second)
-        else:
-            self.mlp(x, normalize(x, self.post_attention_layernorm))
+            return add_projected(x, self.mlp(*normed), self.mlp.down_proj.weight, second, next_norm)
+        self.mlp(x, normed.applied())
+        return Normed(x, next_norm)
 
 
 def rotary_frequencies(theta: float, half: int, axes: str | None, sections: object) -> torch.Tensor:
@@ -161,21 +170,25 @@ class Decoder(nn.Module):
         self.frequencies.copy_(rotary_frequencies(self.theta, half, self.axes, self.sections))
 
     def forward(
-        self,
-        x: torch.Tensor,
-        layout: Layout,
-        cache: torch.Tensor,
-        after_layer: Callable[[int, torch.Tensor], None] | None = None,
-        normed: bool = True,
+        self, x: torch.Tensor, layout: Layout, cache: torch.Tensor, after_layer: AfterLayer | None = None
     ) -> torch.Tensor:
-        """The final states. `x` may be overwritten; `cache` is `[layers, 2, rows, kv_heads, head_dim]`.
-        With float16 weights, the residual stream and the MLPs' activations are float32."""
+        """The final states. `x` may be overwritten; `cache` is `[layers, 2, rows, kv_heads, head_dim]`."""
+        return self.run(x, layout, cache, after_layer).applied().to(cache.dtype)
+
+    def run(
+        self, x: torch.Tensor, layout: Layout, cache: torch.Tensor, after_layer: AfterLayer | None = None
+    ) -> Normed:
+        """`forward`, for a product that can apply the last norm itself. With float16 weights, the residual
+        stream and the MLPs' activations are float32."""
         x = x.to(with_range(x.dtype)).contiguous()
-        for number, (layer, own_cache) in enumerate(zip(self.layers, cache, strict=True)):
-            layer(x, self.frequencies, layout, own_cache)
+        norms: list[Any] = [*(layer.input_layernorm for layer in self.layers), self.norm]
+        normed = Normed(x, norms[0])
+        for number, (layer, own_cache, norm) in enumerate(zip(self.layers, cache, norms[1:], strict=True)):
+            normed = layer(x, normed, self.frequencies, layout, own_cache, None if after_layer else norm)
             if after_layer:
                 after_layer(number, x)
-        return normalize(x, self.norm).to(cache.dtype) if normed else x
+                normed = Normed(x, norm)
+        return normed
 
 
 class TokenDecoder(Decoder):

@@ -80,6 +80,6 @@ class CodePredictor(nn.Module):
                 count,
                 single=count == 1,
             )
-            x = self.model(x, layout, self.cache, normed=False)
-            codes.append(draw(head(x[count - 1 :: count], self.model.norm), book + 1))
+            x, norm = self.model.run(x, layout, self.cache)
+            codes.append(draw(head(x[count - 1 :: count], norm), book + 1))
         return codes

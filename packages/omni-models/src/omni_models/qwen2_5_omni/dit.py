@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from omni_core.kernels.diffusion import Blocks, attend, modulate
+from omni_core.kernels.diffusion import Blocks, attend, modulate, project_gelu
 from omni_models.layers.ecapa import Ecapa
 from omni_models.qwen2_5_omni.config import CALLS, STEPS, DitConfig, Voice
 from omni_models.qwen2_5_omni.matrices import Matrices
@@ -47,6 +47,11 @@ class Dense(Matrices):
         return F.linear(x, self.matching("weight", x), self.matching("bias", x))
 
 
+class DenseGelu(Dense):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return project_gelu(x, self.matching("weight", x), self.matching("bias", x))
+
+
 class Attention(Dense):
     def __init__(self, config: DitConfig, number: int, dtype: torch.dtype) -> None:
         inner = config.num_attention_heads * config.head_dim
@@ -72,7 +77,7 @@ class Layer(nn.Module):
         width, inner = config.hidden_size, config.hidden_size * config.ff_mult
         self.attn_norm = nn.ModuleDict({"linear": nn.Linear(width, 6 * width)})
         self.attn = Attention(config, number, dtype)
-        ff = Dense(width, inner, dtype), nn.GELU("tanh"), nn.Identity(), Dense(inner, width, dtype)
+        ff = DenseGelu(width, inner, dtype), nn.Identity(), nn.Identity(), Dense(inner, width, dtype)
         self.ff = nn.ModuleDict({"ff": nn.Sequential(*ff)})
 
 

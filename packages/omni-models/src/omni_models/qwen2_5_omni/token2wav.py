@@ -70,7 +70,7 @@ class Token2WavStage(VocoderRunner[Utterance, Placed]):
         self._max_batch = min(self._max_batch, options.decode_batch_max_size or self._max_batch)
         super().__init__(device, self._max_batch)
         self._codebooks, self._codebook_size = 1, self._dit.codebook_size
-        self._sizes = {device.dtype: buckets(self._capacity)}
+        self._sizes = {device.dtype: sorted({*buckets(self._capacity), *range(40, self._capacity, 8)})}
         """For each dtype that a step may run in, the counts of blocks that get a graph."""
         if device.dtype == torch.float16:
             # Few, since they are seldom used and each adds to the start's time.
