@@ -12,7 +12,7 @@ import pytest
 from omni_core.ipc.connectors import Node
 from omni_core.ipc.frames import BUFFER_BYTES, LENGTH, READ_BYTES, FrameReader, FrameWriter
 from omni_core.ipc.mailbox import Mailbox
-from omni_core.ipc.messages import Loading
+from omni_core.ipc.messages import Loading, StayAwake
 from omni_core.ipc.shortcut import MAX_BYTES
 
 
@@ -47,6 +47,18 @@ def test_a_small_message_waits_for_no_thread():
         for number in range(100):
             mailbox.send(0, Loading(str(number)))
             assert mailbox.receive(0).body.stage == str(number)
+
+
+def test_a_mailbox_that_is_told_to_stay_awake_polls_and_then_sleeps_again(monkeypatch):
+    with tempfile.TemporaryDirectory() as folder, closing(Mailbox(Node(folder), 0)) as mailbox:
+        mailbox.connect(0, mailbox.endpoint)
+        monkeypatch.setattr("os.sched_yield", lambda: mailbox.send(0, Loading("meanwhile")))
+        assert mailbox.receive(1) is None
+        mailbox.send(0, StayAwake(600))
+        assert mailbox.receive(60_000) is None
+        assert mailbox.receive(1).body == Loading("meanwhile")
+        mailbox.send(0, StayAwake(0))
+        assert mailbox.receive(1) is None and mailbox.receive(1) is None
 
 
 @pytest.fixture

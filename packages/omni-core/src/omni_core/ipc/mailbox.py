@@ -1,6 +1,8 @@
 """A process's sockets for messages: in a folder only its user can enter, or in a cluster behind a secret."""
 
+import os
 import threading
+import time
 from collections import deque
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from omni_core.ipc.messages import (
     ORCHESTRATOR,
     Add,
     Envelope,
+    StayAwake,
     ToOrchestrator,
     ToWorker,
     decode,
@@ -48,6 +51,7 @@ class Mailbox:
         self._peers: dict[int, zmq.Socket[bytes]] = {}
         self._shortcuts: dict[int, ShortcutSender] = {}
         self._received: deque[Envelope] = deque()
+        self._awake_until = 0.0
         self._unsent: deque[tuple[int, bytes, list[memoryview]]] = deque()
         self._lock = threading.RLock()
 
@@ -69,7 +73,7 @@ class Mailbox:
             if shortcut := self._shortcuts.pop(address, None):
                 shortcut.close()
 
-    def send(self, address: int, body: ToWorker | ToOrchestrator) -> None:
+    def send(self, address: int, body: ToWorker | ToOrchestrator | StayAwake) -> None:
         """Send a message, or drop it if its process is gone."""
         inputs: list[memoryview] = []
         if isinstance(body, Add) and any(len(leg.input) > LARGE_BYTES for leg in body.legs):
@@ -83,6 +87,19 @@ class Mailbox:
                 self._send_all()
 
     def receive(self, timeout_ms: int) -> Envelope | None:
+        """The next message. None after the timeout, or earlier."""
+        while timeout_ms and time.monotonic() < self._awake_until and not self._has_message():
+            os.sched_yield()
+        envelope = self._next(timeout_ms)
+        if envelope and isinstance(envelope.body, StayAwake):
+            self._awake_until = time.monotonic() + envelope.body.seconds
+            return None  # The caller may have a heartbeat to send.
+        return envelope
+
+    def _has_message(self) -> bool:
+        return bool(self._received or self._poller.poll(0))
+
+    def _next(self, timeout_ms: int) -> Envelope | None:
         while not self._received and (ready := self._poller.poll(timeout_ms)):
             if self._shortcut is None:
                 return self._receive_parts()

@@ -48,6 +48,12 @@ class _Tagged(msgspec.Struct, tag=True, array_like=True):
     pass
 
 
+class StayAwake(_Tagged):
+    """To any mailbox, which keeps it to itself: poll without sleeping, since a message will come soon."""
+
+    seconds: float
+
+
 # To a worker, from the orchestrator.
 
 
@@ -221,7 +227,7 @@ ToOrchestrator = Loading | Loaded | Ready | Fatal | Report | Ack
 class Envelope(msgspec.Struct, array_like=True):
     sender: int
     incarnation: int
-    body: ToWorker | ToOrchestrator
+    body: ToWorker | ToOrchestrator | StayAwake
 
 
 SMALL_BYTES = 16 << 10

@@ -5,8 +5,10 @@ import asyncio
 import inspect
 import itertools
 import logging
+import os
 import socket
 import threading
+import time
 from collections.abc import Awaitable, Callable
 from functools import cache, partial
 from typing import Any, Self, TypeVar, cast, get_type_hints
@@ -84,6 +86,7 @@ class RpcPeer:
         self._incomplete: _Call | None = None
         self._frames: list[memoryview] = []
         self._lock = threading.RLock()
+        self._awake_until, self._is_polling = 0.0, False
         self._ids = itertools.count()
         self._awaited: dict[int, asyncio.Future[_Result]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -125,6 +128,13 @@ class RpcPeer:
             raise error.error()
         return cast(T, decode(answer.result().value, _types(method)[1]))
 
+    def stay_awake(self, seconds: float) -> None:
+        """Have the loop poll without sleeping for so long from now, since waking it takes up to 0.2 ms."""
+        self._awake_until = time.monotonic() + seconds
+        if seconds and not self._is_polling:
+            self._is_polling = True
+            self._loop.call_soon(self._poll)
+
     def proxy(self, kind: type[T], batched: bool = False) -> T:
         """A stand-in for the other end's object of this class. Its methods take no keywords."""
         plain = self.post if batched else self.send
@@ -143,6 +153,13 @@ class RpcPeer:
             self._reader.socket.close()
             self._writer.close()
             self._methods.clear()
+
+    def _poll(self) -> None:
+        if time.monotonic() < self._awake_until:
+            os.sched_yield()
+            self._loop.call_soon(self._poll)
+        else:
+            self._is_polling = False
 
     def _flush(self, *more: bytes | memoryview) -> None:
         with self._lock:

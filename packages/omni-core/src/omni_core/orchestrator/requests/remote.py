@@ -2,6 +2,9 @@
 
 Nothing on a request's way in waits for an answer. So what the table would have raised, because the engine
 fell asleep or died a moment ago, ends the request's streams instead.
+
+Each process that must wake up adds to the time to first audio. So those on the way of a request that is alone
+are roused while it is planned, and poll for a few milliseconds.
 """
 
 import itertools
@@ -28,6 +31,9 @@ from omni_core.orchestrator.requests.state import (
 from omni_core.orchestrator.requests.table import RequestTable
 from omni_core.outputs import Finished, Output
 from omni_core.request import Plan
+
+PLAN_SECONDS, FIRST_AUDIO_SECONDS = 0.002, 0.01
+"""How long to poll for each. Where they take longer, a wake-up adds too little to matter."""
 
 
 class EngineStatus(msgspec.Struct, array_like=True):
@@ -102,7 +108,9 @@ class RemoteTable:
     def open(self, request_id: str | None, priority: int) -> RequestState:
         self.require_open()
         request = RequestState(request_id, (priority, next(self._keys)))
-        self._peer.post(RequestHost.open, request.rank[1], request_id, priority)
+        (self._peer.post if self._streams else self._peer.send)(
+            RequestHost.open, request.rank[1], request_id, priority
+        )
         return request
 
     def ask_to_prepare(self, request: RequestState) -> Future[None]:
@@ -121,6 +129,8 @@ class RemoteTable:
         request.samples = [deque([stream]) for stream in streams]
         keyed = [(one.rank[1], _for_wire(plan, one)) for plan, one in zip(plans, streams, strict=True)]
         self._peer.send(RequestHost.submit, request.rank[1], keyed, policy, has_more)
+        if policy.live and len(self._streams) == 1:
+            self._peer.stay_awake(FIRST_AUDIO_SECONDS)
         return streams
 
     def submit_segment(self, request: RequestState, sample: int, plan: Plan, has_more: bool) -> StreamState:
@@ -198,6 +208,8 @@ class RequestHost:
         except OmniError as error:
             self._requests[key] = _Hosted(WireError.of(error))
             self.send_status()
+        if request_id is not None and self._table.rouse_workers(PLAN_SECONDS):
+            self._peer.stay_awake(PLAN_SECONDS)
 
     def submit(
         self, key: int, plans: list[tuple[int, Plan]], policy: AdmissionPolicy, has_more: bool
@@ -206,6 +218,9 @@ class RequestHost:
             return self._table.submit(request, [plan for _, plan in plans], policy, has_more)
 
         self._start(key, [stream_key for stream_key, _ in plans], submit)
+        self._peer.stay_awake(0)
+        if policy.live:
+            self._table.await_output(FIRST_AUDIO_SECONDS)
 
     def submit_segment(self, key: int, sample: int, plan: tuple[int, Plan], has_more: bool) -> None:
         def submit(request: RequestState) -> Sequence[StreamState]:

@@ -24,7 +24,7 @@ from omni_core.errors import (
     WorkerDiedError,
 )
 from omni_core.ipc.mailbox import Mailbox
-from omni_core.ipc.messages import Abort, Add, Failure, Read, Report
+from omni_core.ipc.messages import ORCHESTRATOR, Abort, Add, Failure, Read, Report, StayAwake
 from omni_core.orchestrator.requests.admission import CUSHION_SECONDS, Admission
 from omni_core.orchestrator.requests.balancer import Balancer
 from omni_core.orchestrator.requests.frontend_load import FrontendLoad
@@ -174,6 +174,18 @@ class RequestTable:
                 before.status = Status.DONE
             self._advance(segments[0])
         return stream
+
+    def rouse_workers(self, seconds: float) -> bool:
+        """If no request is running, have the workers poll for one. Returns whether they were told to."""
+        with self._lock:
+            for worker in () if self._running else self._balancer.up:
+                self._mailbox.send(worker, StayAwake(seconds))
+            return not self._running
+
+    def await_output(self, seconds: float) -> None:
+        """If only one request is running, have the thread that takes the workers' reports poll for them."""
+        if len(self._running) == 1:
+            self._mailbox.send(ORCHESTRATOR, StayAwake(seconds))
 
     def require_alive(self) -> None:
         if self._error:

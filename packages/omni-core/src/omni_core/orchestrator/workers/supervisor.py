@@ -62,6 +62,7 @@ class Supervisor:
         """Stages whose workers stay down: a restart would take memory that was given away."""
         self._launcher, self._deployment, self._pid = launcher, template.deployment, os.getpid()
         self._mailbox = Mailbox(launcher.node, ORCHESTRATOR)
+        self._mailbox.connect(ORCHESTRATOR, self._mailbox.endpoint)
         self._template = msgspec.structs.replace(template, frontend=self._mailbox.endpoint)
         self.requests = RequestTable(self._mailbox, Balancer(placements), windows, self._deployment)
         self._halted: list[str] = []
