@@ -233,45 +233,50 @@ class Envelope(msgspec.Struct, array_like=True):
 SMALL_BYTES = 16 << 10
 LARGE_BYTES = 1 << 20
 """A larger array stays in the memory of its message, if that can be written. A video has tens of MB."""
+INLINE, ATTACHED = 0, 1
+"""Extension types, which hold bytes or the number of an attachment. Other bytes are decoded as a copy."""
 
 
-def as_view(data: memoryview) -> Ext:
-    """Bytes that `decode` gives as a view of their message. It copies others."""
-    return Ext(0, data.cast("B"))
+class View:
+    """Bytes that `decode` gives as a `memoryview` of their message, or of their attachment."""
+
+    def __init__(self, data: memoryview) -> None:
+        self.data = data.cast("B")
 
 
 def _from_array(attachments: list[memoryview] | None, value: Any) -> Any:
-    if not isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray):
+        data = np.ascontiguousarray(value).data
+        return value.dtype.str, value.shape, View(data) if value.nbytes > SMALL_BYTES else data
+    if not isinstance(value, View):
         raise NotImplementedError(f"{type(value).__name__} cannot be sent to another process")
-    data = np.ascontiguousarray(value).data
-    if value.nbytes <= SMALL_BYTES:
-        return value.dtype.str, value.shape, data
-    if attachments is None:
-        return value.dtype.str, value.shape, as_view(data)
-    attachments.append(data.cast("B"))
-    return value.dtype.str, value.shape, len(attachments) - 1
+    if attachments is None or len(value.data) <= SMALL_BYTES:
+        return Ext(INLINE, value.data)
+    attachments.append(value.data)
+    return Ext(ATTACHED, b"%d" % (len(attachments) - 1))
 
 
 def _to_array(attachments: Sequence[memoryview], kind: type, value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return value
     dtype, shape, data = value
-    is_attached = isinstance(data, int)
-    array = np.frombuffer(attachments[data] if is_attached else data, dtype).reshape(shape)
-    may_stay = is_attached or array.nbytes > LARGE_BYTES
+    array = np.frombuffer(data, dtype).reshape(shape)
+    may_stay = array.nbytes > (SMALL_BYTES if attachments else LARGE_BYTES)  # An attachment has no more.
     return array if may_stay and array.flags.writeable and array.flags.aligned else array.copy()
 
 
 def encode(value: Any, attachments: list[memoryview] | None = None) -> bytes:
-    """With `attachments`, all but small arrays are put there uncopied, and `decode` must be given them."""
+    """With `attachments`, larger arrays and views are put there uncopied, and `decode` must be given them."""
     return msgspec.msgpack.encode(value, enc_hook=partial(_from_array, attachments))
 
 
 def decode(
     data: bytes | memoryview | msgspec.Raw, kind: type[T], attachments: Sequence[memoryview] = ()
 ) -> T:
-    hook = partial(_to_array, attachments)
-    return msgspec.msgpack.decode(data, type=kind, dec_hook=hook, ext_hook=lambda _, view: view)
+    def to_view(code: int, view: memoryview) -> memoryview:
+        return attachments[int(bytes(view))] if code == ATTACHED else view
+
+    return msgspec.msgpack.decode(data, type=kind, dec_hook=partial(_to_array, attachments), ext_hook=to_view)
 
 
 def convert(value: Any, kind: Any) -> Any:

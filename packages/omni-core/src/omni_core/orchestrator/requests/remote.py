@@ -18,7 +18,7 @@ import msgspec
 from msgspec.structs import replace
 
 from omni_core.errors import OmniError, UnavailableError
-from omni_core.ipc.messages import as_view
+from omni_core.ipc.messages import View
 from omni_core.ipc.rpc import RpcPeer, WireError
 from omni_core.orchestrator.requests.state import (
     DEFAULT_POLICY,
@@ -180,7 +180,7 @@ def _for_wire(plan: Plan, stream: StreamState) -> Plan:
     """The plan with its inputs as the stream has encoded them, which only the workers decode."""
     encoded, stream.legs = stream.legs, []
     pairs = zip(plan.legs, encoded, strict=True)
-    return Plan(legs=[replace(leg, input=as_view(wire.input), sampling=wire.sampling) for leg, wire in pairs])
+    return Plan(legs=[replace(leg, input=View(wire.input), sampling=wire.sampling) for leg, wire in pairs])
 
 
 @dataclass(slots=True)
