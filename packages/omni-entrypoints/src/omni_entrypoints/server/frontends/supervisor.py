@@ -28,6 +28,8 @@ from omni_entrypoints.server.http.drain import GRACE_SECONDS
 
 T = TypeVar("T")
 TICK_SECONDS = 1
+START_SECONDS = 10
+"""What a new frontend has beyond `step_timeout`, to warm up and to start its encoder processes."""
 ANSWER_SECONDS = 2
 """How long a scrape, or the search for a timeline, waits for a frontend."""
 MAX_BACKOFF_SECONDS = 8
@@ -144,12 +146,14 @@ class FrontendSupervisor:
     async def _watch(self, index: int, process: _Process) -> str:
         """Wait until the frontend's link closes, or say that it hangs."""
         peer, limit = process.peer, self._engine.orchestrator.deployment.step_timeout
+        silence = -START_SECONDS
         while not peer.closed.done():
-            ping, silence = asyncio.create_task(_ping(peer)), 0
+            ping = asyncio.create_task(_ping(peer))
             # In ticks, so that a pause of the whole server does not count.
             while not (await asyncio.wait([ping], timeout=TICK_SECONDS))[0]:
                 if (silence := silence + TICK_SECONDS) > limit:
                     return f"did not answer for step_timeout={limit:g} s"
+            silence = 0
             if ping.result() and index in self._starting:
                 self._starting.remove(index)
                 if not self._starting:
