@@ -156,7 +156,7 @@ def _force_experts(stage, context):
         if isinstance(layer, Layer) and isinstance(mlp := layer.mlp, SparseMLP):
             ranks = torch.rand(LIMITS["max_model_len"], len(mlp.down), generator=generator).argsort()
             barred = (ranks >= mlp.top_k).to(mlp.down.device)
-            layer.register_forward_pre_hook(lambda _, given: layouts.update(now=given[2]))
+            layer.register_forward_pre_hook(lambda _, given: layouts.update(now=given[3]))
             mlp.gate.register_forward_hook(
                 lambda _, __, logits, barred=barred: logits.masked_fill(barred[layouts["now"].positions], -30)
             )

@@ -148,7 +148,7 @@ def attend(q: torch.Tensor, layout: Layout, cache: torch.Tensor) -> torch.Tensor
     out = torch.empty_like(q)
     queries = max(16, triton.next_power_of_2(layout.tile_tokens * group))
     # Few programs hide their loads behind long runs of keys, and many behind each other.
-    is_crowded, is_fast = len(layout.tiles) >= 64, on_tensor_cores(q)
+    is_crowded, is_fast = len(layout.tiles) >= max(64, 512 // kv_heads), on_tensor_cores(q)
     keys = min(
         32 if not is_fast else 64 if queries > 16 else 32 if is_crowded else 128,
         triton.next_power_of_2(width * BLOCK_SIZE),
