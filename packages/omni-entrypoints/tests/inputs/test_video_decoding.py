@@ -114,7 +114,7 @@ def test_the_frames_do_not_depend_on_the_decoders_threads(monkeypatch, kept):
     noise = np.random.default_rng(0).integers(0, 256, (64, 200, 3), np.uint8)
     file = encoded([noise[:, n : n + 64].copy() for n in range(60)], 10, format="flv", options={"g": "20"})
     results = []
-    for threads in (1, 12):
+    for threads in (1, 16):
         monkeypatch.setattr(video_sampling, "MAX_THREADS", threads)
         results.append(read(file[: int(len(file) * kept)], fps=10).frames)
     assert len(results[0]) >= 20

@@ -22,7 +22,7 @@ TOO_LONG = f"it is longer than the limit of {MAX_SECONDS} s"
 HEAVY_PIXELS = 4e9
 """A track with more pixels in all its frames is not decoded in full. That is 16 s of 4K, or 64 s of 1080p."""
 KEYFRAME_GAP_SECONDS = 2.5
-MAX_THREADS = min(os.cpu_count() or 1, 12)
+MAX_THREADS = min(os.cpu_count() or 1, 16)
 THREAD_PIXELS = 4 * MAX_PIXELS
 """A bound on a decoder's threads times a frame's pixels, because each thread holds frames at full size."""
 
