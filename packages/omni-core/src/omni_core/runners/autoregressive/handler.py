@@ -107,7 +107,7 @@ class RequestHandler(ABC):
 
     def states(self, states: np.ndarray) -> None:
         """Take float32 `[rows, ModelSpec.state_width]` for the next of `state_rows`: each row once, in
-        order, and before the `emit` of any sample that was drawn after it."""
+        order, and before the `emit` of any sample that was drawn after it. Copy what is kept past that."""
         raise NotImplementedError
 
     @abstractmethod
