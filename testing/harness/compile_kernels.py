@@ -163,9 +163,9 @@ def token2wav(dtype):
 
 
 def towers(dtype):
-    for heads, size in ((16, 72), (16, 80), (20, 64)):
-        qkv = torch.empty(256, 3, heads, size, dtype=dtype)
-        rotate_on_grid.triton(qkv, torch.empty(256, 2), torch.empty(size // 4), qkv)
+    for tokens, heads, size in ((256, 16, 72), (4096, 16, 80), (256, 20, 64)):
+        qkv = torch.empty(tokens, 3, heads, size, dtype=dtype)
+        rotate_on_grid.triton(qkv, torch.empty(tokens, 2), torch.empty(size // 4), qkv)
         attend_within.triton(*qkv.unbind(1), ids(2, 4))
 
 

@@ -1,5 +1,7 @@
 """The encoders' Triton kernels against their plain functions: on a GPU if there is one, else interpreted."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -36,8 +38,13 @@ def test_tiles_cover_each_query_once_and_keep_to_its_segment(seed):
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
-@pytest.mark.parametrize("size", [8, 64, 72, 80])
-def test_attention_within_segments_sees_nothing_between_them(size, dtype):
+@pytest.mark.parametrize(
+    ("size", "whole_tiles"), [(8, False), (64, False), (72, False), (72, True), (80, True)]
+)
+def test_attention_within_segments_sees_nothing_between_them(size, whole_tiles, dtype, monkeypatch):
+    if whole_tiles and (DEVICE == "cpu" or dtype != torch.float32):  # As a large step has them.
+        module = sys.modules[attend_within.triton.__module__]
+        monkeypatch.setattr(module, "_tiling", lambda _: module.Tiling(TILE, 64, 0, stages=3))
     torch.manual_seed(0)
     starts, lengths, queries = np.array([0, 40, 45, 200]), np.array([33, 1, 150, 7]), slice(20, 207)
     qkv, inside = torch.full((210, 3, 2, size), torch.nan, dtype=dtype), torch.zeros(210, dtype=torch.bool)

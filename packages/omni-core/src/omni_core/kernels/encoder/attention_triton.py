@@ -72,7 +72,9 @@ def _attend_within(
 
 def _tiling(q: torch.Tensor) -> Tiling:
     """A program's queries, and its keys at a time."""
-    return Tiling(64, 64, 0, stages=3) if on_tensor_cores(q) else Tiling(32, 32, 0, stages=1)
+    if not on_tensor_cores(q):
+        return Tiling(32, 32, 0, stages=1)
+    return Tiling(128 if len(q) >= 2048 else 64, 64, 0, stages=3)
 
 
 def attend_within(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, tiles: torch.Tensor) -> torch.Tensor:
