@@ -95,3 +95,29 @@ def test_a_stages_own_share_bounds_its_cache_and_one_that_is_too_small_names_eve
         plan(0.25, 0.05, None)
     with pytest.raises(ConfigError, match=r"ask for 1.2 of its memory \(a 0.6, b 0.6\)"):
         plan(0.6, 0.6, None)
+
+
+def test_qwen3_omni_on_an_h100_has_its_cache_and_room_for_an_eager_step_beside_its_graphs():
+    """In MiB, as measured on that card: each stage's weights, state and activations, and its graph pool."""
+    measured = {
+        "encoder": (2263, 1288, 330, 186),
+        "thinker": (58236, 134, 1626, 1052),
+        "talker": (6935, 58, 130, 52),
+        "code2wav": (412, 526, 916, 856),
+    }
+    total, outside_pytorch, lost_in_segments, for_graphs = 81079, 766, 205, 115
+    placed = {}
+    for name, (weights, slots, working, _) in measured.items():
+        need = MemoryDemand(weights=weights << 20, slots=slots << 20, working=working << 20)
+        if token_bytes := {"thinker": 102400, "talker": 20480}.get(name):
+            need.block_bytes, need.max_model_len, need.max_num_seqs = token_bytes * BLOCK_SIZE, 32768, 128
+        placed[name] = Placed(need, "cuda:0", "bfloat16", "gpu")
+    held = sum(weights + slots for weights, slots, _, _ in measured.values())
+    free = total - outside_pytorch - lost_in_segments - held
+    reading = free << 20, held << 20, total << 20
+    [budgets] = split_memory([Loaded(placed, {"gpu": reading}, 0, None)], Deployment())
+    assert budgets["thinker"].blocks * BLOCK_SIZE >= 48_000
+    assert budgets["thinker"].max_model_len == budgets["talker"].max_model_len == 32768
+    caches = sum(budgets[name].blocks * stage.need.block_bytes for name, stage in placed.items()) >> 20
+    pools = [pool for *_, pool in measured.values()]
+    assert free - caches - sum(pools) - for_graphs > max(pools) + 512

@@ -17,6 +17,8 @@ from omni_core.errors import ConfigError
 
 __all__ = ["Device"]
 
+SCARCE_BYTES = 3 << 30
+"""A capture first empties PyTorch's cache, which takes time, unless this much more than it is free."""
 CUDA_ERRORS = ("CUDA error", "cuDNN error", "Triton Error")
 """How the libraries' plain `RuntimeError`s begin."""
 
@@ -132,6 +134,14 @@ class Device:
             step()  # Compiles kernels, which cannot happen during capture and must not during a request.
         if not self.uses_graphs:
             return step
+        # A capture cannot free what eager steps have left in PyTorch's cache, and its pool cannot use that.
+        if self.torch.type == "cuda":
+            free, _ = torch.accelerator.get_memory_info(self.torch)
+            cached = torch.accelerator.memory_reserved(self.torch) - torch.accelerator.memory_allocated(
+                self.torch
+            )
+            if free < cached + SCARCE_BYTES:
+                self.release_spare()
         self._graphs = self._graphs or PORTS[self.torch.type](self.memory.graph_pool())
         try:
             return self._graphs.capture(step)

@@ -31,7 +31,7 @@ SHOWN_APART = (
 NOTE = """
 Memory is an estimate. Weights, state and KV cache per token are counted from the model's config.
 For vLLM they are scaled from those, and shown on a thinker's first GPU only. Activations are measured
-at the start, and taken to be 0.5 GiB for each stage on a GPU here, so a KV cache may come out different."""
+at the start, and taken to be 0.75 GiB for each stage on a GPU here, so a KV cache may come out different."""
 
 
 def report(model: str, keywords: Mapping[str, Any], gpu_gib: float | None) -> Iterator[str]:

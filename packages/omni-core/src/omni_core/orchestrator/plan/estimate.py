@@ -17,7 +17,7 @@ from omni_core.stage import StageContext
 
 NATIVE = {key: getattr(StageOptions(), key) for key in ENGINE_KEYS} | {"load_format": "dummy"}
 """The settings with which a stage is built for an estimate: the native engine, and no weights read."""
-ACTIVATION_BYTES = 512 << 20
+ACTIVATION_BYTES = 768 << 20
 """Stands in for a stage's activations and graphs on a GPU, which only a run can measure."""
 
 

@@ -159,7 +159,10 @@ def _plan_gpu(
         if not needs[name].block_bytes and (claim := needs[name].holding(0)) > cap:
             line = "Stage '%s' takes %s, above its gpu_memory_utilization (%s): it has no KV cache to shrink."
             logger.warning(line, name, gib(claim), gib(cap))
-    within_reach = min(free) + sum(held)
+    # Beside all graph pools, one step runs eagerly: before its capture, and later for logprobs. Its peak is
+    # half of `working`. `free` already lacks the context itself, so half of its reservation serves for this.
+    eager = max(need.working for need in needs.values()) // 2
+    within_reach = min(free) + sum(held) - max(eager - contexts // 2, 0)
     if share is None:
         claims = (
             need.holding(FULL_REQUESTS * need.blocks_for(need.max_model_len)) for need in needs.values()
