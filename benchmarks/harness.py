@@ -179,7 +179,7 @@ def nvidia_smi(field: str) -> str:
 
 
 def used_mib(run: Run, pid: int | None = None) -> float:
-    """The driver's count for the whole GPU; on a CPU, what the descendants of `pid` or of this process hold."""
+    """The driver's count for the whole GPU; on a CPU, what the descendants of `pid` or this process hold."""
     if run.device == "cuda":
         return int(nvidia_smi("memory.used"))
     return resident_mib(psutil.Process(pid).children(recursive=True))
