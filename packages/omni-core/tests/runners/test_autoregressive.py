@@ -256,15 +256,15 @@ def test_a_prefill_only_request_shares_no_step_with_a_prompt_and_takes_half_of_a
     assert sizes[0] == 20 and max(sizes) <= 32 and sum(sizes) == 100 + 22 and len(sizes) == 5
 
 
-def test_a_prefill_only_request_evicts_no_block_that_was_just_used(monkeypatch):
-    stage, kept = runner(kv_cache_memory_bytes=8 * BLOCK_BYTES), [5] * 100
-    for first, hits in [(0, 96), (10, 16)]:
-        stages.drive(stage, [greedy(first, kept, max_tokens=1)])
-        stages.drive(stage, [prefill(first + 1, [6] * 100)])
-        before = stage.usage().cache_hits
-        stages.drive(stage, [greedy(first + 2, kept, max_tokens=1)])
-        assert stage.usage().cache_hits - before == hits
-        monkeypatch.setattr("omni_core.runners.autoregressive.scheduler.RECENT_SECONDS", -1)
+@pytest.mark.parametrize(("is_busy", "recent", "hits"), [(True, 60, 96), (True, 0, 16), (False, 60, 32)])
+def test_beside_others_a_prefill_only_request_evicts_no_block_just_used(monkeypatch, is_busy, recent, hits):
+    monkeypatch.setattr("omni_core.runners.autoregressive.scheduler.RECENT_SECONDS", recent)
+    stage, kept = runner(kv_cache_memory_bytes=9 * BLOCK_BYTES), [5] * 100
+    stages.drive(stage, [greedy(0, kept, max_tokens=1)])
+    stages.drive(stage, [greedy(1, [4], job={"output_credit": 1})] * is_busy)
+    stages.drive(stage, [prefill(2, [6] * 100)])
+    stages.drive(stage, [greedy(3, kept, max_tokens=1)])
+    assert stage.usage().cache_hits == hits
 
 
 def test_a_prefill_only_request_gives_up_its_slot_and_preempts_nobody():

@@ -28,7 +28,7 @@ class BlockPool:
         if (evicted := count - len(self._blank)) <= 0:
             return True
         used = next(islice(self._idle.values(), evicted - 1, None), None)
-        return used is not None and used < time.monotonic() - seconds
+        return used is not None and used <= time.monotonic() - seconds
 
     def take(self) -> int:
         if self._blank:

@@ -18,8 +18,8 @@ from omni_core.runners.oom_backoff import OomBackoff
 
 RANK = attrgetter("rank")
 RECENT_SECONDS = 5.0
-"""A prefill-only request evicts no block that was used this recently. In a cache that turns over so fast, its
-own blocks would be gone before they are needed."""
+"""While other requests run, a prefill-only one evicts no block that was used this recently. In a cache that
+turns over so fast, its own blocks would be gone before they are needed."""
 
 
 class Work(NamedTuple):
@@ -197,9 +197,11 @@ class Scheduler:
             return False
         cached = self.pool.share(sequence.hashes(sequence.length - 1))
         wanted = -(-sequence.length // BLOCK_SIZE) - len(cached)
-        # A few more rows cost the request that follows far less than a step of their own would.
-        is_worthwhile = sequence.length - len(cached) * BLOCK_SIZE > self._rows.most // 16
-        if not (is_worthwhile and self.pool.can_spare(wanted, RECENT_SECONDS)):
+        # A few more rows cost the request that follows far less than they could cost those that run now.
+        least, recent = (
+            (self._rows.most // 16, RECENT_SECONDS) if self.running else (self._rows.most // 64, 0)
+        )
+        if sequence.length - len(cached) * BLOCK_SIZE <= least or not self.pool.can_spare(wanted, recent):
             self.pool.release(cached)
             return False
         self._occupy(sequence, cached, wanted)
