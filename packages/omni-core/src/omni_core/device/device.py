@@ -19,6 +19,8 @@ __all__ = ["Device"]
 
 SCARCE_BYTES = 3 << 30
 """A capture first empties PyTorch's cache, which takes time, unless this much more than it is free."""
+GROWTH_BYTES = 256 << 20
+"""Nor does it until PyTorch has reserved this much more than after the last time."""
 CUDA_ERRORS = ("CUDA error", "cuDNN error", "Triton Error")
 """How the libraries' plain `RuntimeError`s begin."""
 
@@ -51,6 +53,7 @@ class Device:
         self.memory = Memory(stage, self.torch)
         self._stream = torch.Stream(self.torch, priority=priority) if self.is_gpu else None
         self._graphs: CudaGraphs | None = None
+        self._reserved = 0
         if self.is_gpu and not self.is_ported:
             # Plain attention meets a new shape in every step, and cuDNN's would compile for each.
             torch.backends.cuda.enable_cudnn_sdp(False)
@@ -134,19 +137,23 @@ class Device:
             step()  # Compiles kernels, which cannot happen during capture and must not during a request.
         if not self.uses_graphs:
             return step
-        # A capture cannot free what eager steps have left in PyTorch's cache, and its pool cannot use that.
         if self.torch.type == "cuda":
-            free, _ = torch.accelerator.get_memory_info(self.torch)
-            cached = torch.accelerator.memory_reserved(self.torch) - torch.accelerator.memory_allocated(
-                self.torch
-            )
-            if free < cached + SCARCE_BYTES:
-                self.release_spare()
+            self._make_room_for_capture()
         self._graphs = self._graphs or PORTS[self.torch.type](self.memory.graph_pool())
         try:
             return self._graphs.capture(step)
         except RuntimeError as error:
             raise RuntimeError("Graph capture failed. Set enforce_eager to run without graphs.") from error
+
+    def _make_room_for_capture(self) -> None:
+        """A capture can neither free nor use what eager steps have left in PyTorch's cache."""
+        reserved, (free, _) = (
+            torch.accelerator.memory_reserved(self.torch),
+            torch.accelerator.get_memory_info(self.torch),
+        )
+        cached = reserved - torch.accelerator.memory_allocated(self.torch)
+        if free < cached + SCARCE_BYTES and reserved > self._reserved + GROWTH_BYTES:
+            self._reserved = reserved - self.release_spare()
 
 
 def is_device_fault(error: BaseException) -> bool:
