@@ -102,7 +102,7 @@ class MultimodalHandler(TextHandler):
             self._rows.next_position = float(self._input.positions[-1].max()) + 1
         self._arrived = 0
         self._spoken = SpokenTokens(vocabulary, starts_in_prose=not self._input.reply_prefix)
-        self._prompt_states: list[np.ndarray] = []
+        self._prompt_states: np.ndarray | None = None
         self._prompt_states_left = len(self._input.state_rows)
         self._reply_states: list[np.ndarray] = []
         self._awaited = deque[int]()
@@ -128,7 +128,10 @@ class MultimodalHandler(TextHandler):
 
     def states(self, states: np.ndarray) -> None:
         if count := min(self._prompt_states_left, len(states)):
-            self._prompt_states.append(states[:count])
+            # Filled step by step: joining a video's at the end would hold up the worker for tens of ms.
+            if self._prompt_states is None:
+                self._prompt_states = np.empty_like(states, shape=(self._prompt_states_left, states.shape[1]))
+            self._prompt_states[-self._prompt_states_left :][:count] = states[:count]
             self._prompt_states_left -= count
         # A copy, because a view would keep the whole batch's states alive.
         self._reply_states.extend(states[count:].copy())
@@ -139,13 +142,15 @@ class MultimodalHandler(TextHandler):
             spoken += self._spoken.finish()
         if self._input.reply_states:
             self._awaited.extend(index for _, index in spoken)
-        states, self._prompt_states = self._prompt_states, []
+        states = [] if self._prompt_states is None else [self._prompt_states]
+        self._prompt_states = None
         runs = state_runs(self._rows, self.state_rows) if states else []
         while self._awaited and self._awaited[0] < len(self._reply_states):
             states.append(self._reply_states[self._awaited.popleft()][None])
         if spoken or states:
             ids = [token for token, _ in spoken]
-            self.job.send(ThinkerChunk(ids, np.concatenate(states) if states else None, runs))
+            joined = np.concatenate(states) if len(states) > 1 else next(iter(states), None)
+            self.job.send(ThinkerChunk(ids, joined, runs))
 
     def _begin_if_whole(self) -> None:
         if self._arrived == len(self._input.media):

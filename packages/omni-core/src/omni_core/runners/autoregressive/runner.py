@@ -232,12 +232,10 @@ class AutoregressiveRunner:
             job.finish("stop")
 
     def _give_states(self, launched: Launched, states: np.ndarray) -> None:
-        sampled = set(launched.sequences)
         for sequence, span in launched.readers:
             if sequence.job.id in self._sequences:
                 try:
-                    # A prompt's earlier parts are kept for many steps, and must not keep pinned memory.
-                    sequence.handler.states(states[span] if sequence in sampled else states[span].copy())
+                    sequence.handler.states(states[span])
                 except Exception as error:
                     self._fail(sequence, error)
 
