@@ -162,7 +162,8 @@ def _tiling(x: torch.Tensor, tokens: int, gated: bool) -> Tiling:
         return Tiling(16, 32, 32)
     if tokens > 512:  # Tall enough that an expert's weights pass only once.
         return Tiling(128, 128 if gated else 64, 64, 8)
-    return Tiling(16, 32, 128) if tokens <= 128 else Tiling(64, 64, 64)
+    # An expert with more pairs than a tile has rows is read again, and all padding chooses the same ones.
+    return Tiling(16, 32, 128) if tokens <= 64 else Tiling(64, 64, 64)
 
 
 def add_experts(
