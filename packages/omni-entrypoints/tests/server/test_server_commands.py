@@ -197,7 +197,7 @@ def test_weights_come_from_a_bucket_or_a_folder_and_replies_name_their_version(h
 
 
 def test_a_reply_keeps_its_version_if_an_update_overtakes_it(omni, http, monkeypatch):
-    def encode_late(self, samples):
+    async def encode_late(self, samples):
         omni.start_weight_update()
         omni.finish_weight_update("later")
         return b""
