@@ -1,6 +1,7 @@
 """The helpers that vLLM-Omni's scripts import: argument parsers and media readers. No engine starts."""
 
 import argparse
+import subprocess
 import sys
 
 import numpy as np
@@ -119,6 +120,25 @@ def test_video_frames_are_evenly_spaced(tmp_path):
         frames = video_to_ndarrays(str(path), count)
         assert frames.shape[1:] == (32, 48, 3)
         assert (frames.mean((1, 2, 3)) / 25).round().tolist() == list(expected)
+
+
+FORK_AFTER_READING = """
+import multiprocessing, sys, threading
+from omni_entrypoints import video_to_ndarrays
+
+video_to_ndarrays(sys.argv[1])
+child = multiprocessing.get_context("fork").Process(daemon=True)
+(thread := threading.Thread(target=child.start)).start()
+thread.join()
+child.join(10)
+child.kill()
+sys.exit(child.exitcode != 0)
+"""
+
+
+def test_a_script_can_fork_after_reading_a_video(tmp_path):
+    (path := tmp_path / "clip.mp4").write_bytes(encoded([np.zeros((32, 48, 3), "u1")] * 2))
+    subprocess.run([sys.executable, "-c", FORK_AFTER_READING, path], check=True, timeout=120)
 
 
 def test_a_transparent_image_turns_white():

@@ -41,6 +41,10 @@ class AudioResampler:
 
 def video_to_ndarrays(path: str | os.PathLike[str], num_frames: int = -1) -> np.ndarray:
     """RGB uint8 `[frames, height, width, 3]`: at most `num_frames` evenly spaced ones, or with -1 all."""
+    from av.video.reformatter import VideoReformatter
+
+    # Not PyAV's shared one. That keeps its threads, and a later fork hangs as it waits for them.
+    converter = VideoReformatter()
     with open(path, "rb") as file:
         with open_container(file) as container:
             total = sum(1 for _ in container.decode(video=0)) if container.streams.video else 0
@@ -50,7 +54,12 @@ def video_to_ndarrays(path: str | os.PathLike[str], num_frames: int = -1) -> np.
         with open_container(file) as container:
             frames = (frame for index, frame in enumerate(container.decode(video=0)) if index in wanted)
             return np.stack(
-                [np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90)) for frame in frames]
+                [
+                    np.rot90(
+                        converter.reformat(frame, format="rgb24").to_ndarray(), round(frame.rotation / 90)
+                    )
+                    for frame in frames
+                ]
             )
 
 
