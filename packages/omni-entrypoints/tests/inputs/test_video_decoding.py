@@ -119,3 +119,16 @@ def test_the_frames_do_not_depend_on_the_decoders_threads(monkeypatch, kept):
         results.append(read(file[: int(len(file) * kept)], fps=10).frames)
     assert len(results[0]) >= 20
     np.testing.assert_array_equal(*results)
+
+
+@pytest.mark.parametrize("from_end", [2, 5, 9, 30])
+def test_a_damaged_frame_costs_no_other_whatever_the_decoders_threads(monkeypatch, from_end):
+    file = bytearray(encoded(counting(40), 10, options={"g": "1"}))
+    with av.open(io.BytesIO(file)) as container:
+        starts = [packet.pos for packet in container.demux(video=0) if packet.size]
+    file[starts[-from_end] : starts[-from_end] + 4] = b"\x7f\xff\xff\xff"  # The length of its first unit.
+    expected = list(range(40))
+    expected[-from_end] -= 1
+    for threads in (1, 16):
+        monkeypatch.setattr(video_sampling, "MAX_THREADS", threads)
+        np.testing.assert_allclose(numbers(read(bytes(file), fps=10).frames), expected, atol=1)

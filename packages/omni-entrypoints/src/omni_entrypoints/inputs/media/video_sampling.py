@@ -27,6 +27,10 @@ THREAD_PIXELS = 4 * MAX_PIXELS
 """A bound on a decoder's threads times a frame's pixels, because each thread holds frames at full size."""
 
 
+class DamagedFrameError(Exception):
+    """A threaded decoder gave fewer frames than it had packets, and may have lost good ones too."""
+
+
 @dataclass(frozen=True)
 class Track:
     """What a track's packets tell without being decoded."""
@@ -37,7 +41,7 @@ class Track:
     keyframes: list[tuple[float, int]]
     """Each keyframe's time from the start, ascending, and its packet's number."""
     is_damaged: bool
-    """Whether a packet is incomplete, as the last one of a cut file is."""
+    """Whether a packet is known to be damaged, as the last one of a cut file is."""
 
     @property
     def is_heavy(self) -> bool:
@@ -117,11 +121,14 @@ def frames_on_screen(
     if track.is_heavy or not track.is_damaged:  # Threads lose the last frames along with a damaged one.
         threads = min(THREAD_PIXELS // (track.frame_pixels or MAX_PIXELS), MAX_THREADS)
         decoder.thread_type, decoder.thread_count = "AUTO", threads
+    missing = 0
     shown, ticks, start, moment = None, 0, 0.0, 0.0
     for packet in chain(packets(container, stream, deadline), [None]):
         if skips and packet is not None and packet.pts is not None:
             decoder.skip_frame = "NONREF"
+        missing += packet is not None and not packet.is_discard
         for frame in frames(stream, packet):
+            missing -= 1
             check_size(frame.width, frame.height)
             time = None if frame.pts is None or not base else _seconds(frame.pts, base)
             if shown is None:
@@ -134,6 +141,8 @@ def frames_on_screen(
                     ticks += 1
                     yield shown
             shown = frame
+    if missing > 0 and not (track.is_heavy or track.is_damaged):
+        raise DamagedFrameError
     if shown is not None:
         seconds = track.seconds if skips else min(moment + period, MAX_SECONDS)
         for _ in range(ticks, tick_count(seconds, fps)):
