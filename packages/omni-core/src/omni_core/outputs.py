@@ -113,6 +113,8 @@ class StageTiming(msgspec.Struct, array_like=True):
     received: Traffic = msgspec.field(default_factory=Traffic)
     transfers: list[tuple[bool, float, float, int]] = []
     """Each traced transfer: whether it was sent or received, its start, its seconds and all its bytes."""
+    work: list[tuple[float, float]] = []
+    """From when to when the stage ran steps, for this request or for others."""
 
 
 class Finished(msgspec.Struct, tag=True, array_like=True):

@@ -117,6 +117,19 @@ def test_samples_are_one_request(omni, http):
     assert record["audio_seconds"] == pytest.approx(12 * 4 / 24000)
     assert 0 < counter["start_ms"] < counter["first_output_ms"] <= counter["end_ms"] < record["e2e_time_ms"]
     assert 0 < singer["start_ms"] < singer["first_output_ms"] <= singer["end_ms"] < record["e2e_time_ms"]
+    assert record["outcome"] in ("stop", "length")
+    for stage in (counter, singer):
+        moments = [stage["start_ms"], *itertools.chain(*stage["work_ms"]), stage["end_ms"]]
+        assert len(moments) > 2 and moments == sorted(moments)
+
+
+def test_a_stages_rests_are_no_part_of_its_work():
+    meters = Meters()
+    for began, ended in ((1, 2), (3, 5), (5.001, 6), (8, 9)):
+        meters.launched("a", began, 1)
+        meters.rested("a", ended)
+    assert meters.work_since("a", 4) == [(0, 2), (4, 5)]
+    assert meters.work_since("b", 4) == []
 
 
 def test_running_waiting_and_aborted_requests_are_counted(omni, http):

@@ -2,7 +2,7 @@
 
 import time
 from bisect import bisect_left
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from functools import partial
 
@@ -13,6 +13,8 @@ from omni_core.stage import Usage
 SECONDS = (1e-4, 2.5e-4, 5e-4, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 60)
 BATCHES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
 BYTES = tuple(4**power for power in range(4, 15))
+SHORTEST_REST, MAX_PERIODS = 0.005, 256
+"""A stage's steps are one period of work unless it rests this long between them. The last few are kept."""
 Step = tuple[str, float, float, int | None]
 """A stage, when the step began and ended, and its batch size."""
 Edge = tuple[str, int, str, int]
@@ -63,6 +65,9 @@ class Meters:
         self._stages: defaultdict[str, Histograms] = defaultdict(_histograms)
         self._steps: list[Step] = []
         self._open: dict[str, tuple[float, int | None]] = {}
+        self._periods: defaultdict[str, deque[tuple[float, float]]] = defaultdict(
+            lambda: deque(maxlen=MAX_PERIODS)
+        )
         self._before: Mapping[str, Usage] = {}
 
     def launched(self, stage: str, began: float, batch: int | None) -> None:
@@ -78,6 +83,15 @@ class Meters:
                 histograms["batch"].add(batch, BATCHES)
             if self.tracing:
                 self._steps.append((stage, began, now, batch))
+            if (periods := self._periods[stage]) and began - periods[-1][1] < SHORTEST_REST:
+                began = periods.pop()[0]
+            periods.append((began, now))
+
+    def work_since(self, stage: str, since: float) -> list[tuple[float, float]]:
+        """When the stage has had a step in flight, in seconds from `since`."""
+        running = [(self._open[stage][0], time.monotonic())] if stage in self._open else []
+        periods = [*self._periods[stage], *running]
+        return [(max(began - since, 0.0), end - since) for began, end in periods if end > since]
 
     def heartbeat(self, usage: Mapping[str, Usage]) -> Heartbeat:
         deltas, waiting = {}, {}

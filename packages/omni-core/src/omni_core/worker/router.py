@@ -162,6 +162,7 @@ class Router:
         else:
             self._report.append((job.id, job.stage, notice))
         if isinstance(notice, Finished):
+            job.timing.work = self.meters.work_since(job.stage, job.arrival)
             notice.timing = job.timing  # Not a copy: its last chunks are yet to be shipped.
             del self._jobs[job.id, job.stage], self._neighbours[job]
             # The stage before may still be running, and nothing it sends from now on is held.

@@ -129,6 +129,7 @@ class RequestObserver:
                 first = player.first - timeline.arrival
                 played = Played(first, player.samples, player.longest_gap, player.underruns)
                 engine.metrics.audio_ended(outcome, timeline.seconds, played, stage, worker)
+        timeline.outcome = outcome
         speaks = any(
             spec.output == "audio" and spec.name in timeline.stages for spec in engine.pipeline.stages
         )

@@ -15,6 +15,7 @@ class Span:
     start: float | None = None
     first_output: float | None = None
     end: float | None = None
+    work: list[tuple[float, float]] = field(default_factory=list)
     tokens_in: int = 0
     tokens_out: int = 0
     sent: Traffic = field(default_factory=Traffic)
@@ -26,6 +27,7 @@ class Timeline:
         self.id, self.arrival = request_id, arrival
         self.dispatched: float | None = None
         self.end: float | None = None
+        self.outcome: str | None = None
         self.stages: dict[str, Span] = {}
         """The stages' spans, in pipeline order."""
         self.players: list[Player] = []
@@ -38,6 +40,10 @@ class Timeline:
         span.start = _earliest(span.start, start)
         span.first_output = _earliest(span.first_output, output)
         span.end = max(span.end or at, at)
+        # A stage that steps by itself, as vLLM does, tells of no periods.
+        for began, ended in timing.work or [(0.0, end.seconds)]:
+            if (until := min(arrival + ended, at)) > start:
+                span.work.append((max(arrival + began, start), until))
         span.tokens_in += end.tokens_in * first_sample
         span.tokens_out += end.tokens_out
         for total, part in ((span.sent, timing.sent), (span.received, timing.received)):
@@ -64,15 +70,26 @@ class Timeline:
                 "start_ms": self._ms(span.start),
                 "first_output_ms": self._ms(span.first_output),
                 "end_ms": self._ms(span.end),
+                "work_ms": [[*map(self._ms, period)] for period in _joined(span.work)],
                 "tokens_in": span.tokens_in,
                 "tokens_out": span.tokens_out,
             }
             for name, span in list(self.stages.items())
         ]
-        return {"request_id": self.id, **self.totals(), "stages": stages}
+        return {"request_id": self.id, "outcome": self.outcome, **self.totals(), "stages": stages}
 
     def _ms(self, moment: float | None) -> float | None:
         return None if moment is None else (moment - self.arrival) * 1e3
+
+
+def _joined(periods: list[tuple[float, float]]) -> list[tuple[float, float]]:
+    """In order and without overlaps, which samples and segments that run side by side would give."""
+    joined: list[tuple[float, float]] = []
+    for began, ended in sorted(periods):
+        if joined and began <= joined[-1][1]:
+            began, ended = joined[-1][0], max(ended, joined.pop()[1])
+        joined.append((began, ended))
+    return joined
 
 
 def _earliest(*moments: float | None) -> float | None:
