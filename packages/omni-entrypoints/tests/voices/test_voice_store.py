@@ -27,6 +27,7 @@ from omni_entrypoints.voices.record import describe
 from omni_entrypoints.voices.store import Encoding, Store
 from testing.harness.serving import tones, wav_bytes
 from testing.media.clips import KINDS, recording
+from testing.media.utterances import hiss, pcm, utterance
 
 WAV, OTHER = (wav_bytes(tones(1, 8000, channels), 8000) for channels in (1, 2))
 ENCODING = Encoding(np.ones(4, np.float32), np.ones((2, 16), int))
@@ -130,11 +131,18 @@ def test_the_folder_is_chosen_in_order_and_made_only_by_a_save(tmp_path, monkeyp
     assert names(Store()) == ["a"]
 
 
+def test_very_quiet_speech_is_no_silence(store):
+    save(
+        store, "quiet", wav_bytes(pcm(utterance("This is how I sound, far from the microphone.") / 50), 16000)
+    )
+    assert names(store) == ["quiet"]
+
+
 def test_any_name_stays_text_and_in_the_folder(store, tmp_path):
     given = [
         "../../x",
         "/etc/x",
-        "..",
+        "...",
         "<script>alert(1)</script>",
         "声",
         "音",
@@ -155,6 +163,10 @@ def test_any_name_stays_text_and_in_the_folder(store, tmp_path):
     ("changes", "param", "says"),
     [
         ({"name": " "}, "name", "blank"),
+        ({"name": ".."}, "name", "no URL"),
+        ({"name": " . "}, "name", "no URL"),
+        ({"sample": wav_bytes(pcm(hiss(2, 0)), 16000)}, "audio_sample", "silent"),
+        ({"sample": wav_bytes(pcm(hiss(2) + 0.2), 16000)}, "audio_sample", "silent"),
         ({"name": "a" * 257}, "name", "limit is 256"),
         ({"name": "a\nb"}, "name", "one line"),
         ({"name": "\udc80"}, "name", "Unicode"),

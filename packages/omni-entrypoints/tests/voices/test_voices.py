@@ -91,6 +91,13 @@ def encoder_work(omni):
     return usage.steps + usage.cache_hits
 
 
+def test_without_overwrite_one_of_two_uploads_of_a_name_is_saved(http, store):
+    with ThreadPoolExecutor() as pool:
+        replies = list(pool.map(lambda clip: upload(http, "anna", clip, overwrite="false"), (CLIP, OTHER)))
+    statuses = [reply.status_code for reply in replies]
+    assert sorted(statuses) == [200, 409] and store.read("anna")[1] == (CLIP, OTHER)[statuses.index(200)]
+
+
 def test_the_routes_have_the_contracts_shapes(http, omni):
     assert http.get(VOICES).json() == {"voices": ["default"], "uploaded_voices": []}
     reply = upload(http, "Zoë", ref_text=WORDS, speaker_description="warm").json()

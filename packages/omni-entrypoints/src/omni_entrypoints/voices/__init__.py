@@ -47,11 +47,11 @@ class Voices:
         records, faults = await offload(0, self._store.records) if self._saved else ([], [])
         return sorted({"default", *self._presets.values(), *(one.name for one in records)}), records, faults
 
-    async def add(self, sample: bytes, source: Source, **texts: str) -> Record:
+    async def add(self, sample: bytes, source: Source, overwrite: bool = True, **texts: str) -> Record:
         if not self._saved:
             raise InvalidRequestError(NO_CLONING, "model")
         record, content = await decoders.run(source_seconds(sample), describe, sample, source, **texts)
-        await self._saved.add(record, sample, content)
+        await self._saved.add(record, sample, content, overwrite)
         return record
 
     async def delete(self, name: str) -> bool:

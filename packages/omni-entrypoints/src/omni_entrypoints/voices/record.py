@@ -7,17 +7,20 @@ from io import BytesIO
 from typing import Annotated, Literal
 
 import msgspec
+import numpy as np
 
 from omni_core import InvalidRequestError
 from omni_core.request import Clip
 from omni_entrypoints.inputs.media.audio import decode, media_type
 from omni_entrypoints.inputs.media.sources import REFERENCE_SECONDS
 from omni_models.processing.validate import check_unicode
+from omni_models.processing.voice_activity import trim_to_speech
 
 VERSION = 1
 MAX_NAME, MAX_TEXT = 256, 4096
 MAX_CLIP_BYTES, MAX_EMBEDDING_BYTES = 10 << 20, 1 << 20
 MIN_SECONDS = 1
+QUIET_PEAK = 0.05
 Source = Literal["audio", "direct"]
 FIELDS: dict[Source, str] = {"audio": "audio_sample", "direct": "speaker_embedding"}
 
@@ -57,10 +60,17 @@ def describe(
     name = _text(name, "name", MAX_NAME, required=True)
     if any(unicodedata.category(character) == "Cc" for character in name):
         raise InvalidRequestError("name must be one line, without control characters.", "name")
+    if name in (".", ".."):
+        raise InvalidRequestError(f"name cannot be {name!r}, which no URL can hold. Choose another.", "name")
     consent = _text(consent, "consent", MAX_TEXT, required=True)
     ref_text = _text(ref_text, "ref_text", MAX_TEXT)
     speaker_description = _text(speaker_description, "speaker_description", MAX_TEXT)
     content = decode_sample(sample, source)
+    if isinstance(content, Clip) and _is_silent(content):
+        raise InvalidRequestError(
+            "Cannot use audio_sample: it is silent. Check the microphone, and record it again.",
+            FIELDS[source],
+        )
     record = Record(
         name=name,
         consent=consent,
@@ -91,6 +101,11 @@ def _clip(sample: bytes) -> Clip:
     if clip.seconds < MIN_SECONDS:
         raise ValueError(f"it lasts {clip.seconds:g} s, and must last {MIN_SECONDS} to {REFERENCE_SECONDS} s")
     return clip
+
+
+def _is_silent(clip: Clip) -> bool:
+    """Only a quiet clip must hold speech: the detector does not take all singing or shouting for it."""
+    return bool(np.ptp(clip.samples) < 2 * QUIET_PEAK) and not len(trim_to_speech(clip).samples)
 
 
 def _embedding(sample: bytes) -> list[float]:

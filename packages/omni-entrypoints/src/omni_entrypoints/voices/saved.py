@@ -111,14 +111,14 @@ class SavedVoices:
                 return ready.speak(speech)
         return await self._unencoded(name, speech)
 
-    async def add(self, record: Record, sample: bytes, content: Clip | list[float]) -> None:
+    async def add(self, record: Record, sample: bytes, content: Clip | list[float], overwrite: bool) -> None:
         try:
             fingerprint, encoding = await self._encode(content)
             await offload(0, self._checked, record, encoding)
         except InvalidRequestError as error:
             message = f"The model cannot speak in this voice: {error}"
             raise InvalidRequestError(message, FIELDS[record.embedding_source]) from None
-        await asyncio.to_thread(self._store.save, record, sample)
+        await asyncio.to_thread(self._store.save, record, sample, overwrite)
         await self._keep(record, fingerprint, encoding)
 
     async def _load(self, name: str, fingerprint: str) -> _Ready | None:

@@ -31,6 +31,10 @@ Stamp = tuple[int, int, int]
 """A file's inode, mtime and size, which differ between any two files that one voice has had."""
 
 
+class NameTakenError(InvalidRequestError):
+    status_code = 409
+
+
 class Encoding(msgspec.Struct):
     embedding: np.ndarray
     codes: np.ndarray | None = None
@@ -78,12 +82,17 @@ class Store:
         self._listed = listed
         return sorted(listed.values(), key=lambda record: record.name), faults
 
-    def save(self, record: Record, sample: bytes) -> None:
+    def save(self, record: Record, sample: bytes, overwrite: bool = True) -> None:
         path, data = self._path(record.name), io.BytesIO()
         with zipfile.ZipFile(data, "w") as archive:
             archive.writestr(zipfile.ZipInfo("voice.json"), msgspec.json.encode(record))
             archive.writestr(zipfile.ZipInfo("sample"), sample)
         with self._turn():
+            if path.exists() and not overwrite:
+                raise NameTakenError(
+                    f"A voice named {record.name!r:.80} is saved. Choose another name, or set overwrite.",
+                    "name",
+                )
             if not path.exists() and len(self._files()) >= self._capacity:
                 raise InvalidRequestError(
                     f"The limit of {self._capacity} saved voices is reached. Delete one, or raise "

@@ -24,6 +24,7 @@ class VoiceForm(msgspec.Struct):
     consent: str = ""
     ref_text: str = ""
     speaker_description: str = ""
+    overwrite: bool = True
     audio_sample: File | None = None
     speaker_embedding: bytes | None = None
     """A JSON list, as a field or a file."""
@@ -46,7 +47,7 @@ def routes(context: ServerContext) -> list[BaseRoute]:
         sources = [source for source, field in FIELDS.items() if getattr(form, field) is not None]
         require([("audio_sample", len(sources) == 1, "or speaker_embedding must be given, and not both")])
         texts = {field: getattr(form, field) for field in TEXTS}
-        record = await voices.add(getattr(form, FIELDS[sources[0]]), sources[0], **texts)
+        record = await voices.add(getattr(form, FIELDS[sources[0]]), sources[0], form.overwrite, **texts)
         await send_json(reply, {"success": True, "voice": _card(record)})
 
     async def delete(request: Request) -> Response:
