@@ -4,10 +4,10 @@ import numpy as np
 import soxr
 
 from omni_core.request import Clip
+from omni_models.processing.mel import LogMel
 from omni_models.processing.validate import checked_samples
 from omni_models.qwen3_asr.config import HOP, N_FFT, RATE
 from omni_models.qwen_thinker.config import AudioConfig
-from omni_models.qwen_thinker.mel import LogMel
 from omni_models.qwen_thinker.messages import Spectrogram
 
 MIN_SAMPLES = RATE // 2

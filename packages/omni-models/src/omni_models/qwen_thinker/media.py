@@ -12,9 +12,9 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 from omni_core.cache import ByteCache
 from omni_core.errors import InvalidRequestError
 from omni_core.request import Clip, RgbImage, Video
+from omni_models.processing.mel import LogMel
 from omni_models.processing.validate import checked_samples
 from omni_models.qwen_thinker.config import Config, Kind
-from omni_models.qwen_thinker.mel import LogMel
 from omni_models.qwen_thinker.messages import Pixels, Spectrogram
 from omni_models.qwen_thinker.options import MAX_FPS, MIN_FPS, Options
 from omni_models.qwen_thinker.resize import in_parallel, resized

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from transformers import WhisperFeatureExtractor
 
-from omni_models.qwen_thinker.mel import LogMel
+from omni_models.processing.mel import LogMel
 
 RATE = 16000
 
