@@ -13,7 +13,8 @@ from packaging.utils import canonicalize_name
 PACKAGES = sorted(Path(__file__).parents[1].glob("packages/omni-*"))
 UNIMPORTED = {
     "omni-connectors": {"nixl"},  # imported by name
-    "omni-models": {"pillow", "silero-vad"},  # Transformers resizes with it; a model's file
+    # diffusers loads with accelerate; Transformers resizes with pillow; a model's file
+    "omni-models": {"accelerate", "diffusers", "pillow", "silero-vad"},
     "omni-entrypoints": {"httptools", "websockets"},  # uvicorn's protocols
 }
 UNINSTALLED = {"cuda": "cuda-bindings", "piper": "piper-tts"}

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec.structs import replace
 
-__all__ = ["ENGINE_KEYS", "PRECISION_KEYS", "Deployment", "StageOptions"]
+__all__ = ["ENGINE_KEYS", "IMAGE_KEYS", "PRECISION_KEYS", "Deployment", "StageOptions"]
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
 Seconds = Annotated[float, msgspec.Meta(gt=0)]
@@ -15,6 +15,8 @@ PRECISION_KEYS = ("quantization", "kv_cache_dtype")
 """The `StageOptions` that make the weights and the KV cache of a stage that draws tokens smaller."""
 ENGINE_KEYS = ("engine", "tensor_parallel_size", *PRECISION_KEYS)
 """The `StageOptions` that choose between the native engine and vLLM."""
+IMAGE_KEYS = ("max_generated_image_size", "max_generated_frames", "vae_use_tiling")
+"""The `StageOptions` of a stage that makes images or video."""
 AT_LOAD = ("fp8", "int4")
 """The values of `quantization` to which the native engine converts dense weights."""
 STORED_METHODS = {
@@ -83,6 +85,11 @@ class StageOptions(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fie
     """Requests in one step of a vocoder. 0 leaves it to `max_num_seqs`."""
     silence_ban_frames: Annotated[int, msgspec.Meta(ge=0, le=4096)] | None = None
     """First frames of a voice cloned from its embedding alone, which may not be silence. 0 bans none."""
+    max_generated_image_size: Count = 2048 * 2048
+    """The most pixels in an image or a frame that a request may ask for."""
+    max_generated_frames: Count = 241
+    vae_use_tiling: bool = False
+    """Whether images are encoded and decoded in overlapping tiles, which bounds the memory for that."""
 
     @property
     def vllm_settings(self) -> list[str]:
@@ -122,7 +129,7 @@ class Deployment(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_field
     """The share of each GPU that all stages on it may use together. None is 0.9, or more if they need it."""
     cpu_memory_bytes: Count | None = None
     """The memory that all stages on the CPU may use. None is three quarters of the machine's."""
-    output_modalities: tuple[Literal["text", "audio"], ...] | None = None
+    output_modalities: tuple[Literal["text", "audio", "image", "video"], ...] | None = None
     """What the engine must be able to make. Stages that only serve the others are not loaded."""
     speech_only: bool = False
     """Whether every request will be a text to read aloud. Stages that only answer need not be loaded."""

@@ -7,10 +7,15 @@ import numpy as np
 
 __all__ = [
     "Audio",
+    "Chunk",
     "FinishReason",
     "Finished",
+    "Frames",
+    "Image",
+    "Latents",
     "Logprobs",
     "Output",
+    "Progress",
     "Segment",
     "Text",
     "Transcript",
@@ -88,6 +93,40 @@ class Transcript(msgspec.Struct, tag=True, array_like=True):
     no_speech_prob: float = 0.0
 
 
+class Progress(msgspec.Struct, tag=True, array_like=True):
+    """`step` of `steps` denoising steps are done."""
+
+    step: int
+    steps: int
+
+
+class Image(msgspec.Struct, tag=True, array_like=True):
+    """One whole image: uint8 `[height, width, channels]`, RGB or RGBA."""
+
+    pixels: np.ndarray
+    seed: int | None = None
+    """The seed of its request, also if that was drawn. None if the caller gave a generator's state."""
+
+
+class Frames(msgspec.Struct, tag=True, array_like=True):
+    """One whole video: RGB uint8 `[frames, height, width, 3]`."""
+
+    pixels: np.ndarray
+    fps: float
+    seed: int | None = None
+
+
+class Latents(msgspec.Struct, tag=True, array_like=True):
+    """Float32 latents of all of a request's outputs, in the shapes that its pipeline has them."""
+
+    final: np.ndarray | None = None
+    """With `output_type="latent"`."""
+    trajectory: np.ndarray | None = None
+    """With `return_trajectory_latents`: `[steps, ...]`, the latents after each step."""
+    timesteps: np.ndarray | None = None
+    """`[steps]`, those steps' timesteps."""
+
+
 class Traffic(msgspec.Struct, array_like=True):
     """A request's part in the transfers at one end of an edge. A transfer carries a step's chunks of all
     requests, and is split evenly among them."""
@@ -130,4 +169,5 @@ class Finished(msgspec.Struct, tag=True, array_like=True):
     timing: StageTiming = msgspec.field(default_factory=StageTiming)
 
 
-Output = Text | Audio | Transcript | VoiceEncoding | Finished
+Chunk = Text | Audio | Transcript | VoiceEncoding | Progress | Image | Frames | Latents
+Output = Chunk | Finished

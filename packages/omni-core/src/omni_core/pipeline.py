@@ -26,6 +26,7 @@ __all__ = [
     "Cloner",
     "Family",
     "Files",
+    "Imaging",
     "Pipeline",
     "Processor",
     "Reading",
@@ -40,6 +41,10 @@ _PARAMS = {"speech": "model", "images": "image", "videos": "video"}
 """The parameter that an error names, where callers do not know a field of `Request` by its own name."""
 ONLY_TRANSCRIBES = (
     "This model only transcribes. Send it audio at /v1/audio/transcriptions, or with transcribe()."
+)
+ONLY_DRAWS = (
+    "This model only makes images or video. Send it a prompt at /v1/images/generations or /v1/videos, or "
+    "with generate()."
 )
 
 
@@ -144,7 +149,8 @@ class StageSpec:
     """Whether text that is read aloud, and audio that is only transcribed, skip this first numbered stage."""
     options: Collection[str] = ()
     """The settings that it honours, of those that only some stages do: "model", `ENGINE_KEYS` or just
-    `PRECISION_KEYS`, "silence_ban_frames", and "code_predictor" for the sampling of later codebooks."""
+    `PRECISION_KEYS`, `IMAGE_KEYS`, "silence_ban_frames", and "code_predictor" for the sampling of later
+    codebooks."""
     stream_priority: int = 0
     """The priority of its CUDA stream, from 0 to -2. The kernels of a lower number start first."""
 
@@ -164,6 +170,28 @@ class Recognition:
     word_times: bool = False
     logprobs: bool = False
     """Whether its `Text` has ids and their logprobs, when the sampling settings ask for those."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Imaging:
+    """What a pipeline that makes images or video takes. Its processor refuses a `Diffusion` that asks for
+    more, or that is past a limit. The last stage's `output` says which of the two it makes."""
+
+    parameters: Collection[str]
+    """The fields of `Diffusion` that it honours, and the keys of `extra_args`."""
+    defaults: Mapping[str, Any]
+    """Values for those that a request leaves out, as far as they are known without the weights."""
+    min_images: int = 0
+    max_images: int = 0
+    """The number of `Request.images` that it takes, to edit or to animate."""
+    takes_video: bool = False
+    max_area: int
+    """The most pixels in an image or a frame."""
+    max_frames: int
+    max_steps: int = 200
+    max_outputs: int = 10
+    max_pixels: int = 1 << 28
+    """The most pixels in all of a request's images and frames together."""
 
 
 class AlignPlanner(Protocol):
@@ -209,6 +237,8 @@ class Pipeline:
     recognition: Recognition | None = None
     """Set if it has a recogniser: its stage 0, or input stages before a thinker that `answers_only`. Without
     one, a thinker that takes audio is asked in `messages` to transcribe."""
+    imaging: Imaging | None = None
+    """Set if it makes images or video. Every request then has `diffusion`."""
     aligner: Aligner | None = None
     """That of `Deployment.forced_aligner`. No family sets it. Its stages are the last of `stages`."""
     accepts: Collection[str] | None = None
@@ -226,6 +256,12 @@ class Pipeline:
 
     def check(self, request: Request) -> None:
         """Raise `InvalidRequestError` if the request sets a field that the pipeline does not accept."""
+        if request.diffusion and not self.imaging:
+            raise InvalidRequestError(
+                "This model makes no images or video. Serve a diffusers pipeline.", "model"
+            )
+        if self.imaging and not request.diffusion:
+            raise InvalidRequestError(ONLY_DRAWS, "model")
         if self.only_transcribes and (request.speech or not request.audio):
             raise InvalidRequestError(ONLY_TRANSCRIBES, "model")
         for name, message in self.refusals.items():

@@ -10,6 +10,7 @@ from omni_core.sampling import SamplingParams
 
 __all__ = [
     "Clip",
+    "Diffusion",
     "Leg",
     "Message",
     "Modality",
@@ -25,7 +26,7 @@ __all__ = [
     "refuse_changes",
 ]
 
-Modality = Literal["text", "audio"]
+Modality = Literal["text", "audio", "image", "video"]
 
 
 class Clip(msgspec.Struct):
@@ -135,17 +136,57 @@ class Transcription(msgspec.Struct, kw_only=True):
     """Whether the caller wants the text as it is decoded. Otherwise one `Text` at the end is cheaper."""
 
 
+class Diffusion(msgspec.Struct, kw_only=True):
+    """Images or a video to make, under the names of diffusers. None leaves a choice to the model.
+
+    What is to be edited or animated is in `Request.images` and `Request.videos`.
+    """
+
+    prompt: str
+    negative_prompt: str | None = None
+    mask_image: RgbImage | None = None
+    """White where the first image is to be repainted."""
+    height: int | None = None
+    width: int | None = None
+    num_frames: int | None = None
+    seconds: float | None = None
+    """A video's length, in place of `num_frames`."""
+    fps: float | None = None
+    num_outputs_per_prompt: int | None = None
+    seed: int | None = None
+    """All outputs are drawn from one `torch.Generator` with this seed."""
+    generator_device: str | None = None
+    """That generator's device: "cpu", or by default the stage's."""
+    generator_state: np.ndarray | None = None
+    """The `get_state()` of a caller's generator on `generator_device`, in place of `seed`."""
+    num_inference_steps: int | None = None
+    guidance_scale: float | None = None
+    guidance_scale_2: float | None = None
+    true_cfg_scale: float | None = None
+    strength: float | None = None
+    sigmas: list[float] | None = None
+    max_sequence_length: int | None = None
+    latents: np.ndarray | None = None
+    """The noise to start from, as float32 in the pipeline's shape."""
+    output_type: Literal["pixels", "latent"] = "pixels"
+    return_trajectory_latents: bool = False
+    extra_args: dict[str, Any] = {}
+    """`flow_shift`, and other parameters of the pipeline's call that are numbers, flags or short texts."""
+
+
 class Request(msgspec.Struct, kw_only=True):
     """One request, free of any dialect. Every field that a model cannot honour is refused: see
     `Pipeline.accepts` and `refuse_changes`.
 
-    With `speech`, that text is read aloud. Otherwise the model answers `messages`, `prompt`
-    or `prompt_token_ids` (the last two with the chat template applied), and the media.
+    With `speech`, that text is read aloud, and with `diffusion`, images or a video are made. Otherwise the
+    model answers `messages`, `prompt` or `prompt_token_ids` (the last two with the chat template applied),
+    and the media.
     """
 
     sampling: list[SamplingParams]
     """The settings of each numbered stage, already `checked()`."""
     speech: Speech | None = None
+    diffusion: Diffusion | None = None
     prompt: str | None = None
     prompt_token_ids: list[int] | None = None
     messages: list[Message] | None = None
@@ -173,7 +214,7 @@ class Leg(msgspec.Struct):
     """An instance of that stage's `StageSpec.input`."""
     sampling: SamplingParams | None = None
     output: bool = False
-    """Whether the caller gets this stage's text or audio."""
+    """Whether the caller gets this stage's output."""
 
 
 class Plan(msgspec.Struct, kw_only=True):

@@ -12,16 +12,7 @@ import msgspec
 
 from omni_core.deployment import Deployment, StageOptions
 from omni_core.device.budget import MemoryBudget, MemoryDemand, Room
-from omni_core.outputs import (
-    Audio,
-    Finished,
-    FinishReason,
-    Output,
-    StageTiming,
-    Text,
-    Transcript,
-    VoiceEncoding,
-)
+from omni_core.outputs import Chunk, Finished, FinishReason, Output, StageTiming
 from omni_core.sampling import SamplingParams
 
 if TYPE_CHECKING:
@@ -31,7 +22,7 @@ __all__ = ["Job", "Stage", "StageContext", "Usage"]
 
 EDGE_WINDOW = 256
 """Chunks of one request that may lie unconsumed between two stages."""
-OUTPUT_WINDOW = {"text": 256, "audio": 8}
+OUTPUT_WINDOW = {"text": 256, "audio": 8, "image": 256, "video": 256}
 """Chunks of one request that may lie unread by the caller."""
 UNBOUNDED = 1 << 60
 
@@ -105,7 +96,7 @@ class Job:
             self.send_credit -= 1
             self.outbox.append((self, Sent(payload)))
 
-    def output(self, chunk: Text | Audio | Transcript | VoiceEncoding) -> None:
+    def output(self, chunk: Chunk) -> None:
         """Pass a chunk to the caller, if the caller asked for this stage's output."""
         if self.wants_output:
             self.output_credit -= 1

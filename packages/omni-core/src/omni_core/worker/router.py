@@ -23,7 +23,7 @@ from omni_core.ipc.messages import (
     decode_input,
 )
 from omni_core.ipc.stats import Meters
-from omni_core.outputs import Audio, Finished, FinishReason, Output, Text, Transcript, VoiceEncoding
+from omni_core.outputs import Chunk, Finished, FinishReason, Output
 from omni_core.pipeline import Pipeline
 from omni_core.stage import EDGE_WINDOW, OUTPUT_WINDOW, UNBOUNDED, Consumed, Job, Notice, Sent, Stage
 from omni_core.worker.transfers import Hop, LostChunkError, Transfer, Transfers
@@ -148,9 +148,7 @@ class Router:
 
     def _route(self, job: Job, notice: Notice) -> None:
         before, after = self._neighbours[job]
-        if job.timing.first_output is None and isinstance(
-            notice, Sent | Text | Audio | Transcript | VoiceEncoding
-        ):
+        if job.timing.first_output is None and isinstance(notice, Sent | Chunk):
             job.timing.first_output = time.monotonic() - job.arrival
         if isinstance(notice, Sent):
             assert after
