@@ -75,6 +75,11 @@ class StageOptions(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fie
     kv_cache_memory_bytes: Count | None = None
     enable_prefix_caching: bool = True
     enable_chunked_prefill: bool = True
+    enable_lora: bool = False
+    """Whether the stage takes LoRA adapters, if it is of a kind that can."""
+    max_loras: Annotated[int, msgspec.Meta(ge=1, le=64)] = 1
+    """Adapters in one step. Any number may be loaded: they take turns."""
+    max_lora_rank: Annotated[int, msgspec.Meta(ge=1, le=512)] = 16
     seed: int | None = None
     """The seed from which requests without a seed get theirs."""
     default_sampling_params: dict[str, Any] = {}

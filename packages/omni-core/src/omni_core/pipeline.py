@@ -39,6 +39,8 @@ Files = dict[str, str]
 """Local paths of a model's parts, under names the family chooses."""
 _PARAMS = {"speech": "model", "images": "image", "videos": "video"}
 """The parameter that an error names, where callers do not know a field of `Request` by its own name."""
+_ALWAYS = ("sampling", "modalities", "lora", "cache_salt")
+"""The fields of `Request` that every pipeline accepts."""
 ONLY_TRANSCRIBES = (
     "This model only transcribes. Send it audio at /v1/audio/transcriptions, or with transcribe()."
 )
@@ -274,7 +276,7 @@ class Pipeline:
                 "word_timestamps",
             )
         if self.accepts is not None:
-            refuse_changes(request, Request(sampling=[]), "sampling", "modalities", *self.accepts)
+            refuse_changes(request, Request(sampling=[]), *_ALWAYS, *self.accepts)
 
     @property
     def numbered(self) -> list[StageSpec]:

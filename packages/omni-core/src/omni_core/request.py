@@ -12,6 +12,7 @@ __all__ = [
     "Clip",
     "Diffusion",
     "Leg",
+    "Lora",
     "Message",
     "Modality",
     "Part",
@@ -174,6 +175,16 @@ class Diffusion(msgspec.Struct, kw_only=True):
     """`flow_shift`, and other parameters of the pipeline's call that are numbers, flags or short texts."""
 
 
+class Lora(msgspec.Struct, frozen=True):
+    """A loaded adapter, by its name."""
+
+    name: str
+    scale: float | None = None
+    """A factor on the adapter's own scaling. None is the one that it was loaded with."""
+    is_voice: bool = False
+    """Whether the request speaks in the adapter's own voice. The orchestrator sets it for the processor."""
+
+
 class Request(msgspec.Struct, kw_only=True):
     """One request, free of any dialect. Every field that a model cannot honour is refused: see
     `Pipeline.accepts` and `refuse_changes`.
@@ -204,6 +215,9 @@ class Request(msgspec.Struct, kw_only=True):
     it, since it is also asked in `messages`."""
     modalities: list[Modality] | None = None
     """The outputs wanted. None asks for all that the pipeline makes."""
+    lora: Lora | None = None
+    cache_salt: str = ""
+    """Requests share the prefix cache only with those of the same salt. The orchestrator honours both."""
 
 
 class Leg(msgspec.Struct):
@@ -232,6 +246,9 @@ class Plan(msgspec.Struct, kw_only=True):
     """The reference clip at the model's rate, so that later segments need not resample it."""
     draws_voice: bool = False
     """Whether the model invents the voice. Later segments must then continue it through `ref_codes`."""
+    lora: Lora | None = None
+    cache_salt: bytes = b""
+    """A hash of the request's. The orchestrator sets both."""
 
 
 def refuse_changes(given: msgspec.Struct, plain: msgspec.Struct, *honoured: str) -> None:

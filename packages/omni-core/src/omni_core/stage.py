@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import msgspec
 
+from omni_core.adapters import AdapterUse
 from omni_core.deployment import Deployment, StageOptions
 from omni_core.device.budget import MemoryBudget, MemoryDemand, Room
 from omni_core.outputs import Chunk, Finished, FinishReason, Output, StageTiming
@@ -75,6 +76,11 @@ class Job:
     sends_on_device: bool = False
     """Whether chunks may hold tensors on the device, since the next stage is in this worker and has
     `takes_device_tensors` set."""
+    lora: AdapterUse | None = None
+    """The request's adapter, if this stage has a part of it. See `AdapterManager`."""
+    cache_salt: bytes = b""
+    """For the key of whatever is cached of this job. It covers the request's salt, and its adapter and scale
+    if those change this stage or one before it."""
 
     @property
     def credit(self) -> int:
@@ -153,7 +159,8 @@ class StageContext:
 
 class Stage(Protocol):
     """A stage of a pipeline. An exception from `add`, `feed` or `end` fails that request; any other ends the
-    worker. A stage whose memory is not all in `Device.memory` also has a `weight_manager`."""
+    worker. A stage whose memory is not all in `Device.memory` also has a `weight_manager`, and one that
+    applies LoRA adapters an `adapter_manager`."""
 
     def load(self) -> MemoryDemand:
         """Load the weights, and say how much more memory the stage needs."""

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from omni_core.adapters import Adapter
 from omni_core.weight_manager import Tag
 
 
@@ -97,5 +98,19 @@ class Commit(_Command):
     stages: list[str]
 
 
+class LoadAdapter(_Command):
+    stages: list[str]
+    adapter: Adapter
+
+
+class DropAdapters(_Command):
+    stages: list[str] | None
+    """None means all."""
+    keys: list[int]
+
+
 WeightCommand = BeginUpdate | CheckShapes | CheckBucket | WriteBucket | DropBucket | CheckFolder | WriteFolder
-Command = GetUsage | ResetCaches | Halt | StartProfile | StopProfile | Sleep | Wake | Commit | WeightCommand
+LifecycleCommand = ResetCaches | Halt | Sleep | Wake | Commit
+Command = (
+    GetUsage | StartProfile | StopProfile | LifecycleCommand | WeightCommand | LoadAdapter | DropAdapters
+)

@@ -9,9 +9,10 @@ import numpy as np
 from msgspec.msgpack import Ext
 
 from omni_core import errors
+from omni_core.adapters import AdapterFit, AdapterUse
 from omni_core.deployment import Deployment
 from omni_core.device.budget import MemoryBudget, MemoryDemand, Room
-from omni_core.ipc.commands import Command
+from omni_core.ipc.commands import Command, LoadAdapter
 from omni_core.ipc.connectors import Node
 from omni_core.ipc.shared_arrays import SharedArrays, mapped
 from omni_core.ipc.stats import Heartbeat
@@ -71,6 +72,7 @@ class Start(_Tagged):
     budgets: dict[str, MemoryBudget]
     provenance: dict[str, Provenance]
     """Where a restarted worker finds each stage's weights."""
+    adapters: list[LoadAdapter] = []
 
 
 class WireLeg(msgspec.Struct, array_like=True):
@@ -93,6 +95,8 @@ class Add(_Tagged):
     paced: bool = False
     prefill_only: bool = False
     speed: float = 1.0
+    lora: AdapterUse | None = None
+    cache_salt: bytes = b""
 
 
 class Abort(_Tagged):
@@ -158,6 +162,7 @@ class Placed(msgspec.Struct):
     memory: str
     """The name of the GPU or machine whose memory it takes, equal for all that share it."""
     room: Room = Room()
+    takes_adapters: bool = False
 
 
 class Loaded(_Tagged):
@@ -215,6 +220,7 @@ class Outcome(msgspec.Struct):
     """The checked tensors, or the folder, that mean nothing to this stage."""
     lost: list[str] = []
     provenance: Provenance | None = None
+    fit: AdapterFit | None = None
 
 
 class Ack(_Tagged):

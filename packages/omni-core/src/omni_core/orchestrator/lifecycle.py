@@ -15,7 +15,7 @@ from omni_core.ipc.messages import Outcome
 from omni_core.orchestrator.requests.gate import Gate
 from omni_core.orchestrator.requests.remote import EngineStatus
 from omni_core.orchestrator.requests.state import Version
-from omni_core.orchestrator.updates import Source, WeightUpdate, failed, send_weights
+from omni_core.orchestrator.updates import Run, Source, WeightUpdate, failed, send_weights
 from omni_core.orchestrator.workers.handle import Phase, Worker
 from omni_core.orchestrator.workers.supervisor import Supervisor
 from omni_core.weight_manager import Tag
@@ -82,7 +82,8 @@ class Lifecycle:
     def status(self) -> EngineStatus:
         may_change = self.is_paused or self.is_sleeping or self._lock.locked()
         reason = str(self._supervisor.error or self._reject_reason)
-        return EngineStatus(self.version, self.weights.count, may_change, reason)
+        loras = self._requests.adapters.infos
+        return EngineStatus(self.version, self.weights.count, may_change, reason, loras)
 
     def pause(self, mode: Mode, clear_cache: bool, stages: Stages = None) -> None:
         with self._transition():
@@ -157,6 +158,15 @@ class Lifecycle:
             self._require_open()
             self.weights.require_redo()
             return self._finish(version)
+
+    @contextlib.contextmanager
+    def all_workers(self, revive: bool = True) -> Iterator[Run]:
+        """A context for a change that every worker must see, while requests go on. With `revive`, dead
+        workers are restarted first, unless they are asleep."""
+        with self._transition():
+            due = self._all - self._supervisor.dormant if revive else frozenset()
+            with self._supervisor.no_restarts(due):
+                yield self._command
 
     def health(self) -> Health:
         stages = [

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import hashlib
 import logging
 import os
 import weakref
@@ -11,6 +12,7 @@ from typing import Self
 
 import msgspec
 
+from omni_core.adapters import LoraInfo
 from omni_core.deployment import Deployment, StageOptions
 from omni_core.device.budget import BLOCK_SIZE, gib
 from omni_core.errors import (
@@ -27,9 +29,11 @@ from omni_core.ipc.messages import Launch, Outcome
 from omni_core.ipc.rpc import RpcPeer
 from omni_core.ipc.shared_arrays import can_share
 from omni_core.ipc.stats import Step
+from omni_core.orchestrator.adapters import Adapters
 from omni_core.orchestrator.lifecycle import Health, Lifecycle
 from omni_core.orchestrator.plan.placement import WorkerPlacement
 from omni_core.orchestrator.plan.spec import EngineSpec, Fit
+from omni_core.orchestrator.requests.adapters import with_adapter
 from omni_core.orchestrator.requests.remote import EngineStatus, RemoteTable, RequestHost
 from omni_core.orchestrator.requests.state import DEFAULT_POLICY, AdmissionPolicy
 from omni_core.orchestrator.requests.stream import OpenRequest, Stream, Table
@@ -77,6 +81,7 @@ class Orchestrator:
             self.align_planner = aligner.planner() if aligner else None
             supervisor.wait_until_ready(progress or (lambda line: None))
             self._check_edges()
+            adaptable = self._adaptable_stages()
         except BaseException as error:
             self.close()
             _add_advice(error, spec)
@@ -86,6 +91,7 @@ class Orchestrator:
         fixed = frozenset(stage.name for stage in (aligner.stages if aligner else ()))
         self.lifecycle = Lifecycle(supervisor, weights, links, frozenset(names), fixed)
         self.status: Callable[[], EngineStatus] = self.lifecycle.status
+        self.adapters = Adapters(supervisor, self.lifecycle, adaptable)
         # A request must fit whichever replica it goes to.
         tightest = {
             name: min(self._replicas(name), key=lambda worker: worker.budgets[name].max_model_len)
@@ -105,9 +111,19 @@ class Orchestrator:
         """What killed the engine, if anything but `close` did."""
         return self._supervisor.error
 
+    @property
+    def loras(self) -> dict[str, LoraInfo]:
+        """The loaded adapters by name, also in a fork. `adapters` changes them."""
+        return self.status().loras
+
     def plan(self, request: Request) -> Plan:
         """Check and tokenize a request. An event loop calls it on a thread, unless it `is_quick`."""
-        return self.processor.plan(self._engine_spec.with_defaults(request), self.max_model_len)
+        request = with_adapter(self._engine_spec.with_defaults(request), self.loras)
+        plan = self.processor.plan(request, self.max_model_len)
+        plan.lora = request.lora
+        if request.cache_salt:
+            plan.cache_salt = hashlib.sha256(request.cache_salt.encode(errors="surrogatepass")).digest()
+        return plan
 
     def is_quick(self, request: Request) -> bool:
         return self.processor.is_quick(request)
@@ -160,7 +176,8 @@ class Orchestrator:
         """In a fork: go on planning requests here, and leave all else to the process at the other end."""
         self._requests = table = RemoteTable(peer, self._is_local and can_share())
         self.status = lambda: table.status
-        del self._supervisor, self.lifecycle, self.worker_stats  # Their copies would never change.
+        # Their copies would never change.
+        del self._supervisor, self.lifecycle, self.adapters, self.worker_stats
 
     def health(self) -> Health:
         return self.lifecycle.health()
@@ -216,6 +233,18 @@ class Orchestrator:
                     "cannot join. Choose another connector, or 'auto'.",
                     "connector",
                 )
+
+    def _adaptable_stages(self) -> list[str]:
+        """The stages that take LoRA adapters."""
+        reports = [worker.loaded.stages for worker in self._supervisor.workers if worker.loaded]
+        able = {name for report in reports for name, placed in report.items() if placed.takes_adapters}
+        if not able and any(options.enable_lora for options in self.deployment.stages.values()):
+            raise ConfigError(
+                "No stage with enable_lora can apply adapters: encoders, vocoders and stages on vLLM cannot. "
+                "Leave it out, and merge the adapter into the model.",
+                "enable_lora",
+            )
+        return [stage.name for stage in self.pipeline.stages if stage.name in able]
 
     def _command(self, command: Command) -> list[Outcome]:
         outcomes = self._supervisor.command(command)

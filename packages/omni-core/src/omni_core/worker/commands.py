@@ -3,12 +3,13 @@
 import contextlib
 import time
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from omni_connectors import ConnectorError
+from omni_core.adapters import AdapterManager
 from omni_core.errors import InvalidRequestError
 from omni_core.ipc.commands import (
     BeginUpdate,
@@ -17,9 +18,11 @@ from omni_core.ipc.commands import (
     CheckShapes,
     Command,
     Commit,
+    DropAdapters,
     DropBucket,
     GetUsage,
     Halt,
+    LoadAdapter,
     ResetCaches,
     Sleep,
     StartProfile,
@@ -42,6 +45,8 @@ class Commands:
         """Stages that must launch no step."""
         self._launch, self._links = launch, links
         self._stages: dict[str, tuple[Stage, WeightManager, StageContext]] = {}
+        self.adapters: dict[str, AdapterManager] = {}
+        """The stages that take adapters."""
         self._profile: tuple[torch.profiler.profile, str] | None = None
         self._borrowed = contextlib.ExitStack()
         self._tensors: Mapping[str, torch.Tensor] = {}
@@ -49,6 +54,14 @@ class Commands:
     def adopt(self, stage: Stage, context: StageContext) -> None:
         manager = getattr(stage, "weight_manager", None) or NativeWeightManager(context)
         self._stages[context.name] = stage, manager, context
+        if adapters := getattr(stage, "adapter_manager", None):
+            self.adapters[context.name] = adapters
+
+    def restore_adapters(self, commands: Iterable[LoadAdapter]) -> None:
+        for command in commands:
+            for name in self._stages.keys() & command.stages:
+                with self._stages[name][2].device.stream():
+                    self.adapters[name].load(command.adapter)
 
     def restore(self, provenance: Mapping[str, Provenance]) -> list[str]:
         """After a restart: return to the weights of the last update, and give the tensors that are lost."""
@@ -140,6 +153,11 @@ class Commands:
                 manager.write_folder(path, owners)
             case Commit():
                 outcome.lost, outcome.provenance = manager.commit(), manager.provenance()
+            case LoadAdapter(stages, adapter) if outcome.stage in stages:
+                outcome.fit = self.adapters[outcome.stage].load(adapter)
+            case DropAdapters(stages, keys) if outcome.stage in (stages or self.adapters):
+                for key in keys:
+                    self.adapters[outcome.stage].drop(key)
 
     def _hosts_any(self, stages: list[str]) -> bool:
         return not stages or any(name in self._stages for name in stages)

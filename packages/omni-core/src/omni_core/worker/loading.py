@@ -56,7 +56,8 @@ class Loader:
                 need = stage.load()
             self._commands.adopt(stage, context)
             dtype = str(device.dtype).removeprefix("torch.")
-            placed[spec.name] = Placed(need, str(device.torch), dtype, memory, room)
+            takes_adapters = spec.name in self._commands.adapters
+            placed[spec.name] = Placed(need, str(device.torch), dtype, memory, room, takes_adapters)
             rooms[memory] = room.after(need)
         readings = {memory: gpu.reading() for memory, gpu in self.gpus.items()}
         peer = Peer(launch.index, launch.incarnation, endpoint, launch.node.machine)
@@ -68,6 +69,7 @@ class Loader:
                 self._begin(name)
                 stage.start(message.budgets[name])
             lost = self._commands.restore(message.provenance)
+            self._commands.restore_adapters(message.adapters)
         free = {str(gpu.torch): gpu.reading()[0] for gpu in self.gpus.values()}  # It empties PyTorch's cache.
         gc.freeze()  # A full collection over torch's modules would pause every stream.
         return Ready(lost, self._commands.provenance(), free)

@@ -119,13 +119,17 @@ class Router:
         self.meters.tracing = message.traced
         hops = [None, *(Hop(leg.stage, leg.worker) for leg in message.legs), None]
         early = self._early.pop(request, ())
+        salt = message.cache_salt
         for before, leg, after in zip(hops, message.legs, hops[2:], strict=False):
+            lora = message.lora if message.lora and leg.stage in message.lora.stages else None
+            salt += lora.cache_key if lora else b""
             if leg.worker != self._index:
                 continue
             spec = self._specs[leg.stage]
             job = Job(request, None, leg.sampling, message.priority, bool(before), bool(after), leg.output)
             job.paced, job.prefill_only, job.speed = message.paced, message.prefill_only, message.speed
             job.stage, job.outbox, job.send_credit = leg.stage, self._outbox, EDGE_WINDOW
+            job.lora, job.cache_salt = lora, salt
             job.output_credit = OUTPUT_WINDOW[spec.output or "text"]
             if after and after.worker == self._index:
                 job.sends_on_device = getattr(self._stages[after.stage], "takes_device_tensors", False)

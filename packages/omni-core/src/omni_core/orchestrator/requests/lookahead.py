@@ -36,6 +36,7 @@ def segment_after(before: StreamState, plan: Plan, has_more: bool, version: Vers
         plan, before.rank, replace(before.policy, refusable=False, continuation=True), version
     )
     stream.is_first_segment, stream.first_version, stream.has_more = False, before.first_version, has_more
+    stream.lora = before.lora
     return stream
 
 

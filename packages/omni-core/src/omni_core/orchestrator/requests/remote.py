@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 import msgspec
 from msgspec.structs import replace
 
+from omni_core.adapters import LoraInfo
 from omni_core.errors import OmniError, UnavailableError
 from omni_core.ipc.messages import View, encode
 from omni_core.ipc.rpc import RpcPeer, WireError
@@ -46,6 +47,7 @@ class EngineStatus(msgspec.Struct, array_like=True):
     may_change: bool = False
     """Whether a request that comes now may have to wait, and then run on other weights."""
     reject_reason: str = ""
+    loras: dict[str, LoraInfo] = {}
 
 
 class StreamUpdate(msgspec.Struct, array_like=True):
@@ -175,7 +177,8 @@ class RemoteTable:
         if self._shares_memory and not request.aborted:
             shared = self._shared[key] = SharedArrays()
             inputs = (memoryview(encode(leg.input, shared=shared)) for leg in plan.legs)
-            plan = Plan(legs=[replace(leg, input=one) for leg, one in zip(plan.legs, inputs, strict=True)])
+            legs = [replace(leg, input=one) for leg, one in zip(plan.legs, inputs, strict=True)]
+            plan = replace(plan, legs=legs)
         stream = StreamState(plan, (request.rank[0], key), policy, self.status.version)
         if request.aborted:
             _abort(stream)
@@ -195,7 +198,8 @@ def _for_wire(plan: Plan, stream: StreamState) -> Plan:
     """The plan with its inputs as the stream has encoded them, which only the workers decode."""
     encoded, stream.legs = stream.legs, []
     pairs = zip(plan.legs, encoded, strict=True)
-    return Plan(legs=[replace(leg, input=View(wire.input), sampling=wire.sampling) for leg, wire in pairs])
+    legs = [replace(leg, input=View(wire.input), sampling=wire.sampling) for leg, wire in pairs]
+    return Plan(legs=legs, lora=plan.lora, cache_salt=plan.cache_salt)
 
 
 @dataclass(slots=True)

@@ -64,6 +64,7 @@ class Running:
                 for leg, at in zip(stream.legs, route.values(), strict=True)
             ]
             add = Add(stream.id, priority, legs, traced, grace, paced, policy.prefill_only, policy.speed)
+            add.lora, add.cache_salt = stream.lora, stream.cache_salt
             self._mailbox.send(worker, add)
         if stream.is_ahead:
             self.lift_credit(stream)

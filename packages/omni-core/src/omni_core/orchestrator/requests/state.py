@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from omni_core.adapters import AdapterUse
 from omni_core.errors import OmniError
 from omni_core.ipc.messages import WireLeg, encode
 from omni_core.orchestrator.requests.admission import Admission
@@ -71,6 +72,9 @@ class StreamState:
             for leg in plan.legs
         ]
         """The encoded legs, kept for a retry until the first output."""
+        self.lora: AdapterUse | None = None
+        """The version of its adapter at its submission, or at its first segment's."""
+        self.cache_salt = plan.cache_salt
         self.is_first_segment = True
         self.has_more = False
         """Whether another segment follows it, submitted or not."""

@@ -19,6 +19,7 @@ from omni_core.errors import (
 )
 from omni_core.ipc.mailbox import Mailbox
 from omni_core.ipc.messages import ORCHESTRATOR, Failure, Report, StayAwake
+from omni_core.orchestrator.requests.adapters import AdapterRegistry, AdapterVersion
 from omni_core.orchestrator.requests.balancer import Balancer
 from omni_core.orchestrator.requests.gate import Gate
 from omni_core.orchestrator.requests.lookahead import Lookahead, segment_after
@@ -44,6 +45,7 @@ class RequestTable:
     ) -> None:
         self.version: Version = 0
         self.traced = False
+        self.adapters = AdapterRegistry()
         self._mailbox, self._balancer, self._deployment = mailbox, balancer, deployment
         self._gate = Gate()
         self._by_id: dict[str, RequestState] = {}
@@ -110,6 +112,8 @@ class RequestTable:
         ]
         with self._changing():
             self.require_alive()
+            for stream, plan in zip(streams, plans, strict=True):
+                stream.lora = self.adapters.use(plan.lora, stream.stages) if plan.lora else None
             request.samples = [deque([stream]) for stream in streams]
             self._unsubmitted.discard(request)
             for stream, segments in zip(streams, request.samples, strict=True):
@@ -259,6 +263,16 @@ class RequestTable:
             for stream in list(self._running.prefills):
                 self._abort(stream)
             self._fail_unservable()
+
+    def set_adapter(self, name: str, version: AdapterVersion | None) -> None:
+        with self._lock:
+            self.adapters.set(name, version)
+
+    def release_adapters(self) -> list[int]:
+        """Forget the adapters that were replaced or removed and that no request has. Gives their keys."""
+        with self._lock:
+            streams = [*self._open(), *self._lookahead.texts] if self.adapters.retired else []
+            return self.adapters.release(stream.lora for stream in streams)
 
     def open_worker(self, worker: int) -> None:
         with self._changing():

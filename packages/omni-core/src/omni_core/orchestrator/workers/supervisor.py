@@ -14,7 +14,7 @@ import msgspec
 
 from omni_core.device.budget import gib
 from omni_core.errors import EngineDeadError, OmniError, StartupError
-from omni_core.ipc.commands import Command, Halt
+from omni_core.ipc.commands import Command, DropAdapters, Halt
 from omni_core.ipc.mailbox import Mailbox
 from omni_core.ipc.messages import (
     ORCHESTRATOR,
@@ -247,7 +247,8 @@ class Supervisor:
                 self._mailbox.connect(worker.index, loaded.peer.endpoint)
                 if worker.budgets:
                     provenance = {**worker.originals.get(loaded.peer.machine, {}), **self._provenance}
-                    self._mailbox.send(worker.index, Start(worker.budgets, provenance))
+                    adapters = self.requests.adapters.commands()
+                    self._mailbox.send(worker.index, Start(worker.budgets, provenance, adapters))
             case Ready(lost, provenance, free) if worker.loaded:
                 for device, size in free.items():
                     logger.info("Worker %d has started, and %s has %s free.", worker.index, device, gib(size))
@@ -279,6 +280,14 @@ class Supervisor:
             elif self._may_restart and self.dormant.isdisjoint(worker.placement.stages):
                 self._restart_if_due(worker)
         self.requests.tick(seconds)
+        # A worker that is starting may have been sent the adapters already, and cannot be told.
+        if all(one.phase is not Phase.STARTING for one in self.workers):
+            self._drop_adapters(self.requests.release_adapters())
+
+    def _drop_adapters(self, keys: list[int]) -> None:
+        for worker in self.workers:
+            if keys and worker.phase is Phase.UP:
+                self._mailbox.send(worker.index, Execute(-1, DropAdapters(None, keys)))
 
     def _restart_if_due(self, worker: Worker) -> None:
         if worker.is_due and not self.is_over:
