@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         TrackingArgumentParser,
         nullify_stage_engine_defaults,
     )
+    from omni_entrypoints.engine.loras import LoRARequest
     from omni_entrypoints.omni import Omni
     from omni_entrypoints.outputs import CompletionOutput, OmniRequestOutput
     from omni_entrypoints.transcription.output import TranscriptionOutput
@@ -32,6 +33,7 @@ __all__ = [
     "AudioResampler",
     "CompletionOutput",
     "FlexibleArgumentParser",
+    "LoRARequest",
     "Omni",
     "OmniACK",
     "OmniRequestOutput",
@@ -65,6 +67,7 @@ _EXPORTS = {
     ".api.prompt_types": ("OmniTextPrompt", "OmniTokensPrompt", "TextPrompt", "TokensPrompt"),
     ".async_omni": ("AsyncOmni",),
     ".api.control": ("OmniACK",),
+    ".engine.loras": ("LoRARequest",),
     ".omni": ("Omni",),
     ".outputs": ("CompletionOutput", "OmniRequestOutput"),
     ".transcription.output": ("TranscriptionOutput",),
@@ -78,7 +81,6 @@ def __getattr__(name: str) -> object:
     for module, names in _EXPORTS.items():
         if name in names:
             return getattr(import_module(module, __name__), name)
-    if missing := re.search("diffusion|lora", name, re.IGNORECASE):
-        feature = "LoRA adapters" if missing[0].lower() == "lora" else "diffusion models"
-        raise ImportError(f"Omni does not support {feature}, and so has no {name}.")
+    if re.search("diffusion", name, re.IGNORECASE):
+        raise ImportError(f"Omni does not support diffusion models, and so has no {name}.")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -13,6 +13,7 @@ from omni_entrypoints.api.prompts import Prompt, Sampling, stage_sampling
 from omni_entrypoints.api.tokenization import Tokenization
 from omni_entrypoints.api.transcribe import Audio, Keywords, to_options
 from omni_entrypoints.config.options import DEFAULT_MODEL
+from omni_entrypoints.engine.loras import LoRARequest
 from omni_entrypoints.inputs.validate import typed
 from omni_entrypoints.outputs import OmniRequestOutput
 from omni_entrypoints.transcription.output import TranscriptionOutput
@@ -41,7 +42,8 @@ class AsyncOmni(Control):
         trace_headers: object = None,
         arrival_time: float | None = None,
         session_id: str | None = None,
-        lora_request: None = None,
+        lora_request: LoRARequest | str | None = None,
+        lora_scale: float | None = None,
         data_parallel_rank: None = None,
     ) -> AsyncGenerator[OmniRequestOutput, None]:
         """Stream one request's outputs. Leaving the generator aborts the request.
@@ -56,9 +58,10 @@ class AsyncOmni(Control):
             raise InvalidRequestError("Give one request_id, as a string.", "request_id")
         if sampling_params is not None and sampling_params_list is not None:
             raise InvalidRequestError("Give sampling_params or sampling_params_list, not both.")
-        for name, value in (("lora_request", lora_request), ("data_parallel_rank", data_parallel_rank)):
-            if value is not None:
-                raise InvalidRequestError(f"{name} is not supported: leave it out.", name)
+        if data_parallel_rank is not None:
+            raise InvalidRequestError(
+                "data_parallel_rank is not supported: leave it out.", "data_parallel_rank"
+            )
         label, priority = typed(request_id, str, "request_id"), typed(priority, int, "priority") or 0
         if not -(2**31) <= priority < 2**31:
             raise InvalidRequestError("priority must be a signed 32-bit integer.", "priority")
@@ -77,6 +80,8 @@ class AsyncOmni(Control):
             prompt_text,
             tokenization,
             text_at_end=either,
+            lora_request=lora_request,
+            lora_scale=typed(lora_scale, float, "lora_scale"),
         )
 
     async def transcribe(self, audio: Audio, **keywords: Unpack[Keywords]) -> TranscriptionOutput:

@@ -8,13 +8,14 @@ import threading
 import time
 import uuid
 import weakref
-from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import closing
 from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, Unpack, overload
 
-from omni_core import EngineDeadError, OmniError, SamplingParams
+from omni_core import EngineDeadError, InvalidRequestError, OmniError, SamplingParams
 from omni_core.errors import first_line
+from omni_core.request import Lora
 from omni_entrypoints.api import generate as generation
 from omni_entrypoints.api.base import OmniBase, start_engine
 from omni_entrypoints.api.control import Control, OmniACK, StageIds, Weights, as_source
@@ -22,6 +23,8 @@ from omni_entrypoints.api.prompts import Prompt, Sampling, stage_sampling
 from omni_entrypoints.api.transcribe import Audio, Keywords, to_options
 from omni_entrypoints.config.options import DEFAULT_MODEL
 from omni_entrypoints.engine import progress
+from omni_entrypoints.engine.loras import LoRARequest
+from omni_entrypoints.inputs.validate import typed
 from omni_entrypoints.outputs import CompletionOutput, OmniRequestOutput
 from omni_entrypoints.telemetry import stats
 from omni_entrypoints.transcription.batch import transcribe_all
@@ -32,6 +35,7 @@ __all__ = ["Omni"]
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Adapters = LoRARequest | str | Sequence[LoRARequest | str | None] | None
 Outputs = Generator[OmniRequestOutput, None, None]
 log = logging.getLogger("omni")
 
@@ -65,6 +69,8 @@ class Omni(OmniBase):
         *,
         py_generator: Literal[False] = False,
         use_tqdm: bool = True,
+        lora_request: Adapters = None,
+        lora_scale: float | None = None,
     ) -> list[OmniRequestOutput]: ...
 
     @overload
@@ -75,6 +81,8 @@ class Omni(OmniBase):
         *,
         py_generator: Literal[True],
         use_tqdm: bool = True,
+        lora_request: Adapters = None,
+        lora_scale: float | None = None,
     ) -> Outputs: ...
 
     def generate(
@@ -84,13 +92,17 @@ class Omni(OmniBase):
         *,
         py_generator: bool = False,
         use_tqdm: bool = True,
+        lora_request: Adapters = None,
+        lora_scale: float | None = None,
     ) -> list[OmniRequestOutput] | Outputs:
         """Run the prompts as one batch, and give whole outputs ordered by prompt, then stage.
-        A request that fails gives one output with `error` set."""
+        A request that fails gives one output with `error` set. `lora_request` is one adapter for all
+        prompts, or a list with an adapter or None for each."""
         self._engine.orchestrator.require_awake()
         sampling = stage_sampling(sampling_params_list, self.default_sampling_params_list)
         batch = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        outputs = self._run_batch(batch, sampling, use_tqdm)
+        loras = self._loras(lora_request, typed(lora_scale, float, "lora_scale"), len(batch))
+        outputs = self._run_batch([*zip(batch, loras, strict=True)], sampling, use_tqdm)
         if py_generator:
             return outputs
         with closing(outputs):
@@ -149,6 +161,10 @@ class Omni(OmniBase):
     is_paused = _blocking(Control.is_paused)
     start_weight_update = _blocking(Control.start_weight_update)
     finish_weight_update = _blocking(Control.finish_weight_update)
+    add_lora = _blocking(Control.add_lora)
+    remove_lora = _blocking(Control.remove_lora)
+    list_loras = _blocking(Control.list_loras)
+    pin_lora = _blocking(Control.pin_lora)
     collective_rpc = _blocking(Control.collective_rpc)
 
     def _submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
@@ -166,14 +182,27 @@ class Omni(OmniBase):
             if self._stop_loop.alive:
                 future.cancel()
 
-    def _run_batch(self, prompts: list[Prompt], sampling: list[SamplingParams], use_tqdm: bool) -> Outputs:
+    def _loras(self, given: Adapters, scale: float | None, count: int) -> list[Lora | None]:
+        """Each prompt's adapter. One that must be loaded is loaded once."""
+        if not isinstance(given, list | tuple):
+            return [self._run(self._engine.lora(given, scale))] * count
+        if len(given) != count:
+            message = f"lora_request needs one entry for each of {count} prompts; got {len(given)}."
+            raise InvalidRequestError(message, "lora_request")
+        distinct = {id(one): one for one in given if one is not None}
+        loras = {key: self._run(self._engine.lora(one, scale)) for key, one in distinct.items()}
+        return [loras.get(id(one)) for one in given]
+
+    def _run_batch(
+        self, prompts: list[tuple[Prompt, Lora | None]], sampling: list[SamplingParams], use_tqdm: bool
+    ) -> Outputs:
         batch, started = uuid.uuid4(), time.monotonic()
         pending: dict[int, Future[list[OmniRequestOutput]]] = {}
         records = []
         try:
             with progress.batch(len(prompts), use_tqdm) as advance:
-                for index, prompt in enumerate(prompts):
-                    pending[index] = self._submit(self._collect(prompt, sampling, f"{index}_{batch}"))
+                for index, (prompt, lora) in enumerate(prompts):
+                    pending[index] = self._submit(self._collect(prompt, lora, sampling, f"{index}_{batch}"))
                     pending[index].add_done_callback(lambda _: advance())
                 for index in range(len(prompts)):
                     try:
@@ -193,10 +222,13 @@ class Omni(OmniBase):
             stats.write(stats.summary_record(records, time.monotonic() - started))
 
     async def _collect(
-        self, prompt: Prompt, sampling: list[SamplingParams], request_id: str
+        self, prompt: Prompt, lora: Lora | None, sampling: list[SamplingParams], request_id: str
     ) -> list[OmniRequestOutput]:
         try:
-            generated = generation.generate(self._engine, prompt, sampling, request_id, whole=True)
+            name, scale = (lora.name, lora.scale) if lora else (None, None)
+            generated = generation.generate(
+                self._engine, prompt, sampling, request_id, whole=True, lora_request=name, lora_scale=scale
+            )
             outputs = [output async for output in generated]
         except OmniError as error:
             return [self._failure(request_id, error)]

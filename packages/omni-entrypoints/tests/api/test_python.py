@@ -233,7 +233,7 @@ def test_both_argument_orders_work(engine):
         [output] = asyncio.run(read(call))
         assert (output.request_id, len(output.multimodal_output["audio"])) == ("mine", 3 * FRAME)
     with pytest.raises(InvalidRequestError, match="lora_request"):
-        engine.generate("Hi.", lora_request=object())
+        asyncio.run(read(engine.generate("Hi.", lora_request=object())))
 
 
 def test_async_abort_and_leaving_the_generator_end_requests(engine):

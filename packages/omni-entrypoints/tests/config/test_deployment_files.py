@@ -247,7 +247,7 @@ REFUSED = [
     (stage("max_num_seqs: 1, engine_args: {max_num_seqs: 2}"), "contradicts"),
     (stage("init_timeout: 5"), "put it at the top level"),
     (stage("stage_type: diffusion"), "stage_type is refused"),
-    (stage("lora_path: x"), "lora_path is refused. LoRA"),
+    (stage("lora_path: x"), "lora_path is refused. Adapters take"),
     (stage("data_parallel_size: 2"), "num_replicas"),
     (stage("custom_process_input_func: os.system"), "runs no function"),
     (stage("hf_overrides: {vocab_size: 9}"), "hf_overrides is refused"),

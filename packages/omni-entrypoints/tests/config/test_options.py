@@ -47,7 +47,7 @@ def test_overrides_win_over_keywords_and_keep_the_rest(overrides):
         ({"max_num_seqs": "8"}, "Expected `int"),
         ({"default_sampling_params": {"top_k": 1}}, "a stage's own"),
         ({"stage_overrides": {0: {}, "thinker": {}}}, "the same stage"),
-        ({"lora_path": "x"}, "LoRA"),
+        ({"lora_path": "x"}, "lora_modules"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(keywords, message):

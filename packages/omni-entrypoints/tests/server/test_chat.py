@@ -366,7 +366,7 @@ def test_bad_chat_requests_get_a_400_that_names_the_cause(http, stream):
         ({"tools": [TOOLS[0] | nested(70)]}, "tools is nested over 64"),
         ({"additional_information": nested(70)}, "additional_information is nested over 64"),
         ({"top_logprobs": 2}, "needs logprobs"),
-        ({"n": 2}, "n must be 1"),
+        ({"n": 129}, "n must be from 1 to 128"),
         ({"logit_bias": {"1": 1}}, "logit_bias"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"sampling_params_list": [{}]}, "each of 2 stages"),

@@ -44,7 +44,6 @@ FUNCTION = {"type": "function", **TOOLS[0]["function"]}
 CHAT = {
     "taken": {**CACHE, **LABELS, "prediction": {"type": "content", "content": "Goodbye."}},
     "refused": {
-        "n": 2,
         "logit_bias": {"5": 100},
         "functions": [{"name": "weather"}],
         "function_call": {"name": "weather"},
@@ -52,13 +51,13 @@ CHAT = {
         "web_search_options": {},
         "response_format": {"type": "json_object"},
     },
-    "honoured": f"{SAMPLING} messages model audio modalities logprobs top_logprobs max_completion_tokens "
+    "honoured": f"{SAMPLING} n messages model audio modalities logprobs top_logprobs max_completion_tokens "
     "tools tool_choice parallel_tool_calls reasoning_effort verbosity",
 }
 COMPLETIONS = {
     "taken": {"user": "u"},
-    "refused": {"n": 2, "logit_bias": {"5": 100}, "best_of": 2, "echo": True, "suffix": "end"},
-    "honoured": f"{SAMPLING} model prompt logprobs",
+    "refused": {"logit_bias": {"5": 100}, "best_of": 2, "echo": True, "suffix": "end"},
+    "honoured": f"{SAMPLING} n model prompt logprobs",
 }
 RESPONSES = {
     "taken": {

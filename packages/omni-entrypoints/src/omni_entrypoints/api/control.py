@@ -14,6 +14,7 @@ from omni_core.ipc.messages import Outcome
 from omni_core.orchestrator.lifecycle import Lifecycle, Mode, Stages, WakeTag
 from omni_core.orchestrator.updates import Source
 from omni_entrypoints.api.base import OmniBase
+from omni_entrypoints.engine import loras
 from omni_entrypoints.inputs.validate import typed
 
 if TYPE_CHECKING:
@@ -50,8 +51,11 @@ class Control(OmniBase):
     async def get_tokenizer(self) -> Any:
         return await self._engine.get_tokenizer()
 
-    async def reset_prefix_cache(self) -> bool:
-        """Empty every cache of every stage."""
+    async def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        """Empty every cache of every stage. Running requests never stand in its way, and no connector holds a
+        cache, so vLLM's two options change nothing."""
         await self._engine.reset_caches()
         return True
 
@@ -147,6 +151,29 @@ class Control(OmniBase):
         if len(str(version)) > 256:
             raise InvalidRequestError("weight_version may have 256 characters at most.", "weight_version")
         return self._acks(await self._engine.run_command(self._lifecycle.finish_update, version), None)
+
+    async def add_lora(self, lora_request: loras.LoRARequest) -> bool:
+        """Load an adapter, while requests go on. Tensors, or `load_inplace`, replace one of the same id."""
+        await self._engine.lora(loras.LoRARequest.of(lora_request))
+        return True
+
+    async def remove_lora(self, adapter_id: int) -> bool:
+        """Whether it was loaded. Requests in flight keep it to their end."""
+        orchestrator = self._engine.orchestrator
+
+        def remove() -> bool:
+            if info := loras.with_id(orchestrator, adapter_id):
+                orchestrator.adapters.remove(info.name)
+            return info is not None
+
+        return await self._engine.run_command(remove)
+
+    async def list_loras(self) -> list[int]:
+        return sorted(info.id for info in self._engine.orchestrator.loras.values())
+
+    async def pin_lora(self, adapter_id: int) -> bool:
+        """Whether it is loaded. No adapter is ever unloaded unasked, so all are pinned."""
+        return loras.with_id(self._engine.orchestrator, adapter_id) is not None
 
     async def collective_rpc(
         self,

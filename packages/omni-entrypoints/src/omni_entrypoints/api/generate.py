@@ -26,11 +26,15 @@ async def generate(
     tokenization: Tokenization | None = None,
     whole: bool = False,
     text_at_end: bool = False,
+    lora_request: object = None,
+    lora_scale: float | None = None,
 ) -> AsyncGenerator[OmniRequestOutput, None]:
     """Yield a prompt's outputs; with `whole`, one per stage. See `Collector` for `text_at_end`."""
+    lora = await engine.lora(lora_request, lora_scale)
     with engine.call(request_id, priority) as call:
         wanted = engine.default_modalities if modalities is None else modalities
         given, request = outline(prompt, sampling, wanted)
+        request.lora = lora
         await call.admitted()
         collectors = await _collectors(engine, request, whole, text_at_end)
         await _begin(engine, call, request, given, tokenization)
@@ -89,7 +93,7 @@ async def _begin(
         if tokenization:
             tokenizer = await engine.get_tokenizer()
             await offload(planning_seconds(request), tokenization.apply, request, tokenizer)
-        await call.start(request, python_api=True)
+        await call.start(request, rollouts=True, python_api=True)
 
 
 async def _collectors(

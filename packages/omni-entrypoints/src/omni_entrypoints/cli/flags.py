@@ -31,6 +31,11 @@ HELP = {
     "quantization": "fp8 or int4 for the thinker and the talker, or by stage: thinker=int4,talker=fp8.",
     "quantization_config": "The same as --quantization, in vLLM-Omni's JSON.",
     "kv_cache_dtype": "fp8 halves the KV caches. By stage: thinker=fp8.",
+    "enable_lora": "Take LoRA adapters.",
+    "lora_modules": "Adapters to load, each NAME=PATH or JSON with name, path, scale and stage.",
+    "max_loras": "Adapters in one step. Any number may be loaded.",
+    "max_lora_rank": "The highest rank of an adapter.",
+    "logprobs_mode": "raw_logprobs, or processed_logprobs: after temperature, penalties and filters.",
     "enforce_eager": "Capture no CUDA graphs.",
     "max_num_seqs": "Requests that a stage runs at once.",
     "max_model_len": "A stage's context, in tokens.",
@@ -82,7 +87,13 @@ Instructions = Annotated[str | None, typer.Option(help="How to speak, or the voi
 RefAudio = Annotated[str | None, typer.Option(metavar="FILE", help="A voice to clone, 1 to 30 s.")]
 RefText = Annotated[str | None, typer.Option(help="The words spoken in --ref-audio.")]
 NOT_FLAGS = ("model", "log_file")
-LISTS = ("--api-key", "--served-model-name", "--allowed-media-domains", "--cudagraph-capture-sizes")
+LISTS = (
+    "--api-key",
+    "--served-model-name",
+    "--allowed-media-domains",
+    "--cudagraph-capture-sizes",
+    "--lora-modules",
+)
 
 
 class EngineCommand(TyperCommand):
@@ -112,6 +123,7 @@ def _kinds() -> Iterator[tuple[str, type]]:
             if field.name in KEYWORDS and field.name not in NOT_FLAGS:
                 kind = type(getattr(field.type, "types", [field.type])[0])
                 yield field.name, _SCALARS.get(kind, str)
+    yield "lora_modules", list[str]
     # Hidden, and there to get the message that the keyword gets.
     for name in (*IGNORED, *HARMLESS, "worker_backend", "hf_overrides"):
         yield name, bool if name in IGNORED_SWITCHES else type(HARMLESS.get(name, ""))

@@ -7,6 +7,7 @@ import msgspec
 
 from omni_core import Deployment, StageOptions
 from omni_core.deployment import Count, DeviceName
+from omni_entrypoints.config.lora_modules import LoraModule
 from omni_entrypoints.config.sources import ConfigLayer
 
 
@@ -26,6 +27,9 @@ class FrontendOptions(msgspec.Struct, kw_only=True, frozen=True):
     """The task type that the checkpoint is required to have."""
     chat_template: str | None = None
     """Jinja text, in place of the tokenizer's."""
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] | None = None
+    """The mode of the requests that name none."""
+    lora_modules: tuple[LoraModule, ...] = ()
     layers: tuple[ConfigLayer, ...] = ()
     """The file's and the keywords' settings, kept for what can be resolved only once the model is known."""
 
@@ -72,6 +76,8 @@ HOISTED = (
     "distributed_executor_backend",
     "enable_sleep_mode",
     "limit_mm_per_prompt",
+    "logprobs_mode",
+    "lora_modules",
     "mm_processor_cache_gb",
     "mm_processor_kwargs",
     "revision",
@@ -120,6 +126,7 @@ IGNORED = (
     "decode_enable_tf32",
     "engine_output_type",
     "hf_config_name",
+    "max_cpu_loras",
     "max_cudagraph_capture_size",
     "max_inflight",
     "mm_encoder_attn_backend",
@@ -145,6 +152,7 @@ HARMLESS: dict[str, Any] = {
     "data_parallel_size": 1,
     "enable_expert_parallel": False,
     "generation_config": "auto",
+    "lora_dtype": "auto",
     "pipeline_parallel_size": 1,
     "skip_tokenizer_init": False,
     "tokenizer_mode": "auto",
@@ -178,10 +186,13 @@ _REFUSALS = {
         "Name the model as forced_aligner, and put its settings in stage_overrides, under 'aligner'."
     ),
     r"(.*_)?duplex(_.*)?": "Duplex sessions are not supported. Conversation goes by turns, at /v1/realtime.",
+    r"(.*_)?loras?(_.*)?": (
+        "Adapters take enable_lora, lora_modules, max_loras and max_lora_rank, and a request its lora_scale."
+    ),
     (
-        r"(.*_)?(loras?|diffusion|diffusers|vae|dit|ulysses|usp|ring|hsdp|dlo|cfg|layerwise)(_.*)?"
+        r"(.*_)?(diffusion|diffusers|vae|dit|ulysses|usp|ring|hsdp|dlo|cfg|layerwise)(_.*)?"
         r"|cache_(backend|config)|flow_shift|boundary_ratio|enable_cpu_offload|parallel_config|num_gpus"
-    ): "LoRA and diffusion are not supported: leave it out.",
+    ): "Diffusion is not supported: leave it out.",
 }
 
 

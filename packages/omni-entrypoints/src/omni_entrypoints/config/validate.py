@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from omni_core import ConfigError, InvalidRequestError, SamplingParams
 from omni_core.deployment import PRECISION_KEYS
-from omni_entrypoints.config import keys, precision
+from omni_entrypoints.config import keys, lora_modules, precision
 from omni_entrypoints.config.sources import Entries, Setting, merged
 from omni_entrypoints.inputs.validate import unknown
 
@@ -169,6 +169,8 @@ class KeyValidator:
             return {"half": "float16", "float": "float32"}.get(dtype, dtype)
         if key in PRECISION_KEYS:
             return precision.respelled(key, self.setting(value, path))
+        if key == "lora_modules":
+            return lora_modules.respelled(value)
         if key == "default_sampling_params":
             return self._sampling(value, SAMPLING, path)
         if key == "output_modalities" and isinstance(value, str):

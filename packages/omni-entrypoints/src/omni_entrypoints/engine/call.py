@@ -9,10 +9,11 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from omni_core import InvalidRequestError, UnavailableError
+from omni_core import InvalidRequestError, SamplingParams, UnavailableError
 from omni_core.orchestrator import AdmissionPolicy, OpenRequest, Orchestrator, Stream
 from omni_core.outputs import Audio, Finished, Output
 from omni_core.request import Plan, Request
+from omni_entrypoints.config.keys import FrontendOptions
 from omni_entrypoints.engine import segments
 from omni_entrypoints.engine.feeder import SegmentFeeder, for_sample
 from omni_entrypoints.engine.merge import merged
@@ -148,13 +149,14 @@ class Call:
         orchestrator: Orchestrator,
         voices: Voices,
         observer: RequestObserver,
-        whole_audio: bool,
+        options: FrontendOptions,
     ) -> None:
         self.id = request_id
         self.samples: list[Sample] = []
         self.admitted = request.admitted
         self._request, self._orchestrator, self._voices = request, orchestrator, voices
-        self._observer, self._whole_audio = observer, whole_audio
+        self._observer, self._whole_audio = observer, not options.async_chunk
+        self._logprobs_mode = options.logprobs_mode
 
     async def start(
         self,
@@ -164,6 +166,7 @@ class Call:
         speed: float | None = None,
         follows: bool = False,
         series: bool = False,
+        rollouts: bool = False,
         python_api: bool = False,
         plan: Plan | None = None,
     ) -> None:
@@ -173,11 +176,12 @@ class Call:
         room in time, unless the request `follows` another in one reply, which must not break off. With
         `series`, `segmented_text.request` afterwards holds what keeps more speech in the same voice.
 
-        Only the `python_api` has room for several samples and for the logprobs of codes. It waits for room as
-        long as it takes, and a request that is aborted before it is planned gets no samples.
+        A caller that takes `rollouts` has room for several samples and for the logprobs of codes. The
+        `python_api` waits for room as long as it takes, and a request that is aborted before it is planned
+        gets no samples.
         """
         first, *later = request.sampling
-        if not python_api and any(sampling.n > 1 for sampling in request.sampling):
+        if not rollouts and any(sampling.n > 1 for sampling in request.sampling):
             raise InvalidRequestError("n must be 1: send the prompt once for each sample.", "n")
         if any(sampling.n not in (1, first.n) for sampling in later):
             raise InvalidRequestError(
@@ -187,6 +191,8 @@ class Call:
             )
         if first.n > 1:
             request = replace(request, sampling=[first, *(replace(sampling, n=1) for sampling in later)])
+        if self._logprobs_mode:
+            request = replace(request, sampling=[*map(self._with_logprobs_mode, request.sampling)])
         request = await self._voices.resolve(with_system(self._orchestrator.pipeline.system_prompt, request))
         begin = partial(self._plan, request, series, skip_if_aborted=python_api)
         # Not for every request: the many requests of a batch would together hold up the loop.
@@ -196,13 +202,13 @@ class Call:
             if (planned := begin() if is_quick else await offload(planning_seconds(request), begin)) is None:
                 return
             plan, segmented_text = planned
-        if not python_api and (stage := self.scored_stage(plan)):
-            message = f"Only the Python API gives logprobs of stage '{stage}'. Leave them out."
+        if not rollouts and (stage := self.scored_stage(plan)):
+            message = f"This reply has no place for logprobs of stage '{stage}'. Leave them out."
             raise InvalidRequestError(message, "logprobs")
         live &= not self._whole_audio and self._speaks(plan)
         refusable, speed = not (follows or python_api), max(speed or 1, 1) if live else 1
         policy = AdmissionPolicy(live, refusable, continuation=live and follows, speed=speed)
-        plans = [for_sample(plan, index) for index in range(first.n)] if python_api else [plan]
+        plans = [for_sample(plan, index) for index in range(first.n)] if rollouts else [plan]
         speech = request.speech if request.speech and request.speech.times else None
         timers = [SpeechTimer(self._orchestrator, speech) if speech else None for _ in plans]
         streams = self._request.submit(plans, policy, has_more=bool(segmented_text and segmented_text.left))
@@ -306,6 +312,10 @@ class Call:
         """`totals` by stage number."""
         stages, totals = enumerate(self._orchestrator.pipeline.numbered), self.totals
         return {number: totals[spec.name] for number, spec in stages if spec.name in totals}
+
+    def _with_logprobs_mode(self, sampling: SamplingParams) -> SamplingParams:
+        is_open = sampling.logprobs is not None and sampling.logprobs_mode is None
+        return replace(sampling, logprobs_mode=self._logprobs_mode) if is_open else sampling
 
     def _stop_timing(self) -> None:
         for sample in self.samples:

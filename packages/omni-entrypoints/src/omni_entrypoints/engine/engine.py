@@ -13,10 +13,10 @@ from typing import Any, Self, TypeVar
 from omni_core import ConfigError, Deployment, EngineDeadError, InvalidRequestError, SamplingParams
 from omni_core.ipc.rpc import RpcPeer
 from omni_core.orchestrator import Orchestrator
-from omni_core.request import Message, Modality, Request
+from omni_core.request import Lora, Message, Modality, Request
 from omni_entrypoints.config.options import FrontendOptions
 from omni_entrypoints.config.resolve import fit
-from omni_entrypoints.engine import logprobs, progress
+from omni_entrypoints.engine import logprobs, loras, progress
 from omni_entrypoints.engine.aligner import WordAligner
 from omni_entrypoints.engine.call import Call
 from omni_entrypoints.inputs.media.loader import Loader, import_decoders
@@ -69,6 +69,7 @@ class Engine:
                 self._check_chat("chat_template", options.chat_template)
             elif deployment.default_chat_template_kwargs:
                 self._check_chat("default_chat_template_kwargs")
+            self._load_modules()
             self.voices = Voices(self.orchestrator, options.custom_voice_dir)
             self.aligner = WordAligner(self.orchestrator) if self.pipeline.aligner else None
             self.observer = Observer(self.orchestrator, options)
@@ -80,8 +81,8 @@ class Engine:
         """A request that can be aborted by its id, and that ends with the block."""
         request_id = request_id or secrets.token_hex(16)
         with self.orchestrator.open(request_id, priority) as request:
-            observer, whole_audio = self.observer.watch(request_id), not self.options.async_chunk
-            call = Call(request_id, request, self.orchestrator, self.voices, observer, whole_audio)
+            observer = self.observer.watch(request_id)
+            call = Call(request_id, request, self.orchestrator, self.voices, observer, self.options)
             try:
                 yield call
             finally:
@@ -114,7 +115,19 @@ class Engine:
             self._tokenizer = await asyncio.to_thread(lambda: self.orchestrator.processor.tokenizer)
         return self._tokenizer
 
-    async def speller(self) -> logprobs.Spell:
+    async def lora(self, request: object, scale: float | None = None) -> Lora | None:
+        """The adapter that a script names, by a `LoRARequest` or a loaded one's name. It may have to load
+        it, so call it before `call`: a sleep that waits for that request would hold the loading up."""
+        if request is None or isinstance(request, str):
+            return Lora(request or "", scale) if request is not None or scale is not None else None
+        wanted = loras.LoRARequest.of(request)
+        info = loras.loaded(self.orchestrator, wanted)
+        info = info or await self.run_command(loras.load, self.orchestrator, wanted)
+        return Lora(info.name, wanted.scale if scale is None else scale)
+
+    async def speller(self, as_ids: bool = False) -> logprobs.Spell:
+        if as_ids:
+            return logprobs.spell_as_id
         self._spell = self._spell or logprobs.speller(await self.get_tokenizer())
         return self._spell
 
@@ -149,6 +162,16 @@ class Engine:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _load_modules(self) -> None:
+        for module in self.options.lora_modules:
+            try:
+                self.orchestrator.adapters.add(
+                    module.name, module.path, scale=module.scale, stage=module.stage
+                )
+            except InvalidRequestError as error:
+                message = f"Cannot load {module.name!r:.80} of lora_modules. {error}"
+                raise ConfigError(message, "lora_modules") from None
 
     def _checked_modalities(self, deployment: Deployment) -> list[Modality] | None:
         made = [spec.output for spec in self.pipeline.numbered if spec.output]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from omni_core.outputs import Text
+from omni_core.outputs import Audio, Text
 
 __all__ = ["Logprob"]
 
@@ -24,6 +24,17 @@ class Logprob:
 
 def speller(tokenizer: Any) -> Spell:
     return lru_cache(1 << 16)(lambda token: tokenizer.decode([token]))
+
+
+def spell_as_id(token: int) -> str:
+    """The spelling of `return_tokens_as_token_ids`."""
+    return f"token_id:{token}"
+
+
+def for_codes(speech: Audio) -> dict[str, Any]:
+    """A talker's codes and their logprobs, each `[frames][codebooks]`."""
+    arrays = {"codes": speech.codes, "code_logprobs": speech.logprobs}
+    return {name: [] if array is None else array.tolist() for name, array in arrays.items()}
 
 
 def for_python(chunk: Text, spell: Spell) -> list[dict[int, Logprob]]:

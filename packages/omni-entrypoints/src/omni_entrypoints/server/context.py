@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from cachetools import TTLCache
@@ -14,8 +14,10 @@ from starlette.routing import BaseRoute, Route, WebSocketRoute
 
 from omni_core import InvalidRequestError, SamplingParams
 from omni_core.pipeline import ONLY_TRANSCRIBES
+from omni_core.request import Lora
 from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.inputs.chat import Turn
+from omni_entrypoints.server.http.body import served_name
 from omni_entrypoints.server.http.endpoint import HttpEndpoint, Reply, RequestSlots
 from omni_entrypoints.server.http.form import read_upload
 from omni_entrypoints.server.http.sockets import Socket, SocketEndpoint
@@ -67,6 +69,20 @@ class BodyRoute(Route):
         self.body, self.media_type = body, media_type
 
 
+class Model(NamedTuple):
+    name: str
+    """Its name in a reply."""
+    lora: Lora | None
+
+
+def choose_model(engine: Engine, settings: Settings, name: str | None, scale: float | None = None) -> Model:
+    """What a request's `model` names: the served model or a loaded adapter, and never a path."""
+    if name and name in (loras := engine.orchestrator.loras):
+        return Model(name, Lora(name, scale))
+    served = served_name(name, settings, loras if name else ())
+    return Model(served, None if scale is None else Lora("", scale))
+
+
 @dataclass(frozen=True)
 class ServerContext:
     engine: Engine
@@ -81,6 +97,9 @@ class ServerContext:
     def sampling(self) -> list[SamplingParams]:
         """The stages' defaults, shared by all requests: copying them for each would delay its first audio."""
         return self.engine.default_sampling_params_list
+
+    def model(self, name: str | None, scale: float | None = None) -> Model:
+        return choose_model(self.engine, self.settings, name, scale)
 
     async def fill_transcripts(self, turns: Sequence[Turn]) -> None:
         """Give each turn the text of its audio, if that is known and the turn came without."""

@@ -6,7 +6,7 @@ import msgspec
 
 from omni_core import InvalidRequestError
 from omni_core.pipeline import Recognition
-from omni_core.request import Clip, Message, Part, Request, Transcription
+from omni_core.request import Clip, Lora, Message, Part, Request, Transcription
 from omni_entrypoints.engine.engine import Engine
 from omni_models.processing.pieces import ONE_LANGUAGE, Cutting
 
@@ -34,6 +34,7 @@ class Options(msgspec.Struct, kw_only=True):
     seed: int | None = None
     max_tokens: int | None = None
     """The limit for each piece."""
+    lora: Lora | None = None
     cutting: dict[str, float] = {}
     """Fields of `Cutting` that the caller has set."""
 
@@ -115,4 +116,5 @@ def request_for(engine: Engine, options: Options, can: Recognition, clip: Clip, 
             stream=stream and not is_asked,
         ),
         modalities=["text"],
+        lora=options.lora,
     )

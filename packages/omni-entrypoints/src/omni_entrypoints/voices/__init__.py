@@ -22,7 +22,7 @@ log = logging.getLogger("omni")
 
 class Voices:
     def __init__(self, orchestrator: Orchestrator, folder: str | None) -> None:
-        self._store = Store(folder)
+        self._store, self._orchestrator = Store(folder), orchestrator
         self._presets = {name.lower(): name for name in orchestrator.pipeline.voices}
         cloner = orchestrator.processor.cloner
         self._saved = SavedVoices(self._store, Encoder(orchestrator, cloner)) if cloner else None
@@ -34,6 +34,8 @@ class Voices:
         """The request with a saved voice or an alias replaced by what the model needs."""
         if self._saved and request.speech is None and request.prompt and request.prompt_token_ids is None:
             request = replace(request, speech=Speech(text=request.prompt, voice=request.voice), voice=None)
+        if (adapted := self._adapted(request)) is not None:
+            return adapted
         if self._saved and request.speech:
             return replace(request, speech=await self._cloned(self._saved, request.speech))
         if request.speech and request.speech.voice is not None:
@@ -45,7 +47,9 @@ class Voices:
     async def listing(self) -> tuple[list[str], list[Record], list[str]]:
         """Every name that this model speaks in, the saved voices among them, and the unreadable files."""
         records, faults = await offload(0, self._store.records) if self._saved else ([], [])
-        return sorted({"default", *self._presets.values(), *(one.name for one in records)}), records, faults
+        adapters = [one for one in self._orchestrator.loras.values() if one.is_voice]
+        names = {"default", *self._presets.values(), *(one.name for one in (*records, *adapters))}
+        return sorted(names), records, faults
 
     async def add(self, sample: bytes, source: Source, overwrite: bool = True, **texts: str) -> Record:
         if not self._saved:
@@ -56,6 +60,23 @@ class Voices:
 
     async def delete(self, name: str) -> bool:
         return bool(self._saved) and await asyncio.to_thread(self._store.delete, name)
+
+    def _adapted(self, request: Request) -> Request | None:
+        """The request, if an adapter brings its voice. An adapter without a name is the voice's."""
+        lora, speech, loras = request.lora, request.speech, self._orchestrator.loras
+        if lora is None and not loras:
+            return None
+        voice = ((speech.voice if speech else request.voice) or "default").lower()
+        if named := next((one for one in loras.values() if one.is_voice and one.name.lower() == voice), None):
+            return replace(request, lora=lora and replace(lora, name=lora.name or named.name))
+        if lora and not lora.name:
+            raise InvalidRequestError("lora_scale needs an adapter. Name one, or leave it out.", "lora_scale")
+        if not (lora and (info := loras.get(lora.name)) and info.is_voice):
+            return None
+        # OpenAI's clients cannot leave the voice out.
+        if voice in ("default", CLIENT_DEFAULT, *ALIASES, *(name.lower() for name in info.speakers or ())):
+            return replace(request, voice=None, speech=speech and replace(speech, voice=None))
+        return None
 
     async def _own(self, name: str) -> str:
         """Resolve a name for a model that does not clone. Its processor refuses an unknown one."""

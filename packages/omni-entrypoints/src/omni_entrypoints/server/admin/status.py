@@ -14,7 +14,6 @@ from omni_core.orchestrator.lifecycle import Health
 from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.server.context import ServerContext
 from omni_entrypoints.server.http.auth import is_allowed
-from omni_entrypoints.server.http.body import served_name
 from omni_entrypoints.server.http.drain import Drain
 from omni_entrypoints.server.http.errors import HttpError
 from omni_entrypoints.telemetry.observer import REMEMBERED
@@ -52,20 +51,23 @@ def routes(context: ServerContext, monitor: Monitor, drain: Drain) -> list[BaseR
     created, release = int(time.time()), metadata.version("omni-entrypoints")
 
     def card(name: str) -> dict[str, object]:
+        adapter = engine.orchestrator.loras.get(name)
         return {
             "id": name,
             "object": "model",
             "created": created,
             "owned_by": "omni",
-            "root": settings.model,
+            "root": adapter.path if adapter else settings.model,
+            **({"parent": settings.names[0]} if adapter else {}),
             "max_model_len": engine.orchestrator.max_model_len[engine.pipeline.numbered[0].name],
         }
 
     async def models(request: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [*map(card, settings.names)]})
+        names = [*settings.names, *engine.orchestrator.loras]
+        return JSONResponse({"object": "list", "data": [*map(card, names)]})
 
     async def model(request: Request) -> Response:
-        served_name(name := request.path_params["id"], settings)
+        context.model(name := request.path_params["id"])
         return JSONResponse(card(name))
 
     async def health(request: Request) -> Response:

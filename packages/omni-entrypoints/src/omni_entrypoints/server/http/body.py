@@ -6,7 +6,7 @@ declared `unsupported`, and then refused by name unless it has a value that chan
 
 import codecs
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cache
 from typing import Annotated, Any, NamedTuple, TypeVar, get_type_hints
 
@@ -129,12 +129,13 @@ def is_openai_model(model: str | None) -> bool:
     return OPENAI_MODEL.fullmatch(model or "") is not None
 
 
-def served_name(model: str | None, settings: Settings) -> str:
+def served_name(model: str | None, settings: Settings, adapters: Collection[str] = ()) -> str:
     """The served model's name for a reply. Any of OpenAI's model names stands for that model."""
     if model in settings.names:
         return model
     if model is not None and not is_openai_model(model):
-        raise HttpError(404, f"Unknown model {model!r:.80}. This server has {settings.names[0]!r}.", "model")
+        has = f"{settings.names[0]!r}" + (", and the adapters in /v1/models" if adapters else "")
+        raise HttpError(404, f"Unknown model {model!r:.80}. This server has {has}.", "model")
     return settings.names[0]
 
 

@@ -15,8 +15,9 @@ from omni_core.errors import OverloadedError
 from omni_core.request import Request
 from omni_entrypoints.audio.writer import Writer
 from omni_entrypoints.engine.call import Call
+from omni_entrypoints.engine.merge import gathered
 from omni_entrypoints.server.context import ServerContext
-from omni_entrypoints.server.http.body import read, served_name
+from omni_entrypoints.server.http.body import read
 from omni_entrypoints.server.http.endpoint import Reply
 from omni_entrypoints.server.http.errors import INTERNAL
 from omni_entrypoints.server.speech.body import (
@@ -58,7 +59,7 @@ class _Admission:
 async def speech_batch(context: ServerContext, data: bytes, reply: Reply) -> None:
     engine, settings = context.engine, context.settings
     body, limit = await read(data, BatchBody, parse), engine.options.tts_batch_max_items
-    served_name(body.model, settings)
+    context.model(body.model)
     if not 1 <= len(body.items) <= limit:
         raise InvalidRequestError(
             f"items must hold from 1 to {limit} items (--tts-batch-max-items); got {len(body.items)}.",
@@ -72,15 +73,9 @@ async def speech_batch(context: ServerContext, data: bytes, reply: Reply) -> Non
     admission = _Admission()
     with ExitStack() as stack:
         files = [stack.enter_context(spool()) for _ in body.items]
-        try:
-            async with asyncio.TaskGroup() as group:
-                tasks = [
-                    group.create_task(_speak(context, bytes(item), body, fetch, file, admission))
-                    for item, file in zip(body.items, files, strict=True)
-                ]
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
-        await _send([task.result() for task in tasks], files, reply)
+        items = zip(body.items, files, strict=True)
+        works = [_speak(context, bytes(item), body, fetch, file, admission) for item, file in items]
+        await _send(await gathered(works), files, reply)
 
 
 async def _speak(
@@ -93,10 +88,10 @@ async def _speak(
 ) -> dict[str, Any]:
     try:
         item = (await read(data, Item, parse)).over(defaults)
-        served_name(item.model, context.settings)
+        lora = context.model(item.model, item.lora_scale).lora
         form = item.form("wav")
         with context.engine.call() as call:
-            await admission.start(call, await to_request(item, item.input, context.sampling, load))
+            await admission.start(call, await to_request(item, item.input, context.sampling, load, lora))
             await Writer(form, context.engine.pipeline.sample_rate).save(call.audio(), file, call.is_long)
             times = {"word_timestamps": await word_timestamps(call, form)} if item.word_timestamps else {}
     except OverloadedError:

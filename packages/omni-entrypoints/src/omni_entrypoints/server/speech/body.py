@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self, TypeVar
 import msgspec
 
 from omni_core import InvalidRequestError, SamplingParams
-from omni_core.request import Clip, Request, Speech
+from omni_core.request import Clip, Lora, Request, Speech
 from omni_entrypoints.api.prompts import overlay
 from omni_entrypoints.audio.writer import AudioFormat
 from omni_entrypoints.engine import segments
@@ -46,6 +46,7 @@ class Fields(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     """How a text is to be spoken. Null counts as left out."""
 
     model: str | None = None
+    lora_scale: float | None = None
     voice: str | VoiceId | None = None
     speaker: str | VoiceId | None = None
     response_format: str | None = None
@@ -132,7 +133,9 @@ def clips(access: Access | None) -> LoadClip:
     return lambda url: load_clip(url, "ref_audio", REFERENCE_SECONDS, access)
 
 
-async def to_request(body: Fields, text: str, defaults: list[SamplingParams], load: LoadClip) -> Request:
+async def to_request(
+    body: Fields, text: str, defaults: list[SamplingParams], load: LoadClip, lora: Lora | None = None
+) -> Request:
     extra = msgspec.structs.asdict(body.extra_params) if body.extra_params else {}
     changes = {key: value for key, value in {**extra, "seed": body.seed}.items() if value is not None}
     sampling = [overlay(defaults[0], changes) if changes else defaults[0], *defaults[1:]]
@@ -161,4 +164,6 @@ async def to_request(body: Fields, text: str, defaults: list[SamplingParams], lo
     if url is not None:
         segments.check(text)  # Before the clip is fetched and decoded.
         speech.ref_audio = await load(url)
-    return Request(sampling=sampling, speech=speech)
+    if lora is None and body.lora_scale is not None:
+        lora = Lora("", body.lora_scale)
+    return Request(sampling=sampling, speech=speech, lora=lora)

@@ -14,8 +14,8 @@ from omni_entrypoints.audio.writer import AudioFormat, Writer
 from omni_entrypoints.engine.call import Call
 from omni_entrypoints.engine.segments import MAX_CHARACTERS, saying
 from omni_entrypoints.engine.speech_times import Timestamps
-from omni_entrypoints.server.context import ServerContext
-from omni_entrypoints.server.http.body import decode, require, served_name
+from omni_entrypoints.server.context import ServerContext, choose_model
+from omni_entrypoints.server.http.body import decode, require
 from omni_entrypoints.server.http.errors import SHUTTING_DOWN, HttpError
 from omni_entrypoints.server.http.sockets import POLICY_VIOLATION, SERVICE_RESTART, Socket
 from omni_entrypoints.server.speech.body import Fields, clips, default_format, parse, to_request
@@ -178,12 +178,12 @@ class _Session:
 
     async def _configure(self, data: bytes) -> None:
         config, engine = parse(data, Config), self._engine
-        served_name(config.model, self._settings)
+        lora = choose_model(engine, self._settings, config.model, config.lora_scale).lora
         streams = bool(config.stream_audio)
         form = config.form("pcm" if streams else default_format(self._socket.openai))
         require([("stream_audio", form.is_raw or not streams, "needs response_format pcm, mulaw or alaw")])
         require([("word_timestamps", streams or not config.word_timestamps, "needs stream_audio")])
-        request = await to_request(config, "Hello.", self._sampling, clips(self._settings.access))
+        request = await to_request(config, "Hello.", self._sampling, clips(self._settings.access), lora)
         request = await engine.voices.resolve(request)
         await offload(planning_seconds(request), engine.orchestrator.plan, request)  # A bad field fails now.
         self._options = SessionOptions(

@@ -15,7 +15,7 @@ from omni_entrypoints.audio.writer import AudioFormat, Writer
 from omni_entrypoints.engine.call import Call
 from omni_entrypoints.engine.speech_times import Timestamps
 from omni_entrypoints.server.context import ServerContext
-from omni_entrypoints.server.http.body import read, require, served_name
+from omni_entrypoints.server.http.body import read, require
 from omni_entrypoints.server.http.endpoint import SSE, Reply, named_event, send_stream
 from omni_entrypoints.server.http.errors import HttpError, describe
 from omni_entrypoints.server.speech.body import SpeechBody, clips, default_format, parse, to_request
@@ -37,7 +37,7 @@ log = logging.getLogger("omni")
 async def speech(context: ServerContext, data: bytes, reply: Reply) -> None:
     engine, settings = context.engine, context.settings
     body = await read(data, SpeechBody, parse)
-    served_name(body.model, settings)
+    lora = context.model(body.model, body.lora_scale).lora
     form = body.form(default_format(reply.scope["openai"]))
     mode = body.stream_format or (_default_stream_format(context, form, reply) if body.stream else None)
     if body.word_timestamps:
@@ -46,7 +46,7 @@ async def speech(context: ServerContext, data: bytes, reply: Reply) -> None:
         mode = mode or "audio"  # The bytes are the same, and such clients play them as they come.
     send = _send_raw if mode == "audio" else _send_events if mode == "sse" else _send_whole
     with engine.call() as call:
-        request = await to_request(body, body.input, context.sampling, clips(settings.access))
+        request = await to_request(body, body.input, context.sampling, clips(settings.access), lora)
         await call.start(request, live=send is not _send_whole, speed=form.speed)
         reply.stream = call.stream
         await send(call, form, Writer(form, engine.pipeline.sample_rate), reply)

@@ -13,7 +13,7 @@ from omni_core.outputs import Text
 from omni_entrypoints.engine import logprobs
 from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.server.context import ServerContext
-from omni_entrypoints.server.http.body import require, served_name, unsupported
+from omni_entrypoints.server.http.body import require, unsupported
 from omni_entrypoints.server.http.endpoint import Json, Reply, send_events, send_json
 from omni_entrypoints.server.http.form import Upload
 from omni_entrypoints.threads import offload
@@ -44,6 +44,7 @@ class Chunking(msgspec.Struct, forbid_unknown_fields=True):
 class TranslationForm(msgspec.Struct):
     file: Upload = None
     model: str | None = None
+    lora_scale: float | None = None
     prompt: str | None = None
     response_format: str = "json"
     temperature: float = 0.0
@@ -75,8 +76,9 @@ async def translations(context: ServerContext, form: TranslationForm, reply: Rep
 async def _answer(context: ServerContext, form: TranscriptionForm, reply: Reply, translate: bool) -> None:
     with form.file or nullcontext():
         require([("file", form.file is not None, "is missing: send the audio in it, as multipart/form-data")])
-        served_name(form.model, context.settings)
+        lora = context.model(form.model, form.lora_scale).lora
         options = _options(context.engine, form, translate)
+        options.lora = lora
         transcriber = Transcriber(context.engine, options)
         async with aclosing(_events(context.engine, transcriber, form.file, options, reply)) as events:
             if form.stream:

@@ -34,7 +34,7 @@ def routes(context: ServerContext) -> list[BaseRoute]:
     voices, settings = context.engine.voices, context.settings
 
     async def list_models(request: Request) -> Response:
-        return JSONResponse({"models": _objects(settings.names)})
+        return JSONResponse({"models": _objects([*settings.names, *context.engine.orchestrator.loras])})
 
     async def list_voices(request: Request) -> Response:
         names, records, faults = await voices.listing()

@@ -26,8 +26,11 @@ class Written:
 
 
 class Answer:
-    def __init__(self, call: Call, thinker: str, tools: Sequence[Tool], one_call: bool) -> None:
-        self.call = call
+    def __init__(
+        self, call: Call, thinker: str, tools: Sequence[Tool], one_call: bool, index: int = 0
+    ) -> None:
+        """`index` says which of the call's samples."""
+        self.call, self.index, self.sample = call, index, call.samples[index]
         self.thinker = thinker
         self._one_call = one_call
         self._parser = ReplyParser(call.plan.reply_prefix, parse_calls=bool(tools))
@@ -36,7 +39,7 @@ class Answer:
 
     async def __aiter__(self) -> AsyncIterator[Written | Audio]:
         text_ended = False
-        async for stage, chunk in self.call:
+        async for stage, chunk in self.sample:
             if isinstance(chunk, Audio):
                 yield chunk
             elif isinstance(chunk, Text):
@@ -45,7 +48,7 @@ class Answer:
             elif stage == self.thinker:
                 text_ended = True
                 yield self._written(self._parser.finish(), Text(""))
-        self._aborted = not self.call.complete
+        self._aborted = not self.sample.complete
         if not text_ended:
             yield self._written(self._parser.finish(), Text(""))
 
@@ -53,22 +56,22 @@ class Answer:
     def text_reason(self) -> str:
         if self._aborted:
             return "abort"
-        reason = self.call.finished[self.thinker].reason
+        reason = self.sample.finished[self.thinker].reason
         return "tool_calls" if self._calls and reason == "stop" else reason
 
     @property
     def reason(self) -> str:
         """The whole reply's finish reason, which is "length" if the speech was cut off."""
-        cut = any(end.reason == "length" for end in self.call.finished.values())
+        cut = any(end.reason == "length" for end in self.sample.finished.values())
         return "length" if cut and not (self._calls or self._aborted) else self.text_reason
 
     @property
     def stop_reason(self) -> int | str | None:
-        return None if self._aborted else self.call.finished[self.thinker].stop_reason
+        return None if self._aborted else self.sample.finished[self.thinker].stop_reason
 
     @property
     def usage(self) -> dict[str, int]:
-        if end := self.call.finished.get(self.thinker):
+        if end := self.sample.finished.get(self.thinker):
             return usage(end.tokens_in, end.tokens_out)
         return usage(len(self.call.plan.prompt_token_ids), self._tokens)
 

@@ -10,18 +10,17 @@ from omni_core import InvalidRequestError
 from omni_core.outputs import Text
 from omni_core.request import Request
 from omni_entrypoints.engine import logprobs
-from omni_entrypoints.engine.call import Call
+from omni_entrypoints.engine.call import Call, Sample
 from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.engine.merge import merged
 from omni_entrypoints.server.context import ServerContext, require_thinker
-from omni_entrypoints.server.http.body import read, require, served_name, unsupported
+from omni_entrypoints.server.http.body import read, require, unsupported
 from omni_entrypoints.server.http.endpoint import Json, Reply, send_events, send_json
 from omni_entrypoints.server.text.text_body import TextBody, usage
 from omni_entrypoints.server.text.tokens import encode
 from omni_entrypoints.threads import offload
 from omni_models.processing.chat import MAX_CHARACTERS_PER_TOKEN
 
-MAX_PROMPTS = 64
 DEFAULT_TOKENS = 16
 PER_LOGPROB = 1e-6
 """Rough CPU seconds to put one logprob in a reply."""
@@ -35,20 +34,21 @@ class CompletionBody(TextBody, kw_only=True):
 
 
 async def completions(context: ServerContext, data: bytes, reply: Reply) -> None:
-    engine, settings = context.engine, context.settings
+    engine = context.engine
     body = await read(data, CompletionBody)
-    model = served_name(body.model, settings)
+    model, lora = context.model(body.model, body.lora_scale)
     require_thinker(engine)
     limit = DEFAULT_TOKENS if body.max_tokens is None else body.max_tokens
     sampling = body.sampling(engine, max_tokens=limit, logprobs=body.logprobs)
-    spell = None if body.logprobs is None else await engine.speller()
-    prompts = await _prompts(body, engine, reply)
+    spell = None if body.logprobs is None else await engine.speller(bool(body.return_tokens_as_token_ids))
+    prompts = await _prompts(body, engine, reply, sampling[0].n)
     head = {"id": f"cmpl-{uuid.uuid4().hex}", "object": "text_completion", "created": int(time.time())}
     with ExitStack() as stack:
         calls = [stack.enter_context(engine.call()) for _ in prompts]
         for call, ids in zip(calls, prompts, strict=True):
             request = Request(sampling=sampling, prompt_token_ids=ids, modalities=["text"])
-            await call.start(request, follows=call is not calls[0])
+            request.lora, request.cache_salt = lora, body.cache_salt or ""
+            await call.start(request, follows=call is not calls[0], rollouts=True)
         reply.stream = calls[0].stream
         writer = _Writer(body, calls, head | {"model": model}, spell)
         if body.stream:
@@ -57,7 +57,7 @@ async def completions(context: ServerContext, data: bytes, reply: Reply) -> None
             await send_json(reply, await writer.whole())
 
 
-async def _prompts(body: CompletionBody, engine: Engine, reply: Reply) -> list[list[int]]:
+async def _prompts(body: CompletionBody, engine: Engine, reply: Reply, n: int) -> list[list[int]]:
     """The prompts as token ids, so that no model applies its chat template to them."""
     given = [body.prompt] if isinstance(body.prompt, str) else body.prompt
     kinds = set(map(type, given))  # No loop in Python: there may be a million ids.
@@ -66,11 +66,10 @@ async def _prompts(body: CompletionBody, engine: Engine, reply: Reply) -> list[l
     require(
         [
             ("prompt", not is_mixed, "must be a text, a list of ids, or a list of those"),
-            ("prompt", len(prompts) <= MAX_PROMPTS, f"may list at most {MAX_PROMPTS} prompts"),
             ("prompt", bool(given) and all(prompts), "is empty: give the model something to go on from"),
         ]
     )
-    reply.claim(len(prompts))
+    reply.claim(len(prompts) * n)
     max_model_len = engine.orchestrator.max_model_len[require_thinker(engine)]
     names = ["The prompt"] if len(prompts) == 1 else [f"prompt[{index}]" for index in range(len(prompts))]
     for name, prompt in zip(names, prompts, strict=True):
@@ -99,14 +98,15 @@ class _Writer:
     def __init__(
         self, body: CompletionBody, calls: list[Call], head: Json, spell: logprobs.Spell | None
     ) -> None:
-        self._body, self._calls, self._head, self._spell = body, calls, head, spell
-        self._offsets = [0] * len(calls)
+        self._body, self._head, self._spell = body, head, spell
+        self._samples = [sample for call in calls for sample in call.samples]
+        self._offsets = [0] * len(self._samples)
         self._prompt_tokens = sum(len(call.plan.prompt_token_ids) for call in calls)
         self._made = 0
-        self._rounds = merged([_texts(index, call) for index, call in enumerate(calls)])
+        self._rounds = merged([_texts(index, sample) for index, sample in enumerate(self._samples)])
 
     async def whole(self) -> Json:
-        texts: list[list[Text]] = [[] for _ in self._calls]
+        texts: list[list[Text]] = [[] for _ in self._samples]
         async with aclosing(self._rounds):
             async for outputs in self._rounds:
                 for index, chunk in outputs:
@@ -130,8 +130,8 @@ class _Writer:
             yield self._reply([], True)
 
     def _choice(self, index: int, texts: list[Text], ended: bool) -> Json:
-        call = self._calls[index]
-        end = call.finished[call.plan.legs[-1].stage] if ended and call.complete else None
+        sample = self._samples[index]
+        end = sample.finished[sample.plan.legs[-1].stage] if ended and sample.complete else None
         ids = [token for text in texts for token in text.token_ids]
         self._made += len(ids)
         choice: Json = {
@@ -147,7 +147,7 @@ class _Writer:
         if self._body.return_token_ids:
             choice["token_ids"] = ids
             if ended:
-                choice["prompt_token_ids"] = call.plan.prompt_token_ids
+                choice["prompt_token_ids"] = sample.plan.prompt_token_ids
         return choice
 
     def _reply(self, choices: list[Json], with_usage: bool) -> Json:
@@ -155,9 +155,9 @@ class _Writer:
         return self._head | {"choices": choices, "usage": counts}
 
 
-async def _texts(index: int, call: Call) -> AsyncIterator[tuple[int, Text | None]]:
-    """The call's text as it comes, and then None."""
-    async for _, chunk in call:
+async def _texts(index: int, sample: Sample) -> AsyncIterator[tuple[int, Text | None]]:
+    """The sample's text as it comes, and then None."""
+    async for _, chunk in sample:
         if isinstance(chunk, Text):
             yield index, chunk
     yield index, None

@@ -8,7 +8,7 @@ from contextlib import aclosing
 
 from omni_core import OmniError
 from omni_entrypoints.server.context import ServerContext, require_thinker
-from omni_entrypoints.server.http.body import read, served_name
+from omni_entrypoints.server.http.body import read
 from omni_entrypoints.server.http.endpoint import SSE, Json, Reply, named_event, send_json, send_stream
 from omni_entrypoints.server.text.answer import Answer, Written
 from omni_entrypoints.server.text.chat_body import to_request
@@ -19,10 +19,11 @@ from omni_entrypoints.threads import PER_BYTE, offload
 async def responses(context: ServerContext, data: bytes, reply: Reply) -> None:
     engine = context.engine
     body = await read(data, ResponsesBody)
-    model, thinker = served_name(body.model, context.settings), require_thinker(engine)
+    (model, lora), thinker = context.model(body.model, body.lora_scale), require_thinker(engine)
     options, (turns, fields) = to_options(body), await offload(len(data) * PER_BYTE, to_turns, body)
     with engine.call() as call:
         request = await to_request(options, turns, context, fields)
+        request.lora, request.cache_salt = lora, body.cache_salt or ""
         await call.start(request)
         reply.stream = call.stream
         writer = _Writer(body, Answer(call, thinker, request.tools, options.is_one_call), model)

@@ -62,6 +62,8 @@ class ResponsesBody(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 
     input: str | Annotated[list[InputItem], msgspec.Meta(max_length=MAX_MESSAGES)]
     model: str | None = None
+    lora_scale: float | None = None
+    cache_salt: str | None = None
     instructions: str | None = None
     stream: bool | None = None
     max_output_tokens: int | None = None

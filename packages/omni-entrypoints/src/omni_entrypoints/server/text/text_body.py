@@ -1,6 +1,6 @@
 """The fields that chat and plain completions share."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -37,7 +37,11 @@ class TextBody(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
     n: int | None = None
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] | None = None
     return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
+    lora_scale: float | None = None
+    cache_salt: str | None = None
 
     user: Ignored = None
     request_id: Ignored = None

@@ -11,7 +11,7 @@ from omni_entrypoints.api.tokenization import MAX_CHARACTERS
 from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.inputs.chat import Turns, to_messages, to_tools, with_system
 from omni_entrypoints.server.context import ServerContext, require_thinker
-from omni_entrypoints.server.http.body import read, require, served_name
+from omni_entrypoints.server.http.body import read, require
 from omni_entrypoints.server.http.endpoint import Reply, send_json
 from omni_entrypoints.server.text.chat_body import Tools
 from omni_entrypoints.threads import PER_BYTE, PER_CHARACTER, PER_TOKEN, characters, offload, planning_seconds
@@ -40,9 +40,9 @@ class DetokenizeBody(msgspec.Struct, forbid_unknown_fields=True):
 
 
 async def tokenize(context: ServerContext, data: bytes, reply: Reply) -> None:
-    engine, settings = context.engine, context.settings
+    engine = context.engine
     body = await read(data, TokenizeBody)
-    served_name(body.model, settings)
+    context.model(body.model)
     chat_only = ("tools", "mm_processor_kwargs", "chat_template_kwargs", "add_generation_prompt")
     require([("prompt", (body.prompt is None) != (body.messages is None), "or messages is needed, not both")])
     if body.prompt is not None:
@@ -59,9 +59,9 @@ async def tokenize(context: ServerContext, data: bytes, reply: Reply) -> None:
 
 
 async def detokenize(context: ServerContext, data: bytes, reply: Reply) -> None:
-    engine, settings = context.engine, context.settings
+    engine = context.engine
     body = await read(data, DetokenizeBody)
-    served_name(body.model, settings)
+    context.model(body.model)
     tokenizer = await _tokenizer(engine)
 
     def decode() -> str:
