@@ -13,7 +13,7 @@ import string
 import sys
 from functools import partial
 
-from omni_models.cascade.phonemes import to_phonemes
+from omni_models.onnx_speech.phonemes import to_phonemes
 from omni_models.processing.speech.english import spoken_form
 from omni_models.processing.speech.plain import plain_text
 from omni_models.processing.speech.sentences import split

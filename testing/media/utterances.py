@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import soxr
 
-from omni_models.cascade import parts
+from omni_models.piper.voices import fetch_voice
 
 RATE = 16000
 
@@ -14,7 +14,7 @@ RATE = 16000
 def _voice():
     from piper import PiperVoice
 
-    return PiperVoice.load(parts.fetch_voice(parts.SPEAKER))
+    return PiperVoice.load(fetch_voice())
 
 
 @functools.cache

@@ -19,6 +19,7 @@ SHARED_THINKER = {"qwen_thinker", "vllm_shim"}
 """Folders of omni_models that implement the stage "thinker" for several families, and so may name stages."""
 EXCEPTIONS = {
     "config": ("vLLM-Omni's spellings in stage files, and the default model", None),
+    "onnx_speech": ("the one stage of Piper and Kokoro, and the package of both", {"speaker", "piper"}),
     "verify": ("it starts the cascade as a client would, to judge another model", None),
     "advice.py": ("help text: the checkpoints to suggest", None),
     "prompts.py": ("vLLM-Omni's name for a voice", {"speaker"}),

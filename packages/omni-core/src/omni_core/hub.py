@@ -119,11 +119,21 @@ class _ModelType(msgspec.Struct):
     model_type: str = ""
 
 
-def find_family(model: str, revision: str | None, may_use_vllm: bool = False) -> str:
-    """The `module:attribute` of the family for a model name or folder."""
+def family_by_name(model: str) -> str | None:
+    """The family of a model that has no config.json: its entry point's name, its `module:attribute`, or a
+    name that it `claims`. Only the families that are also in the group `omni.names` are asked for that."""
     known = {point.name: point.value for point in entry_points(group="omni.pipelines")}
     if model in known or names_family(model):
         return known.get(model, model)
+    claimants = () if os.path.isdir(os.path.expanduser(model)) else entry_points(group="omni.names")
+    return next((point.value for point in claimants if point.load().claims(model)), None)
+
+
+def find_family(model: str, revision: str | None, may_use_vllm: bool = False) -> str:
+    """The `module:attribute` of the family for a model name or folder."""
+    if family := family_by_name(model):
+        return family
+    known = {point.name: point.value for point in entry_points(group="omni.pipelines")}
     config = Path(fetch(model, ["config.json"], revision), "config.json")
     if not (kind := os.path.exists(config) and read_config(config, _ModelType).model_type):
         if os.path.exists(Path(fetch(model, ["model_index.json"], revision), "model_index.json")):

@@ -52,6 +52,9 @@ class Audio(msgspec.Struct, tag=True, array_like=True):
     codes: np.ndarray | None = None
     logprobs: np.ndarray | None = None
     """Float32 logprobs, one for each of `codes`, if the talker was asked for them."""
+    text: str = ""
+    """The clause or sentence of an answer that begins with this chunk, as it was written. It lasts until the
+    next chunk with a text. Only a speaker that is given an answer in such parts sets it."""
 
 
 class VoiceEncoding(msgspec.Struct, tag=True, array_like=True):

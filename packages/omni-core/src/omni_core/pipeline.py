@@ -82,6 +82,11 @@ class Processor(Protocol):
         """Check the request against the model and each stage's context (by stage name), and
         tokenize it. Raises `InvalidRequestError` before any stage does work."""
 
+    def plan_answer(self, request: Request, max_model_len: Mapping[str, int]) -> Plan:
+        """With `StageSpec.build_for_answers`: as `plan` for `request.speech`, whose text only stands in for
+        an answer that is yet to be written. The first leg is that stage's."""
+        raise NotImplementedError
+
     def tokenize(self, request: Request, max_model_len: Mapping[str, int], limit: int) -> list[int]:
         """The prompt's ids as `plan` gives them, for `/tokenize`: past the context too, up to `limit`."""
         return self.plan(request, dict.fromkeys(max_model_len, limit)).prompt_token_ids
@@ -136,6 +141,9 @@ class StageSpec:
     name: str
     build: Callable[["StageContext"], "Stage"]
     """The stage's factory, called in the worker."""
+    build_for_answers: Callable[["StageContext"], "Stage"] | None = None
+    """For stage 0 of a speech model that can begin before its text is whole: its factory behind a thinker,
+    which sends it `omni_models.text.messages.TextChunk`s. Any other is given an answer clause by clause."""
     input: type
     """The type of `Leg.input` for this stage: one that msgspec encodes, with NumPy arrays anywhere in it."""
     sends: type | None = None
@@ -151,10 +159,13 @@ class StageSpec:
     """Whether text that is read aloud, and audio that is only transcribed, skip this first numbered stage."""
     options: Collection[str] = ()
     """The settings that it honours, of those that only some stages do: "model", `ENGINE_KEYS` or just
-    `PRECISION_KEYS`, `IMAGE_KEYS`, "silence_ban_frames", and "code_predictor" for the sampling of later
-    codebooks."""
+    `PRECISION_KEYS`, `IMAGE_KEYS`, "silence_ban_frames", "code_predictor" for the sampling of later
+    codebooks, and "default_sampling_params" in a stage without a number."""
     stream_priority: int = 0
     """The priority of its CUDA stream, from 0 to -2. The kernels of a lower number start first."""
+    usual_tokens: int | None = None
+    """The length of most requests, if that is far below the context. Its KV cache then holds a batch of
+    those, and leaves more to the other stages of its device."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -231,6 +242,8 @@ class Pipeline:
     """The sample rate of the output audio."""
     voices: tuple[str, ...] = ()
     """The names of the preset speakers."""
+    voice_languages: Mapping[str, Collection[str]] = field(default_factory=dict)
+    """If each preset speaks one language: the names of that, by preset. The first preset is the default."""
     task_type: str | None = None
     """The one `Speech.task_type` that it serves, in a family with a checkpoint for each."""
     system_prompt: str = ""

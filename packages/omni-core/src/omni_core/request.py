@@ -210,6 +210,11 @@ class Request(msgspec.Struct, kw_only=True):
     """Variables for the chat template, such as `enable_thinking`."""
     voice: str | None = None
     """The voice that speaks the answer."""
+    language: str | None = None
+    voice_instructions: str | None = None
+    """The language that the answer is spoken in, and how. See `Speech`."""
+    saved_voice: Speech | None = None
+    """In place of `voice`: a saved voice, as the frontend has looked it up. It has no text."""
     transcription: Transcription | None = None
     """Set when the answer is to be the words in `audio`. A pipeline without `recognition` need not read
     it, since it is also asked in `messages`."""

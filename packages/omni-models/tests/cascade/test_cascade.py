@@ -12,10 +12,6 @@ from omni_core import Deployment, InvalidRequestError, StageOptions
 from omni_core.orchestrator import Orchestrator
 from omni_core.outputs import Audio, Finished, Text
 from omni_core.request import Clip, Request, Speech
-from omni_core.stage import Job
-from omni_models.cascade import family
-from omni_models.text.messages import TextChunk
-from testing.harness import stages
 from testing.harness.inspection import first_pids
 from testing.media.words import transcribe, word_error_rate
 
@@ -187,23 +183,3 @@ def test_another_voice_with_nothing_else_loaded(question):
         john = ask(engine, speech=Speech(text=FRANCE, voice="en_US-john-medium")).sound
     assert len(john) / RATE != pytest.approx(question.seconds, abs=0.01)
     assert word_error_rate(FRANCE, transcribe(john, RATE)) < 0.15
-
-
-def stage(name, model=None):
-    left_out = {other: StageOptions(model="none") for other in ("listener", "thinker", "speaker")}
-    deployment = Deployment(stages=left_out | {name: StageOptions(model=model)})
-    pipeline = family.pipeline(family.fetch("cascade", deployment), deployment)
-    return stages.start(next(spec for spec in pipeline.stages if spec.name == name))
-
-
-def test_a_piece_with_many_phonemes_is_spoken_in_bounded_passes(monkeypatch):
-    speaker, sizes = stage("speaker"), []
-
-    def count(self, ids, settings):
-        sizes.append(len(ids))
-        return np.ones(100, np.float32)
-
-    monkeypatch.setattr("piper.PiperVoice.phoneme_ids_to_audio", count)
-    stages.drive(speaker, [Job(0, TextChunk("777777 " * 42))])
-    assert sum(sizes) > 2000
-    assert max(sizes) <= 2 * 500 + 3  # Piper pads each phoneme, and marks both ends.

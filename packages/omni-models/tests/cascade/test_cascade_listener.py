@@ -33,7 +33,7 @@ def start(model=None):
     )
     files = family.fetch("cascade", deployment)
     stage = stages.start(family.pipeline(files, deployment).stages[0], **limits)
-    planner = Listening(recogniser.read(files, deployment))
+    planner = Listening(recogniser.read(files, deployment), deployment)
     return SimpleNamespace(stage=stage, planner=planner, length=stage.budget.max_model_len)
 
 

@@ -11,6 +11,7 @@ import pytest
 from omni_core import ConfigError, Deployment, InvalidRequestError, SamplingParams, StageOptions
 from omni_core.request import Clip, Message, Part, Request, RgbImage, Speech, Tool, Video
 from omni_models.cascade import family, parts
+from omni_models.piper.voices import fetch_voice
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SYSTEM = f"<|im_start|>system\n{parts.SYSTEM_PROMPT}<|im_end|>\n"
@@ -132,7 +133,7 @@ def speech(**fields):
         (
             speech() | {"sampling": [SamplingParams(temperature=0.7), SamplingParams()]},
             "temperature",
-            "Piper",
+            "skips the thinker",
         ),
         ({"prompt": "Hi", "sampling": [parts.SAMPLING, SamplingParams(top_k=5)]}, "top_k", "Piper"),
     ],
@@ -180,7 +181,7 @@ def test_without_piper_the_error_comes_before_any_download(monkeypatch):
 
 
 def test_a_voice_from_a_file_goes_by_the_files_name(tmp_path):
-    source = parts.fetch_voice(parts.SPEAKER)
+    source = fetch_voice()
     (tmp_path / "Mine.ONNX").symlink_to(source)
     with pytest.raises(ConfigError, match=r"Mine\.ONNX\.json"):
         pipeline(speaker=str(tmp_path / "Mine.ONNX"))
@@ -191,7 +192,10 @@ def test_a_voice_from_a_file_goes_by_the_files_name(tmp_path):
 @pytest.mark.parametrize(
     ("models", "words"),
     [
-        ({"speaker": "john"}, "not a Piper voice"),
+        ({"speaker": "en_US-john-medium,john"}, "'john' is not a Piper voice"),
+        ({"speaker": "en_US-john-medium,en_US-john-medium"}, "same name"),
+        ({"speaker": SMOL}, "must be a model that reads text aloud"),
+        ({"speaker": "cascade"}, "must be a model that reads text aloud"),
         ({"speaker": "absent.onnx"}, "does not exist"),
         ({"listener": SMOL}, "must be a speech recogniser"),
         ({"thinker": parts.LISTENER}, "cannot run"),

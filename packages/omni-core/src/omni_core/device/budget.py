@@ -36,6 +36,8 @@ class MemoryDemand(msgspec.Struct, kw_only=True):
     """Whether `max_model_len` may be lowered to fit, which it may not if the user chose it."""
     cache_bytes: int | None = None
     """A KV cache size that the user chose."""
+    usual_tokens: int | None = None
+    """See `StageSpec.usual_tokens`."""
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // BLOCK_SIZE)
@@ -43,6 +45,13 @@ class MemoryDemand(msgspec.Struct, kw_only=True):
     def holding(self, blocks: int) -> int:
         """The stage's total bytes with a KV cache of this many blocks."""
         return self.weights + self.working + self.slots + blocks * self.block_bytes
+
+    @property
+    def batch_blocks(self) -> int:
+        """The KV blocks for a full batch, and for no less than one longest request."""
+        longest = self.blocks_for(self.max_model_len)
+        usual = min(self.blocks_for(self.usual_tokens or self.max_model_len), longest)
+        return max(usual * self.max_num_seqs, longest)
 
     @property
     def least_blocks(self) -> int:
@@ -139,7 +148,7 @@ def plan_memory(
     # First up to one request of full length each, then up to a full batch of them.
     for whole_batch in (False, True):
         full = {
-            name: need.blocks_for(need.max_model_len) * (need.max_num_seqs if whole_batch else 1)
+            name: need.batch_blocks if whole_batch else need.blocks_for(need.max_model_len)
             for name, need in elastic.items()
         }
         wanted = {name: min(count, most.get(name, count)) - blocks[name] for name, count in full.items()}

@@ -1,7 +1,8 @@
 """Makes one stage of several, for a request that passes them more than once, or in parts.
 
 A *script* is a generator that does one request's work. It yields plans for the inner stages, which run side
-by side and are batched with those of other requests, and it is resumed with their outcomes.
+by side and are batched with those of other requests, and it is resumed with their outcomes. It may
+also wait for chunks from the stage before (`receive`), and have a plan's output as it is made (`relay`).
 """
 
 import heapq
@@ -12,13 +13,12 @@ from itertools import count
 from typing import Any, NamedTuple, TypeVar
 
 from omni_core.device.budget import MemoryBudget, MemoryDemand
-from omni_core.errors import StageError
 from omni_core.outputs import Finished, FinishReason
 from omni_core.request import Leg
 from omni_core.sampling import SamplingParams
 from omni_core.stage import UNBOUNDED, Consumed, Job, Notice, Sent, Stage, StageContext, Usage
 
-__all__ = ["NestedRunner", "Outcome", "Script", "run_leg"]
+__all__ = ["NestedRunner", "Outcome", "Script", "receive", "relay", "run_leg"]
 
 T = TypeVar("T")
 SLACK_SECONDS = 0.5
@@ -32,12 +32,30 @@ class Outcome(NamedTuple):
     """The end of its last leg."""
 
 
-Script = Generator[Sequence[Sequence[Leg]], list[Outcome], T]
+@dataclass
+class _Relay:
+    legs: Sequence[Leg]
+    take: Callable[[Any], None]
+
+
+Script = Generator[Sequence[Sequence[Leg]] | _Relay | None, Any, T]
+"""It yields a list of plans, and is given a list of their outcomes."""
 
 
 def run_leg(leg: Leg) -> Script[Outcome]:
     [outcome] = yield [[leg]]
     return outcome
+
+
+def relay(legs: Sequence[Leg], take: Callable[[Any], None]) -> Script[Finished]:
+    """Run a plan whose output goes to `take` at once. It has the request's own credit and deadline."""
+    [outcome] = yield _Relay(legs, take)
+    return outcome.finished
+
+
+def receive() -> Script[tuple[list[Any], FinishReason | None]]:
+    """Wait for the stage before. Gives its new chunks, and why it has ended if it has."""
+    return (yield None)
 
 
 @dataclass(eq=False)
@@ -47,6 +65,9 @@ class _Request:
     plans: dict[int, "_Plan"] = field(default_factory=dict)
     """The plans that the script waits for, by the id of their jobs."""
     unfinished: int = 0
+    """The number of those that still run. With none, the script waits for the stage before."""
+    inbox: list[Any] = field(default_factory=list)
+    ended: FinishReason | None = None
 
 
 @dataclass(eq=False)
@@ -55,6 +76,7 @@ class _Plan:
     stages: list[str]
     chunks: list[Any] = field(default_factory=list)
     finished: Finished | None = None
+    take: Callable[[Any], None] | None = None
 
 
 class NestedRunner:
@@ -68,7 +90,8 @@ class NestedRunner:
         max_scripts: int = UNBOUNDED,
     ) -> None:
         """A script ends with `job.finish`; an exception in it fails its request alone. Requests beyond
-        `max_scripts` wait, which bounds the memory of what scripts hold between their plans."""
+        `max_scripts` wait, which bounds the memory of what scripts hold between their plans. A stage that
+        follows another cannot have such a limit."""
         self.stages, self._memory = stages, context.device.memory
         self._script, self._max_scripts = script, max_scripts
         self._waiting: dict[int, Job] = {}
@@ -76,6 +99,8 @@ class NestedRunner:
         """A heap of the waiting requests' priorities and ids, and of some that have been aborted."""
         self._running: dict[int, _Request] = {}
         self._plans: dict[int, _Plan] = {}
+        self._relayed: dict[int, tuple[Job, Job]] = {}
+        """For each relayed plan, the job of its last leg and that of its request."""
         self._outbox: list[tuple[Job, Notice]] = []
         self._ids = count()
         self._deadline = 0.0
@@ -108,10 +133,12 @@ class NestedRunner:
         self._settle()
 
     def feed(self, request: int, payload: Any) -> None:
-        raise StageError("it is a request's first stage, and takes no chunks")
+        self._running[request].inbox.append(payload)
+        self._wake(self._running[request])
 
     def end(self, request: int, reason: FinishReason) -> None:
-        raise StageError("it is a request's first stage, and follows no other")
+        self._running[request].ended = reason
+        self._wake(self._running[request])
 
     def abort(self, request: int) -> None:
         self._waiting.pop(request, None)
@@ -120,10 +147,13 @@ class NestedRunner:
             state.script.close()
 
     def deadline(self) -> float | None:
+        for inner, outer in self._relayed.values():
+            inner.output_credit = outer.output_credit
+        due = [deadline for stage in self.stages.values() if (deadline := stage.deadline()) is not None]
+        if due and self._relayed:
+            return min(due)
         may_begin = self._waiting and len(self._running) < self._max_scripts
-        if may_begin or any(stage.deadline() is not None for stage in self.stages.values()):
-            return self._deadline
-        return None
+        return self._deadline if due or may_begin else None
 
     def launch(self) -> int:
         batches = [stage.launch() or 0 for stage in self.stages.values() if stage.deadline() is not None]
@@ -157,6 +187,17 @@ class NestedRunner:
                 request = self._running[first.id] = _Request(first, self._script(first))
                 self._guarded(request, self._resume, request, None)
 
+    def _wake(self, request: _Request) -> None:
+        if not request.unfinished:
+            self._guarded(request, self._resume, request, self._empty_inbox(request))
+            self._settle()
+
+    def _empty_inbox(self, request: _Request) -> tuple[list[Any], FinishReason | None]:
+        chunks, request.inbox = request.inbox, []
+        if chunks:
+            request.job.consumed(len(chunks))
+        return chunks, request.ended
+
     def _guarded(self, request: _Request, call: Callable[..., None], *arguments: object) -> None:
         try:
             call(*arguments)
@@ -184,27 +225,37 @@ class NestedRunner:
                         request, [Outcome(one.chunks, one.finished) for one in plans if one.finished]
                     )
             case _:
-                plan.chunks.append(notice.payload if isinstance(notice, Sent) else notice)
+                (plan.take or plan.chunks.append)(notice.payload if isinstance(notice, Sent) else notice)
 
-    def _resume(self, request: _Request, outcomes: Any) -> None:
+    def _resume(self, request: _Request, given: Any) -> None:
         self._drop_plans(request)
         try:
-            while not (plans := request.script.send(outcomes)):
-                outcomes = []
+            while not (plans := request.script.send(given)):
+                if plans is None and not (request.inbox or request.ended):
+                    return
+                given = self._empty_inbox(request) if plans is None else []
         except StopIteration:
             del self._running[request.job.id]
             return
+        if isinstance(plans, _Relay):
+            request.unfinished = 1
+            return self._begin(request, plans.legs, plans.take)
         request.unfinished = len(plans)
         for legs in plans:
             self._begin(request, legs)
 
-    def _begin(self, request: _Request, legs: Sequence[Leg]) -> None:
+    def _begin(
+        self, request: _Request, legs: Sequence[Leg], take: Callable[[Any], None] | None = None
+    ) -> None:
         id_, outer = next(self._ids), request.job
-        self._plans[id_] = request.plans[id_] = _Plan(request, [leg.stage for leg in legs])
+        self._plans[id_] = request.plans[id_] = _Plan(request, [leg.stage for leg in legs], take=take)
         for at, leg in enumerate(legs):
             job = Job(id_, leg.input, leg.sampling or SamplingParams(), outer.priority, has_upstream=at > 0)
             job.stage, job.outbox, job.arrival = leg.stage, self._outbox, outer.arrival
             job.wants_output = leg.output
+            if take:
+                job.playing_until, job.speed = outer.playing_until, outer.speed
+                self._relayed[id_] = job, outer
             if at + 1 < len(legs):
                 job.has_downstream = True
                 job.sends_on_device = getattr(self.stages[legs[at + 1].stage], "takes_device_tensors", False)
@@ -215,6 +266,7 @@ class NestedRunner:
     def _drop_plans(self, request: _Request) -> None:
         for id_, plan in request.plans.items():
             del self._plans[id_]
+            self._relayed.pop(id_, None)
             for name in plan.stages:
                 self.stages[name].abort(id_)
         request.plans = {}

@@ -54,6 +54,7 @@ class Loader:
             stage = self.stages[spec.name] = spec.build(context)
             with device.stream():
                 need = stage.load()
+            need.usual_tokens = spec.usual_tokens
             self._commands.adopt(stage, context)
             dtype = str(device.dtype).removeprefix("torch.")
             takes_adapters = spec.name in self._commands.adapters

@@ -1,97 +1,77 @@
-"""Three small published models in a row: a recogniser listens, a language model thinks, Piper speaks."""
+"""Any three models in a row: a recogniser listens, a language model thinks, and a speech model speaks.
+
+Each part has a file that finds its model (`recogniser`, `thinker`, `synthesiser`) and one that plans its work
+(`listening`, `thinking`, `speaking`). `listener` and `speaker` run in the worker.
+"""
 
 from dataclasses import replace
 
-from omni_core.deployment import Deployment, StageOptions
+from omni_core.deployment import Deployment
 from omni_core.errors import ConfigError
 from omni_core.pipeline import Family, Files, Pipeline, StageSpec, deferred
-from omni_models.cascade import parts, recogniser
-from omni_models.cascade.messages import SAMPLE_RATE, ListenerInput
+from omni_models.cascade import parts, recogniser, synthesiser, thinker
+from omni_models.cascade.messages import ListenerInput, SpeakerInput
 from omni_models.processing.validate import CHAT_FIELDS, NO_MEDIA, refuse_media_options
-from omni_models.text import fetch_thinker, thinker_spec
-from omni_models.text.config import read_thinker
 from omni_models.text.messages import TextChunk, ThinkerInput
 
 __all__ = ["family"]
 
-LEFT_OUT = "none"
-"""The model name that leaves a stage out: nothing is loaded for it, and requests that need it are refused."""
 STUB = deferred("omni_models.cascade.left_out:build")
+NO_LISTENER = StageSpec(name="listener", build=STUB, input=ListenerInput, sends=TextChunk, numbered=False)
+NO_THINKER = StageSpec(name="thinker", build=STUB, input=ThinkerInput, sampling=parts.SAMPLING)
+NO_SPEAKER = StageSpec(name="speaker", build=STUB, input=SpeakerInput, cpu_only=True)
+PARTS = ("listener", "thinker", "speaker")
+"""The stages whose `model` setting names a part."""
+VOICE_FIELDS = {"voice", "language", "voice_instructions", "saved_voice"}
 
 
 class Cascade(Family):
     def fetch(self, model: str, deployment: Deployment, weights: bool = True) -> Files:
         refuse_media_options(deployment)
-        answers = not deployment.speech_only
-        listens = answers and deployment.limit_mm_per_prompt.get("audio") != 0
-        speaks = "audio" in (deployment.output_modalities or ["audio"])
-        listener = _part(deployment.options("listener"), parts.LISTENER, listens)
-        thinker = _part(deployment.options("thinker", 0), parts.THINKER, answers)
-        speaker = _part(deployment.options("speaker", 1), parts.SPEAKER, speaks)
-        if weights and deployment.options("speaker", 1).load_format == "dummy" and speaker != LEFT_OUT:
-            raise ConfigError("The speaker has no load_format='dummy'. Set it for the other stages alone.")
-        files: Files = {}
-        if speaker != LEFT_OUT:
-            parts.require_piper()
-            files["speaker"] = parts.fetch_voice(speaker) if weights else ""
-        if thinker != LEFT_OUT:
-            files |= fetch_thinker(thinker, deployment)
+        models, files = parts.models(deployment), Files()
+        if models.speaker:
+            files |= synthesiser.fetch_files(models.speaker, deployment, weights)
+        if models.thinker:
+            files |= thinker.fetch_files(models.thinker, deployment)
         elif deployment.revision or deployment.tokenizer:
             raise ConfigError("revision and tokenizer apply to the thinker, which is left out. Remove them.")
-        if listener != LEFT_OUT:
-            files |= recogniser.fetch_files(listener, deployment)
+        if models.listener:
+            files |= recogniser.fetch_files(models.listener, deployment)
         return files
 
     def fetch_configs(self, model: str, deployment: Deployment) -> Files:
         return self.fetch(model, deployment, weights=False)
 
     def pipeline(self, files: Files, deployment: Deployment) -> Pipeline:
-        config = read_thinker(files, deployment) if "thinker" in files else None
-        voice = parts.read_voice(files["speaker"]) if files.get("speaker") else None
-        hearing = recogniser.read(files, deployment) if "listener" in files else None
-        listener = StageSpec(
-            name="listener",
-            build=deferred("omni_models.cascade.listener:build", hearing, deployment.defaults)
-            if hearing
-            else STUB,
-            input=ListenerInput,
-            sends=TextChunk,
-            output="text" if hearing else None,
-            numbered=False,
-            options=hearing.numbered[0].options if hearing else (),
+        models = parts.models(deployment)
+        hearing = recogniser.read(files, deployment) if models.listener else None
+        thinking = thinker.read(models.thinker, files, deployment) if models.thinker else None
+        speech = synthesiser.read(models.speaker, files, deployment) if models.speaker else None
+        stages = (
+            recogniser.stage(hearing, deployment) if hearing else NO_LISTENER,
+            replace(thinking.stage if thinking else NO_THINKER, sends=TextChunk, answers_only=True),
+            *(synthesiser.stages(speech) if speech else [NO_SPEAKER]),
         )
-        thinker = (
-            thinker_spec(config, parts.SAMPLING.clone())
-            if config
-            else StageSpec(name="thinker", build=STUB, input=ThinkerInput, sampling=parts.SAMPLING.clone())
-        )
-        speaker = StageSpec(
-            name="speaker",
-            build=deferred("omni_models.cascade.speaker:build", voice) if voice else STUB,
-            input=TextChunk,
-            output="audio" if "speaker" in files else None,
-            cpu_only=True,
-        )
-        stages = (listener, replace(thinker, sends=TextChunk, answers_only=True), speaker)
-        return Pipeline(
-            stages=tuple(replace(stage, options=(*stage.options, "model")) for stage in stages),
-            processor=deferred(
-                "omni_models.cascade.processor:CascadeProcessor",
-                hearing,
-                config,
-                voice,
-                deployment,
+        processor = "omni_models.cascade.processor:CascadeProcessor"
+        pipeline = Pipeline(
+            stages=tuple(
+                replace(stage, options=(*stage.options, "model")) if stage.name in PARTS else stage
+                for stage in stages
             ),
-            sample_rate=SAMPLE_RATE,
-            voices=(voice.name,) if voice else (),
+            processor=deferred(processor, hearing, thinking, speech, deployment),
             recognition=hearing.recognition if hearing else None,
-            accepts=CHAT_FIELDS | {"speech", "audio", "voice", "transcription"},
+            accepts=CHAT_FIELDS | VOICE_FIELDS | {"speech", "audio", "transcription"},
             refusals=NO_MEDIA,
         )
-
-
-def _part(options: StageOptions, default: str, needed: bool) -> str:
-    return options.model or (default if needed else LEFT_OUT)
+        if not speech:
+            return pipeline
+        return replace(
+            pipeline,
+            sample_rate=speech.sample_rate,
+            voices=speech.voices,
+            voice_languages=speech.voice_languages,
+            task_type=speech.task_type,
+        )
 
 
 family = Cascade()

@@ -2,11 +2,15 @@
 
 import pkgutil
 
+from msgspec.structs import replace
+
 from omni_core.deployment import Deployment
 from omni_core.errors import ConfigError
 from omni_core.hub import fetch, find_family
-from omni_core.pipeline import Family, Files, Pipeline
-from omni_models.cascade.parts import LISTENER
+from omni_core.pipeline import Family, Files, Pipeline, StageSpec, deferred
+from omni_models.cascade.messages import ListenerInput
+from omni_models.cascade.parts import LISTENER, USUAL_TOKENS
+from omni_models.text.messages import TextChunk
 
 PREFIX = "listener."
 """Stands before the names that the recogniser's family gives its files."""
@@ -26,10 +30,24 @@ def read(files: Files, deployment: Deployment) -> Pipeline:
     return _family(files["listener"]).pipeline(own, _own(deployment))
 
 
+def stage(recogniser: Pipeline, deployment: Deployment) -> StageSpec:
+    return StageSpec(
+        name="listener",
+        build=deferred("omni_models.cascade.listener:build", recogniser, deployment),
+        input=ListenerInput,
+        sends=TextChunk,
+        output="text",
+        numbered=False,
+        options=(*recogniser.numbered[0].options, "default_sampling_params"),
+        stream_priority=-2,  # As the speaker's. All of an answer waits for it.
+        usual_tokens=USUAL_TOKENS,
+    )
+
+
 def _family(folder: str) -> Family:
     return pkgutil.resolve_name(find_family(folder, None))
 
 
 def _own(deployment: Deployment) -> Deployment:
-    options = deployment.options("listener")
+    options = replace(deployment.options("listener"), model=None)
     return Deployment(defaults=options, mm_processor_cache_gb=deployment.mm_processor_cache_gb)

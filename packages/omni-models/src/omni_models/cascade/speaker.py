@@ -1,92 +1,80 @@
-"""Piper, one sentence at a time."""
-
-import os
-from collections.abc import Iterable, Iterator
-from functools import partial
-from pathlib import Path
+"""The speaker of a model that needs its text whole: its stages, nested in one. An answer passes them a clause
+or a sentence at a time."""
 
 import numpy as np
-import soxr
-import torch
+from msgspec.structs import asdict, replace
 
-from omni_core.hub import read_config
-from omni_core.outputs import Audio
-from omni_core.runners.oneshot import Items, OneShotModel, OneShotRunner
+from omni_core.outputs import Audio, Finished, FinishReason, Text, Transcript, VoiceEncoding
+from omni_core.pipeline import Pipeline
+from omni_core.request import Leg, Speech
+from omni_core.runners.nested import NestedRunner, Script, receive, relay
 from omni_core.stage import Job, StageContext
-from omni_models.cascade.messages import SAMPLE_RATE
-from omni_models.cascade.parts import Voice
-from omni_models.cascade.phonemes import passes, to_phonemes
-from omni_models.processing.speech.plain import plain_text
-from omni_models.processing.speech.sentences import PARAGRAPH_PAUSE, Sentence, Splitter
-from omni_models.text.messages import TextChunk
-
-PEAK = 0.9
-SENTENCE_PAUSE = SAMPLE_RATE // 5
-"""Samples of silence after a sentence."""
+from omni_models.cascade.messages import Manner, SpeakerInput
+from omni_models.cascade.nesting import inner_stages, typed
+from omni_models.cascade.speaking import speech_request
+from omni_models.processing.speech.clauses import AnswerSplitter
+from omni_models.processing.speech.plain import has_speech
+from omni_models.processing.speech.sentences import PARAGRAPH_PAUSE
 
 
-class Sentences(Items):
-    """A request's sentences that have something to say, as plain text."""
+class Output:
+    """Passes one request's chunks on to the caller."""
 
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
-        self._splitter = Splitter()
-        self._has_spoken = False
+    def __init__(self, job: Job, sample_rate: int) -> None:
+        self._job, self._rate = job, sample_rate
+        self.text = ""
+        """The answer's text that the next audio begins."""
+        self.owes_pause = self.has_spoken = False
 
-    def begin(self) -> Iterable[Sentence]:
-        return self.receive(self.job.input)
-
-    def receive(self, payload: TextChunk) -> Iterable[Sentence]:
-        return self._plain(self._splitter.add(payload.text))
-
-    def close(self) -> Iterable[Sentence]:
-        return self._plain(self._splitter.flush())
-
-    def _plain(self, sentences: list[Sentence]) -> Iterator[Sentence]:
-        for sentence in sentences:
-            if text := plain_text(sentence.text):
-                yield Sentence(text, sentence.starts_paragraph and self._has_spoken)
-                self._has_spoken = True
+    def take(self, chunk: Text | Audio | Transcript | VoiceEncoding) -> None:
+        if isinstance(chunk, Audio):
+            pause = round(PARAGRAPH_PAUSE * self._rate) * (self.owes_pause and self.has_spoken)
+            chunk = replace(chunk, samples=np.pad(chunk.samples, (pause, 0)), text=self.text)
+            self.text, self.owes_pause, self.has_spoken = "", False, True
+            self._job.made(len(chunk.samples) / self._rate)
+        self._job.output(chunk)
 
 
-class Speaker(OneShotModel):
-    def __init__(self, voice: Voice, context: StageContext) -> None:
-        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-        import onnxruntime
-        from piper import PiperConfig, PiperVoice, SynthesisConfig
+class Speaker(NestedRunner):
+    def __init__(self, model: Pipeline, context: StageContext) -> None:
+        super().__init__(context, inner_stages(model, context), self._speak)
+        self._model, self._processor = model, model.processor()
 
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
-        # Threads that spin between sentences would take the cores from the thinker.
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        session = onnxruntime.InferenceSession(voice.path, options, providers=["CPUExecutionProvider"])
-        self._piper = PiperVoice(session, PiperConfig.from_dict(read_config(f"{voice.path}.json", dict)))
-        # The noise is drawn inside the ONNX graph, where no request can seed it. Without it, audio repeats.
-        self._settings = SynthesisConfig(noise_scale=0.0, noise_w_scale=0.0)
-        context.device.memory.allocated["weights"] += Path(voice.path).stat().st_size
-        self._voice = voice
-        self.run(Sentence("a"))  # A voice that cannot speak fails the start, not a request.
+    def _speak(self, job: Job) -> Script[None]:
+        given: SpeakerInput = job.input
+        output = Output(job, self._model.sample_rate)
+        if given.manner:
+            ends = yield from self._answer(job, given.manner, output)
+        else:
+            legs = typed(self._model, given.legs)
+            for leg in legs:  # Each of several samples has a seed of its own.
+                leg.sampling = leg.sampling and replace(leg.sampling, seed=job.sampling.seed)
+            ends = [(yield from relay(legs, output.take))]
+        job.finish(
+            "length" if any(end.reason == "length" for end in ends) else "stop",
+            tokens_in=sum(end.tokens_in for end in ends),
+            tokens_out=sum(end.tokens_out for end in ends),
+        )
 
-    def items(self, job: Job) -> Items:
-        return Sentences(job)
+    def _answer(self, job: Job, manner: Manner, output: Output) -> Script[list[Finished]]:
+        splitter, ends = AnswerSplitter(), []
+        ended: FinishReason | None = None
+        while not ended:
+            chunks, ended = yield from receive()
+            clauses = splitter.add("".join(chunk.text for chunk in chunks))
+            for text, starts_paragraph in clauses + (splitter.flush() if ended else []):
+                output.text += text
+                output.owes_pause |= starts_paragraph
+                if has_speech(said := text.strip()):
+                    # A clause that was cut without a mark should not sound like a sentence's end.
+                    said += "," * (text[-1] == " " and said[-1].isalpha())
+                    ends.append((yield from relay(self._plan(job, manner, said), output.take)))
+        return [*ends, Finished(ended)]
 
-    def run(self, item: Sentence) -> np.ndarray:
-        text = self._voice.spoken_form(item.text)
-        parts = [
-            self._piper.phoneme_ids_to_audio(self._piper.phonemes_to_ids(phonemes), self._settings)
-            for phonemes in passes(to_phonemes(text, self._piper.phonemize))
-        ]
-        if not parts:
-            return np.zeros(0, np.float32)
-        audio = soxr.resample(np.concatenate(parts), self._piper.config.sample_rate, SAMPLE_RATE)
-        pause = round(PARAGRAPH_PAUSE * SAMPLE_RATE) * item.starts_paragraph
-        return np.pad(audio * (PEAK / max(float(np.abs(audio).max()), 1e-2)), (pause, SENTENCE_PAUSE))
-
-    def deliver(self, job: Job, result: np.ndarray) -> None:
-        if len(result):
-            job.output(Audio(result))
-            job.made(len(result) / SAMPLE_RATE)
+    def _plan(self, job: Job, manner: Manner, text: str) -> list[Leg]:
+        request = speech_request(self._model, Speech(text=text, **asdict(manner)), [job.sampling])
+        return self._processor.plan(request, dict.fromkeys(self.stages, self.budget.max_model_len)).legs
 
 
-def build(voice: Voice, context: StageContext) -> OneShotRunner:
-    return OneShotRunner(context, partial(Speaker, voice, context))
+def build(model: Pipeline, context: StageContext) -> Speaker:
+    return Speaker(model, context)

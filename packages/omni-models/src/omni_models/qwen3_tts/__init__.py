@@ -45,6 +45,9 @@ class Qwen3TTS(Family):
         talker = StageSpec(
             name="talker",
             build=deferred("omni_models.qwen3_tts.talker:build", config),
+            build_for_answers=deferred(
+                "omni_models.qwen3_tts.talker:build_for_answers", config, files["tokenizer"]
+            ),
             input=TalkerInput,
             sends=Frames,
             sampling=sampling,

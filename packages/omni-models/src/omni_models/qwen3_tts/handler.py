@@ -10,6 +10,12 @@ from omni_models.qwen3_tts.messages import TalkerInput, Voice
 
 Row = tuple[int, int]
 """A text id, and an id of the first codebook or -1. Their embeddings are summed."""
+BASE_FRAMES, FRAMES_PER_TOKEN = 50, 12
+
+
+def frames_for(text_tokens: int) -> int:
+    """The model sometimes misses its end token. This allows 4 s, and about a second more for each token."""
+    return BASE_FRAMES + FRAMES_PER_TOKEN * text_tokens
 
 
 def prompt_length(input: TalkerInput, reference_frames: int) -> int:
@@ -72,16 +78,16 @@ class TalkerHandler(FrameHandler):
         self.eos_ids = (config.model.talker_config.codec_eos_token_id,)
         self.residual_filter = job.input.residual_filter
         if not job.has_upstream:
-            self._begin(job.input.voice)
+            self._begin(job.input, job.input.voice)
 
     def receive(self, payload: Voice) -> None:
-        self._begin(payload)
+        self._begin(self.job.input, payload)
         self.job.consumed()
 
     def feed(self, step: int) -> Feed:
         return Feed((self._queue[step],)) if step < len(self._queue) else self._pad
 
-    def _begin(self, voice: Voice | None) -> None:
-        self.prompt, self._queue = lay_out(self._config, self.job.input, voice)
+    def _begin(self, input: TalkerInput, voice: Voice | None) -> None:
+        self.prompt, self._queue = lay_out(self._config, input, voice)
         if voice and voice.codes is not None:
             self.job.send(Frames(voice.codes, silent=True))

@@ -24,7 +24,7 @@ class Voice(msgspec.Struct):
 
 class TalkerInput(msgspec.Struct, kw_only=True):
     text: list[int]
-    """The ids of the text to speak, at least one, without the chat template's tokens."""
+    """The ids of the text to speak, without the chat template's tokens. An answer's come from the thinker."""
     role: list[int]
     """The three ids of `<|im_start|>assistant\\n`."""
     instruction: list[int] = []
@@ -38,3 +38,5 @@ class TalkerInput(msgspec.Struct, kw_only=True):
     streaming_text: bool
     residual_filter: PredictorSampling
     """How the code predictor samples."""
+    limits_frames: bool = False
+    """For an answer: whether the length of its text, once that is known, limits its frames."""

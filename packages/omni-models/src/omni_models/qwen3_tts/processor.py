@@ -6,9 +6,10 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
 from omni_core.deployment import Deployment
-from omni_core.errors import InvalidRequestError
+from omni_core.errors import InvalidRequestError, UnavailableError
 from omni_core.pipeline import Processor
 from omni_core.request import Clip, Leg, Plan, Request, Speech
 from omni_core.runners.autoregressive.handler import PredictorSampling
@@ -20,7 +21,7 @@ from omni_models.processing.vocabulary import read_byte_pairs, read_token_id
 from omni_models.processing.voices import preset
 from omni_models.qwen3_tts import cloning
 from omni_models.qwen3_tts.config import TASKS, Config
-from omni_models.qwen3_tts.handler import prompt_length
+from omni_models.qwen3_tts.handler import frames_for, prompt_length
 from omni_models.qwen3_tts.messages import EncoderInput, TalkerInput, Voice
 
 DEFAULT_VOICE = "vivian"
@@ -28,8 +29,6 @@ MAX_CHARACTERS = 4096
 QUICK_CHARACTERS, QUICK_FRAMES = 500, 400
 KEPT_TRANSCRIPTS = 256
 MIN_FRAMES, MAX_FRAMES = 2, 4096
-# The model sometimes misses its end token. This allows 4 s, and about a second more for each token.
-BASE_FRAMES, FRAMES_PER_TOKEN = 50, 12
 
 
 class SpeechTokenizer:
@@ -147,6 +146,26 @@ class SpeechProcessor(Processor):
             draws_voice=speaker is None and source is None,
         )
 
+    def plan_answer(self, request: Request, max_model_len: Mapping[str, int]) -> Plan:
+        speech, sampling = _speech(request), request.sampling[0]
+        if speech.ref_audio is not None:  # Only while a saved voice's encoding may be out of date.
+            raise UnavailableError("The voice cannot be encoded while the engine is paused. Send it again.")
+        if self._task == "Base" and speech.speaker_embedding is None and speech.voice in (None, "default"):
+            raise InvalidRequestError(
+                "A Base checkpoint has no voice of its own. Name a saved voice, or save one as 'default'.",
+                "voice",
+            )
+        frames = sampling.max_tokens or min(self._config.generation.max_new_tokens or MAX_FRAMES, MAX_FRAMES)
+        request = replace(
+            request,
+            speech=replace(speech, non_streaming_mode=False),
+            sampling=[replace(sampling, max_tokens=frames), *request.sampling[1:]],
+        )
+        plan = self.plan(request, max_model_len)
+        talker: TalkerInput = plan.legs[0].input
+        talker.text, talker.limits_frames = [], sampling.max_tokens is None and not sampling.ignore_eos
+        return plan
+
     def _check_task(self, speech: Speech) -> None:
         if speech.task_type is not None and speech.task_type.lower() != self._task.lower():
             raise InvalidRequestError(
@@ -246,7 +265,7 @@ def _frame_limit(speech: Speech, sampling: SamplingParams, text_tokens: int, che
                 f"max_new_tokens must be from 1 to {MAX_FRAMES} frames.", "max_new_tokens"
             )
         return speech.max_new_tokens
-    by_length = max(sampling.min_tokens, min(BASE_FRAMES + FRAMES_PER_TOKEN * text_tokens, checkpoint_limit))
+    by_length = max(sampling.min_tokens, min(frames_for(text_tokens), checkpoint_limit))
     return sampling.max_tokens or min(MAX_FRAMES, by_length)
 
 

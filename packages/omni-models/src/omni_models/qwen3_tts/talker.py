@@ -1,17 +1,21 @@
 """Qwen3-TTS's talker: a dense decoder with a text table of its own."""
 
 import dataclasses
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import torch
 from msgspec.structs import replace
 from torch import nn
 
 from omni_core.runners.autoregressive.runner import AutoregressiveRunner
-from omni_core.stage import StageContext
+from omni_core.stage import Job, StageContext
 from omni_core.weights import Checkpoint, load_model
 from omni_models.layers import decoder
 from omni_models.layers.talker import CodecDecoder, FrameTalker, Projection
+from omni_models.processing.vocabulary import read_byte_pairs
+from omni_models.qwen3_tts.answer import AnswerHandler
 from omni_models.qwen3_tts.config import Config, TalkerConfig
 from omni_models.qwen3_tts.encoder import silent_codes
 from omni_models.qwen3_tts.handler import TalkerHandler
@@ -67,9 +71,26 @@ def load_talker(config: Config, context: StageContext) -> Talker:
 
 
 def build(config: Config, context: StageContext) -> AutoregressiveRunner:
+    return _runner(config, context, partial(TalkerHandler, config))
+
+
+def build_for_answers(config: Config, tokenizer_folder: str, context: StageContext) -> AutoregressiveRunner:
+    tokenizer = read_byte_pairs(Path(tokenizer_folder))
+
+    def handler(job: Job, silence_ban_frames: int) -> TalkerHandler:
+        if job.input.text:
+            return TalkerHandler(config, job, silence_ban_frames)
+        return AnswerHandler(config, lambda word: tokenizer.encode(word).ids, job, silence_ban_frames)
+
+    return _runner(config, context, handler)
+
+
+def _runner(
+    config: Config, context: StageContext, make: Callable[..., TalkerHandler]
+) -> AutoregressiveRunner:
     frames = context.options.silence_ban_frames
     if frames is None:
         frames = SILENCE_BAN_FRAMES if config.task == "Base" else 0
     context = dataclasses.replace(context, options=replace(context.options, silence_ban_frames=frames))
-    handler = partial(TalkerHandler, config, silence_ban_frames=frames)
+    handler = partial(make, silence_ban_frames=frames)
     return AutoregressiveRunner(with_default_batch(context), partial(load_talker, config, context), handler)

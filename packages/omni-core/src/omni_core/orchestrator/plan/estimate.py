@@ -26,6 +26,7 @@ def estimate(spec: StageSpec, options: StageOptions, on_gpu: bool, room: Room) -
     device = _MetaDevice(spec.name, own, on_gpu)
     device.is_gpu = on_gpu  # The runners choose their batch sizes by this.
     need = spec.build(StageContext(spec.name, own, device, room=room)).load()
+    need.usual_tokens = spec.usual_tokens
     if options.uses_vllm:
         ranks, itemsize = options.tensor_parallel_size, device.dtype.itemsize
         need.weights //= ranks * (itemsize if options.quantization else 1)

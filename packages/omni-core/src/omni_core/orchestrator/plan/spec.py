@@ -133,7 +133,7 @@ class EngineSpec:
     def _with_defaults(self, stage: StageSpec) -> StageSpec:
         if not (changes := self.deployment.stages[stage.name].default_sampling_params):
             return stage
-        if not stage.numbered:
+        if not (stage.numbered or "default_sampling_params" in stage.options):
             raise ConfigError(f"Stage '{stage.name}' draws no tokens. Remove its default_sampling_params.")
         fewest = {"min_tokens": min(stage.sampling.min_tokens, changes.get("max_tokens") or 2**31)}
         try:

@@ -79,6 +79,8 @@ class RequestHandler(ABC):
     """How codebooks after the first are sampled."""
     first_steps = 0
     """How many samples may not be among the model's `banned_at_first`."""
+    max_samples: int | None = None
+    """A limit beside `max_tokens`, which `close` may set. It must be above the samples drawn by then."""
     state_rows: Container[int] = ()
     """The rows whose states `states` is given. A `range` may reach past the prompt."""
     takes_device_states = False

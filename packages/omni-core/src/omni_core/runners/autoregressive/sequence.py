@@ -128,6 +128,7 @@ class Sequence:
         self.handler.close()
         self.pull()
         if self.prompt_rows:
+            self.limit = min(self.limit, self.handler.max_samples or self.limit)
             return False
         if not self.handler.may_stay_silent:
             raise StageError("the stage before it ended without giving it a prompt")

@@ -24,7 +24,7 @@ from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.inputs.media.sources import REFERENCE_SECONDS, load_clip
 from omni_entrypoints.transcription.options import Options
 from omni_entrypoints.transcription.transcriber import Transcriber
-from omni_models.cascade import LEFT_OUT
+from omni_models.cascade.parts import LEFT_OUT
 
 SENTENCES = (
     "Please close the window.",

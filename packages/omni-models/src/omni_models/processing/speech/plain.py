@@ -20,8 +20,8 @@ _DECORATION = re.compile(r"(?<!\w )([^\w\s.$])\1{2,}|([^\w\s.$])\2{3,}|(?<=\s)\*
 
 def plain_text(sentence: str) -> str:
     """What there is to read in a sentence of the splitter's, on one line. Empty if there is nothing."""
-    text = strip_marks(_without_symbols(sentence))
-    text = _without_symbols(text)  # An HTML entity may stand for any character.
+    text = strip_marks(without_symbols(sentence))
+    text = without_symbols(text)  # An HTML entity may stand for any character.
     text = " ".join(_DECORATION.sub(" ", _EMOTICON.sub("", text)).split())
     return text if any(map(is_read, text)) else ""
 
@@ -31,7 +31,7 @@ def has_speech(text: str) -> bool:
     return any(plain_text(sentence.text) for sentence in split(text))
 
 
-def _without_symbols(text: str) -> str:
+def without_symbols(text: str) -> str:
     if not text.isascii():
         text = _EMOJI.sub(" ", _KEYCAP.sub(r"\1 ", unicodedata.normalize("NFC", text)))
     return "".join(map(_kept, text))

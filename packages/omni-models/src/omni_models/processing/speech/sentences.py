@@ -77,6 +77,19 @@ class Splitter:
         self._cut(len(self._text))
         return self.add("")
 
+    @property
+    def pending(self) -> str:
+        """The text of the sentence that has not ended yet."""
+        return self._text
+
+    @property
+    def starts_paragraph(self) -> bool:
+        return self._starts_paragraph
+
+    @property
+    def in_code(self) -> bool:
+        return self._in_code
+
     def _add_visible(self, character: str) -> None:
         last = self._text[-1:]
         if last.isspace():

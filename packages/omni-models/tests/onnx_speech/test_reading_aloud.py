@@ -1,4 +1,4 @@
-"""What the cascade's speaker gives to its phonemizer, and what comes out of its voice."""
+"""What Piper's stage gives to its phonemizer, and what comes out of its voice."""
 
 import json
 import random
@@ -12,13 +12,15 @@ import soxr
 from piper import PiperVoice
 from transformers import Wav2Vec2ForCTC, Wav2Vec2Processor
 
-from omni_core import Deployment, StageOptions
+from omni_core import Deployment
 from omni_core.stage import Job
-from omni_models.cascade import family, parts, phonemes
+from omni_models.onnx_speech import phonemes
+from omni_models.onnx_speech.messages import Passage
+from omni_models.piper import family
+from omni_models.piper.voices import fetch_voice, read_voice
 from omni_models.processing.speech.english import spoken_form
 from omni_models.processing.speech.plain import has_speech, plain_text
 from omni_models.processing.speech.sentences import split
-from omni_models.text.messages import TextChunk
 from testing.harness import speech_fuzz, stages
 from testing.harness.manual import ROOT
 from testing.reference.spoken_sentences import PAIRS
@@ -28,10 +30,8 @@ LETTERS_ONLY = "facebook/wav2vec2-base-960h"
 DIGITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 
 
-def start(voice=None):
-    left_out = {name: StageOptions(model="none") for name in ("listener", "thinker")}
-    deployment = Deployment(stages=left_out | {"speaker": StageOptions(model=voice)})
-    return stages.start(family.pipeline(family.fetch("cascade", deployment), deployment).stages[-1])
+def start(voice="piper"):
+    return stages.start(family.pipeline(family.fetch(voice, Deployment()), Deployment()).stages[0])
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +41,7 @@ def speaker():
 
 def speak(speaker, text):
     """The sound of each sentence."""
-    sounds, job = [], Job(0, TextChunk(text))
+    sounds, job = [], Job(0, Passage(text))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(speaker._model, "deliver", lambda job, sound: sounds.append(sound))
         stages.drive(speaker, [job])
@@ -92,6 +92,12 @@ def test_a_long_run_of_digits_is_said_whole(speaker, given):
     assert len(" ".join(passes).split()) == 100
 
 
+def test_a_piece_with_many_phonemes_is_spoken_in_bounded_passes(speaker, given):
+    speak(speaker, "777777 " * 42)
+    sizes = [*map(len, given[1])]
+    assert sum(sizes) > 1000 and max(sizes) <= 500
+
+
 def test_the_letter_a_is_not_the_article(speaker, given):
     speak(speaker, "Vitamin A is in seat 12A of the U.S.A. by 9 a.m. with J. A. Li")
     assert given[1][0].count("eɪ") == 6  # One is that of the J.
@@ -103,7 +109,7 @@ def test_a_paragraph_and_a_heading_bring_a_pause(speaker, given):
 
 
 def with_config(folder, **changes):
-    source = parts.fetch_voice(parts.SPEAKER)
+    source = fetch_voice()
     (folder / "voice.onnx").symlink_to(source)
     config = json.loads(Path(f"{source}.json").read_text()) | changes
     (folder / "voice.onnx.json").write_text(json.dumps(config))
@@ -125,7 +131,7 @@ def test_another_language_keeps_its_own_reading_but_not_the_marks_or_the_extra_s
     [({"code": "en_GB"}, "en", "the third of April"), ({}, "en-us", "March fourth")],
 )
 def test_a_date_is_read_in_the_order_of_the_voices_country(tmp_path, language, espeak, said):
-    voice = parts.read_voice(with_config(tmp_path, language=language, espeak={"voice": espeak}))
+    voice = read_voice(with_config(tmp_path, language=language, espeak={"voice": espeak}))
     assert voice.is_english and spoken_form("03/04/2025", voice.day_first) == f"{said}, twenty twenty-five"
 
 

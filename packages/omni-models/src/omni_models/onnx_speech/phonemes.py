@@ -17,7 +17,7 @@ MAX_PHONEMES = 500
 """The most phonemes in one pass of the voice, whose memory grows with their square."""
 
 Phonemize = Callable[[str], list[list[str]]]
-"""Piper's function that gives the phonemes of each sentence that espeak-ng sees in a text."""
+"""A function that gives the phonemes of each sentence that espeak-ng sees in a text."""
 
 
 def to_phonemes(sentence: str, phonemize: Phonemize) -> list[str]:
