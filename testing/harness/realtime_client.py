@@ -1,6 +1,7 @@
 """A realtime session through OpenAI's SDK, which checks every event against the SDK's types."""
 
 import base64
+import io
 import json
 from contextlib import contextmanager
 
@@ -29,6 +30,15 @@ def cough():
     """Half a second of noise that dies away."""
     burst = np.random.default_rng(0).normal(0, 6000, RATE // 2) * np.exp(-np.linspace(0, 4, RATE // 2))
     return burst.astype("<i2").tobytes()
+
+
+def picture(seed, width=64, height=64):
+    """A data URL of random pixels."""
+    from PIL import Image
+
+    pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+    return f"data:image/png;base64,{b64(file.getvalue())}"
 
 
 def of(events, kind):

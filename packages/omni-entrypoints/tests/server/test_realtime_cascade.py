@@ -11,14 +11,17 @@ from omni_core.orchestrator import OpenRequest
 from omni_entrypoints import Omni
 from omni_entrypoints.server import realtime
 from omni_entrypoints.server.realtime import (
-    dialogue,
     history,
     microphone,
-    openai_dialect,
     openai_response,
     openai_session,
+    openai_transcripts,
+    openai_turns,
+    reply,
+    turn_model,
 )
 from omni_entrypoints.server.realtime.formats import LAWS, Writer
+from omni_models.processing import smart_turn
 from testing.harness.realtime_client import (
     MANUAL,
     RATE,
@@ -27,6 +30,7 @@ from testing.harness.realtime_client import (
     cough,
     floats,
     of,
+    picture,
     plain,
     said,
     silence,
@@ -255,7 +259,12 @@ def test_the_model_may_speak_first(http):
         assert said(talk.respond())
 
 
-def test_livekits_defaults_are_taken_and_what_is_in_force_is_shown(http, question, caplog):
+def test_livekits_defaults_are_taken_and_what_is_in_force_is_shown(
+    http, question, caplog, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(turn_model, "from_hub", turn_model.HubModel())
+    monkeypatch.setattr(turn_model, "DOWNLOAD_SECONDS", 100)
+    monkeypatch.setattr(smart_turn, "REPOSITORY", str(tmp_path))  # It lacks the file.
     openai_session.log_once.cache_clear()
     heard = {
         "turn_detection": {"type": "semantic_vad", "eagerness": "medium", "create_response": False},
@@ -274,12 +283,10 @@ def test_livekits_defaults_are_taken_and_what_is_in_force_is_shown(http, questio
                 "turn_detection"
             ]
             assert (rules["type"], rules["create_response"]) == ("server_vad", False)
-            talk.append(question + silence(2))
-            started, stopped = talk.until(STOPPED)
-            assert talk.until(f"{HEARD}.completed")[-1]["transcript"] == FRANCE
-            ends.append((stopped["audio_end_ms"] - started["audio_start_ms"], rules["silence_duration_ms"]))
-    (short, least), (long, most) = ends
-    assert most > least and long - short == pytest.approx(most - least, abs=350)
+            talk.append(question + silence(0.8))
+            ends.append((rules["silence_duration_ms"], len(of(talk.settle(), STOPPED))))
+            talk.append(silence(1))
+    assert ends == [(400, 1), (1200, 0)] and "--turn-model" in caplog.text
     assert caplog.text.count("semantic_vad") == caplog.text.count("noise_reduction") == 1
 
 
@@ -297,7 +304,7 @@ def test_an_idle_user_is_prompted_once_the_answer_has_been_played(http, question
         assert timeout["item_id"] == committed["item_id"]
         assert timeout["audio_start_ms"] == pytest.approx(played, abs=2)
         assert 5000 <= timeout["audio_end_ms"] - timeout["audio_start_ms"] <= 5150
-        assert sound(events) and openai_dialect.IDLE_CUE in prompts[-1]
+        assert sound(events) and openai_turns.IDLE_CUE in prompts[-1]
 
         # Speech that begins in time starts the wait anew.
         talk.update(audio={"input": {"turn_detection": {"create_response": False}}})
@@ -354,7 +361,7 @@ def test_responses_outside_the_conversation_run_beside_it_on_their_own_input(htt
         omni.pause_generation(mode="keep", clear_cache=False)
         try:
             talk.sdk.response.create()
-            for _ in range(openai_dialect.MAX_OUT_OF_BAND + 1):
+            for _ in range(openai_response.MAX_OUT_OF_BAND + 1):
                 talk.sdk.response.create(response=aside)
             assert talk.error()["code"] == "conversation_already_has_active_response"
             main, *others = [event["response"]["id"] for event in of(talk.seen, "response.created")]
@@ -382,7 +389,7 @@ def test_a_text_to_be_read_verbatim_is_read_and_not_answered(http, question, pro
 
     def read(text, manner=usual):
         given = [TEXT | {"content": [{"type": "input_text", "text": text}]}]
-        return talk.respond(instructions=f"{dialogue.VERBATIM} {manner}", input=given)
+        return talk.respond(instructions=f"{reply.VERBATIM} {manner}", input=given)
 
     with talking(http) as talk:
         events = read(FRANCE)
@@ -399,7 +406,7 @@ def test_a_transcription_session_loses_no_turn_of_a_recording_and_never_answers(
     http, question, prompts, monkeypatch
 ):
     monkeypatch.setattr(history, "MAX_ITEMS", 2)
-    monkeypatch.setattr(openai_response, "MAX_PENDING", 3)
+    monkeypatch.setattr(openai_transcripts, "MAX_PENDING", 3)
     with connected(http, model="gpt-transcribe", extra_query={"intent": "transcription"}) as talk:
         assert talk.next()["session"]["type"] == "transcription"
         talk.append((question + silence(1)) * 4, piece=1 << 24)
@@ -471,7 +478,9 @@ BAD = [
     ({"type": "input_audio_buffer.commit", "final": True}, "final"),
     (create(**TEXT, id="mine"), "is taken"),
     (create(**TEXT) | {"previous_item_id": "none"}, "no item"),
-    (create(**TEXT | {"content": [{"type": "input_image", "image_url": "x"}]}), "input_image"),
+    (create(**TEXT | {"content": [{"type": "input_image", "image_url": "x"}]}), "data:image"),
+    (create(**TEXT | {"content": [{"type": "input_image", "image_url": "data:;base64,AAAA"}]}), "Cannot use"),
+    (create(**TEXT | {"content": [{"type": "input_image", "image_url": picture(0)}]}), "image"),
     (create(**TEXT | {"content": [{"type": "input_audio"}]}), "item.content"),
     (create(type="function_call", name="f", arguments="{}"), "no tool format"),
     (create(type="function_call", name="f", arguments="["), "JSON object"),

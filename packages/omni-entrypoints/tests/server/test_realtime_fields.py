@@ -23,7 +23,7 @@ REFUSED = {
     r"\.prompt<": r"\.prompt$",
     r"\.truncation(=disabled|<)": "truncation$",
     r"\.include": "include$",
-    r"\.(image_url|detail|type=input_image)": r"content\[0\]\.(image_url|detail|type)$",
+    r"\.(image_url|type=input_image)": "content$",  # Its example is no data URL.
     r"<\w*Mcp\w*>": r"(\.type|\.server_label)$",
     r"AssistantMessage>.*\.audio": "content$",
     r"<OutputAudioBufferClearEvent>": "type",

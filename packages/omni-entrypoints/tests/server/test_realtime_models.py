@@ -7,7 +7,7 @@ import pytest
 
 from omni_entrypoints import Omni
 from omni_entrypoints.server.realtime import prefill
-from omni_entrypoints.server.realtime.dialogue import VERBATIM
+from omni_entrypoints.server.realtime.reply import VERBATIM
 from testing.checkpoints import tiny_qwen2_5_omni, tiny_qwen3_omni, tiny_tts
 from testing.harness.realtime_client import (
     MANUAL,

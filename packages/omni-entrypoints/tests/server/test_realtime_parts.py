@@ -41,6 +41,13 @@ def test_input_may_be_cut_at_any_byte(kind, rate, count):
     np.testing.assert_allclose(np.concatenate([*pieces, reader.read(b"", last=True)]), whole, atol=1e-5)
 
 
+@pytest.mark.parametrize(("kind", "rate", "width"), [(PCM, 24000, 2), ("audio/pcmu", 8000, 1)])
+def test_input_is_held_back_little(kind, rate, width):
+    reader = Reader(kind, rate, RATE)
+    counts = np.cumsum([len(reader.read(bytes(width * rate // 50))) for _ in range(20)])
+    assert (np.arange(1, 21) * RATE // 50 - counts).max() <= 0.012 * RATE
+
+
 @pytest.mark.parametrize(("given", "wanted"), [(24000, 8000), (22050, 8000), (22050, 24000), (16000, 24000)])
 def test_output_is_resampled_as_a_whole_would_be_and_held_back_little(given, wanted):
     rng, resampler = np.random.default_rng(0), PromptResampler(given, wanted)
@@ -64,13 +71,13 @@ def frames(*runs):
     return np.concatenate([np.full(count * FRAME, chance, np.float32) for chance, count in runs])
 
 
-def test_a_turn_has_its_padding_and_its_silence():
+def test_a_turn_has_its_padding_and_the_start_of_its_silence():
     rules = {"prefix_padding_ms": 96, "silence_duration_ms": 320}
     # A click, speech with a short pause and a soft stretch, and the end.
     stream = frames((0, 5), (1, 1), (0, 14), (0.6, 4), (0, 9), (0.4, 20), (0, 30))
     start, end = listening(**rules).add(stream)
-    assert (start.ms, start.clip, end.ms) == (17 * 32, None, 63 * 32)
-    assert np.array_equal(end.clip.samples, stream[17 * FRAME : 63 * FRAME])
+    assert (start.ms, start.clip, end.ms, end.waited_ms) == (17 * 32, None, 56 * 32, 7 * 32)
+    assert np.array_equal(end.clip.samples, stream[17 * FRAME : 56 * FRAME])
     assert listening(threshold=0.7, **rules).add(stream) == []
 
 
@@ -85,6 +92,47 @@ def test_turns_do_not_depend_on_how_the_sound_is_cut(seed):
     assert len(edges) > 4 and times == sorted(times) == [edge.ms for edge in listening(**rules).add(stream)]
     for start, end in zip(edges[::2], edges[1::2], strict=False):
         assert np.array_equal(end.clip.samples, stream[16 * start.ms : 16 * end.ms])
+
+
+def judged(heard, pieces, is_finished):
+    """The boundaries, and where the turn model was asked."""
+    edges, asked = [], []
+    for piece in pieces:
+        edges += heard.add(piece)
+        while heard.needs_verdict:
+            asked.append(heard.question_ms)
+            edges += heard.decide(is_finished(heard.question_ms))
+    return edges, asked
+
+
+@pytest.mark.parametrize(
+    ("yes_at", "asked_at", "over_at"), [(13, [13], 14), (17, [13, 17], 17), (None, [13, 17], 50)]
+)
+def test_the_turn_model_is_asked_twice_and_then_the_silence_decides(yes_at, asked_at, over_at):
+    heard = listening(silence_duration_ms=128, unfinished_ms=40 * 32)
+    (_, end), asked = judged(heard, [frames((1, 10), (0, 60))], lambda ms: ms / 32 == yes_at)
+    assert [ms / 32 for ms in asked] == asked_at
+    assert (end.ms, end.ms + end.waited_ms) == (13 * 32, over_at * 32)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_turns_by_meaning_do_not_depend_on_the_cuts_and_a_pause_foretells_their_audio(seed):
+    chance = random.Random(seed)
+    rules = {"silence_duration_ms": chance.randrange(400), "unfinished_ms": chance.randrange(400, 700)}
+    stream = frames(*((number % 2, chance.randint(1, 25)) for number in range(61)))
+
+    def is_finished(ms):
+        return random.Random(ms).random() < 0.4
+
+    whole, asked = judged(listening(**rules), [stream], is_finished)
+    heard, edges, foretold = listening(**rules), [], {}
+    for piece in np.split(stream, sorted(chance.sample(range(len(stream)), 600))):
+        edges += judged(heard, [piece], is_finished)[0]
+        if heard.pause_ms:
+            foretold[heard.pause_ms] = heard.peek(heard.pause_ms).samples
+    assert [(edge.ms, edge.waited_ms) for edge in edges] == [(edge.ms, edge.waited_ms) for edge in whole]
+    ends = [edge for edge in edges if edge.clip and edge.ms in foretold]
+    assert asked and ends and all(np.array_equal(end.clip.samples, foretold[end.ms]) for end in ends)
 
 
 def test_the_buffer_is_bounded():

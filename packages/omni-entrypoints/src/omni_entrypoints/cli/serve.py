@@ -60,6 +60,15 @@ def serve(
     socket_idle_timeout: Annotated[
         float, Option(min=0.1, max=86400, help="Seconds after which an idle WebSocket is closed.")
     ] = 30,
+    turn_model: Annotated[
+        Path | None,
+        Option(
+            exists=True,
+            dir_okay=False,
+            help="Smart Turn v3's ONNX file, for semantic_vad.",
+            show_default="from the hub",
+        ),
+    ] = None,
     voices_format: Annotated[
         Literal["names", "objects"], Option(help="What /v1/audio/voices lists: objects for Open WebUI.")
     ] = "names",
@@ -86,6 +95,7 @@ def serve(
     from omni_entrypoints.server import run
     from omni_entrypoints.server.http.auth import read_origins
     from omni_entrypoints.server.settings import Settings
+    from omni_models.processing.smart_turn import SmartTurn
 
     if model and model_flag and model != model_flag:
         raise ConfigError("Name the model once: as MODEL or with --model.")
@@ -118,6 +128,7 @@ def serve(
         max_upload_mib=max_upload_mib,
         stream_default=speech_stream_default,
         socket_idle_timeout=socket_idle_timeout,
+        turn_model=SmartTurn(turn_model) if turn_model else None,
         voices_format=voices_format,
         allowed_origins=read_origins(allowed_origins or ()),
         tls=run.read_certificate(ssl_certfile, ssl_keyfile),

@@ -4,6 +4,7 @@ import ssl
 from dataclasses import dataclass
 
 from omni_entrypoints.inputs.media.sources import Access
+from omni_models.processing.smart_turn import SmartTurn
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,8 @@ class Settings:
     needs_tools: bool = False
     """Whether the start fails if the model has no tool format."""
     socket_idle_timeout: float = 30
+    turn_model: SmartTurn | None = None
+    """For `semantic_vad`. None takes it from the hub when a session first needs it."""
     voices_format: str = "names"
     allowed_origins: tuple[str, ...] = ()
     """The origins of web pages that may use the server, beside its own."""

@@ -28,18 +28,22 @@ PEAK, NOISE_FLOOR = 0.1, 1e-3
 """Quieter audio is amplified to this peak before it is scored, but no more than audio at the floor is."""
 
 
-@functools.cache
-def load_model() -> Any:
+def onnx_session(path: os.PathLike[str]) -> Any:
+    """A small model that runs on its caller's thread. It has no threads of its own for a fork to lose."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+@functools.cache
+def load_model() -> Any:
     # Found, not imported: the package sets torch's thread count.
     package = find_spec("silero_vad")
     assert package and package.origin, "silero-vad is not installed"
-    path = Path(package.origin).with_name("data") / "silero_vad_16k_sequence.onnx"
-    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return onnx_session(Path(package.origin).with_name("data") / "silero_vad_16k_sequence.onnx")
 
 
 class Silero:

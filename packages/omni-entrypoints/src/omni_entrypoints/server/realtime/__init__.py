@@ -67,6 +67,7 @@ class _Session:
     async def _drain(self) -> tuple[OmniError, int]:
         """Returns once the server is stopping and the session has nothing in flight."""
         await self._socket.wait_for_drain()
+        self._openai.turns.discard_early()  # No more audio is taken, so its turn cannot end.
         await self._channel.tasks.wait_until_idle()
         return HttpError(503, SHUTTING_DOWN), SERVICE_RESTART
 

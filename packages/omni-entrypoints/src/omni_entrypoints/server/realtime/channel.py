@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from omni_core import InvalidRequestError, OmniError
 from omni_entrypoints.server.context import ServerContext
@@ -12,6 +12,7 @@ from omni_entrypoints.server.http.endpoint import Json
 from omni_entrypoints.server.http.errors import INTERNAL
 from omni_entrypoints.server.http.sockets import Socket
 
+T = TypeVar("T")
 log = logging.getLogger("omni")
 
 
@@ -35,7 +36,7 @@ class Tasks:
         task.add_done_callback(lambda _: self._end_one())
         return task
 
-    def create_background_task(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def create_background_task(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """A task that a server that is stopping does not wait for."""
         return self._group.create_task(work)
 

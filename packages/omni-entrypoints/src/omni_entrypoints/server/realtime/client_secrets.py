@@ -86,7 +86,7 @@ def routes(context: ServerContext, store: ClientSecrets) -> list[BaseRoute]:
         session = msgspec.json.encode(given)
         require([("session", len(session) <= MAX_SESSION_BYTES, f"may take {MAX_SESSION_BYTES >> 20} MiB")])
         config = SessionConfig(Dialogue(context.engine, History()), context.settings)
-        config.apply(await config.checked(given))
+        await config.apply(await config.checked(given))
         seconds = (body.expires_after or Expiry()).seconds or DEFAULT_SECONDS
         secret, expires_at = await store.create(session, seconds)
         created = {"value": secret, "expires_at": expires_at, "session": config.shown}

@@ -20,7 +20,7 @@ class Reader:
     def __init__(self, kind: str, rate: int, wanted: int) -> None:
         self._law = LAWS.get(kind)
         self.bytes_per_second = rate * (2 if self._law is None else 1)
-        self._resampler = soxr.ResampleStream(rate, wanted, 1)
+        self._resampler = PromptResampler(rate, wanted) if rate != wanted else None
         self._odd = b""
 
     def read(self, data: bytes, last: bool = False) -> np.ndarray:
@@ -31,28 +31,26 @@ class Reader:
             samples = np.frombuffer(data, "<i2", len(data) // 2) / np.float32(32768)
         else:
             samples = self._law.decode(data)
-        samples = self._resampler.resample_chunk(samples, last)
         if last:
-            self._resampler.clear()
             self._odd = b""
-        return samples
+        return self._resampler.resample(samples, last) if self._resampler else samples
 
 
 class PromptResampler:
     """Resamples a stream, and holds back only what the filter has yet to see. soxr's own streams work in
-    blocks, and would keep the whole first chunk of an answer until the second came."""
+    blocks: they would keep an answer's first chunk until the second came, and 0.1 s of a telephone call."""
 
     def __init__(self, given: int, wanted: int) -> None:
         self._rates, common = (given, wanted), math.gcd(given, wanted)
         # Both rates have a sample at the start of each period.
         self._inputs, self._outputs = given // common, wanted // common
         self._margin = -(-REACH // min(self._inputs, self._outputs))
-        self._held = np.zeros(self._margin * self._inputs, np.float32)
+        self._held = self._lead = np.zeros(self._margin * self._inputs, np.float32)
 
     def resample(self, samples: np.ndarray, last: bool) -> np.ndarray:
         held = np.concatenate([self._held, samples], dtype=np.float32)
         periods = max(len(held) // self._inputs - 2 * self._margin, 0)
-        self._held = held[periods * self._inputs :]
+        self._held = self._lead if last else held[periods * self._inputs :].copy()
         result: np.ndarray = soxr.resample(held, *self._rates)[self._margin * self._outputs :]
         return result if last else result[: periods * self._outputs]
 

@@ -11,10 +11,12 @@ from typing import Literal
 import numpy as np
 
 from omni_core import InvalidRequestError
-from omni_core.request import Clip, Message, Part, ToolCall
+from omni_core.request import Clip, Message, Part, RgbImage, ToolCall
 
 MAX_ITEMS = 1024
 MAX_BYTES = 32 << 20
+MAX_IMAGES = 8
+"""They have a limit of their own, so that a camera's frames push out only each other."""
 PACE = 15.0
 """Letters a second, for speech whose whole length is not known."""
 _WIDE = "\u2e80-\ud7ff\uf900-\ufaff\uff00-\uffef"
@@ -29,6 +31,8 @@ def new_id(kind: str) -> str:
 class AudioPart:
     clip: Clip
     transcript: str | None = None
+    failure: InvalidRequestError | None = None
+    """Why the transcript is empty, if the recogniser refused the clip."""
     _padded: Clip | None = None
 
     @property
@@ -45,11 +49,18 @@ class AudioPart:
 
 
 @dataclass(eq=False)
+class ImagePart:
+    source: str | RgbImage
+    """A data URL, until it is decoded."""
+    detail: str
+
+
+@dataclass(eq=False)
 class Item:
     """A message; or a tool call, with `call`; or a tool's result."""
 
     role: Literal["system", "user", "assistant", "tool"]
-    parts: list[str | AudioPart]
+    parts: list[str | AudioPart | ImagePart]
     id: str = field(default_factory=lambda: new_id("item"))
     status: str = "completed"
     call: ToolCall | None = None
@@ -67,6 +78,14 @@ class Item:
     @property
     def audio_parts(self) -> list[AudioPart]:
         return [part for part in self.parts if isinstance(part, AudioPart)]
+
+    @property
+    def image_parts(self) -> list[ImagePart]:
+        return [part for part in self.parts if isinstance(part, ImagePart)]
+
+    @property
+    def has_media(self) -> bool:
+        return not all(isinstance(part, str) for part in self.parts)
 
     @property
     def size(self) -> int:
@@ -115,6 +134,10 @@ class History:
         kept = self.items.copy()
         kept.insert(len(kept) if place is None else place, item)
         every = kept
+        if count_images(kept) > MAX_IMAGES:
+            for old in [one for one in every if one.image_parts and one is not item]:
+                if count_images(kept) > MAX_IMAGES // 2:  # Half, for the reason that `newer` gives.
+                    kept = [one for one in kept if one is not old]
         while len(kept) > MAX_ITEMS or sum(one.size for one in kept) > MAX_BYTES:
             if (fewer := newer(kept)) is None or item not in fewer:
                 raise InvalidRequestError(
@@ -133,6 +156,10 @@ class History:
             self._dropped(item)
 
 
+def count_images(items: Sequence[Item]) -> int:
+    return sum(len(item.image_parts) for item in items)
+
+
 def newer(items: Sequence[Item]) -> list[Item] | None:
     """The newer half of the turns, with every system message; None if there is only one turn.
 
@@ -144,21 +171,28 @@ def newer(items: Sequence[Item]) -> list[Item] | None:
     return kept if len(kept) < len(items) else None
 
 
-def to_messages(items: Sequence[Item], transcribed: bool) -> tuple[list[Message], list[Clip]]:
-    """Convert items to messages and clips. With `transcribed`, transcripts replace the audio."""
+def to_messages(items: Sequence[Item], transcribed: bool) -> tuple[list[Message], list[Clip], list[RgbImage]]:
+    """Convert items to messages and their media. With `transcribed`, transcripts replace the audio."""
     messages: list[Message] = []
-    clips = []
+    clips, images = [], []
     for item in items:
+        parts = []
+        for part in item.parts:
+            match part:
+                case ImagePart(RgbImage() as image):
+                    images.append(image)
+                    parts.append(Part("image"))
+                case AudioPart() if not transcribed:
+                    clips.append(part.padded)
+                    parts.append(Part("audio"))
+                case (str() as text) | AudioPart(transcript=str() as text) if text:
+                    parts.append(Part("text", text))
         if item.call:
             if not (messages and messages[-1].role == "assistant"):
                 messages.append(Message("assistant", ""))
             messages[-1].tool_calls.append(item.call)
-        elif item.audio_parts and not transcribed:
-            clips += [audio.padded for audio in item.audio_parts]
-            parts = [Part("text", part) if isinstance(part, str) else Part("audio") for part in item.parts]
+        elif any(part.type != "text" for part in parts):
             messages.append(Message(item.role, [*parts, Part("text", item.cue)] if item.cue else parts))
-        else:
-            texts = (part if isinstance(part, str) else part.transcript for part in item.parts)
-            if (text := "\n".join(filter(None, texts)) or item.cue) or item.role == "tool":
-                messages.append(Message(item.role, text))
-    return messages, clips
+        elif (text := "\n".join(part.text for part in parts) or item.cue) or item.role == "tool":
+            messages.append(Message(item.role, text))
+    return messages, clips, images

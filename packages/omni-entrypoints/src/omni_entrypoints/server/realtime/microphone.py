@@ -1,7 +1,7 @@
 """The input buffer, and where in it a turn begins and ends."""
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -18,18 +18,24 @@ QUIET_SECONDS = 30
 """The audio that turn detection keeps while nobody speaks, for a client that commits by itself."""
 ONSET = 2 * FRAME
 """The shortest speech that starts a turn, in samples. Anything shorter is a click."""
+PAUSE = 3 * FRAME
+"""The silence that makes a pause. Silero's score lags, so the last word ended about 160 ms before. A turn's
+audio ends here, however long the silence goes on, so that the work on it can begin at once."""
+QUESTIONS = (PAUSE, 7 * FRAME)
+"""The silences after which the turn model is asked, until it says yes. It is surer the second time."""
 WIDTH = 4
 """Bytes of a sample."""
 
 
 class Detection(msgspec.Struct, frozen=True):
-    type: Literal["server_vad"] = "server_vad"
     threshold: float = 0.5
     prefix_padding_ms: int = 300
     silence_duration_ms: int = 500
     idle_timeout_ms: int | None = None
     create_response: bool = True
     interrupt_response: bool = True
+    unfinished_ms: int | None = None
+    """With a turn model: the silence that ends a turn which it calls unfinished."""
 
 
 class TurnBoundary(NamedTuple):
@@ -37,6 +43,8 @@ class TurnBoundary(NamedTuple):
 
     ms: int
     clip: Clip | None = None
+    waited_ms: int = 0
+    """The silence between the end of the audio and the decision that the turn was over."""
 
 
 class Microphone:
@@ -51,6 +59,8 @@ class Microphone:
         self._speaking = False
         self._against = 0
         """For how long the frames have contradicted `_speaking`."""
+        self._verdicts: list[bool] = []
+        """The turn model's, in this pause."""
         self._trimmed = 0
         """The position at the last `drop_silence`."""
 
@@ -72,6 +82,35 @@ class Microphone:
     def is_quiet(self) -> bool:
         """Whether no turn has begun, or is about to."""
         return not (self._speaking or self._against)
+
+    @property
+    def pause_ms(self) -> int | None:
+        """Where the turn's audio ends if the present pause ends the turn. None outside a pause."""
+        return self._turn_end // MS if self._speaking and self._against >= PAUSE else None
+
+    @property
+    def question_ms(self) -> int | None:
+        """The end of the audio that the turn model is to judge next, once there is any."""
+        due = () if any(self._verdicts) else QUESTIONS[len(self._verdicts) :]
+        if (
+            self._speaking
+            and self.detection
+            and self.detection.unfinished_ms
+            and due
+            and self._against >= due[0]
+        ):
+            return (self._judged - self._against + due[0]) // MS
+        return None
+
+    @property
+    def needs_verdict(self) -> bool:
+        """Whether no more audio is judged before `decide`. Turns then do not depend on the model's speed."""
+        least = self.detection.silence_duration_ms * MS if self.detection else 0
+        return self.question_ms is not None and self._against >= least
+
+    def would_judge(self, count: int) -> bool:
+        """Whether adding this many samples would run Silero."""
+        return self.detection is not None and self._end + count >= self._judged + FRAME
 
     def has_room(self, seconds: float) -> bool:
         """Whether the buffer can take this much more. With turn detection it frees space by itself."""
@@ -98,45 +137,74 @@ class Microphone:
         self._held += samples.tobytes()
         self._end += len(samples)
         if self.detection is None:
-            self._judged, self._speaking, self._against = self._end, False, 0
+            self._judged = self._end
+            self._set_speaking(False)
             return []
         boundaries = []
-        while self._judged + FRAME <= self._end:
+        while not self.needs_verdict:
+            if self._is_over(self.detection):
+                boundaries.append(self._end_turn())
+            if self._judged + FRAME > self._end:
+                break
             self._judged += FRAME
             chance = self._judge(self._between(self._judged - FRAME, self._judged))
-            if boundary := self._follow(chance, self.detection):
-                boundaries.append(boundary)
+            if start := self._follow(chance, self.detection):
+                boundaries.append(start)
         return boundaries
 
-    def peek(self) -> Clip:
-        """A copy of the buffer."""
-        return Clip(self._between(self._start, self._end), RATE)
+    def decide(self, is_finished: bool) -> list[TurnBoundary]:
+        """Take the verdict on the audio up to `question_ms`, and go on as `add` does."""
+        self._verdicts.append(is_finished)
+        return self.add(np.zeros(0, np.float32))
+
+    def peek(self, until_ms: int | None = None, most: int | None = None) -> Clip:
+        """A copy of the buffer up to `until_ms`, or of the last `most` samples of that."""
+        end = self._end if until_ms is None else until_ms * MS
+        return Clip(self._between(max(self._start, end - (most or end)), end), RATE)
 
     def take(self, since_ms: int = 0) -> Clip:
         """Remove and return the audio from `since_ms` on. A turn that has begun ends without a boundary."""
         self._forget(since_ms * MS)
-        self._judged, self._speaking, self._against = self._end, False, 0
-        return self._cut()
+        self._judged = self._end
+        self._set_speaking(False)
+        return self._cut(self._end)
+
+    @property
+    def _turn_end(self) -> int:
+        """In whole milliseconds, like every position that leaves this class."""
+        return (self._judged - max(self._against - PAUSE, 0)) // MS * MS
 
     def _follow(self, chance: float, rules: Detection) -> TurnBoundary | None:
         # A lower bar for going on than for beginning, so that a soft syllable is no pause.
         is_speech = chance >= rules.threshold * (0.7 if self._speaking else 1)
-        self._against = 0 if is_speech == self._speaking else self._against + FRAME
-        if self._speaking:
-            is_full = self._judged + FRAME - self._start > MAX_SECONDS * RATE
-            if is_full or self._against >= max(rules.silence_duration_ms * MS, 1):
-                self._speaking, self._against = False, 0
-                return TurnBoundary(self._judged // MS, self._cut())
-        elif self._against >= ONSET:
-            self._speaking, self._against = True, 0
-            self._forget(self._judged - ONSET - rules.prefix_padding_ms * MS)
-            return TurnBoundary(self._start // MS)
+        if is_speech == self._speaking:
+            self._set_speaking(is_speech)
         else:
+            self._against += FRAME
+        if self._speaking:
+            return None
+        if self._against < ONSET:
             self._forget(self._judged - QUIET_SECONDS * RATE)
-        return None
+            return None
+        self._set_speaking(True)
+        self._forget(self._judged - ONSET - rules.prefix_padding_ms * MS)
+        return TurnBoundary(self._start // MS)
 
-    def _cut(self) -> Clip:
-        clip = Clip(self._between(self._start, self._judged), RATE)
+    def _is_over(self, rules: Detection) -> bool:
+        needed = max(rules.silence_duration_ms, 0 if any(self._verdicts) else rules.unfinished_ms or 0)
+        is_full = self._judged + FRAME - self._start > MAX_SECONDS * RATE
+        return self._speaking and (is_full or self._against >= max(needed * MS, 1))
+
+    def _end_turn(self) -> TurnBoundary:
+        end = self._turn_end
+        self._set_speaking(False)
+        return TurnBoundary(end // MS, self._cut(end), (self._judged - end) // MS)
+
+    def _set_speaking(self, speaking: bool) -> None:
+        self._speaking, self._against, self._verdicts = speaking, 0, []
+
+    def _cut(self, end: int) -> Clip:
+        clip = Clip(self._between(self._start, end), RATE)
         self._forget(self._judged)
         return clip
 

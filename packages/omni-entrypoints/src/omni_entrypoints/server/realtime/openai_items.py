@@ -6,19 +6,33 @@ import msgspec
 from msgspec import Meta, field
 
 from omni_core import InvalidRequestError
-from omni_core.request import Clip, ToolCall
+from omni_core.request import Clip, Request, ToolCall
+from omni_entrypoints.inputs.chat import LOW_DETAIL_PIXELS
+from omni_entrypoints.inputs.media import loader
 from omni_entrypoints.inputs.validate import check_depth
 from omni_entrypoints.server.http.endpoint import Json
-from omni_entrypoints.server.realtime.history import AudioPart, Item, new_id
+from omni_entrypoints.server.realtime.history import (
+    MAX_IMAGES,
+    AudioPart,
+    ImagePart,
+    Item,
+    count_images,
+    new_id,
+)
 from omni_entrypoints.server.realtime.microphone import MAX_SECONDS, RATE
 from omni_entrypoints.server.realtime.openai_shapes import Format, Id, Strict, convert, patched
 
+PIXELS = {"low": LOW_DETAIL_PIXELS, "auto": 1280 * 720, "high": 1920 * 1080}
+"""The area to which an image is scaled down, by its `detail`. Every later answer reads it again."""
+
 
 class _Content(Strict):
-    type: Literal["input_text", "input_audio", "output_text", "output_audio"] | None = None
+    type: Literal["input_text", "input_audio", "input_image", "output_text", "output_audio"] | None = None
     text: str | None = None
     audio: bytes | None = None
     transcript: str | None = None
+    image_url: str | None = None
+    detail: Literal["auto", "low", "high"] = "auto"
 
 
 class _Item(Strict, kw_only=True):
@@ -74,7 +88,26 @@ def read_item(value: Json, format: Format, root: str = "item") -> Item:
     return Item("assistant", [], given.id, call=ToolCall(given.name, text), call_id=given.call_id)
 
 
-def _part(role: str, content: _Content, format: Format, param: str) -> str | AudioPart:
+async def decode_images(items: list[Item], media: loader.Loader, param: str) -> None:
+    if count_images(items) > MAX_IMAGES:
+        raise InvalidRequestError(f"{param} may hold {MAX_IMAGES} images. Send fewer.", param)
+    for part in [part for item in items for part in item.image_parts if isinstance(part.source, str)]:
+        request = Request(sampling=[])
+        await media.fill(request, [loader.Item("image", part.source, param, PIXELS[part.detail])])
+        [part.source] = request.images
+
+
+def _part(role: str, content: _Content, format: Format, param: str) -> str | AudioPart | ImagePart:
+    if content.type == "input_image" or content.image_url is not None:
+        # No other URL: a web page with a client secret must not make the server fetch or open anything.
+        url = content.image_url or ""
+        if role != "user" or content.type not in (None, "input_image") or url[:5].lower() != "data:":
+            raise InvalidRequestError(
+                f"An image in {param} must be a user's input_image, with data:image/TYPE;base64,... as its "
+                "image_url.",
+                param,
+            )
+        return ImagePart(url, content.detail)
     is_audio = content.type.endswith("audio") if content.type else content.text is None
     if not (is_audio and content.audio and role == "user"):
         if (text := content.transcript if is_audio else content.text) is None or content.audio:
@@ -101,6 +134,8 @@ def show_item(item: Item, format: Format | None = None) -> Json:
         if isinstance(part, AudioPart):
             audio = {"audio": format.writer(RATE).write(part.clip.samples, last=True)} if format else {}
             content.append({"type": "input_audio", "transcript": part.transcript, **audio})
+        elif isinstance(part, ImagePart):
+            content.append({"type": "input_image", "detail": part.detail})
         elif item.seconds is not None:
             content.append({"type": "output_audio", "transcript": part})
         else:

@@ -1,24 +1,26 @@
-"""Replies and transcripts, as OpenAI's `response.*` and `input_audio_transcription.*` events."""
+"""A session's replies, as OpenAI's `response.*` events."""
 
 import asyncio
 from collections.abc import Callable
 from contextlib import aclosing
-from functools import partial
 
 import msgspec
 import numpy as np
 
 from omni_core import OmniError
 from omni_entrypoints.server.http.endpoint import Json
-from omni_entrypoints.server.http.errors import HttpError
-from omni_entrypoints.server.realtime.channel import Channel, reported
-from omni_entrypoints.server.realtime.dialogue import Dialogue, reply_to
-from omni_entrypoints.server.realtime.history import AudioPart, Item, new_id
+from omni_entrypoints.server.realtime.channel import Channel, Refusal, reported
+from omni_entrypoints.server.realtime.dialogue import Dialogue
+from omni_entrypoints.server.realtime.history import History, Item, new_id
 from omni_entrypoints.server.realtime.openai_items import show_item
+from omni_entrypoints.server.realtime.openai_session import SessionConfig
 from omni_entrypoints.server.realtime.openai_shapes import ResponseOptions
+from omni_entrypoints.server.realtime.reply import Reply, reply_to
 
-MAX_PENDING = 4
-"""The most items that may await a transcript. They hold their audio even after eviction."""
+MAX_OUT_OF_BAND = 4
+"""Responses outside the conversation that one session may run at once."""
+HOLD_SECONDS = 8
+"""How long an early response waits for its turn to end. A client may stop sending audio in a pause."""
 
 
 def emit(channel: Channel, type: str, /, **fields: object) -> None:
@@ -29,8 +31,17 @@ def describe(error: OmniError) -> Json:
     return {"type": error.error_type, "code": getattr(error, "code", None), "message": str(error)}
 
 
+def announce(channel: Channel, history: History, item: Item, shown: Json | None = None) -> None:
+    """Tell of an item that has joined the history whole."""
+    fields = {"previous_item_id": history.before(item), "item": shown or show_item(item)}
+    for verb in ("added", "done"):
+        emit(channel, f"conversation.item.{verb}", **fields)
+
+
 class Response:
     """A response, which starts when it is created. `ended` is called when it ends by itself.
+
+    One to a `turn` that has not ended is *early*: the client learns nothing of it before `release`.
 
     A failure is told in `response.done` alone: Pipecat ends the call at an `error` event.
     """
@@ -42,20 +53,47 @@ class Response:
         options: ResponseOptions,
         given: list[Item] | None,
         ended: Callable[["Response"], None],
+        turn: Item | None = None,
     ) -> None:
         self.id, self.active = new_id("resp"), True
         self._channel, self._history, self._options, self._ended = channel, dialogue.history, options, ended
         config = options.reply_config
         self.in_conversation, self._speaks = options.conversation == "auto", config.speaks
-        self.reply = reply_to(dialogue, config, self.in_conversation, given)
+        self.reply = (
+            Reply(dialogue, config, turn=turn)
+            if turn
+            else reply_to(dialogue, config, self.in_conversation, given)
+        )
         self._writer = options.audio.output.format.writer(channel.engine.pipeline.sample_rate)
-        emit(channel, "response.created", response=self._shown("in_progress"))
         self._task = channel.tasks.create_task(self._run())
+        self._expiry: asyncio.TimerHandle | None = None
+        """Set for as long as the response is early."""
+        if turn:
+            self._basis = _basis(options, [*self._history.items, turn])
+            self._expiry = asyncio.get_running_loop().call_later(HOLD_SECONDS, self.cancel)
+        else:
+            emit(channel, "response.created", response=self._shown("in_progress"))
 
-    def cancel(self, reason: str) -> None:
+    def release(self, options: ResponseOptions) -> bool:
+        """Make an early response known, if it is what one with `options` would give now."""
+        is_usable = self.active and not self.reply.has_broken_off
+        if not (self._expiry and is_usable and self._basis == _basis(options, self._history.items)):
+            return False
+        self._expiry.cancel()
+        self._expiry = None
+        emit(self._channel, "response.created", response=self._shown("in_progress"))
+        self.reply.release()
+        return True
+
+    def cancel(self, reason: str = "client_cancelled") -> None:
         """Cancel the response. Nothing here awaits, so no delta can follow."""
-        if self.active:
-            self._task.cancel()
+        if not self.active:
+            return
+        self._task.cancel()
+        if self._expiry:
+            self._expiry.cancel()
+            self.active = False
+        else:
             self._end("cancelled", reason=reason)
 
     async def _run(self) -> None:
@@ -72,6 +110,8 @@ class Response:
                         self._send_audio(piece)
                     await self._channel.flush()
             self._send_audio(np.zeros(0, np.float32), last=True)
+        if self._expiry:  # It failed early. The turn gets a response of its own.
+            return self.cancel()
         if errors:
             self._end("failed", error=describe(errors[0]))
         elif self.reply.cut_short:
@@ -151,51 +191,84 @@ class Response:
         }
 
 
-class Transcripts:
-    def __init__(self, channel: Channel, dialogue: Dialogue) -> None:
-        self._channel, self._dialogue = channel, dialogue
-        self._pending: dict[Item, asyncio.Task[None]] = {}
+def _basis(options: ResponseOptions, items: list[Item]) -> object:
+    """All that an answer depends on and that a client can change. A truncation changes an item's text."""
+    return options, [(item, item.text) for item in items]
 
-    async def wait_for_room(self) -> None:
-        """Holds up a client that sends a recording faster than it is transcribed, so that no turn is lost."""
-        if len(self._pending) < MAX_PENDING:
-            return
-        seconds = self._channel.engine.orchestrator.deployment.stall_timeout
-        done, _ = await asyncio.wait(
-            self._pending.values(), timeout=seconds, return_when=asyncio.FIRST_COMPLETED
-        )
-        if not done:
-            raise HttpError(
-                503, f"No earlier turn was transcribed in {seconds:g} s. Send this one again later."
+
+class Responses:
+    """A session's running responses. `ended` is called when one in the conversation ends by itself."""
+
+    def __init__(
+        self, channel: Channel, dialogue: Dialogue, config: SessionConfig, ended: Callable[[Response], None]
+    ) -> None:
+        self._channel, self._dialogue, self._config, self._on_end = channel, dialogue, config, ended
+        self._started: list[Response] = []
+        self._owes_answer = False
+
+    @property
+    def answering(self) -> Response | None:
+        """The running response that writes to the conversation."""
+        return next((one for one in self._running if one.in_conversation), None)
+
+    def create(self, options: ResponseOptions, items: list[Item] | None = None) -> None:
+        in_conversation = options.conversation == "auto"
+        rivals = [one for one in self._running if one.in_conversation == in_conversation]
+        if len(rivals) >= (1 if in_conversation else MAX_OUT_OF_BAND):
+            raise Refusal(
+                "conversation_already_has_active_response",
+                f"The response {rivals[0].id} is still running. Wait for response.done, or cancel it.",
             )
+        self._add(Response(self._channel, self._dialogue, options, items, self._ended))
 
-    def start(self, item: Item, wanted: bool) -> None:
-        """Start transcribing an item. The client is sent the transcript only if it is `wanted`."""
-        task = self._pending[item] = self._channel.tasks.create_task(self._transcribe(item, wanted))
-        task.add_done_callback(lambda _: self._pending.pop(item))
+    def start_early(self, turn: Item) -> Response | None:
+        if self.answering or not self._config.answers:
+            return None
+        return Response(self._channel, self._dialogue, self._config.for_response({}), None, self._ended, turn)
 
-    def cancel(self, item: Item) -> None:
-        if task := self._pending.get(item):
-            task.cancel()
+    def answer_turn(self, wanted: bool, early: Response | None = None) -> None:
+        """Answer a finished turn, after the running response if there is one."""
+        self._owes_answer = wanted and self._config.answers
+        if self._owes_answer and not self.answering:
+            options = self._config.for_response({})
+            if early and early.release(options):
+                return self._add(early)
+            self.create(options)
+        if early:
+            early.cancel()
+
+    def cancel(self, id: str | None) -> None:
+        named = [one for one in self._running if id in (None, one.id)]
+        if not named:
+            # LiveKit knows this error by its first two words, and Pipecat by its code.
+            raise Refusal("response_cancel_not_active", "Cancellation failed: no such response is running.")
+        if self.answering in named:
+            self.interrupt("client_cancelled")
+        else:
+            named[-1].cancel()
+
+    def interrupt(self, reason: str) -> None:
+        self._owes_answer = False
+        if response := self.answering:
+            response.cancel(reason)
+
+    def stop_making(self, item: Item) -> None:
+        if (response := self.answering) and item is response.reply.message:
+            response.cancel()
 
     def close(self) -> None:
-        for task in self._pending.values():
-            task.cancel()
+        for response in self._running:
+            response.cancel()
 
-    async def _transcribe(self, item: Item, wanted: bool) -> None:
-        def tell(index: int, verb: str, **fields: object) -> None:
-            if wanted:
-                type = f"conversation.item.input_audio_transcription.{verb}"
-                emit(self._channel, type, item_id=item.id, content_index=index, **fields)
+    @property
+    def _running(self) -> list[Response]:
+        return [one for one in self._started if one.active]
 
-        def failed(index: int, error: OmniError) -> None:
-            tell(index, "failed", error=describe(error))
+    def _add(self, response: Response) -> None:
+        self._started = [*self._running, response]
+        self._owes_answer &= not response.in_conversation
 
-        for index, part in enumerate(item.parts):
-            if isinstance(part, AudioPart):
-                with reported(partial(failed, index)):
-                    words = await self._dialogue.words(part)
-                    usage = {"type": "duration", "seconds": part.clip.seconds}
-                    if words:
-                        tell(index, "delta", delta=words)
-                    tell(index, "completed", transcript=words, usage=usage)
+    def _ended(self, response: Response) -> None:
+        if response.in_conversation:
+            self._on_end(response)
+            self.answer_turn(self._owes_answer)

@@ -10,12 +10,14 @@ from omni_core import InvalidRequestError
 from omni_entrypoints.server.http.body import served_name
 from omni_entrypoints.server.http.endpoint import Json
 from omni_entrypoints.server.realtime import openai_shapes as shapes
+from omni_entrypoints.server.realtime import turn_model
 from omni_entrypoints.server.realtime.channel import Refusal
 from omni_entrypoints.server.realtime.dialogue import Dialogue, ReplyConfig
 from omni_entrypoints.server.realtime.history import new_id
 from omni_entrypoints.server.realtime.microphone import Detection
 from omni_entrypoints.server.realtime.openai_shapes import SessionOptions, TranscriptionOptions
 from omni_entrypoints.server.settings import Settings
+from omni_models.processing.smart_turn import SmartTurn
 
 READ_ONLY = ("id", "object", "expires_at")
 """Fields that an update ignores, because a client may send back the session that it was given."""
@@ -28,6 +30,7 @@ class SessionConfig:
     def __init__(self, dialogue: Dialogue, settings: Settings) -> None:
         self._id, self._dialogue, self._settings = new_id("sess"), dialogue, settings
         self._options = self._defaults("realtime")
+        self.turn_model: SmartTurn | None = None
         self._usable: set[str] = set()
         """The types of session that the model is known to be capable of."""
 
@@ -37,7 +40,8 @@ class SessionConfig:
 
     @property
     def detection(self) -> Detection | None:
-        return self.input.turn_detection.in_force if self.input.turn_detection else None
+        asked = self.input.turn_detection
+        return asked.in_force(self.turn_model is not None) if asked else None
 
     @property
     def answers(self) -> bool:
@@ -48,7 +52,8 @@ class SessionConfig:
     def shown(self) -> Json:
         """The options in force, which leaves out those that are taken and have no effect."""
         shown: Json = msgspec.to_builtins(self._options)
-        detection = msgspec.to_builtins(self.detection)
+        asked = self.input.turn_detection
+        detection = asked.shown(self.turn_model is not None) if asked else None
         shown["audio"]["input"] |= {"turn_detection": detection, "noise_reduction": None}
         if not self.answers:
             return shown | {"id": self._id, "object": "realtime.transcription_session"}
@@ -78,12 +83,12 @@ class SessionConfig:
             await self._check_transcription(heard.transcription)
         return options
 
-    def apply(self, options: SessionOptions | TranscriptionOptions) -> None:
+    async def apply(self, options: SessionOptions | TranscriptionOptions) -> None:
         self._options, heard = options, options.audio.input
         transcription = heard.transcription or shapes.Transcription()
-        self._dialogue.language, self._dialogue.spelling = transcription.hints
+        self._dialogue.hints = transcription.hints
         if heard.turn_detection and heard.turn_detection.type == "semantic_vad":
-            log_once("There is no turn model, so realtime sessions with semantic_vad end a turn on silence.")
+            self.turn_model = self._settings.turn_model or await turn_model.from_hub.get()
         if heard.noise_reduction:
             log_once(
                 "There is no noise filter, so realtime sessions with noise_reduction hear the audio as sent."

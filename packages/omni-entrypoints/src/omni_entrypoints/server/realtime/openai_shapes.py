@@ -22,7 +22,10 @@ Language = Annotated[str, Meta(pattern=r"^([A-Za-z]{2,3})?\Z")]
 Milliseconds = Annotated[int, Meta(ge=0, le=10_000)]
 Level = Literal["minimal", "low", "medium", "high", "xhigh"]
 SILENCE_MS = {"low": 1200, "medium": 700, "auto": 700, "high": 400}
-"""The silence that ends a turn of `semantic_vad`, by its `eagerness`."""
+"""The silence that ends a turn of `semantic_vad` without a turn model, by its `eagerness`."""
+FINISHED_MS = {"low": 500, "medium": 128, "auto": 128, "high": 96}
+UNFINISHED_MS = {"low": 6000, "medium": 3000, "auto": 3000, "high": 1500}
+"""The same with one, for a turn that it calls finished and for one that it does not."""
 CHOICES = {
     "session.type": "realtime or transcription",
     "turn_detection.type": "server_vad or semantic_vad, or set turn_detection to null",
@@ -33,7 +36,7 @@ CHOICES = {
     "format.rate": "24000 with audio/pcm",
     "tool_choice": "auto, none, required or a function",
     "truncation": "auto",
-    "].type": "function for a tool, text or audio for content, and no MCP item",
+    "].type": "function for a tool, text, audio or image for content, and no MCP item",
     "item.type": "message, function_call or function_call_output",
 }
 """The valid choices for error messages, by the end of a field's path."""
@@ -91,13 +94,21 @@ class TurnDetection(Strict):
     create_response: bool | None = None
     interrupt_response: bool | None = None
 
-    @property
-    def in_force(self) -> Detection:
+    def in_force(self, has_turn_model: bool) -> Detection:
         """Without a model that judges whether a sentence is finished, `semantic_vad` waits for silence."""
-        given = {name: getattr(self, name) for name in Detection.__struct_fields__ if name != "type"}
-        if self.type == "semantic_vad" and self.silence_duration_ms is None:
-            given["silence_duration_ms"] = SILENCE_MS[self.eagerness]
-        return Detection(**{name: value for name, value in given.items() if value is not None})
+        rules = {name: getattr(self, name, None) for name in Detection.__struct_fields__}
+        if self.type == "semantic_vad":
+            if self.silence_duration_ms is None:
+                rules["silence_duration_ms"] = (FINISHED_MS if has_turn_model else SILENCE_MS)[self.eagerness]
+            rules["unfinished_ms"] = UNFINISHED_MS[self.eagerness] if has_turn_model else None
+        return Detection(**{name: value for name, value in rules.items() if value is not None})
+
+    def shown(self, has_turn_model: bool) -> Json:
+        rules = msgspec.structs.asdict(self.in_force(has_turn_model))
+        if rules.pop("unfinished_ms") is None:
+            return {"type": "server_vad"} | rules
+        # As it was given, or a client that sends the session back would override every later eagerness.
+        return msgspec.structs.asdict(self) | rules | {"silence_duration_ms": self.silence_duration_ms}
 
 
 class NoiseReduction(Strict):

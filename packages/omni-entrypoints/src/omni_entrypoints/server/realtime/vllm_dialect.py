@@ -9,11 +9,12 @@ import numpy as np
 from omni_core import OmniError
 from omni_entrypoints.server.http.body import read, served_name
 from omni_entrypoints.server.realtime.channel import Channel, Refusal, reported
-from omni_entrypoints.server.realtime.dialogue import Dialogue, Reply, ReplyConfig
+from omni_entrypoints.server.realtime.dialogue import Dialogue, ReplyConfig
 from omni_entrypoints.server.realtime.formats import PCM, Reader, Writer
 from omni_entrypoints.server.realtime.history import AudioPart, History, Item
 from omni_entrypoints.server.realtime.microphone import RATE, Microphone
 from omni_entrypoints.server.realtime.prefill import Prefiller
+from omni_entrypoints.server.realtime.reply import Reply
 
 APPEND, COMMIT, UPDATE = "input_audio_buffer.append", "input_audio_buffer.commit", "session.update"
 
