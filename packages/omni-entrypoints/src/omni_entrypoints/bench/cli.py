@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, Literal
 from urllib.parse import urlencode
 
 import msgspec
@@ -162,7 +163,19 @@ def realtime(
     callers: Annotated[int, _option("Calls, each on a socket of its own.", min=1, max=10_000)] = 1,
     spread: Annotated[int, _option("Callers begin at random within these seconds.", min=0, max=3600)] = 8,
     turns: Annotated[int, _option("How often a caller speaks and hears an answer.", min=1, max=1000)] = 3,
-    seconds: Annotated[int, _option("How long a caller speaks in a turn.", min=1, max=120)] = 4,
+    speech: Annotated[
+        list[Path] | None,
+        _option("A recording of one turn. Repeat it for several.", "noise", exists=True, dir_okay=False),
+    ] = None,
+    seconds: Annotated[int | None, _option("Of noise in a turn.", "4", min=1, max=120)] = None,
+    turn_detection: Annotated[
+        Literal["none", "server_vad", "semantic_vad"] | None,
+        _option("With none, callers commit.", "server_vad with --speech, else none"),
+    ] = None,
+    eagerness: Annotated[
+        Literal["low", "medium", "high"] | None, _option("Of semantic_vad.", "not sent")
+    ] = None,
+    form: Annotated[Literal["mulaw", "pcm"], typer.Option("--format", help="The audio both ways.")] = "mulaw",
     words: Annotated[int, _option("Words in each call's own instructions.", min=0, max=100_000)] = 300,
     tokens: Annotated[int | None, _option("The session's max_output_tokens.", "not sent", min=1)] = None,
     warmup: Annotated[int, _option("Untimed calls of one turn, sent first.", min=0)] = 1,
@@ -175,18 +188,36 @@ def realtime(
     timeout: Annotated[float, _option("Seconds one call may take.")] = 300,
     as_json: AsJson = False,
 ) -> None:
-    """Hold live mu-law calls on /v1/realtime; report commit to first audio, and underruns."""
+    """Hold live calls on an OpenAI-style /v1/realtime; report the end of speech to first audio."""
     with _errors():
-        if turns * seconds >= timeout:
-            raise BenchError(f"A caller speaks for {turns * seconds} s in all: raise --timeout")
+        if speech and seconds:
+            raise BenchError("Give --speech or --seconds, not both")
+        kind = turn_detection or ("server_vad" if speech else "none")
+        if kind != "none" and not speech:
+            raise BenchError("Turn detection takes noise for silence: give a recording with --speech")
+        if eagerness and kind != "semantic_vad":
+            raise BenchError("--eagerness needs --turn-detection semantic_vad")
+        detection = (
+            None if kind == "none" else {"type": kind} | ({"eagerness": eagerness} if eagerness else {})
+        )
         if (processes or 1) > callers:
             raise BenchError(f"--processes must not exceed --callers ({callers})")
-        url = route_url(base_url, "/realtime")
+        url = route_url(re.sub("^ws", "http", base_url), "/realtime")
         if model is not None:
             url += ("&" if "?" in url else "?") + urlencode({"model": model})
-        body = session_body(voice, tokens, _parse_object(extra_body))
+        body = session_body(voice, tokens, form, detection, _parse_object(extra_body))
         load = _workload(url, body, api_key, callers, None, callers, warmup, processes, seed, timeout)
-        _measure(context, replace(load, call=Call(turns, seconds, spread), words=words), as_json)
+        call = Call(
+            turns, None if speech else seconds or 4, spread, tuple(path.name for path in speech or ())
+        )
+        load = replace(load, call=call, words=words)
+        if speech:
+            from omni_entrypoints.bench.recordings import read  # NumPy would slow every other `omni` command
+
+            load = replace(load, recordings=tuple(read(path, load.sample_rate) for path in speech))
+        if turns * (call.seconds or max(one.speech_seconds for one in load.recordings)) >= timeout:
+            raise BenchError(f"A caller's {turns} turns take longer than {timeout:g} s: raise --timeout")
+        _measure(context, load, as_json)
 
 
 @app.command()

@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from omni_entrypoints.bench import client
-from omni_entrypoints.bench.stats import Record, failures, summarize, summarize_text
+from omni_entrypoints.bench.stats import Record, failures, summarize, summarize_text, summarize_turns
 from omni_entrypoints.bench.workload import BenchError, Workload
 
 _GRACE_SECONDS = 120.0  # for a process to start, or to report after its last request's timeout
@@ -57,6 +57,8 @@ def run(workload: Workload, progress: Callable[[str], None], fork: bool) -> dict
     figures = summarize(records)
     if workload.chat:
         figures |= summarize_text(records, figures["duration_seconds"])
+    if workload.call:
+        figures |= summarize_turns(records)
     own = asdict(kind) if (kind := workload.chat or workload.call) else speech
     return {
         "settings": {name: getattr(workload, name) for name in settings} | own,

@@ -1,25 +1,28 @@
-"""A live call in OpenAI's Realtime API: a caller speaks in real time, commits, and hears the answer."""
+"""A live call in OpenAI's Realtime API: a caller speaks in real time, and hears the answer."""
 
 import asyncio
-import random
+import itertools
+import math
 import time
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import aiohttp
 import msgspec
 
 from omni_entrypoints.bench.formats import BadReplyError
+from omni_entrypoints.bench.recordings import PACKET_SECONDS, Line
 from omni_entrypoints.bench.stats import Chunk, Record
 from omni_entrypoints.bench.texts import text
 from omni_entrypoints.bench.workload import Workload
 from omni_entrypoints.telemetry.playback import Player
 
-RATE = 8000
-PACKET = 160
-"""Samples in one message: 20 ms, as a telephone line sends them."""
-_SOFTER = bytes(code | 0x20 for code in range(256))
-"""Keeps random mu-law codes within a quarter of full scale."""
+ANSWER_SECONDS = 20
+"""How long after a caller's last word a server with turn detection may take to begin a response."""
+AUDIO = ("response.output_audio.delta", "response.audio.delta")
+"""The second is the name in OpenAI's beta, which some servers still send."""
+_Socket = aiohttp.ClientWebSocketResponse[Any]
 
 
 class _Error(msgspec.Struct):
@@ -40,6 +43,7 @@ class _Event(msgspec.Struct):
     delta: str = ""
     error: _Error | None = None
     response: _Response | None = None
+    session: Any = None
 
 
 async def sleep_until(moment: float) -> None:
@@ -51,26 +55,36 @@ def _message(type: str, **fields: Any) -> str:
     return msgspec.json.encode({"type": type, **fields}).decode()
 
 
+def _appends(packets: list[bytes]) -> list[str]:
+    return [_message("input_audio_buffer.append", audio=packet) for packet in packets]
+
+
+def _played(chunks: list[Chunk]) -> float:
+    """When a caller has heard an answer out."""
+    player = Player(rate=1)
+    for arrived, seconds in chunks:
+        player.play(seconds, arrived)
+    return player.due
+
+
 class Caller:
-    """One call, whose messages are made in advance. A warm-up's is one turn, sent all at once."""
+    """One call, whose messages are made in advance. A warm-up's is one turn, and if the caller commits it is
+    sent all at once."""
 
     def __init__(self, workload: Workload, index: int) -> None:
         assert workload.call
-        call, draw = workload.call, random.Random(f"{workload.seed}/{index}")
         self._workload, self._paced = workload, index >= 0
+        self._detection = workload.body["audio"]["input"]["turn_detection"]
         session = workload.body | {"instructions": text(workload.seed, index, workload.words)}
         self._update = _message("session.update", session=session)
-        self._turns = [
-            [
-                _message("input_audio_buffer.append", audio=draw.randbytes(PACKET).translate(_SOFTER))
-                for _ in range(round(call.seconds * RATE / PACKET))
-            ]
-            for _ in range(call.turns if self._paced else 1)
-        ]
+        line, count = Line(workload, index), workload.call.turns if self._paced else 1
+        self._turns = [(_appends(packets), seconds) for packets, seconds in map(line.turn, range(count))]
+        self._quiet = _appends(line.quiet()) if self._detection else []
+        self._bytes_per_second = line.bytes_per_second
         self._events: asyncio.Queue[tuple[float, _Event] | BadReplyError] = asyncio.Queue()
 
     async def call(self, session: aiohttp.ClientSession) -> list[Record]:
-        """A record for each turn, from its commit. A call that breaks off fails all its remaining turns."""
+        """A record for each turn, from its speech's end. A call that breaks off fails its remaining turns."""
         records: list[Record] = []
         failure, began = None, time.monotonic()
         try:
@@ -95,33 +109,77 @@ class Caller:
             failure = f"{type(error).__name__}: {error}"
         return records + [Record(began, time.monotonic(), [], failure)] * (len(self._turns) - len(records))
 
-    async def _converse(self, socket: aiohttp.ClientWebSocketResponse[Any], records: list[Record]) -> None:
+    async def _converse(self, socket: _Socket, records: list[Record]) -> None:
         await socket.send_str(self._update)
-        while (await self._next())[1].type != "session.updated":
+        while (event := (await self._next())[1]).type != "session.updated":
             pass
+        if not self._detection:
+            return await self._commit_turns(socket, records)
+        match event.session:
+            case {"audio": {"input": {"turn_detection": {"type": used}}}} if used != self._detection["type"]:
+                raise BadReplyError(f"the server runs {used!s:.40} in place of {self._detection['type']}")
+        await self._stream_turns(socket, records)
+
+    async def _commit_turns(self, socket: _Socket, records: list[Record]) -> None:
         due = time.monotonic()
-        for packets in self._turns:
+        for packets, _ in self._turns:
             for packet in packets:
                 if self._paced:
-                    await sleep_until(due := due + PACKET / RATE)
+                    await sleep_until(due := due + PACKET_SECONDS)
                 await socket.send_str(packet)
             committed = time.monotonic()
             await socket.send_str(_message("input_audio_buffer.commit"))
             await socket.send_str(_message("response.create"))
             chunks, failure = await self._answer()
             records.append(Record(committed, time.monotonic(), chunks, failure, lag=committed - due))
-            player = Player(rate=1)
-            for arrived, seconds in chunks:
-                player.play(seconds, arrived)
-            due = max(player.due, time.monotonic())
+            due = max(_played(chunks), time.monotonic())
+
+    async def _stream_turns(self, socket: _Socket, records: list[Record]) -> None:
+        """Packets flow all the time, as from a microphone. Each leaves when its last sample is spoken."""
+        due = time.monotonic()
+        for packets, speech_seconds in self._turns:
+            answer = asyncio.create_task(self._detected_answer(due + speech_seconds))
+            lag, heard_at = 0.0, math.inf
+            try:
+                for count, packet in enumerate(itertools.chain(packets, itertools.cycle(self._quiet))):
+                    if answer.done() and heard_at == math.inf:
+                        heard_at = _played(answer.result().chunks)
+                    if count >= len(packets) and due >= heard_at:
+                        break
+                    await sleep_until(due := due + PACKET_SECONDS)
+                    lag = max(lag, time.monotonic() - due)
+                    await socket.send_str(packet)
+            finally:
+                answer.cancel()
+            records.append(replace(answer.result(), lag=lag))
+
+    async def _detected_answer(self, spoken: float) -> Record:
+        """The first response that begins after the last word, and that the end of the speech does not cancel.
+        One that begins sooner answers a part of the turn."""
+        ended, cut_off = None, False
+        while True:
+            try:
+                async with asyncio.timeout(spoken + ANSWER_SECONDS - time.monotonic()):
+                    arrived, event = await self._next()
+            except TimeoutError:
+                failure = f"no response began within {ANSWER_SECONDS} s of the last word"
+                return Record(spoken, time.monotonic(), [], failure)
+            if event.type == "input_audio_buffer.speech_stopped":
+                cut_off, ended = cut_off or ended is not None, arrived
+            elif event.type == "response.created" and arrived >= spoken:
+                chunks, failure = await self._answer()
+                if not (failure or "").startswith("the response is cancelled"):
+                    return Record(
+                        spoken, time.monotonic(), chunks, failure, turn_ended=ended, cut_off=cut_off
+                    )
 
     async def _answer(self) -> tuple[list[Chunk], str | None]:
         chunks = []
         while True:
             arrived, event = await self._next()
-            if event.type == "response.output_audio.delta":
-                if samples := len(event.delta.rstrip("=")) * 3 // 4:
-                    chunks.append(Chunk(arrived, samples / RATE))
+            if event.type in AUDIO:
+                if size := len(event.delta.rstrip("=")) * 3 // 4:
+                    chunks.append(Chunk(arrived, size / self._bytes_per_second))
             elif event.type == "response.done" and (response := event.response):
                 if response.status in ("completed", "incomplete"):
                     return chunks, None if chunks else "the reply holds no audio"
@@ -135,7 +193,7 @@ class Caller:
             raise BadReplyError(f"an error event: {(item[1].error or _Error()).message:.300}")
         return item
 
-    async def _read(self, socket: aiohttp.ClientWebSocketResponse[Any]) -> None:
+    async def _read(self, socket: _Socket) -> None:
         """Reads while the caller speaks too, which answers the server's pings."""
         cause = "the server closed the socket"
         try:

@@ -30,6 +30,8 @@ class Record:
     tokens: int = 0
     refusals: int = 0  # how often it got 429
     turned_away: bool = False  # it got 429, and was not sent again
+    turn_ended: float | None = None  # when a server with turn detection said that the speech had stopped
+    cut_off: bool = False  # such a server also ended the turn while the caller was still speaking
 
     @property
     def succeeded(self) -> bool:
@@ -128,6 +130,13 @@ def summarize_text(records: Sequence[Record], duration: float) -> dict[str, Any]
     }
 
 
+def summarize_turns(records: Sequence[Record]) -> dict[str, Any]:
+    """What a run of calls adds to `summarize`."""
+    good = [record for record in records if record.succeeded]
+    ends = [1000 * (record.turn_ended - record.sent) for record in good if record.turn_ended]
+    return {"turn_end_ms": _spread(ends), "cut_off": sum(record.cut_off for record in good)}
+
+
 def _spread(values: Sequence[float]) -> dict[str, float] | None:
     if not values:
         return None
@@ -155,6 +164,11 @@ def render(report: dict[str, Any]) -> str:
         rows.append(
             ("text", f"{report['token_throughput']:.1f} tokens/s over {report['duration_seconds']:.2f} s")
         )
+    if end := report.get("turn_end_ms"):
+        rows += [
+            ("end of turn", f"median {end['median']:.1f} ms, p95 {end['p95']:.1f} ms after the last word"),
+            ("cut off", f"{report['cut_off']} of {report['succeeded']} turns were also ended before it"),
+        ]
     if report["rtf"]:
         first, rtf = report["first_audio_ms"], report["rtf"]
         steady = "the run is too short to tell"

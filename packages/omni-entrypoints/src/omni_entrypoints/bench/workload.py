@@ -7,6 +7,10 @@ from typing import Any
 from urllib.parse import urlsplit
 
 _FRAMES_A_SECOND = 12.5
+CALL_FORMATS: dict[str, dict[str, Any]] = {
+    "mulaw": {"type": "audio/pcmu"},
+    "pcm": {"type": "audio/pcm", "rate": 24000},
+}
 
 
 class BenchError(Exception):
@@ -31,8 +35,17 @@ class Call:
     """What a caller does in a realtime session."""
 
     turns: int
-    seconds: float  # of speech in a turn
+    seconds: float | None  # of noise in a turn, without recordings
     spread: float  # the seconds within which the callers begin
+    speech: tuple[str, ...] = ()  # the recordings' names
+
+
+@dataclass(frozen=True)
+class Recording:
+    """What a caller says in one turn."""
+
+    pcm: bytes  # 16-bit mono at the call's rate
+    speech_seconds: float  # from its start to the end of its last word
 
 
 @dataclass(frozen=True)
@@ -54,10 +67,13 @@ class Workload:
     voices: tuple[str, ...] = ()  # taken in turn
     clip_seconds: int | None = None  # of a new voice to clone in each request
     call: Call | None = None  # with it, a request is a whole call
+    recordings: tuple[Recording, ...] = field(default=(), repr=False)  # taken in turn
     words: int = 30
 
     @property
     def sample_rate(self) -> int:
+        if self.call:
+            return self.body["audio"]["input"]["format"].get("rate", 8000)
         return self.body.get("sample_rate", 8000 if self.body.get("response_format") == "mulaw" else 24000)
 
     def expected_samples(self, rate: int) -> int | None:
@@ -148,14 +164,16 @@ def chat_body(
     return _with_extra(body, extra, "messages")
 
 
-def session_body(voice: str | None, tokens: int | None, extra: dict[str, Any]) -> dict[str, Any]:
+def session_body(
+    voice: str | None, tokens: int | None, form: str, detection: dict[str, str] | None, extra: dict[str, Any]
+) -> dict[str, Any]:
     """Every field of a realtime session but its instructions."""
-    mu_law = {"format": {"type": "audio/pcmu"}}
-    output = mu_law if voice is None else mu_law | {"voice": voice}
+    audio = {"format": CALL_FORMATS[form]}
+    output = audio if voice is None else audio | {"voice": voice}
     body = {
         "type": "realtime",
         "output_modalities": ["audio"],
-        "audio": {"input": mu_law | {"turn_detection": None}, "output": output},
+        "audio": {"input": audio | {"turn_detection": detection}, "output": output},
         "max_output_tokens": tokens,
     }
     return _with_extra(body, extra, "instructions")
