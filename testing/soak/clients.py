@@ -19,6 +19,7 @@ from testing.harness import serving
 KINDS = {"bad": 10, "disconnect": 10, "slow": 1, "clone": 20, "plain": 59}
 """In each hundred requests."""
 VOICES = 24
+RATE = 24000
 LONG_FRAMES = 80
 """More sound than a narrow socket, the server's buffer and the request's credits hold."""
 BAD_FIELDS = [
@@ -37,17 +38,19 @@ BAD_FIELDS = [
 BAD_BODIES = [b"", b"{", b"[" * 5000, b'{"input": "\xff"}']
 
 
+def clip_of(case):
+    return np.random.default_rng(case[1]).integers(-9000, 9000, (RATE, 1), np.int16)
+
+
 def body(case):
     """A request that its kind and number decide."""
     kind, number = case
-    rng = np.random.default_rng(number)
     fields = {"input": f"Request {number}, {kind}."}
     if kind == "clone":
-        clip = rng.integers(-9000, 9000, (24000, 1), np.int16)
-        fields["ref_audio"] = serving.data_url(serving.wav_bytes(clip, 24000))
+        fields["ref_audio"] = serving.data_url(serving.wav_bytes(clip_of(case), RATE))
         fields |= {"x_vector_only_mode": True} if number % 4 else {"ref_text": "Some noise."}
     else:
-        fields["speaker_embedding"] = rng.normal(size=WIDTH).tolist()
+        fields["speaker_embedding"] = np.random.default_rng(number).normal(size=WIDTH).tolist()
     return serving.frames({"clone": 2, "slow": LONG_FRAMES}.get(kind, 2 + number % 5), **fields)
 
 
@@ -97,8 +100,8 @@ class Clients:
 
         await asyncio.gather(*(client() for _ in range(at_once)))
 
-    async def compare(self):
-        """Each reply must be that of the same request run alone."""
+    async def compare(self, has_tie):
+        """Each reply must be that of the same request run alone, unless `has_tie(case, its body)`."""
         for case, replies in self.heard.items():
             async with asyncio.timeout(self._deadline):
                 alone = np.frombuffer(await self._speak(body(case), None), "<i2").astype(int)
@@ -106,7 +109,9 @@ class Clients:
             for reply, count in replies.items():
                 sound = np.frombuffer(reply, "<i2")
                 # Waveforms agree within 1e-4 of their peak, and each is rounded once.
-                if len(sound) != len(alone) or abs(sound - alone).max() > 1 + 1e-4 * abs(alone).max():
+                if len(sound) != len(alone) or (
+                    abs(sound - alone).max() > 1 + 1e-4 * abs(alone).max() and not has_tie(case, body(case))
+                ):
                     self.faults["audio"] += [f"{case} differs from the same request run alone"] * count
 
     async def _one(self, seed):

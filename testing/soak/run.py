@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import functools
 import json
 import os
 import random
@@ -21,6 +22,7 @@ from testing.checkpoints import tiny_tts
 from testing.harness import serving
 from testing.soak.clients import Clients
 from testing.soak.server import SPOIL, TIDY
+from testing.soak.ties import has_tie
 
 FORMS = {"full": (10_000, 50, 25, 1000), "short": (600, 4, 3, 300), "spoil": (100, 0, 0, 300)}
 """Requests, kills of workers, kills of frontends, and requests to warm up with."""
@@ -194,7 +196,7 @@ async def soak(server, folder, form, seed):
 
     for path in ("/pause", "/resume"):  # So that nothing in a cache can confirm itself.
         server.http.post(path).raise_for_status()
-    await clients.compare()
+    await clients.compare(functools.partial(has_tie, folder / "model"))
     print(f"{sum(replies.total() for replies in clients.heard.values())} replies compared, warm-up included")
     return faults
 
