@@ -84,6 +84,8 @@ def answer(engine):
 if __name__ == "__main__":
     door = socket.socket(fileno=int(sys.argv.pop(1)))
     mock.patch("omni_entrypoints.engine.engine.Orchestrator", Watched).start()
+    # Each frontend keeps its last requests' timelines. A new one would still be filling 1,024 at the end.
+    mock.patch("omni_entrypoints.telemetry.observer.REMEMBERED", 32).start()
     signal.signal(TIDY, tidy)
     signal.signal(SPOIL, spoil_frontend)
     main()
