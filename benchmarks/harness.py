@@ -15,7 +15,7 @@ from typing import Any
 import httpx
 import psutil
 
-from benchmarks import ROOT
+from benchmarks import ROOT, voice_agent
 from benchmarks.card import only_free
 from benchmarks.setting import (
     CASCADE,
@@ -24,6 +24,7 @@ from benchmarks.setting import (
     QWEN3_ASR,
     QWEN3_OMNI,
     TRAINED_WHISPER,
+    VOICE_AGENT,
     Quantized,
     Run,
 )
@@ -95,7 +96,8 @@ def serve(run: Run, model: str, *flags: object, seconds: float = START_SECONDS) 
     elif model == TRAINED_WHISPER:
         words = [model, "--device", "cpu"]
     else:
-        words = [run.folder(model), "--device", run.device, "--load-format", "dummy"]
+        words = voice_agent.serve_words(run) if model == VOICE_AGENT else [run.folder(model)]
+        words += ["--device", run.device, "--load-format", "dummy"]
         if model == QWEN2_5_OMNI:  # Five minutes are 15,000 codes, more than its talker holds by default.
             words += ["--stage-overrides", json.dumps({"talker": {"max_model_len": 16384}})]
         if model == QWEN3_OMNI:  # For live calls. Every other request states its own lengths.

@@ -12,6 +12,7 @@ QWEN2_5_OMNI = "Qwen2.5-Omni-3B"
 WHISPER_TURBO = "whisper-large-v3-turbo"
 QWEN3_ASR = "Qwen3-ASR-1.7B"
 CASCADE = "cascade"
+VOICE_AGENT = "cascade of Qwen3-ASR, a 4B thinker and Qwen3-TTS"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TRAINED_WHISPER = "openai/whisper-base"
 CASCADE_PARTS = {"thinker": {"model": SMOLLM2}, "listener": {"model": "openai/whisper-tiny"}}
