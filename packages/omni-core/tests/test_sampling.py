@@ -1,8 +1,13 @@
+import math
+
+import msgspec
+import numpy as np
 import pytest
 import torch
 
 from omni_core import InvalidRequestError, SamplingParams
 from omni_core.kernels.draw import draw
+from omni_core.sampling import StructuredOutputsParams
 
 DRAWS = 40_000
 PROBABILITIES = torch.tensor([0.05, 0.4, 0.1, 0.25, 0.0, 0.2])
@@ -71,18 +76,49 @@ def test_neighbouring_seeds_steps_and_codebooks_are_independent():
         {"n": 129},
         {"logprobs_mode": "raw_logits"},
         {"logprobs": 21},
-        {"logit_bias": {5: 1.0}},
-        {"prompt_logprobs": 0},
-        {"bad_words": ["no"]},
+        {"logit_bias": {-5: 1.0}},
+        {"logit_bias": {"five": 1.0}},
+        {"logit_bias": {5: float("nan")}},
+        {"logit_bias": dict.fromkeys(range(1001), 1)},
+        {"prompt_logprobs": -1},
+        {"bad_words": [" "]},
+        {"bad_words": "no"},
+        {"bad_words": ["\ud800"]},
         {"best_of": 2},
-        {"include_stop_str_in_output": True},
-        {"allowed_token_ids": torch.tensor([1, 2])},
+        {"allowed_token_ids": [2**40]},
+        {"structured_outputs": {}},
+        {"structured_outputs": {"regex": "a", "choice": ["a"]}},
+        {"structured_outputs": {"choice": []}},
+        {"structured_outputs": {"json": "{"}},
+        {"structured_outputs": {"json": {"const": object()}}},
+        {"structured_outputs": {"regex": "a" * 200_000}},
+        {"structured_outputs": {"regex": "\ud800"}},
+        {"structured_outputs": {"regex": "a", "backend": "outlines"}},
+        {"structured_outputs": StructuredOutputsParams(regex=5)},
+        {"structured_outputs": StructuredOutputsParams(structural_tag="{}")},
     ],
-    ids=str,
+    ids=lambda bad: ascii(bad)[:50].partition(" at 0x")[0],
 )
 def test_a_bad_setting_is_refused_by_name(bad):
     with pytest.raises(InvalidRequestError, match=next(iter(bad))):
         SamplingParams(**bad).checked()
+
+
+def test_text_options_take_the_forms_that_scripts_give_them():
+    given = SamplingParams(
+        logit_bias={"5": -math.inf, "6": np.float32(2)},
+        allowed_token_ids=torch.tensor([7]),
+        bad_words=(np.str_("no"),),
+        structured_outputs={"json": {"const": 10**30}},
+    )
+    assert msgspec.msgpack.decode(
+        msgspec.msgpack.encode(given.checked()), type=SamplingParams
+    ) == SamplingParams(
+        logit_bias={5: -100.0, 6: 2.0},
+        allowed_token_ids=[7],
+        bad_words=["no"],
+        structured_outputs=StructuredOutputsParams(json=f'{{"const":{10**30}}}'),
+    )
 
 
 def test_vllms_other_fields_are_taken_at_their_neutral_values():

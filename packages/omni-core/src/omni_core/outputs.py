@@ -1,6 +1,7 @@
 """What stages send to the frontend that owns a request."""
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Literal, Self
 
 import msgspec
 import numpy as np
@@ -16,6 +17,7 @@ __all__ = [
     "Logprobs",
     "Output",
     "Progress",
+    "PromptLogprobs",
     "Segment",
     "Text",
     "Transcript",
@@ -36,6 +38,26 @@ class Logprobs(msgspec.Struct, array_like=True):
     """The logprobs of the ids chosen in the codebooks after the first."""
 
 
+class PromptLogprobs(msgspec.Struct, array_like=True):
+    """The model's own logprobs at a prompt's tokens. The first has none, so row n is for token n + 1."""
+
+    token_ids: np.ndarray
+    """The whole prompt."""
+    chosen: np.ndarray
+    ranks: np.ndarray
+    """Each token's rank among all ids, from 1."""
+    top_ids: np.ndarray
+    """`[rows, SamplingParams.prompt_logprobs]`, best first."""
+    top_logprobs: np.ndarray
+
+    @classmethod
+    def blank(cls, token_ids: Sequence[int], top: int) -> Self:
+        rows = len(token_ids) - 1
+        own = np.zeros(rows, np.float32), np.zeros(rows, np.int32)
+        best = np.zeros((rows, top), np.int32), np.zeros((rows, top), np.float32)
+        return cls(np.array(token_ids, np.int32), *own, *best)
+
+
 class Text(msgspec.Struct, tag=True, array_like=True):
     """New tokens, and the text that became final with them."""
 
@@ -43,6 +65,8 @@ class Text(msgspec.Struct, tag=True, array_like=True):
     token_ids: list[int] = []
     logprobs: list[Logprobs] = []
     """An entry for each token, if logprobs were asked for."""
+    prompt_logprobs: PromptLogprobs | None = None
+    """With the first token, if they were asked for."""
 
 
 class Audio(msgspec.Struct, tag=True, array_like=True):

@@ -206,6 +206,8 @@ class Request(msgspec.Struct, kw_only=True):
     videos: list[Video] = []
     mm_processor_kwargs: dict[str, Any] = {}
     tools: list[Tool] = []
+    parallel_tool_calls: bool = True
+    """Whether the reply may hold more than one call."""
     chat_template_kwargs: dict[str, Any] = {}
     """Variables for the chat template, such as `enable_thinking`."""
     voice: str | None = None

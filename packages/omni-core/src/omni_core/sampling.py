@@ -12,13 +12,18 @@ import msgspec
 
 from omni_core.arrays import unpack_arrays
 from omni_core.errors import InvalidRequestError, shown
+from omni_core.structured_outputs import StructuredOutputsParams
 
-__all__ = ["RequestOutputKind", "SamplingParams"]
+__all__ = ["RequestOutputKind", "SamplingParams", "StructuredOutputsParams"]
 
 MAX_STOPS = 16
 MAX_LOGPROBS = 20
 MAX_SAMPLES = 128
-_LISTS = ("stop", "stop_token_ids")
+MAX_BIASES = 1000
+MAX_BIAS = 100.0
+TEXT_OPTIONS = ("prompt_logprobs", "logit_bias", "allowed_token_ids", "bad_words", "structured_outputs")
+_LISTS = ("stop", "stop_token_ids", "allowed_token_ids", "bad_words")
+_MOST_ENTRIES = {"logit_bias": MAX_BIASES, "allowed_token_ids": 1 << 18, "bad_words": 256}
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
@@ -34,26 +39,20 @@ class _VllmFields(msgspec.Struct, kw_only=True, omit_defaults=True, repr_omit_de
     """The fields of vLLM's `SamplingParams` that Omni does not implement. Scripts spell them out at their
     neutral values, so those are taken: None, or one in `_NEUTRAL`."""
 
-    allowed_token_ids: Any = None
-    bad_words: Any = None
     best_of: Any = None
     flat_logprobs: Any = None
     guided_decoding: Any = None
-    include_stop_str_in_output: Any = None
-    logit_bias: Any = None
     logits_processors: Any = None
     logprob_token_ids: Any = None
     output_text_buffer_length: Any = None
     prompt_logprob_start: Any = None
     prompt_logprob_token_ids: Any = None
-    prompt_logprobs: Any = None
     repetition_detection: Any = None
     routed_experts_prompt_start: Any = None
     skip_clone: Any = None
     skip_reading_prefix_cache: Any = None
     spaces_between_special_tokens: Any = None
     stream_interval: Any = None
-    structured_outputs: Any = None
     thinking_token_budget: Any = None
     trace_decode_token_ids: Any = None
     truncate_prompt_tokens: Any = None
@@ -61,12 +60,8 @@ class _VllmFields(msgspec.Struct, kw_only=True, omit_defaults=True, repr_omit_de
 
 
 _NEUTRAL: dict[str, tuple[object, ...]] = {
-    "allowed_token_ids": ([], ()),
-    "bad_words": ([], ()),
     "best_of": (1,),
     "flat_logprobs": (False,),
-    "include_stop_str_in_output": (False,),
-    "logit_bias": ({},),
     "logits_processors": ([], ()),
     "logprob_token_ids": ([], ()),
     "output_text_buffer_length": (0,),
@@ -94,12 +89,21 @@ class SamplingParams(_VllmFields, kw_only=True, forbid_unknown_fields=True):
     frequency_penalty: float = 0.0
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
+    include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     detokenize: bool = True
     skip_special_tokens: bool = True
     logprobs: int | None = None
-    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
-    """Which logprobs to give: the model's own, or those after penalties, temperature and filters."""
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] | None = None
+    """The model's own logprobs (the default), or those after penalties, temperature and filters."""
+    prompt_logprobs: int | None = None
+    """Gives each prompt token's raw logprob, with this many of the likeliest ids in its place."""
+    logit_bias: dict[int, float] | None = None
+    """Added to these ids' logits before the penalties. A bias is clamped to between -100 and 100."""
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    """The reply never holds the tokens of one of these in a row, with or without a space before it."""
+    structured_outputs: StructuredOutputsParams | None = None
     n: int = 1
     output_kind: Any = None
     extra_args: dict[str, Any] | None = None
@@ -114,6 +118,11 @@ class SamplingParams(_VllmFields, kw_only=True, forbid_unknown_fields=True):
     def stop_strings(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
 
+    @property
+    def text_options(self) -> list[str]:
+        """Of checked settings, the names of those that are set and that only a language model honours."""
+        return [name for name in TEXT_OPTIONS if getattr(self, name) is not None]
+
     def clone(self) -> Self:
         return copy.deepcopy(self)
 
@@ -127,6 +136,9 @@ class SamplingParams(_VllmFields, kw_only=True, forbid_unknown_fields=True):
     def checked(self) -> Self:
         """A copy whose types and ranges are known to be right. Fields can be set at any time, so
         this runs when a request is made, not at construction. NumPy and torch values become Python's."""
+        for name, most in _MOST_ENTRIES.items():  # First, since all else takes time for each entry.
+            if isinstance(entries := getattr(self, name), list | tuple | dict) and len(entries) > most:
+                raise InvalidRequestError(f"{name} has {len(entries)} entries; the limit is {most}.", name)
         p = self._without_vllm_fields()._converted()  # noqa: SLF001
         stops, stop_ids = p.stop_strings, p.stop_token_ids or ()
         rules = [
@@ -152,10 +164,8 @@ class SamplingParams(_VllmFields, kw_only=True, forbid_unknown_fields=True):
             ("logprobs", 0 <= (p.logprobs or 0) <= MAX_LOGPROBS, f"None, or from 0 to {MAX_LOGPROBS}"),
             ("n", 1 <= p.n <= MAX_SAMPLES, f"from 1 to {MAX_SAMPLES}"),
         ]
-        for name, holds, rule in rules:
-            if not holds:
-                raise InvalidRequestError(f"{name} must be {rule}; got {shown(getattr(p, name))}.", name)
-        return p
+        _require(p, rules)
+        return _with_checked_text_options(p) if p.text_options else p
 
     def _without_vllm_fields(self) -> Self:
         given = [name for name in _VllmFields.__struct_fields__ if getattr(self, name) is not None]
@@ -179,11 +189,40 @@ class SamplingParams(_VllmFields, kw_only=True, forbid_unknown_fields=True):
         return p
 
 
+def _with_checked_text_options(p: SamplingParams) -> SamplingParams:
+    """Empty ones become None."""
+    biases, allowed, words = p.logit_bias or {}, p.allowed_token_ids or [0], p.bad_words or []
+    rules = [
+        ("prompt_logprobs", 0 <= (p.prompt_logprobs or 0) <= MAX_LOGPROBS, f"from 0 to {MAX_LOGPROBS}"),
+        ("logit_bias", all(0 <= id < 2**31 for id in biases), "keyed by ids from the model's vocabulary"),
+        ("logit_bias", not any(map(math.isnan, biases.values())), "numbers"),
+        ("allowed_token_ids", 0 <= min(allowed) <= max(allowed) < 2**31, "ids from the model's vocabulary"),
+        ("bad_words", all(w.strip() and len(w) <= 256 for w in words), "words of 1 to 256 characters"),
+        ("bad_words", not any(map(_SURROGATE.search, words)), "valid Unicode"),
+    ]
+    _require(p, rules)
+    return msgspec.structs.replace(
+        p,
+        logit_bias={id: min(max(bias, -MAX_BIAS), MAX_BIAS) for id, bias in biases.items()} or None,
+        allowed_token_ids=p.allowed_token_ids or None,
+        bad_words=list(map(str.__str__, words)) or None,
+        structured_outputs=p.structured_outputs and p.structured_outputs.checked(),
+    )
+
+
+def _require(p: SamplingParams, rules: list[tuple[str, bool, str]]) -> None:
+    for name, holds, rule in rules:
+        if not holds:
+            raise InvalidRequestError(f"{name} must be {rule}; got {shown(getattr(p, name))}.", name)
+
+
 def _typed(value: object, kind: Any, name: str) -> Any:
     try:
         plain = unpack_arrays(value)
         if hasattr(value, "shape") and isinstance(plain, list) and len(plain) == 1 and name not in _LISTS:
             plain = plain[0]  # As from `torch.randint(100, (1,))`.
-        return msgspec.convert(plain, kind)
+        # JSON has only strings as keys.
+        is_from_json = isinstance(plain, dict) and all(isinstance(key, str) for key in plain)
+        return msgspec.convert(plain, kind, str_keys=is_from_json)
     except (ValueError, RuntimeError) as error:  # Broken Unicode and recursion are among these.
         raise InvalidRequestError(f"Bad sampling parameter {name}: {error!s:.200}.", name) from None

@@ -20,7 +20,7 @@ from omni_core.kernels.matmul.linear import (
     project,
     silu_gate,
 )
-from omni_core.kernels.penalty import penalize
+from omni_core.kernels.penalty import BIAS, MASKED, SAMPLED, penalize, set_masks
 
 pytest.importorskip("triton")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -210,11 +210,27 @@ def test_sum_rows_skips_missing_ids(dtype):
 
 @pytest.mark.parametrize("bans", [False, True])
 def test_penalize(dtype, bans):
-    history = (torch.randint(16, (4, 600)) * (torch.rand(600) < 0.5)).int()
+    flags, counts, columns = (torch.randint(limit, (4, 600)) for limit in (BIAS, 4, 1 if bans else 8))
+    history = ((flags + BIAS * columns * (columns > 2) + SAMPLED * counts) * (torch.rand(600) < 0.5)).int()
     early = torch.tensor([[True, True, False, False], [True, False, True, False]])
     banned = torch.rand(2, 600) < 0.1 if bans else (None, None)
-    arguments = torch.randn(4, 600, dtype=dtype), history, torch.rand(4, 3) + 0.5, early, *banned
+    arguments = (
+        torch.randn(4, 600, dtype=dtype),
+        history,
+        torch.rand(4, 3 if bans else 8) + 0.5,
+        early,
+        *banned,
+    )
     torch.testing.assert_close(penalize.triton(*arguments), penalize.plain(*arguments))
+
+
+@pytest.mark.parametrize("kind", ["plain", "triton"])
+def test_set_masks_changes_only_its_flag_in_its_rows(kind):
+    history, allowed = torch.randint(1 << 20, (5, 1100)).int(), torch.rand(2, 1120) < 0.5
+    expected, slots = history.clone(), torch.tensor([3, 1])
+    expected[slots] = torch.where(allowed[:, :1100], history[slots] & ~MASKED, history[slots] | MASKED)
+    getattr(set_masks, kind)(history, slots, (allowed.view(2, -1, 8) << torch.arange(8)).sum(2).byte())
+    assert history.equal(expected)
 
 
 MIXTURES = [(1, 72, 40, True, False), (2, 520, 136, False, True), (50, 72, 40, False, True)]

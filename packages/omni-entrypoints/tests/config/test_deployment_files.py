@@ -220,7 +220,9 @@ def test_a_thinkers_sampling_does_not_keep_the_cascade_from_reading_aloud(draw):
     engine_spec = draw("cascade", load_format="auto", stage_overrides=parts)
     sampling = [stage.sampling for stage in engine_spec.pipeline.numbered]
     request = engine_spec.with_defaults(Request(sampling=sampling, speech=Speech(text="Hello.")))
-    assert sampling[0].temperature == 0.7 and engine_spec.pipeline.processor().plan(request, {"speaker": 0}).legs
+    assert (
+        sampling[0].temperature == 0.7 and engine_spec.pipeline.processor().plan(request, {"speaker": 0}).legs
+    )
 
 
 def stage(keys, number=0):

@@ -44,20 +44,18 @@ FUNCTION = {"type": "function", **TOOLS[0]["function"]}
 CHAT = {
     "taken": {**CACHE, **LABELS, "prediction": {"type": "content", "content": "Goodbye."}},
     "refused": {
-        "logit_bias": {"5": 100},
         "functions": [{"name": "weather"}],
         "function_call": {"name": "weather"},
         "moderation": {"model": "omni-moderation-latest"},
         "web_search_options": {},
-        "response_format": {"type": "json_object"},
     },
     "honoured": f"{SAMPLING} n messages model audio modalities logprobs top_logprobs max_completion_tokens "
-    "tools tool_choice parallel_tool_calls reasoning_effort verbosity",
+    "tools tool_choice parallel_tool_calls reasoning_effort verbosity logit_bias response_format",
 }
 COMPLETIONS = {
     "taken": {"user": "u"},
-    "refused": {"logit_bias": {"5": 100}, "best_of": 2, "echo": True, "suffix": "end"},
-    "honoured": f"{SAMPLING} n model prompt logprobs",
+    "refused": {"best_of": 2, "suffix": "end"},
+    "honoured": f"{SAMPLING} n model prompt logprobs logit_bias echo",
 }
 RESPONSES = {
     "taken": {
@@ -438,7 +436,7 @@ def test_responses_take_their_own_output_back(client):
         ({"input": [{"type": "function_call", "name": "f", "arguments": "{"}]}, "input[0].tool_calls[0]"),
         ({"tools": [{"type": "web_search"}]}, "tools[0] has the type 'web_search'"),
         ({"tool_choice": {"type": "web_search"}}, "Bad tool_choice"),
-        ({"text": {"format": {"type": "json_object"}}}, "text.format.type is not supported"),
+        ({"text": {"format": {"type": "json_schema"}}}, "text.format needs a schema"),
         ({"reasoning": {"summary": "concise"}}, "reasoning.summary is not supported"),
         ({"include": ["message.output_text.logprobs"]}, "include cannot give logprobs"),
     ],

@@ -133,7 +133,6 @@ def test_what_the_template_or_the_thinker_puts_before_the_prose_is_not_spoken(ch
     assert speech(chain, "Wait.", chat_template_kwargs={"enable_thinking": False}) == plain
     forced = [Tool("weather", {"name": "weather"}, forced=True)]
     assert speech(chain, " {}}\n</tool_call>", tools=forced) == []
-    assert speech(chain, " {}}\n</tool_call>\nWait.", tools=forced) == plain
     asked = chain.processor.tokenizer.apply_chat_template(
         [{"role": "user", "content": "Hi"}], tokenize=False, add_generation_prompt=True
     )

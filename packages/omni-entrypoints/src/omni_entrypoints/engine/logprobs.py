@@ -5,12 +5,15 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from omni_core.outputs import Audio, Text
+from omni_core.outputs import Audio, Logprobs, PromptLogprobs, Text
+from omni_entrypoints.threads import offload
 
 __all__ = ["Logprob"]
 
 FLOOR = -9999.0
 """The lowest logprob in a reply, because JSON has no infinity."""
+PER_LOGPROB = 1e-6
+"""Rough CPU seconds to put one logprob in a reply."""
 Spell = Callable[[int], str]
 
 
@@ -45,6 +48,30 @@ def for_python(chunk: Text, spell: Spell) -> list[dict[int, Logprob]]:
     ]
 
 
+def prompt_as_text(scores: PromptLogprobs, top: int | None = None) -> Text:
+    """The prompt's tokens after the first, as if they had been sampled, with up to `top` others each."""
+    columns = scores.chosen, scores.top_ids[:, :top], scores.top_logprobs[:, :top]
+    rows = zip(*(column.tolist() for column in columns), strict=True)
+    steps = [Logprobs(chosen, list(zip(ids, values, strict=True))) for chosen, ids, values in rows]
+    return Text("", scores.token_ids[1:].tolist(), steps)
+
+
+def for_prompt(
+    scores: PromptLogprobs, spell: Spell, top: int | None = None
+) -> list[dict[int, Logprob] | None]:
+    """vLLM's `prompt_logprobs`, in Python and over HTTP. Each begins with the prompt's own token."""
+    text = prompt_as_text(scores, top)
+    steps: list[dict[int, Logprob] | None] = [None]
+    for token, step, own_rank in zip(text.token_ids, text.logprobs, scores.ranks.tolist(), strict=True):
+        ranked = [(own_rank, (token, step.chosen)), *enumerate(step.top, 1)]
+        steps.append({id: Logprob(max(value, FLOOR), rank, spell(id)) for rank, (id, value) in ranked})
+    return steps
+
+
+async def for_prompt_on_thread(scores: PromptLogprobs, spell: Spell) -> list[dict[int, Logprob] | None]:
+    return await offload((scores.chosen.size + scores.top_ids.size) * PER_LOGPROB, for_prompt, scores, spell)
+
+
 def for_chat(chunk: Text, spell: Spell) -> list[dict[str, Any]]:
     def entry(token: int, value: float) -> dict[str, Any]:
         return {"token": spell(token), "logprob": max(value, FLOOR), "bytes": list(spell(token).encode())}
@@ -55,14 +82,22 @@ def for_chat(chunk: Text, spell: Spell) -> list[dict[str, Any]]:
     ]
 
 
-def for_completion(chunks: Sequence[Text], spell: Spell, offset: int) -> dict[str, Any]:
-    """Logprobs in the completions format. `offset` counts the characters of earlier tokens."""
+def for_completion(
+    chunks: Sequence[Text], spell: Spell, offset: int, echoed: PromptLogprobs | None, top: int
+) -> dict[str, Any]:
+    """Logprobs in the completions format, after those of an `echoed` prompt. `offset` counts the characters
+    of earlier tokens."""
     columns: dict[str, list[Any]] = {
         "tokens": [],
         "token_logprobs": [],
         "top_logprobs": [],
         "text_offset": [],
     }
+    if echoed:
+        first = spell(int(echoed.token_ids[0]))
+        for column, value in zip(columns.values(), (first, None, None, offset), strict=True):
+            column.append(value)
+        chunks, offset = [prompt_as_text(echoed, top), *chunks], offset + len(first)
     for chunk in chunks:
         for token, step in zip(chunk.token_ids, chunk.logprobs, strict=True):
             # Parts of characters spell alike and the later pair wins, so the sampled one is last.

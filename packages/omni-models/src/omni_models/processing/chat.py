@@ -12,6 +12,7 @@ from jinja2 import TemplateError
 from omni_core.errors import ConfigError, InvalidRequestError
 from omni_core.request import Message, Request
 from omni_core.sampling import SamplingParams
+from omni_models.grammar.constraints import Constraints, Reasoning, grammar_for
 from omni_models.processing.reply import CALL, END_THINK, THINK, forced_call
 from omni_models.processing.validate import check_unicode
 from omni_models.processing.vocabulary import Vocabulary
@@ -110,6 +111,17 @@ class PromptBuilder:
         begun = self.vocabulary.decode(ids[next(starts, len(ids)) :])
         return begun[match.start() :] if (match := _OPENED.search(begun)) else ""
 
+    def constraints(self, request: Request, ids: list[int]) -> Constraints | None:
+        """What the reply must keep to, for a request and the ids of its prompt."""
+        sampling = request.sampling[0] if request.sampling else SamplingParams()
+        if not (sampling.bad_words or sampling.structured_outputs or request.tools):
+            return None
+        # A word has other tokens after a space than at the start of a line.
+        words = [space + word.lstrip() for word in sampling.bad_words or () for space in ("", " ")]
+        bad_words = [tokens for word in words if (tokens := self.vocabulary.encode(word))]
+        grammar = grammar_for(request, self._reasoning(request, ids))
+        return Constraints(bad_words, grammar) if bad_words or grammar else None
+
     def render(self, request: Request, context: int, field: str) -> str:
         """The request's messages in the chat template. Only the template itself can write a control token:
         all that the caller sent is escaped."""
@@ -142,6 +154,15 @@ class PromptBuilder:
     def encode(self, text: str, context: int, field: str, add_special_tokens: bool = False) -> list[int]:
         check_unicode(text, field)
         return self._checked(self.vocabulary.encode(text, add_special_tokens), context, field)
+
+    def _reasoning(self, request: Request, ids: list[int]) -> Reasoning:
+        prefix = self.reply_prefix(request, ids)
+        if prefix.startswith(THINK) and END_THINK not in prefix:
+            return "open"
+        # A template turns reasoning off by writing an empty block.
+        is_closed = self.vocabulary.decode(ids[-GENERATION_PROMPT_TOKENS:]).rstrip().endswith(END_THINK)
+        knows_reasoning = request.messages is not None and THINK in str(self.tokenizer.chat_template)
+        return "optional" if knows_reasoning and not is_closed else "none"
 
     def _load_tokenizer(self, folder: Path) -> Any:
         """Transformers' tokenizer, which holds the chat template."""

@@ -22,6 +22,7 @@ class Detokenizer:
         self._decode = vocabulary.decode
         self._skipped = vocabulary.special if sampling.skip_special_tokens else {}
         self._stops = sampling.stop_strings
+        self._includes_stop = sampling.include_stop_str_in_output
         self._min_tokens = sampling.min_tokens
         self._count = 0
         self._held = ""
@@ -43,9 +44,9 @@ class Detokenizer:
         self._context, self._pending, self.newest = self._pending, [], new
         text = self._held + new
         if self._count > self._min_tokens and (match := self._first_stop(text)):
-            _, start, self.stop = match
+            end, start, self.stop = match
             self._held = ""
-            return text[:start]
+            return text[: end if self._includes_stop else start]
         final = min((_partial_match(text, stop) for stop in self._stops), default=len(text))
         self._held = text[final:]
         return text[:final]
@@ -56,6 +57,12 @@ class Detokenizer:
         text = self._held + self.newest
         self._held, self._pending = "", []
         return text
+
+    def stop_text(self, token: int) -> str:
+        """What a stop token adds to the text, after `flush`."""
+        if not self._includes_stop or token in self._skipped:
+            return ""
+        return self._decode([*self._context, token])[len(self._decode(self._context)) :]
 
     def _pending_text(self) -> str:
         return self._decode(self._context + self._pending)[len(self._decode(self._context)) :]

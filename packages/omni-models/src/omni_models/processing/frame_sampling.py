@@ -55,6 +55,10 @@ def refuse_text_options(**stages: SamplingParams) -> None:
             raise InvalidRequestError(
                 f"Stage '{stage}' writes no text for stop to match. Leave it out of that stage.", "stop"
             )
+        for name in sampling.text_options:
+            raise InvalidRequestError(
+                f"Stage '{stage}' has no use for {name}. Leave it out of that stage.", name
+            )
     if talking.logprobs:
         raise InvalidRequestError(
             f"Stage '{talker}' gives logprobs of the sampled codes alone. Set logprobs to 0.", "logprobs"

@@ -218,7 +218,7 @@ def _parse_call(body: str) -> ToolCall | None:
         arguments = bytes(call.arguments).decode()
         if arguments.startswith('"'):  # Some models quote the object.
             arguments = msgspec.json.decode(arguments, type=str)
-        msgspec.json.decode(arguments, type=dict)
+        msgspec.json.decode(arguments, type=dict[str, msgspec.Raw])
     except (ValueError, RecursionError):
         return None
     return ToolCall(call.name, arguments)

@@ -16,7 +16,9 @@ NO_MEDIA = {
     "mm_processor_kwargs": "This model reads no mm_processor_kwargs. Leave them out.",
 }
 """The `Pipeline.refusals` of a model that takes no images or videos."""
-CHAT_FIELDS = frozenset({"prompt", "prompt_token_ids", "messages", "tools", "chat_template_kwargs"})
+CHAT_FIELDS = frozenset(
+    {"prompt", "prompt_token_ids", "messages", "tools", "parallel_tool_calls", "chat_template_kwargs"}
+)
 """The `Pipeline.accepts` fields that every language model reads."""
 HARMLESS = {"seed", "output_kind", "max_tokens", "detokenize"}
 """Sampling fields that make no difference where no token is drawn."""

@@ -26,7 +26,7 @@ QWEN_PIECE = (
 
 class Vocabulary:
     def __init__(self, folder: Path) -> None:
-        self._tokenizer = _read(folder)
+        self._tokenizer = read_tokenizer(folder)
         # A file saved after training can hold these settings, which would silently cut a prompt.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
@@ -61,7 +61,7 @@ def _first_characters(tokens: list[str]) -> re.Pattern[str]:
     return re.compile("|".join(choices) or "(?!)")
 
 
-def _read(folder: Path) -> Tokenizer:
+def read_tokenizer(folder: Path) -> Tokenizer:
     path = folder / "tokenizer.json"
     if not path.exists() and (folder / "tokenizer_config.json").exists():
         config = read_tokenizer_config(folder)

@@ -43,7 +43,7 @@ class TranscriptionProcessor(Processor):
         if len(request.audio) != 1 or not len(request.audio[0].samples):
             raise InvalidRequestError("This model transcribes audio. Give it one clip.", "audio")
         [clip], [sampling], asked = request.audio, request.sampling, request.transcription or Transcription()
-        for name in ("stop", "detokenize", "skip_special_tokens"):
+        for name in ("stop", "include_stop_str_in_output", "detokenize", "skip_special_tokens"):
             if (getattr(sampling, name) or None) != (getattr(SamplingParams(), name) or None):
                 raise InvalidRequestError(f"A transcript has no use for {name}. Leave it out.", name)
         context, length = asked.context or "", max_model_len["decoder"]

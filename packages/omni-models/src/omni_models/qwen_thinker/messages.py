@@ -5,6 +5,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from omni_models.grammar.constraints import Constraints
+
 
 class Spectrogram(msgspec.Struct, tag=True):
     digest: bytes
@@ -56,6 +58,7 @@ class ThinkerInput(msgspec.Struct, kw_only=True):
     """The speech that the talker makes for each token that it reads."""
     reply_prefix: str = ""
     """See `Plan.reply_prefix`."""
+    constraints: Constraints | None = None
 
 
 class ThinkerChunk(msgspec.Struct):

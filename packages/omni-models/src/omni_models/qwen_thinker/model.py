@@ -12,6 +12,7 @@ from omni_core.runners.autoregressive.runner import AutoregressiveRunner
 from omni_core.stage import Stage, StageContext
 from omni_core.weights import Checkpoint, load_model
 from omni_models import vllm_shim
+from omni_models.grammar.client import GrammarClient
 from omni_models.layers import decoder
 from omni_models.layers.config import TIED_HEAD, MoeConfig
 from omni_models.layers.moe import sparse
@@ -111,4 +112,8 @@ def build(config: Config, state_layer: int | None, context: StageContext) -> Sta
             default_max_model_len=config.default_context,
         )
         return vllm_shim.build(context, thinker, handler)
-    return AutoregressiveRunner(context, partial(load_thinker, config, state_layer, context), handler)
+    vocab, eos_ids = config.thinker.text_config.vocab_size, [config.thinker.eos_token_id]
+    grammars = GrammarClient(config.tokenizer_folder, vocab, eos_ids, context.step_timeout)
+    return AutoregressiveRunner(
+        context, partial(load_thinker, config, state_layer, context), handler, grammars
+    )

@@ -143,7 +143,7 @@ class MultimodalProcessor(Processor):
         """Whether it is a few short messages of text, so that an event loop may plan it itself."""
         messages = request.messages or []
         others = request.audio, request.images, request.videos, request.tools, request.chat_template_kwargs
-        if any(others) or not 0 < len(messages) <= QUICK_MESSAGES:
+        if any(others) or request.sampling[0].bad_words or not 0 < len(messages) <= QUICK_MESSAGES:
             return False
         are_plain = all(isinstance(one.content, str) and not one.tool_calls for one in messages)
         return (
@@ -192,6 +192,7 @@ class MultimodalProcessor(Processor):
             reply_states=spoken.reply_states,
             seconds_per_token=spoken.seconds_per_token,
             reply_prefix=prefix,
+            constraints=self._builder.constraints(request, prompt.short_ids),
         )
         thinker = Leg("thinker", input, request.sampling[0], output)
         return [Leg("encoder", EncoderInput(items)), thinker] if items else [thinker]

@@ -19,16 +19,20 @@ from omni_models.text.messages import TextChunk, ThinkerInput
 class TextHandler(RequestHandler):
     """Outputs tokens and their text, and passes their prose to `_speak`. `_begin` sets the prompt."""
 
+    writes_text = True
+
     def __init__(self, vocabulary: Vocabulary, eos_ids: Sequence[int], job: Job) -> None:
         super().__init__(job)
         self.eos_ids = eos_ids
         self._vocabulary = vocabulary
         self._parser = ReplyParser(job.input.reply_prefix) if job.has_downstream else None
+        if constraints := job.input.constraints:
+            self.bad_words, self.grammar = constraints.bad_words, constraints.grammar
 
     def emit(self, codes: np.ndarray, is_stop: bool) -> str | None:
         token = int(codes[0])
         text = self._detokenizer.flush() if is_stop else self._detokenizer.add(token)
-        self._output(text, [token])
+        self._output(text + self._detokenizer.stop_text(token) if is_stop else text, [token])
         if self._parser:
             self._speak(_prose(self._parser.add(text)), [] if is_stop else [token], last=False)
         return self._detokenizer.stop
@@ -50,7 +54,9 @@ class TextHandler(RequestHandler):
 
     def _output(self, text: str, tokens: list[int]) -> None:
         logprobs = [self.logprobs] if tokens and self.logprobs else []
-        self.job.output(Text(text if self.job.sampling.detokenize else "", tokens, logprobs))
+        text = text if self.job.sampling.detokenize else ""
+        self.job.output(Text(text, tokens, logprobs, self.prompt_logprobs))
+        self.prompt_logprobs = None
 
 
 class ThinkerHandler(TextHandler):

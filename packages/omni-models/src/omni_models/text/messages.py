@@ -2,6 +2,8 @@
 
 import msgspec
 
+from omni_models.grammar.constraints import Constraints
+
 
 class ThinkerInput(msgspec.Struct, kw_only=True):
     ids: list[int] = []
@@ -12,6 +14,7 @@ class ThinkerInput(msgspec.Struct, kw_only=True):
     """The clips of a question without typed text. It fails unless one of them holds speech."""
     reply_prefix: str = ""
     """See `Plan.reply_prefix`."""
+    constraints: Constraints | None = None
 
 
 class TextChunk(msgspec.Struct):

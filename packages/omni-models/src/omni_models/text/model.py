@@ -11,6 +11,7 @@ from omni_core.runners.autoregressive.runner import AutoregressiveRunner
 from omni_core.stage import Stage, StageContext
 from omni_core.weights import Checkpoint, load_model
 from omni_models import vllm_shim
+from omni_models.grammar.client import GrammarClient
 from omni_models.layers import decoder
 from omni_models.layers.config import TIED_HEAD
 from omni_models.processing.vocabulary import Vocabulary
@@ -62,4 +63,7 @@ def build(config: Config, context: StageContext) -> Stage:
     if context.options.uses_vllm:
         thinker = vllm_shim.Thinker(folder=config.folder, seconds_per_token=SECONDS_PER_TOKEN)
         return vllm_shim.build(context, thinker, handler)
-    return AutoregressiveRunner(context, partial(load_language_model, config, context), handler)
+    grammars = GrammarClient(
+        config.tokenizer_folder, config.model.vocab_size, config.eos_ids, context.step_timeout
+    )
+    return AutoregressiveRunner(context, partial(load_language_model, config, context), handler, grammars)

@@ -33,8 +33,9 @@ class TextProcessor(Processor):
         (sampling,) = request.sampling
         check_sampling(sampling)
         ids = self._builder.ids(request, max_model_len["thinker"])
+        input = ThinkerInput(ids=ids, constraints=self._builder.constraints(request, ids))
         return Plan(
-            legs=[Leg("thinker", ThinkerInput(ids=ids), sampling, output=True)],
+            legs=[Leg("thinker", input, sampling, output=True)],
             prompt_token_ids=ids,
             reply_prefix=self._builder.reply_prefix(request, ids),
         )

@@ -20,7 +20,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from omni_core.device.budget import MemoryBudget, MemoryDemand
 from omni_core.errors import InvalidRequestError, StageError
-from omni_core.outputs import FinishReason, Logprobs
+from omni_core.outputs import FinishReason, Logprobs, PromptLogprobs
 from omni_core.runners.autoregressive.handler import RequestHandler
 from omni_core.runners.autoregressive.model import ModelSpec
 from omni_core.runners.autoregressive.sequence import Sequence
@@ -210,6 +210,8 @@ class VllmRunner:
             ):
                 self._stalled_for = 0
                 self._cache_hits += (output.num_cached_tokens or 0) * first
+                if first and (known := sequence.handler.prompt_logprobs):
+                    _fill(known, output.prompt_logprobs[1:])
                 first, (new,) = False, output.outputs
                 for index, token in enumerate(new.token_ids):
                     count = job.sampling.logprobs
@@ -248,6 +250,16 @@ def _checkpoint(thinker: Thinker, model: Any) -> Checkpoint:
         return thinker.checkpoint
     tied = TIED_HEAD if getattr(model.hf_config, "tie_word_embeddings", False) else {}
     return Checkpoint(thinker.folder, unused=tuple(tied), tied=tied)
+
+
+def _fill(known: PromptLogprobs, steps: list[dict[int, Any]]) -> None:
+    for row, (token, entries) in enumerate(zip(known.token_ids[1:].tolist(), steps, strict=True)):
+        own = _logprobs(entries, token, known.top_ids.shape[1])
+        known.chosen[row], known.ranks[row] = own.chosen, entries[token].rank
+        known.top_ids[row], known.top_logprobs[row] = (
+            [id_ for id_, _ in own.top],
+            [value for _, value in own.top],
+        )
 
 
 def _logprobs(entries: dict[int, Any], token: int, count: int) -> Logprobs:

@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -65,6 +66,11 @@ def sampling_parameters(sequence: Sequence, thinker: Thinker, extra: dict[str, A
         raise InvalidRequestError(
             "vLLM takes no min_p while it gives hidden states to a talker. Use top_p or top_k.", "min_p"
         )
+    for name in _refused(sequence, thinker):
+        raise InvalidRequestError(
+            f"{name} cannot be honoured on the vLLM engine. Leave it out, or start with engine='native'.",
+            name.removeprefix("strict in "),
+        )
     return SamplingParams(
         temperature=asked.temperature,
         top_p=asked.top_p,
@@ -79,10 +85,25 @@ def sampling_parameters(sequence: Sequence, thinker: Thinker, extra: dict[str, A
         ignore_eos=True,  # The handler's end tokens count, not those that vLLM finds in the files.
         stop_token_ids=sorted(sequence.stop_ids),
         logprobs=asked.logprobs,
+        prompt_logprobs=asked.prompt_logprobs,
+        logit_bias=asked.logit_bias,
+        allowed_token_ids=asked.allowed_token_ids,
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
         extra_args=extra or None,
     )
+
+
+def _refused(sequence: Sequence, thinker: Thinker) -> Iterator[str]:
+    """vLLM needs a tokenizer for words and grammars, and has none here. It gives hidden states through its
+    speculative decoding, which takes no bias."""
+    asked, grammar = sequence.job.sampling, sequence.handler.grammar
+    if asked.bad_words:
+        yield "bad_words"
+    if grammar and grammar.is_promised:
+        yield grammar.field if grammar.output else "strict in tools"
+    if asked.logit_bias and thinker.state_layer is not None:
+        yield "logit_bias"
 
 
 def _devices(context: StageContext) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from omni_core.outputs import Logprobs
+from omni_core.outputs import Logprobs, PromptLogprobs
 from omni_core.runners.vocoder.frames import Frames
 from omni_core.stage import Job
 
@@ -75,6 +75,13 @@ class RequestHandler(ABC):
     eos_ids: Sequence[int] = ()
     penalized_ids: Sequence[int] = ()
     """Ids that the repetition penalty counts as seen from the start."""
+    writes_text = False
+    """Whether it is a language model's, which honours `SamplingParams.text_options`. Its `penalized_ids` are
+    then the ids of its prompt."""
+    bad_words: Sequence[list[int]] = ()
+    """Runs of ids that are never sampled in a row."""
+    grammar: Any = None
+    """What the runner's `Grammars` are to hold the samples to."""
     residual_filter = PredictorSampling(0.0, 0, 1.0)
     """How codebooks after the first are sampled."""
     first_steps = 0
@@ -94,6 +101,8 @@ class RequestHandler(ABC):
     """Whether the step has so many requests that the host's time for each counts. The runner sets it."""
     logprobs: Logprobs | None = None
     """The step's logprobs, which the runner sets before each `emit` if the request asked for them."""
+    prompt_logprobs: PromptLogprobs | None = None
+    """The prompt's, which the runner has filled in by the first `emit` if the request asked for them."""
 
     def __init__(self, job: Job) -> None:
         self.job = job

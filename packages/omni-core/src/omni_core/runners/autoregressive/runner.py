@@ -5,6 +5,7 @@ import random
 import time
 from collections import deque
 from collections.abc import Callable
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,12 @@ from omni_core.device.device import Download
 from omni_core.errors import ConfigError, StageError
 from omni_core.outputs import FinishReason, Logprobs
 from omni_core.runners.autoregressive.handler import RequestHandler
+from omni_core.runners.autoregressive.masking import HeldStep, Masking, dead_end
+from omni_core.runners.autoregressive.masks import Grammars
 from omni_core.runners.autoregressive.model import AutoregressiveModel
 from omni_core.runners.autoregressive.overlap import Overlap
-from omni_core.runners.autoregressive.scheduler import Scheduler
+from omni_core.runners.autoregressive.prompt_logprobs import Scores
+from omni_core.runners.autoregressive.scheduler import Scheduler, Work
 from omni_core.runners.autoregressive.sequence import Sequence
 from omni_core.runners.autoregressive.states import States
 from omni_core.runners.autoregressive.step import Launched, Step
@@ -45,6 +49,7 @@ class AutoregressiveRunner:
         context: StageContext,
         load: Callable[[], AutoregressiveModel],
         handler: Callable[[Job], RequestHandler],
+        grammars: Grammars | None = None,
     ) -> None:
         self._options, self._device, self._room = context.options, context.device, context.room
         self._load, self._handler = load, handler
@@ -54,6 +59,8 @@ class AutoregressiveRunner:
         """The requests, other than prefill-only ones, that still wait for their prompts."""
         self._paced: set[int] = set()
         self._in_flight: deque[tuple[Launched, Download]] = deque()
+        self._masking = Masking(grammars)
+        self._held: HeldStep | None = None
         self._overlap = Overlap()
         self._steps = 0
 
@@ -94,6 +101,8 @@ class AutoregressiveRunner:
         handler = self._handler(job)
         sequence = Sequence(handler, self.model.shape, self._max_model_len, seed, gives_processed=True)
         sequence.pull()
+        if sequence.mask:
+            self._masking.add(sequence)
         self._sequences[job.id] = sequence
         if job.paced:
             self._paced.add(job.id)
@@ -116,10 +125,11 @@ class AutoregressiveRunner:
         if sequence := self._sequences.pop(request, None):
             self._promptless.discard(request)
             self._paced.discard(request)
+            self._masking.remove(request)
             self._scheduler.remove(sequence)
 
     def deadline(self) -> float | None:
-        if self._in_flight and not self._may_queue():
+        if self._held or (self._in_flight and not self._may_queue()):
             return None
         due, prefills = self._scheduler.deadline(), self._scheduler.prefills
         if due is None and prefills and not (self._in_flight or self._promptless):
@@ -131,31 +141,30 @@ class AutoregressiveRunner:
         self._finish_dropped()
         try:
             with self._device.stream():
+                if self._masking.lacks_masks(batch):
+                    self._held = HeldStep(batch, self.step.decode(batch), self.step.mark())
+                    return len(batch)
                 launched = self.step.launch(batch)
         except torch.OutOfMemoryError:
-            if error := self._scheduler.back_off(batch):
-                self._fail(batch[0].sequence, error)
+            self._back_off(batch)
             return 0
-        self._scheduler.advance(batch)
-        if launched.last:
-            self._steps += 1
-            self._in_flight.append((launched, launched.last))
-            self._overlap.launched(sum(work.rows for work in batch), time.monotonic())
-        for sequence in launched.sequences:
-            try:
-                sequence.pull()
-            except Exception as error:
-                self._fail(sequence, error)
+        self._advance(batch, launched)
         return len(batch)
 
     def collect(self) -> bool:
         while self._in_flight and self._in_flight[0][1].ready():
             launched, _ = self._in_flight.popleft()
             self._overlap.ended(time.monotonic())
+            self._give_scores(launched.scores)
             self._give_states(launched.states)
             if launched.samples:
                 self._give_samples(launched, launched.samples.array())
-        return bool(self._in_flight)
+        if self._masking.sequences:
+            for sequence, error in self._masking.poll():
+                self._fail(sequence, error)
+        if self._held:
+            self._release(self._held)
+        return bool(self._in_flight or self._held) or self._masking.is_busy
 
     @property
     def seconds_per_step(self) -> float:
@@ -213,6 +222,36 @@ class AutoregressiveRunner:
         self._lone_tokens = max(self._max_tokens, min(LONE_PROMPT_ROWS, max_model_len) * may_grow)
         return max_model_len
 
+    def _release(self, held: HeldStep) -> None:
+        """Launch a held step's sampler, once its masks have come or it can wait no longer."""
+        if self._masking.lacks_masks(held.batch) and (self._in_flight or not self._masking.is_overdue(held)):
+            return
+        self._held = None
+        is_open = [work.sequence.job.id in self._sequences for work in held.batch]
+        batch = self._masking.leave_out_late(list(compress(held.batch, is_open)))
+        try:
+            with self._device.stream():
+                launched = self.step.sample(batch, held.decoded._replace(picks=held.decoded.picks[is_open]))
+        except torch.OutOfMemoryError:
+            return self._back_off(batch)
+        self._advance(batch, launched)
+
+    def _advance(self, batch: list[Work], launched: Launched) -> None:
+        self._scheduler.advance(batch)
+        if launched.last:
+            self._steps += 1
+            self._in_flight.append((launched, launched.last))
+            self._overlap.launched(sum(work.rows for work in batch), time.monotonic())
+        for sequence in launched.sequences:
+            try:
+                sequence.pull()
+            except Exception as error:
+                self._fail(sequence, error)
+
+    def _back_off(self, batch: list[Work]) -> None:
+        if batch and (error := self._scheduler.back_off(batch)):
+            self._fail(batch[0].sequence, error)
+
     def _may_queue(self) -> bool:
         """Whether to launch a step behind one in flight. A paced stream's prompt should not wait for both."""
         if len(self._in_flight) == STEPS_IN_FLIGHT or self._is_first_sample():
@@ -243,6 +282,14 @@ class AutoregressiveRunner:
             self.abort(job.id)
             job.finish("stop")
 
+    def _give_scores(self, scores: list[Scores]) -> None:
+        for own in scores:
+            if own.sequence.job.id in self._sequences:
+                try:
+                    own.deliver()
+                except StageError as error:
+                    self._fail(own.sequence, error)
+
     def _give_states(self, states: States) -> None:
         on_host = states.download.array(copy=False) if states.download else np.zeros(0)
         for sequence, own in states.readers:
@@ -269,9 +316,11 @@ class AutoregressiveRunner:
             sequence.handler.is_crowded = is_crowded
             try:
                 if fault:
-                    raise StageError("the model's logits are not finite")
+                    raise dead_end(sequence) or StageError("the model's logits are not finite")
                 if sequence.accept(codes, logprobs.get(sequence)):
                     self.abort(sequence.job.id)
+                elif sequence.mask:
+                    self._masking.advance(sequence, codes.item(0))
             except Exception as error:
                 self._fail(sequence, error)
 

@@ -8,9 +8,13 @@ import torch
 from omni_core.device.device import Device
 from omni_core.device.precision import with_range
 from omni_core.kernels.draw import draw, draw_greedy, drawn_from
-from omni_core.kernels.penalty import ENDS, IN_PROMPT, SAMPLED, penalize
+from omni_core.kernels.penalty import BIAS, ENDS, IN_PROMPT, SAMPLED, penalize, set_masks
+from omni_core.runners.autoregressive.masks import mask_bytes
 from omni_core.runners.autoregressive.model import AutoregressiveModel, SampleFn
 from omni_core.runners.autoregressive.sequence import Sequence
+from omni_core.sampling import MAX_BIASES
+
+PENALTIES = 3
 
 
 class Sampler:
@@ -20,7 +24,8 @@ class Sampler:
         self._banned, self._banned_at_first = getattr(model, "banned", None), model.banned_at_first
         zeros = device.memory.zeros
         self._filters = zeros("state", (2, slots, 4), torch.float32)  # First codebook, then the others.
-        self._penalties = zeros("state", (slots, 3), torch.float32).fill_(1)
+        biases = MAX_BIASES if shape.gives_top_logprobs else 0
+        self._penalties = zeros("state", (slots, PENALTIES + biases), torch.float32).fill_(1)
         self._integers = zeros("state", (3, slots), torch.int64)  # Seed, min_tokens, first steps.
         self._history = zeros("state", (slots, shape.vocab), torch.int32)
         width = shape.vocab + sum(shape.id_limits[1 : shape.codebooks])
@@ -44,17 +49,36 @@ class Sampler:
                 history[id_] = history.get(id_, 0) + ENDS
             for id_ in sequence.rows[sequence.prompt_rows :][: sequence.sampled, 0].tolist():
                 history[id_] = history.get(id_, 0) + SAMPLED
+            if biases := p.logit_bias:
+                for column, id_ in enumerate(biases, PENALTIES):
+                    history[id_] = history.get(id_, 0) + BIAS * column
+                row = self._penalties[sequence.slot, PENALTIES : PENALTIES + len(biases)]
+                self._device.upload(np.array(list(biases.values()), np.float32), row)
+            if sequence.mask:
+                sequence.mask.is_uploaded = False
             marks += [(sequence.slot, id_, mark) for id_, mark in history.items()]
         upload = self._device.upload
         slots = upload(np.array([sequence.slot for sequence in sequences], np.int64))
         settings = upload(np.array(floats, np.float32))
         self._filters[:, slots] = settings[:, :8].unflatten(1, (2, 4)).transpose(0, 1)
-        self._penalties[slots] = settings[:, 8:]
+        self._penalties[slots, :PENALTIES] = settings[:, 8:]
         self._integers[:, slots] = upload(np.array(integers, np.int64)).T
         self._history.index_fill_(0, slots, 0)
         if marks:
             rows, ids, values = upload(np.array(marks, np.int64)).T
             self._history[rows, ids] = values.int()
+
+    def upload_masks(self, sequences: list[Sequence]) -> None:
+        """Enter the masks that have changed in the history, where the graphs find them."""
+        masks = {one.slot: one.mask for one in sequences if one.mask and not one.mask.is_uploaded}
+        if masks:
+            self._set_masks(list(masks), np.stack([mask.bits for mask in masks.values()]))
+            for mask in masks.values():
+                mask.is_uploaded = True
+
+    def compile_masks(self) -> None:
+        """Run the masks' kernel once, on the padding's slot, so that no request waits for its compiler."""
+        self._set_masks([len(self._history) - 1], np.full((1, mask_bytes(self._vocab)), 255, np.uint8))
 
     def sample(
         self,
@@ -114,6 +138,9 @@ class Sampler:
             chosen.append(rest.log_softmax(-1).gather(1, codes).view(-1, books))
         values, best = first.topk(min(top, self._vocab))
         return torch.cat([*chosen, values, best.float()], dim=1)
+
+    def _set_masks(self, slots: list[int | None], bits: np.ndarray) -> None:
+        set_masks(self._history, self._device.upload(np.array(slots, np.int64)), self._device.upload(bits))
 
     def _penalize(
         self, logits: torch.Tensor, slots: torch.Tensor, history: torch.Tensor, early: torch.Tensor

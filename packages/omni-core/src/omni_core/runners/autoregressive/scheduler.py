@@ -187,8 +187,7 @@ class Scheduler:
         victims = [] if fits else self._victims(sequence)
         if not self._slots and not victims:
             return False
-        # The last row is always computed, since the sample is drawn from its output.
-        cached = self.pool.share(sequence.hashes(sequence.length - 1)) if self._caching else []
+        cached = self.pool.share(sequence.hashes(sequence.reusable_rows)) if self._caching else []
         wanted = -(-sequence.length // BLOCK_SIZE) - len(cached)
         if wanted <= self.pool.free + sum(len(victim.blocks) for victim in victims):
             while victims and (wanted > self.pool.free or not self._slots):

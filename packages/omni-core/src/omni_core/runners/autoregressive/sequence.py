@@ -3,16 +3,18 @@
 import hashlib
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 
 import numpy as np
 
 from omni_core.device.budget import BLOCK_SIZE
 from omni_core.errors import InvalidRequestError, StageError
-from omni_core.outputs import FinishReason, Logprobs
+from omni_core.outputs import FinishReason, Logprobs, PromptLogprobs
 from omni_core.runners.autoregressive.handler import Encoding, RequestHandler, Rows
+from omni_core.runners.autoregressive.masks import TokenMask
 from omni_core.runners.autoregressive.model import ModelSpec
+from omni_core.stage import UNBOUNDED
 
 MARK_BYTES = 16
 NO_POSITIONS = np.zeros((0, 3), np.float32)
@@ -41,12 +43,19 @@ class Sequence:
                 f"Stage '{self.job.stage}' gives logprobs of the sampled ids alone. Set logprobs to 0.",
                 "logprobs",
             )
-        if sampling.logprobs_mode != "raw_logprobs" and not gives_processed:
+        if sampling.logprobs_mode == "processed_logprobs" and not gives_processed:
             raise InvalidRequestError(
                 f"Stage '{self.job.stage}' gives only raw logprobs on this engine. Leave logprobs_mode out, "
                 "or start with engine='native'.",
                 "logprobs_mode",
             )
+        self.mask: TokenMask | None = None
+        self.is_late = False
+        """Whether it stays out of the steps until its grammar has made its next mask."""
+        self.scored = UNBOUNDED
+        """Until all its `prompt_logprobs` have been launched: for how many rows they have been."""
+        if (sampling.text_options or handler.grammar) and not self.job.prefill_only:
+            self._take_text_options()
         self.rows = np.zeros((0, len(shape.id_limits)), np.int32)
         """The prompt's ids, then room for all it may generate. What has not reached the host is zero."""
         self.prompt_rows = 0
@@ -91,11 +100,17 @@ class Sequence:
         return self.prompt_rows + self.sampled + self.in_flight
 
     @property
+    def reusable_rows(self) -> int:
+        """Rows that may come from the prefix cache: those whose logits nobody needs."""
+        return min(self.length - 1, self.scored)
+
+    @property
     def runnable(self) -> bool:
         launched = self.sampled + self.in_flight
         return (
             launched < self.limit
             and launched <= self.fed
+            and not self.is_late
             and self.in_flight < self.job.send_credit
             and self.in_flight < self.job.output_credit
             # The newest sample lives in the slot until it is collected.
@@ -200,6 +215,26 @@ class Sequence:
         other request may share the blocks that these encodings go into."""
         self._salt, self._hashes = os.urandom(16), []
 
+    def _take_text_options(self) -> None:
+        handler, sampling = self.handler, self.job.sampling
+        through_handler = {"bad_words": handler.bad_words, "structured_outputs": handler.grammar}
+        for name in sampling.text_options:
+            if not (handler.writes_text and through_handler.get(name, True)):
+                raise InvalidRequestError(f"Stage '{self.job.stage}' takes no {name}. Leave it out.", name)
+        self._check_vocabulary(sampling.logit_bias or (), "logit_bias")
+        self._check_vocabulary(sampling.allowed_token_ids or (), "allowed_token_ids")
+        # A tokenizer may have more tokens than the model, which cannot sample those anyway.
+        bad_words = [word for word in handler.bad_words if max(word) < self._shape.vocab]
+        if sampling.allowed_token_ids or bad_words or handler.grammar:
+            has_grammar = handler.grammar is not None
+            self.mask = TokenMask(self._shape.vocab, sampling.allowed_token_ids, bad_words, has_grammar)
+        if sampling.prompt_logprobs is not None:
+            if not self.job.wants_output:
+                raise InvalidRequestError(
+                    "prompt_logprobs come with the text. Add 'text' to modalities.", "prompt_logprobs"
+                )
+            self.scored = 0
+
     def _begin(self, prompt: Rows) -> None:
         count, extra = len(prompt.ids), self.handler.reads_last_state
         room = self._max_model_len - count - extra
@@ -232,6 +267,9 @@ class Sequence:
         self.limit = 1 if self.job.prefill_only else min(self.job.sampling.max_tokens or room, room) + extra
         self.rows = np.zeros((count + self.limit, len(limits)), np.int32)
         self.rows[:count], self.prompt_rows = prompt.ids, count
+        if self.scored == 0:
+            top = min(self.job.sampling.prompt_logprobs or 0, self._shape.vocab)
+            self.handler.prompt_logprobs = PromptLogprobs.blank(self.handler.penalized_ids, top)
 
     def _embed(self, position: int, embedding: np.ndarray) -> None:
         width = self._shape.embedding_width or self._shape.hidden
@@ -252,6 +290,6 @@ class Sequence:
             mark = hashlib.blake2b(digest, digest_size=MARK_BYTES).digest()
             np.frombuffer(self._marks, f"V{MARK_BYTES}")[rows] = mark
 
-    def _check_vocabulary(self, ids: set[int], param: str) -> None:
+    def _check_vocabulary(self, ids: Collection[int], param: str) -> None:
         if ids and not 0 <= min(ids) <= max(ids) < self._shape.vocab:
             raise InvalidRequestError(f"Ids in {param} must be from 0 to {self._shape.vocab - 1}.", param)

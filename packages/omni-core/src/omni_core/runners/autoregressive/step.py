@@ -7,6 +7,7 @@ samples every codebook for the requests that reached the end of their input.
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from omni_core.kernels.draw import LARGEST_VOCAB
 from omni_core.kernels.layout import Layout
 from omni_core.runners.autoregressive.blocks import SCRATCH
 from omni_core.runners.autoregressive.model import AutoregressiveModel
+from omni_core.runners.autoregressive.prompt_logprobs import PromptScorer, Scores
 from omni_core.runners.autoregressive.sampler import Sampler
 from omni_core.runners.autoregressive.scheduler import Work
 from omni_core.runners.autoregressive.sequence import Sequence
@@ -29,6 +31,14 @@ POSITION, CACHE_ROW, SLOT, IN_SLOT, EMBEDDING = range(FIELDS)
 NOTHING = np.zeros((0, 0), np.int64)
 
 
+class Decoded(NamedTuple):
+    """What a step's decoder leaves for its sampler."""
+
+    picks: np.ndarray
+    """`[len(batch), 3]`: each request's last row, its slot, and the number of its next sample."""
+    scores: list[Scores]
+
+
 @dataclass
 class Launched:
     """What a step will bring to the host."""
@@ -38,6 +48,7 @@ class Launched:
     """A row for each of `sequences`: its ids, then a fault flag."""
     logprobs: list[tuple[list[Sequence], Download]] = field(default_factory=list)
     """For each `logprobs_mode`, the sequences that asked, and a row of `Sampler.logprobs` for each."""
+    scores: list[Scores] = field(default_factory=list)
     states: States = field(default_factory=States)
     last: Download | None = None
     """The download that is ready when the step has ended. None for an empty step."""
@@ -73,6 +84,7 @@ class Step:
         self._latest = zeros("state", (slots + 1, codebooks), torch.int64)
         self._table = zeros("state", (slots + 1, -(-max_model_len // BLOCK_SIZE)), torch.int64)
         self._sampler = Sampler(device, slots + 1, model)
+        self._scorer = PromptScorer(model, device, slots)
         model.allocate(device.memory, slots)
         self._decoders: dict[int, Callable[[], None]] = {}
         self._samplers: dict[tuple[int, bool], Callable[[], None]] = {}
@@ -99,6 +111,8 @@ class Step:
         self._allocate_cache(blocks)
         if self._device.is_ported:
             self._device.reserve_pinned(4 * self._max_tokens * self._shape.state_width)
+            if self._shape.gives_top_logprobs:
+                self._sampler.compile_masks()
             self.capture()
 
     def capture(self) -> None:
@@ -114,9 +128,10 @@ class Step:
 
     def launch(self, batch: list[Work]) -> Launched:
         """Enqueue a step. It changes no sequence unless it succeeds."""
-        launched = Launched([work.sequence for work in batch if work.samples])
-        if not batch:
-            return launched
+        return self.sample(batch, self.decode(batch)) if batch else Launched([])
+
+    def decode(self, batch: list[Work]) -> Decoded:
+        """The first half of `launch`. No other step may come between the two."""
         new = [work for work in batch if not work.sequence.slot_ready]
         for sequence, start, _, _ in new:
             assert sequence.slot is not None
@@ -127,11 +142,26 @@ class Step:
         picks = self._run_decoder(batch)
         if new:  # Only now, so that the device need not wait for it.
             self._sampler.admit([work.sequence for work in new])
+        is_text = self._shape.gives_top_logprobs
+        return Decoded(picks, self._scorer.score(self._hidden, batch, self._batch_sizes) if is_text else [])
+
+    def mark(self) -> Download:
+        """A download that is ready when all that has been enqueued has ended."""
+        return self._device.download(self._sampled[:1])
+
+    def sample(self, batch: list[Work], decoded: Decoded) -> Launched:
+        """The second half of `launch`."""
+        launched = Launched([work.sequence for work in batch if work.samples], scores=decoded.scores)
+        picks = decoded.picks
+        if len(launched.sequences) < len(batch):
+            picks = picks[[work.samples for work in batch]]
         if self._shape.state_width:
             launched.states = self._state_fetcher.fetch(self._states, batch)
         if launched.sequences:
             size, asking = bucket_for(len(picks), self._batch_sizes), _asking(launched.sequences)
             self._upload_picks(size, picks)
+            if self._shape.gives_top_logprobs:
+                self._sampler.upload_masks(launched.sequences)
             greedy = self._shape.vocab > LARGEST_VOCAB and not any(
                 sequence.job.sampling.temperature for sequence in launched.sequences
             )
@@ -140,20 +170,17 @@ class Step:
             for mode, rows in asking.items():
                 self._fetch_logprobs(mode, rows, size, launched)
             launched.samples = self._device.download(self._sampled[: len(picks)])
-        launched.last = (
-            launched.samples or launched.states.download or self._device.download(self._sampled[:1])
-        )
+        launched.last = launched.samples or launched.states.download or self.mark()
+        for scores in launched.scores:
+            scores.commit()
         for sequence, reached in launched.states.reached:
             sequence.states_sent = reached
         return launched
 
     def _run_decoder(self, work: list[Work]) -> np.ndarray:
-        """Run the decoder, and return `[samples, 3]`: the row, slot and step of each sample to draw."""
-        each = [
-            (start, count, samples, s.slot, s.launched, s.prompt_rows + s.sampled)
-            for s, start, count, samples in work
-        ]
-        starts, counts, samples, slots, steps, on_host = np.array(each, np.int64).T
+        """Run the decoder, and return `Decoded.picks`."""
+        each = [(start, count, s.slot, s.launched, s.prompt_rows + s.sampled) for s, start, count, _ in work]
+        starts, counts, slots, steps, on_host = np.array(each, np.int64).T
         ends = counts.cumsum()
         size = bucket_for(int(ends[-1]), self._token_sizes)
         owners = np.arange(len(work)).repeat(counts)
@@ -179,7 +206,7 @@ class Step:
         tiles = np.array([firsts, lengths, columns[POSITION, firsts], columns[SLOT, firsts]]).T
         self._upload_rows(size, columns, tiles)
         self._decoders.get(size, partial(self._decode, size))()
-        return np.array([ends - 1, slots, steps]).T[samples == 1]
+        return np.array([ends - 1, slots, steps]).T
 
     def _upload_embeddings(self, work: list[Work]) -> np.ndarray:
         """Upload the rows' embeddings, and return each row's index in `_embeddings`."""
@@ -276,5 +303,5 @@ def _asking(sequences: list[Sequence]) -> dict[str, list[int]]:
     by_mode: dict[str, list[int]] = {}
     for row, sequence in enumerate(sequences):
         if sequence.job.sampling.logprobs is not None:
-            by_mode.setdefault(sequence.job.sampling.logprobs_mode, []).append(row)
+            by_mode.setdefault(sequence.job.sampling.logprobs_mode or "raw_logprobs", []).append(row)
     return by_mode

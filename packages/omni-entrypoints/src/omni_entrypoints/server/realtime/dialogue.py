@@ -136,6 +136,7 @@ class Dialogue:
             audio=clips,
             images=images,
             tools=to_tools(config.tools, config.must_call is True, named),
+            parallel_tool_calls=not (config.tools and config.one_call),
             chat_template_kwargs=effort_variables(config.effort),
             voice=config.voice if config.speaks else None,
             modalities=["text", "audio"] if config.speaks else ["text"],

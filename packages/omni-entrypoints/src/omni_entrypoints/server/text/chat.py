@@ -56,7 +56,7 @@ async def start(
     request = await to_request(body, turns, context)
     request.lora, request.cache_salt = lora, body.cache_salt or ""
     reply.claim(count * request.sampling[0].n)
-    is_scored = request.sampling[0].logprobs is not None
+    is_scored = request.sampling[0].logprobs is not None or request.sampling[0].prompt_logprobs is not None
     spell = await engine.speller(bool(body.return_tokens_as_token_ids)) if is_scored else None
     await call.start(request, live=bool(body.stream), follows=position > 0, rollouts=True)
     reply.stream = reply.stream or call.stream
@@ -112,5 +112,6 @@ def _one_choice(reply: Json, body: ChatBatchBody) -> Json:
     """A conversation's text and audio in one choice, with what was asked for beside its choices."""
     first, last = reply["choices"][0], reply["choices"][-1]
     asked = {"prompt_token_ids": body.return_token_ids, "metrics": body.return_stage_metrics}
+    asked["prompt_logprobs"] = "prompt_logprobs" in reply
     joined = {"message": last["message"] | first["message"], "finish_reason": last["finish_reason"]}
     return last | first | joined | {name: reply[name] for name, is_asked in asked.items() if is_asked}

@@ -32,10 +32,6 @@ class AudioOptions(msgspec.Struct, forbid_unknown_fields=True):
     voice: str | VoiceId | None = None
 
 
-class ResponseFormat(msgspec.Struct):
-    type: Annotated[str, unsupported("text", advice="it must be text, since decoding is not constrained")]
-
-
 class FunctionName(msgspec.Struct):
     """A function's name. Other fields are allowed: some clients send the tool's whole definition."""
 
@@ -71,7 +67,6 @@ class ChatOptions(TextBody, kw_only=True):
     tools: Tools | None = None
     tool_choice: Literal["auto", "none", "required"] | ToolChoice | None = None
     parallel_tool_calls: bool | None = None
-    response_format: ResponseFormat | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     include_reasoning: bool | None = None
@@ -89,6 +84,7 @@ class ChatOptions(TextBody, kw_only=True):
     prompt_cache_options: Ignored = None
     prompt_cache_retention: Ignored = None
 
+    echo: Annotated[Any, unsupported(False, advice="/v1/completions has it")] = None
     functions: Annotated[Any, unsupported([], advice="send them as tools")] = None
     function_call: Annotated[Any, unsupported("none", "auto", advice="use tool_choice")] = None
     moderation: Annotated[Any, unsupported()] = None
@@ -155,6 +151,7 @@ async def to_request(
         messages=messages,
         modalities=modalities,
         tools=tools,
+        parallel_tool_calls=not (tools and body.is_one_call),
         voice=names[0] if names else None,
         mm_processor_kwargs=body.mm_processor_kwargs or {},
         chat_template_kwargs=effort_variables(body.reasoning_effort) | (body.chat_template_kwargs or {}),

@@ -10,7 +10,7 @@ from omni_core.outputs import Audio
 from omni_entrypoints.audio.writer import AudioFormat
 from omni_entrypoints.audio.writer import Writer as AudioWriter
 from omni_entrypoints.engine.call import join
-from omni_entrypoints.engine.logprobs import Spell, for_chat, for_codes
+from omni_entrypoints.engine.logprobs import Spell, for_chat, for_codes, for_prompt_on_thread
 from omni_entrypoints.server.context import LIFETIME_SECONDS, ServerContext, new_audio_id
 from omni_entrypoints.server.http.endpoint import Json
 from omni_entrypoints.server.text.answer import Answer, Written
@@ -31,6 +31,8 @@ class Writer:
         self._expires_at = self._head["created"] + LIFETIME_SECONDS
         self._speaks = answer.call.plan.legs[-1].stage != answer.thinker
         self._gives_codes = answer.call.scored_stage(answer.call.plan) is not None
+        [sampling] = (leg.sampling for leg in answer.call.plan.legs if leg.stage == answer.thinker)
+        self._gives_logprobs = sampling is not None and sampling.logprobs is not None
         self._opening: Json = {"role": "assistant"}
         self._call_numbers = itertools.count()
 
@@ -65,6 +67,8 @@ class Writer:
         reply = self._head | {"object": "chat.completion", "choices": choices, "usage": answer.usage}
         if body.return_stage_metrics or not body.openai_shape:
             reply["metrics"] = answer.call.record()
+        if self._spell and (scores := texts[0].tokens.prompt_logprobs):
+            reply["prompt_logprobs"] = await for_prompt_on_thread(scores, self._spell)
         return reply | self._prompt()
 
     async def chunks(self) -> AsyncGenerator[Json, None]:
@@ -145,7 +149,7 @@ class Writer:
 
     def _tokens(self, texts: list[Written]) -> Json:
         fields: Json = {"logprobs": None}
-        if spell := self._spell:
+        if (spell := self._spell) and self._gives_logprobs:
             fields["logprobs"] = {"content": [one for text in texts for one in for_chat(text.tokens, spell)]}
         if self._body.return_token_ids:
             fields["token_ids"] = [token for text in texts for token in text.tokens.token_ids]

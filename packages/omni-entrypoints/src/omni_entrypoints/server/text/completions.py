@@ -7,7 +7,7 @@ from contextlib import ExitStack, aclosing
 from typing import Annotated, Any
 
 from omni_core import InvalidRequestError
-from omni_core.outputs import Text
+from omni_core.outputs import Finished, Text
 from omni_core.request import Request
 from omni_entrypoints.engine import logprobs
 from omni_entrypoints.engine.call import Call, Sample
@@ -18,19 +18,22 @@ from omni_entrypoints.server.http.body import read, require, unsupported
 from omni_entrypoints.server.http.endpoint import Json, Reply, send_events, send_json
 from omni_entrypoints.server.text.text_body import TextBody, usage
 from omni_entrypoints.server.text.tokens import encode
-from omni_entrypoints.threads import offload
+from omni_entrypoints.threads import PER_TOKEN, offload
 from omni_models.processing.chat import MAX_CHARACTERS_PER_TOKEN
 
 DEFAULT_TOKENS = 16
-PER_LOGPROB = 1e-6
-"""Rough CPU seconds to put one logprob in a reply."""
 
 
 class CompletionBody(TextBody, kw_only=True):
     prompt: str | list[int | str | list[int]]
     logprobs: int | None = None
+    echo: bool | None = None
     add_special_tokens: bool | None = None
     suffix: Annotated[Any, unsupported("")] = None
+
+    @property
+    def only_echoes(self) -> bool:
+        return bool(self.echo) and self.max_tokens == 0
 
 
 async def completions(context: ServerContext, data: bytes, reply: Reply) -> None:
@@ -39,8 +42,15 @@ async def completions(context: ServerContext, data: bytes, reply: Reply) -> None
     model, lora = context.model(body.model, body.lora_scale)
     require_thinker(engine)
     limit = DEFAULT_TOKENS if body.max_tokens is None else body.max_tokens
-    sampling = body.sampling(engine, max_tokens=limit, logprobs=body.logprobs)
-    spell = None if body.logprobs is None else await engine.speller(bool(body.return_tokens_as_token_ids))
+    if body.only_echoes:
+        limit = 1  # A request cannot end without a sample. It is dropped.
+    tops = [top for top in (body.prompt_logprobs, body.logprobs if body.echo else None) if top is not None]
+    require([("prompt_logprobs", (body.prompt_logprobs or 0) >= 0, "must be a count")])
+    sampling = body.sampling(
+        engine, max_tokens=limit, logprobs=body.logprobs, prompt_logprobs=max(tops, default=None)
+    )
+    is_scored = body.logprobs is not None or bool(tops)
+    spell = await engine.speller(bool(body.return_tokens_as_token_ids)) if is_scored else None
     prompts = await _prompts(body, engine, reply, sampling[0].n)
     head = {"id": f"cmpl-{uuid.uuid4().hex}", "object": "text_completion", "created": int(time.time())}
     with ExitStack() as stack:
@@ -50,7 +60,8 @@ async def completions(context: ServerContext, data: bytes, reply: Reply) -> None
             request.lora, request.cache_salt = lora, body.cache_salt or ""
             await call.start(request, follows=call is not calls[0], rollouts=True)
         reply.stream = calls[0].stream
-        writer = _Writer(body, calls, head | {"model": model}, spell)
+        echoes = await _echoes(body, engine, prompts) if body.echo else [""] * len(prompts)
+        writer = _Writer(body, calls, head | {"model": model}, spell, echoes)
         if body.stream:
             await send_events(reply, writer.chunks())
         else:
@@ -83,6 +94,21 @@ async def _prompts(body: CompletionBody, engine: Engine, reply: Reply, n: int) -
     return encoded
 
 
+async def _echoes(body: CompletionBody, engine: Engine, prompts: list[list[int]]) -> list[str]:
+    """The prompts' text, as it was sent if it was."""
+    given, tokenizer = (
+        [body.prompt] if isinstance(body.prompt, str) else body.prompt,
+        await engine.get_tokenizer(),
+    )
+
+    def texts() -> list[str]:
+        # One prompt of ids has more items than `prompts`.
+        pairs = zip(given, prompts, strict=False)
+        return [text if isinstance(text, str) else tokenizer.decode(ids) for text, ids in pairs]
+
+    return await offload(sum(map(len, prompts)) * PER_TOKEN, texts)
+
+
 def _check_length(name: str, prompt: str | list[int], max_model_len: int) -> None:
     """Apply the thinker's length limits early, so that no further prompt is tokenized in vain."""
     if isinstance(prompt, str) and len(prompt) > (limit := max_model_len * MAX_CHARACTERS_PER_TOKEN):
@@ -96,10 +122,17 @@ def _check_length(name: str, prompt: str | list[int], max_model_len: int) -> Non
 
 class _Writer:
     def __init__(
-        self, body: CompletionBody, calls: list[Call], head: Json, spell: logprobs.Spell | None
+        self,
+        body: CompletionBody,
+        calls: list[Call],
+        head: Json,
+        spell: logprobs.Spell | None,
+        echoes: list[str],
     ) -> None:
         self._body, self._head, self._spell = body, head, spell
         self._samples = [sample for call in calls for sample in call.samples]
+        self._echoes = [echo for call, echo in zip(calls, echoes, strict=True) for _ in call.samples]
+        """What each choice's text is yet to begin with."""
         self._offsets = [0] * len(self._samples)
         self._prompt_tokens = sum(len(call.plan.prompt_token_ids) for call in calls)
         self._made = 0
@@ -115,36 +148,51 @@ class _Writer:
         def choices() -> list[Json]:
             return [self._choice(index, own, ended=True) for index, own in enumerate(texts)]
 
-        if self._body.logprobs is None:
+        if self._spell is None:
             return self._reply(choices(), True)
-        count = (1 + self._body.logprobs) * sum(len(text.token_ids) for own in texts for text in own)
-        return self._reply(await offload(count * PER_LOGPROB, choices), True)
+        return self._reply(await offload(sum(map(self._seconds, texts)), choices), True)
 
     async def chunks(self) -> AsyncGenerator[Json, None]:
         async with aclosing(self._rounds):
             async for outputs in self._rounds:
                 for index, chunk in outputs:
-                    choice = self._choice(index, [chunk] if chunk else [], ended=not chunk)
+                    if chunk and chunk.prompt_logprobs:
+                        choice = await offload(self._seconds([chunk]), self._choice, index, [chunk], False)
+                    else:
+                        choice = self._choice(index, [chunk] if chunk else [], ended=not chunk)
                     yield self._reply([choice], self._body.usage_throughout)
         if self._body.usage_at_end:
             yield self._reply([], True)
 
+    def _seconds(self, texts: list[Text]) -> float:
+        """An estimate of the time that `_choice` takes."""
+        scored = sum(len(text.prompt_logprobs.token_ids) for text in texts if text.prompt_logprobs)
+        top = max(self._body.logprobs or 0, self._body.prompt_logprobs or 0)
+        return (1 + top) * (scored + sum(len(text.token_ids) for text in texts)) * logprobs.PER_LOGPROB
+
     def _choice(self, index: int, texts: list[Text], ended: bool) -> Json:
-        sample = self._samples[index]
+        body, sample = self._body, self._samples[index]
+        scores = texts[0].prompt_logprobs if texts else None
+        echo, self._echoes[index] = self._echoes[index], ""
         end = sample.finished[sample.plan.legs[-1].stage] if ended and sample.complete else None
+        if body.only_echoes:
+            texts, end = [], end and Finished("length")
         ids = [token for text in texts for token in text.token_ids]
         self._made += len(ids)
         choice: Json = {
             "index": index,
-            "text": "".join(text.text for text in texts),
+            "text": echo + "".join(text.text for text in texts),
             "logprobs": None,
             "finish_reason": end.reason if end else "abort" if ended else None,
             "stop_reason": end and end.stop_reason,
         }
-        if self._spell:
-            choice["logprobs"] = logprobs.for_completion(texts, self._spell, self._offsets[index])
-            self._offsets[index] += sum(len(self._spell(token)) for token in ids)
-        if self._body.return_token_ids:
+        if self._spell and body.logprobs is not None:
+            echoed, offset = scores if body.echo else None, self._offsets[index]
+            choice["logprobs"] = logprobs.for_completion(texts, self._spell, offset, echoed, body.logprobs)
+            self._offsets[index] += sum(map(len, choice["logprobs"]["tokens"]))
+        if self._spell and scores and body.prompt_logprobs is not None:
+            choice["prompt_logprobs"] = logprobs.for_prompt(scores, self._spell, body.prompt_logprobs)
+        if body.return_token_ids:
             choice["token_ids"] = ids
             if ended:
                 choice["prompt_token_ids"] = sample.plan.prompt_token_ids

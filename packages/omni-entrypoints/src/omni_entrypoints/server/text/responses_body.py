@@ -5,17 +5,18 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from omni_core import InvalidRequestError
+from omni_core.sampling import StructuredOutputsParams
 from omni_entrypoints.inputs.chat import MAX_MESSAGES, MAX_PARTS, Turn
-from omni_entrypoints.server.http.body import Ignored, unsupported
+from omni_entrypoints.server.http.body import Ignored, require, unsupported
 from omni_entrypoints.server.http.endpoint import Json
 from omni_entrypoints.server.text.chat_body import (
     ChatOptions,
     Effort,
-    ResponseFormat,
     ToolChoice,
     Tools,
     Verbosity,
 )
+from omni_entrypoints.server.text.text_body import JsonSchema, ResponseFormat
 
 STATELESS = "no response is stored, so send the whole conversation in input"
 
@@ -43,8 +44,12 @@ class InputItem(msgspec.Struct):
     output: str | Parts | None = None
 
 
+class TextFormat(JsonSchema, kw_only=True):
+    type: Literal["text", "json_object", "json_schema"]
+
+
 class TextOptions(msgspec.Struct, forbid_unknown_fields=True):
-    format: ResponseFormat | None = None
+    format: TextFormat | None = None
     verbosity: Verbosity | None = None
 
 
@@ -80,6 +85,8 @@ class ResponsesBody(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     top_k: int | None = None
     seed: int | None = None
     repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    structured_outputs: StructuredOutputsParams | None = None
     chat_template_kwargs: Json | None = None
 
     store: Ignored = None
@@ -111,7 +118,18 @@ def to_options(body: ResponsesBody) -> ChatOptions:
     # All else that `include` can name belongs to OpenAI's own tools and storage, and so is empty.
     if "message.output_text.logprobs" in (body.include or ()):
         raise InvalidRequestError("include cannot give logprobs: /v1/chat/completions does.", "include")
-    same = ("temperature", "top_p", "top_k", "seed", "repetition_penalty", "chat_template_kwargs")
+    same = (
+        "temperature",
+        "top_p",
+        "top_k",
+        "seed",
+        "repetition_penalty",
+        "logit_bias",
+        "chat_template_kwargs",
+    )
+    text = body.text or TextOptions()
+    form = text.format and ResponseFormat(text.format.type, text.format).structured_outputs("text.format")
+    require([("text.format", not (form and body.structured_outputs), "contradicts structured_outputs")])
     return ChatOptions(
         **{name: getattr(body, name) for name in same},
         modalities=["text"],
@@ -119,7 +137,8 @@ def to_options(body: ResponsesBody) -> ChatOptions:
         tools=[_chat_tool(tool) for tool in body.tools or ()],
         tool_choice=_chat_tool_choice(body.tool_choice),
         parallel_tool_calls=body.parallel_tool_calls,
-        verbosity=(body.text or TextOptions()).verbosity,
+        structured_outputs=form or body.structured_outputs,
+        verbosity=text.verbosity,
         reasoning_effort=(body.reasoning or ReasoningOptions()).effort,
     )
 
@@ -184,6 +203,7 @@ def _content(content: str | list[InputPart] | None, where: str) -> str | list[Js
 def _chat_tool(tool: Json) -> Json:
     """A tool or a tool choice in the chat route's format. Types other than function are refused later."""
     function = {key: tool[key] for key in ("name", "description", "parameters") if tool.get(key) is not None}
+    function |= {"strict": True} if tool.get("strict") else {}
     return {"type": tool.get("type"), "function": function}
 
 

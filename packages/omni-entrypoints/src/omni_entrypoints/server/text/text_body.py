@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from omni_core import SamplingParams
+from omni_core.sampling import StructuredOutputsParams
 from omni_entrypoints.api.prompts import SAMPLING_KEYS, overlay, stage_sampling
 from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.server.http.body import Ignored, require, unsupported, unsupported_fields
@@ -14,6 +15,27 @@ class StreamOptions(msgspec.Struct, forbid_unknown_fields=True):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
     include_obfuscation: Ignored = None
+
+
+class JsonSchema(msgspec.Struct, forbid_unknown_fields=True):
+    schema: dict[str, Any] | None = None
+    name: Ignored = None
+    description: Ignored = None
+    strict: Ignored = None
+    """A schema is always enforced."""
+
+
+class ResponseFormat(msgspec.Struct, forbid_unknown_fields=True):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    def structured_outputs(self, field: str) -> StructuredOutputsParams | None:
+        schema = self.json_schema and self.json_schema.schema
+        rule = "needs a schema if its type is json_schema, and takes none otherwise"
+        require([(field, (schema is not None) == (self.type == "json_schema"), rule)])
+        if self.type == "text":
+            return None
+        return StructuredOutputsParams(json=schema, json_object=schema is None, field=field)
 
 
 class TextBody(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -34,8 +56,15 @@ class TextBody(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     frequency_penalty: float | None = None
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
+    include_stop_str_in_output: bool | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
+    prompt_logprobs: int | None = None
+    logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    structured_outputs: StructuredOutputsParams | None = None
+    response_format: ResponseFormat | None = None
     n: int | None = None
     logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] | None = None
     return_token_ids: bool | None = None
@@ -46,19 +75,12 @@ class TextBody(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     user: Ignored = None
     request_id: Ignored = None
 
-    logit_bias: Annotated[Any, unsupported({})] = None
-    echo: Annotated[Any, unsupported(False)] = None
     best_of: Annotated[Any, unsupported(1, advice="it must be 1")] = None
     priority: Annotated[Any, unsupported(0)] = None
     use_beam_search: Annotated[Any, unsupported(False)] = None
     length_penalty: Annotated[Any, unsupported(1)] = None
-    include_stop_str_in_output: Annotated[Any, unsupported(False)] = None
     spaces_between_special_tokens: Annotated[Any, unsupported(True)] = None
     truncate_prompt_tokens: Annotated[Any, unsupported()] = None
-    prompt_logprobs: Annotated[Any, unsupported()] = None
-    allowed_token_ids: Annotated[Any, unsupported()] = None
-    bad_words: Annotated[Any, unsupported([])] = None
-    structured_outputs: Annotated[Any, unsupported()] = None
 
     @property
     def usage_at_end(self) -> bool:
@@ -70,9 +92,17 @@ class TextBody(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 
     def sampling(self, engine: Engine, stages: Any = None, **own: Any) -> list[SamplingParams]:
         """The fields that were sent, and then `own`, laid over stage 0's settings."""
-        require([("stream_options", bool(self.stream) or self.stream_options is None, "needs stream: true")])
+        require(
+            [
+                ("stream_options", bool(self.stream) or self.stream_options is None, "needs stream: true"),
+                ("prompt_logprobs", not self.stream or self.prompt_logprobs is None, "needs stream: false"),
+            ]
+        )
         first, *rest = stage_sampling(stages, engine.default_sampling_params_list)
         given = {key: getattr(self, key) for key in SAMPLING_FIELDS}
+        if form := self.response_format and self.response_format.structured_outputs("response_format"):
+            require([("response_format", not self.structured_outputs, "contradicts structured_outputs")])
+            given["structured_outputs"] = form
         return [overlay(first, {k: v for k, v in (*given.items(), *own.items()) if v is not None}), *rest]
 
 

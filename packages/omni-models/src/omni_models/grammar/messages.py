@@ -1,0 +1,27 @@
+"""What a worker and its grammar process say to each other."""
+
+import msgspec
+
+from omni_models.grammar.constraints import Grammar
+
+
+class Start(msgspec.Struct):
+    """The process's argument."""
+
+    tokenizer_folder: str
+    vocab: int
+    eos_ids: list[int]
+
+
+class Orders(msgspec.Struct):
+    opened: list[tuple[int, Grammar]] = []
+    tokens: list[tuple[int, int]] = []
+    closed: list[int] = []
+
+
+class Answers(msgspec.Struct):
+    requests: list[int] = []
+    masks: memoryview = memoryview(b"")
+    """A row for each of `requests`."""
+    refusals: list[tuple[int, str, str | None]] = []
+    """Each is a request, an error's message and its parameter."""
