@@ -1,7 +1,6 @@
 """Omni's frontends: `Omni`, `AsyncOmni`, the HTTP server and the `omni` command."""
 
 import logging
-import re
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -9,6 +8,13 @@ if TYPE_CHECKING:
     from omni_core import SamplingParams, WeightBucket
     from omni_core.sampling import RequestOutputKind
     from omni_entrypoints.api.control import OmniACK
+    from omni_entrypoints.api.diffusion_names import (
+        DiffusionParallelConfig,
+        OmniDiffusionSamplingParams,
+        current_omni_platform,
+        get_hf_file_to_dict,
+        stable_lora_int_id,
+    )
     from omni_entrypoints.api.media_files import (
         AudioResampler,
         convert_image_mode,
@@ -32,10 +38,12 @@ __all__ = [
     "AsyncOmni",
     "AudioResampler",
     "CompletionOutput",
+    "DiffusionParallelConfig",
     "FlexibleArgumentParser",
     "LoRARequest",
     "Omni",
     "OmniACK",
+    "OmniDiffusionSamplingParams",
     "OmniRequestOutput",
     "OmniTextPrompt",
     "OmniTokensPrompt",
@@ -49,10 +57,13 @@ __all__ = [
     "TranscriptionOutput",
     "WeightBucket",
     "convert_image_mode",
+    "current_omni_platform",
+    "get_hf_file_to_dict",
     "load_audio",
     "logger",
     "mel_filter_bank",
     "nullify_stage_engine_defaults",
+    "stable_lora_int_id",
     "video_to_ndarrays",
 ]
 
@@ -63,6 +74,13 @@ _EXPORTS = {
     "omni_core.sampling": ("RequestOutputKind",),
     "omni_models.qwen3_tts.standalone": ("Qwen3TTSConfig", "Qwen3TTSSpeakerEncoder", "mel_filter_bank"),
     ".config.cli_args": ("FlexibleArgumentParser", "TrackingArgumentParser", "nullify_stage_engine_defaults"),
+    ".api.diffusion_names": (
+        "DiffusionParallelConfig",
+        "OmniDiffusionSamplingParams",
+        "current_omni_platform",
+        "get_hf_file_to_dict",
+        "stable_lora_int_id",
+    ),
     ".api.media_files": ("AudioResampler", "convert_image_mode", "load_audio", "video_to_ndarrays"),
     ".api.prompt_types": ("OmniTextPrompt", "OmniTokensPrompt", "TextPrompt", "TokensPrompt"),
     ".async_omni": ("AsyncOmni",),
@@ -81,6 +99,4 @@ def __getattr__(name: str) -> object:
     for module, names in _EXPORTS.items():
         if name in names:
             return getattr(import_module(module, __name__), name)
-    if re.search("diffusion", name, re.IGNORECASE):
-        raise ImportError(f"Omni does not support diffusion models, and so has no {name}.")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -23,15 +23,6 @@ class SampleRate(int):
         return int(self)
 
 
-class RequestOutputs(list["OmniRequestOutput"]):
-    """A list that forwards attributes to its one item: scripts read `request_output` both ways."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self[0], name)
-
-
 @dataclass
 class CompletionOutput:
     index: int = 0
@@ -52,7 +43,7 @@ class CompletionOutput:
 
 @dataclass(kw_only=True)
 class OmniRequestOutput:
-    """One stage's text or audio for one request, or a chunk of it."""
+    """One stage's text, audio, images or video for one request, or a chunk of it."""
 
     request_id: str
     stage_id: int
@@ -69,6 +60,13 @@ class OmniRequestOutput:
     """The version of the weights that made the newest chunk. None if the request never started."""
     first_weight_version: int | str | None = None
     """The version of the weights that the request started with."""
+    images: list[Any] = field(default_factory=list)
+    """PIL images, or what `output_type` asks for. A video's frames; of several videos, a list for each."""
+    latents: Any = None
+    """With `output_type="latent"`, a tensor in place of `images`."""
+    trajectory_latents: Any = None
+    """With `return_trajectory_latents`, a tensor `[steps, ...]` of the latents after each step."""
+    trajectory_timesteps: Any = None
     error: str | None = None
     error_status_code: int | None = None
     error_type: str | None = None
@@ -81,20 +79,32 @@ class OmniRequestOutput:
     def multimodal_output(self) -> dict[str, Any]:
         """For audio: `audio` (float32 `[samples]`), `sr`, and `codes` (`[frames, codebooks]` or None).
         If the talker was asked for logprobs, also `logprobs`, `stop_token_id` and `stop_logprob`. The last
-        has `word_timestamps`, if those were asked for."""
+        has `word_timestamps`, if those were asked for. For images: `seed`, and a video's `fps`."""
         return self.outputs[0].multimodal_output
 
     @property
-    def request_output(self) -> RequestOutputs:
+    def num_images(self) -> int:
+        return len(self.images)
+
+    @property
+    def request_output(self) -> "RequestOutputs":
         """This output as scripts for vLLM-Omni 0.14 to 0.20 read it. See `Collector.for_request_output`."""
         if self._request_outputs is None:
-            return RequestOutputs([self])
-        return RequestOutputs([replace(self, outputs=self._request_outputs(), _request_outputs=None)])
+            return RequestOutputs(self)
+        return RequestOutputs(replace(self, outputs=self._request_outputs(), _request_outputs=None))
 
     def to_dict(self) -> dict[str, Any]:
         completions = [dict(vars(completion)) for completion in self.outputs]
         public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
         return public | {"outputs": completions, "multimodal_output": self.multimodal_output}
+
+
+class RequestOutputs(list[OmniRequestOutput], OmniRequestOutput):
+    """An output that is also a list of that one output: scripts read `request_output` both ways."""
+
+    def __init__(self, output: OmniRequestOutput) -> None:
+        super().__init__([output])
+        vars(self).update(vars(output))
 
 
 def output_kind(sampling: SamplingParams) -> str:

@@ -145,12 +145,6 @@ def test_a_transparent_image_turns_white():
     assert convert_image_mode(Image.new("RGBA", (1, 1)), "RGB").getpixel((0, 0)) == (255, 255, 255)
 
 
-@pytest.mark.parametrize(("name", "feature"), [("DiffusionParallelConfig", "diffusion")])
-def test_importing_a_part_that_omni_lacks_names_it(name, feature):
-    with pytest.raises(ImportError, match=f"does not support {feature}"):
-        exec(f"from omni_entrypoints import {name}")
-
-
 def test_a_diffusion_checkpoint_is_refused_as_such(tmp_path):
     (tmp_path / "model_index.json").write_text("{}")
     with pytest.raises(ConfigError, match="does not support diffusion"):

@@ -157,7 +157,7 @@ def test_vllms_tuning_flags_and_its_variable_for_the_key(serve, monkeypatch):
         ("--omni_master_port=1", "is refused. One process"),
         ("--forced-aligner-config a", "Name the model as forced_aligner"),
         ("--fully-sharded-loras", "Adapters take"),
-        ("--vae-use-tiling", "Diffusion is not"),
+        ("--ulysses-degree 2", "on one device"),
         ("--data-parallel-size 2", "num_replicas"),
         ("--allowed-origins localhost:3000", "is no origin"),
         ("--allowed-origins '[*]'", "Bad --allowed-origins"),

@@ -45,9 +45,11 @@ def test_overrides_win_over_keywords_and_keep_the_rest(overrides):
         ({"speech_only": True}, "Unknown keyword"),
         ({"max_model_len": 2**64}, "max_model_len is refused"),
         ({"max_num_seqs": "8"}, "Expected `int"),
-        ({"default_sampling_params": {"top_k": 1}}, "a stage's own"),
+        ({"default_sampling_params": {"top_k": 1}}, 'must look like {"0"'),
+        ({"silence_ban_frames": 1}, "a stage's own"),
         ({"stage_overrides": {0: {}, "thinker": {}}}, "the same stage"),
-        ({"lora_path": "x"}, "lora_modules"),
+        ({"lora_backend": "x"}, "lora_modules"),
+        ({"lora_scale": 2}, "one adapter as lora_path"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(keywords, message):
@@ -89,7 +91,7 @@ def test_none_and_a_feature_that_is_off_count_as_left_out(caplog):
 
 def test_one_error_names_every_wrong_keyword_and_suggests_only_what_is_near():
     with pytest.raises(ConfigError) as caught:
-        translate({"max_num_seq": 1, "colour": "red", "lora_path": "x", "dtype": "int4", "seed": 1})
+        translate({"max_num_seq": 1, "colour": "red", "lora_backend": "x", "dtype": "int4", "seed": 1})
     message = str(caught.value)
     assert "'max_num_seq' (did you mean 'max_num_seqs'?), 'colour'." in message
-    assert "lora_path is refused" in message and "'int4' for dtype" in message
+    assert "lora_backend is refused" in message and "'int4' for dtype" in message

@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import Any, Self
 
 from omni_core import SamplingParams, StageOptions
+from omni_entrypoints.api.diffusion_names import OmniDiffusionSamplingParams
 from omni_entrypoints.config.cli_args import engine_arguments
 from omni_entrypoints.config.options import translate
 from omni_entrypoints.engine.engine import Engine
@@ -75,7 +76,8 @@ class OmniBase:
     @property
     def default_sampling_params_list(self) -> list[SamplingParams]:
         """Copies of each stage's default sampling parameters, safe to change and pass to `generate`."""
-        return self._engine.default_sampling_params_list
+        defaults = self._engine.default_sampling_params_list
+        return [*map(OmniDiffusionSamplingParams.of, defaults)] if self._engine.pipeline.imaging else defaults
 
     @property
     def is_running(self) -> bool:

@@ -4,9 +4,11 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any
 
-from omni_core import SamplingParams
+from omni_core import InvalidRequestError, SamplingParams
 from omni_core.outputs import Finished
 from omni_core.request import Request
+from omni_entrypoints.api import images
+from omni_entrypoints.api.diffusion_names import OmniDiffusionSamplingParams
 from omni_entrypoints.api.prompts import Prompt, fill, outline
 from omni_entrypoints.api.tokenization import Tokenization
 from omni_entrypoints.engine.call import Call
@@ -31,6 +33,11 @@ async def generate(
 ) -> AsyncGenerator[OmniRequestOutput, None]:
     """Yield a prompt's outputs; with `whole`, one per stage. See `Collector` for `text_at_end`."""
     lora = await engine.lora(lora_request, lora_scale)
+    if engine.pipeline.imaging or any(isinstance(one, OmniDiffusionSamplingParams) for one in sampling):
+        if tokenization:
+            raise InvalidRequestError("This model has no use for tokenization_kwargs.", "tokenization_kwargs")
+        yield await images.generate(engine, prompt, sampling[0], request_id, modalities, priority, lora)
+        return
     with engine.call(request_id, priority) as call:
         wanted = engine.default_modalities if modalities is None else modalities
         given, request = outline(prompt, sampling, wanted)

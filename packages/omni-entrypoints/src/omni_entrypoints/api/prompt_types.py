@@ -5,6 +5,7 @@ from typing import Any, TypedDict
 
 class OmniTextPrompt(TypedDict, total=False):
     prompt: str
+    negative_prompt: str
     prompt_token_ids: list[int]
     multi_modal_data: dict[str, Any]
     mm_processor_kwargs: dict[str, Any]

@@ -64,7 +64,7 @@ def stage_sampling(given: Sampling, defaults: list[SamplingParams]) -> list[Samp
 
 
 def overlay(base: SamplingParams, changes: object) -> SamplingParams:
-    changes = _mapping(changes, "sampling_params", SAMPLING_KEYS)
+    changes = mapping(changes, "sampling_params", base.__struct_fields__)
     if "max_tokens" not in changes or "min_tokens" in changes:
         return msgspec.structs.replace(base, **changes).checked()
     sampling = msgspec.structs.replace(base, **changes, min_tokens=0).checked()
@@ -87,7 +87,7 @@ def outline(
     own `modalities` and sampling keys win over the arguments."""
     if not isinstance(prompt, str | Mapping):
         raise InvalidRequestError(f"A prompt is a string or a dict; got {type(prompt).__name__}.", "prompt")
-    given = _mapping({"prompt": prompt} if isinstance(prompt, str) else prompt, "the prompt", PROMPT_KEYS)
+    given = mapping({"prompt": prompt} if isinstance(prompt, str) else prompt, "the prompt", PROMPT_KEYS)
     first = overlay(sampling[0], {key: given[key] for key in SAMPLING_KEYS if key in given})
     request = Request(
         sampling=[first, *sampling[1:]],
@@ -109,7 +109,7 @@ async def fill(request: Request, given: dict[str, Any], media: Loader) -> None:
     variables = typed(given.get("chat_template_kwargs"), dict[str, Any], "chat_template_kwargs")
     check_depth(variables, "chat_template_kwargs")
     request.chat_template_kwargs = variables or {}
-    items = _items(given.get("multi_modal_data"))
+    items = media_items(given.get("multi_modal_data"))
     if (turns := typed(given.get("messages"), Turns, "messages")) is not None:
         request.messages, items = to_messages(turns, items)
     await media.fill(request, items)
@@ -117,11 +117,11 @@ async def fill(request: Request, given: dict[str, Any], media: Loader) -> None:
 
 def speaker(information: object) -> str | None:
     """The speaker's name, which is all that `additional_information` may hold beside a question."""
-    name = _bare(_mapping(information, "additional_information", ["speaker"]).get("speaker"))
+    name = _bare(mapping(information, "additional_information", ["speaker"]).get("speaker"))
     return typed(name, str, "speaker")
 
 
-def _mapping(value: object, where: str, valid: Sequence[str]) -> dict[str, Any]:
+def mapping(value: object, where: str, valid: Sequence[str]) -> dict[str, Any]:
     if value is None:
         return {}
     if not isinstance(value, Mapping):
@@ -136,9 +136,7 @@ def _mapping(value: object, where: str, valid: Sequence[str]) -> dict[str, Any]:
 
 async def _speech(information: object) -> Speech | None:
     keys = (*SPEECH_FIELDS, "ref_audio", "voice_clone_prompt", "word_timestamps")
-    given = {
-        key: _bare(value) for key, value in _mapping(information, "additional_information", keys).items()
-    }
+    given = {key: _bare(value) for key, value in mapping(information, "additional_information", keys).items()}
     if not given:
         return None
     fields = {field: typed(given.get(key), kind, key) for key, (field, kind) in SPEECH_FIELDS.items()}
@@ -148,7 +146,7 @@ async def _speech(information: object) -> Speech | None:
             "give it `speaker` alone.",
             "text",
         )
-    clone = _mapping(given.get("voice_clone_prompt"), "voice_clone_prompt", ["ref_spk_embedding"])
+    clone = mapping(given.get("voice_clone_prompt"), "voice_clone_prompt", ["ref_spk_embedding"])
     embedding = _row(_bare(clone.get("ref_spk_embedding")))
     speech = Speech(**fields, speaker_embedding=typed(embedding, list[float], "ref_spk_embedding"))
     if typed(given.get("word_timestamps"), bool, "word_timestamps"):
@@ -169,9 +167,9 @@ def _row(value: Any) -> Any:
     return value[0] if getattr(value, "ndim", 0) == 2 and len(value) == 1 else value
 
 
-def _items(data: object) -> list[Item]:
+def media_items(data: object) -> list[Item]:
     items = []
-    given = _mapping(data, "multi_modal_data", get_args(Kind))
+    given = mapping(data, "multi_modal_data", get_args(Kind))
     for kind in get_args(Kind):
         value, field = given.get(kind), f"multi_modal_data.{kind}"
         if isinstance(value, list) and not _is_one_item(kind, value):

@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from omni_entrypoints.bench.cli import app as bench
 from omni_entrypoints.cli.flags import MODEL_HELP, EngineCommand, with_engine_flags
+from omni_entrypoints.cli.image import image
 from omni_entrypoints.cli.logs import log_to_stderr
 from omni_entrypoints.cli.serve import serve
 from omni_entrypoints.cli.speak.command import chat, speak
@@ -17,7 +18,7 @@ from omni_entrypoints.cli.voices import app as voices
 from omni_entrypoints.config.options import DEFAULT_MODEL
 
 app = typer.Typer(
-    help="Run and serve speech models.",
+    help="Run and serve speech and image models.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -48,7 +49,7 @@ def plan(
         print(line, flush=True)
 
 
-for command in (chat, speak, transcribe, serve, plan, verify):
+for command in (chat, speak, transcribe, image, serve, plan, verify):
     app.command(cls=EngineCommand)(command)
 app.add_typer(voices, name="voices")
 app.add_typer(bench, name="bench")

@@ -46,6 +46,14 @@ HELP = {
     "seed": "Seeds requests that bring no seed.",
     "codec_chunk_frames": "Frames in a chunk of audio.",
     "initial_codec_chunk_frames": "Frames in the first chunk.",
+    "max_generated_image_size": "The most pixels in an image or a frame that is made.",
+    "max_generated_frames": "The most frames in a video that is made.",
+    "vae_use_tiling": "Decode images in tiles, which takes less memory.",
+    "default_sampling_params": 'Defaults by stage, such as \'{"0": {"num_inference_steps": 9}}\'.',
+    "lora_path": "One adapter to load, under the name of its file or folder.",
+    "lora_scale": "That adapter's default scale.",
+    "flow_shift": "A default for images and video: the shift of the noise schedule.",
+    "boundary_ratio": "A default for video: where a model's second transformer takes over.",
     "revision": "The model's branch, tag or commit on the hub.",
     "tokenizer": "A hub name or folder to take the tokenizer from.",
     "forced_aligner": "A Qwen3-ForcedAligner or Whisper model, which gives words their times.",
@@ -117,6 +125,7 @@ class EngineCommand(TyperCommand):
 def _kinds() -> Iterator[tuple[str, type]]:
     texts = ("deploy_config", "stage_configs_path", "stage_overrides", "devices", "quantization_config")
     yield from dict.fromkeys((*texts, "forced_aligner_device"), str).items()
+    yield from (keys.REQUEST_DEFAULTS | keys.ONE_ADAPTER).items()
     for struct in (StageOptions, Deployment, FrontendOptions):
         described: Any = msgspec.inspect.type_info(struct)
         for field in described.fields:

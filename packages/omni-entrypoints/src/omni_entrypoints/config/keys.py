@@ -55,7 +55,7 @@ CLAIMS: dict[str, Any] = {
     "stage_type": str,
     "model_stage": str,
     "final_output": bool,
-    "final_output_type": Literal["text", "audio"],
+    "final_output_type": Literal["text", "audio", "image", "video"],
     "is_comprehension": bool,
     "engine_input_source": list[int],
 }
@@ -64,12 +64,24 @@ PIPELINE: dict[str, Any] = {"pipeline": str, "session_mode": str}
 TYPES = ENGINE_WIDE | STAGE | CLAIMS | PIPELINE
 TYPES |= {"stage_id": Index, "max_batch_size": STAGE["max_num_seqs"]}
 
+DIFFUSION_DEFAULTS: dict[str, Any] = {
+    **dict.fromkeys(("height", "width", "num_frames", "num_inference_steps", "max_sequence_length"), Count),
+    **dict.fromkeys(("guidance_scale", "guidance_scale_2", "true_cfg_scale", "strength", "fps"), float),
+    **dict.fromkeys(("flow_shift", "boundary_ratio"), float),
+    **dict.fromkeys(("negative_prompt", "generator_device"), str),
+}
+"""More keys of `default_sampling_params`, for images and video. They go into its `extra_args`."""
+REQUEST_DEFAULTS = {"default_sampling_params": str, "flow_shift": float, "boundary_ratio": float}
+"""The keywords that set a stage's `default_sampling_params`, with the types of their flags."""
+ONE_ADAPTER = {"lora_path": str, "lora_scale": float}
+"""vLLM-Omni's short form of `enable_lora` and `lora_modules`, likewise."""
+
 SOURCES = ("stage_configs_path", "deploy_config", "stages")
 STAGE_ONLY = ("default_sampling_params", "silence_ban_frames", "decode_batch_max_size")
 """The keys that can be set on one stage but not on all at once."""
 SETTINGS = tuple(key for key in STAGE | ENGINE_WIDE if key not in STAGE_ONLY)
-KEYWORDS = (*SETTINGS, *SOURCES, "stage_overrides", "forced_aligner_device")
-RESPELLED = ("worker_backend", "disable_log_stats")
+KEYWORDS = (*SETTINGS, *SOURCES, *REQUEST_DEFAULTS, *ONE_ADAPTER, "stage_overrides", "forced_aligner_device")
+RESPELLED = ("worker_backend", "disable_log_stats", "parallel_config")
 """Keywords that are other spellings of one in `KEYWORDS`."""
 HOISTED = (
     "async_chunk",
@@ -99,6 +111,8 @@ IGNORED_SWITCHES = (
     "enable_log_requests",
     "enable_orch_monitor",
     "skip_mm_profiling",
+    "step_execution",
+    "vae_use_slicing",
 )
 IGNORED = (
     *IGNORED_SWITCHES,
@@ -132,6 +146,7 @@ IGNORED = (
     "mm_encoder_attn_backend",
     "mm_encoder_tp_mode",
     "mm_processor_cache_type",
+    "mode",
     "model_arch",
     "model_runner",
     "moe_backend",
@@ -147,15 +162,19 @@ IGNORED = (
 """Names of vLLM-Omni's internals, which have no counterpart here."""
 HARMLESS: dict[str, Any] = {
     "api_server_count": 1,
+    "cache_backend": "none",
     "config_format": "auto",
     "cpu_offload_gb": 0.0,
     "data_parallel_size": 1,
+    "diffusion_load_format": "diffusers",
     "enable_expert_parallel": False,
     "generation_config": "auto",
     "lora_dtype": "auto",
+    "num_gpus": 1,
     "pipeline_parallel_size": 1,
     "skip_tokenizer_init": False,
     "tokenizer_mode": "auto",
+    "ulysses_mode": "strict",
 }
 """For refused keys, the value that is accepted because it asks for what Omni does anyway."""
 MISSING_CONNECTORS = re.compile(r"(Mooncake|Yuanrong|Mori)\w*Connector")
@@ -167,7 +186,9 @@ _REFUSALS = {
     ),
     r"enable_expert_parallel": "Omni has no expert parallelism. Split a thinker with tensor_parallel_size.",
     r"api_server_count": "Only `omni serve` has several frontends, set by its flag: leave it out.",
-    r"cpu_offload_gb": "Omni keeps all weights on their device. Move a whole stage with devices='cpu'.",
+    r"cpu_offload_gb|enable_(cpu|layerwise)_offload": (
+        "Omni keeps all weights on their device. Move a whole stage with devices='cpu'."
+    ),
     r"config_format|tokenizer_mode|generation_config|skip_tokenizer_init": (
         "Omni always reads the checkpoint's own configs and tokenizer, in Transformers' format: leave it out."
     ),
@@ -189,10 +210,12 @@ _REFUSALS = {
     r"(.*_)?loras?(_.*)?": (
         "Adapters take enable_lora, lora_modules, max_loras and max_lora_rank, and a request its lora_scale."
     ),
+    r"cache_(backend|config)|.*cache_dit.*": "Omni computes every denoising step in full: leave it out.",
+    r"flow_shift|boundary_ratio": "In a stage, put it in default_sampling_params.",
     (
         r"(.*_)?(diffusion|diffusers|vae|dit|ulysses|usp|ring|hsdp|dlo|cfg|layerwise)(_.*)?"
-        r"|cache_(backend|config)|flow_shift|boundary_ratio|enable_cpu_offload|parallel_config|num_gpus"
-    ): "Diffusion is not supported: leave it out.",
+        r"|parallel_config|num_gpus|custom_pipeline_args|model_class_name"
+    ): "Omni runs the diffusers pipeline that a model names, whole and on one device: leave it out.",
 }
 
 

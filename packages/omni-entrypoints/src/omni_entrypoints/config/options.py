@@ -13,7 +13,14 @@ from omni_core.arrays import unpack_arrays
 from omni_core.deployment import ALIGNER
 from omni_entrypoints.config import resolve
 from omni_entrypoints.config.cli_args import without_script_arguments
-from omni_entrypoints.config.keys import KEYWORDS, SETTINGS, SOURCES, FrontendOptions, is_known
+from omni_entrypoints.config.keys import (
+    KEYWORDS,
+    REQUEST_DEFAULTS,
+    SETTINGS,
+    SOURCES,
+    FrontendOptions,
+    is_known,
+)
 from omni_entrypoints.config.sources import ConfigLayer
 from omni_entrypoints.config.validate import KeyValidator, raise_all, with_suggestion
 
@@ -34,10 +41,16 @@ def translate(keywords: Mapping[str, Any]) -> tuple[Deployment, FrontendOptions]
     `resolve.fit` completes the deployment once the model is known."""
     ignored: set[str] = set()
     validator = KeyValidator("", ignored)
-    given_keywords = _unpacked(without_script_arguments(keywords))
+    given_keywords = _flattened(_unpacked(without_script_arguments(keywords)))
     plain = _checked(validator, _one_backend(_one_stats_switch(given_keywords)))
+    _take_adapter(plain)
     sources = {key: plain.pop(key) for key in SOURCES if key in plain}
-    overrides = _overrides(plain.pop("stage_overrides", {}))
+    overrides = _by_stage(plain.pop("stage_overrides", {}), "stage_overrides", '"max_num_seqs": 8')
+    for stage, defaults in _request_defaults(plain).items():
+        own = overrides.setdefault(stage, {})
+        if "default_sampling_params" in own:
+            raise ConfigError(f"Stage {stage} has default_sampling_params in stage_overrides too. Keep one.")
+        own["default_sampling_params"] = defaults
     if "forced_aligner_device" in plain:
         overrides[ALIGNER] = {"devices": plain.pop("forced_aligner_device")} | overrides.get(ALIGNER, {})
     given = ConfigLayer(validator.entries(plain, ""))
@@ -117,6 +130,36 @@ def _unpacked(keywords: Mapping[str, Any]) -> dict[str, Any]:
     return unpacked
 
 
+def _flattened(keywords: dict[str, Any]) -> dict[str, Any]:
+    """The entries of `parallel_config` count as keywords."""
+    if not isinstance(keywords.get("parallel_config"), dict):
+        return keywords
+    degrees = keywords.pop("parallel_config")
+    return degrees | {key: value for key, value in keywords.items() if value is not None}
+
+
+def _take_adapter(plain: dict[str, Any]) -> None:
+    """`lora_path` loads one adapter, under the name of its file or folder."""
+    path, scale = plain.pop("lora_path", None), plain.pop("lora_scale", None)
+    if path is None and scale in (None, 1):
+        return
+    if not isinstance(path, str | os.PathLike) or "lora_modules" in plain:
+        raise ConfigError(
+            "Give one adapter as lora_path, with its lora_scale, or any number as lora_modules.",
+            "lora_path",
+        )
+    plain.setdefault("enable_lora", True)
+    plain["lora_modules"] = [{"name": Path(path).stem, "path": path, "scale": scale}]
+
+
+def _request_defaults(plain: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Take `REQUEST_DEFAULTS` out of the keywords, and give them by stage."""
+    stages = _by_stage(plain.pop("default_sampling_params", {}), "default_sampling_params", '"seed": 1')
+    for key in plain.keys() & REQUEST_DEFAULTS.keys():
+        stages.setdefault("0", {})[key] = plain.pop(key)
+    return stages
+
+
 def _one_backend(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """`worker_backend="ray"` is an older spelling of `distributed_executor_backend="ray"`."""
     given = dict(keywords)
@@ -133,14 +176,12 @@ def _one_backend(keywords: Mapping[str, Any]) -> dict[str, Any]:
     return given
 
 
-def _overrides(value: object) -> dict[str, dict[str, Any]]:
+def _by_stage(value: object, key: str, example: str) -> dict[str, dict[str, Any]]:
     try:
         parsed = msgspec.json.decode(value) if isinstance(value, str) else value
         stages = msgspec.convert(parsed, dict[int | str, dict[str, Any]])
     except (ValueError, RecursionError) as error:
-        raise ConfigError(
-            f'stage_overrides must look like {{"0": {{"max_num_seqs": 8}}}}: {error}.', "stage_overrides"
-        ) from None
+        raise ConfigError(f'{key} must look like {{"0": {{{example}}}}}: {error}.', key) from None
     return {str(stage): override for stage, override in stages.items()}
 
 

@@ -72,6 +72,7 @@ def fit(
     for number, entries in stages.items():
         if number in specs:
             _check_claims(entries, specs[number], number, kinds, deployment)
+        _check_diffusion_defaults(entries, pipeline)
         honoured = specs[number].options if number in specs else ()
         if _value(entries, "silence_ban_frames") and "silence_ban_frames" not in honoured:
             entries["silence_ban_frames"].refuse("It is for the talker of a model that clones. Set it to 0.")
@@ -106,7 +107,8 @@ def _without_model(layer: ConfigLayer, model: str) -> ConfigLayer:
 def _implied(file: ConfigLayer) -> Entries:
     first = file.stages.get("0", {})
     listed = [entries for entries in file.stages.values() if "listed" in entries]
-    if len(listed) == 1 or (_value(file.shared, "pipeline") or "").endswith(THINKER_ONLY):
+    is_lone_thinker = len(listed) == 1 and _value(first, "stage_type") != "diffusion"
+    if is_lone_thinker or (_value(file.shared, "pipeline") or "").endswith(THINKER_ONLY):
         return {"output_modalities": Setting(("text",), "")}
     if _value(first, "final_output") is False:
         return {"output_modalities": Setting(("audio",), "")}
@@ -205,6 +207,7 @@ def _check_claims(
 ) -> None:
     is_first = number == "0"
     allowed: dict[str, list[object]] = {
+        "stage_type": ["diffusion" if spec.output in ("image", "video") else "llm"],
         "model_stage": [spec.name, *(kinds if is_first else [])],  # Some files name stage 0 after the model.
         "is_comprehension": [True, False] if is_first else [False],
         "engine_input_source": [[], [int(number) - 1]],
@@ -230,6 +233,14 @@ def _check_claims(
             raise ConfigError(
                 f"{entries[key].where} applies to {takers}, not to stage '{spec.name}'. Remove it.", key
             )
+
+
+def _check_diffusion_defaults(entries: Entries, pipeline: Pipeline) -> None:
+    extra = (_value(entries, "default_sampling_params") or {}).get("extra_args") or {}
+    imaging = pipeline.imaging
+    lacking = extra.keys() - imaging.parameters if imaging else extra.keys() & keys.DIFFUSION_DEFAULTS
+    if lacking:
+        entries["default_sampling_params"].refuse(f"This model has no use for {', '.join(sorted(lacking))}.")
 
 
 def _check_task(asked: str, served: str | None) -> None:

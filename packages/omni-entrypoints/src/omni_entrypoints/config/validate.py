@@ -123,8 +123,6 @@ class KeyValidator:
                 entries[key].refuse("A stage takes one name, such as fp8. Put a mapping outside the stages.")
         if "max_batch_size" in entries:
             entries["max_num_seqs"] = entries.pop("max_batch_size")
-        if (kind := entries.pop("stage_type", None)) and kind.value != "llm":
-            kind.refuse(f"It must be 'llm', not {kind.value!r:.80}. Diffusion is not supported.")
         return entries
 
     def _flat(self, own: dict[str, Any], path: str) -> Entries:
@@ -172,7 +170,9 @@ class KeyValidator:
         if key == "lora_modules":
             return lora_modules.respelled(value)
         if key == "default_sampling_params":
-            return self._sampling(value, SAMPLING, path)
+            own = self._sampling(value, SAMPLING | keys.DIFFUSION_DEFAULTS, path)
+            extra = {name: own.pop(name) for name in own.keys() & keys.DIFFUSION_DEFAULTS.keys()}
+            return own | {"extra_args": own.get("extra_args", {}) | extra} if extra else own
         if key == "output_modalities" and isinstance(value, str):
             return [name.strip() for name in value.split(",")]
         if key in JSON_TEXT and isinstance(value, str):

@@ -17,13 +17,17 @@ from omni_core import OmniError
 from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.server import playground
 from omni_entrypoints.server.admin import control, openapi, status
-from omni_entrypoints.server.context import ServerContext, Transcripts
+from omni_entrypoints.server.context import FORM, ServerContext, Transcripts
 from omni_entrypoints.server.http.auth import guard_origins, require_key
 from omni_entrypoints.server.http.drain import Drain
 from omni_entrypoints.server.http.endpoint import RequestSlots
 from omni_entrypoints.server.http.errors import INTERNAL, HttpError, error_response
 from omni_entrypoints.server.http.sockets import POLICY_VIOLATION
 from omni_entrypoints.server.http.spool import UploadRoom
+from omni_entrypoints.server.images import videos
+from omni_entrypoints.server.images.chat import ImageChatBody, image_chat
+from omni_entrypoints.server.images.images import EditBody, GenerationBody, edits, generations
+from omni_entrypoints.server.images.jobs import VideoJobs
 from omni_entrypoints.server.realtime import client_secrets, converse
 from omni_entrypoints.server.settings import Settings
 from omni_entrypoints.server.speech import voices
@@ -49,7 +53,7 @@ PROBES = ("/health", "/health/live", "/ping", "/version", "/metrics")
 LINGER_SECONDS = 5
 MISSING_SOCKETS = {
     "/v1/video/chat/stream": "Streamed video is not supported. Send a video_url to /v1/chat/completions.",
-    "/v1/realtime/video": "Video generation is not supported.",
+    "/v1/realtime/video": "Streamed video generation is not supported. Use /v1/videos.",
     "/v1/realtime/robot/openpi": "Robot policies are not supported.",
     "/v1/duplex": "Duplex sessions are not supported. /v1/realtime has turns with interruption.",
 }
@@ -66,6 +70,7 @@ class SharedState:
     secrets: client_secrets.ClientSecrets
     monitor: status.Monitor
     commands: control.Commands
+    videos: VideoJobs
 
     @classmethod
     def of(cls, engine: Engine, settings: Settings) -> Self:
@@ -76,6 +81,7 @@ class SharedState:
             client_secrets.ClientSecrets(),
             status.Monitor(engine, settings.names[0]),
             control.Commands(engine),
+            VideoJobs(engine),
         )
 
 
@@ -83,17 +89,22 @@ def build_app(engine: Engine, settings: Settings, shared: SharedState | None = N
     shared = shared or SharedState.of(engine, settings)
     app = Starlette(exception_handlers={OmniError: _refused, Exception: _unexpected})
     keyed = require_key(app, settings.api_keys, PROBES)
-    guarded = guard_origins(keyed, settings, ("/v1/audio/voices", client_secrets.PATH, *control.ROUTES))
+    changing = ("/v1/audio/voices", videos.PATH, client_secrets.PATH, *control.ROUTES)
+    guarded = guard_origins(keyed, settings, changing)
     guarded = client_secrets.admit_secrets(guarded, shared.secrets, settings.api_keys)
     drain = Drain(_also_for_openai(guarded), PROBES)
     context = ServerContext(engine, settings, shared.slots, shared.uploads, shared.transcripts)
+    chatting = (image_chat, ImageChatBody) if engine.pipeline.imaging else (chat, ChatBody)
     listed = [
         context.post("/v1/audio/speech", speech, SpeechBody),
         context.post("/v1/audio/speech/batch", speech_batch, BatchBody),
         context.socket("/v1/audio/speech/stream", speech_socket),
         context.upload("/v1/audio/transcriptions", transcriptions, TranscriptionForm),
         context.upload("/v1/audio/translations", translations, TranslationForm),
-        context.post("/v1/chat/completions", chat, ChatBody),
+        context.post("/v1/images/generations", generations, GenerationBody),
+        context.post("/v1/images/edits", edits, EditBody, FORM),
+        *videos.routes(context, shared.videos),
+        context.post("/v1/chat/completions", *chatting),
         context.post("/v1/chat/completions/batch", chat_batch, ChatBatchBody),
         context.post("/v1/responses", responses, ResponsesBody),
         context.post("/v1/completions", completions, CompletionBody),

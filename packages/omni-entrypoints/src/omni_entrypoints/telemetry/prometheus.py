@@ -90,7 +90,9 @@ class Metrics:
 
     def stage_ended(self, stage: str, end: Finished, first_sample: bool) -> None:
         label = self._labels[stage]
-        self._stage.labels(label, "llm").observe(end.seconds)
+        self._stage.labels(label, "diffusion" if self._orchestrator.pipeline.imaging else "llm").observe(
+            end.seconds
+        )
         if label != stage:  # An input encoder makes no tokens.
             self._generation.inc(end.tokens_out)
         if label == "0" and first_sample:

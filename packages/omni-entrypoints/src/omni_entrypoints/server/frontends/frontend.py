@@ -30,6 +30,7 @@ from omni_entrypoints.server.frontends.warm_up import warm_up
 from omni_entrypoints.server.http.drain import Server
 from omni_entrypoints.server.http.endpoint import RequestSlots
 from omni_entrypoints.server.http.spool import UploadRoom
+from omni_entrypoints.server.images.jobs import VideoJobs
 from omni_entrypoints.server.realtime.client_secrets import ClientSecrets
 from omni_entrypoints.server.settings import Settings
 
@@ -129,6 +130,7 @@ async def _serve(parent: Inheritance, index: int, incoming: socket.socket, outgo
         peer.proxy(ClientSecrets),
         peer.proxy(Monitor),
         peer.proxy(Commands),
+        peer.proxy(VideoJobs),
     )
     server = _Server(parent, index, shared)
     peer.serve(Frontend(engine, server))

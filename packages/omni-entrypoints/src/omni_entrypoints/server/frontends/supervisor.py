@@ -58,7 +58,8 @@ class _Monitor(Monitor):
         await self._ask_all(Frontend.ping)
 
     async def _timelines(self, request_id: str) -> list[dict[str, Any] | None]:
-        return await self._ask_all(Frontend.timeline, request_id)
+        # A video job runs in this process.
+        return await super()._timelines(request_id) + await self._ask_all(Frontend.timeline, request_id)
 
     async def _ask_all(self, method: Callable[..., Awaitable[T]], *arguments: object) -> list[T]:
         calls = [process.peer.call(method, *arguments) for process in self._processes.values()]
@@ -129,7 +130,7 @@ class FrontendSupervisor:
         except OSError as error:
             return f"could not be started: {error.strerror}"
         shared = self._shared
-        process.peer.serve(shared.transcripts, shared.secrets, shared.monitor, shared.commands)
+        process.peer.serve(shared.transcripts, shared.secrets, shared.monitor, shared.commands, shared.videos)
         if self._stopping.is_set():
             process.kill()
         try:

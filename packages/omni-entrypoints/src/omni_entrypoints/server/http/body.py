@@ -31,7 +31,7 @@ LONE_SURROGATE = re.compile(
 """An escaped half of a pair, as JavaScript writes a string that was cut inside an emoji."""
 MAX_SURROGATES = 1024
 OPENAI_MODEL = re.compile(
-    r"(gpt-(?!oss|neo|j\b)|chatgpt-|codex-|davinci-|babbage-|tts-\d|whisper-\d|o\d)[a-z0-9.-]{0,64}"
+    r"(gpt-(?!oss|neo|j\b)|chatgpt-|codex-|dall-e-|sora-|davinci-|babbage-|tts-\d|whisper-\d|o\d)[a-z0-9.-]{0,64}"
 )
 """The models that only OpenAI's API serves. Whoever names open weights, such as gpt-oss, means those."""
 BROKEN_TEXT = "a string holds other bytes, or half of a surrogate pair. Cut text only between characters"

@@ -1,11 +1,12 @@
 """Parses forms by the rules of `body`: whole, or as they arrive with their file spooled to disk."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Collection
 from contextlib import ExitStack
 from functools import cache
 from io import BytesIO
-from typing import IO, Annotated, Any, Generic, TypeVar, get_args, get_type_hints
+from typing import IO, Annotated, Any, Generic, TypeVar, get_args, get_origin, get_type_hints
 from urllib.parse import parse_qsl
 
 import msgspec
@@ -79,7 +80,8 @@ async def read_upload(kind: type[T], room: UploadRoom, scope: Scope, receive: Re
 
 class _Parser(Generic[T]):
     """An empty field counts as left out. As OpenAI's SDKs write them, `name[]` adds to a list and `name[key]`
-    to an object. The field `file` goes into `spool`, if there is one."""
+    to an object. A field that may be a list may also be repeated. The field `file` goes into `spool`, if
+    there is one."""
 
     def __init__(self, scope: Scope, kind: type[T], spool: IO[bytes] | None = None) -> None:
         self._kind, self._spool = kind, spool
@@ -130,6 +132,7 @@ class _Parser(Generic[T]):
 
     def _values(self) -> dict[str, Any]:
         fields, values = self._kind.__struct_fields__, dict[str, Any]()
+        names = Counter(name for name, _, _ in self._parts)
         for full_name, content, is_file in self._parts:
             name, bracket, key = full_name.removesuffix("]").partition("[")
             if name not in fields:
@@ -138,12 +141,13 @@ class _Parser(Generic[T]):
                 continue
             content.seek(0)
             value: Any = content if content is self._spool else content.read()
-            if content is not self._spool and name not in _files(self._kind):
+            if content is not self._spool and (key or name not in _files(self._kind)):
                 try:
                     value = value.decode()
                 except UnicodeDecodeError:
                     raise InvalidRequestError(f"{name} must be text in UTF-8.", name) from None
-            if bracket and not key and isinstance(values.setdefault(name, []), list):
+            is_list = not key and (bracket or (names[name] > 1 and name in _lists(self._kind)))
+            if is_list and isinstance(values.setdefault(name, []), list):
                 values[name].append(value)
             elif key and isinstance(values.setdefault(name, {}), dict):
                 values[name][key] = value
@@ -194,6 +198,15 @@ class _Parser(Generic[T]):
 @cache
 def _files(kind: type[msgspec.Struct]) -> Collection[str]:
     return {name for name, hint in get_type_hints(kind).items() if bytes in (hint, *get_args(hint))}
+
+
+@cache
+def _lists(kind: type[msgspec.Struct]) -> Collection[str]:
+    return {
+        name
+        for name, hint in get_type_hints(kind).items()
+        if any(get_origin(one) is list for one in get_args(hint))
+    }
 
 
 def _bad(cause: object) -> InvalidRequestError:

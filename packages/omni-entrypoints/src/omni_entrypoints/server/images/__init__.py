@@ -1,0 +1,1 @@
+"""The routes that make images and video."""
