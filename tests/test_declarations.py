@@ -13,8 +13,7 @@ from packaging.utils import canonicalize_name
 PACKAGES = sorted(Path(__file__).parents[1].glob("packages/omni-*"))
 UNIMPORTED = {
     "omni-connectors": {"nixl"},  # imported by name
-    # diffusers loads with accelerate; Transformers resizes with pillow; a model's file
-    "omni-models": {"accelerate", "diffusers", "pillow", "silero-vad"},
+    "omni-models": {"silero-vad"},  # a model's file
     "omni-entrypoints": {"httptools", "websockets"},  # uvicorn's protocols
 }
 UNINSTALLED = {"cuda": "cuda-bindings", "piper": "piper-tts"}

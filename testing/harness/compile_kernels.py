@@ -35,6 +35,7 @@ from omni_core.kernels import (
 )
 from omni_core.kernels.encoder.attention import attend_within, rotate_on_grid
 from omni_core.kernels.encoder.cross import attend_across
+from omni_core.kernels.image.norm import group_norm_silu
 from omni_core.kernels.layout import Layout, StreamBatch
 from omni_core.kernels.matmul import experts, linear
 from omni_core.kernels.matmul.weight import Format, Quantized
@@ -205,6 +206,8 @@ def towers(dtype):
             torch.empty(2, 2, 20, 64, 1504, dtype=dtype),
         )
         attend_across.triton(torch.empty(4, 20, 64, dtype=dtype), layout, memory, 1500)
+    x = torch.empty(1, 128, 64, 64, dtype=dtype)
+    group_norm_silu.triton(x, 32, x[0, :, 0, 0], x[0, :, 0, 0], 1e-6)
 
 
 @contextmanager

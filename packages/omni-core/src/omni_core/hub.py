@@ -18,6 +18,8 @@ __all__ = ["fetch", "read_config"]
 T = TypeVar("T")
 ANY_TEXT_MODEL = "any_text_model"
 """The entry point that takes a `model_type` which no other does, if the thinker may run on vLLM."""
+DIFFUSERS = "diffusers"
+"""The entry point that takes a folder with a model_index.json."""
 OUTAGE_SECONDS = 60
 _outages: list[tuple[float, Exception]] = []
 """Until when the hub counts as out of reach, and why. One start fetches many times, and should wait once."""
@@ -137,10 +139,12 @@ def find_family(model: str, revision: str | None, may_use_vllm: bool = False) ->
     config = Path(fetch(model, ["config.json"], revision), "config.json")
     if not (kind := os.path.exists(config) and read_config(config, _ModelType).model_type):
         if os.path.exists(Path(fetch(model, ["model_index.json"], revision), "model_index.json")):
-            raise ConfigError(f"{model!r} is a Diffusers pipeline. Omni does not support diffusion models.")
-        raise ConfigError(
-            f"{model!r} has no config.json with a model_type. Give a checkpoint in Transformers' format."
-        )
+            kind = DIFFUSERS
+        else:
+            raise ConfigError(
+                f"{model!r} has no config.json with a model_type, and no model_index.json. Give a "
+                "checkpoint in the format of Transformers or diffusers."
+            )
     if kind not in known and may_use_vllm:
         kind = ANY_TEXT_MODEL
     if kind not in known:

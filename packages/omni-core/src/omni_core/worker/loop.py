@@ -11,6 +11,7 @@ from omni_core.ipc.connectors import Connectors
 from omni_core.ipc.mailbox import Mailbox
 from omni_core.ipc.messages import ORCHESTRATOR, Ack, Add, Execute, Exit, Launch, Loading, Report, Start
 from omni_core.runners.autoregressive.runner import AutoregressiveRunner
+from omni_core.runners.diffusion import DiffusionRunner
 from omni_core.runners.encoder.runner import EncoderRunner
 from omni_core.runners.vocoder.base import VocoderRunner
 from omni_core.stage import SelfStepping, Stage
@@ -128,8 +129,8 @@ class Worker:
     def _wait(self) -> None:
         """Wait briefly, since a device event and a socket cannot be awaited together. Spinning would keep the
         GIL from the threads of other kinds of stage, and from those that carry chunks between workers."""
-        busy = (self._stages[name] for name in self._overdue)
-        if not self._loader.gpus:
+        busy = [self._stages[name] for name in self._overdue]
+        if not self._loader.gpus or all(isinstance(stage, DiffusionRunner) for stage in busy):
             time.sleep(0.001)
         elif time.monotonic() < self._spin_until and all(isinstance(stage, THREADLESS) for stage in busy):
             os.sched_yield()

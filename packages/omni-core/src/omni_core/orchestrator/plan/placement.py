@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from omni_core.deployment import ENGINE_KEYS, PRECISION_KEYS, Deployment, StageOptions
+from omni_core.deployment import ENGINE_KEYS, IMAGE_KEYS, PRECISION_KEYS, Deployment, StageOptions
 from omni_core.device import accelerator
 from omni_core.device.accelerator import spelled_out
 from omni_core.device.budget import MemoryBudget, MemoryDemand, gib, plan_memory
@@ -74,9 +74,10 @@ def assign_workers(pipeline: Pipeline, deployment: Deployment) -> list[WorkerPla
 
 def _check_engine(stage: StageSpec, options: StageOptions) -> None:
     """Refuse an engine or a precision that the stage does not have."""
-    for key in ENGINE_KEYS:
+    for key in (*ENGINE_KEYS, *IMAGE_KEYS):
         if key not in stage.options and getattr(options, key) != getattr(StageOptions(), key):
             takers = "a thinker or a talker" if key in PRECISION_KEYS else "a thinker"
+            takers = "a diffusion model" if key in IMAGE_KEYS else takers
             raise ConfigError(f"{key} applies to {takers}, not to stage '{stage.name}'. Remove it.", key)
     for key in options.vllm_settings:
         setting = f"{key}={getattr(options, key)!r:.80}"

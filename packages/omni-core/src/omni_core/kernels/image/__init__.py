@@ -1,0 +1,1 @@
+"""Kernels for the networks that decode images."""

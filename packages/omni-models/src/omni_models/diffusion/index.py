@@ -1,0 +1,94 @@
+"""A pipeline's folder: the classes that its model_index.json names, and its parts' files."""
+
+import importlib
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, Self
+
+from omni_core.errors import ConfigError, first_line
+from omni_core.hub import read_config
+
+INDEX = "model_index.json"
+VARIANTS = (None, "bf16", "fp16")
+"""The copies of a part's weights that a folder may have, in the order of preference."""
+
+
+def patterns(variant: str | None) -> list[str]:
+    """The names of one copy's safetensors files."""
+    tag = f".{variant}" if variant else ""
+    stems = ("model", "diffusion_pytorch_model")
+    return [f"{stem}{tag}{shard}.safetensors" for stem in stems for shard in ("", "-?????-of-?????")]
+
+
+def weight_files(folder: Path) -> tuple[str | None, list[Path]] | None:
+    """The best variant that a part has, and its files."""
+    for variant in VARIANTS:
+        if files := sorted(path for pattern in patterns(variant) for path in folder.glob(pattern)):
+            return variant, files
+    return None
+
+
+def library_class(library: object, name: object) -> Any:
+    """A class of diffusers or Transformers. No name in a checkpoint leads to any other code."""
+    import diffusers
+
+    for quiet in (diffusers, importlib.import_module("transformers")):
+        quiet.utils.logging.set_verbosity_error()  # Their warnings quote users' prompts.
+        quiet.utils.logging.disable_progress_bar()
+    try:
+        if library in ("diffusers", "transformers"):
+            found = getattr(importlib.import_module(str(library)), str(name), None)
+        else:  # Such as the safety checker of "stable_diffusion".
+            found = getattr(getattr(diffusers.pipelines, str(library), None), str(name), None)
+    except (ImportError, RuntimeError) as error:
+        raise ConfigError(f"{name} cannot be imported. Install what it needs. {first_line(error)}") from error
+    if not isinstance(found, type) or found.__module__.partition(".")[0] not in ("diffusers", "transformers"):
+        raise ConfigError(
+            f"The model needs {name!r:.80} of {library!r:.80}, which is not in Transformers or diffusers "
+            f"{diffusers.__version__}. Omni runs no code from a checkpoint. If it is new, upgrade diffusers."
+        )
+    return found
+
+
+@dataclass(frozen=True)
+class Index:
+    folder: Path
+    pipeline: Any
+    parts: dict[str, Any]
+    """The class of each part that it has."""
+    settings: dict[str, Any]
+    """The other arguments of the pipeline's constructor. A part that it lacks is None here."""
+
+    @classmethod
+    def read(cls, folder: str) -> Self:
+        entries = read_config(Path(folder, INDEX), dict)
+        pipeline, parts, settings = library_class("diffusers", entries.get("_class_name")), {}, {}
+        for name in parameters(pipeline.__init__).keys() & entries.keys():
+            match entries[name]:
+                case [None, None]:
+                    settings[name] = None
+                case [str(library), str(kind)]:
+                    parts[name] = library_class(library, kind)
+                case value:
+                    settings[name] = value
+        return cls(Path(folder), pipeline, dict(sorted(parts.items())), settings)
+
+    @property
+    def networks(self) -> list[str]:
+        """The parts that have weights."""
+        return [name for name, kind in self.parts.items() if hasattr(kind, "state_dict")]
+
+    def config(self, part: str) -> dict[str, Any]:
+        """A network's or a scheduler's settings. Empty if there is no such part."""
+        name = "config.json" if part in self.networks else "scheduler_config.json"
+        return read_config(self.folder / part / name, dict) if part in self.parts else {}
+
+
+@cache
+def parameters(function: Any) -> Mapping[str, inspect.Parameter]:
+    """A method's parameters that have names of their own."""
+    _, *own = inspect.signature(function).parameters.values()
+    return {one.name: one for one in own if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)}
