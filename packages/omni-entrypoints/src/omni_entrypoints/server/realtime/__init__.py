@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
-from omni_core import OmniError
+from omni_core import InvalidRequestError, OmniError
 from omni_entrypoints.server.context import ServerContext
-from omni_entrypoints.server.http.body import read, served_name
+from omni_entrypoints.server.http.body import read
 from omni_entrypoints.server.http.errors import SHUTTING_DOWN, HttpError
 from omni_entrypoints.server.http.sockets import POLICY_VIOLATION, SERVICE_RESTART, Socket
 from omni_entrypoints.server.realtime.channel import Channel, Refusal, reported
@@ -37,6 +37,13 @@ class Head(msgspec.Struct):
 async def converse(context: ServerContext, socket: Socket) -> None:
     async with asyncio.TaskGroup() as tasks:
         await _Session(Channel(context, socket, tasks), socket).run(tasks)
+
+
+def _lora_scale(given: str | None) -> float | None:
+    try:
+        return msgspec.convert(given, float | None, strict=False)
+    except msgspec.ValidationError:
+        raise InvalidRequestError("lora_scale must be a number.", "lora_scale") from None
 
 
 class _Session:
@@ -96,10 +103,13 @@ class _Session:
                 raise Refusal("unsupported", f"{name} is not supported. Leave it out of the address.", name)
         if (intent := query.get("intent", "")) not in ("", "transcription"):
             raise Refusal("unsupported", "intent must be transcription, or be left out.", "intent")
-        served_name(query.get("model"), self._channel.settings)
+        name, scale = query.get("model"), _lora_scale(query.get("lora_scale"))
+        self._vllm.use_model(name, scale)
+        self._openai.config.lora_scale = scale
+        adapter = {"model": name} if name in self._channel.engine.orchestrator.loras and not intent else {}
         session = msgspec.json.decode(self._socket.secret_session or b"{}")
         usual = "transcription" if self._channel.engine.pipeline.only_transcribes else "realtime"
-        await self._openai.configure({"type": intent or usual} | session)
+        await self._openai.configure({"type": intent or usual} | adapter | session)
 
     async def _handle(self, head: Head, data: bytes) -> None:
         if self._socket.is_draining:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from omni_core import InvalidRequestError
 from omni_core.orchestrator import AdmissionPolicy
-from omni_core.request import Clip, Message, Plan, Request, Speech
+from omni_core.request import Clip, Lora, Message, Plan, Request, Speech
 from omni_entrypoints.api.prompts import stage_sampling
 from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.inputs.chat import to_tools, with_system
@@ -36,6 +36,7 @@ class ReplyConfig:
     """Whether the answer must call a tool, or the name of the one that it must call."""
     one_call: bool = False
     effort: str | None = None
+    lora: Lora | None = None
 
 
 class Fitted(NamedTuple):
@@ -135,6 +136,7 @@ class Dialogue:
             messages=messages,
             audio=clips,
             images=images,
+            lora=config.lora,
             tools=to_tools(config.tools, config.must_call is True, named),
             parallel_tool_calls=not (config.tools and config.one_call),
             chat_template_kwargs=effort_variables(config.effort),

@@ -10,7 +10,7 @@ import numpy as np
 from omni_core import OmniError
 from omni_entrypoints.server.http.endpoint import Json
 from omni_entrypoints.server.realtime.channel import Channel, Refusal, reported
-from omni_entrypoints.server.realtime.dialogue import Dialogue
+from omni_entrypoints.server.realtime.dialogue import Dialogue, ReplyConfig
 from omni_entrypoints.server.realtime.history import History, Item, new_id
 from omni_entrypoints.server.realtime.openai_items import show_item
 from omni_entrypoints.server.realtime.openai_session import SessionConfig
@@ -51,13 +51,13 @@ class Response:
         channel: Channel,
         dialogue: Dialogue,
         options: ResponseOptions,
+        config: ReplyConfig,
         given: list[Item] | None,
         ended: Callable[["Response"], None],
         turn: Item | None = None,
     ) -> None:
         self.id, self.active = new_id("resp"), True
         self._channel, self._history, self._options, self._ended = channel, dialogue.history, options, ended
-        config = options.reply_config
         self.in_conversation, self._speaks = options.conversation == "auto", config.speaks
         self.reply = (
             Reply(dialogue, config, turn=turn)
@@ -69,15 +69,15 @@ class Response:
         self._expiry: asyncio.TimerHandle | None = None
         """Set for as long as the response is early."""
         if turn:
-            self._basis = _basis(options, [*self._history.items, turn])
+            self._basis = _basis(options, config, [*self._history.items, turn])
             self._expiry = asyncio.get_running_loop().call_later(HOLD_SECONDS, self.cancel)
         else:
             emit(channel, "response.created", response=self._shown("in_progress"))
 
-    def release(self, options: ResponseOptions) -> bool:
-        """Make an early response known, if it is what one with `options` would give now."""
+    def release(self, options: ResponseOptions, config: ReplyConfig) -> bool:
+        """Make an early response known, if it is what one with these settings would give now."""
         is_usable = self.active and not self.reply.has_broken_off
-        if not (self._expiry and is_usable and self._basis == _basis(options, self._history.items)):
+        if not (self._expiry and is_usable and self._basis == _basis(options, config, self._history.items)):
             return False
         self._expiry.cancel()
         self._expiry = None
@@ -191,9 +191,9 @@ class Response:
         }
 
 
-def _basis(options: ResponseOptions, items: list[Item]) -> object:
+def _basis(options: ResponseOptions, config: ReplyConfig, items: list[Item]) -> object:
     """All that an answer depends on and that a client can change. A truncation changes an item's text."""
-    return options, [(item, item.text) for item in items]
+    return options, config, [(item, item.text) for item in items]
 
 
 class Responses:
@@ -219,19 +219,19 @@ class Responses:
                 "conversation_already_has_active_response",
                 f"The response {rivals[0].id} is still running. Wait for response.done, or cancel it.",
             )
-        self._add(Response(self._channel, self._dialogue, options, items, self._ended))
+        self._add(self._start(options, items))
 
     def start_early(self, turn: Item) -> Response | None:
         if self.answering or not self._config.answers:
             return None
-        return Response(self._channel, self._dialogue, self._config.for_response({}), None, self._ended, turn)
+        return self._start(self._config.for_response({}), None, turn)
 
     def answer_turn(self, wanted: bool, early: Response | None = None) -> None:
         """Answer a finished turn, after the running response if there is one."""
         self._owes_answer = wanted and self._config.answers
         if self._owes_answer and not self.answering:
             options = self._config.for_response({})
-            if early and early.release(options):
+            if early and early.release(options, self._config.reply_config(options)):
                 return self._add(early)
             self.create(options)
         if early:
@@ -263,6 +263,12 @@ class Responses:
     @property
     def _running(self) -> list[Response]:
         return [one for one in self._started if one.active]
+
+    def _start(
+        self, options: ResponseOptions, items: list[Item] | None, turn: Item | None = None
+    ) -> Response:
+        config = self._config.reply_config(options)
+        return Response(self._channel, self._dialogue, options, config, items, self._ended, turn)
 
     def _add(self, response: Response) -> None:
         self._started = [*self._running, response]

@@ -7,6 +7,8 @@ from dataclasses import replace
 import msgspec
 
 from omni_core import InvalidRequestError
+from omni_core.request import Lora
+from omni_entrypoints.server.context import choose_model
 from omni_entrypoints.server.http.body import served_name
 from omni_entrypoints.server.http.endpoint import Json
 from omni_entrypoints.server.realtime import openai_shapes as shapes
@@ -30,6 +32,8 @@ class SessionConfig:
     def __init__(self, dialogue: Dialogue, settings: Settings) -> None:
         self._id, self._dialogue, self._settings = new_id("sess"), dialogue, settings
         self._options = self._defaults("realtime")
+        self.lora_scale: float | None = None
+        self._lora: Lora | None = None
         self.turn_model: SmartTurn | None = None
         self._usable: set[str] = set()
         """The types of session that the model is known to be capable of."""
@@ -69,10 +73,10 @@ class SessionConfig:
         await self._require_capable(options.type)
         heard = options.audio.input
         if isinstance(options, SessionOptions):
-            served_name(options.model, self._settings)
+            lora = self._lora_of(options)
             options.tracing = None  # Nothing reads it, and its metadata would grow with each update.
             # Clients send tools and tool_choice in separate updates, so only a response needs them to agree.
-            await self._dialogue.check(replace(options.reply_config, must_call=False))
+            await self._dialogue.check(replace(options.reply_config, must_call=False, lora=lora))
         else:
             heard.transcription = heard.transcription or shapes.Transcription()
             given = (changes.get("audio") or {}).get("input") or {}
@@ -84,6 +88,7 @@ class SessionConfig:
         return options
 
     async def apply(self, options: SessionOptions | TranscriptionOptions) -> None:
+        self._lora = self._lora_of(options) if isinstance(options, SessionOptions) else None
         self._options, heard = options, options.audio.input
         transcription = heard.transcription or shapes.Transcription()
         self._dialogue.hints = transcription.hints
@@ -106,6 +111,12 @@ class SessionConfig:
         own = {key: value for key, value in changes.items() if value is not None}
         merged = shapes.patched(msgspec.to_builtins(inherited), own)
         return shapes.convert(merged, shapes.ResponseOptions, "response")
+
+    def reply_config(self, options: shapes.ResponseOptions) -> ReplyConfig:
+        return replace(options.reply_config, lora=self._lora)
+
+    def _lora_of(self, options: SessionOptions) -> Lora | None:
+        return choose_model(self._dialogue.engine, self._settings, options.model, self.lora_scale).lora
 
     def _defaults(self, kind: object) -> SessionOptions | TranscriptionOptions:
         heard = shapes.Input(turn_detection=shapes.TurnDetection())

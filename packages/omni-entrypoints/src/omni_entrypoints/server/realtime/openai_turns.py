@@ -127,7 +127,7 @@ class Turns:
 
     def _next_reply(self) -> ReplyConfig | None:
         is_expected = self._config.answers and not self._responses.answering
-        return self._config.for_response({}).reply_config if is_expected else None
+        return self._config.reply_config(self._config.for_response({})) if is_expected else None
 
     async def _hear(self, audio: bytes, last: bool = False) -> None:
         microphone, seconds = self._microphone, len(audio) * PER_SAMPLE

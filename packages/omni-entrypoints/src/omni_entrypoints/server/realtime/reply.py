@@ -168,11 +168,10 @@ class ReadAloud(Reply):
         engine, text = self._dialogue.engine, self._given[0].text
         manner = READ_AS_WRITTEN.sub("", self._config.instructions.removeprefix(VERBATIM)).strip()
         speech = Speech(text=text, voice=self._config.voice, instructions=manner or None)
+        request = Request(sampling=engine.default_sampling_params_list, speech=speech, lora=self._config.lora)
         with engine.call() as call:
             try:
-                await call.start(
-                    Request(sampling=engine.default_sampling_params_list, speech=speech), live=True
-                )
+                await call.start(request, live=True)
                 is_silent = False
             except InvalidRequestError as error:
                 if not (is_silent := error.param == "input" and not any(map(str.isalnum, text))):

@@ -2,12 +2,14 @@
 
 import asyncio
 from contextlib import aclosing
+from dataclasses import replace
 
 import msgspec
 import numpy as np
 
 from omni_core import OmniError
-from omni_entrypoints.server.http.body import read, served_name
+from omni_entrypoints.server.context import choose_model
+from omni_entrypoints.server.http.body import read
 from omni_entrypoints.server.realtime.channel import Channel, Refusal, reported
 from omni_entrypoints.server.realtime.dialogue import Dialogue, ReplyConfig
 from omni_entrypoints.server.realtime.formats import PCM, Reader, Writer
@@ -35,14 +37,20 @@ class VllmDialect:
         self._reader = Reader(PCM, RATE, RATE)
         self._answering: asyncio.Task[None] | None = None
         self._config = ReplyConfig(speaks=self._dialogue.speaks)
+        self._lora_scale: float | None = None
         self._prefiller = Prefiller(self._dialogue, self._microphone, channel.tasks, self._next_reply)
+
+    def use_model(self, name: str | None, lora_scale: float | None) -> None:
+        lora = choose_model(self._channel.engine, self._channel.settings, name, lora_scale).lora
+        self._config, self._lora_scale = replace(self._config, lora=lora), lora_scale
 
     async def handle(self, data: bytes) -> bytes:
         """Handle an event, and return the audio that it added."""
         event = await read(data, Event)
         if event.type == UPDATE:
             try:
-                served_name(event.model, self._channel.settings)
+                if event.model:
+                    self.use_model(event.model, self._lora_scale)
             except OmniError as error:
                 raise Refusal("model_not_found", str(error)) from None
         elif event.type == APPEND:
