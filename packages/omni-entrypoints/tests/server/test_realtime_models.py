@@ -4,9 +4,10 @@ import time
 
 import numpy as np
 import pytest
+import soxr
 
 from omni_entrypoints import Omni
-from omni_entrypoints.server.realtime import prefill
+from omni_entrypoints.server.realtime import openai_response, openai_turns, prefill
 from omni_entrypoints.server.realtime.reply import VERBATIM
 from testing.checkpoints import tiny_qwen2_5_omni, tiny_qwen3_omni, tiny_tts
 from testing.harness.realtime_client import (
@@ -16,6 +17,7 @@ from testing.harness.realtime_client import (
     connected,
     floats,
     of,
+    picture,
     plain,
     said,
     silence,
@@ -23,6 +25,7 @@ from testing.harness.realtime_client import (
     talking,
 )
 from testing.harness.serving import SMALL, attached
+from testing.media.utterances import pcm, utterance
 
 CLIPS, CONTEXT = 4, 512
 
@@ -187,6 +190,75 @@ def test_the_thinker_prompts_an_idle_user_and_takes_a_text_to_read(http):
         text = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "Hi."}]}
         events = talk.respond(instructions=VERBATIM, input=[text])
         assert sound(events) and events[-1]["response"]["usage"]["output_tokens"] == 4
+
+
+def image(seed, *size, **fields):
+    return {"type": "input_image", "image_url": picture(seed, *size), **fields}
+
+
+def message(*content):
+    return {"type": "message", "role": "user", "content": list(content)}
+
+
+def test_an_image_gets_the_chat_routes_answer_and_is_encoded_once(omni, http):
+    question = "What is this?"
+    parts = [{"type": "image_url", "image_url": {"url": picture(1)}}, {"type": "text", "text": question}]
+    body = {"messages": [{"role": "user", "content": parts}], "modalities": ["text"]}
+    chat = http.post("/v1/chat/completions", json=body).json()
+    with talking(http, audio=MANUAL, output_modalities=["text"]) as talk:
+        first, other = (message(image(seed), {"type": "input_text", "text": question}) for seed in (1, 2))
+        talk.sdk.conversation.item.create(item=first)
+        assert talk.until("conversation.item.done")[-1]["item"]["content"][0]["type"] == "input_image"
+        events, length, _, _ = turn(omni, talk)
+        assert (said(events), length) == (
+            chat["choices"][0]["message"]["content"],
+            chat["usage"]["prompt_tokens"],
+        )
+        talk.commit(noise(0.5, 5))
+        events, _, hits, steps = turn(omni, talk, output_modalities=["audio"])
+        assert sound(events) and (hits["encoder"], steps["encoder"]) == (1, 1)
+        _, same, hits, _ = turn(omni, talk, conversation="none", input=[other])
+        assert (same, hits["encoder"]) == (length, 0)
+
+
+def test_images_that_cannot_be_used_stay_out_of_the_history(http):
+    with talking(http, output_modalities=["text"]) as talk:
+        for content, cause in [
+            ([image(0)] * 9, "may hold 8 images"),
+            ([image(0, 2000, 2)], "image"),
+            ([image(0) | {"image_url": f"{http.base_url}/health"}], "data:image"),
+        ]:
+            talk.sdk.conversation.item.create(item=message(*content))
+            assert cause in talk.error()["message"]
+        talk.write("Hello.")
+        assert talk.seen[-1]["previous_item_id"] is None and said(talk.respond())
+
+
+@pytest.fixture
+def spoken():
+    """A question at the session's rate, up to a little after its pause has begun."""
+    samples = soxr.resample(utterance("What is the capital of France?"), 16000, RATE)
+    return silence(0.3) + pcm(samples).tobytes() + silence(0.2)
+
+
+def test_an_answer_that_starts_in_the_pause_is_the_one_that_the_turn_gets(omni, http, spoken, monkeypatch):
+    answers, usage = [], omni._engine.orchestrator.usage
+    monkeypatch.setattr(openai_response, "HOLD_SECONDS", 600)
+    for is_early in (False, True):
+        monkeypatch.setattr(openai_turns, "MAX_EARLY_SECONDS", 30 * is_early)
+        with talking(http) as talk:
+            before = usage()
+            talk.append(spoken, piece=len(spoken))
+            if is_early:
+                before = prefilled(omni, before)
+            assert [event["type"] for event in talk.settle()] == ["input_audio_buffer.speech_started"]
+            talk.append(silence(0.5))
+            answers.append(talk.until("response.done"))
+            assert (usage()["thinker"].steps == before["thinker"].steps) == is_early
+    late, early = answers
+    assert {event["type"] for event in early} == {event["type"] for event in late}
+    assert said(early) == said(late) and early[-1]["response"]["usage"] == late[-1]["response"]["usage"]
+    assert np.abs(floats(sound(early)) - floats(sound(late))).max() < 1e-4
 
 
 def test_vllm_omnis_dialect_twice(http):

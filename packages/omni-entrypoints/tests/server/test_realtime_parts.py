@@ -14,7 +14,7 @@ from omni_core import InvalidRequestError
 from omni_core.request import Clip
 from omni_entrypoints.server.realtime import history, microphone
 from omni_entrypoints.server.realtime.formats import LAWS, PCM, PromptResampler, Reader, Writer
-from omni_entrypoints.server.realtime.history import AudioPart, History, Item
+from omni_entrypoints.server.realtime.history import AudioPart, Clause, History, ImagePart, Item
 from omni_entrypoints.server.realtime.microphone import FRAME, RATE, Detection, Microphone
 
 
@@ -76,9 +76,19 @@ def test_a_turn_has_its_padding_and_the_start_of_its_silence():
     # A click, speech with a short pause and a soft stretch, and the end.
     stream = frames((0, 5), (1, 1), (0, 14), (0.6, 4), (0, 9), (0.4, 20), (0, 30))
     start, end = listening(**rules).add(stream)
-    assert (start.ms, start.clip, end.ms, end.waited_ms) == (17 * 32, None, 56 * 32, 7 * 32)
-    assert np.array_equal(end.clip.samples, stream[17 * FRAME : 56 * FRAME])
+    assert (start.ms, start.clip, end.ms, end.waited_ms) == (17 * 32, None, 54 * 32, 9 * 32)
+    assert np.array_equal(end.clip.samples, stream[17 * FRAME : 54 * FRAME])
     assert listening(threshold=0.7, **rules).add(stream) == []
+
+
+@pytest.mark.parametrize(
+    ("silence", "kept"),
+    [([(0, 20)], 1), ([(0.1, 20)], 3), ([(0, 5), (0.3, 1), (0, 14)], 10)],
+    ids=["quiet", "hiss", "a soft word"],
+)
+def test_a_turn_keeps_as_much_of_its_silence_as_may_hold_a_sound(silence, kept):
+    _, end = listening(silence_duration_ms=320).add(frames((1, 10), *silence))
+    assert end.clip.seconds == pytest.approx((10 + kept) * 0.032)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -112,7 +122,7 @@ def test_the_turn_model_is_asked_twice_and_then_the_silence_decides(yes_at, aske
     heard = listening(silence_duration_ms=128, unfinished_ms=40 * 32)
     (_, end), asked = judged(heard, [frames((1, 10), (0, 60))], lambda ms: ms / 32 == yes_at)
     assert [ms / 32 for ms in asked] == asked_at
-    assert (end.ms, end.ms + end.waited_ms) == (13 * 32, over_at * 32)
+    assert (end.ms, end.ms + end.waited_ms) == (11 * 32, over_at * 32)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -181,6 +191,40 @@ def test_a_cut_keeps_the_words_that_were_said(text, share, kept):
     item.spoken_whole()
     item.cut(8 * share)
     assert item.text == kept
+
+
+@pytest.mark.parametrize(
+    ("seconds", "kept"),
+    [
+        (0, ""),
+        (0.6, "One"),
+        (1.9, "One two,"),
+        (4.1, "One two, six ten"),
+        (6.05, "One two, six ten red cat."),
+        (7, "One two, six ten red cat. End. :)"),
+    ],
+)
+def test_a_cut_goes_by_the_times_of_the_clauses(seconds, kept):
+    clauses = [Clause(8, 0.1, 1), Clause(25, 2, 6), Clause(30, 6.2, 6.8)]
+    item = Item("assistant", ["One two, six ten red cat. End. :)"], seconds=7.0, clauses=clauses)
+    item.spoken_whole()
+    item.cut(seconds)
+    assert item.text == kept
+
+
+def test_a_clause_that_has_only_begun_is_not_kept_whole():
+    text = "One two six ten red cat and dog."
+    item = Item("assistant", [text], seconds=0.2, clauses=[Clause(len(text), 0, 0.2)])
+    item.cut(0.2)
+    assert item.text == "One two"
+
+
+def test_a_cameras_frames_push_out_only_each_other():
+    held, spoken = History(), [Item("user", ["x"]), Item("assistant", ["y"])]
+    frames = [Item("user", [ImagePart("", "auto")]) for _ in range(history.MAX_IMAGES + 1)]
+    for item in spoken + frames:
+        held.add(item)
+    assert held.items == spoken + frames[-history.MAX_IMAGES // 2 :]
 
 
 def test_the_history_drops_half_its_turns_and_no_system_message(monkeypatch):

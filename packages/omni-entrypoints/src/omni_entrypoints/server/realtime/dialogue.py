@@ -29,6 +29,8 @@ class ReplyConfig:
     speaks: bool
     instructions: str = ""
     voice: str | None = None
+    language: str | None = None
+    voice_instructions: str | None = None
     speed: float = 1.0
     max_tokens: int | None = None
     tools: Sequence[dict[str, Any]] = ()
@@ -141,6 +143,8 @@ class Dialogue:
             parallel_tool_calls=not (config.tools and config.one_call),
             chat_template_kwargs=effort_variables(config.effort),
             voice=config.voice if config.speaks else None,
+            language=config.language if config.speaks else None,
+            voice_instructions=config.voice_instructions if config.speaks else None,
             modalities=["text", "audio"] if config.speaks else ["text"],
         )
 

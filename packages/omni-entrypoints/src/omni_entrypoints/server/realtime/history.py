@@ -6,7 +6,7 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -55,6 +55,15 @@ class ImagePart:
     detail: str
 
 
+class Clause(NamedTuple):
+    """A stretch of a spoken answer whose times are known."""
+
+    characters: int
+    """Where it ends in the answer's text."""
+    start: float
+    end: float
+
+
 @dataclass(eq=False)
 class Item:
     """A message; or a tool call, with `call`; or a tool's result."""
@@ -68,6 +77,7 @@ class Item:
     seconds: float | None = None
     """The length of the audio sent, if the item is a spoken answer."""
     pace: float = PACE
+    clauses: list[Clause] = field(default_factory=list)
     cue: str = ""
     """The text that the model gets if the item's audio has no words."""
 
@@ -93,18 +103,28 @@ class Item:
         return audio + len(self.text) + (len(self.call.arguments) if self.call else 0)
 
     def spoken_whole(self) -> None:
+        if self.clauses:  # Marks at the text's end are in no clause.
+            self.clauses[-1] = self.clauses[-1]._replace(characters=len(self.text))
         if self.seconds:
             self.pace = sum(map(_letters, _WORD.finditer(self.text.rstrip()))) / self.seconds
 
     def cut(self, seconds: float) -> None:
-        """Keep the words that were mostly said by then. No model tells when it says a word, so all letters
-        are taken to last equally long."""
-        text, left, end = self.text.rstrip(), seconds * self.pace, 0
-        for word in _WORD.finditer(text):
+        """Keep the words that were mostly said by then. Within a clause, or within all of an answer that has
+        none, all letters are taken to last equally long."""
+        text, end, left = self.text.rstrip(), 0, seconds * self.pace
+        if self.clauses:
+            at = max((at for at, clause in enumerate(self.clauses) if clause.start < seconds), default=0)
+            clause, end = self.clauses[at], self.clauses[at - 1].characters if at else 0
+            text = text[: clause.characters].rstrip()
+            letters = sum(map(_letters, _WORD.finditer(text, end)))
+            # The last clause's audio may be only the start of it.
+            length = max(clause.end - clause.start, letters / (2 * self.pace), 1e-3)
+            left = letters * (seconds - clause.start) / length
+        for word in _WORD.finditer(text, end):
             if left <= _letters(word) / 2:
                 break
             left, end = left - _letters(word), word.end()
-        self.parts, self.seconds = [text[:end]], seconds
+        self.parts, self.seconds = [text[:end].rstrip()], seconds
 
 
 def _letters(word: re.Match[str]) -> int:

@@ -19,8 +19,11 @@ QUIET_SECONDS = 30
 ONSET = 2 * FRAME
 """The shortest speech that starts a turn, in samples. Anything shorter is a click."""
 PAUSE = 3 * FRAME
-"""The silence that makes a pause. Silero's score lags, so the last word ended about 160 ms before. A turn's
-audio ends here, however long the silence goes on, so that the work on it can begin at once."""
+"""The silence that makes a pause, unless a `QUIET` frame does so sooner. Silero's score lags behind a word by
+some 60 ms. A turn's audio ends where its last pause was found, so that the work on it can begin at once."""
+QUIET, AUDIBLE = 1e-3, 3e-2
+"""Shares of the power of the turn's loudest frame. An audible frame in a pause may be a word that Silero has
+missed, so the turn then keeps all of that silence."""
 QUESTIONS = (PAUSE, 7 * FRAME)
 """The silences after which the turn model is asked, until it says yes. It is surer the second time."""
 WIDTH = 4
@@ -59,6 +62,9 @@ class Microphone:
         self._speaking = False
         self._against = 0
         """For how long the frames have contradicted `_speaking`."""
+        self._peak = 0.0
+        self._pause: int | None = None
+        self._is_audible = False
         self._verdicts: list[bool] = []
         """The turn model's, in this pause."""
         self._trimmed = 0
@@ -86,7 +92,7 @@ class Microphone:
     @property
     def pause_ms(self) -> int | None:
         """Where the turn's audio ends if the present pause ends the turn. None outside a pause."""
-        return self._turn_end // MS if self._speaking and self._against >= PAUSE else None
+        return None if self._pause is None or self._is_audible else self._pause // MS
 
     @property
     def question_ms(self) -> int | None:
@@ -147,9 +153,10 @@ class Microphone:
             if self._judged + FRAME > self._end:
                 break
             self._judged += FRAME
-            chance = self._judge(self._between(self._judged - FRAME, self._judged))
-            if start := self._follow(chance, self.detection):
+            frame = self._between(self._judged - FRAME, self._judged)
+            if start := self._follow(self._judge(frame), self.detection):
                 boundaries.append(start)
+            self._find_pause(float(frame @ frame))
         return boundaries
 
     def decide(self, is_finished: bool) -> list[TurnBoundary]:
@@ -169,11 +176,6 @@ class Microphone:
         self._set_speaking(False)
         return self._cut(self._end)
 
-    @property
-    def _turn_end(self) -> int:
-        """In whole milliseconds, like every position that leaves this class."""
-        return (self._judged - max(self._against - PAUSE, 0)) // MS * MS
-
     def _follow(self, chance: float, rules: Detection) -> TurnBoundary | None:
         # A lower bar for going on than for beginning, so that a soft syllable is no pause.
         is_speech = chance >= rules.threshold * (0.7 if self._speaking else 1)
@@ -190,18 +192,29 @@ class Microphone:
         self._forget(self._judged - ONSET - rules.prefix_padding_ms * MS)
         return TurnBoundary(self._start // MS)
 
+    def _find_pause(self, power: float) -> None:
+        if not self._speaking:
+            self._peak = 0.0
+        elif not self._against:
+            self._peak = max(self._peak, power)
+        elif self._pause is not None:
+            self._is_audible |= power > AUDIBLE * self._peak
+        elif self._against >= PAUSE or power <= QUIET * self._peak:
+            self._pause = self._judged
+
     def _is_over(self, rules: Detection) -> bool:
         needed = max(rules.silence_duration_ms, 0 if any(self._verdicts) else rules.unfinished_ms or 0)
         is_full = self._judged + FRAME - self._start > MAX_SECONDS * RATE
         return self._speaking and (is_full or self._against >= max(needed * MS, 1))
 
     def _end_turn(self) -> TurnBoundary:
-        end = self._turn_end
+        end_ms = self.pause_ms or self._judged // MS
         self._set_speaking(False)
-        return TurnBoundary(end // MS, self._cut(end), (self._judged - end) // MS)
+        return TurnBoundary(end_ms, self._cut(end_ms * MS), self._judged // MS - end_ms)
 
     def _set_speaking(self, speaking: bool) -> None:
-        self._speaking, self._against, self._verdicts = speaking, 0, []
+        self._speaking, self._against = speaking, 0
+        self._pause, self._is_audible, self._verdicts = None, False, []
 
     def _cut(self, end: int) -> Clip:
         clip = Clip(self._between(self._start, end), RATE)

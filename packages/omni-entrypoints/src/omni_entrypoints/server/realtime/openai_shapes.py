@@ -131,6 +131,9 @@ class Output(Strict):
     format: Format = field(default_factory=Format)
     voice: Id | VoiceId = "default"
     speed: Annotated[float, Meta(ge=0.25, le=1.5)] = 1.0
+    language: Id | msgspec.UnsetType = msgspec.UNSET
+    instructions: str | msgspec.UnsetType = msgspec.UNSET
+    """How to speak. These two are Omni's own."""
 
     @property
     def name(self) -> str:
@@ -198,6 +201,8 @@ class Options(Strict):
             speaks="audio" in self.output_modalities,
             instructions=self.instructions,
             voice=None if voice == "default" else voice,
+            language=self.audio.output.language or None,
+            voice_instructions=self.audio.output.instructions or None,
             speed=self.audio.output.speed,
             max_tokens=None if self.max_output_tokens == "inf" else self.max_output_tokens,
             tools=definitions,
