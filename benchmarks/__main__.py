@@ -45,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--deadline", type=float, default=math.inf, metavar="SECONDS", help="stop measuring by then")
     add("--resume", action="store_true", help="keep the sections that are done in --out, and run the rest")
     add("--serve-flags", default="", metavar="'...'", help="for every server with random weights")
+    add("--speech", type=Path, metavar="FOLDER", help="WAV files, each of one turn of a caller (Piper's)")
     return parser
 
 
@@ -68,6 +69,8 @@ def main() -> int:
         parser.error("--deadline must be above 0")
     if arguments.checkpoints and not arguments.checkpoints.is_dir():
         parser.error(f"--checkpoints {arguments.checkpoints} is not a folder")
+    if arguments.speech and not any(arguments.speech.glob("*.wav")):
+        parser.error(f"--speech {arguments.speech} holds no WAV file")
     if arguments.device == "cuda" and not shutil.which("nvidia-smi"):
         parser.error("--device cuda needs nvidia-smi")
     arguments.out.mkdir(parents=True, exist_ok=True)
@@ -87,7 +90,15 @@ def main() -> int:
     open_files.raise_limit()  # The peers' servers inherit it.
     with tempfile.TemporaryDirectory() as scratch:
         flags = tuple(shlex.split(arguments.serve_flags))
-        run = Run(arguments.device, arguments.quick, arguments.checkpoints, Path(scratch), log, flags)
+        run = Run(
+            arguments.device,
+            arguments.quick,
+            arguments.checkpoints,
+            Path(scratch),
+            log,
+            flags,
+            arguments.speech,
+        )
         Driver(run, results, path, arguments.deadline).measure(sections)
     try:
         plot.draw(results, arguments.out / "plot.png")

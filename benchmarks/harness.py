@@ -20,6 +20,7 @@ from benchmarks.card import only_free
 from benchmarks.setting import (
     CASCADE,
     CASCADE_PARTS,
+    DEFAULT_CASCADE,
     QWEN2_5_OMNI,
     QWEN3_ASR,
     QWEN3_OMNI,
@@ -93,6 +94,8 @@ def serve(run: Run, model: str, *flags: object, seconds: float = START_SECONDS) 
     """`omni serve`, with random weights for all but the CPU's models. It may take `seconds` to start."""
     if model == CASCADE:
         words = [model, "--device", "cpu", "--stage-overrides", json.dumps(CASCADE_PARTS)]
+    elif model == DEFAULT_CASCADE:
+        words = [CASCADE, "--device", "cpu"]
     elif model == TRAINED_WHISPER:
         words = [model, "--device", "cpu"]
     else:

@@ -14,6 +14,7 @@ from benchmarks.setting import (
     TTS,
     TTS_BASE,
     TTS_FP8,
+    VOICE_AGENT,
     Quantized,
 )
 
@@ -90,6 +91,7 @@ SECTIONS = [
     _headline("qwen3-omni-clips", ".questions:long_clips", "30 s clips to 100 tokens of text", QWEN3_OMNI),
     _headline("live-1", ".questions:one_call", "a live call to Qwen3-Omni", QWEN3_OMNI),
     _headline("live-32", ".questions:some_calls", "32 live calls", QWEN3_OMNI),
+    _headline("live-turns", ".turn_taking:by_meaning", "64 callers with semantic_vad", QWEN3_OMNI),
     _headline("live-128", ".questions:many_calls", "128 live calls", QWEN3_OMNI),
     _headline("qwen3-omni-context", ".questions:context", "its context and its KV cache", QWEN3_OMNI),
     Section("qwen3-omni-memory", ".questions:largest_images", "two of the largest images", QWEN3_OMNI),
@@ -107,6 +109,7 @@ SECTIONS = [
     _smaller("fp8-spoken-64", ".quantized:spoken_by_many", "Qwen3-Omni in fp8, 64 clients", OMNI_FP8),
     _smaller("fp8-live-128", ".questions:many_calls", "the same, 128 live calls", OMNI_FP8),
     _smaller("fp8-tts", ".quantized:tts_on_a_small_card", "Qwen3-TTS in fp8, 1 and 8 clients", TTS_FP8),
+    _headline("live-cascade", ".turn_taking:by_meaning", "64 callers with semantic_vad", VOICE_AGENT),
     _headline("qwen3-asr", ".short_clips:heard", "clips of 5 s to 16 tokens each", QWEN3_ASR),
     Section("whisper", ".whisper:long_file", "large-v3-turbo on 30 minutes", groups=("gpu", "headline")),
     Section("eager", ".speech:eager", "a seeded reply, against --enforce-eager's", needs=("single",)),
@@ -130,6 +133,13 @@ SECTIONS = [
         "Whisper base on 3 and 30 minutes of known sentences",
         groups=("cpu",),
         seconds=1800,
+    ),
+    Section(
+        "cascade-turns",
+        ".turn_taking:default_cascade",
+        "last word to first audio",
+        groups=("cpu",),
+        seconds=900,
     ),
     Section("interruption", ".realtime:interruption", "speech stops a realtime answer", groups=("cpu",)),
 ]

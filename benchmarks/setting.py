@@ -12,6 +12,7 @@ QWEN2_5_OMNI = "Qwen2.5-Omni-3B"
 WHISPER_TURBO = "whisper-large-v3-turbo"
 QWEN3_ASR = "Qwen3-ASR-1.7B"
 CASCADE = "cascade"
+DEFAULT_CASCADE = "cascade with its default parts"
 VOICE_AGENT = "cascade of Qwen3-ASR, a 4B thinker and Qwen3-TTS"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TRAINED_WHISPER = "openai/whisper-base"
@@ -113,6 +114,8 @@ class Run:
     scratch: Path
     log: Path
     serve_flags: tuple[str, ...] = ()
+    speech: Path | None = None
+    """A folder of WAV files, each of one turn of a caller."""
     figures: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The figures of the sections so far."""
 

@@ -68,6 +68,13 @@ def _of_pcm(label: str, load: str, least: float) -> list[Target]:
     ]
 
 
+def _by_meaning(model: str, section: str) -> list[Target]:
+    return [
+        _first_audio(f"{model}, 64 callers, last word to audio, p95", f"{section}/calls", 300, "p95"),
+        Target("  to the end of the turn", f"{section}/calls/turn_end_ms/p95"),
+    ]
+
+
 def _flat(model: str, section: str, most: float | None = 1.1) -> list[Target]:
     return [
         Target(f"{model}, frame's time, 5 minutes / 30 s", f"{section}/time_growth", at_most=most),
@@ -141,6 +148,8 @@ TARGETS = [
     _first_audio("Qwen3-Omni, 1 live call, first audio", "live-1/calls", 35),
     _first_audio("Qwen3-Omni, 32 live calls, p95", "live-32/calls", 100, "p95"),
     _first_audio("Qwen3-Omni, 128 live calls, p95", "live-128/calls", 400, "p95"),
+    *_by_meaning("Qwen3-Omni", "live-turns"),
+    *_by_meaning("Qwen3-ASR, 4B and Qwen3-TTS", "live-cascade"),
     Target("Qwen3-Omni, context, tokens", "qwen3-omni-context/tokens", at_least=32768),
     Target("Qwen3-Omni, thinker's KV cache, tokens", "qwen3-omni-context/cache_tokens", at_least=48000),
     Target("Qwen3-Omni, MiB used after the largest images", "qwen3-omni-memory/used_mib"),
@@ -197,6 +206,8 @@ TARGETS = [
     Target("  by CPU time", "faster-whisper/ratio_by_cpu_time"),
     Target("CPU runner, speed / Transformers'", "runner/ratio", at_least=1),
     Target("Cascade, first audio / end of text", "cascade/audio_against_text", at_most=1),
+    Target("Default cascade, last word to first audio, ms", "cascade-turns/now/median_ms"),
+    Target("  / that of commit 749b480", "cascade-turns/ratio", at_most=0.6),
     Target("Whisper base, 30 minutes, word errors, %", "long-recording/long/word_errors_percent", at_most=5),
     Target("  words in gaps", "long-recording/long/words_in_gaps", at_most=0),
     Target("  sentences begun within 200 ms, %", "long-recording/long/starts_on_time_percent", at_least=95),

@@ -8,6 +8,7 @@ import difflib
 import itertools
 import re
 import time
+from importlib.metadata import distribution
 
 import numpy as np
 import soxr
@@ -21,6 +22,9 @@ TOPICS = {FRANCE: "Paris|France", ITALY: "Rom|Ital"}
 FRAME_SECONDS = 0.02
 FRAME_BYTES = 2 * round(RATE * FRAME_SECONDS)
 PATIENCE_SECONDS = 90
+TURN_MODEL = distribution("pipecat-ai").locate_file(
+    "pipecat/audio/turn/smart_turn/data/smart-turn-v3.2-cpu.onnx"
+)
 
 
 class Caller:

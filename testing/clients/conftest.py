@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from testing.checkpoints import tiny_tts
-from testing.clients.client_caller import Caller
+from testing.clients.client_caller import TURN_MODEL, Caller
 from testing.harness import serving
 
 serving.OMNI[0] = os.environ["OMNI_PYTHON"]
@@ -58,7 +58,7 @@ def cascade(tmp_path_factory):
         "listener": {"model": "openai/whisper-tiny"},
         "thinker": {"model": "HuggingFaceTB/SmolLM2-135M-Instruct"},
     }
-    flags = ["--device", "cpu", "--stage-overrides", json.dumps(parts)]
+    flags = ["--device", "cpu", "--stage-overrides", json.dumps(parts), "--turn-model", TURN_MODEL]
     with serving.launched(tmp_path_factory.mktemp("cascade"), *flags) as server:
         yield server.wait_ready()
 

@@ -132,7 +132,7 @@ def test_with_turn_detection_first_audio_counts_from_the_last_word(server, speec
         "eagerness": "low",
     }
     assert {event["type"] for event in events} == {"input_audio_buffer.append"}
-    assert len(events) >= 2 * (45 + packets + 25) - 2
+    assert len(events) >= 2 * (45 + packets) + 25 - 2
     assert len({event["audio"] for event in events[:60]}) == 60
 
 

@@ -1,4 +1,4 @@
-"""Work that starts in a caller's pause, and the cut at an interruption, with the cascade's trained weights."""
+"""Work that starts in a caller's pause, and the cut at an interruption, on the trained cascade."""
 
 import numpy as np
 import pytest

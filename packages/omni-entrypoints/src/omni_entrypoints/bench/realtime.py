@@ -137,13 +137,13 @@ class Caller:
     async def _stream_turns(self, socket: _Socket, records: list[Record]) -> None:
         """Packets flow all the time, as from a microphone. Each leaves when its last sample is spoken."""
         due = time.monotonic()
-        for packets, speech_seconds in self._turns:
+        for number, (packets, speech_seconds) in enumerate(self._turns, 1):
             answer = asyncio.create_task(self._detected_answer(due + speech_seconds))
             lag, heard_at = 0.0, math.inf
             try:
                 for count, packet in enumerate(itertools.chain(packets, itertools.cycle(self._quiet))):
                     if answer.done() and heard_at == math.inf:
-                        heard_at = _played(answer.result().chunks)
+                        heard_at = _played(answer.result().chunks) if number < len(self._turns) else due
                     if count >= len(packets) and due >= heard_at:
                         break
                     await sleep_until(due := due + PACKET_SECONDS)
