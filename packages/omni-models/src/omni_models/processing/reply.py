@@ -1,8 +1,8 @@
 """The reply parser: splits what a thinker writes into reasoning, tool calls and prose.
 
 The format is Qwen's. Reasoning opens the reply, between <think> and </think>. A tool call is JSON between
-<tool_call> and </tool_call>. A worker runs the parser to decide what is spoken, and a frontend runs it on
-the same text to fill the fields of its response.
+<tool_call> and </tool_call>; some models list several there. A worker runs the parser to decide what is
+spoken, and a frontend runs it on the same text to fill the fields of its response.
 """
 
 import json
@@ -200,8 +200,8 @@ class ReplyParser:
     def _end_call(self, tag: str, parts: list[ReplyPart]) -> None:
         body = "".join(self._body)
         self._inside, self._body, self._quoted, self._escaped = None, [], False, False
-        if self._parse_calls and (call := _parse_call(body)):
-            parts.append(call)
+        if self._parse_calls and (calls := _parse_calls(body)) is not None:
+            parts += calls
             self._last, self._space = ToolCall, ""
         else:
             self._raw_call(CALL + body + tag, parts)
@@ -212,13 +212,17 @@ class ReplyParser:
         self._last, self._space, self._has_content = RawCall, "", True
 
 
-def _parse_call(body: str) -> ToolCall | None:
+def _parse_calls(body: str) -> list[ToolCall] | None:
     try:
-        call = msgspec.json.decode(body, type=_Call)
-        arguments = bytes(call.arguments).decode()
-        if arguments.startswith('"'):  # Some models quote the object.
-            arguments = msgspec.json.decode(arguments, type=str)
-        msgspec.json.decode(arguments, type=dict[str, msgspec.Raw])
+        calls = msgspec.json.decode(body, type=_Call | list[_Call])
+        return list(map(_checked_call, calls if isinstance(calls, list) else [calls]))
     except (ValueError, RecursionError):
         return None
+
+
+def _checked_call(call: _Call) -> ToolCall:
+    arguments = bytes(call.arguments).decode()
+    if arguments.startswith('"'):  # Some models quote the object.
+        arguments = msgspec.json.decode(arguments, type=str)
+    msgspec.json.decode(arguments, type=dict[str, msgspec.Raw])  # Raw, since a number may be of any size.
     return ToolCall(call.name, arguments)
