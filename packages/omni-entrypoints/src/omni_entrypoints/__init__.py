@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from omni_core import SamplingParams, WeightBucket
-    from omni_core.sampling import RequestOutputKind
+    from omni_core.sampling import RequestOutputKind, StructuredOutputsParams
     from omni_entrypoints.api.control import OmniACK
     from omni_entrypoints.api.diffusion_names import (
         DiffusionParallelConfig,
@@ -51,6 +51,7 @@ __all__ = [
     "Qwen3TTSSpeakerEncoder",
     "RequestOutputKind",
     "SamplingParams",
+    "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
     "TrackingArgumentParser",
@@ -71,7 +72,7 @@ logger = logging.getLogger("omni")
 
 _EXPORTS = {
     "omni_core": ("SamplingParams", "WeightBucket"),
-    "omni_core.sampling": ("RequestOutputKind",),
+    "omni_core.sampling": ("RequestOutputKind", "StructuredOutputsParams"),
     "omni_models.qwen3_tts.standalone": ("Qwen3TTSConfig", "Qwen3TTSSpeakerEncoder", "mel_filter_bank"),
     ".config.cli_args": ("FlexibleArgumentParser", "TrackingArgumentParser", "nullify_stage_engine_defaults"),
     ".api.diffusion_names": (

@@ -53,6 +53,8 @@ class OmniRequestOutput:
     finished: bool = False
     prompt: str | None = None
     prompt_token_ids: list[int] = field(default_factory=list)
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+    """With text, if they were asked for: at each of the prompt's tokens but the first, by id."""
     metrics: dict[str, Any] = field(default_factory=dict)
     stage_durations: dict[str, float] = field(default_factory=dict)
     """Each stage's time in seconds, by stage name."""
@@ -174,6 +176,7 @@ class Collector:
         self.due = False
         """Whether there is something to `take`."""
         self.weight_version: int | str | None = None
+        self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
         self._kind = kind
         self._text_at_end = text_at_end
         self._rate = SampleRate(rate)

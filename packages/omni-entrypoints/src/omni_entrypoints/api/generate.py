@@ -5,7 +5,7 @@ from contextlib import aclosing
 from typing import Any
 
 from omni_core import InvalidRequestError, SamplingParams
-from omni_core.outputs import Finished
+from omni_core.outputs import Finished, Text
 from omni_core.request import Request
 from omni_entrypoints.api import images
 from omni_entrypoints.api.diffusion_names import OmniDiffusionSamplingParams
@@ -13,6 +13,7 @@ from omni_entrypoints.api.prompts import Prompt, fill, outline
 from omni_entrypoints.api.tokenization import Tokenization
 from omni_entrypoints.engine.call import Call
 from omni_entrypoints.engine.engine import Engine
+from omni_entrypoints.engine.logprobs import for_prompt_on_thread
 from omni_entrypoints.outputs import Collector, OmniRequestOutput, output_kind
 from omni_entrypoints.threads import offload, planning_seconds
 
@@ -66,6 +67,7 @@ async def generate(
                 finished=collector.finished,
                 prompt=prompt_text or (request.speech.text if request.speech else request.prompt),
                 prompt_token_ids=call.plan.prompt_token_ids if call.stream else [],
+                prompt_logprobs=collector.prompt_logprobs,
                 metrics=call.record() if collector.finished else {},
                 stage_durations={name: end.seconds for name, end in call.totals.items()},
                 weight_version=first if collector.weight_version is None else collector.weight_version,
@@ -78,6 +80,9 @@ async def generate(
                 for one in events:
                     if isinstance(one.chunk, Finished) and (timer := samples[one.sample].timer):
                         collectors[one.stage].add_times(one.sample, await timer.times())
+                    if isinstance(one.chunk, Text) and (scores := one.chunk.prompt_logprobs):
+                        own, spell = collectors[one.stage], await engine.speller()
+                        own.prompt_logprobs = own.prompt_logprobs or await for_prompt_on_thread(scores, spell)
                     collectors[one.stage].add(one, samples[one.sample])
                 for collector in collectors.values():
                     if collector.due:

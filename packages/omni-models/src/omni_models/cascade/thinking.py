@@ -61,7 +61,7 @@ class Thinking:
                     field,
                 )
             ids = builder.ids(request, context, add_special_tokens=False)
-            return ThinkerInput(ids=ids, reply_prefix=builder.reply_prefix(request, ids))
+            return self._input_of(request, ids)
         turns = list(request.messages or [Message("user", question)])
         if not request.audio and not any(text_of(turn).strip() for turn in turns):
             raise InvalidRequestError(f"{field} is empty. Ask something, in text or in audio.", field)
@@ -73,10 +73,14 @@ class Thinking:
         if len(around) != len(request.audio) + 1:
             raise InvalidRequestError("The chat template leaves out or repeats a message with audio.", field)
         ids = builder.encode("".join(around), context, field)  # What cannot fit is refused before listening.
-        prefix = builder.reply_prefix(request, ids)
+        input = self._input_of(request, ids)
         if request.audio:
-            return ThinkerInput(around=tuple(around), question_clips=question_clips, reply_prefix=prefix)
-        return ThinkerInput(ids=ids, reply_prefix=prefix)
+            return replace(input, ids=[], around=tuple(around), question_clips=question_clips)
+        return input
+
+    def _input_of(self, request: Request, ids: list[int]) -> ThinkerInput:
+        prefix = self._builder.reply_prefix(request, ids)
+        return ThinkerInput(ids=ids, reply_prefix=prefix, constraints=self._builder.constraints(request, ids))
 
 
 def _with_transcripts(turns: list[Message], clips: int, field: str) -> tuple[list[Message], list[int]]:
