@@ -37,6 +37,9 @@ from omni_core.kernels.encoder.attention import attend_within, rotate_on_grid
 from omni_core.kernels.encoder.cross import attend_across
 from omni_core.kernels.image.norm import group_norm_silu
 from omni_core.kernels.layout import Layout, StreamBatch
+from omni_core.kernels.lora.experts import add_adapted_experts
+from omni_core.kernels.lora.linear import add_adapted, project_adapted
+from omni_core.kernels.lora.low_rank import ActiveAdapters, LowRank, RowAdapters
 from omni_core.kernels.matmul import experts, linear
 from omni_core.kernels.matmul.weight import Format, Quantized
 from testing.harness.older_card import SHARED_BYTES
@@ -66,6 +69,8 @@ TILES = {
     "_quantized_times_matrix": ("M", "N", "K", "KIND"),
     "_quantized_times_queue": ("M", "N", "K", "KIND"),
     "_quantized_times_vector": ("N", "SPANS", "KIND"),
+    "_shrink_tile": ("M", "N", "K"),
+    "_times_adapted": ("M", "N", "K", "J", "GATED", "weight"),
     "_times_matrix": ("M", "N", "K", "GATED"),
 }
 """The kernels with a matrix product, whose tiles lie in shared memory. The others only reduce there."""
@@ -140,6 +145,25 @@ def quantized(dtype):
             linear.project.triton(x, gate_up[0], None, norm, True)
             experts.add_experts.triton(x, x, x.new_empty(tokens, 128), gate_up, down, 8, True)
     linear.project.triton(x[:1], Quantized.empty((2048, 2048), Format("int8")))
+
+
+def adapted(dtype):
+    norm, wide = torch.nn.RMSNorm(2048, 1e-6, dtype=dtype), with_range(dtype)
+
+    def lora(tokens, inputs, widths, *experts):
+        rows = ActiveAdapters(RowAdapters(ids(tokens).int(), ids(tokens).int(), torch.empty(tokens)))
+        down = torch.empty(8, *experts, len(widths), 16, inputs, dtype=wide)
+        return LowRank(down, down.new_empty(8, *experts, 16, sum(widths)), widths, rows)
+
+    for tokens in (1, 64, 128, 1024):
+        for inputs, widths in ((2048, (2048, 1024, 1024)), (2048, (6144, 6144)), (1024, (3072, 3072))):
+            x, weight = torch.empty(tokens, inputs, dtype=wide), torch.empty(sum(widths), inputs, dtype=dtype)
+            project_adapted.triton(x, weight, lora(tokens, inputs, widths), None, None, len(widths) == 2)
+        x = x.new_empty(tokens, 2048)
+        add_adapted.triton(x, x, weight.new_empty(2048, 2048), lora(tokens, 2048, (2048,)), norm)
+    stacks = (torch.empty(128, *shape, dtype=dtype) for shape in ((1536, 2048), (2048, 768)))
+    loras = lora(tokens, 2048, (768, 768), 128), lora(tokens, 768, (2048,), 128)
+    add_adapted_experts.triton(x, x, x.new_empty(tokens, 128), *stacks, 8, True, loras)
 
 
 def convolve(dtype, rows, channels, outputs, taps):
@@ -265,6 +289,7 @@ def compile_for(capability, everything):
             decoders(dtype)
             fp8_caches(dtype)
             quantized(dtype)
+            adapted(dtype)
             frame_vocoders(with_range(dtype))
             towers(with_range(dtype))
         token2wav(torch.float16)

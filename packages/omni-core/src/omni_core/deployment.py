@@ -80,6 +80,8 @@ class StageOptions(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fie
     max_loras: Annotated[int, msgspec.Meta(ge=1, le=64)] = 1
     """Adapters in one step. Any number may be loaded: they take turns."""
     max_lora_rank: Annotated[int, msgspec.Meta(ge=1, le=512)] = 16
+    lora_target_modules: tuple[str, ...] | None = None
+    """The last names of the layers that may have adapters, such as "q_proj". None is all linear layers."""
     seed: int | None = None
     """The seed from which requests without a seed get theirs."""
     default_sampling_params: dict[str, Any] = {}

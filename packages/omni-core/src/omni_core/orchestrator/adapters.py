@@ -132,14 +132,15 @@ def _fits(name: str, stages: Sequence[str], outcomes: Sequence[Outcome]) -> dict
     users = Counter(tensor for fit in fits.values() for tensor in fit.used)
     unused = {tensor for fit in found.values() for tensor in fit.unused} - users.keys()
     if unused or not fits:
-        if refusal := next((one for one in outcomes if one.error), None):
-            why = f"does not fit stage '{refusal.stage}': {refusal.error}"
+        refusal = next((one for one in outcomes if one.error), None)
+        if refusal and not fits:
+            why = f"does not fit stage '{refusal.stage}'. {refusal.error}"
         elif unused:
             why = (
                 f"has {len(unused)} tensors that no stage can apply, first {min(unused)!r:.200}. Adapters go "
                 f"on the linear layers of {' and '.join(map(repr, stages))}, not on an encoder, a vocoder or "
                 "a stage that runs on vLLM. Train it without those layers, or merge it into the model."
-            )
+            ) + (f" Stage '{refusal.stage}' refused it: {refusal.error}" if refusal else "")
         else:
             why = "has no tensors for this model. Check that it was trained on it."
         raise InvalidRequestError(f"The adapter {name!r} {why}", "lora_path")

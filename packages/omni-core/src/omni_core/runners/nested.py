@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, NamedTuple, TypeVar
 
+from omni_core.adapters import AdapterManager
 from omni_core.device.budget import MemoryBudget, MemoryDemand
 from omni_core.outputs import Finished, FinishReason
 from omni_core.request import Leg
@@ -104,6 +105,12 @@ class NestedRunner:
         self._outbox: list[tuple[Job, Notice]] = []
         self._ids = count()
         self._deadline = 0.0
+
+    @property
+    def adapter_manager(self) -> AdapterManager | None:
+        """That of the inner stage with a KV cache, if that takes adapters."""
+        managers = (getattr(stage, "adapter_manager", None) for stage in self.stages.values())
+        return next(filter(None, managers), None)
 
     def load(self) -> MemoryDemand:
         total, allocated = MemoryDemand(), self._memory.allocated
@@ -252,7 +259,7 @@ class NestedRunner:
         for at, leg in enumerate(legs):
             job = Job(id_, leg.input, leg.sampling or SamplingParams(), outer.priority, has_upstream=at > 0)
             job.stage, job.outbox, job.arrival = leg.stage, self._outbox, outer.arrival
-            job.wants_output = leg.output
+            job.wants_output, job.lora, job.cache_salt = leg.output, outer.lora, outer.cache_salt
             if take:
                 job.playing_until, job.speed = outer.playing_until, outer.speed
                 self._relayed[id_] = job, outer

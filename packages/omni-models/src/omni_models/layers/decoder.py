@@ -11,13 +11,16 @@ from omni_core.errors import ConfigError
 from omni_core.kernels.attention import rotate_and_attend
 from omni_core.kernels.fp8_cache import FP8
 from omni_core.kernels.layout import Layout
-from omni_core.kernels.matmul.linear import Normed, add_projected, linear, project
+from omni_core.kernels.lora.linear import add_projected, project
+from omni_core.kernels.lora.low_rank import LowRank
+from omni_core.kernels.matmul.linear import Normed, linear
 from omni_core.kernels.matmul.weight import Quantized, Weight
+from omni_core.lora.targets import Adaptable
 from omni_core.runners.autoregressive.model import ModelSpec
 from omni_models.layers.config import DecoderConfig, MoeConfig
 from omni_models.layers.rotary import by_axis, rotary_frequencies, score_gain
 
-__all__ = ["Decoder", "Head", "Linear", "parameter", "shape"]
+__all__ = ["Decoder", "DenseLinear", "Head", "Linear", "parameter", "shape"]
 
 AfterLayer = Callable[[int, torch.Tensor], None]
 """Reads or changes the residual stream, given the number of the layer that has just run."""
@@ -40,7 +43,20 @@ def parameter(*size: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(size))
 
 
-class Linear(nn.Linear):
+class DenseLinear(nn.Linear):
+    """A linear layer over `[tokens, inputs]` that is never quantized. Its product is PyTorch's own, except in
+    a step with adapters."""
+
+    lora: LowRank | None = None
+
+    def adaptable(self) -> dict[str, Adaptable]:
+        return {"lora": Adaptable(self.in_features, {"": self.out_features})}
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return project(input, self.weight, self.lora, self.bias) if self.lora else super().forward(input)
+
+
+class Linear(DenseLinear):
     """A linear layer over `[tokens, inputs]`, on the kernel that can apply a norm first."""
 
     quantizable = ("weight",)
@@ -49,25 +65,26 @@ class Linear(nn.Linear):
         return {"weight": self.weight} if self.bias is None else {"weight": self.weight, "bias": self.bias}
 
     def forward(self, input: torch.Tensor, norm: nn.RMSNorm | None = None) -> torch.Tensor:
-        return project(input, self.weight, self.bias, norm)
+        return project(input, self.weight, self.lora, self.bias, norm)
 
 
 class Head(Linear):
-    """An output head. Unless it is quantized, its product is PyTorch's own."""
+    """An output head. Unless it is quantized or has adapters, its product is PyTorch's own."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs, bias=False)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
-        return (
-            project(input, self.weight) if isinstance(self.weight, Quantized) else linear(input, self.weight)
-        )
+        if self.lora or isinstance(self.weight, Quantized):
+            return super().forward(input)
+        return linear(input, self.weight)
 
 
 class Attention(nn.Module):
     """Gives the heads' outputs. The layer applies `o_proj`, together with the residual sum."""
 
     quantizable = ("qkv",)
+    lora: LowRank | None = None
 
     def __init__(self, config: DecoderConfig, qk_norm: bool, qkv_bias: bool) -> None:
         super().__init__()
@@ -86,6 +103,10 @@ class Attention(nn.Module):
             views |= {"q_norm.weight": self.norms[0], "k_norm.weight": self.norms[1]}
         return views
 
+    def adaptable(self) -> dict[str, Adaptable]:
+        widths = {f"{n}_proj": width for n, width in zip("qkv", self.widths, strict=True)}
+        return {"lora": Adaptable(self.qkv.shape[1], widths)}
+
     def forward(
         self,
         x: torch.Tensor,
@@ -95,7 +116,7 @@ class Attention(nn.Module):
         cache: torch.Tensor,
         dtype: torch.dtype,
     ) -> torch.Tensor:
-        qkv = project(x, self.qkv, self.bias, norm).unflatten(1, (-1, self.size)).to(dtype)
+        qkv = project(x, self.qkv, self.lora, self.bias, norm).unflatten(1, (-1, self.size)).to(dtype)
         key_bias = None
         if cache.dtype == FP8 and self.bias is not None and self.norms is None:
             key_bias = self.bias.split(self.widths)[1].view(-1, self.size)
@@ -107,6 +128,7 @@ class GatedMLP(nn.Module):
     """Gives the gated activations. The layer applies `down_proj`, together with the residual sum."""
 
     quantizable = ("gate_up",)
+    lora: LowRank | None = None
 
     def __init__(self, hidden: int, width: int) -> None:
         super().__init__()
@@ -116,8 +138,12 @@ class GatedMLP(nn.Module):
     def stored(self) -> dict[str, torch.Tensor]:
         return dict(zip(("gate_proj.weight", "up_proj.weight"), self.gate_up.chunk(2), strict=True))
 
+    def adaptable(self) -> dict[str, Adaptable]:
+        lines, hidden = self.gate_up.shape
+        return {"lora": Adaptable(hidden, {"gate_proj": lines // 2, "up_proj": lines // 2})}
+
     def forward(self, x: torch.Tensor, norm: nn.RMSNorm | None = None) -> torch.Tensor:
-        return project(x, self.gate_up, norm=norm, gated=True)
+        return project(x, self.gate_up, self.lora, norm=norm, gated=True)
 
 
 class Layer(nn.Module):
@@ -148,9 +174,11 @@ class Layer(nn.Module):
         """Updates `x` in place. Takes it through `input_layernorm`, and gives it through `next_norm`."""
         first, second = (None, None) if self.scales is None else self.scales
         heads = self.self_attn(*normed, frequencies, layout, cache, self.input_layernorm.weight.dtype)
-        normed = add_projected(x, heads, self.self_attn.o_proj.weight, first, self.post_attention_layernorm)
+        out = self.self_attn.o_proj
+        normed = add_projected(x, heads, out.weight, out.lora, first, self.post_attention_layernorm)
         if isinstance(self.mlp, GatedMLP):
-            return add_projected(x, self.mlp(*normed), self.mlp.down_proj.weight, second, next_norm)
+            down = self.mlp.down_proj
+            return add_projected(x, self.mlp(*normed), down.weight, down.lora, second, next_norm)
         self.mlp(x, *normed.for_several())
         return Normed(x, next_norm)
 

@@ -64,12 +64,14 @@ class CodePredictor(nn.Module):
 
     def forward(self, hidden: torch.Tensor, first: torch.Tensor, draw: SampleFn) -> list[torch.Tensor]:
         """Codes 1 and up, each `[batch]`, from the talker's state and its embedding of code 0."""
-        batch, inputs = len(hidden), self.tables if self.inputs is None else self.inputs
-        x = self.small_to_mtp_projection(torch.stack([hidden, first], dim=1).flatten(0, 1).to(inputs.dtype))
+        batch, projection = len(hidden), self.small_to_mtp_projection
+        x = projection(torch.stack([hidden, first], dim=1).flatten(0, 1).to(self.tables.dtype))
         codes: list[torch.Tensor] = []
         for book, (head, full) in enumerate(zip(self.lm_head, self.layouts, strict=True)):
-            if codes:
-                x = sum_rows(inputs[book - 1 : book], codes[-1][:, None])
+            if codes and self.inputs is not None and not projection.lora:
+                x = sum_rows(self.inputs[book - 1 : book], codes[-1][:, None])
+            elif codes:
+                x = projection(sum_rows(self.tables[book - 1 : book], codes[-1][:, None]))
             count = full.tile_tokens
             tokens = batch * count
             layout = Layout(

@@ -37,7 +37,7 @@ class Talker(AutoregressiveModel):
             rotary_axes=3,
             seconds_per_step=config.token2wav.samples_per_code / SAMPLE_RATE,
         )
-        self.thinker_to_talker_proj = nn.Linear(talker.embedding_size, talker.hidden_size)
+        self.thinker_to_talker_proj = decoder.DenseLinear(talker.embedding_size, talker.hidden_size)
         self.model = decoder.TokenDecoder(
             talker, talker.vocab_size, talker.embedding_size, qkv_bias=True, axes="blocks"
         )

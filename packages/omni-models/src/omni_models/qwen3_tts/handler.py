@@ -22,7 +22,7 @@ def prompt_length(input: TalkerInput, reference_frames: int) -> int:
     """The rows that `lay_out` will make. `reference_frames` is the clip's length, encoded or not."""
     tags = 3 + (input.language_id is not None)
     embedded = input.voice.speaker is not None if input.voice else reference_frames > 0
-    speaker = input.speaker_id is not None or embedded
+    speaker = input.speaker_id is not None or input.adapter_voice or embedded
     audio_rows = 1 + (reference_frames if input.transcript else 0)
     text = 0 if input.streaming_text else len(input.transcript) + len(input.text) + 1
     return len(input.instruction) + len(input.role) + tags + speaker + 1 + text + audio_rows
@@ -70,7 +70,8 @@ def lay_out(config: Config, input: TalkerInput, voice: Voice | None) -> tuple[Ro
 class TalkerHandler(FrameHandler):
     def __init__(self, config: Config, job: Job, silence_ban_frames: int = 0) -> None:
         super().__init__(job)
-        if not job.input.transcript:  # A clone in context goes on as its clip does, pauses and all.
+        # A clone in context goes on as its clip does, pauses and all, and a trained voice as it was taught.
+        if not (job.input.transcript or job.input.adapter_voice):
             self.first_steps = silence_ban_frames
         self._config = config
         self._queue: list[int] = []

@@ -35,6 +35,8 @@ class TalkerInput(msgspec.Struct, kw_only=True):
     speaker_id: int | None = None
     voice: Voice | None = None
     """A voice the caller gave. One from the encoder stage arrives as a chunk."""
+    adapter_voice: bool = False
+    """Whether the voice is that of the request's LoRA adapter, which the talker holds."""
     streaming_text: bool
     residual_filter: PredictorSampling
     """How the code predictor samples."""

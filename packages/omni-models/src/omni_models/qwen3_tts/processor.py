@@ -97,8 +97,9 @@ class SpeechProcessor(Processor):
     def plan(self, request: Request, max_model_len: Mapping[str, int]) -> Plan:
         speech, sampling = _speech(request), request.sampling[0]
         self._check_task(speech)
-        speaker = self._speaker(speech.voice)
-        source = cloning.source(speech, self._config)
+        adapter_voice = bool(request.lora and request.lora.is_voice)
+        speaker = None if adapter_voice else self._speaker(speech.voice)
+        source = None if adapter_voice else cloning.source(speech, self._config)
         codes = source.codes if isinstance(source, Voice) else None
         clip = source if isinstance(source, EncoderInput) else None
         samples_per_frame = self._config.codec.decoder_config.samples_per_frame
@@ -110,7 +111,9 @@ class SpeechProcessor(Processor):
         if codes is not None or (clip and clip.wants_codes):
             transcript = [*self._transcribed(_text(speech.ref_text or "", "ref_text", MAX_CHARACTERS))[1]]
         role, text = self._tokenizer.spoken(_text(speech.text, "input", MAX_CHARACTERS))
-        whole_text = self._task != "Base" if speech.non_streaming_mode is None else speech.non_streaming_mode
+        whole_text = speech.non_streaming_mode
+        if whole_text is None:
+            whole_text = self._task != "Base" or adapter_voice
         talker = TalkerInput(
             text=text,
             role=role,
@@ -119,6 +122,7 @@ class SpeechProcessor(Processor):
             language_id=self._language(speech.language, speaker),
             speaker_id=self._talker.spk_id[speaker] if speaker else None,
             voice=source if isinstance(source, Voice) else None,
+            adapter_voice=adapter_voice,
             streaming_text=not whole_text,
             residual_filter=self._residual_filter(sampling),
         )
@@ -143,14 +147,15 @@ class SpeechProcessor(Processor):
             audio_tokens=reference_frames if transcript else 0,
             max_samples=frames * samples_per_frame,
             ref_audio=Clip(clip.samples, cloning.SAMPLE_RATE) if clip else None,
-            draws_voice=speaker is None and source is None,
+            draws_voice=speaker is None and source is None and not adapter_voice,
         )
 
     def plan_answer(self, request: Request, max_model_len: Mapping[str, int]) -> Plan:
         speech, sampling = _speech(request), request.sampling[0]
         if speech.ref_audio is not None:  # Only while a saved voice's encoding may be out of date.
             raise UnavailableError("The voice cannot be encoded while the engine is paused. Send it again.")
-        if self._task == "Base" and speech.speaker_embedding is None and speech.voice in (None, "default"):
+        has_voice = speech.speaker_embedding is not None or (request.lora and request.lora.is_voice)
+        if self._task == "Base" and not has_voice and speech.voice in (None, "default"):
             raise InvalidRequestError(
                 "A Base checkpoint has no voice of its own. Name a saved voice, or save one as 'default'.",
                 "voice",

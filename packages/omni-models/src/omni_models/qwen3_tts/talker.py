@@ -19,7 +19,9 @@ from omni_models.qwen3_tts.answer import AnswerHandler
 from omni_models.qwen3_tts.config import Config, TalkerConfig
 from omni_models.qwen3_tts.encoder import silent_codes
 from omni_models.qwen3_tts.handler import TalkerHandler
+from omni_models.qwen3_tts.messages import Voice
 from omni_models.qwen3_tts.vocoder import with_default_batch
+from omni_models.qwen3_tts.voice_adapters import VoiceAdapters
 
 SILENCE_BAN_FRAMES = 2
 """The default `silence_ban_frames` of a Base checkpoint. Without a transcript, a clone mostly opens with half
@@ -92,5 +94,15 @@ def _runner(
     if frames is None:
         frames = SILENCE_BAN_FRAMES if config.task == "Base" else 0
     context = dataclasses.replace(context, options=replace(context.options, silence_ban_frames=frames))
-    handler = partial(make, silence_ban_frames=frames)
-    return AutoregressiveRunner(with_default_batch(context), partial(load_talker, config, context), handler)
+    voices, talker = None, config.model.talker_config
+
+    def handler(job: Job) -> TalkerHandler:
+        if voices and job.input.adapter_voice:
+            job.input.voice = Voice(voices.speaker(job))
+        return make(job, silence_ban_frames=frames)
+
+    runner = AutoregressiveRunner(with_default_batch(context), partial(load_talker, config, context), handler)
+    if runner.adapter_manager:
+        voices = VoiceAdapters(runner.adapter_manager, talker.hidden_size, {*talker.spk_id})
+        runner.adapter_manager = voices
+    return runner

@@ -9,12 +9,23 @@ from omni_core.kernels.matmul.linear import Normed, linear, silu_gate
 from omni_core.kernels.matmul.weight import Quantized, Weight
 
 
-def _grouped(x: torch.Tensor, stack: Weight, ends: torch.Tensor) -> torch.Tensor:
+def grouped(x: torch.Tensor, stack: Weight, ends: torch.Tensor) -> torch.Tensor:
     """Each expert times its rows of `x`, which end at `ends`. Only experts that have rows are decoded."""
     if not isinstance(stack, Quantized):
         return F.grouped_mm(x, stack.to(x.dtype).mT, offs=ends)
     queues = x.tensor_split(ends[:-1].tolist())
     return torch.cat([linear(rows, stack[expert]) for expert, rows in enumerate(queues) if len(rows)])
+
+
+def choose(logits: torch.Tensor, top_k: int, normalize: bool) -> tuple[torch.Tensor, ...]:
+    """Each token's weights `[tokens, top_k]`. Then, for those choices sorted by expert: their experts, their
+    places among the flattened weights, and where each expert's end."""
+    weights, experts = logits.float().softmax(-1).topk(top_k)
+    if normalize:
+        weights = weights / weights.sum(-1, keepdim=True)
+    experts, order = experts.flatten().sort()
+    numbers = torch.arange(logits.shape[1], device=logits.device)
+    return weights, experts, order, torch.searchsorted(experts, numbers, right=True, out_int32=True)
 
 
 @Kernel
@@ -37,13 +48,9 @@ def add_experts(
     contiguous. `x` and `total` may be float32 where the weights are float16.
     """
     x = Normed(x, norm).applied()
-    weights, experts = logits.float().softmax(-1).topk(top_k)
-    if normalize:
-        weights = weights / weights.sum(-1, keepdim=True)
-    experts, order = experts.flatten().sort()
-    ends = torch.searchsorted(experts, torch.arange(len(down), device=x.device), right=True, out_int32=True)
-    inner = silu_gate.plain(_grouped(x[order // top_k], gate_up, ends))
-    outputs = _grouped(inner, down, ends)[order.argsort()].unflatten(0, (-1, top_k))
+    weights, _, order, ends = choose(logits, top_k, normalize)
+    inner = silu_gate.plain(grouped(x[order // top_k], gate_up, ends))
+    outputs = grouped(inner, down, ends)[order.argsort()].unflatten(0, (-1, top_k))
     mixed = (outputs * weights[..., None].to(x.dtype)).sum(1)
     if shared:
         mixed.addcmul_(shared[0], linear(x, shared[1]).sigmoid())

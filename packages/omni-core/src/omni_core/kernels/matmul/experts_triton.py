@@ -9,7 +9,7 @@ from torch import nn
 from omni_core.kernels.chain_triton import chained, follow
 from omni_core.kernels.matmul.quantized_matrix_triton import times_queues
 from omni_core.kernels.matmul.quantized_vector_triton import MOST_INPUTS, each_row
-from omni_core.kernels.matmul.routing_triton import route
+from omni_core.kernels.matmul.routing_triton import Routes, route
 from omni_core.kernels.matmul.weight import Quantized, Weight
 from omni_core.kernels.tiling_triton import Tiling, below, on_tensor_cores
 
@@ -138,6 +138,39 @@ def _tiling(x: torch.Tensor, tokens: int, is_few: bool, gated: bool) -> Tiling:
     return Tiling(16, 32, 128) if tokens <= 64 else Tiling(64, 64, 64)
 
 
+def times_experts(x: torch.Tensor, stack: Weight, routes: Routes, top_k: int, gated: bool) -> torch.Tensor:
+    """A row for each pair. Gated, `x` has a row for each token. Otherwise it has one for each pair, and the
+    results are multiplied by the pairs' shares."""
+    (experts, lines, inputs), (_, shares, choices, counts, _) = stack.shape, routes
+    pairs, outputs = len(shares), lines >> gated
+    out, tiling = x.new_empty(pairs, outputs), _tiling(x, pairs // top_k, counts is None, gated)
+    tensors, sizes = (x, stack, shares, choices, out), (inputs, outputs, top_k, gated)
+    across = triton.cdiv(outputs, tiling.n)
+    if isinstance(stack, Quantized):
+        times_queues(x, stack, out, shares, choices, counts, top_k)
+    elif counts is None:
+        _project_pair[across, pairs](
+            *tensors, *sizes, tiling.n, tiling.k, num_warps=tiling.warps, **chained()
+        )
+    else:
+        _project_queue[across, experts](
+            *tensors, counts, pairs // top_k, *sizes, *tiling[:3], **tiling.options(x, 1 + gated)
+        )
+    return out
+
+
+def add_pairs(
+    total: torch.Tensor,
+    pairs: torch.Tensor,
+    top_k: int,
+    shared: torch.Tensor | None = None,
+    shared_shares: torch.Tensor | None = None,
+) -> None:
+    tokens, hidden = total.shape
+    grid = tokens, triton.cdiv(hidden, 512)
+    _add_pairs[grid](total, pairs, shared, shared_shares, hidden, top_k, 512, **chained())
+
+
 def add_experts(
     total: torch.Tensor,
     x: torch.Tensor,
@@ -149,29 +182,15 @@ def add_experts(
     shared: tuple[torch.Tensor, torch.Tensor] | None = None,
     norm: nn.RMSNorm | None = None,
 ) -> None:
-    tokens, (experts, hidden, width) = len(x), down.shape
+    tokens, (_, hidden, width) = len(x), down.shape
     pairs, is_few = tokens * top_k, tokens <= FEW_TOKENS
     if isinstance(gate_up, Quantized) or isinstance(down, Quantized):
         is_few &= type(gate_up) is type(down) and max(hidden, top_k * width) <= MOST_INPUTS
     extra, gate = shared or (None, None)
-    x, weights, choices, counts, gates = route(x, logits, top_k, normalize, not is_few, gate, norm)
+    x, weights, choices, _, gates = routes = route(x, logits, top_k, normalize, not is_few, gate, norm)
     if is_few and isinstance(gate_up, Quantized) and isinstance(down, Quantized):
         each_row(x, gate_up, inner := x.new_empty(pairs, width), choices=choices, shares=weights)
         each_row(inner.view(tokens, -1), down, total, adds=True, choices=choices, shared=(extra, gates))
         return
-    for matrices, inputs, outputs, gated in ((gate_up, hidden, width, True), (down, width, hidden, False)):
-        out, tiling = x.new_empty(pairs, outputs), _tiling(x, tokens, is_few, gated)
-        tensors, sizes = (x, matrices, weights, choices, out), (inputs, outputs, top_k, gated)
-        across = triton.cdiv(outputs, tiling.n)
-        if isinstance(matrices, Quantized):
-            times_queues(x, matrices, out, weights, choices, counts, top_k)
-        elif is_few:
-            _project_pair[across, pairs](
-                *tensors, *sizes, tiling.n, tiling.k, num_warps=tiling.warps, **chained()
-            )
-        else:
-            _project_queue[across, experts](
-                *tensors, counts, tokens, *sizes, *tiling[:3], **tiling.options(x, 1 + gated)
-            )
-        x = out
-    _add_pairs[tokens, triton.cdiv(hidden, 512)](total, x, extra, gates, hidden, top_k, 512, **chained())
+    inner = times_experts(x, gate_up, routes, top_k, gated=True)
+    add_pairs(total, times_experts(inner, down, routes, top_k, gated=False), top_k, extra, gates)

@@ -11,6 +11,8 @@ from omni_core.ipc.commands import LoadAdapter
 from omni_core.request import Lora, Request
 
 LARGEST_SCALE = 100
+CLONING_FIELDS = ("ref_audio", "ref_codes", "ref_text", "speaker_embedding")
+"""A request that sets one of these brings its own voice."""
 
 
 class AdapterVersion(NamedTuple):
@@ -89,8 +91,11 @@ def with_adapter(request: Request, infos: Mapping[str, LoraInfo]) -> Request:
             f"or the adapter {info.name!r}.",
             "voice",
         )
-    cloned = speech and any(one is not None for one in (speech.ref_audio, speech.speaker_embedding))
+    cloned = request.saved_voice or any(getattr(speech, field, None) is not None for field in CLONING_FIELDS)
     own = {"default", info.name.lower(), *(name.lower() for name in info.speakers or ())}
+    if named and cloned:
+        message = f"The voice {shown(voice)} is an adapter. To clone another with it, give it as the model."
+        raise InvalidRequestError(message, "voice")
     if not info.is_voice or cloned or voice not in own:
         return replace(request, lora=replace(lora, is_voice=False))
     request = replace(request, lora=replace(lora, is_voice=True))

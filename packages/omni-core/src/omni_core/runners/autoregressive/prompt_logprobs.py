@@ -1,6 +1,7 @@
 """The logprobs of a prompt's own tokens, computed outside the graphs as its rows pass the decoder."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 
 from omni_core.device.device import Device, Download, bucket_for
 from omni_core.errors import StageError
+from omni_core.lora.manager import LoraManager
 from omni_core.outputs import PromptLogprobs
 from omni_core.runners.autoregressive.model import AutoregressiveModel, SampleFn
 from omni_core.runners.autoregressive.scheduler import Work
@@ -39,9 +41,11 @@ class Scores(NamedTuple):
 
 
 class PromptScorer:
-    def __init__(self, model: AutoregressiveModel, device: Device, most_rows: int) -> None:
+    def __init__(
+        self, model: AutoregressiveModel, device: Device, most_rows: int, loras: LoraManager | None
+    ) -> None:
         """It holds the logits of at most `most_rows` rows at a time, as the sampler does."""
-        self._model, self._device, self._most_rows = model, device, most_rows
+        self._model, self._device, self._most_rows, self._loras = model, device, most_rows, loras
 
     def score(self, hidden: torch.Tensor, batch: list[Work], sizes: list[int]) -> list[Scores]:
         """Score the rows of a step that have not been scored before. `hidden` has its final states, and the
@@ -66,8 +70,16 @@ class PromptScorer:
             padded = torch.nn.functional.pad(part, (0, 0, 0, bucket_for(len(part), sizes) - len(part)))
             slots, rows = ids.new_full((len(padded),), sequence.slot), list[torch.Tensor]()
             read = partial(_read_logits, ids[:, None], known.top_ids.shape[1], rows)
-            self._model.sample(padded, SampleFn(read, slots, torch.zeros_like(slots)))
+            with self._adapter(sequence, len(padded)):
+                self._model.sample(padded, SampleFn(read, slots, torch.zeros_like(slots)))
             yield from rows
+
+    def _adapter(self, sequence: Sequence, rows: int) -> AbstractContextManager[None]:
+        """The head may have a part of the request's LoRA adapter."""
+        if self._loras is None or sequence.adapter is None:
+            return nullcontext()
+        self._loras.upload([sequence.job.lora], rows, rows)
+        return self._loras.applied(rows)
 
 
 def _read_logits(

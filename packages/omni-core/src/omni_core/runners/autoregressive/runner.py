@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from omni_core.adapters import AdapterManager
 from omni_core.device.budget import BLOCK_SIZE, CRAMPED_BATCH, MemoryBudget, MemoryDemand
 from omni_core.device.device import Download
 from omni_core.errors import ConfigError, StageError
+from omni_core.lora.manager import LoraManager
 from omni_core.outputs import FinishReason, Logprobs
 from omni_core.runners.autoregressive.handler import RequestHandler
 from omni_core.runners.autoregressive.masking import HeldStep, Masking, dead_end
@@ -63,13 +65,18 @@ class AutoregressiveRunner:
         self._held: HeldStep | None = None
         self._overlap = Overlap()
         self._steps = 0
+        self._loras = LoraManager(self._device, self._options) if self._options.enable_lora else None
+        self.adapter_manager: AdapterManager | None = self._loras
 
     def load(self) -> MemoryDemand:
         with self._device.stream():
             self.model = self._load()
             max_model_len = self._choose_limits()
             kept = KEPT_STATE_BYTES if self.model.shape.state_width and self._room.has_spare else 0
-            self.step = Step(self.model, self._device, self._slots, self._lone_tokens, max_model_len, kept)
+            if self._loras and not self._loras.attach(self.model, self._lone_tokens):
+                self._loras = self.adapter_manager = None
+            sizes = self._slots, self._lone_tokens, max_model_len, kept
+            self.step = Step(self.model, self._device, *sizes, self._loras)
             working = self.step.measure()
         shape, allocated = self.model.shape, self._device.memory.allocated
         token_bytes = shape.layers * 2 * shape.kv_heads * shape.head_dim * self._device.cache_dtype.itemsize
@@ -90,8 +97,9 @@ class AutoregressiveRunner:
         chunked, caching = self._options.enable_chunked_prefill, self._options.enable_prefix_caching
         shape = self.model.shape
         depth = 6 * shape.hidden**2 // (shape.heads * shape.head_dim)  # A layer has about 12 hidden² weights.
+        turns = self._loras.turns if self._loras else None
         self._scheduler = Scheduler(
-            budget.blocks, self._slots, self._max_tokens, self._lone_tokens, chunked, caching, depth
+            budget.blocks, self._slots, self._max_tokens, self._lone_tokens, chunked, caching, depth, turns
         )
         with self._device.stream():
             self.step.start(budget.blocks)
@@ -100,6 +108,7 @@ class AutoregressiveRunner:
         seed = self._seeds.getrandbits(63) if job.sampling.seed is None else job.sampling.seed
         handler = self._handler(job)
         sequence = Sequence(handler, self.model.shape, self._max_model_len, seed, gives_processed=True)
+        sequence.adapter = self._loras.key_of(job) if self._loras else None
         sequence.pull()
         if sequence.mask:
             self._masking.add(sequence)
@@ -182,6 +191,8 @@ class AutoregressiveRunner:
 
     def reset_cache(self) -> None:
         self._scheduler.reset()
+        if self._loras:
+            self._loras.forget_slots()
         self._finish_dropped()
         for sequence in self._sequences.values():
             sequence.outdate_encodings()

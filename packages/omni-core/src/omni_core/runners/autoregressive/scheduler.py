@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from omni_core.device.budget import BLOCK_SIZE
 from omni_core.errors import StageError
+from omni_core.lora.turns import Turns
 from omni_core.runners.autoregressive.blocks import BlockPool
 from omni_core.runners.autoregressive.sequence import Sequence
 from omni_core.runners.oom_backoff import OomBackoff
@@ -40,6 +41,7 @@ class Scheduler:
         chunked: bool,
         caching: bool,
         depth: int,
+        turns: Turns | None = None,
     ) -> None:
         """A request that is alone may have `lone_tokens` rows in a step. At position `depth`, a row's
         attention takes about as long as all its matrix products."""
@@ -54,6 +56,7 @@ class Scheduler:
         self._slots = list(range(slots))
         self._rows, self._chunked, self._caching = OomBackoff(max_tokens), chunked, caching
         self._lone_tokens, self._depth = lone_tokens, depth
+        self._turns = turns
 
     @property
     def slots(self) -> int:
@@ -96,7 +99,7 @@ class Scheduler:
         rows = self._rows.size
         if len(self.running) == 1 and not (self.waiting or self.prefills) and rows == self._rows.most:
             rows = self._lone_tokens
-        ready = [sequence for sequence in self.running if sequence.runnable][:rows]
+        ready = self._with_turn([sequence for sequence in self.running if sequence.runnable])[:rows]
         spare = rows - len(ready)  # One row each, so that no prefill holds up a decode.
         whole = not self._chunked and rows >= self._rows.most
         long_spare = None if whole else self._long_share(ready, rows)
@@ -146,6 +149,13 @@ class Scheduler:
             self._preempt(sequence)
         self.pool.forget()  # Last, because leaving publishes.
 
+    def _with_turn(self, runnable: list[Sequence]) -> list[Sequence]:
+        """Those that have no adapter, or one that has a slot in this step."""
+        if (turns := self._turns) is None:
+            return runnable
+        turns.next_step(sequence.adapter for sequence in runnable)
+        return [one for one in runnable if one.adapter is None or one.adapter in turns.slots]
+
     def _weight(self, sequence: Sequence) -> float:
         """The time that its next row takes, against a row at the start of a prompt."""
         return 1 + sequence.computed / self._depth
@@ -165,6 +175,8 @@ class Scheduler:
         for sequence in list(self.prefills):
             if rows <= 0:
                 break
+            if self._turns and not self._turns.take_spare(sequence.adapter):
+                continue
             if sequence.slot is None and not self._place_prefill(sequence):
                 self._preempt(sequence)
                 continue

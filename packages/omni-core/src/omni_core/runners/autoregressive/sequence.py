@@ -82,6 +82,8 @@ class Sequence:
         self.computed = 0
         """Rows whose keys and values are in the cache, or on their way."""
         self.queued = False
+        self.adapter: int | None = None
+        """The key of the LoRA adapter that must be on the device for its steps."""
         self.slot: int | None = None
         self.slot_ready = False
         """Whether the slot on the device holds its settings, its history and its newest sample."""
@@ -198,7 +200,9 @@ class Sequence:
         known = min(rows, self.prompt_rows + min(self.sampled, self.fed)) // BLOCK_SIZE
         while len(self._hashes) < known:
             span = range(len(self._hashes) * BLOCK_SIZE, (len(self._hashes) + 1) * BLOCK_SIZE)
-            digest = hashlib.blake2b(self._hashes[-1] if self._hashes else b"", digest_size=16)
+            digest = hashlib.blake2b(
+                self._hashes[-1] if self._hashes else self.job.cache_salt, digest_size=16
+            )
             digest.update(self.rows[span.start : span.stop].tobytes())
             if marks := self._marks[span.start * MARK_BYTES : span.stop * MARK_BYTES].rstrip(b"\0"):
                 digest.update(len(marks).to_bytes(4) + marks + self._salt)

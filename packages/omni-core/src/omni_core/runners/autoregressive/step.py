@@ -1,12 +1,15 @@
 """A step on the device: two graphs over lasting buffers, each padded to the nearest captured size.
 
 The first runs the decoder over the packed rows of all requests, prefill and decode alike. The second
-samples every codebook for the requests that reached the end of their input.
+samples every codebook for the requests that reached the end of their input. With `enable_lora`, each is
+captured a second time, for the steps in which any row has an adapter.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +20,7 @@ from omni_core.device.device import Device, Download, bucket_for, buckets
 from omni_core.device.precision import with_range
 from omni_core.kernels.draw import LARGEST_VOCAB
 from omni_core.kernels.layout import Layout
+from omni_core.lora.manager import LoraManager
 from omni_core.runners.autoregressive.blocks import SCRATCH
 from omni_core.runners.autoregressive.model import AutoregressiveModel
 from omni_core.runners.autoregressive.prompt_logprobs import PromptScorer, Scores
@@ -63,7 +67,9 @@ class Step:
         max_tokens: int,
         max_model_len: int,
         kept_state_bytes: int,
+        loras: LoraManager | None = None,
     ) -> None:
+        self._loras = loras
         self._state_fetcher = StateFetcher(device, kept_state_bytes)
         self._model, self._device, self._shape = model, device, model.shape
         self._spare_slot = slots  # The slot that padding uses.
@@ -84,11 +90,12 @@ class Step:
         self._latest = zeros("state", (slots + 1, codebooks), torch.int64)
         self._table = zeros("state", (slots + 1, -(-max_model_len // BLOCK_SIZE)), torch.int64)
         self._sampler = Sampler(device, slots + 1, model)
-        self._scorer = PromptScorer(model, device, slots)
+        self._scorer = PromptScorer(model, device, slots, loras)
         model.allocate(device.memory, slots)
-        self._decoders: dict[int, Callable[[], None]] = {}
-        self._samplers: dict[tuple[int, bool], Callable[[], None]] = {}
-        """By size, and by whether all rows are greedy. Only a large vocabulary has both kinds."""
+        self._decoders: dict[tuple[int, bool], Callable[[], None]] = {}
+        """By size, and by whether any row has an adapter."""
+        self._samplers: dict[tuple[int, bool, bool], Callable[[], None]] = {}
+        """The same, and by whether all rows are greedy. Only a large vocabulary has both kinds."""
         self._token_sizes: list[int] = []
         self._batch_sizes: list[int] = []
 
@@ -98,9 +105,9 @@ class Step:
 
         def largest() -> None:
             self._upload_rows(self._max_tokens)
-            self._decode(self._max_tokens)
+            self._decode(self._max_tokens, self._upload_adapters(self._max_tokens))
             self._upload_picks(self._spare_slot)
-            self._sample(self._spare_slot)
+            self._sample(self._spare_slot, self._upload_adapters(self._spare_slot))
 
         # As measured on Qwen's models, whose sampler holds about ten float32 copies of the logits.
         rows, logits = 60_000 * (self._max_tokens - 1024), 76 * self._spare_slot * self._shape.vocab
@@ -120,11 +127,14 @@ class Step:
         self._token_sizes, self._batch_sizes = buckets(self._max_tokens), buckets(self._spare_slot)
         for size in reversed(self._token_sizes):
             self._upload_rows(size)
-            self._decoders[size] = self._device.capture(partial(self._decode, size))
+            for adapted in {False, self._upload_adapters(size)}:
+                self._decoders[size, adapted] = self._device.capture(partial(self._decode, size, adapted))
         for size in reversed(self._batch_sizes):
             self._upload_picks(size)
-            for greedy in {False, self._shape.vocab > LARGEST_VOCAB}:
-                self._samplers[size, greedy] = self._device.capture(partial(self._sample, size, True, greedy))
+            for kind in product(
+                {False, self._upload_adapters(size)}, {False, self._shape.vocab > LARGEST_VOCAB}
+            ):
+                self._samplers[size, *kind] = self._device.capture(partial(self._sample, size, *kind))
 
     def launch(self, batch: list[Work]) -> Launched:
         """Enqueue a step. It changes no sequence unless it succeeds."""
@@ -166,7 +176,8 @@ class Step:
                 sequence.job.sampling.temperature for sequence in launched.sequences
             )
             # A graph always keeps the logits, since it cannot know whether anyone will ask.
-            self._samplers.get((size, greedy), partial(self._sample, size, bool(asking), greedy))()
+            kind = size, self._upload_adapters(size, launched.sequences), greedy
+            self._samplers.get(kind, partial(self._sample, *kind, bool(asking)))()
             for mode, rows in asking.items():
                 self._fetch_logprobs(mode, rows, size, launched)
             launched.samples = self._device.download(self._sampled[: len(picks)])
@@ -205,7 +216,8 @@ class Step:
         lengths = np.minimum((counts[owners] - offsets)[firsts], tile_tokens)
         tiles = np.array([firsts, lengths, columns[POSITION, firsts], columns[SLOT, firsts]]).T
         self._upload_rows(size, columns, tiles)
-        self._decoders.get(size, partial(self._decode, size))()
+        kind = size, self._upload_adapters(size, [one.sequence for one in work], counts)
+        self._decoders.get(kind, partial(self._decode, *kind))()
         return np.array([ends - 1, slots, steps]).T
 
     def _upload_embeddings(self, work: list[Work]) -> np.ndarray:
@@ -276,7 +288,21 @@ class Step:
         padded[: picks.shape[1], : len(picks)] = picks.T
         self._device.upload(padded.ravel(), self._picks[: 3 * size])
 
-    def _decode(self, size: int) -> None:
+    def _upload_adapters(
+        self, size: int, sequences: list[Sequence] | None = None, counts: np.ndarray | int = 1
+    ) -> bool:
+        """Whether to run a graph with adapters, for `counts` rows of each sequence, or for padding alone."""
+        if self._loras is None or (sequences and all(one.adapter is None for one in sequences)):
+            return False
+        self._loras.upload(
+            [None if one.adapter is None else one.job.lora for one in sequences or ()], counts, size
+        )
+        return True
+
+    def _adapters(self, size: int, adapted: bool) -> AbstractContextManager[None]:
+        return self._loras.applied(size) if self._loras and adapted else nullcontext()
+
+    def _decode(self, size: int, adapted: bool) -> None:
         columns = self._rows[: self._width * size].view(self._width, size)
         tiles = self._rows[self._width * size :][: 4 * self._tile_count(size)].view(-1, 4)
         positions, cache_rows, slots, in_slot, numbers = columns[:FIELDS]
@@ -286,14 +312,17 @@ class Step:
         rotary = None if self._rotary is None else self._rotary[:size]
         tile_tokens = self._tile_tokens(size)
         layout = Layout(positions, cache_rows, tiles, self._table, tile_tokens, 0, rotary, size == 1)
-        self._hidden[:size], states = self._model.step(ids, self._embeddings[numbers], layout, self._cache)
+        with self._adapters(size, adapted):
+            hidden, states = self._model.step(ids, self._embeddings[numbers], layout, self._cache)
+        self._hidden[:size] = hidden
         if self._shape.state_width:
             self._states[cache_rows] = states.to(self._states.dtype)
 
-    def _sample(self, size: int, keep_logits: bool = True, greedy: bool = False) -> None:
+    def _sample(self, size: int, adapted: bool, greedy: bool = False, keep_logits: bool = True) -> None:
         tokens, slots, steps = self._picks[: 3 * size].view(3, size)
         model = partial(self._model.sample, self._hidden[tokens])
-        ids, faults = self._sampler.sample(slots, steps, model, keep_logits, greedy)
+        with self._adapters(size, adapted):
+            ids, faults = self._sampler.sample(slots, steps, model, keep_logits, greedy)
         self._latest[slots] = ids
         torch.cat([ids, faults[:, None]], dim=1, out=self._sampled[:size])
 

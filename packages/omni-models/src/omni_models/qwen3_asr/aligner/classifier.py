@@ -76,7 +76,8 @@ class TimesHandler(AudioHandler):
 
 def build(config: Config, context: StageContext) -> AutoregressiveRunner:
     assert config.classifier
-    options = msgspec.structs.replace(context.options, max_num_seqs=context.options.max_num_seqs or BATCH)
+    batch = context.options.max_num_seqs or BATCH
+    options = msgspec.structs.replace(context.options, max_num_seqs=batch, enable_lora=False)
     return AutoregressiveRunner(
         dataclasses.replace(context, options=options),
         partial(load_decoder, TimeClassifier, config, context),
