@@ -6,6 +6,7 @@ from typing import Any
 
 from benchmarks.setting import (
     CASCADE,
+    KLEIN,
     OMNI_FP8,
     OMNI_INT4,
     QWEN2_5_OMNI,
@@ -112,6 +113,9 @@ SECTIONS = [
     _headline("live-cascade", ".turn_taking:by_meaning", "64 callers with semantic_vad", VOICE_AGENT),
     _headline("qwen3-asr", ".short_clips:heard", "clips of 5 s to 16 tokens each", QWEN3_ASR),
     Section("whisper", ".whisper:long_file", "large-v3-turbo on 30 minutes", groups=("gpu", "headline")),
+    _headline(
+        "images", ".images:against_direct_calls", "FLUX.2-klein 4B, and diffusers", KLEIN, imports="diffusers"
+    ),
     Section("eager", ".speech:eager", "a seeded reply, against --enforce-eager's", needs=("single",)),
     Section("sleep", ".sleep:cycles", "what a sleep frees, and how fast Qwen3-TTS wakes", seconds=300),
     Section(

@@ -11,6 +11,7 @@ QWEN3_OMNI = "Qwen3-Omni-30B-A3B-Instruct"
 QWEN2_5_OMNI = "Qwen2.5-Omni-3B"
 WHISPER_TURBO = "whisper-large-v3-turbo"
 QWEN3_ASR = "Qwen3-ASR-1.7B"
+KLEIN = "FLUX.2-klein-4B"
 CASCADE = "cascade"
 DEFAULT_CASCADE = "cascade with its default parts"
 VOICE_AGENT = "cascade of Qwen3-ASR, a 4B thinker and Qwen3-TTS"
@@ -132,6 +133,13 @@ class Run:
             from testing.checkpoints import tiny_asr
 
             tiny_asr.describe(folder) if self.quick else tiny_asr.describe_full_size(folder, self.folder(TTS))
+        elif name == KLEIN:
+            from testing.checkpoints import tiny_diffusion
+
+            if self.quick:
+                tiny_diffusion.write(folder, "klein")
+            else:
+                tiny_diffusion.describe_klein_4b(folder, self.folder(TTS))
         elif name == WHISPER_TURBO:
             from testing.checkpoints import tiny_whisper
 

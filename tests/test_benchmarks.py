@@ -26,7 +26,7 @@ REHEARSALS = {
         ["experts", *(s.name for s in SECTIONS if "omni" in s.name or s.name.startswith("live"))]
     ),
     "quantized": "quantized",
-    "others": "qwen3-asr whisper sleep cpu",
+    "others": "qwen3-asr whisper images sleep cpu",
 }
 
 
@@ -117,6 +117,7 @@ def test_quantized(tmp_path):
 def test_others(tmp_path):
     figures = rehearse(tmp_path, "others")
     assert figures["qwen3-asr"]["crowd"]["audio_seconds"] == 5 * 16 * QUICK.crowd
+    assert figures["images"]["psnr"] > 70
     assert figures["runner"]["equal_answers"] == "16 of 16"
     assert abs(figures["perplexity"]["fp8"]["percent"]) < figures["perplexity"]["int4"]["percent"]
     assert figures["cascade"]["1 client"]["tokens"] == QUICK.rounds * QUICK.text_tokens

@@ -168,3 +168,24 @@ def write(folder, kind="z_image", seed=0):
                     tensor.normal_(0, tensor[0].numel() ** -0.5 if tensor.dim() > 1 else 0.1)
     pipeline.save_pretrained(folder)
     return folder
+
+
+def describe_klein_4b(folder, vocabulary):
+    """The configs of FLUX.2-klein 4B, with the tokenizer whose vocab.json and merges.txt are in `vocabulary`.
+
+    The transformer's sizes are those of "klein-4b" in diffusers' convert_flux2_to_diffusers.py. The VAE is
+    its class's default, and the text encoder is Qwen3-4B.
+    """
+    write(folder, "klein")
+    for file in folder.rglob("*.safetensors"):
+        file.unlink()
+    transformer = {"num_layers": 5, "num_single_layers": 20, "num_attention_heads": 24}
+    transformer |= {"joint_attention_dim": 7680, "guidance_embeds": False}
+    with torch.device("meta"):
+        diffusers.Flux2Transformer2DModel(**transformer).save_config(folder / "transformer")
+        diffusers.AutoencoderKLFlux2().save_config(folder / "vae")
+    text = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "num_key_value_heads": 8}
+    config = transformers.Qwen3Config(**text, tie_word_embeddings=True, rope_theta=1e6)
+    config.save_pretrained(folder / "text_encoder")
+    tokenizer = transformers.Qwen2Tokenizer.from_pretrained(vocabulary, chat_template=TEMPLATE)
+    tokenizer.save_pretrained(folder / "tokenizer")

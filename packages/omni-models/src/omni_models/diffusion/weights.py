@@ -14,6 +14,7 @@ from torch import nn
 
 from omni_core.errors import ConfigError, first_line
 from omni_core.hub import read_config
+from omni_core.kernels.matmul.weight import Weight
 from omni_core.stage import StageContext
 from omni_core.weights.checkpoint import Checkpoint, Shards
 from omni_core.weights.dummy import random_values
@@ -100,10 +101,11 @@ class _Network(LoadedModel):
     def read(self, names: Collection[str]) -> None:
         if not self.is_dummy:
             return super().read(names)
-        for name in names:
-            self.put(
-                [(name, random_values(name, self.views[name]) + name.endswith(("gamma", "running_var")))]
-            )
+        self.put((name, dummy_values(name, self.views[name])) for name in names)
+
+
+def dummy_values(name: str, view: Weight) -> torch.Tensor:
+    return random_values(name, view).add_(int(name.endswith(("gamma", "running_var"))))
 
 
 def load_network(folder: Path, name: str, kind: Any, context: StageContext) -> nn.Module:
