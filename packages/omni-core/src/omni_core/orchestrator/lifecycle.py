@@ -57,7 +57,7 @@ class Lifecycle:
     ) -> None:
         """No update writes the weights of the `fixed` stages, even if their tensors have the same names."""
         self._supervisor, self._requests = supervisor, supervisor.requests
-        self._links, self._all, self._fixed = links, stages, fixed
+        self.links, self._all, self._fixed = links, stages, fixed
         self._timeout = links.deployment.stage_init_timeout
         self._paused: frozenset[str] = frozenset()
         self._asleep: dict[str, frozenset[WakeTag]] = dict.fromkeys(stages, frozenset())
@@ -152,6 +152,11 @@ class Lifecycle:
                     outcomes = self._finish(None)
                 self.weights.status = "failed" if self.weights.status else ""
                 return outcomes
+
+    def interrupt_update(self) -> None:
+        """The open update's sender has failed. If it wrote anything, it can only be redone."""
+        with self._transition():
+            self.weights.interrupt()
 
     def finish_update(self, version: Version | None) -> list[Outcome]:
         with self._transition():
@@ -277,7 +282,7 @@ class Lifecycle:
     def _send(
         self, source: Source, owners: frozenset[str], before_writing: Callable[[], None]
     ) -> list[Outcome]:
-        outcomes = send_weights(self._command, self._links, source, owners, before_writing)
+        outcomes = send_weights(self._command, self.links, source, owners, before_writing)
         self.weights.wrote(source, owners, outcomes)
         return outcomes
 
@@ -292,7 +297,7 @@ class Lifecycle:
         """Check for sleep mode here: the workers would refuse only after running requests had been ended."""
         reports = [worker.loaded.stages for worker in self._supervisor.workers if worker.loaded]
         on_gpu = any(one[name].device != "cpu" for one in reports for name in stages.intersection(one))
-        if on_gpu and not self._links.deployment.enable_sleep_mode:
+        if on_gpu and not self.links.deployment.enable_sleep_mode:
             message = "To give back GPU memory, start with enable_sleep_mode=True, or --enable-sleep-mode."
             raise InvalidRequestError(message, "enable_sleep_mode")
 

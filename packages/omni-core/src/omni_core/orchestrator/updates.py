@@ -1,8 +1,8 @@
 """Weight updates: their state, and the sending of weights, all of which are checked before any is written."""
 
 import contextlib
-from collections.abc import Callable, Generator, Mapping
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from omni_connectors import ConnectorError
 from omni_core.errors import InvalidRequestError, UnavailableError
@@ -24,8 +24,16 @@ from omni_core.weight_manager import Provenance
 if TYPE_CHECKING:
     import torch
 
+
+class Incoming(NamedTuple):
+    """Tensors that are announced, and then arrive bucket by bucket. Each is good until the next is taken."""
+
+    shapes: dict[str, tuple[str, list[int]]]
+    buckets: Iterator[WeightBucket]
+
+
 Tensors = Mapping[str, "torch.Tensor"]
-Source = str | WeightBucket | Tensors
+Source = str | WeightBucket | Incoming | Tensors
 """Where weights come from: a checkpoint's folder, another process's tensors, or this one's."""
 Run = Callable[[Command], list[Outcome]]
 
@@ -70,6 +78,10 @@ class WeightUpdate:
             self.folder = source
             self._owed |= _parts(source, owners)
         if failed(outcomes):
+            self.status = "broken"
+
+    def interrupt(self) -> None:
+        if self.status == "open" and self._written:
             self.status = "broken"
 
     def finish(
@@ -136,8 +148,13 @@ def send_weights(
     outcomes: list[Outcome] = []
     if isinstance(source, WeightBucket):
         buckets = _remote_bucket(links, source)
+    elif isinstance(source, Incoming):
+        _require_known(run(CheckShapes(stages, shapes=source.shapes)))
+        buckets = (bucket for bucket in source.buckets)  # Closing this leaves the rest to their owner.
     else:
-        buckets = _local_buckets(links, _split(source, lambda command: _require_known(run(command)), stages))
+        own = _split(source, lambda command: _require_known(run(command)), stages)
+        largest = max(sum(tensor.nbytes for tensor in bucket.values()) for bucket in own)
+        buckets = put_buckets(links, own, largest, len(source))
     try:
         for bucket in buckets:
             _require_known(run(CheckBucket(stages, bucket=bucket)))
@@ -180,27 +197,34 @@ def _split(tensors: Tensors, check: Callable[[Command], None], stages: list[str]
 
     for device in {tensor.device for tensor in tensors.values() if not tensor.is_cpu}:
         torch.accelerator.synchronize(device)  # The caller's streams are not this thread's.
-    buckets: list[dict[str, torch.Tensor]] = []
-    room = -1
-    for name, tensor in tensors.items():
-        if tensor.nbytes > room:
-            buckets.append({})
-            room = BUCKET_BYTES
-        buckets[-1][name] = tensor
-        room -= tensor.nbytes
+    buckets = list(in_buckets(tensors.items()))
     if len(buckets) > 1:
         shapes = {name: (str(t.dtype).removeprefix("torch."), list(t.shape)) for name, t in tensors.items()}
         check(CheckShapes(stages, shapes=shapes))
         for name, tensor in tensors.items():
             check_values(name, tensor, tensor.dtype)
-    return list(buckets)
+    return buckets
 
 
-def _local_buckets(links: Connectors, buckets: list[Tensors]) -> Generator[WeightBucket, None, None]:
+def in_buckets(tensors: Iterable[tuple[str, "torch.Tensor"]]) -> Iterator[Tensors]:
+    bucket: dict[str, torch.Tensor] = {}
+    room = BUCKET_BYTES
+    for name, tensor in tensors:
+        if bucket and tensor.nbytes > room:
+            yield bucket
+            bucket, room = {}, BUCKET_BYTES
+        bucket[name] = tensor
+        room -= tensor.nbytes
+    yield bucket
+
+
+def put_buckets(
+    links: Connectors, buckets: Iterable[Tensors], largest: int, count: int
+) -> Generator[WeightBucket, None, None]:
+    """Offer each bucket to the workers in turn. It has at most `largest` bytes, and `count` tensors."""
     name = "zmq" if links.node.host else "shm"
     # A kilobyte covers a tensor's name, its layout and its alignment.
-    size = max(sum(tensor.nbytes + 1024 for tensor in bucket.values()) for bucket in buckets) + (1 << 20)
-    with links.create(name, pool_bytes=size) as connector:
+    with links.create(name, pool_bytes=largest + 1024 * count + (1 << 20)) as connector:
         for key, tensors in enumerate(buckets):
             try:
                 _, _, metadata = connector.put("trainer", "engine", str(key), tensors)

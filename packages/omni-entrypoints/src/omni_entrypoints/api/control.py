@@ -15,6 +15,7 @@ from omni_core.orchestrator.lifecycle import Lifecycle, Mode, Stages, WakeTag
 from omni_core.orchestrator.updates import Source
 from omni_entrypoints.api.base import OmniBase
 from omni_entrypoints.engine import loras
+from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.inputs.validate import typed
 
 if TYPE_CHECKING:
@@ -90,7 +91,9 @@ class Control(OmniBase):
         given = _bind(first, order, level=level, stage_ids=stage_ids, mode=mode)
         depth = typed(1 if given["level"] is None else given["level"], Literal[0, 1, 2], "level")
         how, stages = typed(given["mode"] or "abort", Mode, "mode"), self._stages(given["stage_ids"])
-        return self._acks(await self._engine.run_command(self._lifecycle.sleep, depth, how, stages), stages)
+        return to_acks(
+            self._engine, await self._engine.run_command(self._lifecycle.sleep, depth, how, stages), stages
+        )
 
     async def wake_up(
         self, *first: Any, tags: Sequence[str] | None = None, stage_ids: StageIds = None
@@ -102,7 +105,7 @@ class Control(OmniBase):
         named = [given["tags"]] if isinstance(given["tags"], str) else given["tags"]
         checked, stages = typed(named, list[WakeTag], "tags"), self._stages(given["stage_ids"])
         outcomes = await self._engine.run_command(self._lifecycle.wake, checked, stages)
-        return [] if outcomes is None else self._acks(outcomes, stages)
+        return [] if outcomes is None else to_acks(self._engine, outcomes, stages)
 
     async def is_sleeping(self) -> bool:
         return self._lifecycle.is_sleeping
@@ -142,7 +145,7 @@ class Control(OmniBase):
         """Take a checkpoint's folder, named tensors, or a bucket of them from another process."""
         stages = self._stages(stage_ids)
         outcomes = await self._engine.run_command(self._lifecycle.update, as_source(source), stages)
-        return self._acks(outcomes, stages)
+        return to_acks(self._engine, outcomes, stages)
 
     async def finish_weight_update(self, weight_version: int | str | None = None) -> list[OmniACK]:
         version = typed(weight_version, int | str, "weight_version")
@@ -150,7 +153,7 @@ class Control(OmniBase):
             raise InvalidRequestError("weight_version must fit in 64 bits, or be a string.", "weight_version")
         if len(str(version)) > 256:
             raise InvalidRequestError("weight_version may have 256 characters at most.", "weight_version")
-        return self._acks(await self._engine.run_command(self._lifecycle.finish_update, version), None)
+        return to_acks(self._engine, await self._engine.run_command(self._lifecycle.finish_update, version))
 
     async def add_lora(self, lora_request: loras.LoRARequest) -> bool:
         """Load an adapter, while requests go on. Tensors, or `load_inplace`, replace one of the same id."""
@@ -212,21 +215,22 @@ class Control(OmniBase):
             )
         return frozenset(name for number in numbers for name in pipeline.members(number))
 
-    def _acks(self, outcomes: list[Outcome], stages: Stages) -> list[OmniACK]:
-        pipeline, task, acks = self._engine.pipeline, uuid.uuid4().hex, []
-        for number, spec in enumerate(pipeline.numbered):
-            replicas = self._engine.orchestrator.options[spec.name].num_replicas
-            for rank in range(replicas):
-                members = pipeline.members(number)
-                own = [one for one in outcomes if one.stage in members and one.replica % replicas == rank]
-                error = next((one.error for one in own if one.error), None)
-                if stages is None or spec.name in stages or error:
-                    ack = OmniACK(task, "ERROR" if error else "SUCCESS", number, rank, error_msg=error)
-                    ack.freed_bytes = sum(one.freed_bytes for one in own)
-                    if lost := sum(len(one.lost) for one in own):
-                        ack.metadata["missing_tensors"] = lost
-                    acks.append(ack)
-        return acks
+
+def to_acks(engine: Engine, outcomes: list[Outcome], stages: Stages = None) -> list[OmniACK]:
+    pipeline, task, acks = engine.pipeline, uuid.uuid4().hex, []
+    for number, spec in enumerate(pipeline.numbered):
+        replicas = engine.orchestrator.options[spec.name].num_replicas
+        for rank in range(replicas):
+            members = pipeline.members(number)
+            own = [one for one in outcomes if one.stage in members and one.replica % replicas == rank]
+            error = next((one.error for one in own if one.error), None)
+            if stages is None or spec.name in stages or error:
+                ack = OmniACK(task, "ERROR" if error else "SUCCESS", number, rank, error_msg=error)
+                ack.freed_bytes = sum(one.freed_bytes for one in own)
+                if lost := sum(len(one.lost) for one in own):
+                    ack.metadata["missing_tensors"] = lost
+                acks.append(ack)
+    return acks
 
 
 def _bind(values: Sequence[Any], order: list[str], **named: Any) -> dict[str, Any]:

@@ -72,6 +72,10 @@ def serve(
     voices_format: Annotated[
         Literal["names", "objects"], Option(help="What /v1/audio/voices lists: objects for Open WebUI.")
     ] = "names",
+    weight_transfer_config: Annotated[
+        str | None,
+        Option(help='Take a trainer\'s weights over NCCL: \'{"backend": "nccl", "vllm_version": "0.35"}\'.'),
+    ] = None,
     log_file: Annotated[Path | None, Option(dir_okay=False, help="Write the log here too.")] = None,
     tool_call_parser: Annotated[
         str | None, Option(help="hermes. Tools work without it; with it, a model that has none cannot start.")
@@ -86,6 +90,7 @@ def serve(
     ] = "info",
     model_flag: Annotated[str | None, Option("--model", hidden=True)] = None,
     omni: Annotated[bool, Option("--omni", hidden=True)] = False,
+    enable_scale_out: Annotated[bool, Option("--enable-scale-out", hidden=True)] = False,
     disable_log_stats: Annotated[bool, Option("--disable-log-stats", hidden=True)] = False,
     disable_uvicorn_access_log: Annotated[bool, Option("--disable-uvicorn-access-log", hidden=True)] = False,
     keywords: dict[str, Any],
@@ -94,7 +99,7 @@ def serve(
     from omni_entrypoints.inputs.media.sources import Access
     from omni_entrypoints.server import run
     from omni_entrypoints.server.http.auth import read_origins
-    from omni_entrypoints.server.settings import Settings
+    from omni_entrypoints.server.settings import Settings, WeightTransfer
     from omni_models.processing.smart_turn import SmartTurn
 
     if model and model_flag and model != model_flag:
@@ -124,6 +129,8 @@ def serve(
         access=Access(folder, domains, allow_private_media),
         api_server_count=api_server_count,
         dev_mode=os.environ.get("VLLM_SERVER_DEV_MODE") == "1",
+        weight_transfer=WeightTransfer.parse(weight_transfer_config) if weight_transfer_config else None,
+        lora_updates=os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").lower() in ("1", "true"),
         drain_timeout=drain_timeout,
         max_upload_mib=max_upload_mib,
         stream_default=speech_stream_default,

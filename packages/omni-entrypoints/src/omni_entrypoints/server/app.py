@@ -29,6 +29,9 @@ from omni_entrypoints.server.images.chat import ImageChatBody, image_chat
 from omni_entrypoints.server.images.images import EditBody, GenerationBody, edits, generations
 from omni_entrypoints.server.images.jobs import VideoJobs
 from omni_entrypoints.server.realtime import client_secrets, converse
+from omni_entrypoints.server.rollouts.generate import GenerateBody, generate
+from omni_entrypoints.server.rollouts.render import render
+from omni_entrypoints.server.rollouts.speech import SpeechRolloutBody, speech_rollouts
 from omni_entrypoints.server.settings import Settings
 from omni_entrypoints.server.speech import voices
 from omni_entrypoints.server.speech.batch import BatchBody, speech_batch
@@ -80,7 +83,7 @@ class SharedState:
             Transcripts(),
             client_secrets.ClientSecrets(),
             status.Monitor(engine, settings.names[0]),
-            control.Commands(engine),
+            control.Commands(engine, settings),
             VideoJobs(engine),
         )
 
@@ -108,6 +111,9 @@ def build_app(engine: Engine, settings: Settings, shared: SharedState | None = N
         context.post("/v1/chat/completions/batch", chat_batch, ChatBatchBody),
         context.post("/v1/responses", responses, ResponsesBody),
         context.post("/v1/completions", completions, CompletionBody),
+        context.post("/v1/chat/completions/render", render, ChatBody),
+        context.post("/inference/v1/generate", generate, GenerateBody),
+        context.post("/inference/v1/speech", speech_rollouts, SpeechRolloutBody),
         context.socket("/v1/realtime", converse),
         *client_secrets.routes(context, shared.secrets),
         context.post("/tokenize", tokenize, TokenizeBody),

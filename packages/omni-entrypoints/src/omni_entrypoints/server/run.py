@@ -17,6 +17,7 @@ from omni_core import ConfigError
 from omni_entrypoints.audio.pool import EncoderPool
 from omni_entrypoints.config.options import translate
 from omni_entrypoints.engine.engine import Engine
+from omni_entrypoints.server.admin.control import check_adapter_name
 from omni_entrypoints.server.app import build_app
 from omni_entrypoints.server.frontends.count import default_count, encoder_count
 from omni_entrypoints.server.frontends.counters import Counters
@@ -37,11 +38,14 @@ def serve(settings: Settings, keywords: Mapping[str, Any], host: str, port: int,
         listener = stack.enter_context(_reserve(host, port))
         is_open = not (settings.api_keys or ip_address(listener.getsockname()[0]).is_loopback)
         deployment, options = translate(keywords)
-        if is_open and (settings.dev_mode or deployment.enable_sleep_mode):
+        if is_open and (settings.has_lifecycle_routes(deployment) or settings.lora_updates):
             raise ConfigError(
                 f"On {host}, anyone could stop the engine or replace its weights. Set --api-key, listen on "
-                "loopback, or leave out --enable-sleep-mode and VLLM_SERVER_DEV_MODE."
+                "loopback, or leave out --enable-sleep-mode, --weight-transfer-config, VLLM_SERVER_DEV_MODE "
+                "and VLLM_ALLOW_RUNTIME_LORA_UPDATING."
             )
+        for module in options.lora_modules:
+            check_adapter_name(module.name, settings)
         engine = stack.enter_context(Engine(settings.model, deployment, options))
         if settings.needs_tools and not engine.calls_tools:
             raise ConfigError(

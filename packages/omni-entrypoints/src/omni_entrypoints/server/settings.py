@@ -1,10 +1,43 @@
 """What `omni serve` adds to the engine's options."""
 
+import re
 import ssl
 from dataclasses import dataclass
+from importlib import metadata
+from typing import Annotated, Literal, Self
 
+import msgspec
+
+from omni_core import ConfigError, Deployment
 from omni_entrypoints.inputs.media.sources import Access
 from omni_models.processing.smart_turn import SmartTurn
+
+EXAMPLE = """'{"backend": "nccl", "vllm_version": "0.35"}'"""
+
+
+class WeightTransfer(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """`--weight-transfer-config`."""
+
+    backend: Literal["nccl"] = "nccl"
+    vllm_version: Annotated[str, msgspec.Meta(pattern=r"^\d{1,4}\.\d{1,4}(\D|$)")] = ""
+    """The version of the vLLM that the trainer has, which decides how it packs tensors."""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        try:
+            config = msgspec.json.decode(text, type=cls)
+            return cls(config.backend, config.vllm_version or metadata.version("vllm"))
+        except ValueError as error:
+            raise ConfigError(f"Bad --weight-transfer-config: {error}. Give {EXAMPLE}.") from None
+        except metadata.PackageNotFoundError:
+            raise ConfigError(
+                "--weight-transfer-config needs the version of the trainer's vLLM (`pip show vllm` there): "
+                f"versions pack tensors differently, and do not say how. Give {EXAMPLE}."
+            ) from None
+
+    @property
+    def release(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"\d+", self.vllm_version)[:2]))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +50,10 @@ class Settings:
     """The number of frontend processes. None chooses it from the cores."""
     dev_mode: bool = False
     """Opens the lifecycle routes, as `enable_sleep_mode` does."""
+    weight_transfer: WeightTransfer | None = None
+    """Lets a trainer send weights over NCCL, and opens the lifecycle routes too."""
+    lora_updates: bool = False
+    """Opens only the routes that load and unload adapters."""
     drain_timeout: float = 25
     stream_default: str | None = None
     """The `stream_format` of a request that has only `stream: true`. None is `sse`, with a warning."""
@@ -31,3 +68,6 @@ class Settings:
     allowed_origins: tuple[str, ...] = ()
     """The origins of web pages that may use the server, beside its own."""
     tls: ssl.SSLContext | None = None
+
+    def has_lifecycle_routes(self, deployment: Deployment) -> bool:
+        return self.dev_mode or self.weight_transfer is not None or deployment.enable_sleep_mode

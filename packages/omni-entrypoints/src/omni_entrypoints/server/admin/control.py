@@ -1,5 +1,7 @@
-"""The lifecycle and weight routes. Each takes its options as a JSON body, a query or both."""
+"""The lifecycle, weight and adapter routes. Each takes its options as a JSON body, a query or both."""
 
+import asyncio
+import logging
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal
@@ -8,16 +10,21 @@ import msgspec
 from starlette.datastructures import QueryParams
 from starlette.routing import BaseRoute, Route
 
-from omni_core import StageError, WeightBucket
-from omni_entrypoints.api.control import Control, OmniACK
+from omni_core import InvalidRequestError, OmniError, StageError, WeightBucket
+from omni_core.orchestrator.broadcast.group import TrainerGroup
+from omni_core.orchestrator.broadcast.protocol import InitInfo, UpdateInfo
+from omni_entrypoints.api.control import Control, OmniACK, to_acks
 from omni_entrypoints.engine.engine import Engine
+from omni_entrypoints.server.admin.server_info import vllm_config
 from omni_entrypoints.server.context import BodyRoute, ServerContext
-from omni_entrypoints.server.http.body import decode, read, require
+from omni_entrypoints.server.http.body import Ignored, decode, is_openai_model, read, require
 from omni_entrypoints.server.http.endpoint import HttpEndpoint, Json, Reply
 from omni_entrypoints.server.http.errors import HttpError, describe
+from omni_entrypoints.server.settings import Settings
 
 LISTS = ("stage_ids", "tags")
 """The list options, which a query gives by repeating the name."""
+log = logging.getLogger("omni")
 
 
 class _Options(msgspec.Struct, forbid_unknown_fields=True):
@@ -56,6 +63,42 @@ class _Finish(_Options):
     weight_version: int | str | None = None
 
 
+class _Join(_Options):
+    init_info: InitInfo | None = None
+
+
+class _Receive(_Options):
+    update_info: UpdateInfo | None = None
+
+
+class _Reset(_Options):
+    reset_running_requests: Ignored = None
+    reset_external: Ignored = None
+
+
+class _WorldSize(_Options):
+    include_dp: Ignored = None
+
+
+class _Info(_Options):
+    config_format: Literal["text", "json"] | None = None
+
+
+class _Unload(_Options):
+    lora_name: str | None = None
+    lora_int_id: Ignored = None
+
+
+class _Load(_Options):
+    lora_name: str | None = None
+    lora_path: str | None = None
+    load_inplace: bool | None = None
+    scale: float | None = None
+    stage: str | None = None
+    is_3d_lora_weight: Ignored = None
+
+
+LORA_ROUTES = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter")
 ROUTES: dict[str, tuple[Literal["GET", "POST"], type[_Options]]] = {
     "/sleep": ("POST", _Sleep),
     "/v1/omni/sleep": ("POST", _Sleep),
@@ -68,19 +111,86 @@ ROUTES: dict[str, tuple[Literal["GET", "POST"], type[_Options]]] = {
     "/start_weight_update": ("POST", _Start),
     "/v1/omni/update_weights": ("POST", _Update),
     "/finish_weight_update": ("POST", _Finish),
+    "/weight_info": ("GET", _Options),
+    "/init_weight_transfer_engine": ("POST", _Join),
+    "/update_weights": ("POST", _Receive),
+    "/shutdown_weight_transfer_engine": ("POST", _Options),
+    "/get_world_size": ("GET", _WorldSize),
+    "/server_info": ("GET", _Info),
+    "/reset_prefix_cache": ("POST", _Reset),
+    "/reset_mm_cache": ("POST", _Options),
+    "/reset_encoder_cache": ("POST", _Options),
+    "/v1/load_lora_adapter": ("POST", _Load),
+    "/v1/unload_lora_adapter": ("POST", _Unload),
 }
 
 
 class Commands:
     """Runs the routes' commands, in the process that has the workers."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._control = Control(engine)
+    def __init__(self, engine: Engine, settings: Settings) -> None:
+        self._engine, self._settings, self._control = engine, settings, Control(engine)
+        transfer = settings.weight_transfer
+        self._group = transfer and TrainerGroup(engine.orchestrator, transfer.release)
 
     async def run(self, path: str, query: bytes, body: bytes) -> tuple[int, bytes]:
         """The reply's status and JSON."""
-        result = await _run(self._control, path, await _options(body, QueryParams(query), ROUTES[path][1]))
+        options = await _options(body, QueryParams(query), ROUTES[path][1])
+        match path:
+            case "/init_weight_transfer_engine" | "/update_weights" | "/shutdown_weight_transfer_engine":
+                result = await self._transfer(path, options)
+            case "/v1/load_lora_adapter" | "/v1/unload_lora_adapter":
+                result = await self._adapter(path, options)
+            case "/server_info":
+                config = msgspec.to_builtins(vllm_config(self._engine, self._settings))
+                result = {"vllm_config": config if options.get("config_format") == "json" else str(config)}
+            case _:
+                result = await _run(self._control, path, options)
         return 500 if "error" in result else 200, msgspec.json.encode(result)
+
+    async def _transfer(self, path: str, options: dict[str, Any]) -> Json:
+        if not (group := self._group):
+            raise HttpError(404, f"{path} is off. It needs --weight-transfer-config.")
+        require((name, name in options, "is missing") for name in ROUTES[path][1].__struct_fields__)
+        try:
+            if path == "/update_weights":
+                outcomes = await self._engine.run_command(group.receive, options["update_info"])
+                if error := (result := _outcome(to_acks(self._engine, outcomes))).get("error"):
+                    raise StageError(error["message"])
+                return result
+            if path == "/init_weight_transfer_engine":
+                await asyncio.to_thread(group.join, options["init_info"])
+            else:
+                group.leave()
+        except OmniError as error:
+            if error.status_code < 500:
+                raise
+            log.error("%s failed: %s", path, error)
+            # TRL repeats a call that gets a 5xx, but not its own half of it.
+            raise HttpError(409, str(error)) from None
+        return {"status": "SUCCESS"}
+
+    async def _adapter(self, path: str, options: dict[str, Any]) -> Json:
+        orchestrator, name = self._engine.orchestrator, options.get("lora_name", "")
+        require([("lora_name", bool(name), "is missing")])
+        if path == "/v1/unload_lora_adapter":
+            if name not in orchestrator.loras:
+                raise HttpError(404, f"No adapter named {name!r:.80} is loaded.", "lora_name")
+            await self._engine.run_command(orchestrator.adapters.remove, name)
+            return {"status": "SUCCESS"}
+        require([("lora_path", bool(options.get("lora_path")), "is missing")])
+        check_adapter_name(name, self._settings)
+        keywords = {key: options.get(key) for key in ("scale", "stage")}
+        add = partial(orchestrator.adapters.add, replace=options.get("load_inplace", False), **keywords)
+        info = await self._engine.run_command(add, name, options["lora_path"])
+        return {"status": "SUCCESS", "lora_int_id": info.id, "stages": info.stages, "is_voice": info.is_voice}
+
+
+def check_adapter_name(name: str, settings: Settings) -> None:
+    """Once such an adapter was unloaded, its requests would get the base model without a word."""
+    if name in settings.names or is_openai_model(name):
+        message = f"{name!r:.80} stands for the served model. Give the adapter another name."
+        raise InvalidRequestError(message, "lora_name")
 
 
 def routes(context: ServerContext, commands: Commands) -> list[BaseRoute]:
@@ -98,8 +208,12 @@ def routes(context: ServerContext, commands: Commands) -> list[BaseRoute]:
 
 async def _command(context: ServerContext, commands: Commands, path: str, data: bytes, reply: Reply) -> None:
     engine, settings = context.engine, context.settings
-    if not (settings.dev_mode or engine.orchestrator.deployment.enable_sleep_mode):
-        raise HttpError(404, f"{path} is off. It needs --enable-sleep-mode or VLLM_SERVER_DEV_MODE=1.")
+    is_lora = path in LORA_ROUTES
+    if not (
+        settings.has_lifecycle_routes(engine.orchestrator.deployment) or (is_lora and settings.lora_updates)
+    ):
+        switch = "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1" if is_lora else "--enable-sleep-mode"
+        raise HttpError(404, f"{path} is off. It needs {switch} or VLLM_SERVER_DEV_MODE=1.")
     # Any page that the user's browser shows can post to loopback. Browsers alone send this header.
     if not settings.api_keys and b"origin" in dict(reply.scope["headers"]):
         raise HttpError(403, f"A web page may call {path} only on a server that has an --api-key.")
@@ -148,6 +262,12 @@ async def _run(control: Control, path: str, options: dict[str, Any]) -> Json:
             return {"status": "SUCCESS"}
         case "/finish_weight_update":
             return _outcome(await control.finish_weight_update(**options))
+        case "/weight_info":
+            return {"weight_version": str(control.weight_version)}
+        case "/get_world_size":
+            return {"world_size": 1}
+        case "/reset_prefix_cache" | "/reset_mm_cache" | "/reset_encoder_cache":
+            return {"success": await control.reset_prefix_cache()}
         case _:
             sources = [options.pop(name) for name in ("path", "bucket") if name in options]
             require([("path", len(sources) == 1, "or bucket is needed, not both")])
