@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from omni_core.outputs import Audio, Logprobs, PromptLogprobs, Text
+from omni_core.outputs import Audio, Finished, Logprobs, PromptLogprobs, Text
 from omni_entrypoints.threads import offload
 
 __all__ = ["Logprob"]
@@ -38,6 +38,12 @@ def for_codes(speech: Audio) -> dict[str, Any]:
     """A talker's codes and their logprobs, each `[frames][codebooks]`."""
     arrays = {"codes": speech.codes, "code_logprobs": speech.logprobs}
     return {name: [] if array is None else array.tolist() for name, array in arrays.items()}
+
+
+def for_codes_end(end: Finished | None) -> dict[str, Any]:
+    """The id that ended a talker's speech, which is in no frame."""
+    token, value = (end and end.stop_token) or (None, None)
+    return {"stop_token_id": token, "stop_logprob": value}
 
 
 def for_python(chunk: Text, spell: Spell) -> list[dict[int, Logprob]]:

@@ -10,7 +10,7 @@ from omni_core.outputs import Audio
 from omni_entrypoints.audio.writer import AudioFormat
 from omni_entrypoints.audio.writer import Writer as AudioWriter
 from omni_entrypoints.engine.call import join
-from omni_entrypoints.engine.logprobs import Spell, for_chat, for_codes, for_prompt_on_thread
+from omni_entrypoints.engine.logprobs import Spell, for_chat, for_codes, for_codes_end, for_prompt_on_thread
 from omni_entrypoints.server.context import LIFETIME_SECONDS, ServerContext, new_audio_id
 from omni_entrypoints.server.http.endpoint import Json
 from omni_entrypoints.server.text.answer import Answer, Written
@@ -30,7 +30,8 @@ class Writer:
         self._audio_id = new_audio_id()
         self._expires_at = self._head["created"] + LIFETIME_SECONDS
         self._speaks = answer.call.plan.legs[-1].stage != answer.thinker
-        self._gives_codes = answer.call.scored_stage(answer.call.plan) is not None
+        self._talker = answer.call.scored_stage(answer.call.plan)
+        """The stage whose codes the reply gives, if it was asked for logprobs."""
         [sampling] = (leg.sampling for leg in answer.call.plan.legs if leg.stage == answer.thinker)
         self._gives_logprobs = sampling is not None and sampling.logprobs is not None
         self._opening: Json = {"role": "assistant"}
@@ -63,7 +64,7 @@ class Writer:
                 message["audio"] = audio | {"transcript": transcript}
             else:
                 choices.append(self._audio_choice(audio | {"transcript": ""}, len(speech.samples)))
-            choices[-1] |= for_codes(speech) if self._gives_codes else {}
+            choices[-1] |= for_codes(speech) | self._codes_end() if self._talker else {}
         reply = self._head | {"object": "chat.completion", "choices": choices, "usage": answer.usage}
         if body.return_stage_metrics or not body.openai_shape:
             reply["metrics"] = answer.call.record()
@@ -85,7 +86,7 @@ class Writer:
                     if delta := self._text_delta(piece):
                         yield self._chunk(delta, "text", **self._tokens([piece]))
                     continue
-                if self._gives_codes and piece.codes is not None:
+                if self._talker and piece.codes is not None:
                     yield self._chunk({}, "audio", **for_codes(piece))
                 if len(samples := piece.samples):
                     modality, spoken = "audio", True
@@ -103,11 +104,15 @@ class Writer:
         if encoder and self._speaks and (spoken or answer.reason != "tool_calls"):
             yield self._chunk({"audio": {"id": self._audio_id, "data": rest}}, modality)
             yield self._chunk({"audio": {"expires_at": self._expires_at}}, modality)
-        last = self._chunk({}, modality, finish_reason=answer.reason, stop_reason=answer.stop_reason)
+        ends = {"finish_reason": answer.reason, "stop_reason": answer.stop_reason} | self._codes_end()
+        last = self._chunk({}, modality, **ends)
         yield last | ({"metrics": answer.call.record()} if body.return_stage_metrics else {})
 
     def usage_chunk(self, usage: Json) -> Json:
         return self._head | {"object": "chat.completion.chunk", "choices": [], "usage": usage}
+
+    def _codes_end(self) -> Json:
+        return for_codes_end(self.answer.sample.finished.get(self._talker)) if self._talker else {}
 
     def _text_delta(self, written: Written) -> Json:
         calls = [{"index": next(self._call_numbers), **call} for call in _tool_calls(written)]

@@ -84,12 +84,12 @@ async def _prompts(body: CompletionBody, engine: Engine, reply: Reply, n: int) -
     max_model_len = engine.orchestrator.max_model_len[require_thinker(engine)]
     names = ["The prompt"] if len(prompts) == 1 else [f"prompt[{index}]" for index in range(len(prompts))]
     for name, prompt in zip(names, prompts, strict=True):
-        _check_length(name, prompt, max_model_len)
+        check_length(name, prompt, max_model_len)
     encoded = []
     for name, prompt in zip(names, prompts, strict=True):
         if isinstance(prompt, str):
             prompt = await encode(engine, prompt, body.add_special_tokens is not False)
-            _check_length(name, prompt, max_model_len)
+            check_length(name, prompt, max_model_len)
         encoded.append(prompt)
     return encoded
 
@@ -109,7 +109,7 @@ async def _echoes(body: CompletionBody, engine: Engine, prompts: list[list[int]]
     return await offload(sum(map(len, prompts)) * PER_TOKEN, texts)
 
 
-def _check_length(name: str, prompt: str | list[int], max_model_len: int) -> None:
+def check_length(name: str, prompt: str | list[int], max_model_len: int) -> None:
     """Apply the thinker's length limits early, so that no further prompt is tokenized in vain."""
     if isinstance(prompt, str) and len(prompt) > (limit := max_model_len * MAX_CHARACTERS_PER_TOKEN):
         cause = f"{len(prompt)} characters; the limit is {limit} for a context of {max_model_len} tokens"
@@ -136,7 +136,7 @@ class _Writer:
         self._offsets = [0] * len(self._samples)
         self._prompt_tokens = sum(len(call.plan.prompt_token_ids) for call in calls)
         self._made = 0
-        self._rounds = merged([_texts(index, sample) for index, sample in enumerate(self._samples)])
+        self._rounds = merged([texts_of(index, sample) for index, sample in enumerate(self._samples)])
 
     async def whole(self) -> Json:
         texts: list[list[Text]] = [[] for _ in self._samples]
@@ -203,7 +203,7 @@ class _Writer:
         return self._head | {"choices": choices, "usage": counts}
 
 
-async def _texts(index: int, sample: Sample) -> AsyncIterator[tuple[int, Text | None]]:
+async def texts_of(index: int, sample: Sample) -> AsyncIterator[tuple[int, Text | None]]:
     """The sample's text as it comes, and then None."""
     async for _, chunk in sample:
         if isinstance(chunk, Text):
