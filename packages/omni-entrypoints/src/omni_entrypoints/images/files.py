@@ -41,6 +41,10 @@ def _encode_image(pixels: np.ndarray, format: ImageFormat, quality: int) -> byte
 
 def _encode_video(frames: np.ndarray, fps: float) -> bytes:
     import av
+    from av.video.reformatter import VideoReformatter
+
+    # Not PyAV's shared one. That keeps its threads, and a frontend that is forked later hangs on them.
+    converter = VideoReformatter()
 
     _, height, width, _ = frames.shape
     to_even = ((0, height % 2), (0, width % 2), (0, 0))  # Colour is stored for 2 x 2 pixels.
@@ -50,6 +54,8 @@ def _encode_video(frames: np.ndarray, fps: float) -> bytes:
         stream.colorspace = stream.color_primaries = stream.color_trc = BT709
         for pixels in frames:
             frame = av.VideoFrame.from_ndarray(np.pad(pixels, to_even, "edge"), "rgb24")
-            container.mux(stream.encode(frame.reformat(format="yuv420p", dst_colorspace=BT709)))
+            container.mux(
+                stream.encode(converter.reformat(frame, format="yuv420p", dst_colorspace=BT709, threads=1))
+            )
         container.mux(stream.encode())
     return file.getvalue()

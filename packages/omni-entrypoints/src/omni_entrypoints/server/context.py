@@ -13,7 +13,7 @@ from cachetools import TTLCache
 from starlette.routing import BaseRoute, Route, WebSocketRoute
 
 from omni_core import InvalidRequestError, SamplingParams
-from omni_core.pipeline import ONLY_TRANSCRIBES
+from omni_core.pipeline import ONLY_DRAWS, ONLY_TRANSCRIBES
 from omni_core.request import Lora
 from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.inputs.chat import Turn
@@ -132,6 +132,8 @@ def require_thinker(engine: Engine) -> str:
     first = engine.pipeline.numbered[0]
     if engine.pipeline.only_transcribes:
         raise InvalidRequestError(ONLY_TRANSCRIBES, "model")
+    if engine.pipeline.imaging:
+        raise InvalidRequestError(ONLY_DRAWS, "model")
     if first.output != "text":
         raise InvalidRequestError("This model writes no text. It reads aloud at /v1/audio/speech.", "model")
     return first.name

@@ -5,7 +5,7 @@ import math
 import msgspec
 
 from omni_core import InvalidRequestError
-from omni_core.pipeline import Recognition
+from omni_core.pipeline import ONLY_DRAWS, Recognition
 from omni_core.request import Clip, Lora, Message, Part, Request, Transcription
 from omni_entrypoints.engine.engine import Engine
 from omni_models.processing.pieces import ONE_LANGUAGE, Cutting
@@ -45,6 +45,8 @@ class Options(msgspec.Struct, kw_only=True):
 def recognition(engine: Engine) -> Recognition:
     """What the model can do. Raises if it cannot transcribe, where that is known without a plan."""
     pipeline = engine.pipeline
+    if pipeline.imaging:
+        raise InvalidRequestError(ONLY_DRAWS, "model")
     if not pipeline.has_recogniser and pipeline.numbered[0].output != "text":
         raise InvalidRequestError("This model writes no text. It reads aloud at /v1/audio/speech.", "model")
     if engine.orchestrator.deployment.limit_mm_per_prompt.get("audio") == 0:

@@ -139,6 +139,8 @@ def speech_engine(
     """A running engine that makes audio."""
     engine = Engine(model, needed_stages(deployment, answers=answers, hears=hears), options)
     try:
+        if engine.pipeline.imaging:
+            raise ConfigError(f"{model!r} cannot speak: it makes images or video. Try it with `omni image`.")
         if not any(stage.output == "audio" for stage in engine.pipeline.stages):
             raise ConfigError(
                 f"{model!r} cannot speak: it has no stage that makes audio, or a flag left that out. "

@@ -15,7 +15,7 @@ import msgspec
 
 from omni_core import OmniError
 from omni_core.outputs import Progress
-from omni_core.request import Request
+from omni_core.request import Diffusion, Lora, Request, RgbImage
 from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.images.files import size_of, video_file
 from omni_entrypoints.images.result import finish
@@ -69,11 +69,13 @@ class VideoJobs:
         self._files: dict[str, IO[bytes]] = {}
         """They have no names, so none is left behind, however the server ends."""
 
-    async def create(self, request: Request, model: str) -> VideoJob:
+    async def create(
+        self, asked: Diffusion, images: list[RgbImage], lora: Lora | None, model: str
+    ) -> VideoJob:
         """Returns once the request is checked and queued. One that is refused leaves no job."""
         self._require_room()
-        asked = request.diffusion
-        assert asked
+        sampling = self._engine.default_sampling_params_list
+        request = Request(sampling=sampling, diffusion=asked, images=images, lora=lora)
         job = VideoJob(
             id=f"video_{secrets.token_hex(16)}",
             model=model,

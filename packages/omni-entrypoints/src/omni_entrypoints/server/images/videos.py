@@ -52,7 +52,9 @@ class _Page(msgspec.Struct, forbid_unknown_fields=True):
 
 def routes(context: ServerContext, jobs: VideoJobs) -> list[BaseRoute]:
     async def create(context: ServerContext, data: bytes, reply: Reply) -> None:
-        job = await jobs.create(*await _read(context, data, reply))
+        request, model = await _read(context, data, reply)
+        assert request.diffusion
+        job = await jobs.create(request.diffusion, request.images, request.lora, model)
         await reply.whole(JSON, msgspec.json.encode(job))
 
     async def page(request: HttpRequest) -> Response:
