@@ -16,7 +16,7 @@ def write_babbler(folder):
     """Random weights behind `tiny_caller`'s tokenizer of bytes and tags, with a few ids that it lacks."""
     tiny_caller.write(folder)
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
-    return tiny_text.write(folder, vocab_size=270, eos_token_id=END, max_position_embeddings=1024, **sizes)
+    return tiny_text.write(folder, vocab_size=288, eos_token_id=END, max_position_embeddings=1024, **sizes)
 
 
 class TextStage:

@@ -86,8 +86,8 @@ def test_settings_that_leave_no_token_fail_that_request_alone(stage):
     assert reason_of(other) == "length"
     with pytest.raises(InvalidRequestError, match="min_tokens and allowed_token_ids"):
         stage.answer(allowed_token_ids=[END], min_tokens=1)
-    for bad in ({"allowed_token_ids": [270]}, {"logit_bias": {270: 1}}):
-        with pytest.raises(InvalidRequestError, match=f"{next(iter(bad))} must be from 0 to 269"):
+    for bad in ({"allowed_token_ids": [288]}, {"logit_bias": {288: 1}}):
+        with pytest.raises(InvalidRequestError, match=f"{next(iter(bad))} must be from 0 to 287"):
             stage.answer(**bad)
 
 

@@ -24,6 +24,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from omni_core.errors import InvalidRequestError
 from omni_core.ipc.frames import FrameReader, FrameWriter
+from omni_core.runners.autoregressive.masks import mask_bytes
 from omni_models.grammar import lark
 from omni_models.grammar.constraints import Grammar
 from omni_models.grammar.messages import Answers, Orders, Start
@@ -50,6 +51,7 @@ class _Request:
 class Matchers:
     def __init__(self, start: Start, send: Callable[[Answers], None]) -> None:
         self._tokenizer, self._send = _load_tokenizer(start), send
+        self._mask_bytes = mask_bytes(start.vocab)
         self._requests: dict[int, _Request] = {}
         self._quick, self._slow = ThreadPoolExecutor(QUICK_THREADS), ThreadPoolExecutor(SLOW_THREADS)
         self._compiled = lru_cache(16)(self._compile)
@@ -88,7 +90,7 @@ class Matchers:
             assert matcher
             if token is not None:
                 matcher.consume_token(token)
-            mask = matcher.compute_bitmask()
+            mask = matcher.compute_bitmask()[: self._mask_bytes]  # It has spare bits.
             request.is_slow = time.thread_time() - began > SLOW_SECONDS
             if matcher.is_error():
                 message = f"{request.field} cannot be enforced: {lark.shortened(matcher.get_error())}."
@@ -103,11 +105,12 @@ class Matchers:
 def _load_tokenizer(start: Start) -> LLTokenizer:
     """No text matches an added token such as `<|im_end|>`. The reply parser's tags become ordinary tokens, as
     it finds them by their text, however that is spelled."""
-    file = json.loads(read_tokenizer(Path(start.tokenizer_folder)).to_str())
+    tokenizer = read_tokenizer(Path(start.tokenizer_folder))
+    file, size = json.loads(tokenizer.to_str()), max(start.vocab, tokenizer.get_vocab_size())
     if isinstance(vocab := file["model"]["vocab"], dict):
         vocab |= {token["content"]: token["id"] for token in file["added_tokens"]}
         file["added_tokens"] = [token for token in file["added_tokens"] if token["content"] not in TAGS]
-    return LLTokenizer(json.dumps(file), n_vocab=start.vocab, eos_token=start.eos_ids)
+    return LLTokenizer(json.dumps(file), n_vocab=size, eos_token=start.eos_ids)
 
 
 def _or_exit(work: Callable[..., None], *arguments: Any) -> None:
