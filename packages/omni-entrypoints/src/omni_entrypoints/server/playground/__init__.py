@@ -15,8 +15,11 @@ from omni_core import InvalidRequestError
 from omni_core.request import Clip, Message, Part, Request, RgbImage, Speech, Video
 from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.server.context import ServerContext
+from omni_entrypoints.server.http.endpoint import MAX_BODY_BYTES
 
 MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+MAX_MEDIA_BYTES = MAX_BODY_BYTES * 3 // 4 - (1 << 20)
+"""The files that fit in a chat's body as base64, beside its text."""
 POLICY = [
     "default-src 'none'",
     "script-src 'self'",
@@ -82,6 +85,7 @@ def abilities(engine: Engine) -> dict[str, Any]:
     makes = {"text": takes["text"], "audio": answers(modalities=("text", "audio"))}
     instructed, clones = reads(instructions="Calmly."), reads(ref_audio=tone, x_vector_only_mode=True)
     extras: dict[str, Any] = {"transcribes": True} if engine.pipeline.only_transcribes else {}
+    recognition = engine.pipeline.recognition
     if prompt := engine.pipeline.system_prompt:
         extras["system_prompt"] = prompt
     return {
@@ -90,5 +94,9 @@ def abilities(engine: Engine) -> dict[str, Any]:
         "reads_aloud": instructed or clones or reads(),
         "instructions": instructed,
         "clones": clones,
+        "needs_clone": clones and not reads(),
+        "recogniser": recognition is not None,
+        "heard_languages": sorted(recognition.languages) if recognition else [],
+        "max_media_bytes": MAX_MEDIA_BYTES,
         "sample_rate": engine.pipeline.sample_rate,
     } | extras

@@ -16,7 +16,19 @@ export function reporting(place, work) {
     try {
       await work(event);
     } catch (error) {
-      place.textContent = error.message;
+      if (error.name !== "AbortError") place.textContent = error.message;
     }
   };
 }
+
+export function setStatus(text) {
+  if ($("status").textContent !== text) $("status").textContent = text; // Or a screen reader repeats it.
+}
+
+export function download(blob, name) {
+  const href = URL.createObjectURL(blob);
+  element("a", { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
+
+export const duration = (ms) => (ms < 999.5 ? `${Math.round(ms)} ms` : `${(ms / 1000).toFixed(2)} s`);

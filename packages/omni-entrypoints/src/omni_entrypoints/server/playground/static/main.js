@@ -1,104 +1,71 @@
-// The request form, fitted to what the model takes and makes.
+// Offers the tasks that the model can do, each with its own turns, draft and settings.
 
-import { run, stop } from "./answer.js";
+import { stop } from "./activity.js";
 import { get } from "./api.js";
-import { $, reporting } from "./dom.js";
-import { chooser, kindOf, preview, recorder, toPart } from "./media.js";
+import { hangUp, setUpCall } from "./call.js";
+import { chat } from "./chat.js";
+import { setUpComposer, showComposer } from "./composer.js";
+import { $, element, setStatus } from "./dom.js";
+import { Log } from "./log.js";
+import { readAloud } from "./speech.js";
+import { hideTimeline } from "./timeline.js";
+import { transcribe } from "./transcribe.js";
 import { setUpVoices } from "./voices.js";
 
-const MAX_QUESTION_SECONDS = 299; // The server takes 300.
+let task;
+
+/**
+ * A task has a `name`, a `hint` for its empty page, the `settings` that it shows, the `placeholder` of its
+ * text if it takes any, the `kinds` of file that it takes, its button's `verb`, and `run`, which answers.
+ */
+function show(chosen) {
+  task = chosen;
+  hangUp();
+  hideTimeline();
+  setStatus("");
+  task.log.show();
+  showComposer(task);
+  $("hint").textContent = task.hint;
+  $("new").textContent = task.converses ? "New conversation" : "Clear";
+  $("work").classList.toggle("speaks", task.settings.includes("voice"));
+  $("call").hidden = !task.takesCalls;
+  $("settings").hidden = !task.settings.length;
+  for (const field of document.querySelectorAll("[data-setting]")) {
+    field.hidden = !task.settings.includes(field.dataset.setting);
+  }
+}
 
 async function start() {
   const model = await get("v1/omni/model");
-  const form = $("request");
-  const kinds = model.transcribes ? ["audio", "video"] : model.takes.filter((kind) => kind !== "text");
-  const speaks = model.makes.includes("audio");
-  const asking = () => form.elements.mode.value === "ask";
-
-  function fit() {
-    $("text-label").textContent = asking() ? "Question" : "Text";
-    const question = kinds.includes("audio") ? "Type a question, or record one" : "Type a question";
-    $("text").placeholder = asking() ? question : "What the voice should say";
-    $("media").hidden = !(asking() && kinds.length);
-    $("aloud-field").hidden = !(asking() && speaks);
-    $("instructions-field").hidden = asking() || !model.instructions;
-    $("voice-field").hidden = asking() && !speaks;
-    $("voice").disabled = asking() && !$("aloud").checked;
+  if (model.reads_aloud || model.makes.includes("audio")) await setUpVoices(model);
+  const tasks = [chat, readAloud, transcribe].map((make) => make(model)).filter(Boolean);
+  for (const one of tasks) {
+    one.log = new Log(model.sample_rate);
+    const radio = element("input", { type: "radio", name: "task", className: "unseen", checked: one === tasks[0] });
+    radio.onchange = () => show(one);
+    $("tasks").append(element("label", {}, radio, one.name));
   }
-
-  function attach(file) {
-    if (!kinds.includes(kindOf(file))) {
-      throw new Error(`${file.name} is not of a kind that this model takes: ${kinds.join(", ")}.`);
-    }
-    if (model.transcribes) $("attachments").replaceChildren();
-    $("attachments").append(preview(file, kindOf(file), $("attach")));
-  }
-
-  async function ask(text) {
-    await finishRecording();
-    const files = [...$("attachments").children].map((item) => item.file);
-    if (!text.trim() && !files.length) throw new Error("Ask something first.");
-    const aloud = speaks && $("aloud").checked;
-    const body = Promise.all(files.map(toPart)).then((parts) => ({
-      messages: [{ role: "user", content: text.trim() ? [...parts, { type: "text", text }] : parts }],
-      modalities: aloud ? ["text", "audio"] : ["text"],
-      audio: aloud ? { voice: $("voice").value, format: "pcm16" } : undefined,
-      stream: true,
-    }));
-    const asked = [text.trim(), ...files.map((file) => file.name)].filter(Boolean).join(" · ");
-    await run("v1/chat/completions", body, asked, model.sample_rate);
-  }
-
-  async function transcribe() {
-    await finishRecording();
-    const file = $("attachments").firstElementChild?.file;
-    if (!file) throw new Error("Record or attach some speech first.");
-    const body = new FormData();
-    body.set("stream", "true");
-    body.set("file", file);
-    await run("v1/audio/transcriptions", body, file.name, model.sample_rate);
-  }
-
-  function read(input) {
-    const instructions = $("instructions").value.trim() || undefined;
-    const body = { input, voice: $("voice").value, instructions, response_format: "pcm", stream_format: "sse" };
-    return run("v1/audio/speech", body, input, model.sample_rate);
-  }
-
+  $("tasks").hidden = tasks.length < 2;
   $("model").textContent = model.name;
-  $("modes").hidden = !(model.takes.length && model.reads_aloud);
-  form.elements.mode.value = model.takes.length || model.transcribes ? "ask" : "read";
-  if (model.transcribes) {
-    $("text").parentElement.hidden = true;
-    $("files").multiple = false;
-    $("send").textContent = "Transcribe";
-    $("answer-title").textContent = "Transcript";
-    $("empty").textContent = "Record or attach speech. Its words appear here as they are heard.";
-  }
-  $("record").hidden = !kinds.includes("audio");
-  $("attach").textContent = `Attach ${new Intl.ListFormat("en-GB", { type: "disjunction" }).format(kinds)}`;
-  $("files").accept = kinds.map((kind) => `${kind}/*`).join();
-  const finishRecording = recorder($("record"), $("error"), MAX_QUESTION_SECONDS, attach);
-  chooser($("attach"), $("files"), $("error"), attach);
-  $("modes").onchange = () => {
-    finishRecording(); // Its button is about to be hidden.
-    fit();
+  $("settings").onsubmit = (event) => event.preventDefault();
+  $("new").onclick = () => {
+    stop();
+    task.log.clear();
+    show(task);
+    $("text").focus();
   };
-  $("aloud").onchange = fit;
-  const task = () => (model.transcribes ? transcribe : asking() ? ask : read);
-  form.onsubmit = reporting($("error"), () => task()($("text").value));
-  form.onkeydown = (event) => {
-    if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
-    event.preventDefault();
-    form.requestSubmit();
-  };
-  addEventListener("keydown", (event) => {
-    if (event.key === "Escape" && !document.querySelector("dialog[open]")) stop();
-  });
-  fit();
-  if (speaks || model.reads_aloud) await setUpVoices(model);
+  setUpComposer();
+  setUpCall(model, tasks[0].log);
+  show(tasks[0]);
   document.querySelector("main").hidden = false;
-  $("text").focus();
+  $(task.placeholder ? "text" : "attach").focus();
 }
 
-reporting($("error"), start)();
+$("retry").onclick = () => location.reload();
+start().catch((error) => {
+  const needsKey = error.status === 401;
+  $("start-error").textContent = needsKey ? "This server needs an API key." : error.message;
+  $("retry").textContent = needsKey ? "Enter the key" : "Try again";
+  $("closed").hidden = false;
+  $("retry").focus();
+});

@@ -1,99 +1,166 @@
-// Plays 16-bit mono pcm as it arrives, and keeps it for a replay or a file.
+// A player for sound that may still be arriving. One plays at a time.
+//
+// It begins with `Playback`, which has the least delay. At the first pause, seek or change of speed an audio
+// element takes over, with a file of the sound so far: only that can change speed and keep the pitch.
 
-const LEAD_SECONDS = 0.08; // Before the first chunk, and after an underrun.
-const MAX_QUEUED = 64; // Chunks given to the browser at once, which holds them as floats.
+import { fromBase64 } from "./api.js";
+import { $, download } from "./dom.js";
+import { Playback } from "./playback.js";
+
 const PEAK_SAMPLES = 480;
+const BARS = 64;
+const NEARLY = 0.01; // Seconds from the end that count as the end.
+let playing = null;
+
+/** Tells of each `change` in whether something plays. */
+export const playerEvents = new EventTarget();
+export const isPlaying = () => playing !== null;
+export const pause = () => playing?.pause();
+
+function setPlaying(player) {
+  playing = player;
+  playerEvents.dispatchEvent(new Event("change"));
+}
 
 export class Player {
-  /** The loudest sample in each stretch of the sound, from 0 to 1. */
-  peaks = [];
+  node = $("player").content.firstElementChild.cloneNode(true);
   #chunks = [];
+  #peaks = [];
   #samples = 0;
-  #queued = new Set();
-  #next = 0; // The first chunk that is not yet queued,
-  #offset = 0; // its first sample's place in the sound,
-  #frame = 0; // and that sample's place on the context's clock.
-  #stopped = false;
-  #context;
-  #changed;
+  #loaded = 0; // The samples in the audio element's file.
+  #complete = false;
+  #audio = new Audio();
+  #frame = 0;
+  #live;
+  #rate;
 
-  /** `changed` is called when there is more sound, and when playing begins or ends. */
-  constructor(rate, changed) {
-    // At the sound's own rate, chunks meet sample to sample and are resampled as one stream.
-    this.#context = new AudioContext({ sampleRate: rate });
-    this.#changed = changed;
+  constructor(rate) {
+    pause();
+    setPlaying(this);
+    this.#rate = rate;
+    this.#live = new Playback(rate, () => this.#update());
+    this.#audio.onpause = () => (this.#audio.paused && !this.#audio.ended ? this.pause() : this.#update());
+    this.#part(".toggle").onclick = () => (playing === this ? this.pause() : this.#play());
+    this.#part("input").oninput = ({ target }) => this.#seek(target.valueAsNumber);
+    this.#part("select").onchange = ({ target }) => {
+      this.#audio.playbackRate = this.#audio.defaultPlaybackRate = Number(target.value);
+      this.#seek(this.position);
+    };
+    this.#part(".save").onclick = () => download(this.#wav(), "omni.wav");
   }
 
   get seconds() {
-    return this.#samples / this.#context.sampleRate;
-  }
-
-  get playing() {
-    return this.#queued.size > 0;
+    return this.#samples / this.#rate;
   }
 
   get position() {
-    const { currentTime, sampleRate } = this.#context;
-    return this.playing ? Math.max(0, currentTime - (this.#frame - this.#offset) / sampleRate) : this.seconds;
+    return this.#live ? this.#live.position : this.#audio.currentTime;
+  }
+
+  /** Whether all of the sound has come, and has been played. */
+  get isAtEnd() {
+    return this.#complete && this.position > this.seconds - NEARLY;
   }
 
   add(base64) {
-    const bytes = Uint8Array.from(atob(base64), (letter) => letter.charCodeAt(0));
-    const chunk = new Int16Array(bytes.buffer);
+    const chunk = new Int16Array(fromBase64(base64).buffer);
     for (const sample of chunk) {
       const at = Math.floor(this.#samples++ / PEAK_SAMPLES);
-      this.peaks[at] = Math.max(this.peaks[at] ?? 0, Math.abs(sample) / 32768);
+      this.#peaks[at] = Math.max(this.#peaks[at] ?? 0, Math.abs(sample) / 32768);
     }
     this.#chunks.push(chunk);
-    this.#queue();
+    this.#live?.add(chunk);
+    this.#drawWave();
+    this.#update();
   }
 
-  stop() {
-    this.#stopped = true;
-    for (const source of this.#queued) source.stop();
-    this.#queued.clear();
-    this.#changed();
+  /** No more sound will come. */
+  finish() {
+    this.#complete = true;
+    this.#update();
   }
 
-  replay() {
-    this.stop();
-    this.#next = this.#offset = this.#frame = 0;
-    this.#stopped = false;
-    this.#queue();
+  pause() {
+    if (playing !== this) return;
+    setPlaying(null);
+    this.#audio.pause();
+    this.#seek(this.position);
   }
 
   close() {
-    this.stop();
-    this.#context.close();
+    this.pause();
+    URL.revokeObjectURL(this.#audio.src);
   }
 
-  wav() {
-    const rate = this.#context.sampleRate;
-    const size = 2 * this.#samples;
+  #play() {
+    pause();
+    if (this.isAtEnd) this.#seek(0);
+    setPlaying(this);
+    this.#update();
+  }
+
+  #seek(seconds) {
+    this.#live?.stop();
+    this.#live = null;
+    this.#load(seconds);
+    this.#update();
+  }
+
+  #load(seconds) {
+    if (this.#loaded < this.#samples) {
+      URL.revokeObjectURL(this.#audio.src);
+      this.#audio.src = URL.createObjectURL(this.#wav());
+      this.#loaded = this.#samples;
+    }
+    this.#audio.currentTime = seconds;
+  }
+
+  /** Goes on, or ends, if the sound that was at hand has run out. */
+  #update() {
+    if (playing === this && (this.#live ? !this.#live.playing : this.#audio.paused)) {
+      if (!this.#live && this.position < this.seconds - NEARLY) {
+        this.#load(this.position);
+        this.#audio.play().catch(() => {}); // A pause or a longer file overtook it.
+      } else if (this.#complete) setPlaying(null);
+    }
+    this.#show();
+  }
+
+  #show() {
+    const { position, seconds } = this;
+    const clock = `${minutes(position)} / ${minutes(seconds)}`;
+    Object.assign(this.#part("input"), { max: seconds, value: position, ariaValueText: clock });
+    this.#part(".wave").style.setProperty("--played", `${(100 * position) / seconds}%`);
+    this.#part(".clock").textContent = clock;
+    this.#part(".toggle").ariaLabel = playing === this ? "Pause" : "Play";
+    this.#part(".save").disabled = !this.#complete;
+    cancelAnimationFrame(this.#frame);
+    if (playing === this) this.#frame = requestAnimationFrame(() => this.#show());
+  }
+
+  #drawWave() {
+    const peaks = this.#peaks;
+    const levels = Array.from({ length: BARS }, (_, at) => {
+      const from = Math.floor((at * peaks.length) / BARS);
+      return Math.max(...peaks.slice(from, from + Math.ceil(peaks.length / BARS)));
+    });
+    const loudest = Math.max(0.05, ...levels);
+    const bars = levels.map((level, at) => `M${at + 0.5} ${-level / loudest - 0.06}V${level / loudest + 0.06}`);
+    this.#part("svg").setAttribute("viewBox", `0 -1.06 ${BARS} 2.12`);
+    this.#part("path").setAttribute("d", bars.join(""));
+  }
+
+  #wav() {
+    const [rate, size] = [this.#rate, 2 * this.#samples];
     const [long, short] = [Uint32Array, Uint16Array].map((kind) => (...values) => kind.from(values));
     const format = [long(16), short(1, 1), long(rate, 2 * rate), short(2, 16)];
     const header = ["RIFF", long(36 + size), "WAVEfmt ", ...format, "data", long(size)];
     return new Blob([...header, ...this.#chunks], { type: "audio/wav" });
   }
 
-  #queue() {
-    const context = this.#context;
-    const rate = context.sampleRate;
-    // Read once, so that chunks which are there together are joined however long this takes.
-    const soonest = context.currentTime + context.baseLatency;
-    while (!this.#stopped && this.#next < this.#chunks.length && this.#queued.size < MAX_QUEUED) {
-      const chunk = this.#chunks[this.#next++];
-      const buffer = context.createBuffer(1, chunk.length, rate);
-      buffer.copyToChannel(Float32Array.from(chunk, (sample) => sample / 32768), 0);
-      const source = new AudioBufferSourceNode(context, { buffer });
-      source.connect(context.destination);
-      source.onended = () => this.#queued.delete(source) && this.#queue();
-      if (this.#frame <= soonest * rate) this.#frame = Math.ceil((soonest + LEAD_SECONDS) * rate);
-      source.start(this.#frame / rate);
-      this.#queued.add(source);
-      this.#frame += chunk.length;
-      this.#offset += chunk.length;
-    }
-    this.#changed();
+  #part(selector) {
+    return this.node.querySelector(selector);
   }
 }
+
+const minutes = (seconds) => `${Math.floor(seconds / 60)}:${String(Math.floor(seconds % 60)).padStart(2, "0")}`;
