@@ -3,6 +3,7 @@
 import asyncio
 import re
 import threading
+from urllib.parse import quote
 
 import pytest
 from playwright.sync_api import expect
@@ -31,7 +32,7 @@ def http(omni):
     with attached(omni, "tts") as http:
         yield http
         for name in saved(http):
-            asyncio.run(omni._engine.voices.delete(name))
+            http.delete(f"{VOICES}/{quote(name)}").raise_for_status()
 
 
 def saved(http):
