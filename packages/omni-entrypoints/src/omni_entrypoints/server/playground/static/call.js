@@ -3,15 +3,18 @@
 import { activityEvents, stop } from "./activity.js";
 import { post } from "./api.js";
 import { $, duration, reporting, setStatus } from "./dom.js";
+import { dataUrl, kindOf } from "./files.js";
 import { Capture, RATE, openMicrophone } from "./microphone.js";
 import { isPlaying, pause, playerEvents } from "./player.js";
 import { hideTimeline } from "./timeline.js";
 import { hasVoice } from "./voices.js";
 
+const MAX_MIB = 11; // As base64 it must fit in a socket's message of 16.
+const fits = (file) => kindOf(file) === "image" && file.size <= MAX_MIB << 20;
 let call = null;
 
 export const isCalling = () => call !== null;
-export const callSays = (text) => call.say(text);
+export const callSays = (draft) => call.say(draft);
 
 export function setUpCall(model, log) {
   const aloud = () => model.makes.includes("audio") && $("aloud").checked;
@@ -20,7 +23,10 @@ export function setUpCall(model, log) {
     instructions: $("system").value.trim() || null,
     output_modalities: [aloud() ? "audio" : "text"],
     audio: {
-      input: { transcription: {}, turn_detection: { type: $("turn-end").value } },
+      input: {
+        transcription: { language: $("heard-language").value || null },
+        turn_detection: { type: $("turn-end").value },
+      },
       output: aloud() ? { voice: $("voice").value } : undefined,
     },
   });
@@ -58,7 +64,7 @@ function showCall() {
   $("call").textContent = call ? "Hang up" : "Call";
   $("level").hidden = $("mute").hidden = !call;
   $("mute").ariaPressed = false;
-  setStatus(call ? "Connecting" : "The call has ended");
+  setStatus(call ? "Connecting" : "Call ended");
 }
 
 class Call {
@@ -90,7 +96,7 @@ class Call {
     socket.onmessage = ({ data }) => this.#handle(JSON.parse(data));
     socket.onclose = () => this.#fail("The connection to the server was lost.");
     await new Promise((resolve) => (socket.onopen = resolve));
-    for (const turn of this.#log.turns) if (turn.words) this.#tell(turn.role, turn.words);
+    for (const turn of [...this.#log.turns]) await this.#tell(turn);
     await this.#capture.start(this.#stream, (audio, level) => {
       $("level").value = level;
       this.send("input_audio_buffer.append", { audio });
@@ -112,13 +118,14 @@ class Call {
     if (this.#socket?.readyState === WebSocket.OPEN) this.#socket.send(JSON.stringify({ type, ...fields }));
   }
 
-  say(text) {
+  /** Throws at once if the call cannot take the draft. */
+  say({ text, files }) {
     if (this.#socket?.readyState !== WebSocket.OPEN) throw new Error("The call is still connecting.");
+    const unfit = files.find((file) => !fits(file));
+    if (unfit) throw new Error(`${unfit.name} cannot be sent in a call, which takes images of up to ${MAX_MIB} MiB.`);
     this.interrupt();
-    this.#log.add("user", text);
     this.#asked = { at: performance.now() };
-    this.#tell("user", text);
-    this.send("response.create");
+    return this.#tell(this.#log.add("user", text, files)).then(() => this.send("response.create"));
   }
 
   /** Stops the answer, and tells the server how much of it was heard. */
@@ -226,9 +233,15 @@ class Call {
     if (turn.isEmpty) this.#log.remove(turn);
   }
 
-  #tell(role, text) {
-    const content = [{ type: role === "user" ? "input_text" : "output_text", text }];
-    this.send("conversation.item.create", { item: { type: "message", role, content } });
+  /** Adds a turn on screen to the server's conversation. Of a clip it gives the words. */
+  async #tell(turn) {
+    const { role, files, heard, words } = turn;
+    const create = (part) => this.send("conversation.item.create", { item: { type: "message", role, content: [part] } });
+    for (const file of files.filter((file) => !heard.has(file))) {
+      if (fits(file)) create({ type: "input_image", image_url: await dataUrl(file) });
+      else turn.note(`${file.name} is not in the call`);
+    }
+    if (words) create({ type: role === "user" ? "input_text" : "output_text", text: words });
   }
 
   #release() {

@@ -26,7 +26,7 @@ export function chat(model) {
   async function listen(asked, signal) {
     const ids = [];
     for (const file of asked.files.filter((file) => kindOf(file) === "audio")) {
-      const response = await transcription(file, {}, signal);
+      const response = await transcription(file, { language: $("heard-language").value }, signal);
       ids.push(response.headers.get("x-request-id"));
       asked.hear(file, (await response.json()).text);
     }
@@ -82,7 +82,12 @@ export function chat(model) {
     missing: "Ask something first.",
     verb: "Send",
     kinds: model.takes.filter((kind) => kind !== "text"),
-    settings: ["system", ...(speaks ? ["voice", "aloud"] : []), ...(hears ? ["turn-end"] : [])],
+    settings: [
+      "system",
+      ...(speaks ? ["voice", "aloud"] : []),
+      ...(hears ? ["turn-end"] : []),
+      ...(model.heard_languages.length > 1 ? ["heard-language"] : []),
+    ],
     converses: true,
     takesCalls: hears,
     check({ files }) {

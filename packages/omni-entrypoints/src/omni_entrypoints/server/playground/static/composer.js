@@ -43,16 +43,16 @@ export function showComposer(chosen) {
 
 async function send() {
   await finishRecording();
-  const { log, run, check } = task;
-  if (isCalling()) {
-    if ($("text").value.trim()) callSays($("text").value);
-    $("text").value = "";
-    return;
-  }
+  const { log, run, check, keepsDraft } = task;
   const draft = readDraft();
   if (!draft.text.trim() && !draft.files.length) throw new Error(task.missing);
+  if (isCalling()) {
+    const said = callSays(draft);
+    takeDraft();
+    return said;
+  }
   if (check?.(draft) === false) return;
-  takeDraft();
+  if (!keepsDraft) takeDraft();
   hideTimeline();
   const [asked, answer] = [log.add("user", draft.text, draft.files), log.add("assistant")];
   answer.busy = true;
@@ -74,7 +74,7 @@ async function send() {
 /** A refused turn would fail every later one. It goes back to the form, ahead of what was typed since. */
 function takeBack(log, asked, answer) {
   log.remove(asked, answer);
-  if (log !== task.log) return;
+  if (log !== task.log || task.keepsDraft) return;
   const { text, files } = takeDraft();
   putDraft({ text: [asked.text, text].filter(Boolean).join("\n"), files: [...asked.files, ...files] });
 }

@@ -63,7 +63,7 @@ class Turn {
   }
 
   get isEmpty() {
-    return !this.#body.querySelector(":scope > :not(:empty)");
+    return !this.#body.querySelector(":scope > :is(:not(:empty), .made)");
   }
 
   set busy(busy) {
@@ -78,7 +78,7 @@ class Turn {
 
   hear(file, words) {
     this.heard.set(file, words);
-    this.#words.before(element("p", { className: "words heard", dir: "auto" }, words));
+    this.add(element("p", { className: "words", dir: "auto" }, words));
   }
 
   /** Shortens the text to `kept`. The rest stays on screen, struck out. */

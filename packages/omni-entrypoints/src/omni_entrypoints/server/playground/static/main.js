@@ -7,6 +7,7 @@ import { chat } from "./chat.js";
 import { setUpComposer, showComposer } from "./composer.js";
 import { $, element, setStatus } from "./dom.js";
 import { Log } from "./log.js";
+import { pictures } from "./pictures.js";
 import { readAloud } from "./speech.js";
 import { hideTimeline } from "./timeline.js";
 import { transcribe } from "./transcribe.js";
@@ -17,6 +18,7 @@ let task;
 /**
  * A task has a `name`, a `hint` for its empty page, the `settings` that it shows, the `placeholder` of its
  * text if it takes any, the `kinds` of file that it takes, its button's `verb`, and `run`, which answers.
+ * Its `check` may throw, or give false, to hold a draft back. With `keepsDraft` the form is not emptied.
  */
 function show(chosen) {
   task = chosen;
@@ -38,7 +40,7 @@ function show(chosen) {
 async function start() {
   const model = await get("v1/omni/model");
   if (model.reads_aloud || model.makes.includes("audio")) await setUpVoices(model);
-  const tasks = [chat, readAloud, transcribe].map((make) => make(model)).filter(Boolean);
+  const tasks = [chat, readAloud, transcribe, pictures].map((make) => make(model)).filter(Boolean);
   for (const one of tasks) {
     one.log = new Log(model.sample_rate);
     const radio = element("input", { type: "radio", name: "task", className: "unseen", checked: one === tasks[0] });

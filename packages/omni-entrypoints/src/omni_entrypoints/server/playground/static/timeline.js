@@ -64,7 +64,8 @@ function draw(records) {
       facts.push(`worked ${duration(worked)}`, `waited ${duration(Math.max(0, end - start - worked))}`);
     }
     if (seconds) track.append(bar("mark", firstAudio));
-    const tokens = stage.tokens_in || stage.tokens_out ? `${stage.tokens_in} tokens in, ${stage.tokens_out} out` : "";
+    const { tokens_in: taken, tokens_out: given } = stage;
+    const tokens = taken ? `${taken} tokens in, ${given} out` : given ? `${given} tokens out` : "";
     const note = element("span", { className: "note end" }, facts.join(" · "));
     const head = element("div", { className: "row" }, element("b", {}, stage.stage), note);
     return element("li", {}, head, track, element("p", { className: "note" }, tokens));

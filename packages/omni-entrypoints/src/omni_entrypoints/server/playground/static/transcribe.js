@@ -14,7 +14,6 @@ export const transcription = (file, fields, signal) =>
 async function run({ asked, answer, signal }) {
   const [[file], language] = [asked.files, $("heard-language").value];
   const response = await transcription(file, { language, stream: true }, signal);
-  answer.requests.push(response.headers.get("x-request-id"));
   setStatus("Transcribing");
   for await (const event of events(response, signal)) {
     answer.write(event.delta);

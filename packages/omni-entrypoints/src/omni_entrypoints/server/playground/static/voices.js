@@ -3,6 +3,7 @@
 import { form, get, post, request } from "./api.js";
 import { $, element, reporting } from "./dom.js";
 import { chooser, naming, preview } from "./files.js";
+import { languageName } from "./languages.js";
 import { recorder } from "./recorder.js";
 
 const PATH = "v1/audio/voices";
@@ -94,8 +95,11 @@ async function list(chosen = $("voice").value) {
   const names = voices.map((voice) => voice.id ?? voice);
   const own = names.filter((name) => !cloned.includes(name) && (name !== "default" || !model.needs_clone));
   const options = (names) => names.map((name) => new Option(name, name));
-  $("voice").replaceChildren(...options(own));
-  if (cloned.length) $("voice").append(element("optgroup", { label: "Cloned" }, ...options(cloned)));
+  const group = (label, names) => element("optgroup", { label }, ...options(names));
+  const byLanguage = Map.groupBy(own, (name) => model.voice_languages[name]);
+  $("voice").replaceChildren(...options(byLanguage.get(undefined) ?? []));
+  for (const [code, names] of byLanguage) if (code) $("voice").append(group(languageName(code), names));
+  if (cloned.length) $("voice").append(group("Cloned", cloned));
   const all = [...own, ...cloned];
   $("voice").value = [chosen, "default", all[0]].find((name) => all.includes(name));
   $("voice").hidden = !all.length;
