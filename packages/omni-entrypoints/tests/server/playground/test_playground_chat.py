@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 
 from omni_entrypoints import Omni
 from testing.checkpoints import tiny_qwen3_omni
-from testing.harness.browsing import MARKUP, SOUND, button, download, heard, limit, record, send
+from testing.harness.browsing import MARKUP, MICROPHONE, SOUND, button, download, heard, limit, record, send
 from testing.harness.serving import attached, read_wav, tones, until
 from testing.media.clips import recording
 from testing.media.media_files import image_bytes, noise, video_bytes
@@ -21,10 +21,16 @@ ANSWER = ".assistant .words"
 
 
 @pytest.fixture(scope="module")
-def chatter(browser, tmp_path_factory):
+def omni(browser, tmp_path_factory):
     folder = tiny_qwen3_omni.write(tmp_path_factory.mktemp("omni"))
-    with Omni(folder, device="cpu", max_model_len=512) as omni, attached(omni, "chatter") as http:
+    with Omni(folder, device="cpu", max_model_len=512) as omni:
         limit(omni, 4, 12)
+        yield omni
+
+
+@pytest.fixture(scope="module")
+def chatter(omni):
+    with attached(omni, "chatter") as http:
         yield http
 
 
@@ -84,7 +90,9 @@ def test_the_timeline_shows_work_and_waiting_apart_on_an_axis(visit, chatter):
     track = row.locator(".track").bounding_box()
 
     def drawn_at(part):
-        return pytest.approx(total * (part.bounding_box()["x"] - track["x"]) / track["width"], abs=total / 100)
+        return pytest.approx(
+            total * (part.bounding_box()["x"] - track["x"]) / track["width"], abs=total / 100
+        )
 
     assert vocoder["start_ms"] == drawn_at(row.locator(".waiting"))
     assert [began for began, _ in vocoder["work_ms"]] == [*map(drawn_at, row.locator(".working").all())]
@@ -192,6 +200,29 @@ def test_an_error_names_the_file_and_the_draft_comes_back(visit, chatter, tmp_pa
     expect(page.locator("#attachments span")).to_have_text(["a.wav", "huge.png"])
 
 
+def test_a_call_is_given_the_images_and_says_what_it_lacks(visit, chatter, omni, monkeypatch):
+    counts, plan = [], omni._engine.orchestrator.plan
+    monkeypatch.setattr(
+        omni._engine.orchestrator, "plan", lambda one: counts.append(len(one.images)) or plan(one)
+    )
+    page = visit(chatter, MICROPHONE)
+    picture, film = (
+        file("a.png", "image/png", image_bytes(noise())),
+        file("a.mp4", "video/mp4", video_bytes(2, 2)),
+    )
+    page.locator("#files").set_input_files([picture, film])
+    send(page)
+    button(page, "Call").click()
+    expect(page.locator(".user > .note")).to_have_text("a.mp4 is not in the call")
+    page.locator("#files").set_input_files([picture, SOUND])
+    button(page, "Send").click()
+    expect(page.get_by_role("alert")).to_contain_text("a.wav cannot be sent in a call")
+    button(page, "Remove a.wav").click()
+    button(page, "Send").click()
+    expect(page.locator(".assistant").nth(1)).to_contain_text("First audio after")
+    assert max(counts) == 2
+
+
 def test_markup_in_a_prompt_an_answer_and_an_error_stays_text(visit, chatter):
     page = visit(chatter)
     answer_with(page, delta(content=MARKUP[:4]), delta(content=MARKUP[4:]), {"error": {"message": MARKUP}})
@@ -213,6 +244,7 @@ def test_the_page_is_told_what_the_model_can_do(chatter):
         "needs_clone": False,
         "recogniser": False,
         "heard_languages": [],
+        "voice_languages": {},
         "max_media_bytes": 23 << 20,
         "sample_rate": 24000,
     }

@@ -20,6 +20,16 @@ from omni_entrypoints.server.http.endpoint import MAX_BODY_BYTES
 MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 MAX_MEDIA_BYTES = MAX_BODY_BYTES * 3 // 4 - (1 << 20)
 """The files that fit in a chat's body as base64, beside its text."""
+SETTINGS = (
+    "width",
+    "height",
+    "num_inference_steps",
+    "seed",
+    "num_frames",
+    "guidance_scale",
+    "negative_prompt",
+)
+"""The parameters of an image or a video that the page has fields for."""
 POLICY = [
     "default-src 'none'",
     "script-src 'self'",
@@ -82,21 +92,34 @@ def abilities(engine: Engine) -> dict[str, Any]:
         "image": answers(Part("image"), images=[RgbImage(frames[0])]),
         "video": answers(Part("video"), videos=[Video(frames)]),
     }
-    makes = {"text": takes["text"], "audio": answers(modalities=("text", "audio"))}
     instructed, clones = reads(instructions="Calmly."), reads(ref_audio=tone, x_vector_only_mode=True)
-    extras: dict[str, Any] = {"transcribes": True} if engine.pipeline.only_transcribes else {}
-    recognition = engine.pipeline.recognition
-    if prompt := engine.pipeline.system_prompt:
-        extras["system_prompt"] = prompt
+    reads_aloud = instructed or clones or reads()
+    # A speaker that needs a cloned or a designed voice refuses a request that has neither.
+    makes = {
+        "text": takes["text"],
+        "audio": takes["text"] and (reads_aloud or answers(modalities=("text", "audio"))),
+    }
+    pipeline = engine.pipeline
+    extras: dict[str, Any] = {"transcribes": True} if pipeline.only_transcribes else {}
+    if pipeline.system_prompt:
+        extras["system_prompt"] = pipeline.system_prompt
+    if imaging := pipeline.imaging:
+        extras["imaging"] = {
+            "makes": pipeline.numbered[-1].output,
+            "min_images": imaging.min_images,
+            "max_images": imaging.max_images,
+            "defaults": {name: imaging.defaults.get(name) for name in SETTINGS if name in imaging.parameters},
+        }
     return {
         "takes": [kind for kind in takes if takes[kind]],
         "makes": [kind for kind in makes if makes[kind]],
-        "reads_aloud": instructed or clones or reads(),
+        "reads_aloud": reads_aloud,
         "instructions": instructed,
         "clones": clones,
         "needs_clone": clones and not reads(),
-        "recogniser": recognition is not None,
-        "heard_languages": sorted(recognition.languages) if recognition else [],
+        "recogniser": pipeline.has_recogniser,
+        "heard_languages": sorted(pipeline.recognition.languages) if pipeline.recognition else [],
+        "voice_languages": {voice: next(iter(names)) for voice, names in pipeline.voice_languages.items()},
         "max_media_bytes": MAX_MEDIA_BYTES,
-        "sample_rate": engine.pipeline.sample_rate,
+        "sample_rate": pipeline.sample_rate,
     } | extras

@@ -3,7 +3,6 @@
 import { form, get, post, request } from "./api.js";
 import { $, element, reporting } from "./dom.js";
 import { chooser, naming, preview } from "./files.js";
-import { languageName } from "./languages.js";
 import { recorder } from "./recorder.js";
 
 const PATH = "v1/audio/voices";
@@ -96,9 +95,10 @@ async function list(chosen = $("voice").value) {
   const own = names.filter((name) => !cloned.includes(name) && (name !== "default" || !model.needs_clone));
   const options = (names) => names.map((name) => new Option(name, name));
   const group = (label, names) => element("optgroup", { label }, ...options(names));
-  const byLanguage = Map.groupBy(own, (name) => model.voice_languages[name]);
+  const languages = new Map(Object.entries(model.voice_languages));
+  const byLanguage = Map.groupBy(own, (name) => languages.get(name));
   $("voice").replaceChildren(...options(byLanguage.get(undefined) ?? []));
-  for (const [code, names] of byLanguage) if (code) $("voice").append(group(languageName(code), names));
+  for (const [language, names] of byLanguage) if (language) $("voice").append(group(language, names));
   if (cloned.length) $("voice").append(group("Cloned", cloned));
   const all = [...own, ...cloned];
   $("voice").value = [chosen, "default", all[0]].find((name) => all.includes(name));
