@@ -38,15 +38,16 @@ navigator.mediaDevices.getUserMedia = async () => {
   room.start();
   window.microphone = microphone.stream;
   window.say = (samples) => {
-    const source = new AudioBufferSourceNode(context, { buffer: context.createBuffer(1, samples.length, 16000) });
-    source.buffer.copyToChannel(Float32Array.from(samples), 0);
+    const buffer = context.createBuffer(1, samples.length, 16000);
+    buffer.copyToChannel(Float32Array.from(samples), 0);
+    const source = new AudioBufferSourceNode(context, { buffer });
     source.connect(microphone);
     AudioScheduledSourceNode.prototype.start.call(source);
   };
   return microphone.stream;
 };
 """
-"""A microphone that speaks on cue. Chromium's own fake plays a file by the clock, which a slow machine misses."""
+"""A microphone that speaks on cue. Chromium's own plays a file by the clock, however slow the server."""
 MARKUP = '<script>window.ran=1</script><img src=x onerror="window.ran=1">'
 SOUND = {"name": "a.wav", "mimeType": "audio/wav", "buffer": wav_bytes(tones(1.2, 16000), 16000)}
 RENDER = """async () => {

@@ -218,5 +218,5 @@ def test_the_page_transcribes_a_file(http, short):
         assert page.locator("#text").is_hidden() and page.locator("#voice").is_hidden()
         page.set_input_files("#files", {"name": "a.wav", "mimeType": "audio/wav", "buffer": short})
         page.get_by_role("button", name="Transcribe").click()
-        page.locator("#timeline").wait_for()
-        assert (page.inner_text("#answer"), page.inner_text("#error")) == ("w20. w21.", "")
+        page.get_by_role("button", name="SubRip").wait_for()
+        assert (page.inner_text(".assistant .words"), page.inner_text("#error")) == ("w20. w21.", "")

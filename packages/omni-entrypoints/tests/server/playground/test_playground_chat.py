@@ -116,7 +116,8 @@ def test_the_player_joins_chunks_pauses_seeks_and_changes_speed(visit, chatter):
     button(page, "Stop").click()
     expect(button(page, "Play")).to_be_visible()
     expect(button(page, "Stop")).to_be_disabled()
-    assert 0.2 < (stopped := position()) < 50
+    stopped = position()
+    assert 0.2 < stopped < 50
     page.evaluate("played.length = 2")
     np.testing.assert_allclose(heard(page), np.tile(tones(1, 24000)[:, 0], 2), atol=0.1)
 

@@ -7,7 +7,7 @@ import { dataUrl, kindOf } from "./files.js";
 import { Capture, RATE, openMicrophone } from "./microphone.js";
 import { isPlaying, pause, playerEvents } from "./player.js";
 import { hideTimeline } from "./timeline.js";
-import { hasVoice } from "./voices.js";
+import { chosenVoice, hasVoice } from "./voices.js";
 
 const MAX_MIB = 11; // As base64 it must fit in a socket's message of 16.
 const fits = (file) => kindOf(file) === "image" && file.size <= MAX_MIB << 20;
@@ -27,7 +27,7 @@ export function setUpCall(model, log) {
         transcription: { language: $("heard-language").value || null },
         turn_detection: { type: $("turn-end").value },
       },
-      output: aloud() ? { voice: $("voice").value } : undefined,
+      output: aloud() ? chosenVoice() : undefined,
     },
   });
   $("call").onclick = reporting($("error"), async () => {

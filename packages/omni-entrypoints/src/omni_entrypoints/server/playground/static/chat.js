@@ -4,7 +4,7 @@ import { events, post } from "./api.js";
 import { $, setStatus } from "./dom.js";
 import { dataUrl, kindOf } from "./files.js";
 import { transcription } from "./transcribe.js";
-import { hasVoice } from "./voices.js";
+import { chosenVoice, hasVoice } from "./voices.js";
 
 export function chat(model) {
   if (!model.takes.length) return null;
@@ -57,7 +57,7 @@ export function chat(model) {
       if (!asked.words && !asked.files.some(isSent)) throw new Error(`Nobody speaks in ${asked.files[0].name}.`);
     }
     const { messages, names } = await history(log);
-    const spoken = aloud() && { modalities: ["text", "audio"], audio: { voice: $("voice").value, format: "pcm16" } };
+    const spoken = aloud() && { modalities: ["text", "audio"], audio: { ...chosenVoice(), format: "pcm16" } };
     const body = { messages, modalities: ["text"], stream: true, ...spoken };
     const response = await post("v1/chat/completions", body, signal).catch((error) => {
       error.message = error.message.replace(/messages\[\d+\]\.content\[\d+\]/g, (field) => names[field] ?? field);
@@ -85,6 +85,7 @@ export function chat(model) {
     settings: [
       "system",
       ...(speaks ? ["voice", "aloud"] : []),
+      ...(model.instructions ? ["manner"] : []),
       ...(hears ? ["turn-end"] : []),
       ...(model.heard_languages.length > 1 ? ["heard-language"] : []),
     ],

@@ -1,13 +1,12 @@
 // Reads a text aloud.
 
 import { events, post } from "./api.js";
-import { $, setStatus } from "./dom.js";
-import { hasVoice } from "./voices.js";
+import { setStatus } from "./dom.js";
+import { chosenVoice, hasVoice } from "./voices.js";
 
 async function run({ asked, answer, signal, since }) {
-  const instructions = $("manner").value.trim() || undefined;
-  const body = { input: asked.text, voice: $("voice").value, instructions };
-  const response = await post("v1/audio/speech", { ...body, response_format: "pcm", stream_format: "sse" }, signal);
+  const body = { input: asked.text, ...chosenVoice(), response_format: "pcm", stream_format: "sse" };
+  const response = await post("v1/audio/speech", body, signal);
   answer.requests.push(response.headers.get("x-request-id"));
   setStatus("Reading");
   for await (const event of events(response, signal)) {

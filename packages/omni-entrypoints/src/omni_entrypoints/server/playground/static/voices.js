@@ -11,6 +11,9 @@ let model;
 let saved = [];
 let saving = null;
 
+/** The chosen voice, and how it is to speak. */
+export const chosenVoice = () => ({ voice: $("voice").value, instructions: $("manner").value.trim() || null });
+
 /** Whether there is a voice to speak in. If not, the dialog that clones one opens. */
 export function hasVoice() {
   if (!$("voice").value) $("clone").click();
