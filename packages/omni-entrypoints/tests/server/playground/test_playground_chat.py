@@ -11,9 +11,10 @@ from playwright.sync_api import expect
 from omni_entrypoints import Omni
 from testing.checkpoints import tiny_qwen3_omni
 from testing.harness.browsing import MARKUP, MICROPHONE, SOUND, button, download, heard, limit, record, send
-from testing.harness.serving import attached, read_wav, tones, until
+from testing.harness.serving import attached, read_wav, tones, until, wav_bytes
 from testing.media.clips import recording
 from testing.media.media_files import image_bytes, noise, video_bytes
+from testing.media.utterances import pcm, utterance
 
 CHAT = "/completions"
 PHONE = {"width": 360, "height": 640}
@@ -165,6 +166,14 @@ def test_recordings_and_files_are_sent_in_their_own_turn(visit, chatter):
     kinds = [[part["type"] for part in message["content"]] for message in request.post_data_json["messages"]]
     assert kinds == [["audio_url", "image_url", "video_url"], ["text"], ["audio_url"]]
     assert response.ok and page.evaluate("played.length") == 0
+
+
+def test_the_words_of_a_clip_show(visit, chatter):
+    page, clip = visit(chatter), wav_bytes(pcm(utterance("Good morning.")), 16000)
+    page.locator("#files").set_input_files(SOUND | {"buffer": clip})
+    _, response = send(page, path="/transcriptions")
+    assert response.json()["text"].strip()
+    expect(page.locator(".user .words").last).to_have_text(response.json()["text"])
 
 
 def test_a_refused_file_costs_no_other_and_a_webm_goes_by_what_it_holds(visit, chatter):

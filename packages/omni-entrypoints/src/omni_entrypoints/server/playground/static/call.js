@@ -27,7 +27,7 @@ export function setUpCall(model, log) {
         transcription: { language: $("heard-language").value || null },
         turn_detection: { type: $("turn-end").value },
       },
-      output: aloud() ? chosenVoice() : undefined,
+      output: aloud() ? { instructions: null, ...chosenVoice() } : undefined,
     },
   });
   $("call").onclick = reporting($("error"), async () => {
@@ -49,7 +49,7 @@ export function setUpCall(model, log) {
   };
   $("settings").onchange = () => call?.send("session.update", { session: session() });
   activityEvents.addEventListener("stop", () => call?.interrupt());
-  playerEvents.addEventListener("change", () => call?.showState());
+  playerEvents.addEventListener("change", () => call?.playerChanged());
 }
 
 export function hangUp() {
@@ -74,7 +74,7 @@ class Call {
   #speech = null; // Where in the microphone's sound the user began the turn that is under way.
   #asked = null; // When the user's last turn ended, and how long the server took to tell.
   #response = null; // The id of the response that is being made.
-  #answer = null; // The item id of the newest answer, until it is interrupted.
+  #answer = null; // The item id of the newest answer, until it is heard or interrupted.
   #log;
   #stream;
   #socket;
@@ -141,6 +141,12 @@ class Call {
     if (turn && (this.#response || isUnheard)) turn.note("Interrupted");
     this.#response = this.#answer = null;
     pause();
+  }
+
+  playerChanged() {
+    // An answer that was heard to its end stays whole, whatever happens to a replay.
+    if (!this.#response && this.#turns.get(this.#answer)?.player?.isAtEnd) this.#answer = null;
+    this.showState();
   }
 
   showState() {

@@ -41,6 +41,7 @@ async function start() {
   const model = await get("v1/omni/model");
   if (model.reads_aloud || model.makes.includes("audio")) await setUpVoices(model);
   const tasks = [chat, readAloud, transcribe, pictures].map((make) => make(model)).filter(Boolean);
+  if (!tasks.length) throw new Error(`The playground has no task for ${model.name}. Use the API.`);
   for (const one of tasks) {
     one.log = new Log(model.sample_rate);
     const radio = element("input", { type: "radio", name: "task", className: "unseen", checked: one === tasks[0] });

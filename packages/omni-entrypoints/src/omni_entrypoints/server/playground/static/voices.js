@@ -12,7 +12,10 @@ let saved = [];
 let saving = null;
 
 /** The chosen voice, and how it is to speak. */
-export const chosenVoice = () => ({ voice: $("voice").value, instructions: $("manner").value.trim() || null });
+export function chosenVoice() {
+  const instructions = $("manner").value.trim();
+  return { voice: $("voice").value, ...(instructions && { instructions }) };
+}
 
 /** Whether there is a voice to speak in. If not, the dialog that clones one opens. */
 export function hasVoice() {
