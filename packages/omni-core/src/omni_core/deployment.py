@@ -130,6 +130,8 @@ class Deployment(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_field
     revision: str | None = None
     tokenizer: str | None = None
     """A hub name or folder to take the tokenizer from."""
+    remote_model: str | None = None
+    """The model to ask for, of a thinker at a URL. None is the only one that its server lists."""
     forced_aligner: str | None = None
     """A hub name or folder of a model that finds when each word of a known text is spoken."""
     gpu_memory_utilization: Share | None = None

@@ -11,6 +11,7 @@ __all__ = [
     "StageError",
     "StartupError",
     "UnavailableError",
+    "UpstreamError",
     "WorkerDiedError",
 ]
 
@@ -65,6 +66,12 @@ class StageError(OmniError, RuntimeError):
     """A stage failed on this request alone."""
 
 
+class UpstreamError(StageError):
+    """Another server, which a stage asks for its answers, failed on this request."""
+
+    status_code = 502
+
+
 class EngineDeadError(OmniError, RuntimeError):
     """The engine was closed, or has a stage that could not be restarted."""
 
@@ -84,14 +91,14 @@ class UnavailableError(OmniError, RuntimeError):
 
 
 class OverloadedError(OmniError, RuntimeError):
-    """A server's request found no room within `max_queue_wait`, and was never started."""
+    """A request found no room within `max_queue_wait` and never started, or met another server's limit."""
 
     status_code = 429
     error_type = "rate_limit_error"
 
 
 class RequestTimeoutError(OmniError, TimeoutError):
-    """The request ran for longer than `request_timeout`."""
+    """The request ran for longer than `request_timeout`, or waited too long for another server."""
 
     status_code = 504
     error_type = "timeout_error"

@@ -94,6 +94,8 @@ class Message(msgspec.Struct):
     tool_calls: list[ToolCall] = []
     reasoning: str = ""
     """An assistant's reasoning. The chat template decides whether the model sees it again."""
+    call_ids: list[str] = []
+    """The caller's id for each of `tool_calls`, or that of the call which a tool's message answers."""
 
 
 class Speech(msgspec.Struct, kw_only=True):
@@ -245,6 +247,8 @@ class Plan(msgspec.Struct, kw_only=True):
     prompt_token_ids: list[int] = []
     reply_prefix: str = ""
     """Reasoning or a tool call that the prompt has begun, from its tag on. The reply's text continues it."""
+    context_share: float | None = None
+    """An estimate of how full the prompt makes the context, for a model whose tokenizer is elsewhere."""
     audio_tokens: int = 0
     """Input tokens that stand for audio."""
     max_samples: int | None = None

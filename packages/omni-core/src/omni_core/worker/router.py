@@ -6,7 +6,13 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from omni_connectors import ConnectorError
-from omni_core.errors import InvalidRequestError, StageError
+from omni_core.errors import (
+    InvalidRequestError,
+    OverloadedError,
+    RequestTimeoutError,
+    StageError,
+    UpstreamError,
+)
 from omni_core.ipc.connectors import Connectors
 from omni_core.ipc.mailbox import Mailbox
 from omni_core.ipc.messages import (
@@ -27,6 +33,9 @@ from omni_core.outputs import Chunk, Finished, FinishReason, Output
 from omni_core.pipeline import Pipeline
 from omni_core.stage import EDGE_WINDOW, OUTPUT_WINDOW, UNBOUNDED, Consumed, Job, Notice, Sent, Stage
 from omni_core.worker.transfers import Hop, LostChunkError, Transfer, Transfers
+
+PASSED_ON = (InvalidRequestError, OverloadedError, RequestTimeoutError, UpstreamError)
+"""The errors of a stage that reach the caller as they are."""
 
 
 class Router:
@@ -104,8 +113,8 @@ class Router:
     def fail(self, request: int, stage: str, error: Exception) -> None:
         """Fail a request here. The orchestrator then aborts it in the other workers."""
         self._abort(request)
-        if isinstance(error, InvalidRequestError):
-            failure = Failure("InvalidRequestError", str(error), error.param)
+        if kind := next((kind for kind in PASSED_ON if isinstance(error, kind)), None):
+            failure = Failure(kind.__name__, str(error), getattr(error, "param", None))
         else:
             if not isinstance(error, StageError | ConnectorError):
                 traceback.print_exception(error)

@@ -83,6 +83,7 @@ class _Function(msgspec.Struct):
 
 class _Call(msgspec.Struct):
     function: _Function
+    id: str | None = None
 
 
 class _Spoken(msgspec.Struct):
@@ -99,9 +100,9 @@ class Turn(_Strict):
     reasoning_content: str | None = None
     """The name that DeepSeek's clients and vLLM's older ones have for `reasoning`."""
     refusal: str | None = None
+    tool_call_id: str | None = None
     # Labels that no template reads, and what a client's copy of a reply holds empty.
     name: str | None = None
-    tool_call_id: str | None = None
     parsed: None = None
     function_call: None = None
     annotations: tuple[()] | None = None
@@ -149,6 +150,7 @@ def to_messages(
                 "\n".join(part.text for part in parts) if plain else parts,
                 [_call(c.function, f"{where}.tool_calls[{i}]") for i, c in enumerate(turn.tool_calls or ())],
                 reasoning,
+                [turn.tool_call_id] if turn.tool_call_id else [c.id or "" for c in turn.tool_calls or ()],
             )
         )
     return messages, items

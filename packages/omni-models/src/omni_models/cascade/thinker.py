@@ -8,9 +8,12 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from omni_core.deployment import Deployment
+from omni_core.errors import ConfigError
 from omni_core.pipeline import Files, StageSpec, deferred
 from omni_core.request import Plan, Request
 from omni_models.cascade.parts import SAMPLING
+from omni_models.remote import is_url, remote_spec
+from omni_models.remote.server import ChatServer
 from omni_models.text import fetch_thinker, thinker_spec
 from omni_models.text.config import read_thinker
 
@@ -38,10 +41,18 @@ class Thinker:
 
 
 def fetch_files(model: str, deployment: Deployment) -> Files:
-    return fetch_thinker(model, deployment)
+    if not is_url(model):
+        return fetch_thinker(model, deployment)
+    ChatServer(model)  # A bad URL is refused before anything is loaded.
+    if deployment.revision or deployment.tokenizer:
+        raise ConfigError("revision and tokenizer do not apply to a thinker at a URL. Remove them.")
+    return {}
 
 
 def read(model: str, files: Files, deployment: Deployment) -> Thinker:
+    if is_url(model):
+        planner = deferred("omni_models.cascade.remote_thinking:RemoteThinking", model, deployment)
+        return Thinker(remote_spec(model), planner)
     config = read_thinker(files, deployment)
     planner = deferred("omni_models.cascade.thinking:Thinking", config, deployment)
     return Thinker(thinker_spec(config, SAMPLING.clone()), planner)

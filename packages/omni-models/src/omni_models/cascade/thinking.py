@@ -62,12 +62,7 @@ class Thinking:
                 )
             ids = builder.ids(request, context, add_special_tokens=False)
             return self._input_of(request, ids)
-        turns = list(request.messages or [Message("user", question)])
-        if not request.audio and not any(text_of(turn).strip() for turn in turns):
-            raise InvalidRequestError(f"{field} is empty. Ask something, in text or in audio.", field)
-        if turns[0].role != "system":
-            turns.insert(0, Message("system", SYSTEM_PROMPT))
-        turns, question_clips = _with_transcripts(turns, len(request.audio), field)
+        turns, question_clips = conversation(request, field)
         request = replace(request, messages=turns)
         around = builder.render(request, context, field).split(TRANSCRIPT)
         if len(around) != len(request.audio) + 1:
@@ -81,6 +76,16 @@ class Thinking:
     def _input_of(self, request: Request, ids: list[int]) -> ThinkerInput:
         prefix = self._builder.reply_prefix(request, ids)
         return ThinkerInput(ids=ids, reply_prefix=prefix, constraints=self._builder.constraints(request, ids))
+
+
+def conversation(request: Request, field: str) -> tuple[list[Message], list[int]]:
+    """The messages for a thinker, and `ThinkerInput.question_clips`."""
+    turns = list(request.messages or [Message("user", request.prompt or "")])
+    if not request.audio and not any(text_of(turn).strip() for turn in turns):
+        raise InvalidRequestError(f"{field} is empty. Ask something, in text or in audio.", field)
+    if turns[0].role != "system":
+        turns.insert(0, Message("system", SYSTEM_PROMPT))
+    return _with_transcripts(turns, len(request.audio), field)
 
 
 def _with_transcripts(turns: list[Message], clips: int, field: str) -> tuple[list[Message], list[int]]:

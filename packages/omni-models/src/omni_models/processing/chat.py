@@ -14,6 +14,7 @@ from omni_core.request import Message, Request
 from omni_core.sampling import SamplingParams
 from omni_models.grammar.constraints import Constraints, Reasoning, grammar_for
 from omni_models.processing.reply import CALL, END_THINK, THINK, forced_call
+from omni_models.processing.tool_results import in_call_order
 from omni_models.processing.validate import check_unicode
 from omni_models.processing.vocabulary import Vocabulary
 
@@ -135,7 +136,7 @@ class PromptBuilder:
                 "to a checkpoint that has one, such as the one that this was made from.",
                 field,
             )
-        turns = [self._turn(message) for message in messages]
+        turns = [self._turn(message) for message in in_call_order(messages)]
         tools = self._escaped([tool.definition for tool in request.tools])
         variables = self._variables({**self._template_kwargs, **request.chat_template_kwargs})
         try:

@@ -1,12 +1,10 @@
 """One request in the thinker: its prompt, which may arrive late, and its text."""
 
 from abc import abstractmethod
-from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 
-from omni_core.errors import InvalidRequestError
 from omni_core.outputs import Text
 from omni_core.runners.autoregressive.handler import RequestHandler, Rows
 from omni_core.stage import Job
@@ -14,6 +12,7 @@ from omni_models.processing.detokenizer import Detokenizer
 from omni_models.processing.reply import Prose, ReplyParser, ReplyPart
 from omni_models.processing.vocabulary import Vocabulary
 from omni_models.text.messages import TextChunk, ThinkerInput
+from omni_models.text.transcripts import Transcripts
 
 
 class TextHandler(RequestHandler):
@@ -63,26 +62,18 @@ class ThinkerHandler(TextHandler):
     def __init__(self, vocabulary: Vocabulary, eos_ids: Sequence[int], job: Job) -> None:
         super().__init__(vocabulary, eos_ids, job)
         self._input: ThinkerInput = job.input
-        self._transcripts: defaultdict[int, list[str]] = defaultdict(list)
+        self._transcripts = Transcripts()
         if self._input.around is None:
             self._begin(self._input.ids)
 
     def receive(self, payload: TextChunk) -> None:
-        self._transcripts[payload.clip].append(payload.text)
+        self._transcripts.add(payload)
         self.job.consumed()
 
     def close(self) -> None:
         if self._input.around is None:
             return
-        asked = self._input.question_clips
-        if asked and not any(self._transcripts[clip] for clip in asked):
-            raise InvalidRequestError(
-                "No speech was heard in the audio. Record it again, or type the question.",
-                "audio",
-            )
-        text, *rest = self._input.around
-        for clip, after in enumerate(rest):
-            text += self._vocabulary.escape(" ".join(self._transcripts[clip])) + after
+        text = self._transcripts.fill(self._input.around, self._input.question_clips, self._vocabulary.escape)
         self._begin(self._vocabulary.encode(text))
 
     def _speak(self, prose: list[Prose], tokens: list[int], last: bool) -> None:

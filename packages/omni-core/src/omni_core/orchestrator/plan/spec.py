@@ -78,6 +78,8 @@ class EngineSpec:
         asked = deployment if weights else deployment.with_options(load_format="dummy")
         files = fetch_files(path, model, asked, weights)
         pipeline = build_pipeline(path, files, asked)
+        if deployment.remote_model and not any("remote_model" in s.options for s in pipeline.stages):
+            raise ConfigError("remote_model needs a thinker at a URL. Add --thinker URL.", "remote_model")
         if fit:
             deployment = fit(path, pipeline, deployment)
         placements = assign_workers(pipeline, deployment)

@@ -105,7 +105,7 @@ class Dialogue:
                 if fewer is None:
                     raise
             else:
-                if fewer is None or len(plan.prompt_token_ids) <= PROMPT_SHARE * self._context(plan):
+                if fewer is None or self._context_share(plan) <= PROMPT_SHARE:
                     return Fitted(request, plan, set(items) - set(kept))
             kept = fewer
 
@@ -122,8 +122,9 @@ class Dialogue:
             async for _ in stream:
                 pass
 
-    def _context(self, plan: Plan) -> int:
-        return min(filter(None, (self.engine.orchestrator.max_model_len[leg.stage] for leg in plan.legs)))
+    def _context_share(self, plan: Plan) -> float:
+        contexts = (self.engine.orchestrator.max_model_len[leg.stage] for leg in plan.legs)
+        return plan.context_share or len(plan.prompt_token_ids) / min(filter(None, contexts))
 
     def _request(self, config: ReplyConfig, items: Sequence[Item]) -> Request:
         messages, clips, images = to_messages(items, self.engine.pipeline.has_recogniser)

@@ -207,12 +207,14 @@ def to_messages(items: Sequence[Item], transcribed: bool) -> tuple[list[Message]
                     parts.append(Part("audio"))
                 case (str() as text) | AudioPart(transcript=str() as text) if text:
                     parts.append(Part("text", text))
+        call_ids = [item.call_id] if item.call_id else []
         if item.call:
             if not (messages and messages[-1].role == "assistant"):
                 messages.append(Message("assistant", ""))
             messages[-1].tool_calls.append(item.call)
+            messages[-1].call_ids += call_ids
         elif any(part.type != "text" for part in parts):
             messages.append(Message(item.role, [*parts, Part("text", item.cue)] if item.cue else parts))
         elif (text := "\n".join(part.text for part in parts) or item.cue) or item.role == "tool":
-            messages.append(Message(item.role, text))
+            messages.append(Message(item.role, text, call_ids=call_ids))
     return messages, clips, images

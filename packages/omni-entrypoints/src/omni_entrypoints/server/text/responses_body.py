@@ -42,6 +42,7 @@ class InputItem(msgspec.Struct):
     name: str | None = None
     arguments: str | None = None
     output: str | Parts | None = None
+    call_id: str | None = None
 
 
 class TextFormat(JsonSchema, kw_only=True):
@@ -164,13 +165,15 @@ def to_turns(body: ResponsesBody) -> tuple[list[Turn], list[str]]:
                 parts = item.content if isinstance(item.content, list) else []
                 reply["reasoning"] = "".join(part.text or "" for part in parts)
             else:
-                reply["tool_calls"].append({"function": {"name": item.name, "arguments": item.arguments}})
+                function = {"name": item.name, "arguments": item.arguments}
+                reply["tool_calls"].append({"id": item.call_id, "function": function})
             continue
         reply = None
         if kind == "message":
             turns[where] = {"role": item.role, "content": _content(item.content, f"{where}.content")}
         elif kind == "function_call_output":
-            turns[where] = {"role": "tool", "content": _content(item.output, f"{where}.output")}
+            turns[where] = {"role": "tool", "tool_call_id": item.call_id}
+            turns[where]["content"] = _content(item.output, f"{where}.output")
         else:
             raise InvalidRequestError(
                 f"{where}.type {kind!r:.80} is not supported. The types are message, reasoning, "

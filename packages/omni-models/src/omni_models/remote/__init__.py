@@ -1,0 +1,25 @@
+"""A thinker elsewhere: any server with OpenAI's chat completions, named by its URL."""
+
+from omni_core.pipeline import StageSpec, deferred
+from omni_core.sampling import SamplingParams
+from omni_models.remote.messages import RemoteInput
+
+__all__ = ["is_url", "remote_spec"]
+
+SAMPLING = SamplingParams(max_tokens=None)
+
+
+def is_url(model: str) -> bool:
+    return model.lower().startswith(("http://", "https://"))
+
+
+def remote_spec(url: str) -> StageSpec:
+    return StageSpec(
+        name="thinker",
+        build=deferred("omni_models.remote.stage:RemoteThinker", url),
+        input=RemoteInput,
+        output="text",
+        sampling=SAMPLING.clone(),
+        cpu_only=True,
+        options=("remote_model",),
+    )
