@@ -8,7 +8,7 @@ import nox
 download_releases = runpy.run_path(str(Path(__file__).parents[1] / "migration/download.py"))[
     "download_releases"
 ]
-PACKAGES = [f"-e=packages/omni-{name}" for name in ("connectors", "core", "models", "entrypoints")]
+PACKAGES = [f"-e=packages/omni-{name}" for name in ("connectors", "core", "models[diffusers]", "entrypoints")]
 LIBRARIES = ["gradio==6.34.0", "librosa==0.11.0", "soundfile==0.14.0", "httpx", "openai", "requests"]
 """What the examples import."""
 
