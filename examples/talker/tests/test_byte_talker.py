@@ -87,6 +87,22 @@ def test_the_streamed_chunks_join_to_the_same_audio(reference):
     torch.testing.assert_close(torch.cat(chunks), reference.speak(TEXTS[1])[1])
 
 
+def test_it_is_the_cascades_speaker_as_it_stands(reference):
+    parts = {
+        "listener": "none",
+        "thinker": "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "speaker": reference.folder,
+    }
+    question = "<|im_start|>user\nList three fruits.<|im_end|>\n<|im_start|>assistant\nSure: apples,"
+    with Omni("cascade", device="cpu", **parts) as omni:
+        text, answer = omni.generate(question, [{"max_tokens": 5}, GREEDY], use_tqdm=False)
+        [read] = omni.generate({"additional_information": {"text": TEXTS[0]}}, [{}, GREEDY], use_tqdm=False)
+    first, _, rest = text.outputs[0].text.strip().partition(", ")
+    expected = torch.cat([reference.speak(clause)[1] for clause in (f"{first},", rest)])
+    torch.testing.assert_close(answer.multimodal_output["audio"], expected)
+    torch.testing.assert_close(read.multimodal_output["audio"], reference.speak(TEXTS[0])[1])
+
+
 def test_the_frontend_needs_no_pytorch():
     subprocess.run(
         [sys.executable, "-c", "import sys, byte_talker; assert 'torch' not in sys.modules"], check=True

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from omni_core.deployment import Deployment
 from omni_core.errors import ConfigError, InvalidRequestError
-from omni_core.request import Clip, Modality, Plan, Request, refuse_changes
+from omni_core.request import Clip, Modality, Plan, Request, Speech, refuse_changes
 from omni_core.sampling import SamplingParams
 
 if TYPE_CHECKING:
@@ -111,8 +111,8 @@ class Processor(Protocol):
         """The `Cloner`, if the model can speak in a voice from a clip. Frontends then offer saved voices."""
         return None
 
-    @property
-    def reading(self) -> Reading:
+    def reading(self, speech: Speech) -> Reading:
+        """How the voice of `speech` reads. It may raise what `plan` would."""
         return Reading()
 
     @property
@@ -304,6 +304,11 @@ class Pipeline:
     def only_transcribes(self) -> bool:
         """Whether it is a recogniser served alone."""
         return self.has_recogniser and not self.numbered[0].answers_only
+
+    @property
+    def reader(self) -> int:
+        """The number of the first stage that a text to read aloud passes."""
+        return int(self.numbered[0].answers_only)
 
     @property
     def edges(self) -> list[tuple[str, str]]:

@@ -121,3 +121,10 @@ def test_qwen3_omni_on_an_h100_has_its_cache_and_room_for_an_eager_step_beside_i
     caches = sum(budgets[name].blocks * stage.need.block_bytes for name, stage in placed.items()) >> 20
     pools = [pool for *_, pool in measured.values()]
     assert free - caches - sum(pools) - for_graphs > max(pools) + 512
+
+
+def test_a_stage_with_short_requests_leaves_the_memory_to_one_with_long_ones():
+    needs = {"long": talker(max_num_seqs=64), "short": talker(max_num_seqs=64, usual_tokens=BLOCK_SIZE * 2)}
+    tight, ample = (plan_memory(needs, budget, 0, "") for budget in (20_000, 10**6))
+    assert tight["short"].max_model_len == 1024 and tight["long"].blocks > 15 * tight["short"].blocks
+    assert (ample["long"].blocks, ample["short"].blocks) == (64 * 1024 // BLOCK_SIZE, 64 * 2)

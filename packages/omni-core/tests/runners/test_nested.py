@@ -7,9 +7,9 @@ import pytest
 
 from omni_core.outputs import Finished, Text
 from omni_core.request import Leg
-from omni_core.runners.nested import NestedRunner
+from omni_core.runners.nested import NestedRunner, receive, relay
 from omni_core.runners.oneshot import OneShotModel, OneShotRunner
-from omni_core.stage import Job
+from omni_core.stage import UNBOUNDED, Consumed, Job
 from testing.harness import stages
 
 
@@ -84,3 +84,34 @@ def test_waiting_requests_begin_by_priority_then_age():
         stage, [Job(id_, ["x"], priority=rank, outbox=outbox) for id_, rank in enumerate([1, 1, 0, 1, 0])]
     )
     assert [job.id for job, notice in outbox if isinstance(notice, Finished)] == [0, 2, 4, 1, 3]
+
+
+def echo(job):
+    """Each chunk from the stage before passes both stages, and is output at once."""
+    ended = None
+    while not ended:
+        words, ended = yield from receive()
+        for word in words:
+            yield from relay([Leg("a", word), Leg("b", None, output=True)], job.output)
+    job.finish(ended)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_script_that_is_fed_keeps_its_order_and_its_credit(seed):
+    chance, stage = random.Random(seed), nested(echo, UNBOUNDED)
+    jobs = [Job(id_, None, has_upstream=True, output_credit=0) for id_ in range(4)]
+    words = {job: [f"{job.id}.{n}" for n in range(job.id * 3)] for job in jobs}
+    left = {job: [*words[job], None] for job in jobs}
+    stages.drive(stage, jobs)
+    while stage.usage().requests:
+        job = chance.choice(jobs)
+        job.output_credit += chance.random() < 0.5
+        if left[job] and chance.random() < 0.7:
+            word = left[job].pop(0)
+            stage.feed(job.id, word) if word else stage.end(job.id, "length")
+        stages.drive(stage)
+        assert job.output_credit >= 0
+    for job in jobs:
+        assert [chunk.text for chunk in stages.notices(job, Text)] == [f"{word}ab" for word in words[job]]
+        assert sum(credit.count for credit in stages.notices(job, Consumed)) == len(words[job])
+        assert [end.reason for end in stages.notices(job, Finished)] == ["length"]

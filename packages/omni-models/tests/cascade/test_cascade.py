@@ -141,6 +141,14 @@ def test_audio_starts_before_the_text_ends(engine):
     assert isinstance(asyncio.run(first_sound()), Audio)
 
 
+def test_the_first_clause_is_spoken_alone_and_each_chunk_says_what_it_holds(engine):
+    prompt = "<|im_start|>user\nList three fruits.<|im_end|>\n<|im_start|>assistant\nSure: apples,"
+    spoken = ask(engine, prompt=prompt, sampling={"max_tokens": 10})
+    chunks = [item for _, item in spoken.items if isinstance(item, Audio)]
+    assert chunks[0].text.endswith(", ") and "".join(chunk.text for chunk in chunks) == spoken.text
+    assert np.array_equal(chunks[0].samples, ask(engine, speech=Speech(text=chunks[0].text)).sound)
+
+
 def test_audio_alone_and_a_cut_off_answer(engine):
     cut = ask(engine, prompt=FRANCE, modalities=["audio"], sampling={"max_tokens": 4})
     assert not any(isinstance(item, Text) for _, item in cut.items)

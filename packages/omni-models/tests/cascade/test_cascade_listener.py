@@ -86,6 +86,16 @@ def test_the_pieces_of_several_clips_keep_their_order(listener):
     assert hear(listener, long, hiss(1), utterance(SECOND)) == [(0, FIRST), (0, "Yes."), (2, SECOND)]
 
 
+def test_a_clip_that_comes_again_is_not_heard_again_until_the_caches_are_reset(listener, monkeypatch):
+    clip, expected = utterance("No."), [(0, "No.")]
+    assert hear(listener, clip) == expected
+    steps = listener.stage.usage().steps
+    monkeypatch.setattr("omni_models.cascade.listening.speech_pieces", None)
+    assert hear(listener, clip.copy()) == expected and listener.stage.usage().steps == steps
+    listener.stage.reset_cache()
+    assert hear(listener, clip) == expected and listener.stage.usage().steps > steps
+
+
 def test_another_family_gives_what_it_does_alone(tmp_path):
     tiny_asr.write(tmp_path)
     listener, alone = (

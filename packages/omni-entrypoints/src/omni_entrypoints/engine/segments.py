@@ -148,7 +148,7 @@ def _is_timed_by_sentence(orchestrator: Orchestrator, speech: Speech) -> bool:
     """Whether each sentence is a segment. Its times are then exact, and need no aligner."""
     if not (speech.times and speech.text):
         return False
-    return speech.times == "sentence" or orchestrator.processor.reading.by_sentence
+    return speech.times == "sentence" or orchestrator.processor.reading(speech).by_sentence
 
 
 def _is_long(text: str) -> bool:

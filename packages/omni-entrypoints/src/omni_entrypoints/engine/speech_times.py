@@ -59,7 +59,7 @@ class SpeechTimer:
     """One sample's. It is given each segment's audio, and then its text."""
 
     def __init__(self, orchestrator: Orchestrator, speech: Speech) -> None:
-        self._rate, self._reading = orchestrator.pipeline.sample_rate, orchestrator.processor.reading
+        self._rate, self._reading = orchestrator.pipeline.sample_rate, orchestrator.processor.reading(speech)
         self._language = self._reading.language or _CODES.get((speech.language or "").lower())
         self._aligner = WordAligner(orchestrator) if speech.times == "word" else None
         if self._aligner:

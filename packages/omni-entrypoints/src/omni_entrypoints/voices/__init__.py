@@ -13,7 +13,7 @@ from omni_entrypoints.threads import decoders, offload, source_seconds
 from omni_entrypoints.voices.record import Record, Source, describe
 from omni_entrypoints.voices.saved import Encoder, SavedVoices
 from omni_entrypoints.voices.store import Store
-from omni_models.processing.voices import ALIASES, CLIENT_DEFAULT
+from omni_models.processing.voices import ALIASES, CLIENT_DEFAULT, for_alias
 
 NO_CLONING = "Saved voices need a checkpoint that clones (task_type Base), and this one does not."
 MAX_LISTED = 50
@@ -32,17 +32,24 @@ class Voices:
 
     async def resolve(self, request: Request) -> Request:
         """The request with a saved voice or an alias replaced by what the model needs."""
-        if self._saved and request.speech is None and request.prompt and request.prompt_token_ids is None:
+        answers = self._orchestrator.pipeline.reader > 0
+        is_prompt = request.speech is None and request.prompt and request.prompt_token_ids is None
+        if self._saved and is_prompt and not answers:
             request = replace(request, speech=Speech(text=request.prompt, voice=request.voice), voice=None)
         if (adapted := self._adapted(request)) is not None:
             return adapted
         if self._saved and request.speech:
             return replace(request, speech=await self._cloned(self._saved, request.speech))
-        if request.speech and request.speech.voice is not None:
-            return replace(
-                request, speech=replace(request.speech, voice=await self._own(request.speech.voice))
-            )
-        return request if request.voice is None else replace(request, voice=await self._own(request.voice))
+        if self._saved and answers:
+            if request.voice is None and "audio" not in (request.modalities or ["audio"]):
+                return request
+            saved = await self._cloned(self._saved, Speech(text="", voice=request.voice))
+            return replace(request, voice=None, saved_voice=saved)
+        if (speech := request.speech) and speech.voice is not None:
+            return replace(request, speech=replace(speech, voice=self._own(speech.voice, speech.language)))
+        if request.voice is None:
+            return request
+        return replace(request, voice=self._own(request.voice, request.language))
 
     async def listing(self) -> tuple[list[str], list[Record], list[str]]:
         """Every name that this model speaks in, the saved voices among them, and the unreadable files."""
@@ -78,13 +85,14 @@ class Voices:
             return replace(request, voice=None, speech=speech and replace(speech, voice=None))
         return None
 
-    async def _own(self, name: str) -> str:
+    def _own(self, name: str, language: str | None) -> str:
         """Resolve a name for a model that does not clone. Its processor refuses an unknown one."""
         wanted = name.lower()
         if wanted == "default" or wanted in self._presets:
             return name
         if wanted in ALIASES:
-            return next((self._presets[one] for one in ALIASES[wanted] if one in self._presets), "default")
+            pipeline = self._orchestrator.pipeline
+            return for_alias(wanted, pipeline.voices, pipeline.voice_languages, language)
         if not self._saved and self._is_saved(name):
             choices = ", ".join(["default", *self._presets.values()])
             raise InvalidRequestError(

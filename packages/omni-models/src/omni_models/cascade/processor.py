@@ -53,9 +53,8 @@ class CascadeProcessor(Processor):
     def cloner(self) -> Cloner | None:
         return self._speaking.cloner if self._speaking else None
 
-    @property
-    def reading(self) -> Reading:
-        return self._speaking.processor.reading if self._speaking else Reading()
+    def reading(self, speech: Speech) -> Reading:
+        return self._speaking.processor.reading(speech) if self._speaking else Reading()
 
     def is_quick(self, request: Request) -> bool:
         return bool(request.speech and self._speaking and self._speaking.processor.is_quick(request))

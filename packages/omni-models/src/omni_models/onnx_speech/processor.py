@@ -20,9 +20,8 @@ class PassageProcessor(Processor):
     def __init__(self, name: str, voices: Sequence[Voice]) -> None:
         self._name, self._voices = name, voices
 
-    @property
-    def reading(self) -> Reading:
-        voice = self._voices[0]
+    def reading(self, speech: Speech) -> Reading:
+        voice = self._choose(speech)
         language = voice.locale.partition("-")[0] or None
         return Reading(by_sentence=True, spoken_form=voice.spoken_form, language=language)
 

@@ -92,7 +92,9 @@ class Batch:
             with self._errors.at(task.number):
                 # A wordless line still has its other fields checked.
                 text = "Hello." if task.number in wordless else task.line.input
-                await dry_run(engine, await to_request(task.line, text, sampling, load))
+                await dry_run(
+                    engine, await to_request(task.line, text, sampling, engine.pipeline.reader, load)
+                )
         self._errors.raise_if_any()
         if wordless:
             log.warning("Lines with nothing to say, which give silence: %.200s", str(sorted(wordless))[1:-1])
@@ -100,7 +102,7 @@ class Batch:
         async def make(task: Task, file: IO[bytes]) -> None:
             if task.number in wordless:
                 return await _write_silence(task.form, engine.pipeline.sample_rate, file)
-            request = await to_request(task.line, task.line.input, sampling, load)
+            request = await to_request(task.line, task.line.input, sampling, engine.pipeline.reader, load)
             if (await write(engine, request, task.form, file)).cut_off:
                 log.warning("%r was cut off at its length limit. Raise max_new_tokens.", task.name)
 

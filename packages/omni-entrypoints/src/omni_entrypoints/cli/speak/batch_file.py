@@ -111,7 +111,7 @@ async def _check(
                 ]
             )
             segments.check(line.input)
-            speech = (await to_request(line, line.input, [SamplingParams(max_tokens=None)], load)).speech
+            speech = (await to_request(line, line.input, [SamplingParams(max_tokens=None)], 0, load)).speech
             assert speech is not None
             is_named = speech.ref_audio is None and speech.speaker_embedding is None
             voice = (speech.voice or "default") if is_named else None

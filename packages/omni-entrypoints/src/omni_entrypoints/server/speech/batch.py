@@ -91,7 +91,9 @@ async def _speak(
         lora = context.model(item.model, item.lora_scale).lora
         form = item.form("wav")
         with context.engine.call() as call:
-            await admission.start(call, await to_request(item, item.input, context.sampling, load, lora))
+            reader = context.engine.pipeline.reader
+            request = await to_request(item, item.input, context.sampling, reader, load, lora)
+            await admission.start(call, request)
             await Writer(form, context.engine.pipeline.sample_rate).save(call.audio(), file, call.is_long)
             times = {"word_timestamps": await word_timestamps(call, form)} if item.word_timestamps else {}
     except OverloadedError:

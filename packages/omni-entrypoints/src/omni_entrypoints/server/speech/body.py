@@ -134,11 +134,19 @@ def clips(access: Access | None) -> LoadClip:
 
 
 async def to_request(
-    body: Fields, text: str, defaults: list[SamplingParams], load: LoadClip, lora: Lora | None = None
+    body: Fields,
+    text: str,
+    defaults: list[SamplingParams],
+    reader: int,
+    load: LoadClip,
+    lora: Lora | None = None,
 ) -> Request:
+    """The body's sampling settings are for the stage `reader`. See `Pipeline.reader`."""
     extra = msgspec.structs.asdict(body.extra_params) if body.extra_params else {}
     changes = {key: value for key, value in {**extra, "seed": body.seed}.items() if value is not None}
-    sampling = [overlay(defaults[0], changes) if changes else defaults[0], *defaults[1:]]
+    sampling = [*defaults]
+    if changes:
+        sampling[reader] = overlay(defaults[reader], changes)
     try:
         embedding = msgspec.json.decode(body.speaker_embedding, type=list[float] | None)
     except ValueError as error:

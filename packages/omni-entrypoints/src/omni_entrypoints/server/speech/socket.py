@@ -183,7 +183,8 @@ class _Session:
         form = config.form("pcm" if streams else default_format(self._socket.openai))
         require([("stream_audio", form.is_raw or not streams, "needs response_format pcm, mulaw or alaw")])
         require([("word_timestamps", streams or not config.word_timestamps, "needs stream_audio")])
-        request = await to_request(config, "Hello.", self._sampling, clips(self._settings.access), lora)
+        reader, load = engine.pipeline.reader, clips(self._settings.access)
+        request = await to_request(config, "Hello.", self._sampling, reader, load, lora)
         request = await engine.voices.resolve(request)
         await offload(planning_seconds(request), engine.orchestrator.plan, request)  # A bad field fails now.
         self._options = SessionOptions(

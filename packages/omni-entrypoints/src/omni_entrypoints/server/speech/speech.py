@@ -46,7 +46,8 @@ async def speech(context: ServerContext, data: bytes, reply: Reply) -> None:
         mode = mode or "audio"  # The bytes are the same, and such clients play them as they come.
     send = _send_raw if mode == "audio" else _send_events if mode == "sse" else _send_whole
     with engine.call() as call:
-        request = await to_request(body, body.input, context.sampling, clips(settings.access), lora)
+        reader, load = context.engine.pipeline.reader, clips(settings.access)
+        request = await to_request(body, body.input, context.sampling, reader, load, lora)
         await call.start(request, live=send is not _send_whole, speed=form.speed)
         reply.stream = call.stream
         await send(call, form, Writer(form, engine.pipeline.sample_rate), reply)

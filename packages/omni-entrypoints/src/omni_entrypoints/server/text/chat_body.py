@@ -30,6 +30,8 @@ VERBOSITY_PROMPTS = {"low": "Keep your answers brief.", "high": "Give thorough, 
 class AudioOptions(msgspec.Struct, forbid_unknown_fields=True):
     format: str | None = None
     voice: str | VoiceId | None = None
+    language: str | None = None
+    instructions: str | None = None
 
 
 class FunctionName(msgspec.Struct):
@@ -153,6 +155,8 @@ async def to_request(
         tools=tools,
         parallel_tool_calls=not (tools and body.is_one_call),
         voice=names[0] if names else None,
+        language=audio.language,
+        voice_instructions=audio.instructions,
         mm_processor_kwargs=body.mm_processor_kwargs or {},
         chat_template_kwargs=effort_variables(body.reasoning_effort) | (body.chat_template_kwargs or {}),
     )
