@@ -283,16 +283,15 @@ def documented(column):
         (tuple(tiny_tts.SPEAKERS), documented(1)),
         (("aiden", "chelsie", "ethan"), documented(2)),
         (("chelsie", "ethan"), documented(3)),
+        (tuple(documented(4).values()), documented(4)),
         (("Chelsie", "Ethan"), {"alloy": "Chelsie", "Onyx": "Ethan", "echo": "Ethan"}),
-        (("Echo", "aiden"), {"alloy": "default", "echo": "echo"}),
+        (("Echo", "aiden"), {"alloy": "Echo", "ash": "aiden", "echo": "echo"}),
         (("en_US-ljspeech-medium",), {"alloy": "default", "nobody": "nobody"}),
     ],
 )
 def test_aliases_follow_the_table_and_a_real_voice_wins(presets, expected):
-    voices = Voices(
-        SimpleNamespace(pipeline=SimpleNamespace(voices=presets), processor=SimpleNamespace(cloner=None)),
-        None,
-    )
+    pipeline = SimpleNamespace(voices=presets, voice_languages={}, reader=0)
+    voices = Voices(SimpleNamespace(pipeline=pipeline, processor=SimpleNamespace(cloner=None), loras={}), None)
     for name, speaker in expected.items():
         assert resolved(voices, voice=name).voice == speaker
         assert resolved(voices, speech=Speech(text="Hi", voice=name)).speech.voice == speaker
@@ -305,7 +304,7 @@ def test_a_checkpoint_that_does_not_clone_takes_every_alias_and_no_saved_voice(
     model = str(tiny_tts.write(tmp_path, kind))
     pipeline = family.pipeline({"model": model, "tokenizer": model}, Deployment())
     processor = pipeline.processor()
-    voices = Voices(SimpleNamespace(pipeline=pipeline, processor=processor), str(store.folder))
+    voices = Voices(SimpleNamespace(pipeline=pipeline, processor=processor, loras={}), str(store.folder))
     for name in ("anna", "alloy"):
         store.save(describe(CLIP, "audio", name, "yes")[0], CLIP)
     requests = [

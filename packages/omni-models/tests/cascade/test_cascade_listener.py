@@ -87,7 +87,7 @@ def test_the_pieces_of_several_clips_keep_their_order(listener):
 
 
 def test_a_clip_that_comes_again_is_not_heard_again_until_the_caches_are_reset(listener, monkeypatch):
-    clip, expected = utterance("No."), [(0, "No.")]
+    clip, expected = utterance("Good morning."), [(0, "Good morning.")]
     assert hear(listener, clip) == expected
     steps = listener.stage.usage().steps
     monkeypatch.setattr("omni_models.cascade.listening.speech_pieces", None)

@@ -47,6 +47,8 @@ SPEECH_FIELDS: dict[str, tuple[str, type]] = {
     "initial_codec_chunk_frames": ("initial_codec_chunk_frames", int),
 }
 """Keys of `additional_information`, each with its field of `Speech` and its type."""
+ANSWER_FIELDS = {"speaker": "voice", "language": "language", "instruct": "voice_instructions"}
+"""Those that say, without `text`, how an answer is spoken, each with its field of `Request`."""
 
 
 def stage_sampling(given: Sampling, defaults: list[SamplingParams]) -> list[SamplingParams]:
@@ -99,8 +101,9 @@ def outline(
 
 async def fill(request: Request, given: dict[str, Any], media: Loader) -> None:
     information = given.get("additional_information")
-    if isinstance(information, Mapping) and information.keys() == {"speaker"}:
-        request.voice = speaker(information)
+    if isinstance(information, Mapping) and information.keys() <= ANSWER_FIELDS.keys():
+        for key, value in information.items():
+            setattr(request, ANSWER_FIELDS[key], typed(_bare(value), str, key))
     else:
         request.speech = await _speech(information)
     if request.speech is None:  # Beside a text to speak, these two are placeholders.
@@ -143,7 +146,7 @@ async def _speech(information: object) -> Speech | None:
     if fields["text"] is None:
         raise InvalidRequestError(
             "additional_information needs `text`, the words to speak. To choose the voice of an answer, "
-            "give it `speaker` alone.",
+            "give it only `speaker`, `language` and `instruct`.",
             "text",
         )
     clone = mapping(given.get("voice_clone_prompt"), "voice_clone_prompt", ["ref_spk_embedding"])

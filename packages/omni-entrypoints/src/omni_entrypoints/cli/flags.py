@@ -14,6 +14,9 @@ from omni_entrypoints.config import keys
 from omni_entrypoints.config.keys import HARMLESS, IGNORED, IGNORED_SWITCHES, KEYWORDS, FrontendOptions
 
 HELP = {
+    "listener": "The cascade's recogniser: a hub name or a folder, or none.",
+    "thinker": "The cascade's language model: a hub name or a folder, or none.",
+    "speaker": "The cascade's speech model: a hub name, a folder, kokoro, Piper voices with commas, or none.",
     "deploy_config": "A deployment file, in either of vLLM-Omni's YAML dialects. Flags win over it.",
     "stage_configs_path": "The same as --deploy-config.",
     "stage_overrides": 'JSON by stage name or number, such as \'{"thinker": {"model": "NAME"}}\'.',
@@ -124,7 +127,7 @@ class EngineCommand(TyperCommand):
 
 def _kinds() -> Iterator[tuple[str, type]]:
     texts = ("deploy_config", "stage_configs_path", "stage_overrides", "devices", "quantization_config")
-    yield from dict.fromkeys((*texts, "forced_aligner_device"), str).items()
+    yield from dict.fromkeys((*keys.PARTS, *texts, "forced_aligner_device"), str).items()
     yield from (keys.REQUEST_DEFAULTS | keys.ONE_ADAPTER).items()
     for struct in (StageOptions, Deployment, FrontendOptions):
         described: Any = msgspec.inspect.type_info(struct)

@@ -89,6 +89,8 @@ def engine_arguments(args: Namespace, parser: ArgumentParser | None) -> dict[str
         defaults = FILE_SETTINGS & _at_default(parser, args, sys.argv[1:])
         given = {name: value for name, value in given.items() if name not in defaults}
     own = {name for name in given if not keys.is_known(name)}
+    if given.get("model") not in (None, keys.DEFAULT_MODEL):  # Such a script's --speaker names a voice.
+        own |= given.keys() & keys.PARTS
     return {name: value for name, value in _without(given, own).items() if value is not None}
 
 
@@ -107,9 +109,8 @@ def _without(arguments: Mapping[str, Any], own: set[str]) -> dict[str, Any]:
 
 def _remember(parser: ArgumentParser) -> None:
     names = {action.dest for action in parser._actions if SUPPRESS not in (action.dest, action.default)}
-    _script_arguments.add(
-        frozenset(name for name in names | parser._defaults.keys() if not keys.is_known(name))
-    )
+    if own := {name for name in names | parser._defaults.keys() if not keys.is_known(name)}:
+        _script_arguments.add(frozenset(own | names.intersection(keys.PARTS)))
 
 
 def _at_default(parser: ArgumentParser, args: Namespace, words: Sequence[str]) -> set[str]:

@@ -80,7 +80,10 @@ SOURCES = ("stage_configs_path", "deploy_config", "stages")
 STAGE_ONLY = ("default_sampling_params", "silence_ban_frames", "decode_batch_max_size")
 """The keys that can be set on one stage but not on all at once."""
 SETTINGS = tuple(key for key in STAGE | ENGINE_WIDE if key not in STAGE_ONLY)
-KEYWORDS = (*SETTINGS, *SOURCES, *REQUEST_DEFAULTS, *ONE_ADAPTER, "stage_overrides", "forced_aligner_device")
+DEFAULT_MODEL = "cascade"
+PARTS = ("listener", "thinker", "speaker")
+"""Keywords for the `model` of the cascade's stage of that name."""
+KEYWORDS = (*SETTINGS, *SOURCES, *REQUEST_DEFAULTS, *ONE_ADAPTER, *PARTS, "stage_overrides", "forced_aligner_device")
 RESPELLED = ("worker_backend", "disable_log_stats", "parallel_config")
 """Keywords that are other spellings of one in `KEYWORDS`."""
 HOISTED = (

@@ -16,19 +16,18 @@ from omni_entrypoints.config.cli_args import without_script_arguments
 from omni_entrypoints.config.keys import (
     KEYWORDS,
     REQUEST_DEFAULTS,
-    SETTINGS,
+    DEFAULT_MODEL, PARTS, SETTINGS,
     SOURCES,
     FrontendOptions,
     is_known,
 )
-from omni_entrypoints.config.sources import ConfigLayer
+from omni_entrypoints.config.sources import ConfigLayer, Setting
 from omni_entrypoints.config.validate import KeyValidator, raise_all, with_suggestion
 
 __all__ = ["DEFAULT_MODEL", "DEFAULT_RECOGNISER", "FrontendOptions", "translate"]
 
 log = logging.getLogger("omni")
 
-DEFAULT_MODEL = "cascade"
 DEFAULT_RECOGNISER = "openai/whisper-small"
 NUMBERS = {"thinker": "0", "speaker": "1"}
 """The stages that have the same number in every pipeline. Their settings decide what is fetched, so those
@@ -53,10 +52,12 @@ def translate(keywords: Mapping[str, Any]) -> tuple[Deployment, FrontendOptions]
         own["default_sampling_params"] = defaults
     if "forced_aligner_device" in plain:
         overrides[ALIGNER] = {"devices": plain.pop("forced_aligner_device")} | overrides.get(ALIGNER, {})
+    parts = {part: plain.pop(part) for part in PARTS if part in plain}
     given = ConfigLayer(validator.entries(plain, ""))
     given.stages = {
         stage: validator.stage(own, f"stage_overrides.{stage:.80}") for stage, own in overrides.items()
     }
+    _name_parts(given, parts)
     file = _source(sources, given, ignored)
     values = resolve.engine_values(file, given)
     frontend = {key: values.pop(key) for key in FrontendOptions.__struct_fields__ if key in values}
@@ -67,6 +68,18 @@ def translate(keywords: Mapping[str, Any]) -> tuple[Deployment, FrontendOptions]
         log.warning("%s is ignored: it names a part of vLLM-Omni that Omni does not have.", key)
     deployment = Deployment(defaults=resolve.defaults(file, given), stages=stages, **values)
     return deployment, FrontendOptions(**frontend, layers=(file, given))
+
+
+def _name_parts(given: ConfigLayer, parts: Mapping[str, object]) -> None:
+    for part, model in parts.items():
+        names = model if isinstance(model, list | tuple) else [model]
+        if not (names and all(name and isinstance(name, str | os.PathLike) for name in names)):
+            raise ConfigError(f"{part} must be a model's name or folder, or 'none'.", part)
+        number = NUMBERS.get(part, part)
+        own = given.stages.setdefault(number if number in given.stages else part, {})
+        if "model" in own:
+            raise ConfigError(f"{part} and {own['model'].where} both name the model. Keep one.", part)
+        own["model"] = Setting(",".join(map(os.fspath, names)), part)
 
 
 def _checked(validator: KeyValidator, keywords: Mapping[str, Any]) -> dict[str, Any]:

@@ -59,6 +59,7 @@ def fit(
         name.refuse(f"This model's pipeline is {kinds[0]}.")
     if frontend.task_type is not None:
         _check_task(frontend.task_type, pipeline.task_type)
+    _check_parts(given, pipeline)
     specs = {str(number): spec for number, spec in enumerate(pipeline.numbered)}
     if "audio" not in (deployment.output_modalities or ["audio"]):  # The speech stages were left out.
         file = ConfigLayer(file.shared, {n: entries for n, entries in file.stages.items() if n == "0"})
@@ -188,6 +189,14 @@ def _options(entries: Entries) -> StageOptions:
         extra = sampling.get("extra_args", {}) | {f"subtalker_{key}": predictor[key] for key in predictor}
         values["default_sampling_params"] = sampling | {"extra_args": extra}
     return StageOptions(**values)
+
+
+def _check_parts(given: ConfigLayer, pipeline: Pipeline) -> None:
+    swappable = [spec.name for spec in pipeline.stages if "model" in spec.options]
+    for model in (entries["model"] for entries in given.stages.values() if "model" in entries):
+        if model.where in keys.PARTS and model.where not in swappable:
+            advice = " A request names its voice with `voice`." if model.where == "speaker" else ""
+            model.refuse(f"It names a part of the model 'cascade', and this model is another.{advice}")
 
 
 def _check_list(file: ConfigLayer, specs: Mapping[str, StageSpec]) -> None:

@@ -25,6 +25,8 @@ def chat(
     image: Annotated[list[str] | None, Option(metavar="FILE", help="A picture. Repeatable.")] = None,
     video: Annotated[list[str] | None, Option(metavar="FILE", help="A video. Repeatable.")] = None,
     voice: flags.Voice = None,
+    language: Annotated[str | None, Option(help="The language to speak in, such as English.")] = None,
+    instructions: flags.Instructions = None,
     max_tokens: Annotated[int | None, Option(min=1, help="The longest answer, in tokens.")] = None,
     seed: Seed = None,
     keywords: dict[str, Any],
@@ -37,7 +39,7 @@ def chat(
     prompt = {
         "messages": [{"role": "user", "content": text}] if text else [],
         "multi_modal_data": {"audio": audio, "image": image, "video": video},
-        "additional_information": {"speaker": voice},
+        "additional_information": {"speaker": voice, "language": language, "instruct": instructions},
     }
     sampling = {
         key: value for key, value in {"max_tokens": max_tokens, "seed": seed}.items() if value is not None
