@@ -291,7 +291,9 @@ def documented(column):
 )
 def test_aliases_follow_the_table_and_a_real_voice_wins(presets, expected):
     pipeline = SimpleNamespace(voices=presets, voice_languages={}, reader=0)
-    voices = Voices(SimpleNamespace(pipeline=pipeline, processor=SimpleNamespace(cloner=None), loras={}), None)
+    voices = Voices(
+        SimpleNamespace(pipeline=pipeline, processor=SimpleNamespace(cloner=None), loras={}), None
+    )
     for name, speaker in expected.items():
         assert resolved(voices, voice=name).voice == speaker
         assert resolved(voices, speech=Speech(text="Hi", voice=name)).speech.voice == speaker

@@ -83,7 +83,15 @@ SETTINGS = tuple(key for key in STAGE | ENGINE_WIDE if key not in STAGE_ONLY)
 DEFAULT_MODEL = "cascade"
 PARTS = ("listener", "thinker", "speaker")
 """Keywords for the `model` of the cascade's stage of that name."""
-KEYWORDS = (*SETTINGS, *SOURCES, *REQUEST_DEFAULTS, *ONE_ADAPTER, *PARTS, "stage_overrides", "forced_aligner_device")
+KEYWORDS = (
+    *SETTINGS,
+    *SOURCES,
+    *REQUEST_DEFAULTS,
+    *ONE_ADAPTER,
+    *PARTS,
+    "stage_overrides",
+    "forced_aligner_device",
+)
 RESPELLED = ("worker_backend", "disable_log_stats", "parallel_config")
 """Keywords that are other spellings of one in `KEYWORDS`."""
 HOISTED = (

@@ -14,9 +14,11 @@ from omni_core.deployment import ALIGNER
 from omni_entrypoints.config import resolve
 from omni_entrypoints.config.cli_args import without_script_arguments
 from omni_entrypoints.config.keys import (
+    DEFAULT_MODEL,
     KEYWORDS,
+    PARTS,
     REQUEST_DEFAULTS,
-    DEFAULT_MODEL, PARTS, SETTINGS,
+    SETTINGS,
     SOURCES,
     FrontendOptions,
     is_known,

@@ -123,8 +123,9 @@ class Voices:
         names = [f"{record.name!r:.80}" for record in (await self.listing())[1]]
         more = f" and {len(names) - MAX_LISTED} more" if len(names) > MAX_LISTED else ""
         choices = f"The saved voices are {', '.join(names[:MAX_LISTED])}{more}" if names else "None is saved"
+        other = ", or leave voice out and give ref_audio" if speech.text else ""  # An answer takes no clip.
         raise InvalidRequestError(
             f"Unknown voice {name!r:.60}. This checkpoint has no preset voices. {choices}. Save one under "
-            "that name (POST /v1/audio/voices, or `omni voices add`), or leave voice out and give ref_audio.",
+            f"that name (POST /v1/audio/voices, or `omni voices add`){other}.",
             "voice",
         )

@@ -61,7 +61,11 @@ class Speaker(SentenceModel):
         if not (ids := [self._ids[symbol] for symbol in phonemes.strip() if symbol in self._ids]):
             return np.zeros(0, np.float32)
         style = self._styles[voice][: len(ids) + 1][-1]
-        inputs = {"input_ids": np.array([[PAD, *ids, PAD]]), "style": style[None], "speed": np.ones(1, np.float32)}
+        inputs = {
+            "input_ids": np.array([[PAD, *ids, PAD]]),
+            "style": style[None],
+            "speed": np.ones(1, np.float32),
+        }
         audio = self._session.run(None, inputs)[0].ravel()
         [loud] = (np.abs(audio) >= QUIET * np.abs(audio).max()).nonzero()
         return audio[max(loud[0] - MARGIN, 0) : loud[-1] + MARGIN]
