@@ -52,7 +52,7 @@ class Speaker(io.AudioOutput):
 
 
 @asynccontextmanager
-async def running(caller, **models):
+async def running(caller, agent=None, **models):
     def transcribed(event):
         if event.is_final:
             caller.heard.append(event.transcript)
@@ -72,7 +72,7 @@ async def running(caller, **models):
         session.on("conversation_item_added", added)
         session.on("agent_state_changed", changed)
         session.on("error", lambda event: caller.errors.append(event.error))
-        await session.start(Agent(instructions=INSTRUCTIONS), record=False)
+        await session.start(agent or Agent(instructions=INSTRUCTIONS), record=False)
         yield session
 
 

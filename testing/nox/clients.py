@@ -11,12 +11,23 @@ CLIENTS = [
     "livekit-plugins-openai==1.8.9",
     "openai-agents[voice]==0.30.0",
 ]
+AGENT = "testing/clients/test_voice_agent.py"
 TOOLS = ["httpx==0.29.0", "pytest==9.2.0", "pytest-timeout==2.4.0"]
 
 
 @nox.session(venv_backend="uv", reuse_venv=True)
 def clients(session: nox.Session) -> None:
     """OpenAI's SDKs, Pipecat and LiveKit unchanged, and the requests of Open WebUI and vLLM's benchmark."""
+    _test(session, "testing/clients", f"--ignore={AGENT}")
+
+
+@nox.session(venv_backend="uv", reuse_venv=True)
+def agent(session: nox.Session) -> None:
+    """The voice agent of the guide calls its tool, with a trained thinker of 1.7B: local, then remote."""
+    _test(session, AGENT)
+
+
+def _test(session: nox.Session, *tests: str) -> None:
     session.install("--no-config", *CLIENTS, *TOOLS)
     environment = {"OMNI_PYTHON": sys.executable, "OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": None}
-    session.run("python", "-m", "pytest", "-q", "testing/clients", *session.posargs, env=environment)
+    session.run("python", "-m", "pytest", "-q", *tests, *session.posargs, env=environment)
