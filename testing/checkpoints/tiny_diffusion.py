@@ -52,8 +52,8 @@ def z_image():
 
 
 def klein():
-    """It also edits. Its text encoder has 28 layers, since the pipeline reads the 9th, 18th and 27th."""
-    text = transformers.Qwen3Config(**QWEN, num_hidden_layers=28, tie_word_embeddings=True)
+    """It also edits. The pipeline reads the 9th, 18th and 27th layer of its text encoder."""
+    text = transformers.Qwen3Config(**QWEN, num_hidden_layers=29, tie_word_embeddings=True)
     return diffusers.Flux2KleinPipeline(
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
         vae=diffusers.AutoencoderKLFlux2(**VAE, latent_channels=4),

@@ -72,8 +72,9 @@ class PipelineModel:
             vars(vae)["use_slicing"] = True
             if context.options.vae_use_tiling:
                 vae.enable_tiling()  # type: ignore[operator]
-            if self._device.is_ported:
-                fast.fuse_norms(vae)
+        fast.skip_unread_layers(index.pipeline, self._networks.get("text_encoder"))
+        for network in self._networks.values() if self._device.is_ported else ():
+            fast.fuse_norms(network)
         self.adapter_manager = Adapters(index, self._networks) if context.options.enable_lora else None
         self._stance = "force_eager"
 
@@ -102,7 +103,7 @@ class PipelineModel:
         batches = [({}, 1), *([({"height": 512, "width": 512}, 3)] if name in BATCHED else [])]
         self._stance = "default" if self._device.uses_graphs else "force_eager"
         try:
-            with fast.compiling(name, self._networks if self._device.uses_graphs else {}):
+            with fast.compiling(self._networks.values() if self._device.uses_graphs else ()):
                 for size, count in batches:
                     given = {key: value for key, value in (arguments | size).items() if key in own}
                     texts = [
