@@ -35,6 +35,7 @@ jobs:
           - deploy
           - quantized
           - clients
+          - trl
           - migration
           - tensor_parallel
           - vllm(cpu-0.29.0)

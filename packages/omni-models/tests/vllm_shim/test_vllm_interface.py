@@ -4,7 +4,9 @@ import ast
 import importlib
 import inspect
 import pkgutil
+import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +15,8 @@ import transformers
 
 from omni_core import ConfigError, SamplingParams, StageOptions
 from omni_core.device.device import Device
+from omni_core.orchestrator.broadcast.group import FIRST_TO_CUT
+from omni_core.orchestrator.broadcast.protocol import lay_out
 from omni_core.runners.autoregressive.handler import Encoding, RequestHandler, Rows
 from omni_core.runners.autoregressive.sequence import Sequence
 from omni_core.stage import Job, StageContext
@@ -20,6 +24,7 @@ from omni_models import vllm_shim
 from omni_models.vllm_shim.versions import check_installed, thinker_config
 from testing.checkpoints import tiny_qwen2_5_omni, tiny_qwen3_omni
 from testing.reference import omni_cases
+from testing.trainers import host_nccl
 
 pytestmark = pytest.mark.vllm
 
@@ -246,3 +251,26 @@ def test_the_memory_plan_counts_every_rank_on_a_cpu_and_one_on_a_gpu(tmp_path):
     one, cpu, gpu = demand(tmp_path, 1), demand(tmp_path, 3), demand(tmp_path, 3, is_gpu=True)
     assert (cpu.weights, cpu.block_bytes, cpu.working) == (one.weights, one.block_bytes, 3 * one.working)
     assert (3 * gpu.weights, 3 * gpu.block_bytes, gpu.working) == (one.weights, one.block_bytes, one.working)
+
+
+def test_a_trainer_packs_its_weights_as_they_are_unpacked(monkeypatch):
+    import vllm
+    from vllm.distributed.weight_transfer.packed_tensor import packed_nccl_broadcast_producer
+
+    host_nccl.without_streams(monkeypatch)
+    draw, sent = random.Random(0), []
+    group = SimpleNamespace(device=torch.device("cpu"), broadcast=lambda data, **_: sent.append(data.clone()))
+    packing = "cut" if vllm.__version_tuple__[:2] >= FIRST_TO_CUT else "whole"
+    for _ in range(50):
+        sizes, room = [draw.choice([32, draw.randrange(1, 90)]) for _ in range(6)], draw.randrange(90, 150)
+        tensors = [torch.randint(256, (size,), dtype=torch.uint8) for size in sizes]
+        sent.clear()
+        packed_nccl_broadcast_producer(enumerate(tensors), group, 0, lambda pair: pair[1], room)
+        starts, spans = lay_out(sizes, packing, room)
+        stream = torch.zeros(spans[-1][1], dtype=torch.uint8)
+        for (first, end), data in zip(spans, sent, strict=True):
+            assert len(data) == end - first
+            stream[first:end] = data
+        assert all(
+            torch.equal(stream[at : at + len(own)], own) for at, own in zip(starts, tensors, strict=True)
+        )

@@ -37,6 +37,7 @@ HELP = {
     "enable_lora": "Take LoRA adapters.",
     "lora_modules": "Adapters to load, each NAME=PATH or JSON with name, path, scale and stage.",
     "max_loras": "Adapters in one step. Any number may be loaded.",
+    "lora_target_modules": "The layers that adapters may change, such as q_proj v_proj. Default: all.",
     "max_lora_rank": "The highest rank of an adapter.",
     "logprobs_mode": "raw_logprobs, or processed_logprobs: after temperature, penalties and filters.",
     "enforce_eager": "Capture no CUDA graphs.",
@@ -104,6 +105,7 @@ LISTS = (
     "--allowed-media-domains",
     "--cudagraph-capture-sizes",
     "--lora-modules",
+    "--lora-target-modules",
 )
 
 
@@ -135,7 +137,7 @@ def _kinds() -> Iterator[tuple[str, type]]:
             if field.name in KEYWORDS and field.name not in NOT_FLAGS:
                 kind = type(getattr(field.type, "types", [field.type])[0])
                 yield field.name, _SCALARS.get(kind, str)
-    yield "lora_modules", list[str]
+    yield from dict.fromkeys(("lora_modules", "lora_target_modules"), list[str]).items()
     # Hidden, and there to get the message that the keyword gets.
     for name in (*IGNORED, *HARMLESS, "worker_backend", "hf_overrides"):
         yield name, bool if name in IGNORED_SWITCHES else type(HARMLESS.get(name, ""))

@@ -105,11 +105,13 @@ class _Session:
             raise Refusal("unsupported", "intent must be transcription, or be left out.", "intent")
         name, scale = query.get("model"), _lora_scale(query.get("lora_scale"))
         self._vllm.use_model(name, scale)
-        self._openai.config.lora_scale = scale
-        adapter = {"model": name} if name in self._channel.engine.orchestrator.loras and not intent else {}
+        adapter = name if name in self._channel.engine.orchestrator.loras else None
+        self._openai.config.adapter, self._openai.config.lora_scale = adapter, scale
         session = msgspec.json.decode(self._socket.secret_session or b"{}")
         usual = "transcription" if self._channel.engine.pipeline.only_transcribes else "realtime"
-        await self._openai.configure({"type": intent or usual} | adapter | session)
+        session = {"type": intent or usual} | session
+        named = {"model": adapter} if adapter and session["type"] == "realtime" else {}
+        await self._openai.configure(named | session)
 
     async def _handle(self, head: Head, data: bytes) -> None:
         if self._socket.is_draining:

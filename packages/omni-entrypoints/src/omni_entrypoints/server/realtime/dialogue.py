@@ -54,6 +54,7 @@ class Dialogue:
         self.speaks = can_speak and "audio" in (engine.default_modalities or ["audio"])
         self.hints: tuple[str | None, str | None] = None, None
         """For the recogniser: the language, and the text that helps with spelling."""
+        self.recogniser_lora: Lora | None = None
         self._listening = asyncio.Lock()
 
     async def check(self, config: ReplyConfig, item: Item | None = None) -> None:
@@ -78,7 +79,7 @@ class Dialogue:
         async with self._listening:
             if audio.transcript is None:
                 language, spelling = self.hints
-                options = Options(language=language, prompt=spelling)
+                options = Options(language=language, prompt=spelling, lora=self.recogniser_lora)
                 try:
                     audio.transcript = (await Transcriber(self.engine, options).run(audio.clip)).text
                 except InvalidRequestError as error:

@@ -9,7 +9,6 @@ import msgspec
 from omni_core import InvalidRequestError
 from omni_core.request import Lora
 from omni_entrypoints.server.context import choose_model
-from omni_entrypoints.server.http.body import served_name
 from omni_entrypoints.server.http.endpoint import Json
 from omni_entrypoints.server.realtime import openai_shapes as shapes
 from omni_entrypoints.server.realtime import turn_model
@@ -31,8 +30,10 @@ log = logging.getLogger("omni")
 class SessionConfig:
     def __init__(self, dialogue: Dialogue, settings: Settings) -> None:
         self._id, self._dialogue, self._settings = new_id("sess"), dialogue, settings
-        self._options = self._defaults("realtime")
+        self.adapter: str | None = None
+        """The one that the address names."""
         self.lora_scale: float | None = None
+        self._options = self._defaults("realtime")
         self._lora: Lora | None = None
         self.turn_model: SmartTurn | None = None
         self._usable: set[str] = set()
@@ -92,6 +93,7 @@ class SessionConfig:
         self._options, heard = options, options.audio.input
         transcription = heard.transcription or shapes.Transcription()
         self._dialogue.hints = transcription.hints
+        self._dialogue.recogniser_lora = self._recogniser_lora(transcription.model)
         if heard.turn_detection and heard.turn_detection.type == "semantic_vad":
             self.turn_model = self._settings.turn_model or await turn_model.from_hub.get()
         if heard.noise_reduction:
@@ -115,6 +117,14 @@ class SessionConfig:
     def reply_config(self, options: shapes.ResponseOptions) -> ReplyConfig:
         return replace(options.reply_config, lora=self._lora)
 
+    def _recogniser_lora(self, name: str | None) -> Lora | None:
+        """In a session that only transcribes, the address's adapter and scale are the recogniser's."""
+        engine = self._dialogue.engine
+        if self.answers:
+            return choose_model(engine, self._settings, name).lora
+        name = name if name in engine.orchestrator.loras else self.adapter
+        return choose_model(engine, self._settings, name, self.lora_scale).lora
+
     def _lora_of(self, options: SessionOptions) -> Lora | None:
         return choose_model(self._dialogue.engine, self._settings, options.model, self.lora_scale).lora
 
@@ -123,7 +133,7 @@ class SessionConfig:
         if kind == "transcription":
             return TranscriptionOptions(audio=shapes.InputAudio(heard))
         return SessionOptions(
-            model=self._settings.names[0],
+            model=self.adapter or self._settings.names[0],
             output_modalities=["audio" if self._dialogue.speaks else "text"],
             audio=shapes.Audio(input=heard),
         )
@@ -142,7 +152,7 @@ class SessionConfig:
         self._usable.add(kind)
 
     async def _check_transcription(self, asked: shapes.Transcription) -> None:
-        served_name(asked.model, self._settings)
+        choose_model(self._dialogue.engine, self._settings, asked.model)
         try:
             await self._dialogue.check_transcription(*asked.hints)
         except InvalidRequestError as error:
