@@ -37,8 +37,10 @@ def expected(folder, paths):
     def ids(path=None, scale=1.0):
         model = adapters.trainable("text", folder)
         model = adapters.merge(model, path, scale) if path else model
-        made = model.generate(torch.tensor([IDS]), max_new_tokens=6, do_sample=False, eos_token_id=[])
-        return made[0, len(IDS) :].tolist()
+        made = [*IDS]
+        for _ in range(6):
+            made.append(int(model(torch.tensor([made])).logits[0, -1].argmax()))
+        return made[len(IDS) :]
 
     found = {"base": ids(), 0: ids(paths[0]), 1: ids(paths[1]), "doubled": ids(paths[0], 2)}
     assert len(set(map(str, found.values()))) == 4

@@ -79,7 +79,7 @@ def converse(http, model, **query):
 def listen(http, model, dialect, **query):
     """What a socket writes on hearing a clip: in vLLM-Omni's events, or in a transcription session."""
     is_vllms = dialect == "vllm"
-    query |= {} if is_vllms else {"model": model, "intent": "transcription"}
+    query |= ({"model": model} if query else {}) if is_vllms else {"model": model, "intent": "transcription"}
     audio = base64.b64encode(pcm(utterance("Hello."))).decode()
     quiet = {"type": "transcription", "audio": {"input": {"turn_detection": None}}}
     sent = [

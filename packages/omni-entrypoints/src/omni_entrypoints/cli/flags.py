@@ -116,7 +116,9 @@ class EngineCommand(TyperCommand):
         words: list[str] = []
         for word in args:
             # A list flag takes several values in a row, unless one of them might be the model.
-            listing = len(words) > 2 and words[-2].replace("_", "-") in LISTS and not args[0].startswith("-")
+            flag = words[-2].replace("_", "-") if len(words) > 1 else ""
+            is_adapter = flag == "--lora-modules" and ("=" in word or word.startswith("{"))
+            listing = is_adapter or (flag in LISTS and not args[0].startswith("-"))
             words += [words[-2], word] if listing and not word.startswith("-") else [word]
         try:
             return super().parse_args(ctx, words)
