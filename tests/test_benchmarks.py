@@ -20,7 +20,7 @@ from testing.harness.serving import is_gone
 
 ROOT = Path(__file__).parents[1]
 REHEARSALS = {
-    "speech": "start profile small-card voices clips eager "
+    "speech": "start profile small-card lora voices clips eager "
     + " ".join(section.name for section in SECTIONS if section.server == TTS),
     "omni": " ".join(
         ["experts", *(s.name for s in SECTIONS if "omni" in s.name or s.name.startswith("live"))]
@@ -72,6 +72,7 @@ def test_speech(tmp_path):
         assert report["audio_seconds"] == pytest.approx(requests * QUICK.frames * 0.08)
     assert figures["flatness"]["speech_seconds"][-1] == pytest.approx(QUICK.windows * QUICK.window * 0.08)
     assert figures["voices"]["first use"]["settings"]["voices"] == QUICK.voices
+    assert figures["lora"]["adapters"]["settings"]["voices"] == 8
     assert figures["clips"]["open loop"]["settings"]["clip_seconds"] == QUICK.clip_seconds
     assert figures["small-card"]["clients"]["settings"]["concurrency"] == 8
     for name in ("mp3", "opus", "8khz", "speed"):

@@ -1,0 +1,50 @@
+"""Qwen3-TTS with LoRA voices, against the preset voice of the same server."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from benchmarks.harness import Rows, serve
+from benchmarks.setting import TTS, Run
+from benchmarks.speech import closed_loop
+from omni_core.weights import stored_tensors
+from omni_models.qwen3_tts import config as configs
+from omni_models.qwen3_tts.talker import Talker
+
+ADAPTERS, RANK = 8, 16
+
+
+def write_voices(model: str, root: Path, count: int) -> list[Path]:
+    """Random adapters on every linear layer of the talker, its code predictor and its heads included."""
+    with torch.device("meta"):
+        talker = Talker(configs.read(model))
+    shapes = {
+        name.removesuffix(".weight"): view.shape
+        for name, view in stored_tensors(talker, "base_model.model.talker.").items()
+        if view.dim() == 2 and "embedding" not in name
+    }
+    folders = [root / f"voice-{number}" for number in range(count)]
+    for folder in folders:
+        tensors = {"target_speaker_embedding": 0.02 * torch.randn(talker.shape.hidden)}
+        for name, (outputs, inputs) in shapes.items():
+            tensors[f"{name}.lora_A.weight"] = torch.randn(RANK, inputs).mul_(inputs**-0.5).bfloat16()
+            tensors[f"{name}.lora_B.weight"] = torch.randn(outputs, RANK).mul_(0.02).bfloat16()
+        folder.mkdir(parents=True, exist_ok=True)
+        save_file(tensors, folder / "adapter_model.safetensors")
+        (folder / "adapter_config.json").write_text(json.dumps({"r": RANK, "lora_alpha": 2 * RANK}))
+    return folders
+
+
+def voices(run: Run) -> Rows:
+    """The last load has more adapters than slots."""
+    folders, busy = write_voices(run.folder(TTS), run.scratch / "adapters", ADAPTERS + 4), run.sizes.busy
+    names, modules = [one.name for one in folders], [f"{one.name}={one}" for one in folders]
+    with serve(run, TTS, "--enable-lora", "--max-loras", ADAPTERS, "--lora-modules", *modules) as server:
+        yield "ready_seconds", server.ready_seconds
+        yield "preset", (preset := closed_loop(run, server, busy, requests=4 * busy))
+        for name, own in (("adapters", names[:ADAPTERS]), ("in turns", names)):
+            report = closed_loop(run, server, busy, requests=4 * busy, voice=own)
+            yield name, report | {"percent_of_preset": 100 * report["throughput"] / preset["throughput"]}
+        yield "1 client", closed_loop(run, server, 1, requests=run.sizes.few, voice=names[0])
