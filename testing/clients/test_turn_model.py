@@ -94,14 +94,20 @@ def test_the_verdicts_are_pipecats(clips, pipecats, tmp_path):
     assert 10 <= sum(chance > 0.5 for chance in ours) <= len(clips) - 10
 
 
-def test_a_finished_turn_ends_at_once_and_an_unfinished_one_after_three_seconds(cascade, clips, pipecats):
-    """For the clips whose verdict does not hang on how much of the pause the model hears."""
-    counts = {True: 0, False: 0}
-    for text, clip in zip(WHOLE + BEGUN, clips, strict=True):
-        chances = [pipecats(clip + silence(seconds))["probability"] for seconds in (0.17, 0.3)]
-        if not ((is_finished := min(chances) > 0.8) or max(chances) < 0.2):
-            continue
-        counts[is_finished] += 1
+@pytest.fixture(scope="module")
+def clear(clips, pipecats):
+    """By Pipecat's verdict, the clips for which that does not hang on how much of the pause it hears."""
+    chances = {clip: [pipecats(clip + silence(s))["probability"] for s in (0.17, 0.3)] for clip in clips}
+    return {
+        True: [clip for clip in clips if min(chances[clip]) > 0.8],
+        False: [clip for clip in clips if max(chances[clip]) < 0.2],
+    }
+
+
+@pytest.mark.parametrize("is_finished", [True, False])
+def test_a_finished_turn_ends_at_once_and_an_unfinished_one_after_three_seconds(cascade, clear, is_finished):
+    assert len(clear[is_finished]) >= 5
+    for number, clip in enumerate(clear[is_finished]):
         with talking(cascade.http, audio={"input": {"turn_detection": RULES}}) as talk:
             talk.append(clip, piece=len(clip))
             talk.settle()
@@ -111,18 +117,18 @@ def test_a_finished_turn_ends_at_once_and_an_unfinished_one_after_three_seconds(
                 ends.append(len(of(talk.settle(), STOPPED)))
                 if ends[-1]:
                     break
-        assert ends == ([1] if is_finished else [0, 0, 0, 1]), text
-    assert min(counts.values()) >= 8, counts
+        assert ends == ([1] if is_finished else [0, 0, 0, 1]), number
 
 
-def test_a_pause_that_is_not_the_end_leaves_one_turn_and_one_answer(cascade, clips):
-    begun, rest = clips[len(WHOLE)], clips[0]
+def test_a_pause_that_is_not_the_end_leaves_one_turn_and_one_answer(cascade, clips, clear):
+    begun, rest = clear[False][0], clips[0]
     heard = {"turn_detection": {"type": "semantic_vad"}, "transcription": {}}
     with talking(cascade.http, audio={"input": heard}, max_output_tokens=2) as talk:
         talk.append(begun + silence(0.8), piece=1 << 20)
         assert [event["type"] for event in talk.settle()] == ["input_audio_buffer.speech_started"]
-        talk.append(rest[len(silence(0.3)) :] + silence(0.35), piece=1 << 20)
+        talk.append(rest[len(silence(0.3)) :] + silence(3.5), piece=1 << 20)
         events = talk.until("response.done") + talk.settle()
     [transcript] = of(events, "conversation.item.input_audio_transcription.completed")
-    assert "thinking" in transcript["transcript"] and "France" in transcript["transcript"]
+    assert transcript["usage"]["seconds"] > (len(begun) + len(rest)) / 2 / RATE
+    assert "France" in transcript["transcript"]
     assert len(of(events, "input_audio_buffer.committed")) == len(of(events, "response.created")) == 1

@@ -6,6 +6,7 @@ import pytest
 from omni_core.orchestrator import OpenRequest
 from omni_entrypoints import Omni
 from omni_entrypoints.server.realtime import history, openai_response, openai_turns, prefill, turn_model
+from omni_models.processing.voice_activity import runs
 from testing.harness.realtime_client import RATE, floats, of, said, silence, sound, talking
 from testing.harness.serving import attached, until
 
@@ -181,15 +182,14 @@ def test_the_verdict_and_the_eagerness_set_the_wait(
         assert kinds(talk.settle())[0] == STOPPED
 
 
-def test_an_interruption_cuts_the_answer_at_the_sentence_that_was_heard(http):
-    with talking(http, max_output_tokens=40) as talk:
+def test_an_interruption_in_a_pause_of_the_answer_keeps_exactly_the_clauses_before_it(http):
+    with talking(http, max_output_tokens=30) as talk:
         talk.write("Say three short sentences about cats.")
         events = talk.respond()
-        item, text = events[-1]["response"]["output"][0]["id"], said(events)
-        first = text[: text.index(". ") + 1]
-        # The middle of the 0.2 s of digital silence after the first sentence.
-        zeros = np.convolve(floats(sound(events)) == 0, np.ones(RATE // 6), "same")
-        talk.sdk.conversation.item.truncate(
-            item_id=item, content_index=0, audio_end_ms=int(np.argmax(zeros == RATE // 6)) * 1000 // RATE
-        )
-        assert talk.retrieve(item)["content"][0]["transcript"] == first
+        item, kept = events[-1]["response"]["output"][0]["id"], []
+        pauses = [run for run in runs(floats(sound(events)) == 0) * 1000 // RATE if run[1] - run[0] > 80]
+        for ms in np.ravel(pauses[:-1])[::-1].tolist():  # The last follows the token limit's cut.
+            talk.sdk.conversation.item.truncate(item_id=item, content_index=0, audio_end_ms=ms)
+            kept.append(talk.retrieve(item)["content"][0]["transcript"])
+    assert kept and kept[::2] == kept[1::2] and len(set(kept)) == len(kept) // 2
+    assert all(said(events).startswith(text) and text[-1] in ",.:!" for text in kept)
