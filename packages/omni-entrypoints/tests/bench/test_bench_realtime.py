@@ -12,6 +12,7 @@ from websockets.sync.server import serve
 
 from omni_entrypoints.bench import recordings
 from omni_entrypoints.bench.cli import app
+from omni_entrypoints.bench.stats import render
 from testing.harness.serving import wav_bytes
 
 pytestmark = pytest.mark.timeout(180)
@@ -118,13 +119,17 @@ def after_silence(packets, answer):
 
 @pytest.mark.parametrize(("packets", "cut_off"), [(20, 0), (5, 2)])
 def test_with_turn_detection_first_audio_counts_from_the_last_word(server, speech, packets, cut_off):
-    server.hear = after_silence(packets, [0.05, sound(3), done()])
+    server.hear = after_silence(
+        packets, [{"type": "response.audio_transcript.delta"}, 0.05, sound(3), done()]
+    )
     options = (
         f"--speech {speech} --format pcm --turns 2 --warmup 0 --turn-detection semantic_vad --eagerness low"
     )
     report = json.loads(bench(server, f"{options} --json").stdout)
     assert (report["succeeded"], report["audio_seconds"]) == (2, 1)
     assert report["cut_off"] == cut_off
+    assert report["turn_end_ms"]["max"] <= report["first_text_ms"]["max"] <= report["first_audio_ms"]["max"]
+    assert "after the last word" in render(report) and "first text" in render(report)
     assert report["first_audio_ms"]["median"] - 50 >= 20 * packets - 20 <= report["turn_end_ms"]["median"]
     [[update, *events]] = server.calls
     assert update["session"]["audio"]["input"]["turn_detection"] == {

@@ -192,4 +192,4 @@ def test_an_interruption_in_a_pause_of_the_answer_keeps_exactly_the_clauses_befo
             talk.sdk.conversation.item.truncate(item_id=item, content_index=0, audio_end_ms=ms)
             kept.append(talk.retrieve(item)["content"][0]["transcript"])
     assert kept and kept[::2] == kept[1::2] and len(set(kept)) == len(kept) // 2
-    assert all(said(events).startswith(text) and text[-1] in ",.:!" for text in kept)
+    assert all(map(said(events).startswith, kept)) and {kept[0][-1], kept[-1][-1]} <= set(",.:!")

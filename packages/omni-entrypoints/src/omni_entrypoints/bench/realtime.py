@@ -22,6 +22,7 @@ ANSWER_SECONDS = 20
 """How long after a caller's last word a server with turn detection may take to begin a response."""
 AUDIO = ("response.output_audio.delta", "response.audio.delta")
 """The second is the name in OpenAI's beta, which some servers still send."""
+TEXT = ("response.output_audio_transcript.delta", "response.audio_transcript.delta")
 _Socket = aiohttp.ClientWebSocketResponse[Any]
 
 
@@ -130,9 +131,8 @@ class Caller:
             committed = time.monotonic()
             await socket.send_str(_message("input_audio_buffer.commit"))
             await socket.send_str(_message("response.create"))
-            chunks, failure = await self._answer()
-            records.append(Record(committed, time.monotonic(), chunks, failure, lag=committed - due))
-            due = max(_played(chunks), time.monotonic())
+            records.append(replace(await self._answer(committed), lag=committed - due))
+            due = max(_played(records[-1].chunks), time.monotonic())
 
     async def _stream_turns(self, socket: _Socket, records: list[Record]) -> None:
         """Packets flow all the time, as from a microphone. Each leaves when its last sample is spoken."""
@@ -167,24 +167,26 @@ class Caller:
             if event.type == "input_audio_buffer.speech_stopped":
                 cut_off, ended = cut_off or ended is not None, arrived
             elif event.type == "response.created" and arrived >= spoken:
-                chunks, failure = await self._answer()
-                if not (failure or "").startswith("the response is cancelled"):
-                    return Record(
-                        spoken, time.monotonic(), chunks, failure, turn_ended=ended, cut_off=cut_off
-                    )
+                record = await self._answer(spoken)
+                if not (record.failure or "").startswith("the response is cancelled"):
+                    return replace(record, turn_ended=ended, cut_off=cut_off)
 
-    async def _answer(self) -> tuple[list[Chunk], str | None]:
-        chunks = []
+    async def _answer(self, spoken: float) -> Record:
+        chunks, texts = [], []
         while True:
             arrived, event = await self._next()
             if event.type in AUDIO:
                 if size := len(event.delta.rstrip("=")) * 3 // 4:
                     chunks.append(Chunk(arrived, size / self._bytes_per_second))
+            elif event.type in TEXT:
+                texts.append(arrived)
             elif event.type == "response.done" and (response := event.response):
                 if response.status in ("completed", "incomplete"):
-                    return chunks, None if chunks else "the reply holds no audio"
+                    failure = None if chunks else "the reply holds no audio"
+                    return Record(spoken, time.monotonic(), chunks, failure, texts=texts)
                 error = (response.status_details and response.status_details.error) or _Error()
-                return [], f"the response is {response.status:.20}: {error.message:.300}"
+                failure = f"the response is {response.status:.20}: {error.message:.300}"
+                return Record(spoken, time.monotonic(), [], failure)
 
     async def _next(self) -> tuple[float, _Event]:
         if isinstance(item := await self._events.get(), BadReplyError):

@@ -134,7 +134,12 @@ def summarize_turns(records: Sequence[Record]) -> dict[str, Any]:
     """What a run of calls adds to `summarize`."""
     good = [record for record in records if record.succeeded]
     ends = [1000 * (record.turn_ended - record.sent) for record in good if record.turn_ended]
-    return {"turn_end_ms": _spread(ends), "cut_off": sum(record.cut_off for record in good)}
+    texts = [1000 * (record.texts[0] - record.sent) for record in good if record.texts]
+    return {
+        "turn_end_ms": _spread(ends),
+        "first_text_ms": _spread(texts),
+        "cut_off": sum(record.cut_off for record in good),
+    }
 
 
 def _spread(values: Sequence[float]) -> dict[str, float] | None:
@@ -157,18 +162,19 @@ def render(report: dict[str, Any]) -> str:
     if report["refusals"]:
         fate = "each turned a request away" if settings["rate"] else "each request was sent again"
         rows.append(("refusals", f"{report['refusals']} × HTTP 429: {fate}"))
-    if text := report.get("first_text_ms"):
-        rows.append(("first text", f"median {text['median']:.1f} ms, p95 {text['p95']:.1f} ms"))
-        if gap := report["token_ms"]:
-            rows.append(("each token", f"median {gap['median']:.2f} ms, p95 {gap['p95']:.2f} ms"))
-        rows.append(
-            ("text", f"{report['token_throughput']:.1f} tokens/s over {report['duration_seconds']:.2f} s")
-        )
     if end := report.get("turn_end_ms"):
         rows += [
             ("end of turn", f"median {end['median']:.1f} ms, p95 {end['p95']:.1f} ms after the last word"),
             ("cut off", f"{report['cut_off']} of {report['succeeded']} turns were also ended before it"),
         ]
+    if text := report.get("first_text_ms"):
+        rows.append(("first text", f"median {text['median']:.1f} ms, p95 {text['p95']:.1f} ms"))
+    if text and not is_call:
+        if gap := report["token_ms"]:
+            rows.append(("each token", f"median {gap['median']:.2f} ms, p95 {gap['p95']:.2f} ms"))
+        rows.append(
+            ("text", f"{report['token_throughput']:.1f} tokens/s over {report['duration_seconds']:.2f} s")
+        )
     if report["rtf"]:
         first, rtf = report["first_audio_ms"], report["rtf"]
         steady = "the run is too short to tell"
