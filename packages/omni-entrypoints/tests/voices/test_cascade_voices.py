@@ -15,7 +15,7 @@ from testing.harness.realtime_client import connected, said, sound
 from testing.harness.serving import attached, wav_bytes
 from testing.media.babble import RATE, babble
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WHISPER, SMOL = "openai/whisper-tiny", "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 WOMAN, MAN = "en_US-ljspeech-medium", "en_US-john-medium"
 TOKENS = 3
@@ -62,7 +62,7 @@ def piper(tmp_path_factory):
     german.symlink_to(source)
     changes = {"language": {"code": "de_DE", "name_english": "German"}, "espeak": {"voice": "de"}}
     Path(f"{german}.json").write_text(json.dumps(json.loads(Path(f"{source}.json").read_text()) | changes))
-    parts = {"listener": "none", "thinker": SMOL, "speaker": [WOMAN, german, MAN]}
+    parts = {"listener": WHISPER, "thinker": SMOL, "speaker": [WOMAN, german, MAN]}
     with Omni(**parts, device="cpu") as omni, attached(omni, "cascade") as http:
         yield http
 
@@ -108,7 +108,7 @@ def test_qwen3_tts_answers_in_a_saved_voice_as_it_reads_that_text(tmp_path):
     greedy = {"temperature": 0.0, "max_tokens": 20, "ignore_eos": True}
     random = {"load_format": "dummy"}
     overrides = {"1": random | {"default_sampling_params": greedy}, "2": random, "speaker_encoder": random}
-    parts = {"listener": "none", "thinker": SMOL, "speaker": tiny_tts.write(tmp_path / "model", "base")}
+    parts = {"listener": WHISPER, "thinker": SMOL, "speaker": tiny_tts.write(tmp_path / "model", "base")}
     settings = {"stage_overrides": overrides, "custom_voice_dir": str(tmp_path / "voices"), "device": "cpu"}
     with Omni(**parts, **settings) as omni, attached(omni, "cascade") as http:
         assert [spec.name for spec in omni._engine.pipeline.numbered] == ["thinker", "speaker", "code2wav"]

@@ -30,16 +30,16 @@ class Listener(NestedRunner):
 
     def _listen(self, job: Job) -> Script[None]:
         heard: ListenerInput = job.input
-        cache = self._words
-        texts = [*map(cache.get, heard.digests)] or [None] * len(heard.pieces)
+        cache, keys = self._words, [(job.cache_salt, digest) for digest in heard.digests]
+        texts = [*map(cache.get, keys)] or [None] * len(heard.pieces)
         new = [at for at, text in enumerate(texts) if text is None]
         outcomes = yield [typed(self._recogniser, heard.pieces[at]) for at in new]
         for at, (chunks, _) in zip(new, outcomes, strict=True):
             for chunk in chunks:
                 job.output(chunk)
             texts[at] = "".join(chunk.text for chunk in chunks if isinstance(chunk, Text)).strip()
-            if heard.digests:
-                cache.put(heard.digests[at], texts[at])
+            if keys:
+                cache.put(keys[at], texts[at])
         for clip, text in zip(heard.clips, texts, strict=True):
             if text and any(character.isalnum() for character in text):
                 job.send(TextChunk(text, clip))
