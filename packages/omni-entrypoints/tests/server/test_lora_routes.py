@@ -5,6 +5,7 @@ import json
 import os
 
 import httpx
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -148,6 +149,9 @@ def test_an_adapter_with_a_speaker_is_a_voice_on_every_speech_route(speaker):
     def speak(**fields):
         return speaker.speak(frames(3, **fields)).raise_for_status().content
 
+    def samples(data):
+        return np.frombuffer(data, "<i2").astype(int)
+
     assert speaker.http.get("/v1/audio/voices").json()["voices"] == ["Ada", "default", "soft"]
     own, soft = speak(voice="ada"), speak(voice="soft")
     assert own == speak(model="Ada") == speak(model="Ada", voice="alloy") == speak(model="soft", lora_scale=1)
@@ -159,7 +163,9 @@ def test_an_adapter_with_a_speaker_is_a_voice_on_every_speech_route(speaker):
     )
     del batch["input"]
     results = speaker.http.post("/v1/audio/speech/batch", json=batch).json()["results"]
-    assert [base64.b64decode(one["audio_data"]) for one in results] == [own, soft]
+    assert np.abs(samples(own) - samples(soft)).max() > 100
+    for result, alone in zip(results, (own, soft), strict=True):  # A batch may move the last bit.
+        assert np.abs(samples(base64.b64decode(result["audio_data"])) - samples(alone)).max() <= 1
     [choice] = speaker.http.post("/inference/v1/speech", json=frames(3, model="soft")).json()["choices"]
     assert base64.b64decode(choice["audio_data"]) == soft
 

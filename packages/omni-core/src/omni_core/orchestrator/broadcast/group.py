@@ -135,10 +135,9 @@ class TrainerGroup:
                 receiver.fed = self._lifecycle.weights.count
                 return self._lifecycle.update(Incoming(_shapes(update.info), buckets))
             finally:
+                # The trainer sends refused weights too, and waits until they are taken.
                 with suppress(UnavailableError):
-                    for (
-                        _
-                    ) in buckets:  # The trainer sends refused weights too, and waits until they are taken.
+                    for _ in buckets:
                         pass
         except OmniError:
             self._lifecycle.interrupt_update()

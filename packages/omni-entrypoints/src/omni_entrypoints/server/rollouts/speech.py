@@ -37,7 +37,8 @@ async def speech_rollouts(context: ServerContext, data: bytes, reply: Reply) -> 
         ]
     )
     with engine.call() as call:
-        request = await to_request(body, body.input, context.sampling, clips(context.settings.access), lora)
+        reader, load = engine.pipeline.reader, clips(context.settings.access)
+        request = await to_request(body, body.input, context.sampling, reader, load, lora)
         asked = {"logprobs": 0, "n": body.n, "logprobs_mode": body.logprobs_mode}
         request.sampling[0] = overlay(request.sampling[0], {k: v for k, v in asked.items() if v is not None})
         reply.claim(request.sampling[0].n)
