@@ -89,7 +89,9 @@ def test_over_quantized_experts_it_is_the_merge_into_the_rounded_weights(tmp_pat
         load_file(tmp_path / "lora" / "adapter_model.safetensors"), len(stage.model.model.layers[0].mlp.down)
     )
     for key, own in enumerate([files, files | {"adapter_model.safetensors": save(single)}]):
-        assert not stage.adapter_manager.load(Adapter(key, own)).unused
+        # PEFT has saved the rounded head too, which is not the checkpoint's.
+        unused = stage.adapter_manager.load(Adapter(key, own)).unused
+        assert unused == ["base_model.model.lm_head.base_layer.weight"]
 
     stacked, base, separate = answers(stage, [0, None, 1])
     [expected], [plain] = (answers(thinker(one), [None]) for one in (merged, rounded))

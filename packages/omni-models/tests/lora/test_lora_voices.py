@@ -1,5 +1,6 @@
 """Qwen3-TTS adapters that are voices, alone and as the cascade's speaker beside an adapted thinker."""
 
+import asyncio
 import json
 import shutil
 from types import SimpleNamespace
@@ -11,9 +12,10 @@ from safetensors.torch import load_file, save_file
 
 from omni_core import Deployment, InvalidRequestError, StageOptions
 from omni_core.orchestrator import LoraTensors, Orchestrator
+from omni_core.orchestrator.workers.supervisor import TICK_SECONDS
 from omni_core.request import Lora, Message, Request, Speech
 from testing.checkpoints import adapters, tiny_asr, tiny_tts, trained
-from testing.checkpoints.adapters import answer
+from testing.checkpoints.adapters import answer, read
 from testing.checkpoints.trained import same
 from testing.toys.toy_engine import in_loop
 
@@ -82,6 +84,14 @@ async def test_an_adapter_with_a_speaker_is_a_voice(files):
         ]
         assert same(*cloned) and not same(cloned[0], expected)
 
+        with engine.open() as long:
+            loras, asked = engine.loras, saying(pipeline, voice="sent")
+            [first] = long.submit([engine.plan(asked)], has_more=True)
+            engine.adapters.remove("sent")
+            assert same(await read(first), expected)
+            await asyncio.sleep(3 * TICK_SECONDS)  # Time for the workers to drop an adapter that nobody has.
+            assert same(await read(long.submit_segment(0, engine.plan(asked, loras), False)), expected)
+
         for lora, fields, why in [
             (None, {"voice": "plain"}, "Unknown voice"),
             (Lora("plain"), {}, "no voice of its own"),
@@ -109,6 +119,8 @@ async def test_each_part_of_the_cascade_takes_its_own_adapters(files):
         )
         plain = trained.chain(root / part)
         asked = trained.request(family, plain.pipeline)
+        if asked.prompt:  # The cascade would put it in a chat.
+            asked = replace(asked, prompt=None, prompt_token_ids=list(asked.prompt.encode()))
         before = plain.answer(asked)
         plain.update(dict(adapters.merge(model, root / f"{part}-lora").state_dict()))
         expected[part] = asked, before[0], plain.answer(asked)[0]

@@ -7,7 +7,7 @@ import logging
 import os
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Self
 
 import msgspec
@@ -116,9 +116,12 @@ class Orchestrator:
         """The loaded adapters by name, also in a fork. `adapters` changes them."""
         return self.status().loras
 
-    def plan(self, request: Request) -> Plan:
-        """Check and tokenize a request. An event loop calls it on a thread, unless it `is_quick`."""
-        request = with_adapter(self._engine_spec.with_defaults(request), self.loras)
+    def plan(self, request: Request, loras: Mapping[str, LoraInfo] | None = None) -> Plan:
+        """Check and tokenize a request. An event loop calls it on a thread, unless it `is_quick`. A long
+        text's later segments give the `loras` of its first, whose adapter they keep."""
+        request = with_adapter(
+            self._engine_spec.with_defaults(request), self.loras if loras is None else loras
+        )
         plan = self.processor.plan(request, self.max_model_len)
         plan.lora = request.lora
         if request.cache_salt:

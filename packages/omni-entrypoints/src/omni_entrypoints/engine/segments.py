@@ -2,6 +2,7 @@
 
 import copy
 from collections import deque
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -60,7 +61,8 @@ class SegmentedText:
     """The segments of one text that are still to be spoken, and the voice to speak them in."""
 
     def __init__(self, orchestrator: Orchestrator, request: Request, speech: Speech) -> None:
-        self._planner, self._request, self._speech = orchestrator.plan, request, speech
+        self._planner = partial(orchestrator.plan, loras=orchestrator.loras)
+        self._request, self._speech = request, speech
         self._pause_samples = round(sentences.PARAGRAPH_PAUSE * orchestrator.pipeline.sample_rate)
         self.owes_pause = False
         """Whether silence is to come before the next audio."""

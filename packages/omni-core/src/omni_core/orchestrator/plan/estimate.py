@@ -15,7 +15,9 @@ from omni_core.device.device import USUAL_PEAK_BYTES, Device, choose_dtype
 from omni_core.pipeline import StageSpec
 from omni_core.stage import StageContext
 
-NATIVE = {key: getattr(StageOptions(), key) for key in ENGINE_KEYS} | {"load_format": "dummy"}
+NATIVE = {key: getattr(StageOptions(), key) for key in (*ENGINE_KEYS, "enable_lora")} | {
+    "load_format": "dummy"
+}
 """The settings with which a stage is built for an estimate: the native engine, and no weights read."""
 
 
