@@ -114,9 +114,7 @@ async def test_each_part_of_the_cascade_takes_its_own_adapters(files):
         ("listener", "qwen3_asr", "model.language_model"),
     ):
         model = adapters.trainable(family, root / part)
-        adapters.write(
-            model, root / f"{part}-lora", only=only, target_modules=["q_proj", "v_proj"], lora_alpha=32
-        )
+        adapters.write(model, root / f"{part}-lora", only=only, seed=1, target_modules=["q_proj", "v_proj"])
         plain = trained.chain(root / part)
         asked = trained.request(family, plain.pipeline)
         if asked.prompt:  # The cascade would put it in a chat.
