@@ -45,6 +45,10 @@ def pixels(job):
 def load(folder, kind=None, **settings):
     pipeline = getattr(diffusers, kind or "DiffusionPipeline").from_pretrained(folder, **settings)
     pipeline.set_progress_bar_config(disable=True)
+    # Tensors that are mapped from a file lie at odd addresses, where a CPU's products sum in another order.
+    for part in pipeline.components.values():
+        for tensor in part.parameters() if isinstance(part, torch.nn.Module) else ():
+            tensor.data = tensor.data.clone()
     return pipeline
 
 

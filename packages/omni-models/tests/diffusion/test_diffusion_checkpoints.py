@@ -15,7 +15,8 @@ from omni_core.orchestrator.plan.forecast import Forecast
 from omni_core.orchestrator.plan.spec import EngineSpec
 from omni_models import diffusion
 from testing.checkpoints import tiny_whisper
-from testing.harness.drawing import Studio, direct, load
+from testing.harness.drawing import Studio, direct, load, pixels
+from testing.harness.stages import drive
 
 CASE = {"height": 32, "width": 32, "num_inference_steps": 2}
 WITHOUT_THE_EXTRA = """
@@ -50,6 +51,7 @@ def test_without_the_extra_the_error_gives_the_command(folders):
         ("model_index.json", {"unet": ["subprocess", "Popen"]}, "no code from a checkpoint"),
         ("model_index.json", {"_class_name": "AudioLDM2Pipeline"}, "makes no images or video"),
         ("model_index.json", {"_class_name": "UNet2DModel"}, "makes no images or video"),
+        ("model_index.json", {"_class_name": "KandinskyV22Pipeline"}, "no request can carry"),
         ("text_encoder/config.json", {"attn_implementation": "someone/kernel"}, "kernel on the hub"),
         ("unet/config.json", {"quantization_config": {"quant_method": "bitsandbytes"}}, "is quantized"),
     ],
@@ -148,3 +150,12 @@ def test_another_model_refuses_the_settings_for_images(tmp_path):
     tiny_whisper.write_configs(tmp_path)
     with pytest.raises(ConfigError, match="vae_use_tiling applies to a diffusion model"):
         EngineSpec.fetch(str(tmp_path), Deployment(defaults=StageOptions(vae_use_tiling=True)), weights=False)
+
+
+def test_a_pipeline_that_changes_its_networks_runs_each_call_whole(copy):
+    change((folder := copy("unet")) / "model_index.json", _class_name="StableDiffusionPAGPipeline")
+    studio, scales = Studio(folder), (3.0, 0.0)
+    jobs = [studio.job(**CASE, extra_args={"pag_scale": scale}) for scale in scales]
+    drive(studio.stage, jobs)
+    for job, scale in zip(jobs, scales, strict=True):
+        assert np.array_equal(pixels(job), direct(load(folder), **CASE, pag_scale=scale))

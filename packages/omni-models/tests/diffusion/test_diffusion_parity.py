@@ -10,7 +10,7 @@ import torch
 from omni_core import InvalidRequestError, StageError
 from omni_core.outputs import Finished, Frames, Image, Latents, Progress
 from omni_core.request import RgbImage
-from omni_models.diffusion.calls import BATCHED
+from omni_models.diffusion.signature import BATCHED
 from testing.harness.drawing import Studio, assert_rounds_alike, direct, load, picture, pixels
 from testing.harness.stages import drive, notices
 

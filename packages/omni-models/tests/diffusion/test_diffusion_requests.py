@@ -49,6 +49,7 @@ def test_a_pipeline_declares_what_its_call_takes(specs):
     ("kind", "fields", "param", "words"),
     [
         ("klein", {"negative_prompt": "fog"}, "negative_prompt", "Flux2KleinPipeline has no use for"),
+        ("klein", {"extra_args": {"text_encoder_out_layers": 30}}, "text_encoder_out_layers", "no use for"),
         ("klein", {"num_frames": 5}, "num_frames", "no use for"),
         ("klein", {"extra_args": {"flow_shift": 3}}, "flow_shift", "no use for"),
         ("klein", {"extra_args": {"return_dict": False}}, "return_dict", "no use for"),

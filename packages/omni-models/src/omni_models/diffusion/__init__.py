@@ -7,9 +7,9 @@ from omni_core.deployment import IMAGE_KEYS, Deployment
 from omni_core.errors import ConfigError
 from omni_core.hub import fetch
 from omni_core.pipeline import Family, Files, Pipeline, StageSpec, deferred
-from omni_models.diffusion.calls import Calls
 from omni_models.diffusion.index import INDEX, VARIANTS, Index, patterns, weight_files
 from omni_models.diffusion.messages import Drawing
+from omni_models.diffusion.signature import Signature
 from omni_models.processing.validate import refuse_media_options
 
 __all__ = ["family"]
@@ -35,7 +35,9 @@ class Diffusers(Family):
         index = Index.read(fetch(model, [INDEX], deployment.revision))
         wanted = [INDEX, *(f"{part}/{file}" for part in index.parts for file in SMALL_FILES)]
         files = {"model": fetch(model, wanted, deployment.revision)}
-        self.pipeline(files, deployment)  # Refuses a model before its weights are downloaded.
+        # These refuse a model before its weights are downloaded.
+        Index.read(files["model"]).check_configs()
+        self.pipeline(files, deployment)
         lacking = [] if deployment.options(STAGE, 0).load_format == "dummy" else index.networks
         for variant in VARIANTS:
             if lacking:
@@ -50,18 +52,18 @@ class Diffusers(Family):
         return files
 
     def pipeline(self, files: Files, deployment: Deployment) -> Pipeline:
-        calls = Calls(Index.read(files["model"]), deployment.options(STAGE, 0))
+        signature = Signature(Index.read(files["model"]), deployment.options(STAGE, 0))
         stage = StageSpec(
             name=STAGE,
-            build=deferred("omni_models.diffusion.model:build", calls),
+            build=deferred("omni_models.diffusion.model:build", signature),
             input=Drawing,
-            output="video" if calls.makes_video else "image",
+            output="video" if signature.makes_video else "image",
             options=IMAGE_KEYS,
         )
         return Pipeline(
             stages=(stage,),
-            processor=deferred("omni_models.diffusion.processor:DiffusionProcessor", calls, stage),
-            imaging=calls.imaging,
+            processor=deferred("omni_models.diffusion.processor:DiffusionProcessor", signature, stage),
+            imaging=signature.imaging,
             accepts={"diffusion", "images", "videos"},
         )
 

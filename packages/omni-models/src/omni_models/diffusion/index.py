@@ -2,7 +2,9 @@
 
 import importlib
 import inspect
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -31,18 +33,28 @@ def weight_files(folder: Path) -> tuple[str | None, list[Path]] | None:
     return None
 
 
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Without the libraries' warnings, which quote users' prompts."""
+    with ExitStack() as stack:
+        for library in ("diffusers", "transformers"):
+            log = importlib.import_module(f"{library}.utils.logging")
+            stack.callback(log.set_verbosity, log.get_verbosity())
+            log.set_verbosity_error()
+        yield
+
+
+@quiet()
 def library_class(library: object, name: object) -> Any:
     """A class of diffusers or Transformers. No name in a checkpoint leads to any other code."""
     import diffusers
 
-    for quiet in (diffusers, importlib.import_module("transformers")):
-        quiet.utils.logging.set_verbosity_error()  # Their warnings quote users' prompts.
-        quiet.utils.logging.disable_progress_bar()
     try:
         if library in ("diffusers", "transformers"):
             found = getattr(importlib.import_module(str(library)), str(name), None)
         else:  # Such as the safety checker of "stable_diffusion".
             found = getattr(getattr(diffusers.pipelines, str(library), None), str(name), None)
+        hasattr(found, "components")  # Raises if the class needs a package that is not installed.
     except (ImportError, RuntimeError) as error:
         raise ConfigError(f"{name} cannot be imported. Install what it needs. {first_line(error)}") from error
     if not isinstance(found, type) or found.__module__.partition(".")[0] not in ("diffusers", "transformers"):
@@ -76,6 +88,14 @@ class Index:
                     settings[name] = value
         return cls(Path(folder), pipeline, dict(sorted(parts.items())), settings)
 
+    def check_configs(self) -> None:
+        for part in self.networks:
+            config = self.config(part)
+            if config.get("quantization_config"):
+                raise ConfigError(f"The model's {part} is quantized. Choose a checkpoint with dense weights.")
+            if any("attn_implementation" in key and "/" in str(value) for key, value in config.items()):
+                raise ConfigError(f"The config of the model's {part} names a kernel on the hub. Remove that.")
+
     @property
     def networks(self) -> list[str]:
         """The parts that have weights."""
@@ -92,3 +112,10 @@ def parameters(function: Any) -> Mapping[str, inspect.Parameter]:
     """A method's parameters that have names of their own."""
     _, *own = inspect.signature(function).parameters.values()
     return {one.name: one for one in own if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)}
+
+
+@cache
+def changes_networks(pipeline: Any) -> bool:
+    """Whether a call puts things of its own into the shared networks, so that no other may run meanwhile."""
+    changes = r"set_attn_processor|_set_pag_attn|register_forward_hook|set_adapters\(|able_adapters\("
+    return bool(re.search(changes, inspect.getsource(pipeline)))

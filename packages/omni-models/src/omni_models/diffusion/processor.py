@@ -10,9 +10,9 @@ import PIL.Image
 from omni_core.errors import InvalidRequestError
 from omni_core.pipeline import Processor, StageSpec
 from omni_core.request import Leg, Plan, Request, refuse_changes
-from omni_models.diffusion.calls import BATCHED, COUNTS, RATES, Calls, extra_types
 from omni_models.diffusion.index import parameters
 from omni_models.diffusion.messages import Drawing
+from omni_models.diffusion.signature import BATCHED, COUNTS, RATES, Signature, extra_types
 from omni_models.diffusion.values import MIN_SIDE, Values
 
 USUAL_SIDE = 1024
@@ -22,8 +22,13 @@ BATCH_AREA = 1024 * 1024
 
 
 class DiffusionProcessor(Processor):
-    def __init__(self, calls: Calls, stage: StageSpec) -> None:
-        self._calls, self._stage, self._limits, self._values = calls, stage, calls.imaging, Values(calls)
+    def __init__(self, signature: Signature, stage: StageSpec) -> None:
+        self._signature, self._stage, self._limits, self._values = (
+            signature,
+            stage,
+            signature.imaging,
+            Values(signature),
+        )
 
     def plan(self, request: Request, max_model_len: Mapping[str, int]) -> Plan:
         assert request.diffusion
@@ -57,6 +62,8 @@ class DiffusionProcessor(Processor):
         height, width = (usual.get(side, USUAL_SIDE) for side in ("height", "width"))
         if drawing.images:
             height, width = drawing.images[0].shape[:2]
+            if pipeline is not self._signature.index.pipeline:  # Some would take the size for new images.
+                given = {"height": height - height % MIN_SIDE, "width": width - width % MIN_SIDE} | given
             drawing.mask = mask and self._fitted(mask.pixels, "mask_image", height, width)
         if "seconds" in given:
             given.setdefault("num_frames", max(1, round(given["seconds"] * drawing.fps)))
@@ -80,10 +87,10 @@ class DiffusionProcessor(Processor):
         for video in request.videos:
             drawing.video = np.stack([self._fitted(frame, "video") for frame in video.frames])
         given |= dict.fromkeys(COUNTS, count)
-        for name in RATES if self._calls.makes_video else ():
+        for name in RATES if self._signature.makes_video else ():
             given[name] = extra_types(pipeline).get(name, round)(drawing.fps)
         drawing.arguments = {
-            name: one for name, one in (self._calls.distilled | given).items() if name in own
+            name: one for name, one in (self._signature.distilled | given).items() if name in own
         }
         is_plain = not (drawing.images or drawing.wants_latents or drawing.wants_trajectory or count > 1)
         if pipeline.__name__ in BATCHED and is_plain and drawing.latents is None:
@@ -91,8 +98,8 @@ class DiffusionProcessor(Processor):
         return Plan(legs=[Leg(self._stage.name, drawing, output=True)])
 
     def _pipeline(self, request: Request, has_mask: bool) -> Any:
-        calls, limits, count = self._calls, self._limits, len(request.images)
-        if has_mask and not calls.inpainter:
+        signature, limits, count = self._signature, self._limits, len(request.images)
+        if has_mask and not signature.inpainter:
             raise InvalidRequestError("This model takes no mask. Leave it out.", "mask_image")
         least, most = (1, 1) if has_mask else (limits.min_images, limits.max_images)
         if not least <= count <= most:
@@ -102,7 +109,7 @@ class DiffusionProcessor(Processor):
             raise InvalidRequestError(
                 f"This model takes {'one' if limits.takes_video else 'no'} video.", "video"
             )
-        return calls.inpainter if has_mask else calls.editor if count else calls.index.pipeline
+        return signature.inpainter if has_mask else signature.editor if count else signature.index.pipeline
 
     def _check_limits(self, area: int, frames: int, copies: int, length: str) -> None:
         limits = self._limits

@@ -11,7 +11,7 @@ from omni_core.arrays import unpack_arrays
 from omni_core.errors import InvalidRequestError, shown
 from omni_core.request import Diffusion
 from omni_core.sampling import SamplingParams
-from omni_models.diffusion.calls import RATES, Calls, extra_types
+from omni_models.diffusion.signature import RATES, Signature, extra_types
 from omni_models.processing.validate import check_unicode
 
 MIN_SIDE = 16
@@ -20,11 +20,11 @@ _UNSET = {"prompt": "", "output_type": "pixels", "return_trajectory_latents": Fa
 
 
 class Values:
-    def __init__(self, calls: Calls) -> None:
-        self._calls, limits = calls, calls.imaging
+    def __init__(self, signature: Signature) -> None:
+        self._signature, limits = signature, signature.imaging
         # Position tables end somewhere, and an index past one would end the CUDA context.
         self.max_side = min(2 * math.isqrt(limits.max_area), 8192)
-        tokens = 1024 if calls.index.pipeline.__name__.startswith("QwenImage") else 512
+        tokens = 1024 if signature.index.pipeline.__name__.startswith("QwenImage") else 512
         self._ranges: dict[str, tuple[type, float, float]] = {
             **dict.fromkeys(("height", "width"), (int, MIN_SIDE, self.max_side)),
             **dict.fromkeys(("guidance_scale", "guidance_scale_2", "true_cfg_scale"), (float, 0, 100)),
@@ -32,7 +32,7 @@ class Values:
             **dict.fromkeys(("num_outputs_per_prompt", "layers"), (int, 1, limits.max_outputs)),
             **dict.fromkeys(RATES, (float, 1, 240)),
             "resolution": (int, MIN_SIDE, math.isqrt(limits.max_area)),
-            "num_frames": (int, 1, limits.max_frames),
+            **dict.fromkeys(("num_frames", "frames", "video_length"), (int, 1, limits.max_frames)),
             "seconds": (float, 0.01, 3600),
             "num_inference_steps": (int, 1, limits.max_steps),
             "max_sequence_length": (int, 1, max(tokens, limits.defaults.get("max_sequence_length", 0))),
@@ -42,17 +42,18 @@ class Values:
 
     def given(self, diffusion: Diffusion, sampling: SamplingParams, pipeline: Any) -> dict[str, Any]:
         """What the request sets, but for its mask. `sampling` fills what `diffusion` leaves out."""
-        fields, takes = msgspec.structs.asdict(diffusion), self._calls.takes(pipeline)
+        fields, takes = msgspec.structs.asdict(diffusion), self._signature.takes(pipeline)
         given = {"seed": sampling.seed, "prompt": "" if "prompt" in takes else None}
         del fields["mask_image"]
         for layer in (sampling.extra_args or {}, fields.pop("extra_args"), fields):
-            given |= {name: one for name, one in layer.items() if not _is_unset(name, one)}
-        if not self._calls.makes_video and given.get("num_frames") == 1:
-            del given["num_frames"]
-        given = {name: value for name, value in given.items() if value is not None}
-        for name in given.keys() - (takes - {"mask_image", "extra_args"}):
+            given |= {name: one for name, one in layer.items() if not _is_unset(name, one, _UNSET)}
+        neutral = {name: 1 for name in ("num_frames", "num_outputs_per_prompt") if name not in takes}
+        given = {name: one for name, one in given.items() if not _is_unset(name, one, neutral)}
+        for name in given.keys() - (takes - {"mask_image"}):
             hint = (
-                " It depends on an input image or a mask." if name in self._calls.imaging.parameters else ""
+                " It depends on an input image or a mask."
+                if name in self._signature.imaging.parameters
+                else ""
             )
             message = f"{pipeline.__name__} has no use for {name!s:.80}.{hint} Leave it out."
             raise InvalidRequestError(message, f"{name!s:.80}")
@@ -64,7 +65,7 @@ class Values:
         return given
 
     def _checked(self, name: str, value: Any, pipeline: Any) -> Any:
-        limits = self._calls.imaging
+        limits = self._signature.imaging
         if name in ("latents", "generator_state"):
             dtype, size = ("float32", limits.max_pixels) if name == "latents" else ("uint8", 1 << 16)
             is_array = isinstance(value, np.ndarray) and value.dtype == dtype and value.nbytes <= size
@@ -93,5 +94,5 @@ class Values:
         return value
 
 
-def _is_unset(name: str, value: object) -> bool:
-    return value is None or (isinstance(value, str | bool) and value == _UNSET.get(name))
+def _is_unset(name: str, value: object, neutral: dict[str, Any]) -> bool:
+    return value is None or (isinstance(value, str | int) and value == neutral.get(name))

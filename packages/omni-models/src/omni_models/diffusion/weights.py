@@ -10,6 +10,7 @@ from typing import Any, cast
 import accelerate
 import diffusers
 import torch
+import transformers
 from torch import nn
 
 from omni_core.errors import ConfigError, first_line
@@ -19,7 +20,7 @@ from omni_core.stage import StageContext
 from omni_core.weights.checkpoint import Checkpoint, Shards
 from omni_core.weights.dummy import random_values
 from omni_core.weights.loader import LoadedModel
-from omni_models.diffusion.index import weight_files
+from omni_models.diffusion.index import quiet, weight_files
 
 
 class _Files:
@@ -42,6 +43,7 @@ class _Files:
     def check_whole(self) -> None:
         pass
 
+    @quiet()
     def model(self) -> nn.Module:
         """The network on the CPU. Where the dtype is the files', its tensors are only mapped."""
         kind, (variant, _) = self._part.kind, weight_files(self.folder) or (None, [])
@@ -52,6 +54,8 @@ class _Files:
             ):
                 raise ConfigError(f"{index} names pickled weights, which Omni does not read. Save it again.")
         dtype = {"torch_dtype" if issubclass(kind, diffusers.ModelMixin) else "dtype": self._part.dtype}
+        for library in (diffusers, transformers):
+            library.utils.logging.disable_progress_bar()
         try:
             model, report = kind.from_pretrained(
                 self.folder, use_safetensors=True, variant=variant, output_loading_info=True, **dtype

@@ -2,7 +2,8 @@
 
 import re
 from functools import cache
-from typing import Any, get_args
+from types import UnionType
+from typing import Any, Union, get_args, get_origin
 
 from omni_core.deployment import StageOptions
 from omni_core.errors import ConfigError
@@ -18,54 +19,33 @@ NEEDS_IMAGE = re.compile("Img2Img|Inpaint|Edit|Pix2Pix|ImageToVideo|Fill|Upscale
 MAX_IMAGES = 8
 COUNTS = ("num_images_per_prompt", "num_videos_per_prompt")
 RATES = ("fps", "frame_rate")
-ALWAYS = (
-    "num_outputs_per_prompt",
-    "seed",
-    "generator_device",
-    "generator_state",
-    "output_type",
-    "extra_args",
-)
-"""The fields of `Diffusion` that every pipeline honours."""
-RESERVED = re.compile(r"return_dict|output_type|callback\w*|num_\w+_per_prompt|batch_size")
+RESERVED = re.compile(r"return_dict|output_type|callback\w*|num_\w+_per_prompt|batch_size|\w+_embeds")
 
 
-class Calls:
+class Signature:
     def __init__(self, index: Index, options: StageOptions) -> None:
         self.index, name = index, index.pipeline.__name__
-        own = parameters(index.pipeline.__call__) if hasattr(index.pipeline, "components") else {}
+        self.parameters = own = parameters(index.pipeline.__call__)
         self.makes_video = "num_frames" in own or COUNTS[1] in own
-        if not ({"generator", "output_type"} <= own.keys() and (self.makes_video or COUNTS[0] in own)):
-            raise ConfigError(
-                f"{name} makes no images or video from a prompt or an image. Choose one that does."
-            )
-        for part in index.networks:
-            config = index.config(part)
-            if config.get("quantization_config"):
-                raise ConfigError(f"The model's {part} is quantized. Choose a checkpoint with dense weights.")
-            if any("attn_implementation" in key and "/" in str(value) for key, value in config.items()):
-                raise ConfigError(f"The config of the model's {part} names a kernel on the hub. Remove that.")
+        if not (
+            own.keys() >= {"generator", "output_type"} and own.keys() & {"height", "num_frames", *COUNTS}
+        ):
+            raise ConfigError(f"{name} makes no images or video. Choose a pipeline that does.")
+        scheduler = index.config("scheduler")
+        shift = "flow_shift" if scheduler.get("use_flow_sigmas") else "shift"
+        self.shift = shift if shift in scheduler and not scheduler.get("use_dynamic_shifting") else None
+        """The scheduler's name for `flow_shift`, if that has an effect."""
+        for key in own.keys() - self.takes(index.pipeline) - {"image", "video"}:
+            if own[key].default is own[key].empty:
+                raise ConfigError(f"{name} needs {key}, which no request can carry. Choose another pipeline.")
         self.editor = index.pipeline if "image" in own else self._sibling("Img2Img")
         self.inpainter = index.pipeline if "mask_image" in own else self._sibling("Inpaint")
-        scheduler = index.config("scheduler")
-        shifts = "flow_shift" if scheduler.get("use_flow_sigmas") else "shift"
-        self.shift = shifts if shifts in scheduler and not scheduler.get("use_dynamic_shifting") else None
-        """The scheduler's name for `flow_shift`, if that has an effect."""
+        self.classes = {one for one in (index.pipeline, self.editor, self.inpainter) if one}
         self.distilled = _distilled(index)
-        defaults = {key: own[key].default for key in self.takes(index.pipeline) & own.keys()}
-        defaults = {key: value for key, value in defaults.items() if isinstance(value, int | float)}
-        if isinstance(side := index.config("unet").get("sample_size"), int) and not self.makes_video:
-            side <<= len(index.config("vae").get("block_out_channels", "1")) - 1
-            defaults = {"height": side, "width": side} | defaults
-        if self.makes_video:
-            is_16 = name.startswith("Wan") and not index.settings.get("expand_timesteps")
-            defaults["fps"] = next((defaults[key] for key in RATES if key in defaults), 16 if is_16 else 24)
         needs_image = "image" in own and (own["image"].default is not None or NEEDS_IMAGE.search(name))
         self.imaging = Imaging(
-            parameters={
-                key for one in (index.pipeline, self.editor, self.inpainter) if one for key in self.takes(one)
-            },
-            defaults=defaults | self.distilled,
+            parameters={key for one in self.classes for key in self.takes(one)},
+            defaults=self._defaults() | self.distilled,
             min_images=int(bool(needs_image)),
             max_images=MAX_IMAGES if MANY_IMAGES.fullmatch(name) else int(bool(self.editor)),
             takes_video="video" in own,
@@ -76,23 +56,38 @@ class Calls:
     def takes(self, pipeline: Any) -> set[str]:
         """The fields of `Diffusion` and the keys of `extra_args` that a class honours."""
         own = parameters(pipeline.__call__)
-        names = {*ALWAYS, *(own.keys() & Diffusion.__struct_fields__), *extra_types(pipeline)}
-        names |= {"height", "width"} if "image" in own else set()  # Its image can be resized.
-        names |= {"fps", *(["seconds"] if "num_frames" in own else [])} if self.makes_video else set()
-        names |= {"return_trajectory_latents"} if {"callback_on_step_end", "callback"} & own.keys() else set()
-        if "latents" not in parameters(getattr(pipeline, "prepare_latents", lambda self: None)):
-            names.discard("latents")  # Their shape could not be checked.
-        names |= {"flow_shift"} if self.shift else set()
-        return names | (
-            {"boundary_ratio"} if self.index.settings.get("boundary_ratio") is not None else set()
-        )
+        holds = dict.fromkeys(own.keys() & Diffusion.__struct_fields__ | extra_types(pipeline).keys(), True)
+        holds |= dict.fromkeys(("seed", "generator_device", "generator_state"), True)
+        holds |= dict.fromkeys(("height", "width"), "height" in own or "image" in own)  # It can be resized.
+        holds |= {
+            "num_outputs_per_prompt": not own.keys().isdisjoint(COUNTS),
+            "fps": self.makes_video,
+            "seconds": "num_frames" in own,
+            "return_trajectory_latents": "callback_on_step_end" in own,
+            "latents": "latents" in own
+            and "latents" in parameters(getattr(pipeline, "prepare_latents", object.__init__)),
+            "flow_shift": bool(self.shift),
+            "boundary_ratio": self.index.settings.get("boundary_ratio") is not None,
+        }
+        return {name for name in holds if holds[name]}
+
+    def _defaults(self) -> dict[str, Any]:
+        index, own = self.index, self.parameters
+        found = {key: own[key].default for key in self.takes(index.pipeline) & own.keys()}
+        found = {key: value for key, value in found.items() if isinstance(value, int | float)}
+        if self.makes_video:
+            is_16 = index.pipeline.__name__.startswith("Wan") and not index.settings.get("expand_timesteps")
+            found["fps"] = next((found[key] for key in RATES if key in found), 16 if is_16 else 24)
+        elif isinstance(side := index.config("unet").get("sample_size"), int):
+            side <<= len(index.config("vae").get("block_out_channels", [0])) - 1
+            found = {"height": side, "width": side} | found
+        return found
 
     def _sibling(self, task: str) -> Any:
         """The library's class that edits with the same parts, if it has one."""
+        name = self.index.pipeline.__name__.replace("Pipeline", f"{task}Pipeline")
         try:
-            sibling = library_class(
-                "diffusers", self.index.pipeline.__name__.replace("Pipeline", f"{task}Pipeline")
-            )
+            sibling = library_class("diffusers", name)
         except ConfigError:
             return None
         needed = {name for name, one in parameters(sibling.__init__).items() if one.default is one.empty}
@@ -105,7 +100,8 @@ def extra_types(pipeline: Any) -> dict[str, type]:
     may take one for a path or an address."""
     found = {}
     for name, one in parameters(pipeline.__call__).items():
-        kinds = {type(one.default), one.annotation, *get_args(one.annotation)}
+        is_union = get_origin(one.annotation) in (Union, UnionType)
+        kinds = [type(one.default), *(get_args(one.annotation) if is_union else [one.annotation])]
         allowed = (bool, float, int, *([str] if "prompt" in name or isinstance(one.default, str) else []))
         kind = next((kind for kind in allowed if kind in kinds), None)
         if kind and name not in Diffusion.__struct_fields__ and not RESERVED.fullmatch(name):
