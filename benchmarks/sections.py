@@ -117,6 +117,7 @@ SECTIONS = [
     _headline(
         "images", ".images:against_direct_calls", "FLUX.2-klein 4B, and diffusers", KLEIN, imports="diffusers"
     ),
+    Section("constrained", ".constrained:costs", "grammars and other sampling options on a 4B thinker"),
     Section("eager", ".speech:eager", "a seeded reply, against --enforce-eager's", needs=("single",)),
     Section("sleep", ".sleep:cycles", "what a sleep frees, and how fast Qwen3-TTS wakes", seconds=300),
     Section(

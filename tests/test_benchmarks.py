@@ -26,7 +26,7 @@ REHEARSALS = {
         ["experts", *(s.name for s in SECTIONS if "omni" in s.name or s.name.startswith("live"))]
     ),
     "quantized": "quantized",
-    "others": "qwen3-asr whisper images sleep cpu",
+    "others": "qwen3-asr whisper constrained images sleep cpu",
 }
 
 

@@ -132,6 +132,8 @@ def decoders(dtype):
         logits, flags = torch.empty(2, vocab, dtype=dtype), torch.empty(vocab, dtype=torch.bool)
         history, early = ids(2, vocab).int(), flags.new_empty(2, 2)
         logits = penalty.penalize.triton(logits, history, torch.empty(2, 3), early, flags, flags)
+        penalty.penalize.triton(logits, history, torch.empty(2, 1003), early, None, None)
+        penalty.set_masks.triton(history, ids(2), torch.empty(2, vocab // 8, dtype=torch.uint8))
         draw.draw.triton(logits, torch.empty(2, 4), ids(2), ids(2), 0, ids(2))
 
 

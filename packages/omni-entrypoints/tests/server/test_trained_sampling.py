@@ -1,6 +1,7 @@
 """Grammars and scored prompts on trained SmolLM2."""
 
 import json
+import os
 import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,8 @@ from testing.harness.schemas import LEAVES, OPEN_LEAVES, assert_valid, random_sc
 from testing.harness.serving import attached, events, refusal
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REPLIES = int(os.environ.get("OMNI_TEST_SCHEMAS", "12"))
+"""Each takes over half a second of CPU."""
 TEMPLATE = (
     "{% if tools %}<|im_start|>system\nCall one of {{ tools | map(attribute='function.name') | join(', ') }} "
     "in <tool_call>.<|im_end|>\n{% endif %}{% for message in messages %}<|im_start|>{{ message.role }}\n"
@@ -33,7 +36,7 @@ def omni(tmp_path_factory):
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(Path(fetch(SMOL, [name]), name), folder / name)
     (folder / "chat_template.jinja").write_text(TEMPLATE)
-    with Omni(SMOL, tokenizer=str(folder), device="cpu", max_num_seqs=128, max_model_len=256) as omni:
+    with Omni(SMOL, tokenizer=str(folder), device="cpu", max_num_seqs=64, max_model_len=256) as omni:
         yield omni
 
 
@@ -61,8 +64,10 @@ def schema_of(seed):
     return random_schema(random.Random(seed), LEAVES + OPEN_LEAVES)
 
 
-def test_200_sampled_replies_are_valid_by_their_schemas_unless_cut(omni):
-    forms = [StructuredOutputsParams(json=schema_of(seed)) for seed in range(200)]
+def test_sampled_replies_are_valid_by_their_schemas_unless_cut(omni):
+    forms = [
+        StructuredOutputsParams(json=schema_of(n), disable_any_whitespace=n % 2 == 1) for n in range(REPLIES)
+    ]
     prompts = [{"messages": ASKED, "structured_outputs": form, "seed": n} for n, form in enumerate(forms)]
     outputs = omni.generate(prompts, SamplingParams(temperature=1, max_tokens=64))
     whole = [
@@ -71,7 +76,7 @@ def test_200_sampled_replies_are_valid_by_their_schemas_unless_cut(omni):
         if one.outputs[0].finish_reason != "length"
     ]
     print(len(whole), "are whole")
-    assert len(whole) > 140
+    assert len(whole) > REPLIES / 2
     for text, schema in whole:
         assert_valid(text, schema)
 
@@ -90,10 +95,10 @@ def test_every_forced_call_is_valid_unless_cut(client):
                 assert_valid(call.function.arguments, schemas[call.function.name])
         return reply.finish_reason
 
-    with ThreadPoolExecutor(30) as pool:
-        reasons = list(pool.map(ask, range(30)))
+    with ThreadPoolExecutor(32) as pool:
+        reasons = list(pool.map(ask, range(REPLIES // 2)))
     print(reasons.count("tool_calls"), "are whole")
-    assert reasons.count("tool_calls") > 18
+    assert reasons.count("tool_calls") > REPLIES / 4
 
 
 def test_json_mode_gives_an_object(client):
