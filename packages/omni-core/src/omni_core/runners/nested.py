@@ -83,6 +83,9 @@ class _Plan:
 class NestedRunner:
     """The inner stages share the outer one's device and memory budget, so at most one has a KV cache."""
 
+    is_waited_for = False
+    """Whether the stage before it stands still while it makes a lone request's first output."""
+
     def __init__(
         self,
         context: StageContext,

@@ -13,6 +13,7 @@ from omni_core.ipc.messages import ORCHESTRATOR, Ack, Add, Execute, Exit, Launch
 from omni_core.runners.autoregressive.runner import AutoregressiveRunner
 from omni_core.runners.diffusion import DiffusionRunner
 from omni_core.runners.encoder.runner import EncoderRunner
+from omni_core.runners.nested import NestedRunner
 from omni_core.runners.vocoder.base import VocoderRunner
 from omni_core.stage import SelfStepping, Stage
 from omni_core.worker.commands import Commands
@@ -141,4 +142,9 @@ class Worker:
 def picker_for(stages: Mapping[str, Stage]) -> Picker:
     decoders = {name: stage for name, stage in stages.items() if isinstance(stage, AutoregressiveRunner)}
     encoders = [name for name, stage in stages.items() if isinstance(stage, EncoderRunner)]
-    return Picker([name for name in stages if isinstance(stages[name], THREADLESS)], decoders, encoders)
+    ordered = [
+        name
+        for name, stage in stages.items()
+        if isinstance(stage, THREADLESS) or (isinstance(stage, NestedRunner) and stage.is_waited_for)
+    ]
+    return Picker(ordered, decoders, encoders)

@@ -137,7 +137,7 @@ def begin(
     text = request.speech.text if request.speech else request.prompt or ""
     # Logprobs are of one sequence.
     is_long = _is_long(text) and request.sampling[0].logprobs is None
-    if is_long and not request.speech and orchestrator.pipeline.numbered[0].output is None:
+    if is_long and not request.speech and orchestrator.pipeline.numbered[0].output in (None, "audio"):
         # A model that writes no text reads a bare prompt aloud.
         request = replace(request, speech=Speech(text=text, voice=request.voice), prompt=None, voice=None)
     if not (request.speech and (is_long or series or _is_timed_by_sentence(orchestrator, request.speech))):

@@ -36,6 +36,8 @@ class Output:
 
 
 class Speaker(NestedRunner):
+    is_waited_for = True  # On a CPU, the thinker would take half of the cores from the first clause.
+
     def __init__(self, model: Pipeline, context: StageContext) -> None:
         super().__init__(context, inner_stages(model, context), self._speak)
         self._model, self._processor = model, model.processor()

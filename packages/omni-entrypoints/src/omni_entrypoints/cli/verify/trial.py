@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.util import find_spec
 from typing import Any
 
@@ -25,6 +26,9 @@ from omni_entrypoints.inputs.media.sources import REFERENCE_SECONDS, load_clip
 from omni_entrypoints.transcription.options import Options
 from omni_entrypoints.transcription.transcriber import Transcriber
 from omni_models.cascade.parts import LEFT_OUT
+from omni_models.processing.speech import sentences
+from omni_models.processing.speech.clauses import AnswerSplitter
+from omni_models.processing.speech.word_stream import WordStream
 
 SENTENCES = (
     "Please close the window.",
@@ -157,6 +161,19 @@ class _RequestBuilder:
     def reading(self, text: str) -> Request:
         return self._bounded(text, speech=replace(self._speech, text=text))
 
+    @cached_property
+    def is_fed(self) -> bool:
+        """Whether the speaker is given an answer word by word, as it can be a text."""
+        return self._takes(speech=replace(self._speech, text=SENTENCES[0], non_streaming_mode=False))
+
+    def rereading(self, answer: str) -> Request:
+        """The request to read an answer's text as the speaker was given it."""
+        if not self.is_fed:
+            return self.reading(answer)
+        words = WordStream()
+        text = "".join(words.add(answer) + words.flush())
+        return self._bounded(text, speech=replace(self._speech, text=text, non_streaming_mode=False))
+
     def _question(self, sentence: str) -> Request:
         messages = [Message("user", QUESTION.format(sentence))]
         return self._bounded(sentence, messages=messages, voice=self._manner.voice)
@@ -182,12 +199,19 @@ class _RequestBuilder:
         return True
 
 
+def _has_clauses(answer: str) -> bool:
+    """Whether it is spoken in parts of a sentence, which sound different from the sentence read whole."""
+    return [*sentences.split(answer)] != (splitter := AnswerSplitter()).add(answer) + splitter.flush()
+
+
 def _record_whole(engine: Engine, builder: _RequestBuilder, evidence: Evidence) -> None:
     """Record the unstreamed takes, in a way that depends on the model. This may close the engine."""
     streamed, requests = evidence.single, builder.requests()
     if builder.reads and builder.answers:
         streamed = [take for take in streamed[len(SENTENCES) :] if len(take.samples)]
-        takes = _record(engine, [builder.reading(take.text) for take in streamed], "whole")
+        if not builder.is_fed:
+            streamed = [take for take in streamed if not _has_clauses(take.text)]
+        takes = _record(engine, [builder.rereading(take.text) for take in streamed], "whole")
         evidence.whole_method = "each answer spoken while it is written, against its finished text read aloud"
     elif _decodes_whole(engine, requests[0]):
         takes = _record(engine, list(map(_whole, requests)), "whole")
