@@ -33,7 +33,7 @@ def library(tmp_path_factory):
 def server(tmp_path_factory, library):
     flags = ["--device=cpu", "--dtype=float32", "--max-model-len=256", "--api-server-count=2"]
     flags += ["--weight-transfer-config", '{"backend": "nccl", "vllm_version": "0.35"}']
-    flags += ["--logprobs-mode=processed_logprobs", "--enable-lora", "--max-loras=2"]
+    flags += ["--logprobs-mode=processed_logprobs", "--enable-lora", "--max-loras=2", "--seed=0"]
     env = os.environ | {"VLLM_NCCL_SO_PATH": library}
     with serving.launched(tmp_path_factory.mktemp("server"), MODEL, *flags, env=env) as server:
         yield server.wait_ready()
@@ -95,7 +95,7 @@ def train(server, folder, learning_rate, **options):
     trainer = GRPOTrainer(MODEL, commas, config, prompts, **options)
     trainer.train()
     steps = [entry for entry in trainer.state.log_history if "reward" in entry]
-    # The trainer scores each step's samples itself. Weights that are one step old are off by 0.1 or more.
+    # The trainer scores each step's samples itself, so this shows that its weights made them.
     gaps = [entry["sampling/sampling_logp_difference/max"] for entry in steps]
     print("Rewards", [entry["reward"] for entry in steps], "and gaps", gaps)
     assert len(steps) == STEPS and max(gaps) < 2e-3
@@ -145,7 +145,7 @@ def test_grpo_raises_the_reward_through_adapters(server, client, tmp_path):
     trained = train(server, tmp_path, 1e-3, peft_config=adapter)
     after = reward_of(trained)
     print("Reward", before, "to", after)
-    assert trained.model == f"trl-policy-v{STEPS}" and after > before + 0.5
+    assert trained.model == f"trl-policy-v{STEPS}" and after > 2 * before
     assert reward_of(client) == before
 
 
@@ -154,4 +154,4 @@ def test_grpo_raises_the_reward_through_broadcast_weights(server, client, nccl_o
     train(server, tmp_path, 5e-5)
     after = reward_of(client)
     print("Reward", before, "to", after)
-    assert server.http.get("/weight_info").json() == {"weight_version": str(STEPS)} and after > before + 0.5
+    assert server.http.get("/weight_info").json() == {"weight_version": str(STEPS)} and after > 2 * before

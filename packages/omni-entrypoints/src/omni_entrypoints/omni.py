@@ -225,9 +225,8 @@ class Omni(OmniBase):
         self, prompt: Prompt, lora: Lora | None, sampling: list[SamplingParams], request_id: str
     ) -> list[OmniRequestOutput]:
         try:
-            name, scale = (lora.name, lora.scale) if lora else (None, None)
             generated = generation.generate(
-                self._engine, prompt, sampling, request_id, whole=True, lora_request=name, lora_scale=scale
+                self._engine, prompt, sampling, request_id, whole=True, lora_request=lora
             )
             outputs = [output async for output in generated]
         except OmniError as error:

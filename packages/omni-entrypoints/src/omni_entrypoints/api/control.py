@@ -12,7 +12,7 @@ from omni_core import InvalidRequestError, WeightBucket
 from omni_core.arrays import unpack_arrays
 from omni_core.ipc.messages import Outcome
 from omni_core.orchestrator.lifecycle import Lifecycle, Mode, Stages, WakeTag
-from omni_core.orchestrator.updates import Source
+from omni_core.orchestrator.updates import Tensors
 from omni_entrypoints.api.base import OmniBase
 from omni_entrypoints.engine import loras
 from omni_entrypoints.engine.engine import Engine
@@ -240,7 +240,7 @@ def _bind(values: Sequence[Any], order: list[str], **named: Any) -> dict[str, An
     return named | dict(zip(order, values, strict=False))
 
 
-def as_source(source: object) -> Source:
+def as_source(source: object) -> str | WeightBucket | Tensors:
     if isinstance(source, WeightBucket):
         return source
     if isinstance(source, str | os.PathLike):

@@ -118,6 +118,8 @@ class Engine:
     async def lora(self, request: object, scale: float | None = None) -> Lora | None:
         """The adapter that a script names, by a `LoRARequest` or a loaded one's name. It may have to load
         it, so call it before `call`: a sleep that waits for that request would hold the loading up."""
+        if isinstance(request, Lora):
+            return request
         if request is None or isinstance(request, str):
             return Lora(request or "", scale) if request is not None or scale is not None else None
         wanted = loras.LoRARequest.of(request)

@@ -76,7 +76,10 @@ class Model(NamedTuple):
 
 
 def choose_model(engine: Engine, settings: Settings, name: str | None, scale: float | None = None) -> Model:
-    """What a request's `model` names: the served model or a loaded adapter, and never a path."""
+    """What a request's `model` names: the served model or a loaded adapter, and never a path.
+
+    A scale beside the served model is for the adapter of the request's voice, which `Voices` names.
+    """
     if name and name in (loras := engine.orchestrator.loras):
         return Model(name, Lora(name, scale))
     served = served_name(name, settings, loras if name else ())

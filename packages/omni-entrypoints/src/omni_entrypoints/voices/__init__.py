@@ -54,8 +54,8 @@ class Voices:
     async def listing(self) -> tuple[list[str], list[Record], list[str]]:
         """Every name that this model speaks in, the saved voices among them, and the unreadable files."""
         records, faults = await offload(0, self._store.records) if self._saved else ([], [])
-        adapters = [one for one in self._orchestrator.loras.values() if one.is_voice]
-        names = {"default", *self._presets.values(), *(one.name for one in (*records, *adapters))}
+        adapters = [name for name, one in self._orchestrator.loras.items() if one.is_voice]
+        names = {"default", *self._presets.values(), *adapters, *(one.name for one in records)}
         return sorted(names), records, faults
 
     async def add(self, sample: bytes, source: Source, overwrite: bool = True, **texts: str) -> Record:

@@ -180,8 +180,8 @@ class Commands:
             return {"status": "SUCCESS"}
         require([("lora_path", bool(options.get("lora_path")), "is missing")])
         check_adapter_name(name, self._settings)
-        keywords = {key: options.get(key) for key in ("scale", "stage")}
-        add = partial(orchestrator.adapters.add, replace=options.get("load_inplace", False), **keywords)
+        scale, stage, replace = options.get("scale"), options.get("stage"), options.get("load_inplace", False)
+        add = partial(orchestrator.adapters.add, scale=scale, stage=stage, replace=replace)
         info = await self._engine.run_command(add, name, options["lora_path"])
         return {"status": "SUCCESS", "lora_int_id": info.id, "stages": info.stages, "is_voice": info.is_voice}
 

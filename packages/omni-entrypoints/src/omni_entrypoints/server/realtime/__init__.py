@@ -103,9 +103,9 @@ class _Session:
                 raise Refusal("unsupported", f"{name} is not supported. Leave it out of the address.", name)
         if (intent := query.get("intent", "")) not in ("", "transcription"):
             raise Refusal("unsupported", "intent must be transcription, or be left out.", "intent")
-        name, scale = query.get("model"), _lora_scale(query.get("lora_scale"))
-        self._vllm.use_model(name, scale)
-        adapter = name if name in self._channel.engine.orchestrator.loras else None
+        model, scale = query.get("model"), _lora_scale(query.get("lora_scale"))
+        self._vllm.use_model(model, scale)
+        adapter = model if model in self._channel.engine.orchestrator.loras else None
         self._openai.config.adapter, self._openai.config.lora_scale = adapter, scale
         session = msgspec.json.decode(self._socket.secret_session or b"{}")
         usual = "transcription" if self._channel.engine.pipeline.only_transcribes else "realtime"
