@@ -96,10 +96,10 @@ def test_a_model_that_draws_also_edits(pair, folders, kind, sibling, case):
 
 
 def test_a_mask_chooses_the_inpainting_pipeline(pair, folders):
-    mask, case = np.zeros_like(picture()), SIZE | {"images": [picture()], "num_inference_steps": 3}
+    mask, case = np.zeros_like(picture()), {"images": [picture()], "num_inference_steps": 3}
     mask[:, 24:] = 255
     pipeline = load(folders("unet"), "StableDiffusionInpaintPipeline")
-    expected = direct(pipeline, mask_image=PIL.Image.fromarray(mask), **case)
+    expected = direct(pipeline, mask_image=PIL.Image.fromarray(mask), **case, **SIZE)
     assert np.array_equal(pair("unet")[0].draw(mask_image=RgbImage(mask), **case), expected)
 
 
@@ -171,11 +171,25 @@ def test_a_control_token_in_a_prompt_stays_text(pair):
 def test_requests_that_fail_in_the_pipeline_harm_no_other(pair):
     (studio, pipeline), case = pair("z_image"), CASES["z_image"] | {"num_inference_steps": 2}
     overflowing = np.full((1, 16, 4, 6), 3e38, np.float32)
-    jobs = [studio.job(**case | change) for change in ({"width": 40}, {"latents": overflowing}, {})]
+    changes = {"latents": overflowing[0]}, {"latents": overflowing}, {}
+    jobs = [studio.job(**case | change) for change in changes]
     drive(studio.stage, jobs)
-    with pytest.raises(InvalidRequestError, match="Width must be divisible by 16"):
+    with pytest.raises(InvalidRequestError, match="ZImagePipeline refused the request"):
         pixels(jobs[0])
     with pytest.raises(StageError, match="not finite"):
         pixels(jobs[1])
     assert np.array_equal(pixels(jobs[2]), direct(pipeline, **case))
     assert studio.stage.usage().requests == studio.stage.usage().slots == 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "nearest"),
+    [
+        *((kind, {"width": 40}, "32 and 48") for kind in ("z_image", "klein", "qwen_image", "wan")),
+        *((kind, {"height": 36}, "32 and 40") for kind in ("unet", "edit")),
+        ("wan", {"num_frames": 8}, "5 and 9"),
+    ],
+)
+def test_a_size_that_the_pipeline_would_round_is_refused_with_the_nearest(pair, kind, change, nearest):
+    with pytest.raises(InvalidRequestError, match=nearest):
+        pair(kind)[0].draw(**CASES[kind] | change)

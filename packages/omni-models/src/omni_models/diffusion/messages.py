@@ -17,6 +17,8 @@ class Drawing(msgspec.Struct, kw_only=True):
     """Its prompt and negative prompt, by their names in the call."""
     settings: dict[str, float] = {}
     """`flow_shift` and `boundary_ratio`, which are in configs and not in the call."""
+    asked: dict[str, int] = {}
+    """The height, width and num_frames that the caller gave, which the pipeline must not round."""
     images: list[np.ndarray] = []
     mask: np.ndarray | None = None
     video: np.ndarray | None = None

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from omni_core.device.device import is_device_fault
-from omni_core.errors import first_line
+from omni_core.errors import InvalidRequestError, first_line
 from omni_core.outputs import Progress
 from omni_core.runners.diffusion import DiffusionRunner, Steps
 from omni_core.stage import Job, StageContext
@@ -68,6 +68,7 @@ class PipelineModel:
         if own.seed is None and own.generator_state is None:
             own.seed = self._seeds.getrandbits(32)
         generator(own, self._device.torch)  # Refuses a wrong one before it joins a batch.
+        self._fit_size(own)
         # A zero-width space keeps a caller's text from being read as a control token.
         own.texts = {name: self._in_control_token.sub("\u200b", text) for name, text in own.texts.items()}
         shapes = [*map(np.shape, [*own.images, own.video, own.mask, own.latents])]
@@ -107,6 +108,21 @@ class PipelineModel:
             logger.warning("A trial run failed, so the model may stay uncompiled. %s", first_line(error))
         self._stance = "eager_on_recompile" if compiles else "force_eager"
 
+    def _fit_size(self, drawing: Drawing) -> None:
+        """Refuse a size that the pipeline would round. Only a loaded one knows its grid."""
+        pipeline = self._pipelines[drawing.pipeline]
+        side, frames = _grid(pipeline)
+        for name, value in drawing.asked.items():
+            step, first = (frames, 1) if name == "num_frames" else (side, 0)
+            if over := (value - first) % step:
+                message = f"This model cannot make a {name} of {value}. The nearest are {value - over} and"
+                raise InvalidRequestError(f"{message} {value - over + step}.", name)
+        # A class that only edits for another would take the size for new images.
+        if drawing.pipeline != self._signature.index.pipeline.__name__:
+            for name, value in zip(("height", "width"), drawing.images[0].shape, strict=False):
+                if name in parameters(type(pipeline).__call__):
+                    drawing.arguments.setdefault(name, max(side, value - value % side))
+
     def _try(self, count: int, **size: int) -> None:
         pipeline, own = (signature := self._signature).index.pipeline, signature.parameters
         wanted = signature.distilled | size | {"num_inference_steps": 2, "num_frames": 9}
@@ -125,3 +141,19 @@ class PipelineModel:
         pipeline = type(kind.__name__, (kind,), fixed)(**own)
         pipeline.set_progress_bar_config(disable=True)
         return pipeline
+
+
+def _grid(pipeline: Any) -> tuple[int, int]:
+    """The steps in which a pipeline's sides and counts of frames go."""
+    own = vars(pipeline)
+    processor = own.get("video_processor") or own.get("image_processor")
+    side = (
+        getattr(processor, "config", {}).get("vae_scale_factor", 1)
+        if hasattr(processor, "postprocess")
+        else 1
+    )
+    if side in (own.get("vae_scale_factor"), own.get("vae_scale_factor_spatial")) and own.get("transformer"):
+        side *= int(
+            np.ravel(pipeline.transformer.config.get("patch_size") or 1)[-1]
+        )  # It is not counted yet.
+    return side, own.get("vae_scale_factor_temporal") or own.get("vae_temporal_compression_ratio") or 1

@@ -46,6 +46,7 @@ class DiffusionProcessor(Processor):
             arguments={},
             texts={name: given.pop(name) for name in ("prompt", "negative_prompt") if name in given},
             settings={name: given.pop(name) for name in ("flow_shift", "boundary_ratio") if name in given},
+            asked={name: given[name] for name in ("height", "width", "num_frames") if name in given},
             fps=next((given[name] for name in RATES if name in given), usual.get("fps", 0)),
             wants_latents=given.pop("output_type", None) == "latent",
             wants_trajectory=given.pop("return_trajectory_latents", False),
@@ -62,8 +63,6 @@ class DiffusionProcessor(Processor):
         height, width = (usual.get(side, USUAL_SIDE) for side in ("height", "width"))
         if drawing.images:
             height, width = drawing.images[0].shape[:2]
-            if pipeline is not self._signature.index.pipeline:  # Some would take the size for new images.
-                given = {"height": height - height % MIN_SIDE, "width": width - width % MIN_SIDE} | given
             drawing.mask = mask and self._fitted(mask.pixels, "mask_image", height, width)
         if "seconds" in given:
             given.setdefault("num_frames", max(1, round(given["seconds"] * drawing.fps)))
