@@ -203,7 +203,7 @@ def _with_checked_text_options(p: SamplingParams) -> SamplingParams:
     _require(p, rules)
     return msgspec.structs.replace(
         p,
-        logit_bias={id: min(max(bias, -MAX_BIAS), MAX_BIAS) for id, bias in biases.items()} or None,
+        logit_bias={id: min(max(float(bias), -MAX_BIAS), MAX_BIAS) for id, bias in biases.items()} or None,
         allowed_token_ids=p.allowed_token_ids or None,
         bad_words=list(map(str.__str__, words)) or None,
         structured_outputs=p.structured_outputs and p.structured_outputs.checked(),
