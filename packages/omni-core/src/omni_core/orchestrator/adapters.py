@@ -21,7 +21,8 @@ from omni_core.orchestrator.updates import Tensors
 from omni_core.orchestrator.workers.supervisor import Supervisor
 
 PATTERNS = ("*.safetensors", "*config.json")
-MAX_BYTES = 2 << 30
+MAX_BYTES = 4 * 10**9
+"""Just under the most that msgpack holds in one field."""
 MAX_NAME = 256
 
 
@@ -187,7 +188,7 @@ def _serialize(source: LoraTensors) -> dict[str, bytes]:
 
 def _check_size(size: int) -> None:
     if size > MAX_BYTES:
-        raise ConfigError(f"It has {size / 2**30:.1f} GiB, and an adapter may have {MAX_BYTES >> 30}.")
+        raise ConfigError(f"It has {size / 1e9:.1f} GB, and the limit is {MAX_BYTES / 1e9:g} GB.")
 
 
 def _digest(files: Mapping[str, bytes]) -> bytes:
