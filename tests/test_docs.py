@@ -31,6 +31,7 @@ FOREIGN = {"scrape_configs", "services", "apiVersion"}
 @pytest.fixture(autouse=True)
 def among_the_named_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    Path("examples").symlink_to(Path(__file__).parents[1] / "examples")
     for block in BLOCKS:
         if block.file:
             Path(block.file).write_text(block.text)

@@ -180,6 +180,14 @@ def attached(omni, name, folder=None, **settings):
         yield client
 
 
+def strict_sdk(http):
+    """OpenAI's client for the same server, which checks every reply against its types."""
+    import openai
+
+    url = str(http.base_url.join("/v1"))
+    return openai.OpenAI(base_url=url, api_key="none", max_retries=0, _strict_response_validation=True)
+
+
 def posted(port, path, body=b"", length=None):
     """A socket that has sent a request, and takes in little of a reply that is not read."""
     body = body if isinstance(body, bytes) else json.dumps(body).encode()

@@ -26,7 +26,7 @@ from omni_entrypoints.server.context import LIFETIME_SECONDS, Transcripts
 from omni_entrypoints.server.http.body import is_openai_model
 from testing.checkpoints import tiny_caller
 from testing.checkpoints.tiny_caller import BECAUSE, GREETING, HELLO, ONE, REASONING, SYSTEM, TOOLS, TWO, WHY
-from testing.harness.serving import attached, events, refusal
+from testing.harness.serving import attached, events, refusal, strict_sdk
 from testing.media.words import word_error_rate
 
 PLAIN = {"repetition_penalty": 1}
@@ -108,10 +108,7 @@ def http(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def client(http):
-    url = str(http.base_url.join("/v1"))
-    with openai.OpenAI(
-        base_url=url, api_key="none", max_retries=0, _strict_response_validation=True
-    ) as client:
+    with strict_sdk(http) as client:
         yield client
 
 

@@ -3,11 +3,10 @@
 import math
 
 import numpy as np
-import openai
 import pytest
 
 from omni_entrypoints import Omni
-from testing.harness.serving import attached, wav_bytes
+from testing.harness.serving import attached, strict_sdk, wav_bytes
 from testing.media.long_speech import SENTENCES, accuracy, long_speech
 from testing.media.utterances import RATE, pcm, utterance
 from testing.media.words import word_error_rate
@@ -16,10 +15,7 @@ from testing.media.words import word_error_rate
 @pytest.fixture(scope="module")
 def client():
     with Omni("openai/whisper-base", device="cpu") as omni, attached(omni, "whisper") as http:
-        url = str(http.base_url.join("/v1"))
-        with openai.OpenAI(
-            base_url=url, api_key="none", max_retries=0, _strict_response_validation=True
-        ) as sdk:
+        with strict_sdk(http) as sdk:
             yield sdk
 
 

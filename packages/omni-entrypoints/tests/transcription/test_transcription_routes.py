@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import httpx
 import numpy as np
-import openai
 import pytest
 
 from omni_entrypoints import Omni
@@ -14,7 +13,7 @@ from omni_entrypoints.server.http import form, spool
 from testing.harness.browsing import chromium
 from testing.harness.inspection import open_requests
 from testing.harness.realtime_client import b64, connected, plain
-from testing.harness.serving import attached, events, refusal, until, wav_bytes
+from testing.harness.serving import attached, events, refusal, strict_sdk, until, wav_bytes
 from testing.media.cues import read_cues
 from testing.media.utterances import RATE, pcm
 from testing.toys.toy_recogniser import recording
@@ -38,10 +37,7 @@ def http(omni):
 
 @pytest.fixture(scope="module")
 def client(http):
-    url = str(http.base_url.join("/v1"))
-    with openai.OpenAI(
-        base_url=url, api_key="none", max_retries=0, _strict_response_validation=True
-    ) as client:
+    with strict_sdk(http) as client:
         yield client
 
 

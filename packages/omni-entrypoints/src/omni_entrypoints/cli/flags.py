@@ -15,7 +15,7 @@ from omni_entrypoints.config.keys import HARMLESS, IGNORED, IGNORED_SWITCHES, KE
 
 HELP = {
     "listener": "The cascade's recogniser: a hub name or a folder, or none.",
-    "thinker": "The cascade's language model: a hub name or a folder, or none.",
+    "thinker": "The cascade's language model: a hub name, a folder, a chat server's URL, or none.",
     "speaker": "The cascade's speech model: a hub name, a folder, kokoro, Piper voices with commas, or none.",
     "deploy_config": "A deployment file, in either of vLLM-Omni's YAML dialects. Flags win over it.",
     "stage_configs_path": "The same as --deploy-config.",
@@ -60,6 +60,7 @@ HELP = {
     "boundary_ratio": "A default for video: where a model's second transformer takes over.",
     "revision": "The model's branch, tag or commit on the hub.",
     "tokenizer": "A hub name or folder to take the tokenizer from.",
+    "remote_model": "The model to ask for, if the thinker is the URL of a server that has several.",
     "forced_aligner": "A Qwen3-ForcedAligner or Whisper model, which gives words their times.",
     "forced_aligner_device": "The aligner's device, as for --devices.",
     "gpu_memory_utilization": "The share of a GPU for all stages on it.",
