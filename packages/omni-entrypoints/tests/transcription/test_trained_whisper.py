@@ -14,9 +14,12 @@ from testing.media.words import word_error_rate
 
 @pytest.fixture(scope="module")
 def client():
-    with Omni("openai/whisper-base", device="cpu") as omni, attached(omni, "whisper") as http:
-        with strict_sdk(http) as sdk:
-            yield sdk
+    with (
+        Omni("openai/whisper-base", device="cpu") as omni,
+        attached(omni, "whisper") as http,
+        strict_sdk(http) as sdk,
+    ):
+        yield sdk
 
 
 def wav(samples):
