@@ -143,8 +143,9 @@ SECTIONS = [
     Section(
         "cascade-turns",
         ".turn_taking:default_cascade",
-        "last word to first audio",
-        groups=("cpu",),
+        "last word to first audio, and an old commit's",
+        imports="fastapi",
+        groups=("peer",),
         seconds=900,
     ),
     Section("interruption", ".realtime:interruption", "speech stops a realtime answer", groups=("cpu",)),

@@ -11,7 +11,7 @@ from unittest import mock
 
 from benchmarks import ROOT
 from benchmarks.harness import Rows, Server, serve
-from benchmarks.setting import CASCADE, DEFAULT_CASCADE, Run
+from benchmarks.setting import DEFAULT_CASCADE, Run
 
 QUESTIONS = (
     "What is the capital of France?",
@@ -64,7 +64,7 @@ def _running(commit: str, folder: Path) -> Iterator[None]:
 
 def _one_caller(run: Run, questions: list[Path]) -> dict[str, Any]:
     """Each question is a call of its own, so that no answer is cached. The first is not timed."""
-    with serve(run, CASCADE if run.quick else DEFAULT_CASCADE) as server:
+    with serve(run, DEFAULT_CASCADE) as server:
         call = {"turns": 1, "words": 0, "warmup": 0, "spread": 0, "format": "pcm"}
         _, *reports = (server.bench("realtime", speech=question, **call) for question in questions)
     times = [report["first_audio_ms"]["median"] for report in reports]
@@ -78,9 +78,9 @@ def _one_caller(run: Run, questions: list[Path]) -> dict[str, Any]:
 
 
 def default_cascade(run: Run) -> Rows:
-    """With default settings, and so with `server_vad`. A rehearsal may be in a clone without history."""
+    """With default settings, and so with `server_vad`."""
     questions = _spoken(run, QUESTIONS[: 2 if run.quick else None])
     yield "now", (now := _one_caller(run, questions))
-    with _running("HEAD" if run.quick else BASELINE, run.scratch / "baseline"):
+    with _running(BASELINE, run.scratch / "baseline"):
         yield "baseline", (before := _one_caller(run, questions))
     yield "ratio", now["median_ms"] / before["median_ms"]

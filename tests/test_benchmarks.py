@@ -57,6 +57,7 @@ def test_every_section_is_rehearsed_but_the_peers_that_are_installed_apart():
     assert [section.name for section in SECTIONS if section not in rehearsed] == [
         "faster-qwen3-tts",
         "faster-whisper",
+        "cascade-turns",
     ]
     assert {target.path.partition("/")[0] for target in TARGETS} <= {section.name for section in SECTIONS}
 

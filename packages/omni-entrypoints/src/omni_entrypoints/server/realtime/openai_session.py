@@ -77,7 +77,7 @@ class SessionConfig:
             lora = self._lora_of(options)
             options.tracing = None  # Nothing reads it, and its metadata would grow with each update.
             # Clients send tools and tool_choice in separate updates, so only a response needs them to agree.
-            await self._dialogue.check(replace(options.reply_config, must_call=False, lora=lora))
+            await self._check_reply(replace(options.reply_config, must_call=False, lora=lora))
         else:
             heard.transcription = heard.transcription or shapes.Transcription()
             given = (changes.get("audio") or {}).get("input") or {}
@@ -144,12 +144,28 @@ class SessionConfig:
         try:
             await self._dialogue.check_transcription()
             if kind == "realtime":
-                await self._dialogue.check(ReplyConfig(speaks=self._dialogue.speaks))
+                await self._dialogue.check(ReplyConfig(speaks=False))
         except InvalidRequestError as error:
             task = "hold a conversation" if kind == "realtime" else "transcribe"
             message = f"This model cannot {task}: serve an Omni model or the cascade. {error}"
             raise Refusal("unsupported", message, "model") from None
         self._usable.add(kind)
+
+    async def _check_reply(self, config: ReplyConfig) -> None:
+        """A speaker without a default voice fails only responses: the client may be about to name one."""
+        try:
+            await self._dialogue.check(config)
+        except InvalidRequestError:
+            if config.voice or config.voice_instructions or not await self._lacks_default_voice():
+                raise
+            await self._dialogue.check(replace(config, speaks=False))
+
+    async def _lacks_default_voice(self) -> bool:
+        try:
+            await self._dialogue.check(ReplyConfig(speaks=self._dialogue.speaks))
+        except InvalidRequestError:
+            return True
+        return False
 
     async def _check_transcription(self, asked: shapes.Transcription) -> None:
         choose_model(self._dialogue.engine, self._settings, asked.model)
