@@ -1,6 +1,5 @@
 """LoRA adapters as the orchestrator, the workers and the stages speak of them. No file format is assumed."""
 
-import struct
 from typing import Protocol
 
 import msgspec
@@ -40,7 +39,7 @@ class AdapterUse(msgspec.Struct, frozen=True, array_like=True):
 
     @property
     def cache_key(self) -> bytes:
-        return self.digest + struct.pack("d", self.scale)
+        return self.digest + repr((self.scale, self.stages)).encode()
 
 
 class LoraInfo(msgspec.Struct, frozen=True, kw_only=True):

@@ -57,9 +57,8 @@ class LoraManager:
 
     def load(self, adapter: Adapter) -> AdapterFit:
         fit, pieces = self._fitter.fit(peft.read(adapter.files))
-        if pieces:
-            runs = lay_out(pieces, self._slots.dtype, pinned=self._device.is_gpu)
-            self._adapters[adapter.key] = _HostAdapter(runs, any(one.target.matrix.experts for one in pieces))
+        runs = lay_out(pieces, self._slots.dtype, pinned=self._device.is_gpu) if pieces else []
+        self._adapters[adapter.key] = _HostAdapter(runs, any(one.target.matrix.experts for one in pieces))
         return fit
 
     def drop(self, key: int) -> None:
@@ -68,7 +67,7 @@ class LoraManager:
 
     def key_of(self, job: Job) -> int | None:
         """The adapter that needs a slot for this job's steps. None if it changes nothing in this stage."""
-        return job.lora.key if job.lora and job.lora.scale and job.lora.key in self._adapters else None
+        return job.lora.key if job.lora and job.lora.scale and self._adapters[job.lora.key].runs else None
 
     def forget_slots(self) -> None:
         self._filled.clear()

@@ -54,10 +54,10 @@ def _expand(
 @triton.jit(do_not_specialize=["rows", "repeat"])
 def _times_adapted(
     x: tl.tensor,
+    shrunk: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     before: tl.tensor,
-    shrunk: tl.tensor,
     up: tl.tensor,
     slots: tl.tensor,
     out: tl.tensor,
@@ -152,7 +152,7 @@ def _launch(
     spare = card(x).shared_bytes - (tiling.m + tiling.n) * lines * shrunk.element_size() * (1 + gated)
     stage = (tiling.m + (1 + gated) * tiling.n) * tiling.k * x.element_size()
     _times_adapted[triton.cdiv(rows, tiling.m) * blocks, splits](
-        *(x, weight, bias, before, shrunk, lora.up, lora.rows.slots, out, rows, rows // len(lora.rows.slots)),
+        *(x, shrunk, weight, bias, before, lora.up, lora.rows.slots, out, rows, rows // len(lora.rows.slots)),
         *(x.stride(0), lora.up.stride(0), shrunk.stride(0), inputs, share * tiling.k, outputs, second, third),
         *(rank, gated, *tiling[:3], lines),
         **tiling._replace(stages=max(1, min(tiling.stages, spare // stage))).options(x, 1 + gated),
