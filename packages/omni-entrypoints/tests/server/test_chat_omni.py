@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from contextlib import nullcontext
 
 import numpy as np
@@ -215,6 +216,26 @@ def test_tokenize_fits_media_as_the_chat_route_does(http):
     counted = http.post("/tokenize", json={"messages": messages}).json()["tokens"]
     default_length = [{}, SHORT[1], {}]
     assert counted == post(http, messages, sampling_params_list=default_length).json()["prompt_token_ids"]
+
+
+def test_the_thinker_is_constrained_and_scored_beside_media_and_the_talker_refuses_that(http):
+    messages, lengths = user(part("image"), part("audio")), [{"max_tokens": 20}, *SHORT[1:]]
+    asked = {"structured_outputs": {"regex": "[a-z]{3} [0-9]"}, "prompt_logprobs": 1}
+    reply = post(http, messages, sampling_params_list=lengths, **asked).raise_for_status().json()
+    text, speech = reply["choices"]
+    assert re.fullmatch("[a-z]{3} [0-9]", text["message"]["content"]) and text["finish_reason"] == "stop"
+    assert speech["audio_metadata"]["frame_count"]
+    assert [int(next(iter(step))) for step in reply["prompt_logprobs"][1:]] == reply["prompt_token_ids"][1:]
+    biased = post(http, messages, logit_bias={70: 100}).json()["choices"]
+    masked = post(http, messages, structured_outputs={"regex": biased[0]["message"]["content"]}).json()[
+        "choices"
+    ]
+    assert biased[0]["token_ids"] == masked[0]["token_ids"] == [70] * 4
+    heard = (read_wav(base64.b64decode(one[1]["message"]["audio"]["data"]))[0] for one in (biased, masked))
+    np.testing.assert_allclose(*heard, atol=3)
+    for stage in (1, 2):
+        settings = [one | {"logit_bias": {"1": 1}} if n == stage else one for n, one in enumerate(SHORT)]
+        assert "no use for logit_bias" in refusal(post(http, messages, sampling_params_list=settings))
 
 
 def test_tools_reach_the_prompt_or_are_refused(http, family):

@@ -16,8 +16,10 @@ import transformers
 
 from omni_core import Deployment, InvalidRequestError, SamplingParams, StageOptions
 from omni_core.outputs import Finished, Text
+from omni_core.sampling import StructuredOutputsParams
 from omni_core.stage import Job, StageContext
 from omni_core.weights.manager import NativeWeightManager
+from omni_models.grammar.constraints import Constraints, Function, Grammar
 from omni_models.text import family
 from omni_models.text.messages import TextChunk, ThinkerInput
 from testing.checkpoints import trained
@@ -83,6 +85,8 @@ def result(job):
         {},
         {"max_tokens": 1},
         {"stop": ["six", "Paris"]},
+        {"logit_bias": {28: -100.0, 30: 4.0}, "repetition_penalty": 1.4},
+        {"allowed_token_ids": list(range(300, 900))},
         {"stop_token_ids": [28], "min_tokens": 3},
         {"ignore_eos": True, "repetition_penalty": 1.4, "presence_penalty": 0.5, "frequency_penalty": 0.5},
     ],
@@ -92,6 +96,32 @@ def test_greedy_replies_are_the_native_runners(shim, native, prompts, sampling):
     assert list(map(result, run(shim, prompts, **sampling))) == list(
         map(result, run(native, prompts, **sampling))
     )
+
+
+def test_prompt_logprobs_are_the_native_runners_also_when_the_prompt_is_cached(shim, native, prompts):
+    run(shim, prompts[3:], max_tokens=1)
+    ours, theirs = (
+        stages.notices(run(stage, prompts[3:], prompt_logprobs=2, max_tokens=1)[0], Text)[0].prompt_logprobs
+        for stage in (shim, native)
+    )
+    assert ours.chosen == pytest.approx(theirs.chosen, abs=2e-3)
+    assert ours.top_logprobs == pytest.approx(theirs.top_logprobs, abs=2e-3)
+    assert (ours.top_ids == theirs.top_ids).mean() > 0.98 and (ours.ranks == theirs.ranks).mean() > 0.98
+
+
+def test_words_and_grammars_are_refused_but_for_a_forced_call_that_is_not_strict(shim, prompts):
+    def refused(constraints, **sampling):
+        one = job(0, prompts[0], **sampling)
+        one.input.constraints = constraints
+        stages.drive(shim, [one])
+        return [error.param for error in stages.notices(one, InvalidRequestError)]
+
+    output = StructuredOutputsParams(regex="a", field="response_format")
+    assert refused(Constraints([[5]]), bad_words=["a"]) == ["bad_words"]
+    assert refused(Constraints(grammar=Grammar(output=output)), structured_outputs=output) == [output.field]
+    for strict in (False, True):
+        grammar = Grammar(functions=[Function("f", "{}", strict)], forced=True)
+        assert refused(Constraints(grammar=grammar)) == ["tools"] * strict
 
 
 def test_logprobs_are_the_native_runners(shim, native, prompts):
