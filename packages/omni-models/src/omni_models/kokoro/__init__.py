@@ -29,6 +29,7 @@ class Kokoro(Family):
         return files | {"network": str(Path(folder, NETWORK)), "tokenizer": str(Path(folder, TOKENIZER))}
 
     def fetch_configs(self, model: str, deployment: Deployment) -> Files:
+        check_start(NAME, deployment, weights=False)
         return {}
 
     def pipeline(self, files: Files, deployment: Deployment) -> Pipeline:

@@ -18,7 +18,7 @@ REFUSALS = NO_MEDIA | {
 }
 
 
-def check_start(name: str, deployment: Deployment) -> None:
+def check_start(name: str, deployment: Deployment, weights: bool = True) -> None:
     """Refuse, before any download, what the family called `name` cannot start with."""
     refuse_media_options(deployment)
     if find_spec("piper") is None:
@@ -29,12 +29,12 @@ def check_start(name: str, deployment: Deployment) -> None:
         )
     if deployment.tokenizer:
         raise ConfigError(f"{name} reads phonemes, and takes no tokenizer. Leave it out.", "tokenizer")
-    if deployment.options(STAGE, 0).load_format == "dummy":
+    if weights and deployment.options(STAGE, 0).load_format == "dummy":
         raise ConfigError(f"{name} has no load_format='dummy'. Set it for other stages alone.", "load_format")
 
 
 def speech_pipeline(name: str, voices: Sequence[Voice], build: Callable[..., Any]) -> Pipeline:
-    """The first of `voices` is the default. `omni plan` has none, and needs no piper-tts."""
+    """The first of `voices` is the default. `omni plan` fetches none."""
     build = build if voices else deferred("omni_models.onnx_speech.stage:build_without_voices")
     return Pipeline(
         stages=(StageSpec(name=STAGE, build=build, input=Passage, output="audio", cpu_only=True),),

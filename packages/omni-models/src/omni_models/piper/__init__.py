@@ -25,6 +25,7 @@ class Piper(Family):
         return {f"voice {number}": path for number, path in enumerate(paths)}
 
     def fetch_configs(self, model: str, deployment: Deployment) -> Files:
+        check_start(NAME, deployment, weights=False)
         return {}
 
     def pipeline(self, files: Files, deployment: Deployment) -> Pipeline:
