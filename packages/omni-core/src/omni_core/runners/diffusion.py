@@ -30,7 +30,8 @@ SHORT_STEP_SECONDS = 0.25
 
 
 class DiffusionModel(Protocol):
-    adapter_manager: AdapterManager | None
+    @property
+    def adapter_manager(self) -> AdapterManager | None: ...
 
     def kind(self, job: Job) -> tuple[Hashable, int]:
         """A key that is equal for jobs of the same work, and how many such jobs may share a batch."""

@@ -66,7 +66,7 @@ class Call:
         if first.latents is not None:
             pipeline.prepare_latents = partial(_checked_latents, shared.prepare_latents)
         if not changes_networks(type(shared).__base__):
-            pipeline.progress_bar = partial(_Bar, lambda left: greenlet.getcurrent().parent.switch(left))  # type: ignore[union-attr]
+            pipeline.progress_bar = partial(_Bar, lambda left: greenlet.getcurrent().parent.switch(left))
         self._greenlet = greenlet.greenlet(partial(pipeline, **self._arguments()))
 
     def advance(self) -> Progress | Results:

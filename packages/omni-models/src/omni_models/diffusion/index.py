@@ -77,7 +77,11 @@ class Index:
     @classmethod
     def read(cls, folder: str) -> Self:
         entries = read_config(Path(folder, INDEX), dict)
-        pipeline, parts, settings = library_class("diffusers", entries.get("_class_name")), {}, {}
+        pipeline, parts, settings = (
+            library_class("diffusers", entries.get("_class_name")),
+            {},
+            dict[str, Any](),
+        )
         for name in parameters(pipeline.__init__).keys() & entries.keys():
             match entries[name]:
                 case [None, None]:

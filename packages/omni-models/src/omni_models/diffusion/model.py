@@ -71,7 +71,7 @@ class PipelineModel:
         self._fit_size(own)
         # A zero-width space keeps a caller's text from being read as a control token.
         own.texts = {name: self._in_control_token.sub("\u200b", text) for name, text in own.texts.items()}
-        shapes = [*map(np.shape, [*own.images, own.video, own.mask, own.latents])]
+        shapes = [getattr(one, "shape", None) for one in (*own.images, own.video, own.mask, own.latents)]
         work = own.pipeline, own.arguments, own.settings, [*own.texts], shapes, own.generator_device
         return (repr(work), own.batch_size), own.batch_size
 

@@ -35,7 +35,7 @@ class DiffusionProcessor(Processor):
         if request.modalities not in (None, [self._stage.output]):
             raise InvalidRequestError(f"This model's only output is {self._stage.output!r}.", "modalities")
         refuse_changes(request.sampling[0], self._stage.sampling, "seed", "extra_args", "output_kind")
-        mask, usual = request.diffusion.mask_image, self._limits.defaults
+        mask, usual = request.diffusion.mask_image, dict(self._limits.defaults)
         pipeline = self._pipeline(request, mask is not None)
         own, given = (
             parameters(pipeline.__call__),
@@ -63,7 +63,7 @@ class DiffusionProcessor(Processor):
         height, width = (usual.get(side, USUAL_SIDE) for side in ("height", "width"))
         if drawing.images:
             height, width = drawing.images[0].shape[:2]
-            drawing.mask = mask and self._fitted(mask.pixels, "mask_image", height, width)
+            drawing.mask = self._fitted(mask.pixels, "mask_image", height, width) if mask else None
         if "seconds" in given:
             given.setdefault("num_frames", max(1, round(given["seconds"] * drawing.fps)))
         frames = max(

@@ -43,7 +43,7 @@ class Values:
     def given(self, diffusion: Diffusion, sampling: SamplingParams, pipeline: Any) -> dict[str, Any]:
         """What the request sets, but for its mask. `sampling` fills what `diffusion` leaves out."""
         fields, takes = msgspec.structs.asdict(diffusion), self._signature.takes(pipeline)
-        given = {"seed": sampling.seed, "prompt": "" if "prompt" in takes else None}
+        given: dict[str, Any] = {"seed": sampling.seed, "prompt": "" if "prompt" in takes else None}
         del fields["mask_image"]
         for layer in (sampling.extra_args or {}, fields.pop("extra_args"), fields):
             given |= {name: one for name, one in layer.items() if not _is_unset(name, one, _UNSET)}
