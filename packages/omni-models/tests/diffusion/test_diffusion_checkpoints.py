@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+import diffusers
 import numpy as np
 import pytest
 import torch
@@ -135,6 +136,14 @@ def test_bfloat16_keeps_the_layers_wide_that_the_library_does(folders, kind):
     case = CASE | ({"num_frames": 5} if kind == "wan" else {})
     expected = direct(load(folders(kind), torch_dtype=torch.bfloat16), **case)
     assert np.array_equal(Studio(folders(kind), dtype="bfloat16").draw(**case), expected)
+
+
+def test_a_scheduler_that_saves_an_infinity_loads(copy):
+    pipeline = load(folder := copy("unet"))
+    pipeline.scheduler = diffusers.DPMSolverMultistepScheduler(steps_offset=1)
+    pipeline.save_pretrained(folder)
+    assert "-Infinity" in (folder / "scheduler/scheduler_config.json").read_text()
+    assert np.array_equal(Studio(folder).draw(**CASE), direct(pipeline, **CASE))
 
 
 def test_tiles_are_those_of_the_library(copy):

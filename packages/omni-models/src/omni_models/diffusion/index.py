@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -108,7 +109,11 @@ class Index:
     def config(self, part: str) -> dict[str, Any]:
         """A network's or a scheduler's settings. Empty if there is no such part."""
         name = "config.json" if part in self.networks else "scheduler_config.json"
-        return read_config(self.folder / part / name, dict) if part in self.parts else {}
+        path = self.folder / part / name
+        try:  # Not `read_config`: some schedulers save -Infinity, which is no JSON.
+            return dict(json.loads(path.read_bytes())) if part in self.parts else {}
+        except (OSError, TypeError, ValueError) as error:
+            raise ConfigError(f"Cannot read {path}: {error}") from error
 
 
 @cache
