@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_name
 PACKAGES = sorted(Path(__file__).parents[1].glob("packages/omni-*"))
 UNIMPORTED = {
     "omni-connectors": {"nixl"},  # imported by name
-    "omni-models": {"silero-vad"},  # a model's file
+    "omni-models": {"ftfy", "silero-vad"},  # Wan's pipelines need it; a model's file
     "omni-entrypoints": {"httptools", "websockets"},  # uvicorn's protocols
 }
 UNINSTALLED = {"cuda": "cuda-bindings", "piper": "piper-tts"}

@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from msgspec.structs import replace
 
 from omni_core import Deployment, InvalidRequestError, StageOptions, WorkerDiedError
-from omni_core.orchestrator import Orchestrator
+from omni_core.orchestrator import LoraTensors, Orchestrator
 from omni_core.outputs import Image, Progress
-from testing.harness.drawing import direct, load, request
+from omni_core.request import Lora
+from testing.harness.drawing import assert_rounds_alike, direct, load, request
 from testing.toys.toy_engine import errors, in_loop, is_idle, kill, until
 
 CASE = {"height": 32, "width": 32, "num_inference_steps": 2, "guidance_scale": 0.0}
@@ -20,7 +22,7 @@ LONG = CASE | {"num_inference_steps": 200, "width": 256}
 
 @pytest.fixture(scope="module")
 def engine(folders):
-    deployment = Deployment(defaults=StageOptions(device="cpu"), enable_sleep_mode=True)
+    deployment = Deployment(defaults=StageOptions(device="cpu", enable_lora=True), enable_sleep_mode=True)
     with Orchestrator(str(folders("z_image")), deployment) as engine:
         yield engine
 
@@ -70,7 +72,7 @@ async def test_a_request_is_kept_through_a_pause_and_a_sleep(engine, pipeline):
 
 
 @in_loop
-async def test_new_weights_outlast_a_sleep_and_a_restart(engine, pipeline, folders, tmp_path):
+async def test_new_weights_and_adapters_outlast_a_sleep_and_a_restart(engine, pipeline, folders, tmp_path):
     life, first = engine.lifecycle, direct(pipeline, **CASE)
     try:
         name = "layers.0.feed_forward.w2.weight"
@@ -84,6 +86,9 @@ async def test_new_weights_outlast_a_sleep_and_a_restart(engine, pipeline, folde
         assert not errors(life.update(str(tmp_path)))
         pipeline.transformer = load(folders("z_image", 1)).transformer
         assert np.array_equal(await draw(engine), expected := direct(pipeline, **CASE))
+        factors = {"transformer.layers.1.attention.to_v.lora_A.weight": (down := torch.randn(2, 32))}
+        factors["transformer.layers.1.attention.to_v.lora_B.weight"] = up = torch.randn(32, 2)
+        engine.adapters.add("style", LoraTensors(factors, {"r": 2, "lora_alpha": 4}))
         life.sleep(2, "abort")
         assert not errors(life.wake())
         stream = await begun(engine)
@@ -91,6 +96,10 @@ async def test_new_weights_outlast_a_sleep_and_a_restart(engine, pipeline, folde
         with pytest.raises(WorkerDiedError):
             await image(stream)
         assert np.array_equal(await draw(engine), expected)
+        pipeline.transformer.layers[1].attention.to_v.weight.data += up @ down
+        styled = await image(engine.submit(engine.plan(replace(request(**CASE), lora=Lora("style", 0.5)))))
+        assert_rounds_alike(styled, direct(pipeline, **CASE))
+        assert not np.array_equal(styled, expected)
     finally:
         life.update(str(folders("z_image")))
     assert np.array_equal(await draw(engine), first)
