@@ -87,6 +87,12 @@ def test_a_batch_is_split_until_the_request_that_fails_is_alone(work, error, wor
         assert [type(notice) for _, notice in job.outbox] == [Progress] * 3 + [Image, Finished]
 
 
+def test_batches_grow_again_after_a_fault():
+    stage, model = started()
+    drive(stage, [Job(id, Work(1, fits=99 * bool(id))) for id in range(120)])
+    assert max(map(len, model.batches[3:10])) == 1 and max(map(len, model.batches[-5:])) == 4
+
+
 def test_a_lost_device_ends_the_worker():
     with pytest.raises(RuntimeError, match="CUDA error"):
         drive(started()[0], [Job(0, Work(2, fault=RuntimeError("CUDA error: an illegal memory access")))])

@@ -14,6 +14,7 @@ from omni_core.device.budget import MemoryBudget, MemoryDemand
 from omni_core.device.device import Download, is_device_fault
 from omni_core.errors import StageError
 from omni_core.outputs import Chunk, FinishReason, Progress
+from omni_core.runners.oom_backoff import OomBackoff
 from omni_core.stage import Job, StageContext, Usage
 
 __all__ = ["DiffusionModel", "DiffusionRunner", "Results", "Steps"]
@@ -55,7 +56,7 @@ class _Line:
     """Requests of one kind. They go in order, a batch at a time, while the lines share the device evenly."""
 
     priority: int
-    batch_size: int
+    batch_size: OomBackoff
     served: float
     """Seconds of the device that it has had, counted from the least of the other lines' at its start."""
     waiting: deque[Job] = field(default_factory=deque)
@@ -103,7 +104,7 @@ class DiffusionRunner:
             served = min(
                 (line.served for line in self._lines.values() if line.priority == job.priority), default=0
             )
-            self._lines[key] = _Line(job.priority, batch_size, served)
+            self._lines[key] = _Line(job.priority, OomBackoff(batch_size), served)
         self._lines[key].waiting.append(job)
         self._reported[job.id] = 0
 
@@ -129,7 +130,8 @@ class DiffusionRunner:
             return 0
         if line.batch is None:
             jobs = [
-                line.waiting.popleft() for _ in range(min(len(line.waiting), line.batch_size, self._room()))
+                line.waiting.popleft()
+                for _ in range(min(len(line.waiting), line.batch_size.size, self._room()))
             ]
             line.batch = _Batch(jobs, self._model.run(jobs))
         batch = line.batch
@@ -204,9 +206,10 @@ class DiffusionRunner:
                     self._reported[job.id] = outcome.step
                     job.output(outcome)
         elif isinstance(outcome, Exception) and len(batch.jobs) > 1:
-            line.batch_size = min(line.batch_size, len(batch.jobs) // 2)  # Until the cause is alone.
+            line.batch_size.missed(len(batch.jobs))  # Halves it, until the cause is alone.
             self._requeue(line, jobs)
         else:
+            line.batch_size.fitted()
             results = [outcome] if isinstance(outcome, Exception) else outcome()
             for job, result in zip(batch.jobs, results, strict=True):
                 if self._reported.pop(job.id, None) is None:
