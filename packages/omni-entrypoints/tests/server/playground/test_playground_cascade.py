@@ -12,9 +12,11 @@ from testing.harness.browsing import MICROPHONE, button, choose, download, say, 
 from testing.harness.serving import attached, wav_bytes
 from testing.media.utterances import RATE, hiss, pcm, utterance
 
+VOICES = ["en_US-ljspeech-medium", "en_US-john-medium"]
 PARTS = {
     "thinker": {"model": "HuggingFaceTB/SmolLM2-135M-Instruct"},
     "listener": {"model": "openai/whisper-tiny"},
+    "speaker": {"model": ",".join(VOICES)},
 }
 FRANCE, ITALY = "What is the capital of France?", "What is the capital of Italy?"
 STORY = "Tell me a long story about a dragon."
@@ -160,6 +162,20 @@ def test_a_call_knows_the_typed_turns_takes_more_and_can_be_muted(visit, http, c
     assert words(page).all_text_contents()[:3] in conversations
 
 
+def test_a_voice_is_chosen_by_its_language_also_during_a_call(visit, http, omni, monkeypatch):
+    voices, plan = [], omni._engine.orchestrator.plan
+    monkeypatch.setattr(omni._engine.orchestrator, "plan", lambda one: voices.append(one.voice) or plan(one))
+    page = visit(http, MICROPHONE)
+    expect(page.locator('#voice optgroup[label="English"] option')).to_have_text(sorted(VOICES))
+    button(page, "Call").click()
+    expect(page.get_by_role("status")).to_have_text("Listening")
+    page.get_by_label("Voice", exact=True).select_option(VOICES[1])
+    page.locator("#text").fill("Hello.")
+    button(page, "Send").click()
+    expect(page.locator(".assistant")).to_contain_text("First audio after")
+    assert voices[-1] == VOICES[1]
+
+
 def test_a_call_that_the_server_ends_says_why(visit, omni):
     with attached(omni, "cascade") as http:
         page = visit(http)
@@ -185,5 +201,4 @@ def test_a_file_is_transcribed_and_gives_subtitles(visit, http):
         name, data = download(page, label)
         assert name == f"my.talk.{format}" and re.match(start, data.decode()) and FRANCE in data.decode()
     choose(page, "Chat")
-    expect(page.locator('#voice optgroup[label="English"] option')).to_have_text(["en_US-ljspeech-medium"])
     expect(page.locator(".turn")).to_have_count(0)
