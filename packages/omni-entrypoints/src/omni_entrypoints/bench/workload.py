@@ -165,7 +165,7 @@ def chat_body(
 
 
 def session_body(
-    voice: str | None, tokens: int | None, form: str, detection: dict[str, str] | None, extra: dict[str, Any]
+    voice: str | None, tokens: int | None, form: str, detection: dict[str, Any] | None, extra: dict[str, Any]
 ) -> dict[str, Any]:
     """Every field of a realtime session but its instructions."""
     audio = {"format": CALL_FORMATS[form]}

@@ -43,8 +43,10 @@ class EarlyStart:
     response: Response | None
 
     def discard(self) -> None:
-        for work in filter(None, (self.recognition, self.response)):
-            work.cancel()
+        if self.recognition:
+            self.recognition.cancel()
+        if self.response:
+            self.response.cancel()
 
 
 class Turns:
