@@ -75,14 +75,14 @@ def usage(omni):
 
 @pytest.fixture
 def prompts(omni, monkeypatch):
-    """The text of each prompt that reaches the thinker."""
+    """The text of each prompt that the thinker is to answer."""
     orchestrator, texts = omni._engine.orchestrator, []
     submit = OpenRequest.submit
 
-    def watched(request, plans, *rest, **options):
-        if ids := plans[0].prompt_token_ids:
+    def watched(request, plans, policy, **options):
+        if (ids := plans[0].prompt_token_ids) and not policy.prefill_only:
             texts.append(orchestrator.processor.tokenizer.decode(ids))
-        return submit(request, plans, *rest, **options)
+        return submit(request, plans, policy, **options)
 
     monkeypatch.setattr(OpenRequest, "submit", watched)
     return texts
