@@ -314,7 +314,10 @@ class Pipeline:
     def edges(self) -> list[tuple[str, str]]:
         """Pairs of names of a stage and the next, which it may stream into. None leads to the aligner."""
         first = self.aligner.stages[0] if self.aligner else None
-        return [(one.name, other.name) for one, other in pairwise(self.stages) if other is not first]
+        pairs = [(one, other) for one, other in pairwise(self.stages) if other is not first]
+        # An input stage takes no chunks from a numbered one, which streams past it.
+        following = {one.name: other.name for one, other in pairwise(self.numbered)}
+        return [(one.name, following.get(one.name, other.name)) for one, other in pairs]
 
     def number(self, name: str) -> int | None:
         names = [stage.name for stage in self.numbered]

@@ -51,6 +51,12 @@ def live(http, voice):
     return said(events), samples(sound(events))
 
 
+def save(http, name, seconds, **fields):
+    clip = wav_bytes((32767 * babble(seconds)).astype(np.int16)[:, None], RATE)
+    form = {"name": name, "consent": "yes", **fields}
+    assert http.post("/v1/audio/voices", data=form, files={"audio_sample": ("a.wav", clip)}).is_success
+
+
 def same(one, other):
     return one.shape == other.shape and np.abs(one - other).max() < 1e-3
 
@@ -108,23 +114,19 @@ def test_qwen3_tts_answers_in_a_saved_voice_as_it_reads_that_text(tmp_path):
     greedy = {"temperature": 0.0, "max_tokens": 20, "ignore_eos": True}
     random = {"load_format": "dummy"}
     overrides = {"1": random | {"default_sampling_params": greedy}, "2": random, "speaker_encoder": random}
+    overrides["thinker"] = {"process": True}  # Its text crosses to another worker, past the encoder.
     parts = {"listener": WHISPER, "thinker": SMOL, "speaker": tiny_tts.write(tmp_path / "model", "base")}
     settings = {"stage_overrides": overrides, "custom_voice_dir": str(tmp_path / "voices"), "device": "cpu"}
     with Omni(**parts, **settings) as omni, attached(omni, "cascade") as http:
         assert [spec.name for spec in omni._engine.pipeline.numbered] == ["thinker", "speaker", "code2wav"]
         assert "None is saved" in chat(http, voice="alloy").json()["error"]["message"]
-        for name, seconds, words in [("anna", 1, {"ref_text": "Hi."}), ("default", 2, {})]:
-            clip = wav_bytes((32767 * babble(seconds)).astype(np.int16)[:, None], RATE)
-            form = {
-                "data": {"name": name, "consent": "yes", **words},
-                "files": {"audio_sample": ("a.wav", clip)},
-            }
-            assert http.post("/v1/audio/voices", **form).is_success
+        save(http, "anna", 1, ref_text="Hi.")
+        text, heard = live(http, "anna")
+        assert same(heard, read(http, text, voice="anna"))
+        save(http, "default", 2)
         (text, anna), (_, default) = answer(http, voice="anna"), answer(http, voice="alloy")
         assert same(anna, read(http, text, voice="anna")) and not same(anna, default)
         assert not same(anna, read(http, text, voice="anna", extra_params={"temperature": 1.0}))
-        text, heard = live(http, "anna")
-        assert same(heard, read(http, text, voice="anna"))
         written, spoken = omni.generate("What is the capital of France?", {"max_tokens": TOKENS})
         assert written.outputs[0].text and same(spoken.multimodal_output["audio"].numpy(), default)
 

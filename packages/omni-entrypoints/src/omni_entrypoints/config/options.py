@@ -81,7 +81,7 @@ def _name_parts(given: ConfigLayer, parts: Mapping[str, object]) -> None:
         own = given.stages.setdefault(number if number in given.stages else part, {})
         if "model" in own:
             raise ConfigError(f"{part} and {own['model'].where} both name the model. Keep one.", part)
-        own["model"] = Setting(",".join(map(os.fspath, names)), part)
+        own["model"] = Setting(",".join(map(str, names)), part)
 
 
 def _checked(validator: KeyValidator, keywords: Mapping[str, Any]) -> dict[str, Any]:

@@ -37,7 +37,8 @@ def join(chunks: Sequence[Audio]) -> Audio:
     samples = np.concatenate([np.zeros(0, np.float32), *(chunk.samples for chunk in chunks)])
     codes = [chunk.codes for chunk in chunks if chunk.codes is not None]
     logprobs = [chunk.logprobs for chunk in chunks if chunk.logprobs is not None]
-    return Audio(samples, *(np.concatenate(parts) if parts else None for parts in (codes, logprobs)))
+    all_codes, all_logprobs = (np.concatenate(parts) if parts else None for parts in (codes, logprobs))
+    return Audio(samples, all_codes, all_logprobs)
 
 
 class Sample:

@@ -33,8 +33,8 @@ class Voices:
     async def resolve(self, request: Request) -> Request:
         """The request with a saved voice or an alias replaced by what the model needs."""
         answers = self._orchestrator.pipeline.reader > 0
-        is_prompt = request.speech is None and request.prompt and request.prompt_token_ids is None
-        if self._saved and is_prompt and not answers:
+        is_bare = not answers and request.speech is None and request.prompt_token_ids is None
+        if self._saved and is_bare and request.prompt:
             request = replace(request, speech=Speech(text=request.prompt, voice=request.voice), voice=None)
         if (adapted := self._adapted(request)) is not None:
             return adapted

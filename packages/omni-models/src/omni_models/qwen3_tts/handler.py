@@ -85,7 +85,7 @@ class TalkerHandler(FrameHandler):
         self._begin(self.job.input, payload)
         self.job.consumed()
 
-    def feed(self, step: int) -> Feed:
+    def feed(self, step: int) -> Feed | None:
         return Feed((self._queue[step],)) if step < len(self._queue) else self._pad
 
     def _begin(self, input: TalkerInput, voice: Voice | None) -> None:
