@@ -1,7 +1,7 @@
 """Runs one of a script's prompts on a model that makes images or video."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import msgspec
 import numpy as np
@@ -9,13 +9,15 @@ from PIL import Image
 
 from omni_core import InvalidRequestError, SamplingParams
 from omni_core.pipeline import ONLY_DRAWS
-from omni_core.request import Diffusion, Lora, Modality, Request, refuse_changes
+from omni_core.request import Diffusion, Lora, Modality, Request, Video, refuse_changes
 from omni_entrypoints.api.diffusion_names import OmniDiffusionSamplingParams
 from omni_entrypoints.api.prompts import Prompt, mapping, media_items
 from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.images.mask import Mask
 from omni_entrypoints.images.request import joined, require_imaging, to_request
 from omni_entrypoints.images.result import Result
+from omni_entrypoints.inputs.media import image
+from omni_entrypoints.inputs.media.sources import load
 from omni_entrypoints.inputs.validate import typed
 from omni_entrypoints.outputs import CompletionOutput, OmniRequestOutput
 from omni_entrypoints.threads import PER_BYTE, offload
@@ -104,10 +106,22 @@ async def _to_request(
     media = mapping(given.get("multi_modal_data"), "multi_modal_data", MEDIA_KEYS)
     source = media.pop("mask_image", None)
     mask = None if source is None else Mask(source, "multi_modal_data.mask_image", by_alpha=False)
+    frames = media.pop("video", None)
     request = await to_request(engine.pipeline, engine.media, values, media_items(media), mask)
+    if frames is not None:
+        request.videos.append(await load(frames, "multi_modal_data.video", None, _no_file, _all_frames))
     assert request.diffusion
     _add_tensors(request.diffusion, params)
     return request
+
+
+def _all_frames(frames: Any) -> Video:
+    """Not through the loader, which keeps only as much of a video as a language model sees."""
+    return Video(np.stack([image.from_object(frame).pixels for frame in frames]))
+
+
+def _no_file(file: object) -> NoReturn:
+    raise ValueError("it must be the frames, as video_to_ndarrays(path) gives them")
 
 
 def _add_tensors(diffusion: Diffusion, params: OmniDiffusionSamplingParams) -> None:
@@ -144,7 +158,7 @@ def _fill(output: OmniRequestOutput, result: Result, kind: OutputType) -> None:
         return torch.from_numpy(values).permute(2, 0, 1) if kind == "pt" else values
 
     videos = [[*map(converted, video.pixels)] for video in result.videos]
-    output.images = [converted(image.pixels) for image in result.images] or (
+    output.images = [converted(one.pixels) for one in result.images] or (
         videos[0] if len(videos) == 1 else videos
     )
     output.multimodal_output.update(

@@ -20,6 +20,8 @@ from omni_entrypoints.server.http.body import Ignored, decode, read, require, un
 from omni_entrypoints.server.http.form import read_form
 
 T = TypeVar("T", bound=msgspec.Struct)
+MAX_JSON = 1 << 16
+Extra = Annotated[dict[str, Any], msgspec.Meta(max_length=64)]
 
 
 class Parameters(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -76,7 +78,7 @@ class DiffusionBody(Parameters, kw_only=True):
     lora: Adapter | str | None = None
     lora_scale: float | None = None
     size: str | None = None
-    extra_params: dict[str, Any] | str | None = None
+    extra_params: Extra | str | None = None
 
     user: Ignored = None
     safety_identifier: Ignored = None
@@ -91,9 +93,7 @@ class DiffusionBody(Parameters, kw_only=True):
     @property
     def parameters(self) -> dict[str, Any]:
         named = {name: getattr(self, name) for name in Parameters.__struct_fields__}
-        return joined(
-            named, read_size(self.size), from_json(self.extra_params, dict[str, Any], "extra_params") or {}
-        )
+        return joined(named, read_size(self.size), from_json(self.extra_params, Extra, "extra_params") or {})
 
     async def request(
         self,
@@ -130,6 +130,7 @@ def from_json(value: object, kind: Any, field: str) -> Any:
     """A field's value. In a form, an object is JSON text."""
     if not isinstance(value, str):
         return value
+    require([(field, len(value) <= MAX_JSON or kind is ImageUrl, f"may have {MAX_JSON} characters")])
     try:
         parsed = msgspec.json.decode(value, type=kind)
     except (ValueError, RecursionError) as error:

@@ -17,6 +17,7 @@ from omni_entrypoints.server.http.body import Ignored, read, require
 from omni_entrypoints.server.http.endpoint import Json, Reply, send_events, send_json
 from omni_entrypoints.server.images.body import DiffusionBody
 from omni_entrypoints.server.text.text_body import usage
+from omni_entrypoints.threads import PER_BYTE, offload
 
 
 class ImageChatBody(DiffusionBody, kw_only=True):
@@ -58,8 +59,7 @@ async def image_chat(context: ServerContext, data: bytes, reply: Reply) -> None:
         await call.start(await body.request(context, {"prompt": prompt}, items))
         reply.stream = call.stream
         files = await asyncio.gather(*map(image_file, (await finish(call)).images))
-        urls = (f"data:image/png;base64,{base64.b64encode(file).decode()}" for file in files)
-        content = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+        content = [await offload(len(file) * PER_BYTE, _part, file) for file in files]
         answer, choice = {"role": "assistant", "content": content}, {"index": 0, "finish_reason": "stop"}
         head = {
             "id": f"chatcmpl-{call.id}",
@@ -78,3 +78,10 @@ async def image_chat(context: ServerContext, data: bytes, reply: Reply) -> None:
             await send_json(
                 reply, head | {"object": "chat.completion", "choices": choices, "metrics": call.record()}
             )
+
+
+def _part(png: bytes) -> Json:
+    return {
+        "type": "image_url",
+        "image_url": {"url": f"data:image/png;base64,{base64.b64encode(png).decode()}"},
+    }
