@@ -6,6 +6,7 @@ import io
 import av
 import numpy as np
 import pytest
+from av.video.reformatter import VideoReformatter
 from PIL import Image
 
 from omni_core import InvalidRequestError, outputs
@@ -64,5 +65,7 @@ def test_a_video_keeps_its_colours_and_its_rate(size):
     frames = np.broadcast_to(colours[:, None, None], (3, *size, 3))
     with av.open(io.BytesIO(asyncio.run(video_file(outputs.Frames(frames, 29.97))))) as file:
         assert float(file.streams.video[0].average_rate) == pytest.approx(29.97)
-        read = np.stack([frame.to_ndarray(format="rgb24") for frame in file.decode()])
+        read = np.stack(
+            [VideoReformatter().reformat(frame, format="rgb24").to_ndarray() for frame in file.decode()]
+        )
     assert np.abs(read[:, : size[0], : size[1]].astype(int) - frames).max() <= 4
