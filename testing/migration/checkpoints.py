@@ -6,7 +6,9 @@ that every thinker answers `REPLY` and every talker stops after `FRAMES` frames,
 
 import json
 
+import diffusers
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from omni_core.weights import stored_tensors
@@ -16,13 +18,14 @@ from omni_models.qwen3_tts.mimi import Mimi
 from omni_models.qwen3_tts.speaker import SpeakerEncoder
 from omni_models.qwen3_tts.talker import Talker
 from omni_models.qwen3_tts.vocoder import Vocoder
-from testing.checkpoints import tiny_qwen2_5_omni, tiny_qwen3_omni, tiny_tts
+from testing.checkpoints import tiny_diffusion, tiny_qwen2_5_omni, tiny_qwen3_omni, tiny_tts
 
 CUSTOM_VOICE, VOICE_DESIGN, BASE = (
     f"Qwen/Qwen3-TTS-12Hz-1.7B-{task}" for task in ("CustomVoice", "VoiceDesign", "Base")
 )
 QWEN3, QWEN2_5 = "Qwen/Qwen3-Omni-30B-A3B-Instruct", "Qwen/Qwen2.5-Omni-7B"
-DIFFUSION = ("Qwen/Qwen-Image", "Qwen/Qwen-Image-Edit")
+QWEN_IMAGE, QWEN_EDIT, QWEN_EDIT_PLUS = (f"Qwen/Qwen-Image{kind}" for kind in ("", "-Edit", "-Edit-2511"))
+Z_IMAGE = "Tongyi-MAI/Z-Image-Turbo"
 REPLY = "Why not?"
 """No character comes twice, so each determines the next."""
 FRAMES = 30
@@ -46,8 +49,39 @@ def write_all(cache):
         _write_tts(snapshot(name), kind)
     make_qwen3_recite(tiny_qwen3_omni.write(snapshot(QWEN3)))
     _write_qwen2_5(snapshot(QWEN2_5))
-    for name in DIFFUSION:
-        (snapshot(name) / "model_index.json").write_text("{}")
+    tiny_diffusion.write(snapshot(Z_IMAGE), "z_image")
+    for name, kind in ((QWEN_IMAGE, ""), (QWEN_EDIT, "Edit"), (QWEN_EDIT_PLUS, "EditPlus")):
+        _qwen_image(kind).save_pretrained(snapshot(name))
+
+
+class Qwen2VLProcessor(transformers.Qwen2VLProcessor):
+    """Without its part for video, which needs torchvision. It is saved as Transformers' own class."""
+
+    __module__ = "transformers"
+
+    def __init__(self, image_processor, tokenizer, **settings):
+        super().__init__(image_processor, tokenizer, **settings)
+
+
+def _qwen_image(kind):
+    """With one layer of one head, since the examples ask for 50 steps on a million pixels."""
+    torch.manual_seed(0)
+    parts = tiny_diffusion.qwen_image().components
+    sizes = {"num_layers": 1, "num_attention_heads": 1}
+    parts["transformer"] = parts["transformer"].from_config(parts["transformer"].config, **sizes)
+    if kind:
+        marks = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+        (tokenizer := parts["tokenizer"]).add_tokens(marks, special_tokens=True)
+        parts["text_encoder"].resize_token_embeddings(len(tokenizer), mean_resizing=False)
+        names = ("vision_start", "vision_end", "image", "video")
+        ids = tokenizer.convert_tokens_to_ids(marks)
+        parts["text_encoder"].config.update(
+            {f"{name}_token_id": id for name, id in zip(names, ids, strict=True)}
+        )
+        parts["processor"] = Qwen2VLProcessor(
+            transformers.Qwen2VLImageProcessorPil(max_pixels=112 * 112), tokenizer
+        )
+    return getattr(diffusers, f"QwenImage{kind}Pipeline")(**parts)
 
 
 def _write_tts(folder, kind):

@@ -12,6 +12,7 @@ from testing.harness import fork_server, forking
 
 PRELOADED = [
     "av",
+    "diffusers.pipelines.qwenimage.pipeline_qwenimage",
     "openai.resources.chat",
     "omni_core.worker.loop",
     "omni_entrypoints.cli.commands",

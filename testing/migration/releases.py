@@ -20,7 +20,7 @@ def _name(path):
 EXAMPLES = [
     _name(path)
     for path in _found("examples/**/*.py") + _found("examples/**/*.sh")
-    if "qwen" in _name(path) or "Qwen/Qwen" in path.read_text()
+    if "qwen" in _name(path) or "_to_image/" in _name(path) or "Qwen/Qwen" in path.read_text()
 ]
-"""Those that are named after a Qwen model, or name one. Each is a path that begins with the version."""
+"""Those that are named after a Qwen model, name one, or make images. Each path begins with the version."""
 DEPLOYMENT_FILES = [_name(path) for path in _found("**/*.yaml") if FAMILY.match(path.name)]

@@ -54,7 +54,7 @@ def remote_hosts(text):
 
 
 def copy_release(version, folder, media_url, ports):
-    """Write a release's Qwen examples, their prompts and its deployment files to `folder`, rewritten."""
+    """Write a release's examples, their prompts and its deployment files to `folder`, rewritten."""
     for name in EXAMPLES + DEPLOYMENT_FILES:
         if name.startswith(f"{version}/"):
             source, target = RELEASES / name, folder / Path(name).relative_to(version)

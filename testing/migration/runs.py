@@ -171,6 +171,8 @@ STARTED_BY_DEMOS = matching("*/qwen*/gradio_demo.py") + matching("*/tts_common.p
 
 [VIDEO_CLIENT] = matching("*/streaming_video_client.py")
 DIFFUSION = matching("*_to_image/*")
+CUSTOM_PIPELINES = matching("*/custom_pipeline/*")
+CACHE_LAUNCHERS = matching("*/run_qwen_image_edit_2511.sh")
 REFUSED_FILES = {
     "*_multiconnector.yaml": "Omni has no Mooncake transport",
     "*_mori_intranode.yaml": "Omni has no Mori transport",

@@ -48,12 +48,3 @@ def test_the_video_client_is_told_what_is_missing(tmp_path, environment, port_of
     checkout.run("python", checkout.copy(runs.VIDEO_CLIENT))
     [error] = (line for line in checkout.output.splitlines() if "Error" in line)
     assert "Streamed video is not supported" in error
-
-
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.quick] * ("0.20" in name)) for name in runs.DIFFUSION]
-)
-def test_a_diffusion_example_is_told_what_is_missing(name, checkout):
-    example = checkout.copy(name)
-    assert checkout.run(interpreter(example), example, cwd=example.parent) != 0
-    assert "Omni does not support diffusion models" in checkout.output.splitlines()[-1], checkout.output

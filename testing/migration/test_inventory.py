@@ -6,12 +6,13 @@ from pathlib import Path
 import pytest
 
 import runs
+import test_images
 from releases import DEPLOYMENT_FILES, EXAMPLES, RELEASES, ROOT, VERSIONS
 from rewrite import localize, migrate, remote_hosts
 
 pytestmark = pytest.mark.quick
 
-REFUSED = {runs.VIDEO_CLIENT, *runs.DIFFUSION}
+REFUSED = {runs.VIDEO_CLIENT, *runs.CUSTOM_PIPELINES, *runs.CACHE_LAUNCHERS}
 WORKING = {
     *(run.example for run in runs.OFFLINE + runs.CLIENTS + runs.OMNI_DEMOS),
     *runs.PROMPT_EXTRACTORS,
@@ -19,11 +20,16 @@ WORKING = {
     runs.SPEECH_DEMO,
     *runs.STARTED_BY_DEMOS,
 }
+DRAWING = {
+    *(run.example for run in test_images.OFFLINE + test_images.CLIENTS),
+    *test_images.LAUNCHERS,
+    *test_images.DEMOS,
+}
 
 
 def test_every_example_has_a_test():
     assert all((RELEASES / version / "vllm_omni").is_dir() for version in VERSIONS)
-    assert sorted([*WORKING, *REFUSED]) == sorted(EXAMPLES)
+    assert sorted([*WORKING, *DRAWING, *REFUSED]) == sorted(EXAMPLES)
 
 
 @pytest.mark.parametrize("version", VERSIONS)
@@ -48,6 +54,7 @@ def test_the_docs_give_the_counts_and_name_the_rest():
     files = f"{len(DEPLOYMENT_FILES) - len(failing)} of {len(DEPLOYMENT_FILES)} deployment files"
     for text in (page, readme):
         assert examples in " ".join(text.split()) and files in " ".join(text.split())
+    assert f"{len(DRAWING)} of its {len(runs.DIFFUSION)} examples for images" in " ".join(page.split())
     others = [*REFUSED, *failing]
     assert sum(map(int, re.findall(r"^\| (\d+) \|", page, re.MULTILINE))) == len(others)
     assert not [name for name in others if f"{Path(name).name}`" not in page]
