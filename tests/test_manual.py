@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from omni_entrypoints import Omni
-from testing.checkpoints import tiny_asr, tiny_qwen2_5_omni, tiny_qwen3_omni, trained
+from testing.checkpoints import tiny_asr, tiny_diffusion, tiny_qwen2_5_omni, tiny_qwen3_omni, trained
 from testing.harness.manual import ROOT, Block, Reader, blocks
 from testing.harness.serving import tones, wav_bytes
 from testing.media.clips import recording
@@ -30,6 +30,8 @@ def belongings(tmp_path_factory):
     tiny_qwen2_5_omni.write(root / "Qwen/Qwen2.5-Omni-3B")
     tiny_asr.write(root / "Qwen/Qwen3-ASR-1.7B", "original")
     tiny_asr.write(root / "Qwen/Qwen3-ForcedAligner-0.6B", "original", aligner=True)
+    tiny_diffusion.write(root / "black-forest-labs/FLUX.2-klein-4B", "klein")
+    tiny_diffusion.write(root / "Wan-AI/Wan2.1-T2V-1.3B-Diffusers", "wan")
     trained.train(root / "Qwen/Qwen3-TTS-12Hz-1.7B-CustomVoice", root / "checkpoints/step-100")
     with Omni(
         "cascade", stage_overrides={"listener": {"model": "none"}, "thinker": {"model": "none"}}
