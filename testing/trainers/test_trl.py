@@ -86,6 +86,7 @@ def train(server, folder, learning_rate, **options):
         max_completion_length=6,
         max_steps=STEPS,
         learning_rate=learning_rate,
+        optim="adafactor",  # Adam would take another gigabyte.
         lr_scheduler_type="constant",
         logging_steps=1,
         save_strategy="no",

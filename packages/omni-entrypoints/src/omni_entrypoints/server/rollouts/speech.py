@@ -31,7 +31,7 @@ async def speech_rollouts(context: ServerContext, data: bytes, reply: Reply) -> 
             (
                 "model",
                 talker.output is None,
-                "has no talker that reads a text. Ask for a chat's codes instead",
+                "does not begin with a talker. One with a talker after its thinker gives a chat's codes",
             ),
             ("word_timestamps", not body.word_timestamps, "is not given with codes"),
         ]
