@@ -57,6 +57,11 @@ def save(http, name, seconds, **fields):
     assert http.post("/v1/audio/voices", data=form, files={"audio_sample": ("a.wav", clip)}).is_success
 
 
+def contents(folder):
+    """Another fingerprint of the encoder would add a file."""
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def same(one, other):
     return one.shape == other.shape and np.abs(one - other).max() < 1e-3
 
@@ -110,17 +115,24 @@ def test_what_no_voice_can_do_is_refused(piper, audio, param, words):
     assert error["param"] == param and all(word in error["message"] for word in words.split(".*"))
 
 
-def test_qwen3_tts_answers_in_a_saved_voice_as_it_reads_that_text(tmp_path):
+def test_qwen3_tts_answers_in_a_voice_that_it_saved_alone_as_it_reads_that_text(tmp_path):
     greedy = {"temperature": 0.0, "max_tokens": 20, "ignore_eos": True}
     random = {"load_format": "dummy"}
     overrides = {"1": random | {"default_sampling_params": greedy}, "2": random, "speaker_encoder": random}
     overrides["thinker"] = {"process": True}  # Its text crosses to another worker, past the encoder.
-    parts = {"listener": WHISPER, "thinker": SMOL, "speaker": tiny_tts.write(tmp_path / "model", "base")}
-    settings = {"stage_overrides": overrides, "custom_voice_dir": str(tmp_path / "voices"), "device": "cpu"}
-    with Omni(**parts, **settings) as omni, attached(omni, "cascade") as http:
-        assert [spec.name for spec in omni._engine.pipeline.numbered] == ["thinker", "speaker", "code2wav"]
-        assert "None is saved" in chat(http, voice="alloy").json()["error"]["message"]
+    model, voices = tiny_tts.write(tmp_path / "model", "base"), tmp_path / "voices"
+    settings = {"custom_voice_dir": str(voices), "device": "cpu"}
+    with (
+        Omni(model, stage_overrides={"0": overrides["1"]}, **random, **settings) as omni,
+        attached(omni, "tts") as http,
+    ):
         save(http, "anna", 1, ref_text="Hi.")
+        alone, files = read(http, "Good day.", voice="anna"), contents(voices)
+    parts = {"listener": WHISPER, "thinker": SMOL, "speaker": model}
+    with Omni(**parts, stage_overrides=overrides, **settings) as omni, attached(omni, "cascade") as http:
+        assert [spec.name for spec in omni._engine.pipeline.numbered] == ["thinker", "speaker", "code2wav"]
+        assert same(read(http, "Good day.", voice="anna"), alone) and contents(voices) == files
+        assert "saved voices are 'anna'" in chat(http, voice="alloy").json()["error"]["message"]
         text, heard = live(http, "anna")
         assert same(heard, read(http, text, voice="anna"))
         save(http, "default", 2)

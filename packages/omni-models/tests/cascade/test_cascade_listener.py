@@ -42,13 +42,14 @@ def listener():
     return start()
 
 
-def run(listener, leg):
-    return stages.work(listener.stage, Job(0, decode(encode(leg.input), ListenerInput), has_downstream=True))
+def run(listener, leg, salt=b""):
+    job = Job(0, decode(encode(leg.input), ListenerInput), has_downstream=True, cache_salt=salt)
+    return stages.work(listener.stage, job)
 
 
-def hear(listener, *clips):
+def hear(listener, *clips, salt=b""):
     leg = listener.planner.question([Clip(samples, RATE) for samples in clips], listener.length)
-    return [(sent.payload.clip, sent.payload.text) for sent in stages.notices(run(listener, leg), Sent)]
+    return [(one.payload.clip, one.payload.text) for one in stages.notices(run(listener, leg, salt), Sent)]
 
 
 def heard(listener, *sounds):
@@ -86,12 +87,16 @@ def test_the_pieces_of_several_clips_keep_their_order(listener):
     assert hear(listener, long, hiss(1), utterance(SECOND)) == [(0, FIRST), (0, "Yes."), (2, SECOND)]
 
 
-def test_a_clip_that_comes_again_is_not_heard_again_until_the_caches_are_reset(listener, monkeypatch):
+def test_a_clip_that_comes_again_is_heard_again_only_with_another_salt_or_after_a_reset(
+    listener, monkeypatch
+):
     clip, expected = utterance("Good morning."), [(0, "Good morning.")]
     assert hear(listener, clip) == expected
     steps = listener.stage.usage().steps
     monkeypatch.setattr("omni_models.cascade.listening.speech_pieces", None)
     assert hear(listener, clip.copy()) == expected and listener.stage.usage().steps == steps
+    assert hear(listener, clip, salt=b"an adapter's") == expected
+    assert steps < (steps := listener.stage.usage().steps)
     listener.stage.reset_cache()
     assert hear(listener, clip) == expected and listener.stage.usage().steps > steps
 
@@ -106,6 +111,6 @@ def test_another_family_gives_what_it_does_alone(tmp_path):
     own = replace(alone.pipeline.numbered[0].sampling, max_tokens=8, logprobs=0)
     expected, _, _ = alone.answer(Request(sampling=[own], **asked))
     request = Request(sampling=[replace(parts.SAMPLING, max_tokens=8, logprobs=0)], **asked)
-    [leg] = listener.planner.transcription(request, listener.length).legs
+    [leg] = listener.planner.transcription(request, parts.SAMPLING, listener.length).legs
     chunks = stages.notices(run(listener, leg), Text)
     assert [id_ for chunk in chunks for id_ in chunk.token_ids] == expected and len(set(expected)) > 2

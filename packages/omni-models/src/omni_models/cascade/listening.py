@@ -14,7 +14,6 @@ from omni_core.pipeline import Pipeline
 from omni_core.request import Clip, Leg, Plan, Request, Transcription
 from omni_core.sampling import SamplingParams
 from omni_models.cascade.messages import ListenerInput
-from omni_models.cascade.parts import SAMPLING
 from omni_models.processing import voice_activity
 from omni_models.processing.pieces import speech_pieces
 
@@ -43,13 +42,13 @@ class Listening:
         self._sampling = replace(recogniser.numbered[0].sampling, **changes).checked()
         self._kept = ByteCache(min(KEPT_BYTES, int(deployment.mm_processor_cache_gb * 2**30)))
 
-    def transcription(self, request: Request, max_model_len: int) -> Plan:
-        """The request's first sampling settings are the thinker's, with what the caller has set."""
+    def transcription(self, request: Request, of_thinker: SamplingParams, max_model_len: int) -> Plan:
+        """The request's first sampling settings are `of_thinker`, with what the caller has set."""
         given = request.sampling[0]
         sampling = replace(
             self._sampling, temperature=given.temperature, seed=given.seed, logprobs=given.logprobs
         )
-        if given.max_tokens != SAMPLING.max_tokens:
+        if given.max_tokens != of_thinker.max_tokens:
             sampling.max_tokens = given.max_tokens
         plan = self._plan(request.audio, request.transcription, sampling, max_model_len)
         return replace(plan, legs=[Leg("listener", ListenerInput([plan.legs], [0]), sampling, output=True)])

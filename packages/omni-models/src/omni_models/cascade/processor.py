@@ -29,6 +29,8 @@ class CascadeProcessor(Processor):
         speech: Pipeline | None,
         deployment: Deployment,
     ) -> None:
+        self._sampling = thinker.stage.sampling if thinker else SAMPLING
+        """Stage 0's own defaults, which the other parts must not take for the caller's settings."""
         self._listening = Listening(hearing, deployment) if hearing else None
         self._thinking = thinker.planner() if thinker else None
         self._speaking = Speaking(speech) if speech else None
@@ -63,7 +65,7 @@ class CascadeProcessor(Processor):
         if request.transcription is not None:
             if not self._listening:
                 raise left_out("listener", "file")
-            return self._listening.transcription(request, max_model_len["listener"])
+            return self._listening.transcription(request, self._sampling, max_model_len["listener"])
         if request.speech is not None:
             return self._read_aloud(request, request.speech, max_model_len)
         wanted = request.modalities
@@ -88,7 +90,7 @@ class CascadeProcessor(Processor):
         return plan
 
     def _read_aloud(self, request: Request, speech: Speech, max_model_len: Mapping[str, int]) -> Plan:
-        refuse_sampling(request.sampling[0], SAMPLING, SKIPS_THINKER)
+        refuse_sampling(request.sampling[0], self._sampling, SKIPS_THINKER)
         if not self._speaking:
             raise left_out("speaker", "input")
         if other := prompt_field(request) or next(

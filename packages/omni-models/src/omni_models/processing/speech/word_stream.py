@@ -30,7 +30,7 @@ class WordStream:
             if "\n" in space and _LINE_MARK.fullmatch(word):
                 continue
             word = " ".join(without_symbols(_MARKS.sub("", word)).split())
-            if any(map(is_read, word)) or (word and self._has_spoken and word != "|"):
+            if any(map(is_read, word)) or (word and self._has_spoken and "|" not in word):
                 words.append(" " * (bool(space) and self._has_spoken) + word)
                 self._has_spoken = True
         rest = self._pending[at:]
