@@ -36,7 +36,7 @@ def models(tmp_path_factory):
         talker = stages.start(pipeline.numbered[0].build_for_answers, **options)
         return SimpleNamespace(processor=pipeline.processor(), talker=talker)
 
-    return {kind: start(kind) for kind in ("custom_voice", "base")}
+    return {kind: start(kind) for kind in ("custom_voice", "voice_design", "base")}
 
 
 def job_for(plan, speech, **sampling):
@@ -54,6 +54,7 @@ def frames(job):
     ("kind", "voice", "is_early"),
     [
         ("custom_voice", {"voice": "ryan", "language": "English", "instructions": "Calm."}, True),
+        ("voice_design", {"instructions": "Deep."}, True),
         ("base", EMBEDDED, True),
         ("base", in_context(12, "Hi."), True),
         ("base", in_context(3, "A transcript longer than its clip."), True),
