@@ -113,7 +113,9 @@ def test_sampling_params_fill_what_the_request_leaves_out(specs):
     sampling = SamplingParams(seed=7, extra_args={"num_inference_steps": 6, "height": 64})
     got = drawing(specs("klein"), replace(request(seed=None, height=np.int64(32)), sampling=[sampling]))
     assert (got.seed, got.arguments["num_inference_steps"], got.arguments["height"]) == (7, 6, 32)
-    assert drawing(specs("wan"), request(seconds=2, fps=8)).arguments["num_frames"] == 16
+    sampling = SamplingParams(extra_args={"num_frames": 5})
+    got = drawing(specs("wan"), replace(request(seconds=2, fps=8), sampling=[sampling]))
+    assert got.arguments["num_frames"] == 16
 
 
 def test_the_area_limit_holds_for_the_default_size_and_scales_a_photo_down(specs):

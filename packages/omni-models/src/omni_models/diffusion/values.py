@@ -17,6 +17,8 @@ from omni_models.processing.validate import check_unicode
 MIN_SIDE = 16
 MAX_CHARACTERS = 32_000
 _UNSET = {"prompt": "", "output_type": "pixels", "return_trajectory_latents": False}
+_DECIDES = {"seconds": "num_frames", "sigmas": "num_inference_steps"}
+"""A request that gives one overrules the server's default for the other."""
 
 
 class Values:
@@ -46,7 +48,8 @@ class Values:
         given: dict[str, Any] = {"seed": sampling.seed, "prompt": "" if "prompt" in takes else None}
         del fields["mask_image"]
         for layer in (sampling.extra_args or {}, fields.pop("extra_args"), fields):
-            given |= {name: one for name, one in layer.items() if not _is_unset(name, one, _UNSET)}
+            own = {name: one for name, one in layer.items() if not _is_unset(name, one, _UNSET)}
+            given |= {_DECIDES[name]: None for name in own.keys() & _DECIDES.keys()} | own
         neutral = {name: 1 for name in ("num_frames", "num_outputs_per_prompt") if name not in takes}
         given = {name: one for name, one in given.items() if not _is_unset(name, one, neutral)}
         for name in given.keys() - (takes - {"mask_image"}):
