@@ -164,7 +164,9 @@ def test_a_client_that_leaves_aborts_its_request(http):
 
 
 def test_the_server_describes_the_model_and_its_requests(http):
-    assert [card["id"] for card in http.get("/v1/models").json()["data"]] == ["tiny"]
+    assert [(card["id"], card["max_model_len"]) for card in http.get("/v1/models").json()["data"]] == [
+        ("tiny", None)
+    ]
     reply = http.post(MAKE, json=ASKED | {"model": "dall-e-3"}).raise_for_status()
     assert http.get(f"/v1/omni/requests/{reply.headers['x-request-id']}").is_success
     assert 'stage_type="diffusion"' in http.get("/metrics").text

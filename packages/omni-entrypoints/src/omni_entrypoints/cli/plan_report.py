@@ -66,7 +66,7 @@ def report(model: str, keywords: Mapping[str, Any], gpu_gib: float | None) -> It
         if settings := changed(deployment.stages[spec.name], SHOWN_APART):
             yield f"  settings: {', '.join(settings)}"
         if spec.numbered and spec.output != "audio":
-            yield f"  sampling: {', '.join(changed(spec.sampling))}"
+            yield f"  sampling: {', '.join(changed(spec.sampling)) or 'defaults'}"
     if pipeline.edges:
         yield "\nEdges"
     for source, target in pipeline.edges:

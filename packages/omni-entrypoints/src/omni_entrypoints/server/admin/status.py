@@ -59,7 +59,7 @@ def routes(context: ServerContext, monitor: Monitor, drain: Drain) -> list[BaseR
             "owned_by": "omni",
             "root": adapter.path if adapter else settings.model,
             **({"parent": settings.names[0]} if adapter else {}),
-            "max_model_len": engine.orchestrator.max_model_len[engine.pipeline.numbered[0].name],
+            "max_model_len": engine.orchestrator.max_model_len[engine.pipeline.numbered[0].name] or None,
         }
 
     async def models(request: Request) -> Response:
