@@ -8,7 +8,7 @@ import torch
 from omni_entrypoints import Omni
 from testing.checkpoints import tiny_qwen3_omni, tiny_tts
 from testing.harness.inspection import open_requests
-from testing.harness.serving import FRAME, SMALL, attached, data_url, events, read_wav, refusal
+from testing.harness.serving import FRAME, FRONTENDS, SMALL, attached, data_url, events, read_wav, refusal
 from testing.media.media_files import image_bytes, noise
 
 SAMPLED = {"n": 3, "seed": 5, "temperature": 0.8, "max_tokens": 4, "ignore_eos": True}
@@ -100,6 +100,22 @@ def test_a_requests_logprobs_mode_wins_over_the_engines(omni, http):
     assert {value for _, own in values() for value in own} == {0}
     raw = values(logprobs_mode="raw_logprobs")
     assert raw == in_python(omni, [5, 6], top_k=1, logprobs_mode="raw_logprobs") and max(raw[0][1]) < -0.01
+
+
+@pytest.mark.skipif(FRONTENDS > 1, reason="It patches the process that plans.")
+def test_a_cache_salt_reaches_the_plan(omni, http, monkeypatch):
+    salts, plan = [], omni._engine.orchestrator.plan
+
+    def noting(request):
+        salts.append(request.cache_salt)
+        return plan(request)
+
+    monkeypatch.setattr(omni._engine.orchestrator, "plan", noting)
+    post(http, "/v1/chat/completions", messages=HELLO, modalities=["text"], max_tokens=1, cache_salt="a")
+    post(http, "/v1/completions", prompt=[5], max_tokens=1, cache_salt="b")
+    post(http, "/v1/responses", input="Hi.", max_output_tokens=1, cache_salt="c")
+    post(http, "/inference/v1/generate", token_ids=[5], sampling_params={"max_tokens": 1}, cache_salt="d")
+    assert salts == [*"abcd"]
 
 
 def test_generate_takes_what_json_makes_of_sampling_params(http):
