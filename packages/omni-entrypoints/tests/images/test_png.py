@@ -20,4 +20,4 @@ def test_every_pixel_comes_back(shape):
     assert np.array_equal(np.atleast_3d(PIL.Image.open(BytesIO(file))), pixels)
     with av.open(BytesIO(file)) as container:
         assert np.array_equal(np.atleast_3d(next(container.decode()).to_ndarray()), pixels)
-    assert len(file) < 0.55 * pixels.nbytes + 1000
+    assert len(file) < 0.6 * pixels.nbytes + 1000

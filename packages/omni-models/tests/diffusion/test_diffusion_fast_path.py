@@ -6,15 +6,19 @@ import numpy as np
 import pytest
 import torch
 
-from omni_models.diffusion import fast
-from testing.harness.drawing import Studio, assert_rounds_alike, pixels
+from omni_models.diffusion import fast, model
+from testing.harness.drawing import Studio, assert_rounds_alike, direct, load, pixels
 from testing.harness.stages import drive
 
 CASES = [({"height": 32, "width": 48}, 1), ({"height": 80, "width": 64}, 2), ({"height": 48, "width": 48}, 4)]
 
 
+def prompt(number):
+    return "an owl " * (2 + number)
+
+
 def draw(studio, size, count):
-    jobs = [studio.job("an owl " * (2 + n), seed=n, num_inference_steps=2, **size) for n in range(count)]
+    jobs = [studio.job(prompt(n), seed=n, num_inference_steps=2, **size) for n in range(count)]
     drive(studio.stage, jobs)
     return np.concatenate([*map(pixels, jobs)])
 
@@ -28,13 +32,13 @@ def test_what_is_compiled_at_the_start_serves_every_size_and_batch(folders, monk
 
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     studio = Studio(folders("klein"))
-    model, expected = studio.stage._model, [draw(studio, *case) for case in CASES]
-    model._pipelines["Flux2KleinPipeline"].default_sample_size = 14
+    own, expected = studio.stage._model, [draw(studio, *case) for case in CASES]
+    own._pipelines["Flux2KleinPipeline"].default_sample_size = 14
     studio.devices["diffusion"].uses_graphs = True
-    for network in model._networks.values():
+    for network in own._networks.values():
         fast.fuse_norms(network)
-    assert isinstance(model._networks["vae"].decoder.conv_act, torch.nn.Identity)
-    studio.stage._submit(model.warm_up).result()
+    assert isinstance(own._networks["vae"].decoder.conv_act, torch.nn.Identity)
+    studio.stage._submit(own.warm_up).result()
     for case, pictures in zip(CASES, expected, strict=True):
         ran.clear()
         assert_rounds_alike(draw(studio, *case), pictures)
@@ -43,12 +47,16 @@ def test_what_is_compiled_at_the_start_serves_every_size_and_batch(folders, monk
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="It needs a GPU")
-@pytest.mark.parametrize("kind", ["klein", "z_image", "qwen_image", "unet"])
-def test_gpu_compiled_blocks_give_the_eager_pixels_also_after_a_sleep(folders, kind):
-    torch.backends.cudnn.allow_tf32 = False
-    studio, eager = (
-        Studio(folders(kind), device="cuda", dtype="float32", enforce_eager=on) for on in (False, True)
-    )
-    studio.sleep(2), studio.wake(["weights", "kv_cache"]), studio.commit()
-    for case in CASES:
-        assert_rounds_alike(draw(studio, *case), draw(eager, *case))
+@pytest.mark.parametrize("kind", ["klein", "z_image", "qwen_image", "wan", "unet"])
+def test_gpu_compiled_blocks_give_a_direct_calls_pixels_also_after_a_sleep(folders, kind, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    monkeypatch.setattr(model.logger, "warning", lambda *said: pytest.fail(str(said)))
+    before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    studio, pipeline = Studio(folders(kind), device="cuda:0", dtype="float32"), load(folders(kind)).to("cuda")
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > before
+    assert studio.sleep(2)["diffusion"] > 0
+    studio.wake(["weights", "kv_cache"]), studio.commit()
+    for size, count in CASES:
+        case = size | {"guidance_scale": 1.0} | ({"num_frames": 5} if kind == "wan" else {})
+        calls = [direct(pipeline, prompt(n), seed=n, num_inference_steps=2, **case) for n in range(count)]
+        assert_rounds_alike(draw(studio, case | {"generator_device": "cpu"}, count), np.concatenate(calls))

@@ -8,6 +8,7 @@ import numpy as np
 import PIL.Image
 
 from omni_core.outputs import Frames, Image
+from omni_entrypoints.images.png import png_file
 from omni_entrypoints.inputs.media.color import to_rgb
 from omni_entrypoints.threads import PER_BYTE, offload
 
@@ -18,6 +19,8 @@ BT709 = 1
 
 async def image_file(image: Image, format: ImageFormat = "png", quality: int = 100) -> bytes:
     """`quality` is from 0 to 100, and does not apply to PNG."""
+    if format == "png":
+        return await png_file(image.pixels)
     return await offload(image.pixels.nbytes * PER_BYTE, _encode_image, image.pixels, format, quality)
 
 
@@ -33,9 +36,7 @@ def size_of(pixels: np.ndarray) -> str:
 
 def _encode_image(pixels: np.ndarray, format: ImageFormat, quality: int) -> bytes:
     image, file = PIL.Image.fromarray(pixels), BytesIO()
-    # A higher level would take as long as a fast model does to make the image, and save little.
-    options = {"compress_level": 1} if format == "png" else {"quality": quality}
-    (to_rgb(image) if format == "jpeg" else image).save(file, format, **options)
+    (to_rgb(image) if format == "jpeg" else image).save(file, format, quality=quality)
     return file.getvalue()
 
 

@@ -42,7 +42,7 @@ def _filter(rows: np.ndarray) -> tuple[memoryview, int]:
 
 def _deflate(strip: memoryview) -> bytes:
     """It ends on a whole byte and leaves the stream open, so that the next strip can follow."""
-    packer = zlib.compressobj(1, wbits=-15, strategy=zlib.Z_RLE)
+    packer = zlib.compressobj(1, wbits=-15, strategy=zlib.Z_HUFFMAN_ONLY)
     return _chunk(b"IDAT", packer.compress(strip) + packer.flush(zlib.Z_SYNC_FLUSH))
 
 
