@@ -64,12 +64,12 @@ def test_a_spoken_question_is_sent_as_text_and_the_answer_is_spoken(server, far)
     assert "Paris" in heard.json()["text"]
     assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (11, 7)
     assert far.headers[-1]["authorization"] == f"Bearer {KEY}"
-    assert far.bodies[-1].keys() == {"model", "messages", "stream", "stream_options", "temperature"}
+    assert far.bodies[-1].keys() == {"model", "messages", "stream", "stream_options"}
     assert far.bodies[-1]["model"] == "far" and far.bodies[-1]["messages"][0]["role"] == "system"
 
 
 def test_options_reach_the_server_or_are_refused(server, far):
-    same = {"temperature": 0.5, "top_p": 0.9, "seed": 3, "stop": ["x"], "top_k": 5, "logit_bias": {"7": 1.0}}
+    same = {"temperature": 1, "top_p": 0.9, "seed": 3, "stop": ["x"], "top_k": 5, "logit_bias": {"7": 1.0}}
     same |= {"response_format": {"type": "json_object"}, "chat_template_kwargs": {"enable_thinking": False}}
     ask(server, "Hi", max_tokens=9, **same).raise_for_status()
     assert far.bodies[-1].items() >= (same | {"max_completion_tokens": 9}).items()

@@ -1,12 +1,15 @@
 """A thinker elsewhere: any server with OpenAI's chat completions, named by its URL."""
 
+import math
+
 from omni_core.pipeline import StageSpec, deferred
 from omni_core.sampling import SamplingParams
 from omni_models.remote.messages import RemoteInput
 
 __all__ = ["is_url", "remote_spec"]
 
-SAMPLING = SamplingParams(max_tokens=None)
+SAMPLING = SamplingParams(temperature=math.nextafter(1, 2), max_tokens=None)
+"""Only changes of these are sent. No caller gives this temperature, so that 1 counts as a change too."""
 
 
 def is_url(model: str) -> bool:

@@ -60,8 +60,8 @@ def _turns(messages: Sequence[Message]) -> Iterator[dict[str, Any]]:
 
 
 def _sampling(sampling: SamplingParams) -> dict[str, Any]:
-    """Only what was changed, since servers refuse fields that they lack. All take a temperature of 1."""
-    fields: dict[str, Any] = {"temperature": sampling.temperature}
+    """Only what was changed, so that the server's own defaults hold, and it meets no field that it lacks."""
+    fields: dict[str, Any] = {}
     for name, value in msgspec.structs.asdict(sampling).items():
         if (
             value in (getattr(SAMPLING, name), [], {})
