@@ -1,6 +1,7 @@
 """A live conversation with the cascade's trained weights."""
 
 import base64
+import functools
 
 import numpy as np
 import pytest
@@ -262,7 +263,7 @@ def test_the_model_may_speak_first(http):
 def test_livekits_defaults_are_taken_and_what_is_in_force_is_shown(
     http, question, caplog, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(turn_model, "from_hub", turn_model.HubModel())
+    monkeypatch.setattr(turn_model, "loader", functools.cache(turn_model.Loader))
     monkeypatch.setattr(turn_model, "DOWNLOAD_SECONDS", 100)
     monkeypatch.setattr(smart_turn, "REPOSITORY", str(tmp_path))  # It lacks the file.
     openai_session.log_once.cache_clear()

@@ -1,5 +1,8 @@
 """Work that starts in a caller's pause, and the cut at an interruption, on the trained cascade."""
 
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
+
 import numpy as np
 import pytest
 
@@ -20,15 +23,6 @@ STARTED, STOPPED = "input_audio_buffer.speech_started", "input_audio_buffer.spee
 HEARD = "conversation.item.input_audio_transcription.completed"
 
 
-class Verdicts:
-    """Stands for the turn model, which testing/clients runs itself."""
-
-    chance = 1.0
-
-    def probability(self, turn):
-        return self.chance
-
-
 @pytest.fixture(scope="module")
 def omni():
     with Omni(stage_overrides=PARTS, device="cpu") as omni:
@@ -36,13 +30,8 @@ def omni():
 
 
 @pytest.fixture(scope="module")
-def verdicts():
-    return Verdicts()
-
-
-@pytest.fixture(scope="module")
-def http(omni, verdicts):
-    with attached(omni, "cascade", turn_model=verdicts) as client:
+def http(omni):
+    with attached(omni, "cascade") as client:
         yield client
 
 
@@ -164,12 +153,11 @@ def test_a_start_is_given_up_if_no_more_audio_comes(omni, http, question, asked,
     ("eagerness", "chance", "wait"),
     [("auto", 0.9, 0.128), ("low", 0.9, 0.5), ("high", 0.1, 1.5), ("medium", 0.1, 3), ("low", 0.1, 6)],
 )
-def test_the_verdict_and_the_eagerness_set_the_wait(
-    http, question, verdicts, monkeypatch, eagerness, chance, wait
-):
+def test_the_verdict_and_the_eagerness_set_the_wait(http, question, monkeypatch, eagerness, chance, wait):
     monkeypatch.setattr(openai_turns, "MAX_EARLY_SECONDS", 0)
     monkeypatch.setattr(openai_turns.Transcripts, "start", lambda *_: None)
-    verdicts.chance = chance
+    model = SimpleNamespace(probability=lambda _: chance)  # testing/clients runs the trained one.
+    monkeypatch.setattr(turn_model.Loader, "get", AsyncMock(return_value=model))
     rules = {"type": "semantic_vad", "eagerness": eagerness, "create_response": False}
     speech = question[: 2 * np.flatnonzero(abs(floats(question)) > 0.03)[-1]]
     with talking(http) as talk:

@@ -16,11 +16,11 @@ from omni_models.processing import smart_turn, voice_activity
 def test_a_slow_download_holds_no_session_for_long_and_serves_later_ones(monkeypatch, caplog):
     arrived, downloads = threading.Event(), []
     monkeypatch.setattr(smart_turn, "download", lambda: downloads.append(arrived.wait(60)))
-    monkeypatch.setattr(turn_model, "SmartTurn", lambda path: "model")
+    monkeypatch.setattr(turn_model, "SmartTurn", lambda path, threads: "model")
     monkeypatch.setattr(turn_model, "DOWNLOAD_SECONDS", 0.01)
 
     async def sessions():
-        hub = turn_model.HubModel()
+        hub = turn_model.Loader(None)
         assert await asyncio.gather(hub.get(), hub.get()) == [None, None]
         arrived.set()
         async with asyncio.timeout(60):
@@ -28,17 +28,17 @@ def test_a_slow_download_holds_no_session_for_long_and_serves_later_ones(monkeyp
                 await asyncio.sleep(0.01)
 
     asyncio.run(sessions())
-    assert downloads == [True] and "still being downloaded" in caplog.text
+    assert downloads == [True] and "still loading" in caplog.text
 
 
 @pytest.mark.parametrize(("retry_seconds", "models"), [(600, [None, None]), (0, [None, "model"])])
 def test_a_failed_download_is_explained_and_tried_again_later(monkeypatch, caplog, retry_seconds, models):
     outcomes = iter([lambda: 1 / 0, lambda: "path"])
     monkeypatch.setattr(smart_turn, "download", lambda: next(outcomes)())
-    monkeypatch.setattr(turn_model, "SmartTurn", lambda path: "model")
+    monkeypatch.setattr(turn_model, "SmartTurn", lambda path, threads: "model")
     monkeypatch.setattr(turn_model, "DOWNLOAD_SECONDS", 60)
     monkeypatch.setattr(turn_model, "RETRY_SECONDS", retry_seconds)
-    hub = turn_model.HubModel()
+    hub = turn_model.Loader(None)
     assert [asyncio.run(hub.get()) for _ in models] == models
     assert caplog.text.count("--turn-model") == 1 and "division by zero" in caplog.text
 

@@ -117,6 +117,8 @@ def serve(
         raise ConfigError("--drain-timeout must be a finite number of seconds.")
     if tool_call_parser not in (None, "hermes"):
         raise ConfigError(f"Unknown --tool-call-parser {tool_call_parser!r:.80}. The only one is hermes.")
+    if turn_model:
+        SmartTurn(turn_model)  # A wrong file fails the start. Each frontend loads its own.
     if disable_log_stats:
         keywords["log_stats"] = False
     if disable_uvicorn_access_log and uvicorn_log_level in ("trace", "debug", "info"):
@@ -135,7 +137,7 @@ def serve(
         max_upload_mib=max_upload_mib,
         stream_default=speech_stream_default,
         socket_idle_timeout=socket_idle_timeout,
-        turn_model=SmartTurn(turn_model) if turn_model else None,
+        turn_model=turn_model,
         voices_format=voices_format,
         allowed_origins=read_origins(allowed_origins or ()),
         tls=run.read_certificate(ssl_certfile, ssl_keyfile),

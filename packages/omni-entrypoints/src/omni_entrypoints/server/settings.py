@@ -4,13 +4,13 @@ import re
 import ssl
 from dataclasses import dataclass
 from importlib import metadata
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 import msgspec
 
 from omni_core import ConfigError, Deployment
 from omni_entrypoints.inputs.media.sources import Access
-from omni_models.processing.smart_turn import SmartTurn
 
 EXAMPLE = """'{"backend": "nccl", "vllm_version": "0.35"}'"""
 
@@ -62,7 +62,7 @@ class Settings:
     needs_tools: bool = False
     """Whether the start fails if the model has no tool format."""
     socket_idle_timeout: float = 30
-    turn_model: SmartTurn | None = None
+    turn_model: Path | None = None
     """For `semantic_vad`. None takes it from the hub when a session first needs it."""
     voices_format: str = "names"
     allowed_origins: tuple[str, ...] = ()

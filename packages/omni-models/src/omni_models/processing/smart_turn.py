@@ -21,14 +21,14 @@ def download() -> Path:
 
 
 class SmartTurn:
-    """Any thread may call it, and so may a fork."""
+    """Any thread may call it. Its results do not depend on `threads`."""
 
-    def __init__(self, path: os.PathLike[str]) -> None:
+    def __init__(self, path: os.PathLike[str], threads: int = 1) -> None:
         from omni_models.processing.mel import LogMel  # Transformers would delay every server's start.
 
         self._mel = LogMel(bins=80, rate=RATE, n_fft=400, hop=160)
         try:
-            self._session = onnx_session(path)
+            self._session = onnx_session(path, threads)
             self.probability(np.zeros(1, np.float32))
         except Exception as error:  # ONNX Runtime's errors have no base class of their own.
             raise ConfigError(

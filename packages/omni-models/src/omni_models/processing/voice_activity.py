@@ -28,13 +28,14 @@ PEAK, NOISE_FLOOR = 0.1, 1e-3
 """Quieter audio is amplified to this peak before it is scored, but no more than audio at the floor is."""
 
 
-def onnx_session(path: os.PathLike[str]) -> Any:
-    """A small model that runs on its caller's thread. It has no threads of its own for a fork to lose."""
+def onnx_session(path: os.PathLike[str], threads: int = 1) -> Any:
+    """With one thread, the model runs on its caller's. With more, a fork cannot use it."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 

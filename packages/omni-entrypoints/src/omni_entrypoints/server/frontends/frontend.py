@@ -112,7 +112,7 @@ def run(parent: Inheritance, index: int, incoming: socket.socket, outgoing: sock
 
 async def _run(parent: Inheritance, index: int, incoming: socket.socket, outgoing: socket.socket) -> None:
     stages = parent.engine.orchestrator.options.values()
-    warming = asyncio.create_task(warm_up(parent.engine))
+    warming = asyncio.create_task(warm_up(parent.engine, parent.settings))
     async with EncoderPool(encoder_count(stages, len(parent.counters.slots))):
         await warming
         await _serve(parent, index, incoming, outgoing)

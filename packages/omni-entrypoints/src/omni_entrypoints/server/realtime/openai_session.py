@@ -95,7 +95,7 @@ class SessionConfig:
         self._dialogue.hints = transcription.hints
         self._dialogue.recogniser_lora = self._recogniser_lora(transcription.model)
         if heard.turn_detection and heard.turn_detection.type == "semantic_vad":
-            self.turn_model = self._settings.turn_model or await turn_model.from_hub.get()
+            self.turn_model = await turn_model.loader(self._settings.turn_model).get()
         if heard.noise_reduction:
             log_once(
                 "There is no noise filter, so realtime sessions with noise_reduction hear the audio as sent."
