@@ -257,8 +257,8 @@ class Collector:
 
         new = join(sample.audio)
         # An empty chunk stays behind, so that an output without audio has codes of the right width.
-        rest = (None if array is None else array[:0].copy() for array in (new.codes, new.logprobs))
-        sample.audio = [Audio(new.samples[:0].copy(), *rest)]
+        codes, logprobs = (None if array is None else array[:0].copy() for array in (new.codes, new.logprobs))
+        sample.audio = [Audio(new.samples[:0].copy(), codes, logprobs)]
         completion.token_ids = [] if new.codes is None else new.codes[:, 0].tolist()
         completion.multimodal_output = {
             "audio": torch.from_numpy(new.samples),
