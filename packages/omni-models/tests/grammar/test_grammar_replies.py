@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from datetime import date, datetime, time
 
 import pytest
 
@@ -66,6 +67,21 @@ def test_json_is_valid_by_its_schema(stage):
 def test_the_other_forms(stage, form, pattern):
     for job in ended(stage.run(*(stage.job(structured_outputs=form, seed=n, **LONG) for n in range(8)))):
         assert re.fullmatch(pattern, text_of(job))
+
+
+@pytest.mark.parametrize(("format", "kind"), [("date", date), ("date-time", datetime), ("time", time)])
+@pytest.mark.parametrize("liked", ["0", "02", "29", "6"])
+def test_dates_and_times_are_ones_that_exist(stage, format, kind, liked):
+    start = {"pattern": r"^\d{4}-02-29"} if liked == "29" and format != "time" else {}
+    schema = {"properties": {"enum": {"type": "string", "format": format, **start}}, "required": ["enum"]}
+    form = {
+        "json": schema | {"type": "object", "additionalProperties": False},
+        "disable_any_whitespace": True,
+    }
+    biases = dict.fromkeys(stage.processor.tokenizer.encode(liked + "Z"), 8.0)
+    jobs = (stage.job(structured_outputs=form, logit_bias=biases, seed=n, **LONG) for n in range(8))
+    for job in ended(stage.run(*jobs)):
+        kind.fromisoformat(json.loads(text_of(job))["enum"].upper())
 
 
 def test_a_json_object_is_any_object(stage):

@@ -17,6 +17,15 @@ WHITESPACE = r" ?|\n[ \t]{0,20}"
 blanks until its token limit."""
 COMPACT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 ANY_OBJECT = '{"type": "object"}'
+_LEAP_YEAR = r"(\d\d(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)"
+_YEAR = r"([1-9]\d\d\d|0[1-9]\d\d|00[1-9]\d|000[1-9])"
+_DATE = rf"({_LEAP_YEAR}-02-29|{_YEAR}-(02-([01]\d|2[0-8])|(0[13-9]|1\d)-\d\d))"
+_TIME = r"\d\d:\d\d:[0-5]"
+FORMATS = {"date": f"^{_DATE}", "date-time": f"^{_DATE}.{_TIME}", "time": f"^{_TIME}"}
+"""Patterns beside llguidance's own, which let through what Python cannot parse: the year 0, a 29 February in
+any year, and leap seconds."""
+_DATA = ("const", "enum", "default", "examples")
+_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 # Without no_forcing, only one spelling in tokens would be allowed wherever the grammar fixes the text, which
 # bad_words may ban.
 HEAD = rf"""%llguidance {{"no_forcing": true}}
@@ -110,7 +119,23 @@ def _output_part(output: StructuredOutputsParams) -> Part:
 
 
 def _json(schema: str, options: dict[str, Any]) -> Part:
-    return {"json_schema": json.loads(schema) | {"x-guidance": options}}
+    return {"json_schema": _with_formats(json.loads(schema)) | {"x-guidance": options}}
+
+
+def _with_formats(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return list(map(_with_formats, schema))
+    if not isinstance(schema, dict):
+        return schema
+    for key, value in schema.items():
+        if key in _SCHEMAS_BY_NAME and isinstance(value, dict):
+            schema[key] = {name: _with_formats(one) for name, one in value.items()}
+        elif key not in _DATA:
+            schema[key] = _with_formats(value)
+    pattern = FORMATS.get(str(schema.get("format")))
+    if pattern and isinstance(others := schema.get("allOf", []), list):
+        schema["allOf"] = [*others, {"pattern": pattern}]
+    return schema
 
 
 def _literal(text: str) -> str:
