@@ -1,5 +1,6 @@
 """What grammars and the other sampling options cost, to their own requests and to the others in the batch."""
 
+import gc
 import itertools
 import json
 import time
@@ -69,6 +70,7 @@ class Load:
             str(folder), run.device, run.sizes.busy, SCORED_TOKENS + 24, load_format="dummy"
         )
         self.stage, _ = self._stages.start("thinker")
+        gc.freeze()  # As in a worker.
 
     def rates(self, batch: list[dict[str, Any]]) -> dict[str, float]:
         """Each kind of request's mean time between two tokens, and the steps that the batch took."""

@@ -1,6 +1,6 @@
 """The form that a reply must have, with vLLM's names."""
 
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import msgspec
 
@@ -32,7 +32,7 @@ class StructuredOutputsParams(
     # vLLM's, taken only at these values.
     disable_additional_properties: bool = False
     structural_tag: str | None = None
-    field: str = "structured_outputs"
+    field: Literal["structured_outputs", "response_format", "text.format"] = "structured_outputs"
     """The name that errors give it."""
 
     def checked(self) -> Self:

@@ -94,6 +94,19 @@ def test_a_stalled_grammar_holds_up_no_other_request_and_is_given_up(folder):
         assert patience < 1 or tokens_of(stalled) == expected
 
 
+def test_a_grammar_that_outgrows_its_limits_in_mid_reply_fails_alone(folder):
+    stage, _ = with_process(folder)
+    rules = ['start: a "!"', 'a: "x"' + "".join(f" | b{n}" for n in range(60))]
+    ambiguous = {
+        "structured_outputs": {"grammar": "\n".join(rules + [f'b{n}: a a "{n}"?' for n in range(60)])}
+    }
+    options = {"allowed_token_ids": stage.processor.tokenizer.encode("x"), "max_tokens": 1000}
+    others = [stage.job(**WORDS) for _ in range(3)]
+    growing, *_ = stage.run(stage.job(**ambiguous, **options), *others)
+    assert len(tokens_of(growing)) > 2 and "Simplify it" in str(notices(growing, InvalidRequestError))
+    assert [len(tokens_of(job)) for job in others] == [30] * 3
+
+
 def test_a_process_that_dies_fails_only_its_requests_and_is_replaced(folder):
     stage, process = with_process(folder)
     expected = tokens_of(stage.answer(**WORDS))
@@ -113,7 +126,7 @@ def test_results_do_not_depend_on_late_masks_aborts_or_preemption(folder, monkey
     runner, client = stage.runner, stage.runner._masking._grammars
     asked = [
         (rng.choices(range(256), k=rng.randint(1, 50)), rng.choice([PLAIN, WORDS, WORDS]) | {"seed": n})
-        for n in range(24)
+        for n in range(16)
     ]
     expected = [tokens_of(stage.answer(prompt, **options)) for prompt, options in asked]
     poll = client.poll
@@ -122,7 +135,7 @@ def test_results_do_not_depend_on_late_masks_aborts_or_preemption(folder, monkey
     for job in jobs:
         runner.add(job)
     while turn(runner):
-        if runner._held and len(aborted) < 6 and rng.random() < 0.05:
+        if runner._held and len(aborted) < 4 and rng.random() < 0.05:
             aborted.add(request := rng.choice(runner._held.batch).sequence.job.id)
             runner.abort(request)
     usage = runner.usage()

@@ -115,8 +115,6 @@ class GrammarClient:
 
 def _unpacked(message: memoryview) -> list[tuple[int, np.ndarray | Exception]]:
     answers = msgspec.msgpack.decode(message, type=Answers)
-    masks = (
-        np.frombuffer(answers.masks, np.uint8).reshape(len(answers.requests), -1) if answers.requests else ()
-    )
+    masks = [(request, np.frombuffer(mask, np.uint8)) for mask, ids in answers.masks for request in ids]
     refusals = [(request, InvalidRequestError(text, param)) for request, text, param in answers.refusals]
-    return [*zip(answers.requests, masks, strict=True), *refusals]
+    return [*masks, *refusals]

@@ -20,8 +20,7 @@ class Orders(msgspec.Struct):
 
 
 class Answers(msgspec.Struct):
-    requests: list[int] = []
-    masks: memoryview = memoryview(b"")
-    """A row for each of `requests`."""
+    masks: list[tuple[memoryview, list[int]]] = []
+    """Each with the requests that it is for. Inside a JSON string, most have the same."""
     refusals: list[tuple[int, str, str | None]] = []
     """Each is a request, an error's message and its parameter."""

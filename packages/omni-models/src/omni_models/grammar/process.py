@@ -20,7 +20,8 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLExecutor, LLMatcher, LLTokenizer
+from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 
 from omni_core.errors import InvalidRequestError
 from omni_core.ipc.frames import FrameReader, FrameWriter
@@ -34,17 +35,18 @@ from omni_models.processing.vocabulary import read_tokenizer
 STACK_BYTES = 256 << 20
 """llguidance recurses along a chain of rules or references. This holds the longest that the size limit lets
 through, and only what is used of it takes memory."""
-QUICK_THREADS, SLOW_THREADS = 4, 16
-BATCH = 16
-SLOW_SECONDS = 0.002
-"""A request whose last mask took longer gets a thread to itself, so that no other waits for it."""
+BATCH_THREADS, OWN_THREADS = min(max((os.cpu_count() or 1) // 2, 1), 8), 16
+SLOW_SECONDS = 0.008
+"""After a batch of masks that took longer, each is made on a thread of its own, once. A request whose own
+took half as long keeps that thread, so that no other waits for it."""
 
 
 @dataclass
 class _Request:
     id: int
     field: str
-    matcher: LLMatcher | None = None
+    matcher: LLMatcher
+    is_suspect: bool = False
     is_slow: bool = False
 
 
@@ -52,53 +54,77 @@ class Matchers:
     def __init__(self, start: Start, send: Callable[[Answers], None]) -> None:
         self._tokenizer, self._send = _load_tokenizer(start), send
         self._mask_bytes = mask_bytes(start.vocab)
+        self._open: set[int] = set()
         self._requests: dict[int, _Request] = {}
-        self._quick, self._slow = ThreadPoolExecutor(QUICK_THREADS), ThreadPoolExecutor(SLOW_THREADS)
+        """The open requests whose grammars are compiled."""
+        self._executor, self._threads = LLExecutor(BATCH_THREADS), ThreadPoolExecutor(OWN_THREADS)
         self._compiled = lru_cache(16)(self._compile)
 
     def take(self, orders: Orders) -> None:
         for id_, grammar in orders.opened:
-            self._requests[id_] = request = _Request(id_, grammar.field)
-            self._slow.submit(_or_exit, self._open, request, grammar)
-        steps = [(self._requests[id_], token) for id_, token in orders.tokens]
-        quick = [step for step in steps if not step[0].is_slow]
-        for step in steps:
-            if step[0].is_slow:
-                self._slow.submit(_or_exit, self._advance, [step])
-        for at in range(0, len(quick), BATCH):
-            self._quick.submit(_or_exit, self._advance, quick[at : at + BATCH])
+            self._open.add(id_)
+            self._threads.submit(_or_exit, self._begin, id_, grammar)
+        batch = []
+        for id_, token in orders.tokens:
+            if (request := self._requests[id_]).is_slow or request.is_suspect:
+                self._threads.submit(_or_exit, self._advance_alone, request, token)
+            else:
+                batch.append((request, token))
+        if len(batch) == 1:
+            self._advance_alone(*batch[0])
+        elif batch:
+            self._advance_together(batch)
         for id_ in orders.closed:
-            del self._requests[id_]
+            self._open.remove(id_)
+            self._requests.pop(id_, None)
 
     def _compile(self, encoded: bytes) -> LLMatcher:
         text = lark.write(msgspec.msgpack.decode(encoded, type=Grammar))
         return LLMatcher(self._tokenizer, text, log_level=0, limits=lark.LIMITS)
 
-    def _open(self, request: _Request, grammar: Grammar) -> None:
-        if request.id not in self._requests:
+    def _begin(self, id_: int, grammar: Grammar) -> None:
+        if id_ not in self._open:
             return
         try:
-            request.matcher = self._compiled(msgspec.msgpack.encode(grammar)).deep_copy()
+            matcher = self._compiled(msgspec.msgpack.encode(grammar)).deep_copy()
         except InvalidRequestError as error:
-            return self._send(Answers(refusals=[(request.id, str(error), error.param)]))
-        self._advance([(request, None)])
+            return self._send(Answers(refusals=[(id_, str(error), error.param)]))
+        self._requests[id_] = request = _Request(id_, grammar.field, matcher)
+        if id_ not in self._open:  # It was closed meanwhile.
+            self._requests.pop(id_, None)
+        self._answer([request], [matcher.compute_bitmask()])
 
-    def _advance(self, steps: list[tuple[_Request, int | None]]) -> None:
-        answers, masks = Answers(), []
-        for request, token in steps:
-            matcher, began = request.matcher, time.thread_time()
-            assert matcher
-            if token is not None:
-                matcher.consume_token(token)
-            mask = matcher.compute_bitmask()[: self._mask_bytes]  # It has spare bits.
-            request.is_slow = time.thread_time() - began > SLOW_SECONDS
-            if matcher.is_error():
-                message = f"{request.field} cannot be enforced: {lark.shortened(matcher.get_error())}."
-                answers.refusals.append((request.id, f"{message} Simplify it.", request.field))
-            else:
-                answers.requests.append(request.id)
-                masks.append(mask)
-        answers.masks = memoryview(b"".join(masks))
+    def _advance_alone(self, request: _Request, token: int) -> None:
+        began = time.thread_time()
+        request.matcher.consume_token(token)
+        mask = request.matcher.compute_bitmask()
+        request.is_slow |= time.thread_time() - began > SLOW_SECONDS / 2
+        request.is_suspect = False
+        self._answer([request], [mask])
+
+    def _advance_together(self, batch: list[tuple[_Request, int]]) -> None:
+        """On llguidance's threads: Python's would spend more time on the GIL than on the masks."""
+        requests, began = [request for request, _ in batch], time.monotonic()
+        masks = allocate_token_bitmask(len(batch), self._tokenizer.vocab_size)
+        self._executor.consume_token_par([(request.matcher, token) for request, token in batch])
+        fill_next_token_bitmask_par(
+            self._executor, [(one.matcher, n) for n, one in enumerate(requests)], masks
+        )
+        if time.monotonic() - began > SLOW_SECONDS:
+            for request in requests:
+                request.is_suspect = True
+        self._answer(requests, [mask.tobytes() for mask in masks])
+
+    def _answer(self, requests: list[_Request], masks: list[bytes]) -> None:
+        answers, by_mask = Answers(), dict[bytes, list[int]]()
+        for request, mask in zip(requests, masks, strict=True):
+            if request.matcher.is_error():
+                cause = lark.shortened(request.matcher.get_error())
+                message = f"{request.field} cannot be enforced: {cause}. Simplify it."
+                answers.refusals.append((request.id, message, request.field))
+            else:  # llguidance's masks may have spare bits.
+                by_mask.setdefault(mask[: self._mask_bytes], []).append(request.id)
+        answers.masks = [(memoryview(mask), ids) for mask, ids in by_mask.items()]
         self._send(answers)
 
 
@@ -134,6 +160,7 @@ def _serve(start: Start, incoming: socket.socket, outgoing: socket.socket) -> No
 
 if __name__ == "__main__":
     threading.stack_size(STACK_BYTES)
+    os.environ["RUST_MIN_STACK"] = str(STACK_BYTES)
     sockets = socket.socket(fileno=0), socket.socket(fileno=os.dup(1))
     os.dup2(2, 1)
     _thread = threading.Thread(

@@ -16,8 +16,9 @@ from omni_core.runners.autoregressive.scheduler import Work
 from omni_core.runners.autoregressive.sequence import Sequence
 from omni_core.runners.autoregressive.step import Decoded
 
-GRACE_SECONDS = 0.002
-"""The least time that a grammar has for a mask, before a step goes on without its request."""
+GRACE_SECONDS, MOST_GRACES = 0.002, 5
+"""The least time that grammars have for their masks before a step goes on without their requests. It is
+longer if those outnumber the requests that are kept waiting."""
 
 
 class HeldStep(NamedTuple):
@@ -74,7 +75,10 @@ class Masking:
         return bool(self.sequences) and any(map(self._lacks_mask, batch))
 
     def is_overdue(self, held: HeldStep) -> bool:
-        return time.monotonic() > self._asked + GRACE_SECONDS and held.marker.ready()
+        if (waited := time.monotonic() - self._asked) <= GRACE_SECONDS or not held.marker.ready():
+            return False
+        late = sum(map(self._lacks_mask, held.batch))
+        return waited > GRACE_SECONDS * min(late / max(len(held.batch) - late, 0.1), MOST_GRACES)
 
     def leave_out_late(self, batch: list[Work]) -> list[Work]:
         """The batch, in which a request without its mask stops one row short of its sample."""

@@ -29,7 +29,9 @@ class ResponseFormat(msgspec.Struct, forbid_unknown_fields=True):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
-    def structured_outputs(self, field: str) -> StructuredOutputsParams | None:
+    def structured_outputs(
+        self, field: Literal["response_format", "text.format"]
+    ) -> StructuredOutputsParams | None:
         schema = self.json_schema and self.json_schema.schema
         rule = "needs a schema if its type is json_schema, and takes none otherwise"
         require([(field, (schema is not None) == (self.type == "json_schema"), rule)])
