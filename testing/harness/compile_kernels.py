@@ -70,7 +70,8 @@ TILES = {
     "_quantized_times_queue": ("M", "N", "K", "KIND"),
     "_quantized_times_vector": ("N", "SPANS", "KIND"),
     "_shrink_tile": ("M", "N", "K"),
-    "_times_adapted": ("M", "N", "K", "J", "GATED", "weight"),
+    "_times_both": ("M", "N", "K"),
+    "_adapted_times_matrix": ("M", "N", "K", "J", "GATED", "weight"),
     "_times_matrix": ("M", "N", "K", "GATED"),
 }
 """The kernels with a matrix product, whose tiles lie in shared memory. The others only reduce there."""
@@ -155,9 +156,9 @@ def adapted(dtype):
     def lora(tokens, inputs, widths, *experts):
         rows = ActiveAdapters(RowAdapters(ids(tokens).int(), ids(tokens).int(), torch.empty(tokens)))
         down = torch.empty(8, *experts, len(widths), 16, inputs, dtype=wide)
-        return LowRank(down, down.new_empty(8, *experts, 16, sum(widths)), widths, rows)
+        return LowRank(down, down.new_empty(8, *experts, sum(widths), 16), widths, rows)
 
-    for tokens in (1, 64, 128, 1024):
+    for tokens in (1, 16, 64, 128, 1024):
         for inputs, widths in ((2048, (2048, 1024, 1024)), (2048, (6144, 6144)), (1024, (3072, 3072))):
             x, weight = torch.empty(tokens, inputs, dtype=wide), torch.empty(sum(widths), inputs, dtype=dtype)
             project_adapted.triton(x, weight, lora(tokens, inputs, widths), None, None, len(widths) == 2)

@@ -31,6 +31,8 @@ def test_every_kernel_compiles_and_fits_the_card(capability, limit):
     assert not [row for row in rows if row["shared"] > limit], f"sm_{capability}"
     # Where Triton has no tensor cores, cuBLAS takes the dense products.
     dense = (
+        "lora.residual_triton._times_both",
+        "lora.residual_triton._expand_and_normalize",
         "matmul.linear_triton._times_matrix",
         "diffusion_triton._project",
     )

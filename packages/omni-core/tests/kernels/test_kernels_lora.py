@@ -19,11 +19,13 @@ GPU = torch.cuda.is_available()
 DTYPES = [torch.bfloat16, torch.float16] if GPU else [torch.float32]
 INT4 = Format("int4", 32)
 SLOTS = 9
-"""With rank 16, one more than a tile of B holds. Slot 3 is never used, and is full of NaN."""
+"""With rank 16, one more than a tile of B holds."""
 
 
 @pytest.fixture(autouse=True)
-def on_device():
+def on_device(monkeypatch):
+    if not GPU:  # So that few rows reach both kernels.
+        monkeypatch.setattr("omni_core.kernels.lora.shrink_triton.MOST_SEPARATE", 100)
     torch.manual_seed(0)
     with torch.device("cuda" if GPU else "cpu"):
         yield
@@ -36,10 +38,9 @@ def random_rows(count):
 
 def random_lora(rows, inputs, widths, rank, dtype, *experts):
     """Its slots are parts of wider ones, as in a stage."""
-    shapes = (*experts, len(widths), rank, inputs), (*experts, rank, sum(widths))
+    shapes = (*experts, len(widths), rank, inputs), (*experts, sum(widths), rank)
     sizes = [torch.Size(shape).numel() for shape in shapes]
     slots = torch.randn(SLOTS, sum(sizes), dtype=with_range(dtype))
-    slots[3] = torch.nan
     down, up = (part.unflatten(1, shape) for part, shape in zip(slots.split(sizes, 1), shapes, strict=True))
     return LowRank(down.mul_(inputs**-0.5), up.mul_(rank**-0.5), widths, rows)
 
@@ -63,8 +64,8 @@ def times_merged(x, weight, lora, rows, *expert):
     dense = weight[expert].decode() if isinstance(weight, Quantized) else weight[expert]
     out, slots, scales = x.double() @ dense.double().T, lora.rows.slots[rows], lora.rows.scales[rows, None]
     for slot in set(slots.tolist()) - {-1}:
-        ups = lora.up[slot, *expert].double().split(lora.widths, 1)
-        change = torch.cat([b.T @ a.double() for a, b in zip(lora.down[slot, *expert], ups, strict=True)])
+        ups = lora.up[slot, *expert].double().split(lora.widths)
+        change = torch.cat([b @ a.double() for a, b in zip(lora.down[slot, *expert], ups, strict=True)])
         out += x.double() @ change.T * scales * (slots == slot)[:, None]
     return out
 
@@ -80,13 +81,18 @@ def check(kernel, run, truth, dtype):
 
 
 # Rows, rows for each adapter, inputs, rank, and the weights' format. No tile divides 160.
-PRODUCTS = [(1, 1, 160, 16, None), (6, 2, 160, 32, INT4), (18, 1, 160, 128, None)]
+PRODUCTS = [(2, 1, 160, 16, None), (6, 2, 160, 32, INT4), (6, 2, 288, 16, None)]
 if GPU:
-    PRODUCTS = [(1, 1, 2048, 16, None), (64, 1, 1024, 16, None), (128, 2, 2048, 16, None)]
+    PRODUCTS = [
+        (2, 1, 2048, 16, None),
+        (8, 1, 1024, 16, None),
+        (64, 1, 1024, 16, None),
+        (128, 2, 2048, 16, None),
+    ]
     PRODUCTS += [(300, 1, 2048, 16, None), (24, 1, 160, 64, INT4)]
 each_product = pytest.mark.parametrize(("count", "repeat", "inputs", "rank", "format"), PRODUCTS)
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
-WIDTHS = [(2048, 1024, 1024), (3072, 3072), (1,)] if GPU else [(40, 8, 8), (24, 24)]
+WIDTHS = [(2048, 1024, 1024), (3072, 3072), (1,)] if GPU else [(16, 8, 8), (24, 24)]
 
 
 @each_dtype
@@ -108,7 +114,7 @@ def test_project(dtype, count, repeat, inputs, rank, format, widths):
 @each_product
 @pytest.mark.parametrize("has_norm", [False, True])
 def test_add_projected(dtype, count, repeat, inputs, rank, format, has_norm):
-    outputs = 1024 if GPU else 24
+    outputs = 1024 if GPU else 64
     total, x = (torch.randn(count, size, dtype=with_range(dtype)) for size in (outputs, inputs))
     weight, norm = matrix((outputs, inputs), dtype, format), random_norm(outputs, dtype) if has_norm else None
     lora = random_lora(random_rows(count // repeat), inputs, (outputs,), rank, dtype)

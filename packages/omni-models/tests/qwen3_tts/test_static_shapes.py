@@ -120,7 +120,7 @@ def test_padded_talker_steps_give_the_eager_codes(config):
 def test_a_lone_request_gets_the_same_codes_from_the_interpreted_kernels(config, monkeypatch):
     linear = pytest.importorskip("omni_core.kernels.matmul.linear_triton")
     # The interpreter's time goes by the number of programs. `test_kernels.py` runs the real tiles.
-    monkeypatch.setattr(linear, "_vector_tiling", lambda inputs, gated: linear.Tiling(1, 256, 64))
+    monkeypatch.setattr(linear, "vector_tiling", lambda inputs, gated: linear.Tiling(1, 256, 64))
 
     def work(stage):
         [job] = talker_jobs(1, 2, temperature=0.9)

@@ -27,7 +27,7 @@ class Piece(NamedTuple):
     a: torch.Tensor
     """`[experts, rank, inputs]`"""
     b: torch.Tensor
-    """`[experts, rank, outputs]`"""
+    """`[experts, outputs, rank]`"""
     scaling: float
     name: str
 
@@ -77,7 +77,7 @@ class Fitter:
             raise _misfit(pair, f"{inputs} inputs and {outputs} outputs")
         self._check_rank(stored, len(a))
         scaling = config.scaling(len(a), layer, f"{layer}.weight")
-        yield Piece(target, part, slice(number, number + 1), a[None], b.T[None], scaling, stored)
+        yield Piece(target, part, slice(number, number + 1), a[None], b[None], scaling, stored)
 
     def _stacked(self, path: str, targets: Sequence[Target], pair: Pair, config: Config) -> Iterator[Piece]:
         """Only the shapes tell which of the layer's two stacks a pair is for. In A an expert's ranks are
@@ -88,7 +88,7 @@ class Fitter:
             if a.shape[1] == inputs and b.shape == (sum(widths.values()), len(a)) and not len(a) % experts:
                 self._check_rank(stored, rank := len(a) // experts)
                 scaling = config.scaling(rank, f"{path}.{'gate_up' if len(widths) > 1 else 'down'}_proj")
-                lines = b.view(-1, rank, experts).permute(2, 1, 0).split([*widths.values()], 2)
+                lines = b.view(-1, rank, experts).permute(2, 0, 1).split([*widths.values()], 1)
                 for part, own in enumerate(lines):
                     yield Piece(target, part, slice(None), a.view(experts, rank, -1), own, scaling, stored)
                 return
@@ -131,7 +131,7 @@ def lay_out(pieces: Sequence[Piece], dtype: torch.dtype, pinned: bool) -> list[t
     for target, part, experts, a, b, scaling, name in pieces:
         down, up = (view if target.matrix.experts else view[None] for view in views[target.offset])
         own_a = down[experts, part, : a.shape[1]].copy_(a)
-        own_b = up.split([*target.matrix.widths.values()], 2)[part][experts, : a.shape[1]]
+        own_b = up.split([*target.matrix.widths.values()], 1)[part][experts, :, : a.shape[1]]
         if not (own_a.isfinite().all() and own_b.copy_(b.float() * scaling).isfinite().all()):
             raise InvalidRequestError(f"{name} or its B holds values that are not finite.")
     runs: list[list[int]] = []

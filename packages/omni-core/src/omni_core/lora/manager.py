@@ -47,7 +47,7 @@ class LoraManager:
         self._fitter = Fitter(targets, [part for _, part in memory.models], options.max_lora_rank)
         shape = options.max_loras, sum(target.size for target in targets)
         # Like the KV cache, a sleep drops them, and they are filled again as they are needed.
-        self._slots = memory.empty("kv_cache", shape, with_range(self._device.dtype))
+        self._slots = memory.zeros("kv_cache", shape, with_range(self._device.dtype))
         self._rows = memory.zeros("state", (3 * _padded(max_rows),), torch.int32)
         for target in targets:
             down, up = target.views(self._slots[:, target.offset :])
@@ -96,7 +96,8 @@ class LoraManager:
         """The copies follow the steps in flight on the stage's stream, so those still read what was there."""
         slot, (runs, has_experts) = self.turns.slots[key], self._adapters[key]
         if self._filled.get(slot) != key:
-            self._slots[slot].zero_()
+            # After a sleep all slots hold anything, and a product multiplies the others' by zero.
+            (self._slots[slot] if self._filled else self._slots).zero_()
             for offset, run in runs:
                 self._slots[slot, offset : offset + len(run)].copy_(run, non_blocking=True)
             self._filled[slot] = key

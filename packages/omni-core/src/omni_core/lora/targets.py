@@ -41,7 +41,7 @@ class Target(NamedTuple):
         """Those of a slot's `LowRank.down` and `LowRank.up`."""
         inputs, widths, experts = self.matrix
         stack = (experts,) if experts else ()
-        return (*stack, len(widths), self.rank, inputs), (*stack, self.rank, sum(widths.values()))
+        return (*stack, len(widths), self.rank, inputs), (*stack, sum(widths.values()), self.rank)
 
     @property
     def size(self) -> int:

@@ -40,20 +40,20 @@ def _adapt_pair(
         return
     expert, scale = tl.load(choices + pair).to(tl.int64), scale * tl.load(shares + pair)
     down += slot * slot_stride + (expert * PARTS + part) * (RANK * INPUTS)
-    up += slot * slot_stride + expert * (RANK * PARTS * WIDTH) + part * WIDTH
+    up += slot * slot_stride + (expert * PARTS + part) * (WIDTH * RANK)
     out += (pair * PARTS + part) * WIDTH
     for first in range(0, RANK, 16):
-        r, sums = first + tl.arange(0, 16)[:, None], tl.zeros([16, K], tl.float32)
+        r, sums = first + tl.arange(0, 16), tl.zeros([16, K], tl.float32)
         for start in tl.static_range(0, INPUTS, K):
             k = start + tl.arange(0, K)[None, :]
             a = tl.load(x + pair * INPUTS + k, below(k, INPUTS, K), 0.0).to(tl.float32)
-            sums += a * tl.load(down + r * INPUTS + k, below(k, INPUTS, K), 0.0).to(tl.float32)
-        shrunk = tl.sum(sums, 1)[:, None] * scale
+            sums += a * tl.load(down + r[:, None] * INPUTS + k, below(k, INPUTS, K), 0.0).to(tl.float32)
+        shrunk = tl.sum(sums, 1)[None, :] * scale
         for start in tl.static_range(0, WIDTH, K):
             n = start + tl.arange(0, K)
             wanted = below(n, WIDTH, K)
-            lines = tl.load(up + r * (PARTS * WIDTH) + n[None, :], wanted[None, :], 0.0).to(tl.float32)
-            tl.store(out + n, tl.load(out + n, wanted).to(tl.float32) + tl.sum(lines * shrunk, 0), wanted)
+            lines = tl.load(up + n[:, None] * RANK + r[None, :], wanted[:, None], 0.0).to(tl.float32)
+            tl.store(out + n, tl.load(out + n, wanted).to(tl.float32) + tl.sum(lines * shrunk, 1), wanted)
         tl.debug_barrier()  # Other threads may read these outputs in the next turn.
 
 

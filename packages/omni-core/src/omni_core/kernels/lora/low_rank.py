@@ -26,8 +26,8 @@ class ActiveAdapters:
 
 @dataclass(frozen=True)
 class LowRank:
-    """A row with the adapter in slot `s` adds `scale * (x @ down[s, part].T) @ up[s]` to its outputs, part by
-    part. A slot is contiguous, and one that no row has may hold anything. A stack of experts has one more
+    """A row with the adapter in slot `s` adds `scale * (x @ down[s, part].T) @ up[s].T` to its outputs, part
+    by part. A slot is contiguous, and finite even if no row has it. A stack of experts has one more
     axis, after the slots'. The dtype has float32's range.
 
     It is false while no step with adapters runs.
@@ -36,13 +36,17 @@ class LowRank:
     down: torch.Tensor
     """PEFT's A: `[slots, parts, rank, inputs]`. The rank is a power of two, from 16 up."""
     up: torch.Tensor
-    """PEFT's B, transposed and scaled: `[slots, rank, outputs]`."""
+    """PEFT's B, times its scaling: `[slots, outputs, rank]`."""
     widths: tuple[int, ...]
     """The outputs of each of the up to three layers that the matrix fuses."""
     active: ActiveAdapters
 
     def __bool__(self) -> bool:
         return self.active.rows is not None
+
+    @property
+    def rank(self) -> int:
+        return self.up.shape[-1]
 
     @property
     def rows(self) -> RowAdapters:
@@ -55,4 +59,4 @@ def low_rank_product(
 ) -> torch.Tensor:
     """What one slot's tensors add for the rows `x`, before their scales."""
     x = x.to(down.dtype)
-    return torch.cat([x @ a.T @ b for a, b in zip(down, up.split(list(widths), 1), strict=True)], 1)
+    return torch.cat([x @ a.T @ b.T for a, b in zip(down, up.split(list(widths)), strict=True)], 1)

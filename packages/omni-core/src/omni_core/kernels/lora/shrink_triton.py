@@ -1,6 +1,6 @@
 """The first half of an adapter's product: each row times its own A, and its scale.
 
-The result is `[rows, parts * rank]`. That of a row without an adapter is not written.
+The result is `[rows, parts, slots * rank]`, with zeros under every slot but the row's own.
 """
 
 from typing import Any  # noqa: F401 (Triton takes no annotation on a variable)
@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import nn
 
-from omni_core.kernels.chain_triton import chained, follow
+from omni_core.kernels.chain_triton import chained, follow, let_next_start, wait_for_earlier
 from omni_core.kernels.lora.low_rank import LowRank
 from omni_core.kernels.matmul.linear_triton import MOST_VECTOR_WEIGHTS, normalize
 from omni_core.kernels.tiling_triton import Tiling, below, on_tensor_cores
@@ -33,22 +33,27 @@ def _shrink_row(
     slot_stride: int,
     eps: float,
     INPUTS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    RANK: tl.constexpr,
+    S: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
 ) -> None:
-    """`N` results of one row. Their weights are in registers by the time the row is known. With `norm`, the
-    row's first program also writes the normed row."""
-    block, row = tl.program_id(0), tl.program_id(1)
-    n = block * N + tl.arange(0, N)
+    """`N` ranks of one part of one row. Their weights are in registers by the time the row is known. With
+    `norm`, the row's first program also writes the normed row."""
+    block, part, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    r, s = block * N + tl.arange(0, N), tl.arange(0, S)[:, None]
+    let_next_start()
     slot, factor = tl.load(slots + row // repeat), tl.load(scales + row // repeat)
-    lines = down + slot.to(tl.int64) * slot_stride + n[:, None] * INPUTS
+    lines = down + slot.to(tl.int64) * slot_stride + (part * RANK + r[:, None]) * INPUTS
     weights, gains, pieces = (), (), ()  # type: Any, Any, Any
     for start in tl.static_range(0, INPUTS, K):
         k = start + tl.arange(0, K)[None, :]
         weights += (tl.load(lines + k, (slot >= 0) & below(k, INPUTS, K), 0.0),)
         if norm is not None:
             gains += (tl.load(norm + k, below(k, INPUTS, K), 0.0),)
-    follow()
+    cells = out + ((row * tl.num_programs(1) + part) * SLOTS + s) * RANK + r[None, :]
+    wait_for_earlier()
     total, squares = tl.zeros([N, K], tl.float32), tl.zeros([1, K], tl.float32)
     for piece in tl.static_range(len(weights)):
         k = piece * K + tl.arange(0, K)[None, :]
@@ -63,8 +68,9 @@ def _shrink_row(
         factor *= inverse
         for piece in tl.static_range(len(pieces)):
             k = piece * K + tl.arange(0, K)[None, :]
-            tl.store(normed + row * INPUTS + k, pieces[piece] * inverse, (block == 0) & below(k, INPUTS, K))
-    tl.store(out + row * tl.num_programs(0) * N + n, tl.sum(total, 1) * factor)
+            writes = (block + part == 0) & below(k, INPUTS, K)
+            tl.store(normed + row * INPUTS + k, pieces[piece] * inverse, writes)
+    tl.store(cells, tl.where(s == slot, tl.sum(total, 1)[None, :] * factor, 0.0), below(s, SLOTS, S))
 
 
 @triton.jit(do_not_specialize=["rows", "repeat"])
@@ -79,12 +85,12 @@ def _shrink_tile(
     stride: int,
     slot_stride: int,
     inputs: int,
+    RANK: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
 ) -> None:
-    """`N` results of those of `M` rows that have one slot's adapter. A prompt's rows have the same one, so
-    most programs find none."""
+    """`N` results of `M` rows under one slot. A prompt's rows have one adapter, so most find none."""
     n, slot = tl.program_id(0) * N + tl.arange(0, N), tl.program_id(2)
     m = tl.program_id(1) * M + tl.arange(0, M)
     own = tl.load(slots + m // repeat, m < rows, -1) == slot
@@ -97,7 +103,9 @@ def _shrink_tile(
         a = tl.load(x + m[:, None] * stride + k[None, :], own[:, None] & (k < inputs)[None, :], 0.0)
         weights = tl.load(lines + k[:, None], (k < inputs)[:, None], 0.0)
         total = tl.dot(a.to(weights.dtype), weights, total, input_precision="ieee")
-    tl.store(out + m[:, None] * tl.num_programs(0) * N + n[None, :], total * factors[:, None], own[:, None])
+    part = m[:, None].to(tl.int64) * (tl.num_programs(0) * N // RANK) + n[None, :] // RANK
+    cells = out + (part * tl.num_programs(2) + slot) * RANK + n[None, :] % RANK
+    tl.store(cells, total * factors[:, None], (m < rows)[:, None])
 
 
 def _row_tiling(inputs: int) -> Tiling:
@@ -111,13 +119,13 @@ def shrink(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`x` through `norm`, and the result for that."""
     (rows, inputs), (slots, parts, rank, _) = x.shape, lora.down.shape
-    out, (own, _, scales) = lora.down.new_empty(rows, parts * rank), lora.rows
+    out, (own, _, scales) = lora.down.new_empty(rows, parts, slots * rank), lora.rows
     repeat, slot_stride = rows // len(own), lora.down.stride(0)
     if rows * rank <= MOST_SEPARATE and inputs <= MOST_VECTOR_WEIGHTS:
         normed, tiling = x.new_empty(x.shape) if norm else None, _row_tiling(inputs)
-        _shrink_row[parts * rank // tiling.n, rows](
+        _shrink_row[rank // tiling.n, parts, rows](
             *(x, lora.down, norm and norm.weight, normed, out, own, scales, repeat, x.stride(0), slot_stride),
-            *(norm.eps if norm else 0.0, inputs, tiling.n, tiling.k),
+            *(norm.eps if norm else 0.0, inputs, slots, rank, triton.next_power_of_2(slots), *tiling[1:3]),
             num_warps=tiling.warps,
             **chained(),
         )
@@ -125,7 +133,7 @@ def shrink(
     x = normalize(x, norm) if norm else x
     tiling = Tiling(16, 16, 256 if on_tensor_cores(out) else 32)
     _shrink_tile[parts * rank // tiling.n, triton.cdiv(rows, tiling.m), slots](
-        *(x, lora.down, out, own, scales, rows, repeat, x.stride(0), slot_stride, inputs, *tiling[:3]),
+        *(x, lora.down, out, own, scales, rows, repeat, x.stride(0), slot_stride, inputs, rank, *tiling[:3]),
         **tiling.options(out),
     )
     return x, out

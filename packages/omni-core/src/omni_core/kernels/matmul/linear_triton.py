@@ -198,7 +198,7 @@ def _times_matrix(
     tl.store(out + (part * rows + m[:, None]) * OUTPUTS + n[None, :], total, (m < rows)[:, None] & wanted)
 
 
-def _vector_tiling(inputs: int, gated: bool) -> Tiling:
+def vector_tiling(inputs: int, gated: bool) -> Tiling:
     """A thread takes 8 inputs at a time, and holds up to 128 weights if it can."""
     if 8192 < inputs <= 16384 and not gated:
         return Tiling(1, 2, 2048, 8, 1)
@@ -218,7 +218,7 @@ def _each_row(
 ) -> None:
     (rows, inputs), outputs = x.shape, out.shape[1]
     gated = len(weight) > outputs
-    tiling = _vector_tiling(inputs, gated)
+    tiling = vector_tiling(inputs, gated)
     _times_vector[tiling.grid(rows, outputs)](
         *(x, weight, bias, norm and norm.weight, scale, out, rows, x.stride(0), norm.eps if norm else 0.0),
         *(inputs, outputs, gated, adds, tiling.n, tiling.k),

@@ -6,6 +6,8 @@ first unblocked request always runs: the cache is never smaller than one longest
 A prefill-only request takes only what nobody else wants, and is dropped rather than preempted.
 """
 
+import math
+import time
 from bisect import bisect_left, insort
 from operator import attrgetter
 from typing import NamedTuple
@@ -153,7 +155,10 @@ class Scheduler:
         """Those that have no adapter, or one that has a slot in this step."""
         if (turns := self._turns) is None:
             return runnable
-        turns.next_step(sequence.adapter for sequence in runnable)
+        now, adapted = time.monotonic(), ((one.adapter, one.job) for one in runnable)
+        turns.next_step(
+            (key, (job.playing_until or math.inf) - now) for key, job in adapted if key is not None
+        )
         return [one for one in runnable if one.adapter is None or one.adapter in turns.slots]
 
     def _weight(self, sequence: Sequence) -> float:
