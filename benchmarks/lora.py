@@ -1,12 +1,15 @@
 """Qwen3-TTS with LoRA voices, against the preset voice of the same server."""
 
 import json
+import multiprocessing
+import os
+from multiprocessing.synchronize import Event
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 
-from benchmarks.harness import Rows, serve
+from benchmarks.harness import REQUEST_SECONDS, Rows, Server, serve
 from benchmarks.setting import TTS, Run
 from benchmarks.speech import closed_loop
 from omni_core.weights import stored_tensors
@@ -14,6 +17,7 @@ from omni_models.qwen3_tts import config as configs
 from omni_models.qwen3_tts.talker import Talker
 
 ADAPTERS, RANK = 8, 16
+REPLACE_SECONDS = 0.3
 
 
 def write_voices(model: str, root: Path, count: int) -> list[Path]:
@@ -37,8 +41,15 @@ def write_voices(model: str, root: Path, count: int) -> list[Path]:
     return folders
 
 
+def _replace(server: Server, folder: Path, stop: Event) -> None:
+    body = {"lora_name": folder.name, "lora_path": str(folder), "load_inplace": True}
+    with server.http() as http:
+        while not stop.wait(REPLACE_SECONDS):
+            http.post("/v1/load_lora_adapter", json=body).raise_for_status()
+
+
 def voices(run: Run) -> Rows:
-    """The last load has more adapters than slots."""
+    os.environ["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     folders, busy = write_voices(run.folder(TTS), run.scratch / "adapters", ADAPTERS + 4), run.sizes.busy
     names, modules = [one.name for one in folders], [f"{one.name}={one}" for one in folders]
     with serve(run, TTS, "--enable-lora", "--max-loras", ADAPTERS, "--lora-modules", *modules) as server:
@@ -48,3 +59,12 @@ def voices(run: Run) -> Rows:
             report = closed_loop(run, server, busy, requests=4 * busy, voice=own)
             yield name, report | {"percent_of_preset": 100 * report["throughput"] / preset["throughput"]}
         yield "1 client", closed_loop(run, server, 1, requests=run.sizes.few, voice=names[0])
+        context = multiprocessing.get_context("fork")
+        trainer = context.Process(target=_replace, args=(server, folders[0], stop := context.Event()))
+        trainer.start()
+        report = closed_loop(run, server, busy, requests=4 * busy, voice=names[: ADAPTERS - 1])
+        stop.set()
+        trainer.join(REQUEST_SECONDS)
+        if trainer.exitcode:
+            raise RuntimeError("An adapter could not be replaced")
+        yield "replacing", report | {"percent_of_preset": 100 * report["throughput"] / preset["throughput"]}

@@ -183,6 +183,7 @@ TARGETS = [
     _first_audio("Qwen3-Omni fp8, 128 live calls, p95", "fp8-live-128/calls", 150, "p95"),
     _of_load("Qwen3-TTS, 8 adapters, 64 clients, % kept", "lora/adapters", "percent_of_preset", at_least=85),
     _of_load("  12 adapters in 8 slots", "lora/in turns", "percent_of_preset"),
+    _of_load("  7 adapters, while one is being replaced", "lora/replacing", "percent_of_preset"),
     _of_load("  one client with an adapter, RTF", "lora/1 client", "rtf/median"),
     _of_load("Qwen3-TTS fp8, RTF", "fp8-tts/1 client", "rtf/median", at_most=0.022),
     Target("Qwen3-TTS fp8, GB for 8 clients", "fp8-tts/used_gb", at_most=5, load="fp8-tts/clients"),

@@ -67,8 +67,8 @@ class AdapterManager(Protocol):
     """A stage's `adapter_manager`, which it has if it can apply adapters and `enable_lora` is set.
 
     The stage applies `Job.lora` to that job alone, and covers `Job.cache_salt` in the keys of its caches.
-    Calls come between launches, also with steps in flight and during a sleep. So `load` keeps the adapter on
-    the host, where no sleep drops it. A restarted worker is given all adapters again.
+    `load` runs on a thread, beside the stage's steps or during its sleep. So it leaves the device alone, and
+    keeps the adapter on the host. A restarted worker is given all adapters again.
     """
 
     def load(self, adapter: Adapter) -> AdapterFit:

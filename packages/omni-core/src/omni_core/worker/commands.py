@@ -60,8 +60,15 @@ class Commands:
     def restore_adapters(self, commands: Iterable[LoadAdapter]) -> None:
         for command in commands:
             for name in self._stages.keys() & command.stages:
-                with self._stages[name][2].device.stream():
-                    self.adapters[name].load(command.adapter)
+                self.adapters[name].load(command.adapter)
+
+    def load_adapter(self, command: LoadAdapter) -> list[Outcome]:
+        """Unlike `execute`, this may run on a thread."""
+        outcomes = [Outcome(name, n) for name, n in self._launch.stages.items() if name in command.stages]
+        for outcome in outcomes:
+            with _reported([outcome]):
+                outcome.fit = self.adapters[outcome.stage].load(command.adapter)
+        return outcomes
 
     def restore(self, provenance: Mapping[str, Provenance]) -> list[str]:
         """After a restart: return to the weights of the last update, and give the tensors that are lost."""
@@ -153,8 +160,6 @@ class Commands:
                 manager.write_folder(path, owners)
             case Commit():
                 outcome.lost, outcome.provenance = manager.commit(), manager.provenance()
-            case LoadAdapter(stages, adapter) if outcome.stage in stages:
-                outcome.fit = self.adapters[outcome.stage].load(adapter)
             case DropAdapters(stages, keys) if outcome.stage in (stages or self.adapters):
                 for key in keys:
                     self.adapters[outcome.stage].drop(key)

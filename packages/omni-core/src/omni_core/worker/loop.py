@@ -1,12 +1,14 @@
 """The worker's loop: take messages, collect what has ended, launch the stage nearest an underrun."""
 
 import os
+import threading
 import time
 from collections.abc import Mapping
 
 import torch
 
 from omni_core.families import build_pipeline
+from omni_core.ipc.commands import LoadAdapter
 from omni_core.ipc.connectors import Connectors
 from omni_core.ipc.mailbox import Mailbox
 from omni_core.ipc.messages import ORCHESTRATOR, Ack, Add, Execute, Exit, Launch, Loading, Report, Start
@@ -74,6 +76,8 @@ class Worker:
                         return self._mailbox.send(ORCHESTRATOR, self._loader.start(start))
                     case Exit():
                         return self._links.close()
+                    case Execute(id, LoadAdapter() as load):
+                        threading.Thread(target=self._load_adapter, args=(id, load), daemon=True).start()
                     case Execute(id, command):
                         for name in self._stages:  # The time that a command takes is no step's.
                             self._router.meters.rested(name)
@@ -89,6 +93,10 @@ class Worker:
             if time.monotonic() > heartbeat:
                 heartbeat = time.monotonic() + HEARTBEAT_SECONDS
                 self._heartbeat(started)
+
+    def _load_adapter(self, id: int, command: LoadAdapter) -> None:
+        """Beside the steps, since it takes longer than a live stream can wait."""
+        self._mailbox.send(ORCHESTRATOR, Ack(id, self._commands.load_adapter(command)))
 
     def _heartbeat(self, started: bool) -> None:
         """Send a heartbeat, or raise if a step hangs on a device or a thread while this loop goes on."""
