@@ -182,14 +182,12 @@ def test_requests_that_fail_in_the_pipeline_harm_no_other(pair):
     assert studio.stage.usage().requests == studio.stage.usage().slots == 0
 
 
-@pytest.mark.parametrize(
-    ("kind", "change", "nearest"),
-    [
-        *((kind, {"width": 40}, "32 and 48") for kind in ("z_image", "klein", "qwen_image", "wan")),
-        *((kind, {"height": 36}, "32 and 40") for kind in ("unet", "edit")),
-        ("wan", {"num_frames": 8}, "5 and 9"),
-    ],
-)
-def test_a_size_that_the_pipeline_would_round_is_refused_with_the_nearest(pair, kind, change, nearest):
-    with pytest.raises(InvalidRequestError, match=nearest):
-        pair(kind)[0].draw(**CASES[kind] | change)
+@each_kind
+def test_a_size_that_the_pipeline_cannot_make_is_resized_from_the_nearest(pair, kind):
+    (studio, pipeline), case = pair(kind), CASES[kind] | {"num_inference_steps": 2}
+    got = studio.draw(**case | {"height": 35, "width": 46} | ({"num_frames": 3} if kind == "wan" else {}))
+    assert got.shape == ((1, 3, 35, 46, 3) if kind == "wan" else (1, 35, 46, 3))
+    if kind != "edit":  # That one's input is resized too.
+        made = direct(pipeline, **case).reshape(-1, 32, 48, 3)[:3]
+        expected = [PIL.Image.fromarray(one).resize((46, 35), PIL.Image.Resampling.BICUBIC) for one in made]
+        assert np.abs(got.reshape(-1, 35, 46, 3) - np.array(expected, float)).mean() < 0.5

@@ -11,6 +11,7 @@ import greenlet
 import numpy as np
 import PIL.Image
 import torch
+from torch.nn import functional as F
 
 from omni_core.device.device import Device
 from omni_core.errors import InvalidRequestError, StageError
@@ -122,6 +123,7 @@ class Call:
         is_tensor = isinstance(output, torch.Tensor)
         values = output.movedim(-3, -1) if is_tensor else torch.from_numpy(np.asarray(output))
         values = values.reshape(len(drawings), -1, *values.shape[-3 - makes_video :]).float()
+        values = _as_asked(values, drawings[0].asked)
         made = values.flatten(1).sum(1).isfinite(), values.mul_(255).round_().to(torch.uint8).contiguous()
         finite, pixels = (self._device.download(one).tensor if is_tensor else one for one in made)
 
@@ -134,6 +136,17 @@ class Call:
             return [*[latents] * one.wants_trajectory, *pictures]
 
         return lambda: [*map(chunks, drawings, pixels.numpy(), finite.tolist())]
+
+
+def _as_asked(values: torch.Tensor, asked: dict[str, int]) -> torch.Tensor:
+    """Trim and resize `[jobs, outputs, (frames,) height, width, channels]`, which lie from 0 to 1."""
+    if "num_frames" in asked:
+        values = values[:, :, : asked["num_frames"]]
+    size = asked.get("height", values.shape[-3]), asked.get("width", values.shape[-2])
+    if size == values.shape[-3:-1]:
+        return values
+    resized = F.interpolate(values.flatten(0, -4).movedim(-1, 1), size, mode="bicubic", antialias=True)
+    return resized.clamp_(0, 1).movedim(1, -1).unflatten(0, values.shape[:-3])
 
 
 def generator(drawing: Drawing, device: torch.device) -> torch.Generator:

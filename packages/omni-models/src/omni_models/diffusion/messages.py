@@ -18,7 +18,7 @@ class Drawing(msgspec.Struct, kw_only=True):
     settings: dict[str, float] = {}
     """`flow_shift` and `boundary_ratio`, which are in configs and not in the call."""
     asked: dict[str, int] = {}
-    """The height, width and num_frames that the caller gave, which the pipeline must not round."""
+    """The height, width and num_frames that the caller gave. The pixels are brought to them."""
     images: list[np.ndarray] = []
     mask: np.ndarray | None = None
     video: np.ndarray | None = None

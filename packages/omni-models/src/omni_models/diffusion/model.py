@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from omni_core.device.device import is_device_fault
-from omni_core.errors import InvalidRequestError, first_line
+from omni_core.errors import first_line
 from omni_core.outputs import Progress
 from omni_core.runners.diffusion import DiffusionRunner, Steps
 from omni_core.stage import Job, StageContext
@@ -72,7 +72,15 @@ class PipelineModel:
         # A zero-width space keeps a caller's text from being read as a control token.
         own.texts = {name: self._in_control_token.sub("\u200b", text) for name, text in own.texts.items()}
         shapes = [getattr(one, "shape", None) for one in (*own.images, own.video, own.mask, own.latents)]
-        work = own.pipeline, own.arguments, own.settings, [*own.texts], shapes, own.generator_device
+        work = (
+            own.pipeline,
+            own.arguments,
+            own.asked,
+            own.settings,
+            [*own.texts],
+            shapes,
+            own.generator_device,
+        )
         return (repr(work), own.batch_size), own.batch_size
 
     def run(self, jobs: Sequence[Job]) -> Steps:
@@ -109,19 +117,18 @@ class PipelineModel:
         self._stance = "eager_on_recompile" if compiles else "force_eager"
 
     def _fit_size(self, drawing: Drawing) -> None:
-        """Refuse a size that the pipeline would round. Only a loaded one knows its grid."""
-        pipeline = self._pipelines[drawing.pipeline]
+        """Run at the nearest size that the pipeline takes. Only a loaded one knows its grid."""
+        pipeline, arguments = self._pipelines[drawing.pipeline], drawing.arguments
         side, frames = _grid(pipeline)
-        for name, value in drawing.asked.items():
-            step, first = (frames, 1) if name == "num_frames" else (side, 0)
-            if over := (value - first) % step:
-                message = f"This model cannot make a {name} of {value}. The nearest are {value - over} and"
-                raise InvalidRequestError(f"{message} {value - over + step}.", name)
+        for name in arguments.keys() & {"height", "width"}:
+            arguments[name] = max(1, round(arguments[name] / side)) * side
+        if "num_frames" in arguments:
+            arguments["num_frames"] += (1 - arguments["num_frames"]) % frames
         # A class that only edits for another would take the size for new images.
         if drawing.pipeline != self._signature.index.pipeline.__name__:
             for name, value in zip(("height", "width"), drawing.images[0].shape, strict=False):
                 if name in parameters(type(pipeline).__call__):
-                    drawing.arguments.setdefault(name, max(side, value - value % side))
+                    arguments.setdefault(name, max(side, value - value % side))
 
     def _try(self, count: int, **size: int) -> None:
         pipeline, own = (signature := self._signature).index.pipeline, signature.parameters

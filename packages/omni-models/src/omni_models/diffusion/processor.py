@@ -46,7 +46,6 @@ class DiffusionProcessor(Processor):
             arguments={},
             texts={name: given.pop(name) for name in ("prompt", "negative_prompt") if name in given},
             settings={name: given.pop(name) for name in ("flow_shift", "boundary_ratio") if name in given},
-            asked={name: given[name] for name in ("height", "width", "num_frames") if name in given},
             fps=next((given[name] for name in RATES if name in given), usual.get("fps", 0)),
             wants_latents=given.pop("output_type", None) == "latent",
             wants_trajectory=given.pop("return_trajectory_latents", False),
@@ -66,6 +65,7 @@ class DiffusionProcessor(Processor):
             drawing.mask = self._fitted(mask.pixels, "mask_image", height, width) if mask else None
         if "seconds" in given:
             given.setdefault("num_frames", max(1, round(given["seconds"] * drawing.fps)))
+        drawing.asked = {name: given[name] for name in ("height", "width", "num_frames") if name in given}
         frames = max(
             [
                 given.get("num_frames", usual.get("num_frames", 1)),
