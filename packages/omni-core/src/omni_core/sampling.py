@@ -6,7 +6,7 @@ import random
 import re
 from contextlib import suppress
 from enum import Enum
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 import msgspec
 
@@ -25,6 +25,7 @@ TEXT_OPTIONS = ("prompt_logprobs", "logit_bias", "allowed_token_ids", "bad_words
 _LISTS = ("stop", "stop_token_ids", "allowed_token_ids", "bad_words")
 _MOST_ENTRIES = {"logit_bias": MAX_BIASES, "allowed_token_ids": 1 << 18, "bad_words": 256}
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
+P = TypeVar("P", bound="SamplingParams")
 
 
 class RequestOutputKind(Enum):
@@ -189,7 +190,7 @@ class SamplingParams(_VllmFields, kw_only=True, forbid_unknown_fields=True):
         return p
 
 
-def _with_checked_text_options(p: SamplingParams) -> SamplingParams:
+def _with_checked_text_options(p: P) -> P:
     """Empty ones become None."""
     biases, allowed, words = p.logit_bias or {}, p.allowed_token_ids or [0], p.bad_words or []
     rules = [

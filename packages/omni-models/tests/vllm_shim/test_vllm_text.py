@@ -19,7 +19,7 @@ from omni_core.outputs import Finished, Text
 from omni_core.sampling import StructuredOutputsParams
 from omni_core.stage import Job, StageContext
 from omni_core.weights.manager import NativeWeightManager
-from omni_models.grammar.constraints import Constraints, Function, Grammar
+from omni_models.processing.constraints import Constraints, Function, Grammar
 from omni_models.text import family
 from omni_models.text.messages import TextChunk, ThinkerInput
 from testing.checkpoints import trained

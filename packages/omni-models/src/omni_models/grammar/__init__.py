@@ -1,2 +1,2 @@
-"""Constrained decoding. A processor states what a reply must keep to (`constraints`), and the thinker's
-worker has another process (`client`, `process`) compile that for llguidance (`lark`) and make the masks."""
+"""Constrained decoding. The thinker's worker has another process (`client`, `process`) compile a request's
+`Grammar` for llguidance (`lark`) and make its masks."""

@@ -15,8 +15,8 @@ import numpy as np
 
 from omni_core.errors import InvalidRequestError, StageError
 from omni_core.ipc.frames import FrameReader, FrameWriter
-from omni_models.grammar.constraints import Grammar
 from omni_models.grammar.messages import Answers, Orders, Start
+from omni_models.processing.constraints import Grammar
 
 ANSWER_SECONDS = 30.0
 """How long the process may take over a grammar or a mask, its own start included."""

@@ -8,7 +8,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from omni_core.errors import InvalidRequestError
 from omni_core.structured_outputs import StructuredOutputsParams
-from omni_models.grammar.constraints import Function, Grammar
+from omni_models.processing.constraints import Function, Grammar
 from omni_models.processing.reply import CALL, END_CALL, END_THINK, THINK
 
 LIMITS = LLParserLimits(verbose_errors=False)

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from omni_models.grammar.constraints import Grammar
+from omni_models.processing.constraints import Grammar
 
 
 class Start(msgspec.Struct):

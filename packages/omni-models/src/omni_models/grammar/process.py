@@ -27,8 +27,8 @@ from omni_core.errors import InvalidRequestError
 from omni_core.ipc.frames import FrameReader, FrameWriter
 from omni_core.runners.autoregressive.masks import mask_bytes
 from omni_models.grammar import lark
-from omni_models.grammar.constraints import Grammar
 from omni_models.grammar.messages import Answers, Orders, Start
+from omni_models.processing.constraints import Grammar
 from omni_models.processing.reply import TAGS
 from omni_models.processing.vocabulary import read_tokenizer
 

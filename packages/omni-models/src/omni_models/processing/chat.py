@@ -12,7 +12,7 @@ from jinja2 import TemplateError
 from omni_core.errors import ConfigError, InvalidRequestError
 from omni_core.request import Message, Request
 from omni_core.sampling import SamplingParams
-from omni_models.grammar.constraints import Constraints, Reasoning, grammar_for
+from omni_models.processing.constraints import Constraints, Reasoning, grammar_for
 from omni_models.processing.reply import CALL, END_THINK, THINK, forced_call
 from omni_models.processing.tool_results import in_call_order
 from omni_models.processing.validate import check_unicode

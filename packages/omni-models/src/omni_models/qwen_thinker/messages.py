@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from omni_models.grammar.constraints import Constraints
+from omni_models.processing.constraints import Constraints
 
 
 class Spectrogram(msgspec.Struct, tag=True):

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from omni_models.grammar.constraints import Constraints
+from omni_models.processing.constraints import Constraints
 
 
 class ThinkerInput(msgspec.Struct, kw_only=True):

@@ -32,7 +32,7 @@ class ResponseFormat(msgspec.Struct, forbid_unknown_fields=True):
     def structured_outputs(
         self, field: Literal["response_format", "text.format"]
     ) -> StructuredOutputsParams | None:
-        schema = self.json_schema and self.json_schema.schema
+        schema = self.json_schema.schema if self.json_schema else None
         rule = "needs a schema if its type is json_schema, and takes none otherwise"
         require([(field, (schema is not None) == (self.type == "json_schema"), rule)])
         if self.type == "text":
