@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from omni_core import Deployment, StageOptions
+from omni_core.adapters import AdapterUse
 from omni_core.device.budget import BLOCK_SIZE, MemoryBudget
 from omni_core.device.device import Device
 from omni_core.hub import find_family
@@ -48,11 +49,14 @@ class Stages:
         return self._processor.plan(Request(sampling=settings, **request), lengths).legs
 
 
-def add(stage: Any, legs: Sequence[Leg], **ends: bool) -> list[Job]:
-    """Give a stage one job for each leg, numbered from 0."""
+def add(stage: Any, legs: Sequence[Leg], adapters: Sequence[AdapterUse] = (), **ends: bool) -> list[Job]:
+    """Give a stage one job for each leg, numbered from 0. They take the adapters in turn."""
     jobs = [Job(number, leg.input, wants_output=leg.output, **ends) for number, leg in enumerate(legs)]
     for job, leg in zip(jobs, legs, strict=True):
         job.sampling = leg.sampling or job.sampling
+        if adapters:
+            job.lora = adapters[job.id % len(adapters)]
+            job.cache_salt = job.lora.cache_key
         stage.add(job)
     return jobs
 

@@ -8,7 +8,7 @@ kernels. On a CPU there are no graphs, and operators stand in for kernels.
 import gc
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -22,6 +22,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.direct import Stages, add, finish, notices, seconds_of
 from benchmarks.harness import Rows
 from benchmarks.setting import TTS, Run
+from omni_core.adapters import AdapterUse
 from omni_core.device.device import Device
 from omni_core.outputs import Finished
 from omni_core.request import Speech
@@ -46,22 +47,22 @@ class _Watched:
         return result
 
 
-class _Speaking:
+class Speaking:
     """A talker and a vocoder that can be held at a steady batch."""
 
-    def __init__(self, run: Run, enforce_eager: bool) -> None:
-        options = {"load_format": "dummy", "enforce_eager": enforce_eager, "codec_chunk_frames": CHUNK}
+    def __init__(self, run: Run, enforce_eager: bool, **options: Any) -> None:
+        options |= {"load_format": "dummy", "enforce_eager": enforce_eager, "codec_chunk_frames": CHUNK}
         self._stages = Stages(run.folder(TTS), run.device, max(run.sizes.batches), CONTEXT, **options)
         (self.talker, self.device), (self.vocoder, _) = map(self._stages.start, ("talker", "code2wav"))
         self.step, self.sample = _Watched(self.talker.model, "step"), _Watched(self.talker.model, "sample")
         self.vocode = _Watched(self.vocoder.model, "forward")
 
     @contextmanager
-    def holding(self, batch: int) -> Iterator[None]:
+    def holding(self, batch: int, adapters: Sequence[AdapterUse] = ()) -> Iterator[None]:
         endless = {"max_tokens": CONTEXT // 2, "min_tokens": CONTEXT // 2}
         texts = [Speech(text=text(batch, n), initial_codec_chunk_frames=CHUNK) for n in range(batch)]
         talks, sounds = zip(*(self._stages.plan(endless, speech=speech) for speech in texts), strict=True)
-        jobs = add(self.talker, talks, has_downstream=True)
+        jobs = add(self.talker, talks, adapters, has_downstream=True)
         self._sounds = add(self.vocoder, sounds, has_upstream=True)
         while not all(notices(job, Sent) for job in jobs):
             self._step(self.talker)
@@ -140,7 +141,7 @@ def _vocoder_flops(run: Run) -> float:
 
 
 def _parts(
-    eager: _Speaking, timed: Callable[..., float], vocoder_flops: float
+    eager: Speaking, timed: Callable[..., float], vocoder_flops: float
 ) -> dict[str, tuple[float, ...]]:
     """For a frame of each request held: each part's seconds, the values it must read, and its flops."""
     model, (hidden, draw) = eager.talker.model, eager.sample.arguments
@@ -172,7 +173,7 @@ def _parts(
     }
 
 
-def _kernels(speaking: _Speaking) -> dict[str, Any]:
+def kernels(speaking: Speaking) -> dict[str, Any]:
     on_gpu = speaking.device.is_gpu
     with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as profiler:
         speaking.speak()
@@ -199,7 +200,7 @@ def _kernels(speaking: _Speaking) -> dict[str, Any]:
 @torch.inference_mode()
 def split(run: Run) -> Rows:
     """Every figure is for one frame of each request in the batch."""
-    eager, graphs, repeats = _Speaking(run, True), _Speaking(run, False), 2 * run.sizes.rounds
+    eager, graphs, repeats = Speaking(run, True), Speaking(run, False), 2 * run.sizes.rounds
     device = graphs.device
     gc.freeze()  # As a worker does.
 
@@ -235,4 +236,4 @@ def split(run: Run) -> Rows:
         )
     for batch in run.sizes.batches:  # Last: once the profiler has run, launches stay slower.
         with graphs.holding(batch):
-            yield f"kernels at batch {batch}", _kernels(graphs)
+            yield f"kernels at batch {batch}", kernels(graphs)

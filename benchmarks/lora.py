@@ -1,17 +1,21 @@
 """Qwen3-TTS with LoRA voices, against the preset voice of the same server."""
 
+import gc
 import json
 import multiprocessing
 import os
+import statistics
 from multiprocessing.synchronize import Event
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 
+from benchmarks.frame import CHUNK, Speaking, kernels
 from benchmarks.harness import REQUEST_SECONDS, Rows, Server, serve
 from benchmarks.setting import TTS, Run
 from benchmarks.speech import closed_loop
+from omni_core.adapters import Adapter, AdapterUse
 from omni_core.weights import stored_tensors
 from omni_models.qwen3_tts import config as configs
 from omni_models.qwen3_tts.talker import Talker
@@ -68,3 +72,22 @@ def voices(run: Run) -> Rows:
         if trainer.exitcode:
             raise RuntimeError("An adapter could not be replaced")
         yield "replacing", report | {"percent_of_preset": 100 * report["throughput"] / preset["throughput"]}
+
+
+@torch.inference_mode()
+def profile(run: Run) -> Rows:
+    """One frame of each request, in the stages called directly: without adapters, and with eight."""
+    speaking, uses = Speaking(run, False, enable_lora=True, max_loras=ADAPTERS), []
+    for key, folder in enumerate(write_voices(run.folder(TTS), run.scratch / "adapters", ADAPTERS)):
+        files = {file.name: file.read_bytes() for file in folder.iterdir()}
+        speaking.talker.adapter_manager.load(Adapter(key, files))
+        uses.append(AdapterUse(key, 1.0, bytes([key]), ("talker",)))
+    gc.freeze()  # As a worker does.
+    loads = [(batch, own) for batch in (1, run.sizes.busy) for own in ([], uses)]
+    for batch, own in loads:
+        with speaking.holding(batch, own):
+            host = statistics.median(speaking.speak() for _ in range(3))
+        yield f"host at batch {batch}, {len(own)} adapters", 1000 * host / CHUNK
+    for batch, own in loads:  # Last: once the profiler has run, launches stay slower.
+        with speaking.holding(batch, own):
+            yield f"kernels at batch {batch}, {len(own)} adapters", kernels(speaking)

@@ -82,6 +82,7 @@ SECTIONS = [
     Section("faster-qwen3-tts", ".speech:faster_qwen3_tts", "a peer", imports="faster_qwen3_tts"),
     Section("small-card", ".speech:small_card", "8 clients within 8 GB"),
     Section("lora", ".lora:voices", "64 clients with 8 LoRA voices"),
+    Section("lora-profile", ".lora:profile", "a frame's kernels, with and without them"),
     Section("voices", ".cloning:saved_voices", "200 saved voices", TTS_BASE, ("single",), "av"),
     _headline("clips", ".cloning:new_clips", "a new 10 s clip in each request", TTS_BASE, imports="av"),
     *_asking("qwen3-omni", QWEN3_OMNI),

@@ -20,7 +20,7 @@ from testing.harness.serving import is_gone
 
 ROOT = Path(__file__).parents[1]
 REHEARSALS = {
-    "speech": "start profile small-card lora voices clips eager "
+    "speech": "start profile small-card lora lora-profile voices clips eager "
     + " ".join(section.name for section in SECTIONS if section.server == TTS),
     "omni": " ".join(
         ["experts", *(s.name for s in SECTIONS if "omni" in s.name or s.name.startswith("live"))]
