@@ -72,6 +72,8 @@ class Job:
     speed: float = 1.0
     """How many seconds of its audio the client plays each second."""
     failed: bool = False
+    has_ended: bool = False
+    """Whether it has finished or failed. It is then given no more input, even if some is on its way."""
     timing: StageTiming = field(default_factory=StageTiming)
     sends_on_device: bool = False
     """Whether chunks may hold tensors on the device, since the next stage is in this worker and has
@@ -121,12 +123,12 @@ class Job:
         stop_token: tuple[int, float] | None = None,
     ) -> None:
         """The stage has made all it will. `stop` is the token or string that ended it."""
-        seconds = time.monotonic() - self.arrival
+        self.has_ended, seconds = True, time.monotonic() - self.arrival
         self.outbox.append((self, Finished(reason, stop, tokens_in, tokens_out, seconds, stop_token)))
 
     def fail(self, error: Exception) -> None:
         """End this request alone. The worker then aborts it in every stage, this one included."""
-        self.failed = True
+        self.failed = self.has_ended = True
         self.outbox.append((self, error))
 
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 import pytest
+from msgspec.structs import replace
 
 from omni_core import Deployment, SamplingParams
 from omni_core.ipc.connectors import Connectors, Node
@@ -78,6 +79,21 @@ def test_chunks_of_an_aborted_request_revive_nothing(workers):
     turn(0, add(0, 2))
     assert turn(1, add(0, 2), Abort(0), *boxes[1]) == 0
     assert from_singer(boxes) == []
+
+
+def test_a_stage_that_has_ended_a_request_is_given_no_chunk_that_was_on_its_way(tmp_path):
+    deployment, post = Deployment(), Post()
+    pipeline = toy_family.family.pipeline({"model": toy_family.install(tmp_path)}, deployment)
+    both = {spec.name: stages.start(spec) for spec in pipeline.stages}
+    router, message = Router(0, pipeline, both, post, Connectors(deployment, Node())), add(0, 2)
+    message.legs = [replace(leg, worker=0) for leg in message.legs]
+    router.receive(message, (ORCHESTRATOR, 0))
+    stages.drive(both["counter"])
+    both["singer"].abort(0)  # As a talker does at its limit, in the same turn of the worker's loop.
+    router._jobs[0, "singer"].finish("length")
+    router.flush()
+    [(_, end)] = from_singer(post.boxes)
+    assert isinstance(end, Finished) and end.reason == "length"
 
 
 def test_a_lost_chunk_fails_its_request_and_no_other(workers):

@@ -74,7 +74,7 @@ class _Request:
 @dataclass(eq=False)
 class _Plan:
     request: _Request
-    stages: list[str]
+    jobs: list[Job] = field(default_factory=list)
     chunks: list[Any] = field(default_factory=list)
     finished: Finished | None = None
     take: Callable[[Any], None] | None = None
@@ -216,16 +216,18 @@ class NestedRunner:
             request.job.fail(error)
 
     def _route(self, plan: _Plan, job: Job, notice: Notice) -> None:
-        after = plan.stages[plan.stages.index(job.stage) + 1 :]
+        after = plan.jobs[plan.jobs.index(job) + 1 :]
         match notice:
             case Exception():
                 raise notice
             case Consumed():
                 pass
+            case Sent() | Finished() if after and after[0].has_ended:
+                pass
             case Sent(payload) if after:
-                self.stages[after[0]].feed(job.id, payload)
+                self.stages[after[0].stage].feed(job.id, payload)
             case Finished(reason) if after:
-                self.stages[after[0]].end(job.id, reason)
+                self.stages[after[0].stage].end(job.id, reason)
             case Finished():
                 plan.finished, request = notice, plan.request
                 request.unfinished -= 1
@@ -258,7 +260,7 @@ class NestedRunner:
         self, request: _Request, legs: Sequence[Leg], take: Callable[[Any], None] | None = None
     ) -> None:
         id_, outer = next(self._ids), request.job
-        self._plans[id_] = request.plans[id_] = _Plan(request, [leg.stage for leg in legs], take=take)
+        plan = self._plans[id_] = request.plans[id_] = _Plan(request, take=take)
         for at, leg in enumerate(legs):
             job = Job(id_, leg.input, leg.sampling or SamplingParams(), outer.priority, has_upstream=at > 0)
             job.stage, job.outbox, job.arrival = leg.stage, self._outbox, outer.arrival
@@ -271,12 +273,13 @@ class NestedRunner:
                 job.sends_on_device = getattr(self.stages[legs[at + 1].stage], "takes_device_tensors", False)
             else:
                 job.has_downstream = job.sends_on_device = not leg.output
+            plan.jobs.append(job)
             self.stages[leg.stage].add(job)
 
     def _drop_plans(self, request: _Request) -> None:
         for id_, plan in request.plans.items():
             del self._plans[id_]
             self._relayed.pop(id_, None)
-            for name in plan.stages:
-                self.stages[name].abort(id_)
+            for job in plan.jobs:
+                self.stages[job.stage].abort(id_)
         request.plans = {}

@@ -97,7 +97,7 @@ class Router:
         if request > self._newest:
             # It overtook the orchestrator's `Add`.
             self._early[request].append((stage, item, transfer))
-        elif (job := self._jobs.get((request, stage))) and not job.failed:
+        elif (job := self._jobs.get((request, stage))) and not job.has_ended:
             if job.timing.first_input is None:
                 job.timing.first_input = time.monotonic() - job.arrival
             if transfer:
