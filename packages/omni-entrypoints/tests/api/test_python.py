@@ -106,7 +106,7 @@ def test_bad_prompts_fail_alone_and_the_list_keeps_its_order(omni):
         (prompt(2, text="\ud800"), "text"),
         (prompt(2, speeker="ryan"), "'speaker'"),
         (prompt(2, language=5), "language"),
-        ({"additional_information": {"speaker": "ryan", "language": "English"}}, "`speaker` alone"),
+        ({"additional_information": {"speaker": "ryan", "language": "English"}}, "needs `text`"),
         ({"promt": "Hi."}, "'prompt'"),
         ({"prompt": "Hi.", "temperature": "hot"}, "temperature"),
         ({"prompt": "Hi.", "multi_modal_data": {"image": object()}}, "image"),

@@ -205,7 +205,8 @@ def test_a_body_has_a_size_limit_declared_or_not(server):
 
 def test_unknown_models_routes_and_methods(server):
     assert "tiny" in error(server.speak(frames(2, model="other")), 404)["message"]
-    assert "/v1/models" in error(server.http.post("/v1/images/generations"), 404)["message"]
+    assert "/v1/models" in error(server.http.post("/v1/moderations"), 404)["message"]
+    assert "makes no images" in error(server.http.post("/v1/images/generations"), 400)["message"]
     assert "POST /v1/audio/speech" in error(server.http.get("/v1/audio/speech"), 405)["message"]
     assert "--enable-sleep-mode" in error(server.http.post("/sleep"), 404)["message"]
 

@@ -101,7 +101,8 @@ def outline(
 
 async def fill(request: Request, given: dict[str, Any], media: Loader) -> None:
     information = given.get("additional_information")
-    if isinstance(information, Mapping) and information.keys() <= ANSWER_FIELDS.keys():
+    has_question = len(given) > 1
+    if has_question and isinstance(information, Mapping) and information.keys() <= ANSWER_FIELDS.keys():
         for key, value in information.items():
             setattr(request, ANSWER_FIELDS[key], typed(_bare(value), str, key))
     else:
