@@ -100,6 +100,9 @@ def takes(lora: LowRank) -> bool:
 
 def _tiling(rows: int, inputs: int, width: int) -> tuple[Tiling, int]:
     """The tiling, and how many programs should share a row's inputs."""
+    if 16 < rows <= 64:  # One program for each processor, with much of its share in flight at once.
+        tiling = Tiling(64, 32 if width <= 1024 + MOST_LINES else 64, 128, stages=6)
+        return tiling, max(1, min(8, PROCESSORS // tiling.grid(rows, width)[0]))
     tiling = Tiling(16, 64, 128) if rows <= 16 else Tiling(64, 32, 128)
     [programs] = tiling.grid(rows, width)
     return tiling, max(1, min(8, (PROCESSORS if 3 * programs <= PROCESSORS else 2 * PROCESSORS) // programs))

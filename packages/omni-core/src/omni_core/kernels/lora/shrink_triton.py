@@ -108,10 +108,11 @@ def _shrink_tile(
     tl.store(cells, total * factors[:, None], (m < rows)[:, None])
 
 
-def _row_tiling(inputs: int) -> Tiling:
-    """A thread takes 8 inputs at a time, and holds up to 64 weights if it can."""
+def _row_tiling(rows: int, inputs: int) -> Tiling:
+    """A thread takes 8 inputs at a time, and holds up to 64 weights if it can, or 32 in a large batch."""
     warps = 4 if inputs <= 8192 else 8
-    return Tiling(1, next((n for n in (8, 4, 2) if n * inputs <= 64 * 32 * warps), 1), 8 * 32 * warps, warps)
+    most = (64 if rows <= 16 else 32) * 32 * warps
+    return Tiling(1, next((n for n in (8, 4, 2) if n * inputs <= most), 1), 8 * 32 * warps, warps)
 
 
 def shrink(
@@ -122,7 +123,7 @@ def shrink(
     out, (own, _, scales) = lora.down.new_empty(rows, parts, slots * rank), lora.rows
     repeat, slot_stride = rows // len(own), lora.down.stride(0)
     if rows * rank <= MOST_SEPARATE and inputs <= MOST_VECTOR_WEIGHTS:
-        normed, tiling = x.new_empty(x.shape) if norm else None, _row_tiling(inputs)
+        normed, tiling = x.new_empty(x.shape) if norm else None, _row_tiling(rows, inputs)
         _shrink_row[rank // tiling.n, parts, rows](
             *(x, lora.down, norm and norm.weight, normed, out, own, scales, repeat, x.stride(0), slot_stride),
             *(norm.eps if norm else 0.0, inputs, slots, rank, triton.next_power_of_2(slots), *tiling[1:3]),
