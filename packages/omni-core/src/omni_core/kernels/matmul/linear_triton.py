@@ -301,7 +301,7 @@ def _splits_inputs(x: torch.Tensor, weight: torch.Tensor) -> bool:
 def _partial_products(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """Float32 `[parts, rows, outputs]`, which add up to the product."""
     (rows, inputs), outputs = x.shape, len(weight)
-    tiling = Tiling(16, 64, 128) if rows <= 16 else Tiling(64, 32, 128)
+    tiling = Tiling(16, 64, 128) if rows <= 16 else Tiling(64, 32, 128, stages=6)
     [programs] = tiling.grid(rows, outputs)
     share = triton.cdiv(inputs, tiling.k * (8 if programs <= 16 else 4)) * tiling.k
     parts = x.new_empty(triton.cdiv(inputs, share), rows, outputs, dtype=torch.float32)
