@@ -65,6 +65,8 @@ def test_json_is_valid_by_its_schema(stage):
     ids=str,
 )
 def test_the_other_forms(stage, form, pattern):
+    if "json" in form and "disable_any_whitespace" not in form:
+        pytest.importorskip("llguidance", "1.8")  # Before, the pattern may repeat.
     for job in ended(stage.run(*(stage.job(structured_outputs=form, seed=n, **LONG) for n in range(8)))):
         assert re.fullmatch(pattern, text_of(job))
 
