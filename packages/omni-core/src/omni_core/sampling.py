@@ -180,7 +180,7 @@ class SamplingParams(_VllmFields, kw_only=True, forbid_unknown_fields=True):
         given = msgspec.structs.asdict(self)
         # The usual case takes one call, which would let NumPy's values through in these two fields.
         if self.stop is None and self.extra_args is None:
-            with suppress(ValueError):
+            with suppress(ValueError, LookupError):  # It tries to read an array as a mapping.
                 return msgspec.convert(given, type(self))
         fields = msgspec.structs.fields(self)
         p = type(self)(**{field.name: _typed(given[field.name], field.type, field.name) for field in fields})
