@@ -20,6 +20,8 @@ SHARED_THINKER = {"qwen_thinker", "vllm_shim"}
 EXCEPTIONS = {
     "config": ("vLLM-Omni's spellings in stage files, and the default model", None),
     "onnx_speech": ("the one stage of Piper and Kokoro, and the package of both", {"speaker", "piper"}),
+    "remote": ("the cascade's stage for a thinker elsewhere", {"thinker"}),
+    "flags.py": ("help text: the flags for the cascade's parts", {"listener", "thinker", "speaker"}),
     "verify": ("it starts the cascade as a client would, to judge another model", None),
     "advice.py": ("help text: the checkpoints to suggest", None),
     "prompts.py": ("vLLM-Omni's name for a voice", {"speaker"}),

@@ -87,5 +87,6 @@ def test_sleep_mode_is_refused_where_memory_cannot_be_given_back():
 def test_cuda_is_called_only_where_a_port_would_look():
     sources = Path(__file__).parents[3].glob("*/src/**/*.py")
     calls = re.compile(r"torch\.cuda\b|\.is_cuda\b|\.cuda\(")
-    callers = {p.name for p in sources if "omni_connectors" not in p.parts and calls.search(p.read_text())}
+    for_nccl = {"omni_connectors", "broadcast"}
+    callers = {p.name for p in sources if for_nccl.isdisjoint(p.parts) and calls.search(p.read_text())}
     assert callers == {"accelerator.py", "pages_cuda.py"}

@@ -145,9 +145,9 @@ def test_a_transparent_image_turns_white():
     assert convert_image_mode(Image.new("RGBA", (1, 1)), "RGB").getpixel((0, 0)) == (255, 255, 255)
 
 
-def test_a_diffusion_checkpoint_is_refused_as_such(tmp_path):
+def test_a_diffusion_checkpoint_must_name_its_pipeline(tmp_path):
     (tmp_path / "model_index.json").write_text("{}")
-    with pytest.raises(ConfigError, match="does not support diffusion"):
+    with pytest.raises(ConfigError, match="has no _class_name"):
         Omni(tmp_path)
 
 

@@ -386,7 +386,7 @@ def test_bad_requests_to_the_other_routes(http, greeting):
         ("/v1/completions", {"prompt": [1, "a"]}, "prompt must be"),
         ("/v1/completions", {"prompt": [9999]}, "9999"),
         ("/v1/completions", {"prompt": ["a", "a" * 600], "stream": True}, "600 tokens"),
-        ("/v1/completions", {"prompt": "a", "echo": True}, "echo"),
+        ("/v1/completions", {"prompt": "a", "suffix": "b"}, "suffix"),
         ("/tokenize", {}, "prompt or messages"),
         ("/detokenize", {"tokens": [-1]}, "-1"),
         ("/v1/audio/transcriptions", {}, "multipart/form-data"),

@@ -33,9 +33,9 @@ def planned_speech(omni, monkeypatch):
     orchestrator, seen = omni._engine.orchestrator, []
     plan = orchestrator.plan
 
-    def noting(request):
+    def noting(request, **options):
         seen.append(request.speech)
-        return plan(request)
+        return plan(request, **options)
 
     monkeypatch.setattr(orchestrator, "plan", noting)
     return seen

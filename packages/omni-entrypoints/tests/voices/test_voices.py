@@ -174,7 +174,7 @@ def test_names_are_text_on_every_route(http):
 def test_a_bad_upload_loses_nothing(http, store):
     upload(http, "anna")
     before = store.read("anna")
-    loud = bytearray(wav_bytes(np.full((16000, 1), 1e4, np.float32).view(np.int16).reshape(-1, 1), 8000))
+    loud = bytearray(wav_bytes(np.tile(np.float32([1e4, -1e4]), 8000).view(np.int16).reshape(-1, 1), 8000))
     loud[20:22], loud[32:36] = b"\3\0", b"\4\0\x20\0"  # Says that the samples are floats.
     for fields, param, says in [
         ({"clip": None}, "audio_sample", "must be given"),

@@ -5,7 +5,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from omni_core import Deployment, InvalidRequestError, StageError
+from omni_core import Deployment, InvalidRequestError, SamplingParams, StageError
 from omni_core.outputs import Finished
 from omni_core.request import Clip, Message, Request, Speech
 from omni_core.stage import Consumed, Job, Sent
@@ -211,12 +211,13 @@ def test_no_id_past_the_codebook_is_drawn(pipeline, plan):
 
 def test_only_a_few_short_messages_of_text_are_quick(pipeline):
     is_quick, hello = pipeline.processor().is_quick, Message("user", "Hello")
-    assert is_quick(Request(sampling=[], messages=[hello]))
+    assert is_quick(Request(sampling=[SamplingParams()], messages=[hello]))
     for fields in (
+        {"messages": [hello], "sampling": [SamplingParams(bad_words=["a"])]},
         {"messages": [hello] * 5},
         {"messages": [Message("user", "a" * 501)]},
         {"messages": [hello], "audio": [Clip(np.zeros(16000, np.float32), 16000)]},
         {"messages": [hello], "chat_template_kwargs": {"a": "b"}},
         {"prompt_token_ids": [1]},
     ):
-        assert not is_quick(Request(sampling=[], **fields))
+        assert not is_quick(Request(**{"sampling": [SamplingParams()]} | fields))

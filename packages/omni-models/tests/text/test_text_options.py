@@ -61,7 +61,7 @@ def test_each_option_gives_what_transformers_gives_in_one_batch(stage, reference
         ),
     ]
     expected = [generated(reference, **theirs) for _, theirs in cases]
-    assert len(set(map(tuple, expected))) == len(cases)
+    assert len(set(map(tuple, expected[:-1]))) == len(cases) - 1  # The last joins the two before it.
     for order in (1, -1):  # The second time, each takes over another's slot.
         jobs = stage.run(*(stage.job(**GREEDY, **ours) for ours, _ in cases[::order]))
         assert list(map(tokens_of, jobs)) == expected[::order]
