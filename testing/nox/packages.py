@@ -26,8 +26,12 @@ import nox
 ROOT = Path(__file__).parents[2]
 NAMES = ["omni-connectors", "omni-core", "omni-models", "omni-entrypoints"]
 """Each needs those before it."""
-WEB = {"aiohttp", "starlette", "uvicorn"}
-ABSENT = {"omni-connectors": WEB | {"torch"}, "omni-core": WEB | {"transformers"}, "omni-models": WEB}
+SERVERS = {"starlette", "uvicorn"}
+ABSENT = {
+    "omni-connectors": SERVERS | {"aiohttp", "torch"},
+    "omni-core": SERVERS | {"aiohttp", "transformers"},
+    "omni-models": SERVERS,  # aiohttp is its client for a remote thinker.
+}
 UV_INSTALL = ["uv", "pip", "install", "--quiet", "--no-sources"]
 START_SECONDS = 600
 
