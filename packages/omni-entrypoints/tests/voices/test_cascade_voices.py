@@ -86,6 +86,7 @@ def test_a_name_or_a_language_chooses_a_piper_voice(piper):
         ({"voice": "alloy"}, woman),
         ({"voice": "ash"}, man),
         ({"language": "de"}, german),
+        ({"voice": "ash", "language": "en-US"}, man),
         ({"voice": "ash", "language": "German"}, german),
     ]:
         assert same(read(piper, "14", **fields), expected), fields

@@ -12,6 +12,7 @@ from omni_models.onnx_speech import STAGE
 from omni_models.onnx_speech.messages import Passage, Voice
 from omni_models.processing.speech.plain import has_speech
 from omni_models.processing.validate import check_unicode, refuse_sampling
+from omni_models.processing.voices import language_key
 
 MAX_CHARACTERS = 4096
 
@@ -63,9 +64,9 @@ class PassageProcessor(Processor):
             raise InvalidRequestError(
                 f"Unknown voice {speech.voice!r:.80}. Choose one of: {choices}.", "voice"
             )
-        language = "auto" if speech.language is None else speech.language.casefold()
+        language = "auto" if speech.language is None else language_key(speech.language)
         for voice in named or self._voices:
-            if language == "auto" or language in map(str.casefold, voice.languages):
+            if language == "auto" or language in map(language_key, voice.languages):
                 return voice
         spoken = dict.fromkeys(one for voice in named or self._voices for one in voice.languages)
         who = f"The voice {named[0].name} does not speak" if named else "No voice that is loaded speaks"

@@ -22,6 +22,11 @@ ALIASES = {
 """OpenAI's voices. Each is the first of these presets that the model has. None has a dialect."""
 
 
+def language_key(name: str) -> str:
+    """What the spellings of a language's name share, such as en-GB and en_GB."""
+    return name.casefold().replace("-", "_")
+
+
 def for_alias(
     alias: str, voices: Sequence[str], languages: Mapping[str, Collection[str]], language: str | None
 ) -> str:
@@ -29,8 +34,8 @@ def for_alias(
     presets in turn. Presets with `languages` count only if they speak `language`, or else the default's."""
     if languages:
         is_given = language is not None and language.casefold() != "auto"
-        wanted = {name.casefold() for name in ([language or ""] if is_given else languages[voices[0]])}
-        voices = [voice for voice in voices if not wanted.isdisjoint(map(str.casefold, languages[voice]))]
+        wanted = {language_key(name) for name in ([language or ""] if is_given else languages[voices[0]])}
+        voices = [voice for voice in voices if not wanted.isdisjoint(map(language_key, languages[voice]))]
     named = {voice.lower(): voice for voice in voices}
     in_turn = voices[list(ALIASES).index(alias) % len(voices)] if len(voices) > 1 else "default"
     return next((named[one] for one in ALIASES[alias] if one in named), in_turn)
