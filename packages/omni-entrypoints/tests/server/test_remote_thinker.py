@@ -69,10 +69,15 @@ def test_a_spoken_question_is_sent_as_text_and_the_answer_is_spoken(server, far)
 
 
 def test_options_reach_the_server_or_are_refused(server, far):
-    same = {"temperature": 1, "top_p": 0.9, "seed": 3, "stop": ["x"], "top_k": 5, "logit_bias": {"7": 1.0}}
+    same = {"temperature": 1, "top_p": 1, "seed": 3, "stop": ["x"], "top_k": 5, "logit_bias": {"7": 1.0}}
     same |= {"response_format": {"type": "json_object"}, "chat_template_kwargs": {"enable_thinking": False}}
     ask(server, "Hi", max_tokens=9, **same).raise_for_status()
     assert far.bodies[-1].items() >= (same | {"max_completion_tokens": 9}).items()
+    schema = {"name": "answer", "schema": {"type": "object"}, "strict": True}
+    openais = {"response_format": {"type": "json_schema", "json_schema": schema}, "reasoning_effort": "low"}
+    ask(server, "Hi", **openais).raise_for_status()
+    assert far.bodies[-1].items() >= openais.items()
+    assert far.bodies[-1].keys() == {"model", "messages", "stream", "stream_options", *openais}
     for choice in "required", {"type": "function", "function": {"name": "weather"}}:
         tools = [*TOOLS, {"type": "function", "function": {"name": "other"}}]
         ask(server, "Hi", tools=tools, tool_choice=choice, parallel_tool_calls=False).raise_for_status()
@@ -83,9 +88,10 @@ def test_options_reach_the_server_or_are_refused(server, far):
         ask(server, "Hi", logprobs=True),
         ask(server, " "),
         server.http.post("/v1/completions", json={"prompt": [1, 2]}),
+        server.http.post("/v1/completions", json={"prompt": "Hi"}),
         server.http.post("/tokenize", json={"prompt": "Hi"}),
     ):
-        assert reply.status_code == 400, reply.text
+        assert reply.status_code == 400 and "max_model_len" not in reply.text, reply.text
     assert len(far.bodies) == count
 
 
@@ -139,11 +145,13 @@ def test_the_first_clause_is_spoken_early_and_a_cancel_closes_the_request(server
 FAILURES = {
     "key": ((401, f"Wrong key {KEY[:9]}***"), 502, "OMNI_THINKER_API_KEY"),
     "rate": ((429, json.dumps({"error": {"message": f"Slow down, {KEY}."}})), 429, "Slow down, ***."),
+    "masked": ((402, f"No credit for {KEY[:9]}..{KEY[-4:]} today"), 502, "for *** today"),
     "long": ((400, json.dumps({"message": "Too long."})), 400, "Too long."),
     "down": ((503, "<html>" + "x" * 100_000), 502, "503"),
     "moved": ((307, ""), 502, "307"),
     "page": ((200, "Welcome"), 502, "no stream"),
     "midway": ([chunk(content="So"), {"error": {"message": f"Broke, {KEY}."}}], 502, "Broke, ***."),
+    "bare": ([chunk(content="So"), {"object": "error", "message": "Broke."}, "[DONE]"], 502, "Broke."),
     "cut": ([chunk(content="So")], 502, "ended its stream"),
     "reset": ([chunk(content="So"), 0.1, None], 502, "connection"),
     "junk": (["{"], 502, "no chat completion chunk"),

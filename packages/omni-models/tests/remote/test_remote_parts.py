@@ -68,6 +68,17 @@ def test_any_chunking_gives_the_same_reasoning_prose_and_calls(index):
         ]
 
 
+def test_content_in_parts_arguments_as_an_object_and_null_counts():
+    chunks = [
+        chunk(content=[{"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]}]),
+        chunk(content=[{"type": "text", "text": "Yes."}]) | {"usage": {"prompt_tokens": None}},
+        chunk(tool_calls=[{"function": {"name": "f", "arguments": {"x": "é"}}}]),
+    ]
+    reply, parser = Reply(), ReplyParser()
+    text = "".join(reply.add(json.dumps(one).encode()) for one in chunks) + reply.finish()
+    assert parser.add(text) == [Reasoning("Hm."), Prose("Yes.", 18), ToolCall("f", '{"x": "é"}')]
+
+
 def turn(ids, order):
     called = Message("assistant", "", [ToolCall("f", "{}")] * len(ids), call_ids=ids)
     return [Message("user", "?"), called, *(Message("tool", str(n), call_ids=[ids[n]]) for n in order)]

@@ -25,6 +25,13 @@ GENERATION_PROMPT_TOKENS = 16
 _OPENED = re.compile(f"{THINK}|{CALL}")
 
 
+def effort_variables(effort: str | None) -> dict[str, Any]:
+    """The chat template's variables for a `reasoning_effort`. Qwen's templates know only on and off."""
+    return (
+        {"reasoning_effort": effort, "enable_thinking": effort not in ("none", "minimal")} if effort else {}
+    )
+
+
 def prompt_field(request: Request) -> str | None:
     """The name of the one field that holds the prompt."""
     given = [

@@ -8,8 +8,8 @@ from omni_models.remote.messages import RemoteInput
 
 __all__ = ["is_url", "remote_spec"]
 
-SAMPLING = SamplingParams(temperature=math.nextafter(1, 2), max_tokens=None)
-"""Only changes of these are sent. No caller gives this temperature, so that 1 counts as a change too."""
+SAMPLING = SamplingParams(temperature=math.nextafter(1, 2), top_p=math.nextafter(1, 0), max_tokens=None)
+"""Only changes of these are sent. No caller gives these two values, so that 1 counts as a change too."""
 
 
 def is_url(model: str) -> bool:

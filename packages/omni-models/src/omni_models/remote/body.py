@@ -9,7 +9,7 @@ import msgspec
 from omni_core.errors import InvalidRequestError
 from omni_core.request import Message, Request
 from omni_core.sampling import SamplingParams, StructuredOutputsParams
-from omni_models.processing.chat import text_of
+from omni_models.processing.chat import effort_variables, text_of
 from omni_models.processing.tool_results import results_of
 from omni_models.remote import SAMPLING
 
@@ -28,11 +28,19 @@ def chat_body(
 ) -> str:
     body = {"model": model, "messages": list(_turns(messages)), "stream": True}
     body |= {"stream_options": {"include_usage": True}, **_sampling(request.sampling[0]), **_tools(request)}
-    if kwargs := template_kwargs | request.chat_template_kwargs:
-        body["chat_template_kwargs"] = kwargs
+    body |= _variables(template_kwargs | request.chat_template_kwargs)
     if request.cache_salt:
         body["cache_salt"] = request.cache_salt
     return json.dumps(body, ensure_ascii=False)
+
+
+def _variables(given: dict[str, Any]) -> dict[str, Any]:
+    """An effort goes in OpenAI's own field, since hosted APIs have no template variables."""
+    effort = given.get("reasoning_effort")
+    implied = effort_variables(effort)
+    rest = {name: value for name, value in given.items() if (name, value) not in implied.items()}
+    fields = {"reasoning_effort": effort, "chat_template_kwargs": rest}
+    return {name: value for name, value in fields.items() if value}
 
 
 def _turns(messages: Sequence[Message]) -> Iterator[dict[str, Any]]:
@@ -83,7 +91,8 @@ def _sampling(sampling: SamplingParams) -> dict[str, Any]:
 
 
 def _structure(wanted: StructuredOutputsParams) -> dict[str, Any]:
-    given = {key: value for key, value in msgspec.to_builtins(wanted).items() if key != "field"}
+    fields = msgspec.to_builtins(wanted)
+    given = {key: value for key, value in fields.items() if key != "field" and value is not False}
     if given.keys() == {"json_object"}:
         return {"response_format": {"type": "json_object"}}
     if given.keys() == {"json"}:

@@ -18,7 +18,7 @@ MAX_CHARACTERS = 1 << 20
 
 class _Function(msgspec.Struct):
     name: str | None = None
-    arguments: str | None = None
+    arguments: str | dict[str, Any] | None = None
 
 
 class _CallPiece(msgspec.Struct):
@@ -27,8 +27,13 @@ class _CallPiece(msgspec.Struct):
     function: _Function | None = None
 
 
+class _Part(msgspec.Struct):
+    text: str | None = None
+    thinking: "str | list[_Part] | None" = None
+
+
 class _Delta(msgspec.Struct):
-    content: str | None = None
+    content: str | list[_Part] | None = None
     refusal: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
@@ -41,14 +46,15 @@ class _Choice(msgspec.Struct):
 
 
 class Usage(msgspec.Struct):
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
 
 
 class _Chunk(msgspec.Struct):
     choices: list[_Choice] | None = None
     usage: Usage | None = None
     error: Any = None
+    object: Any = None
 
 
 class _Call(msgspec.Struct):
@@ -78,7 +84,7 @@ class Reply:
             chunk = msgspec.json.decode(data, type=_Chunk)
         except (ValueError, RecursionError) as error:
             raise UpstreamError(f"The thinker's server sent no chat completion chunk: {error}.") from None
-        if chunk.error:
+        if chunk.error or chunk.object == "error":
             raise UpstreamError(f"The thinker's server failed: {error_message(data)}")
         self.usage = chunk.usage or self.usage
         text = ""
@@ -96,8 +102,10 @@ class Reply:
         return "".join(self._answer(call.text) for call in self._calls)
 
     def _delta(self, delta: _Delta) -> str:
-        reasoning = delta.reasoning or delta.reasoning_content or ""
-        content = delta.content or delta.refusal or ""
+        parts = delta.content if isinstance(delta.content, list) else []
+        thought = "".join(_text(part.thinking) for part in parts)
+        reasoning = delta.reasoning or delta.reasoning_content or thought
+        content = _text(delta.content) or delta.refusal or ""
         self.size += len(reasoning) + len(content)
         for piece in delta.tool_calls or ():
             # Some servers number no call, or all alike. A new id then begins a new call.
@@ -107,7 +115,8 @@ class Reply:
                 self._calls.append(call)
             function = piece.function or _Function()
             call.name = function.name or call.name
-            call.arguments.append(function.arguments or "")
+            given = function.arguments or ""
+            call.arguments.append(given if isinstance(given, str) else json.dumps(given, ensure_ascii=False))
             self.size += len(function.name or "") + len(call.arguments[-1]) + 1
         text = ""
         if reasoning and not self._answering:  # Later, its tags would be read aloud.
@@ -118,6 +127,10 @@ class Reply:
         closing, self._thinking = END_THINK * self._thinking, False
         self._answering |= bool(text.strip())
         return closing + text
+
+
+def _text(content: str | list[_Part] | None) -> str:
+    return content if isinstance(content, str) else "".join(part.text or "" for part in content or ())
 
 
 def error_message(body: bytes) -> str:

@@ -1,6 +1,7 @@
 """A chat server's address and key."""
 
 import os
+import re
 from urllib.parse import urlsplit
 
 from omni_core.errors import ConfigError
@@ -36,4 +37,7 @@ class ChatServer:
         return {"Authorization": f"Bearer {self._key}"} if self._key else {}
 
     def without_key(self, text: str) -> str:
-        return text.replace(self._key, "***") if self._key else text
+        """Also without the word that a server makes of the key by masking or escaping some of it."""
+        if not self._key:
+            return text
+        return re.sub(rf"{re.escape(self._key)}|{re.escape(self._key[:8])}\S*", "***", text)

@@ -116,7 +116,8 @@ class RemoteThinker:
             return job.fail(error)
         reply = state.reply.result()
         _speak(job, state.parser.finish())
-        job.finish(reply.reason or "stop", None, reply.usage.prompt_tokens, reply.usage.completion_tokens)
+        usage = reply.usage
+        job.finish(reply.reason or "stop", None, usage.prompt_tokens or 0, usage.completion_tokens or 0)
 
 
 def _speak(job: Job, parts: list[ReplyPart]) -> None:

@@ -13,10 +13,10 @@ from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.inputs.chat import to_tools, with_system
 from omni_entrypoints.server.context import require_thinker
 from omni_entrypoints.server.realtime.history import AudioPart, History, Item, newer, to_messages
-from omni_entrypoints.server.text.chat_body import effort_variables
 from omni_entrypoints.threads import offload, planning_seconds
 from omni_entrypoints.transcription.options import Options
 from omni_entrypoints.transcription.transcriber import PROBE, Transcriber
+from omni_models.processing.chat import effort_variables
 
 PROMPT_SHARE = 0.75
 """The share of the context that a prompt may fill. Older turns are dropped to leave the rest free."""

@@ -16,6 +16,7 @@ from omni_entrypoints.server.http.body import Ignored, require, unsupported
 from omni_entrypoints.server.speech.body import VoiceId
 from omni_entrypoints.server.text.text_body import TextBody
 from omni_entrypoints.threads import PER_MESSAGE, offload
+from omni_models.processing.chat import effort_variables
 
 FORMATS = {name: name for name in ENCODERS if name not in G711_ENCODERS} | {"pcm16": "pcm"}
 """The audio formats of chat. G.711 is left out, as it cannot state the model's sample rate."""
@@ -170,13 +171,6 @@ async def _messages(turns: Sequence[Turn], fields: Sequence[str]) -> tuple[list[
     if len(turns) + parts <= FEW_PARTS and not any(turn.tool_calls for turn in turns):
         return to_messages(turns, (), fields)
     return await offload(len(turns) * PER_MESSAGE, to_messages, turns, (), fields)
-
-
-def effort_variables(effort: str | None) -> dict[str, Any]:
-    """The chat template's variables for a `reasoning_effort`. Qwen's templates know only on and off."""
-    return (
-        {"reasoning_effort": effort, "enable_thinking": effort not in ("none", "minimal")} if effort else {}
-    )
 
 
 def _tools(body: ChatOptions) -> list[Tool]:

@@ -111,6 +111,8 @@ async def _echoes(body: CompletionBody, engine: Engine, prompts: list[list[int]]
 
 def check_length(name: str, prompt: str | list[int], max_model_len: int) -> None:
     """Apply the thinker's length limits early, so that no further prompt is tokenized in vain."""
+    if not max_model_len:  # A thinker without tokens, which refuses the prompt itself.
+        return
     if isinstance(prompt, str) and len(prompt) > (limit := max_model_len * MAX_CHARACTERS_PER_TOKEN):
         cause = f"{len(prompt)} characters; the limit is {limit} for a context of {max_model_len} tokens"
     elif isinstance(prompt, list) and len(prompt) >= max_model_len:
