@@ -117,6 +117,7 @@ def test_a_call_is_interrupted_and_goes_on_from_what_was_heard(visit, omni, conv
         page.get_by_label("your turn ends").select_option("server_vad")
         button(page, "Call").click()
         expect(page.get_by_role("status")).to_have_text("Listening")
+        page.locator("#error").evaluate("place => place.textContent = 'An earlier turn failed.'")
         say(page, utterance(STORY))
         expect(words(page, ".user")).to_have_text([ABOUT[STORY]])
 

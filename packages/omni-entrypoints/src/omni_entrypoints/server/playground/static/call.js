@@ -168,6 +168,7 @@ class Call {
         break;
       case "input_audio_buffer.speech_started":
         this.interrupt();
+        $("error").textContent = ""; // As sending a message does.
         this.#speech = event.audio_start_ms;
         this.#begin("user", event.item_id);
         break;
