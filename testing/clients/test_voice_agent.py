@@ -45,6 +45,7 @@ def test_the_answer_uses_the_tools_result(thinker, request, monkeypatch):
             await caller.until(lambda: calls)
             await caller.until(lambda: caller.answers and caller.played and not caller.is_playing)
             assert "Friday" in await caller.words(caller.played), caller.answers
+            assert len(caller.answers[0]) < 200  # The words alone, and none of a second server's audio.
 
     asyncio.run(call())
     assert [(call.name, call.arguments) for call in calls] == [("order_status", '{"number": 17}')]

@@ -10,7 +10,7 @@ from omni_core.errors import ConfigError
 from omni_core.request import Message, ToolCall
 from omni_models.processing.reply import Prose, Reasoning, ReplyParser
 from omni_models.processing.tool_results import in_call_order
-from omni_models.remote.client import only_model
+from omni_models.remote.client import complete, only_model, open_session
 from omni_models.remote.reply import Reply
 from omni_models.remote.server import ChatServer
 from testing.harness.chat_server import chat_server, chunk
@@ -39,6 +39,23 @@ def test_the_model_must_be_named_unless_it_is_the_only_one(monkeypatch):
             asyncio.run(only_model(ChatServer(far.url)))
     with pytest.raises(ConfigError, match="start its server first"):
         asyncio.run(only_model(ChatServer(far.url)))
+
+
+def test_a_server_that_would_speak_is_asked_for_text_alone(monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    body, written = json.dumps({"messages": [{"content": "Hi"}]}).encode(), []
+
+    async def ask_twice(server):
+        async with open_session(server) as session:
+            for _ in range(2):
+                await complete(server, session, body, 60, written.append)
+
+    with chat_server() as far:
+        text, audio = chunk("stop", content="Yes."), chunk(content="UklGRg==")
+        far.replies["Hi"] = [text | {"modality": "text"}, audio | {"modality": "audio"}, "[DONE]"]
+        asyncio.run(ask_twice(ChatServer(far.url)))
+    assert written == ["Yes.", "Yes."]
+    assert [body.get("modalities") for body in far.bodies] == [None, ["text"], ["text"]]
 
 
 def cut(text, rng):

@@ -39,6 +39,10 @@ class _Models(msgspec.Struct):
     data: list[_Model]
 
 
+class _WouldSpeak(Exception):
+    """The reply's end would wait for speech that nobody wants, and none of its text has been used yet."""
+
+
 def open_session(server: ChatServer) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         headers=server.headers,
@@ -82,9 +86,11 @@ async def complete(
     write: Callable[[str], None],
 ) -> Reply:
     """Stream a reply's text to `write`. Cancelling this closes the connection, which aborts the request."""
-    reply = Reply()
+    reply, is_told = Reply(), server.may_speak
+    # Some hosted APIs refuse this field, so only a server that needs it gets it.
+    sent = body[:-1] + b', "modalities": ["text"]}' if is_told else body
     try:
-        async with asyncio.timeout(timeout) as deadline, await _post(server, session, body) as response:
+        async with asyncio.timeout(timeout) as deadline, await _post(server, session, sent) as response:
             await _check(server, response)
             if response.content_type != "text/event-stream":
                 raise UpstreamError(
@@ -96,8 +102,11 @@ async def complete(
                     continue
                 if data == b"[DONE]":
                     break
-                size = reply.size
-                if text := reply.add(data):
+                size, text = reply.size, reply.add(data)
+                server.may_speak |= reply.has_modalities
+                if reply.has_modalities and not (is_told or size):
+                    raise _WouldSpeak
+                if text:
                     write(text)
                 if reply.size > size:  # Comments and empty chunks could keep a stalled stream open for ever.
                     deadline.reschedule(asyncio.get_running_loop().time() + timeout)
@@ -108,6 +117,8 @@ async def complete(
                 write(text)
             with suppress(TimeoutError, aiohttp.ClientError):  # Only then is the connection used again.
                 await asyncio.wait_for(response.content.wait_eof(), END_SECONDS)
+    except _WouldSpeak:
+        return await complete(server, session, body, timeout, write)
     except (aiohttp.ClientError, HttpProcessingError) as error:
         # The cause names the host, which is not for the caller to know.
         logger.warning("The thinker at %s failed: %s", server.base_url, server.without_key(first_line(error)))

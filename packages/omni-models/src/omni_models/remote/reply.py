@@ -55,6 +55,7 @@ class _Chunk(msgspec.Struct):
     usage: Usage | None = None
     error: Any = None
     object: Any = None
+    modality: str | None = None
 
 
 class _Call(msgspec.Struct):
@@ -74,6 +75,8 @@ class Reply:
         self.usage = Usage()
         self.size = 0
         """The characters received."""
+        self.has_modalities = False
+        """Whether the chunks name their modality, as those of Omni and vLLM-Omni do."""
         self._calls: list[_Call] = []
         self._latest: dict[int | None, _Call] = {}
         self._thinking = self._answering = False
@@ -87,6 +90,9 @@ class Reply:
         if chunk.error or chunk.object == "error":
             raise UpstreamError(f"The thinker's server failed: {error_message(data)}")
         self.usage = chunk.usage or self.usage
+        self.has_modalities |= chunk.modality is not None
+        if chunk.modality not in (None, "text"):  # Its content is a file in base64.
+            return ""
         text = ""
         for choice in (chunk.choices or ())[:1]:
             text = self._delta(choice.delta or _Delta())

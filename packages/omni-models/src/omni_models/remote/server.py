@@ -28,6 +28,8 @@ class ChatServer:
             )
         path = parts.path.rstrip("/").removesuffix("/chat/completions") if parts.path.strip("/") else "/v1"
         self.base_url = parts._replace(path=path).geturl()
+        self.may_speak = False
+        """Set once it has shown itself to be a server that also speaks, unless it is told not to."""
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise ConfigError(f"{KEY_VARIABLE} holds a character that no key has. Copy the key again.")
