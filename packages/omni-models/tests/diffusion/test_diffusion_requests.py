@@ -1,5 +1,7 @@
 """What a diffusion model declares, and what it refuses before any work."""
 
+import json
+import shutil
 from functools import cache
 
 import numpy as np
@@ -74,6 +76,8 @@ def test_a_pipeline_declares_what_its_call_takes(specs):
         ("klein", {"images": [picture()] * 9}, "image", "0 to 8 input images"),
         ("klein", {"images": [picture(0, 8, 8)]}, "image", "too small"),
         ("unet", {"strength": 0.5}, "strength", "depends on an input image"),
+        ("unet", {"images": [picture()], "strength": 0.01}, "strength", "none of the 50 steps"),
+        ("unet", {"images": [picture()], "num_inference_steps": 1}, "strength", "0.8 leaves none"),
         ("unet", {"mask_image": RgbImage(picture())}, "image", "takes 1 input"),
         ("edit", {}, "image", "takes 1 input"),
         ("edit", {"images": [picture()], "mask_image": RgbImage(picture())}, "mask_image", "no mask"),
@@ -128,6 +132,38 @@ def test_the_area_limit_holds_for_the_default_size_and_scales_a_photo_down(specs
 def test_an_editor_without_a_size_is_given_its_image_at_that_size(specs):
     got = drawing(specs("edit"), request(images=[picture()], height=64, width=80))
     assert got.images[0].shape == (64, 80, 3) and "height" not in got.arguments
+
+
+@pytest.fixture
+def as_class(folders, tmp_path):
+    """Gives the spec of a small pipeline's parts under another class."""
+
+    def spec(kind, name):
+        index = shutil.copytree(folders(kind), tmp_path / name) / "model_index.json"
+        index.write_text(json.dumps(json.loads(index.read_text()) | {"_class_name": name}))
+        return EngineSpec.fetch(str(index.parent), Deployment())
+
+    return spec
+
+
+def test_a_phones_photo_is_animated_in_its_shape_at_the_models_area(as_class):
+    got = drawing(as_class("wan", "WanImageToVideoPipeline"), request(images=[picture(0, 4032, 3024)]))
+    assert (got.arguments["height"], got.arguments["width"], got.asked) == (736, 544, {})
+
+
+def test_a_model_that_only_repaints_needs_a_mask_and_keeps_the_shape(as_class):
+    spec, wide = as_class("unet", "StableDiffusionInpaintPipeline"), picture(0, 100, 400)
+    got = drawing(spec, request(images=[wide], mask_image=RgbImage(wide)))
+    assert (got.arguments["height"], got.arguments["width"]) == (32, 128)
+    with pytest.raises(InvalidRequestError, match="Give a mask"):
+        drawing(spec, request(images=[wide]))
+
+
+@pytest.mark.parametrize("kind", ["klein", "edit"])
+@pytest.mark.parametrize("side", [{"width": 300}, {"height": 200}])
+def test_with_one_side_an_edit_keeps_its_shape(specs, kind, side):
+    got = drawing(specs(kind), request(images=[picture(0, 64, 96)], **side))
+    assert got.asked == {"height": 200, "width": 300}
 
 
 def test_only_small_plain_images_share_a_batch(specs):

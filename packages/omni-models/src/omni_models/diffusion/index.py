@@ -78,11 +78,8 @@ class Index:
     @classmethod
     def read(cls, folder: str) -> Self:
         entries = read_config(Path(folder, INDEX), dict)
-        pipeline, parts, settings = (
-            library_class("diffusers", entries.get("_class_name")),
-            {},
-            dict[str, Any](),
-        )
+        pipeline = library_class("diffusers", entries.get("_class_name"))
+        parts, settings = {}, dict[str, Any]()
         for name in parameters(pipeline.__init__).keys() & entries.keys():
             match entries[name]:
                 case [None, None]:

@@ -16,6 +16,9 @@ BATCHED = {"Flux2KleinPipeline", "QwenImagePipeline", "StableDiffusionPipeline",
 MANY_IMAGES = re.compile("Flux2(Klein(KV)?)?Pipeline|QwenImageEditPlusPipeline")
 """Pipelines that take several images as references. To the others, several are a batch."""
 NEEDS_IMAGE = re.compile("Img2Img|Inpaint|Edit|Pix2Pix|ImageToVideo|Fill|Upscale|Layered")
+NEEDS_MASK = re.compile("Inpaint|Fill")
+FOLLOWS_IMAGE = re.compile("Flux2|QwenImageEdit")
+"""Pipelines whose default size has the shape of their image."""
 MAX_IMAGES = 8
 COUNTS = ("num_images_per_prompt", "num_videos_per_prompt")
 RATES = ("fps", "frame_rate")
@@ -70,6 +73,13 @@ class Signature:
             "boundary_ratio": self.index.settings.get("boundary_ratio") is not None,
         }
         return {name for name in holds if holds[name]}
+
+    def stretches(self, pipeline: Any) -> bool:
+        """Whether a class would bring its image to a default size of another shape."""
+        if pipeline is not self.index.pipeline or FOLLOWS_IMAGE.match(pipeline.__name__):
+            return False
+        # A video model whose call names no default may be made for one size alone.
+        return "height" in (self.imaging.defaults if self.makes_video else self.parameters)
 
     def _defaults(self) -> dict[str, Any]:
         index, own = self.index, self.parameters
