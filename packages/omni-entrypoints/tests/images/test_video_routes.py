@@ -72,6 +72,11 @@ def test_jobs_are_listed_in_pages(http):
     assert (first["has_more"], rest["has_more"]) == (True, False)
     assert http.get(PATH, params={"order": "asc"}).json()["first_id"] == ids[0]
     assert "limit" in refusal(http.get(PATH, params={"limit": 101}))
+    assert "id of a video" in refusal(http.get(PATH, params={"after": "1"}))
+    assert http.delete(f"{PATH}/{ids[1]}").is_success  # As a client does that deletes while it lists.
+    for order, next_id in (("desc", ids[0]), ("asc", ids[2])):
+        page = http.get(PATH, params={"after": ids[1], "order": order}).json()
+        assert [job["id"] for job in page["data"]] == [next_id]
 
 
 def test_a_job_is_cancelled_when_it_is_deleted(http, filmer):

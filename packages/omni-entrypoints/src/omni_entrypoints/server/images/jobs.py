@@ -3,8 +3,10 @@ them, and none is lost with a frontend."""
 
 import asyncio
 import errno
+import itertools
 import logging
 import os
+import re
 import secrets
 import shutil
 import tempfile
@@ -63,7 +65,8 @@ class VideoJobs:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._jobs: dict[str, VideoJob] = {}
-        """Oldest first."""
+        """Oldest first, which is also the order of their ids."""
+        self._numbers = itertools.count()
         self._tasks: dict[str, asyncio.Task[None]] = {}
         """Each runs its job, and then waits for it to expire. The job is forgotten when its task ends."""
         self._files: dict[str, IO[bytes]] = {}
@@ -77,7 +80,7 @@ class VideoJobs:
         sampling = self._engine.default_sampling_params_list
         request = Request(sampling=sampling, diffusion=asked, images=images, lora=lora)
         job = VideoJob(
-            id=f"video_{secrets.token_hex(16)}",
+            id=f"video_{next(self._numbers):08x}{secrets.token_hex(12)}",
             model=model,
             prompt=asked.prompt,
             size=f"{asked.width}x{asked.height}" if asked.width and asked.height else None,
@@ -101,10 +104,13 @@ class VideoJobs:
         return self._jobs[id]
 
     async def page(self, after: str | None, limit: int, newest_first: bool) -> tuple[list[VideoJob], bool]:
-        """Some jobs, and whether more follow."""
+        """Some jobs, and whether more follow. The job `after` may have been deleted, or have expired."""
         jobs = [*self._jobs.values()][:: -1 if newest_first else 1]
-        start = 0 if after is None else jobs.index(await self.get(after)) + 1
-        return jobs[start : start + limit], len(jobs) > start + limit
+        if after is not None:
+            if not re.fullmatch("video_[0-9a-f]{32}", after):
+                raise HttpError(400, f"after must be the id of a video; got {after!r:.80}.", "after")
+            jobs = [job for job in jobs if (job.id < after if newest_first else job.id > after)]
+        return jobs[:limit], len(jobs) > limit
 
     async def read(self, id: str, offset: int) -> bytes:
         """A piece of a completed job's file."""
