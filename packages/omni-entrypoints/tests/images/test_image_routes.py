@@ -120,7 +120,7 @@ def test_chat_draws_its_last_message(http, direct):
         ({"size": "big"}, "WIDTHxHEIGHT"),
         ({"size": "4096x4096"}, "pixels"),
         ({"size": "32x32", "width": 64}, "width is given twice"),
-        ({"n": 11}, "10"),
+        ({"n": 11}, "10 - at `n`"),
         ({"seed": 2**70}, "seed"),
         ({"num_inference_steps": 201}, "200"),
         ({"response_format": "url"}, "b64_json"),

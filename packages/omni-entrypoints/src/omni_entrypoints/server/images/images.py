@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from omni_core.pipeline import Imaging
 from omni_entrypoints.images.files import ImageFormat, image_file, size_of
 from omni_entrypoints.images.mask import Mask
 from omni_entrypoints.images.request import require_imaging
@@ -27,7 +28,7 @@ BY_STEPS = unsupported("auto", "standard", advice="set num_inference_steps")
 
 class GenerationBody(DiffusionBody, kw_only=True):
     prompt: str
-    n: int | None = None
+    n: Annotated[int, msgspec.Meta(ge=1, le=Imaging.max_outputs)] | None = None
     response_format: str | None = None
     output_format: ImageFormat | None = None
     output_compression: Annotated[int, msgspec.Meta(ge=0, le=100)] | None = None
