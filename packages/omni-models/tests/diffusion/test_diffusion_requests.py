@@ -151,6 +151,14 @@ def test_a_phones_photo_is_animated_in_its_shape_at_the_models_area(as_class):
     assert (got.arguments["height"], got.arguments["width"], got.asked) == (736, 544, {})
 
 
+def test_a_model_that_changes_a_video_needs_one_and_keeps_the_shape(as_class):
+    spec, clip = as_class("wan", "WanVideoToVideoPipeline"), Video(np.stack([picture(0, 64, 48)]))
+    got = drawing(spec, replace(request(), videos=[clip]))
+    assert (got.arguments["height"], got.arguments["width"]) == (736, 544)
+    with pytest.raises(InvalidRequestError, match="changes a video"):
+        drawing(spec, request())
+
+
 def test_a_model_that_only_repaints_needs_a_mask_and_keeps_the_shape(as_class):
     spec, wide = as_class("unet", "StableDiffusionInpaintPipeline"), picture(0, 100, 400)
     got = drawing(spec, request(images=[wide], mask_image=RgbImage(wide)))

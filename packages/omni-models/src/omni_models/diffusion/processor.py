@@ -56,22 +56,24 @@ class DiffusionProcessor(Processor):
             drawing.seed = None
         if "seconds" in given:
             given.setdefault("num_frames", max(1, round(given["seconds"] * drawing.fps)))
-        shape = request.images[0].pixels.shape[:2] if request.images else None
+        inputs = [*(image.pixels for image in request.images), *(video.frames for video in request.videos)]
+        shape = inputs[0].shape[-3:-1] if inputs else None
         if shape and len(sides := given.keys() & SIDES) == 1:
             scale = given[side := sides.pop()] / max(1, shape[SIDES.index(side)])
             given = self._scaled(shape, scale, 1) | given
         drawing.asked = {name: given[name] for name in (*SIDES, "num_frames") if name in given}
         area = math.prod((usual | given).get(side, USUAL_SIDE) for side in SIDES)
-        if shape:
+        if request.images:
             # A pipeline without a size keeps its image's.
             size = None if "height" in own or "height" not in given else (given["height"], given["width"])
             most = max(area, USUAL_SIDE**2) if self._signature.makes_video else math.inf
             drawing.images = [self._fitted(image.pixels, "image", size, most) for image in request.images]
             shape = drawing.images[0].shape[:2]
             drawing.mask = self._fitted(mask.pixels, "mask_image", shape) if mask else None
-            if "height" not in given and self._signature.stretches(pipeline):
-                given |= self._scaled(shape, math.sqrt(area / math.prod(shape)), GRID)
-            elif "height" not in given:
+        if shape and "height" not in given:
+            if self._signature.stretches(pipeline):
+                given |= self._scaled(shape, math.sqrt(area / max(1, math.prod(shape))), GRID)
+            elif request.images:
                 area = math.prod(shape)
         frames = max([(usual | given).get("num_frames", 1), *(len(one.frames) for one in request.videos)])
         count = given.get("num_outputs_per_prompt", 1)
@@ -106,6 +108,8 @@ class DiffusionProcessor(Processor):
             raise InvalidRequestError(
                 f"This model takes {'one' if limits.takes_video else 'no'} video.", "video"
             )
+        if not request.videos and "VideoToVideo" in signature.index.pipeline.__name__:
+            raise InvalidRequestError("This model changes a video. Give one in multi_modal_data.", "video")
         return signature.inpainter if has_mask else signature.editor if count else signature.index.pipeline
 
     def _check_limits(self, area: int, frames: int, copies: int, length: str) -> None:
