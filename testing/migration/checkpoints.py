@@ -26,6 +26,7 @@ CUSTOM_VOICE, VOICE_DESIGN, BASE = (
 QWEN3, QWEN2_5 = "Qwen/Qwen3-Omni-30B-A3B-Instruct", "Qwen/Qwen2.5-Omni-7B"
 QWEN_IMAGE, QWEN_EDIT, QWEN_EDIT_PLUS = (f"Qwen/Qwen-Image{kind}" for kind in ("", "-Edit", "-Edit-2511"))
 Z_IMAGE = "Tongyi-MAI/Z-Image-Turbo"
+WAN = "Wan-AI/Wan2.2-T2V-A14B-Diffusers"
 REPLY = "Why not?"
 """No character comes twice, so each determines the next."""
 FRAMES = 30
@@ -52,6 +53,7 @@ def write_all(cache):
     tiny_diffusion.write(snapshot(Z_IMAGE), "z_image")
     for name, kind in ((QWEN_IMAGE, ""), (QWEN_EDIT, "Edit"), (QWEN_EDIT_PLUS, "EditPlus")):
         _qwen_image(kind).save_pretrained(snapshot(name))
+    _wan().save_pretrained(snapshot(WAN))
 
 
 class Qwen2VLProcessor(transformers.Qwen2VLProcessor):
@@ -82,6 +84,15 @@ def _qwen_image(kind):
             transformers.Qwen2VLImageProcessorPil(max_pixels=112 * 112), tokenizer
         )
     return getattr(diffusers, f"QwenImage{kind}Pipeline")(**parts)
+
+
+def _wan():
+    """With two denoisers, as 2.2 has. Large patches make the examples' 40 steps short."""
+    torch.manual_seed(0)
+    parts = tiny_diffusion.wan().components
+    first, sizes = parts["transformer"], {"num_layers": 1, "num_attention_heads": 1, "patch_size": (1, 4, 4)}
+    parts |= {name: first.from_config(first.config, **sizes) for name in ("transformer", "transformer_2")}
+    return diffusers.WanPipeline(**parts, boundary_ratio=0.875)
 
 
 def _write_tts(folder, kind):

@@ -33,7 +33,7 @@ class Checkout:
     def copy(self, name):
         """Copy the release that `name` belongs to, and give the path of `name` in the copy."""
         version, _, path = name.partition("/")
-        ports = dict.fromkeys((8000, 8091, 8092), self.port) | dict.fromkeys(
+        ports = dict.fromkeys((8000, 8091, 8092, 8098), self.port) | dict.fromkeys(
             (7860, 7861, 7862), self.page_port
         )
         copy_release(version, self.folder, self._environment["SAMPLE_MEDIA_URL"], ports)

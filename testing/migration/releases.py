@@ -23,4 +23,10 @@ EXAMPLES = [
     if "qwen" in _name(path) or "_to_image/" in _name(path) or "Qwen/Qwen" in path.read_text()
 ]
 """Those that are named after a Qwen model, name one, or make images. Each path begins with the version."""
+VIDEO_EXAMPLES = [
+    _name(path)
+    for name in ("text_to_video.py", "run_server.sh", "run_curl_text_to_video.sh")
+    for path in _found(f"examples/*/text_to_video/{name}")
+]
+"""Those that make a video from text with Wan 2.2."""
 DEPLOYMENT_FILES = [_name(path) for path in _found("**/*.yaml") if FAMILY.match(path.name)]

@@ -7,7 +7,7 @@ import re
 import shutil
 from pathlib import Path
 
-from releases import DEPLOYMENT_FILES, EXAMPLES, RELEASES
+from releases import DEPLOYMENT_FILES, EXAMPLES, RELEASES, VIDEO_EXAMPLES
 
 MIGRATION = [
     (r"\bfrom vllm(?!\.assets)(_omni)?[.\w]* import\b", "from omni_entrypoints import"),
@@ -55,7 +55,7 @@ def remote_hosts(text):
 
 def copy_release(version, folder, media_url, ports):
     """Write a release's examples, their prompts and its deployment files to `folder`, rewritten."""
-    for name in EXAMPLES + DEPLOYMENT_FILES:
+    for name in EXAMPLES + VIDEO_EXAMPLES + DEPLOYMENT_FILES:
         if name.startswith(f"{version}/"):
             source, target = RELEASES / name, folder / Path(name).relative_to(version)
             text = localize(migrate(source.read_text(), version), media_url, ports, folder)

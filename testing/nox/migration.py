@@ -9,7 +9,10 @@ download_releases = runpy.run_path(str(Path(__file__).parents[1] / "migration/do
     "download_releases"
 ]
 PACKAGES = [f"-e=packages/omni-{name}" for name in ("connectors", "core", "models[diffusers]", "entrypoints")]
-LIBRARIES = ["gradio==6.34.0", "librosa==0.11.0", "soundfile==0.14.0", "httpx", "openai", "requests"]
+LIBRARIES = [
+    *("gradio==6.34.0", "librosa==0.11.0", "soundfile==0.14.0", "imageio[ffmpeg]==2.39.0"),
+    *("httpx", "openai", "requests"),
+]
 """What the examples import."""
 
 

@@ -89,6 +89,11 @@ class OmniRequestOutput:
         return len(self.images)
 
     @property
+    def is_pipeline_output(self) -> bool:
+        """In vLLM-Omni's scripts, whether `images` must be read from `request_output`."""
+        return False
+
+    @property
     def request_output(self) -> "RequestOutputs":
         """This output as scripts for vLLM-Omni 0.14 to 0.20 read it. See `Collector.for_request_output`."""
         if self._request_outputs is None:

@@ -112,6 +112,7 @@ def test_a_video_comes_as_its_frames(filmer, direct):
     [output] = filmer.generate("a cat", Params(seed=1, num_frames=5, fps=8, **SMALL))
     assert_same(output.images, direct("wan", "a cat", 1, num_frames=5, **SMALL))
     assert (output.final_output_type, output.multimodal_output["fps"]) == ("video", 8)
+    assert not output.is_pipeline_output
 
 
 def test_defaults_come_from_keywords_and_an_abort_ends_a_request(folder_of, direct):
