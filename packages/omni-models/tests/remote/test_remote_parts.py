@@ -112,3 +112,13 @@ def test_results_follow_the_order_of_their_calls():
 @pytest.mark.parametrize("ids", [["", ""], ["same", "same"]])
 def test_results_without_telling_ids_keep_their_order(ids):
     assert in_call_order(turn(ids, [1, 0])) == turn(ids, [1, 0])
+
+
+@pytest.mark.parametrize("size", [1, 3, 100])
+def test_reasoning_that_names_its_closing_tag_is_not_spoken(size):
+    thought, reply, parser = "Write </think> and then </think>, secretly.", Reply(), ReplyParser()
+    pieces = [chunk(reasoning=thought[at : at + size]) for at in range(0, len(thought), size)]
+    text = "".join(reply.add(json.dumps(one).encode()) for one in [*pieces, chunk("stop", content="Yes.")])
+    parts = parser.add(text) + parser.finish()
+    assert "".join(part.text for part in parts if isinstance(part, Prose)) == "Yes."
+    assert "".join(part.text for part in parts if isinstance(part, Reasoning)) == thought.replace(">", " >")

@@ -80,6 +80,8 @@ class Reply:
         self._calls: list[_Call] = []
         self._latest: dict[int | None, _Call] = {}
         self._thinking = self._answering = False
+        self._thought = ""
+        """The last characters of the reasoning."""
 
     def add(self, data: bytes) -> str:
         """The text that a chunk adds. Calls are held until `finish`, since their pieces may interleave."""
@@ -126,8 +128,14 @@ class Reply:
             self.size += len(function.name or "") + len(call.arguments[-1]) + 1
         text = ""
         if reasoning and not self._answering:  # Later, its tags would be read aloud.
-            text, self._thinking = THINK * (not self._thinking) + reasoning, True
+            text, self._thinking = THINK * (not self._thinking) + self._reasoning(reasoning), True
         return text + (self._answer(content) if content else "")
+
+    def _reasoning(self, text: str) -> str:
+        """A closing tag within it gets a space, or the rest would be taken for the answer."""
+        text = (self._thought + text).replace(END_THINK, f"{END_THINK[:-1]} >")[len(self._thought) :]
+        self._thought = (self._thought + text)[-len(END_THINK) :]
+        return text
 
     def _answer(self, text: str) -> str:
         closing, self._thinking = END_THINK * self._thinking, False
