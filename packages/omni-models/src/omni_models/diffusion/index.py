@@ -78,7 +78,9 @@ class Index:
     @classmethod
     def read(cls, folder: str) -> Self:
         entries = read_config(Path(folder, INDEX), dict)
-        pipeline = library_class("diffusers", entries.get("_class_name"))
+        if "_class_name" not in entries:
+            raise ConfigError(f"{Path(folder, INDEX)} has no _class_name. Save the pipeline again.")
+        pipeline = library_class("diffusers", entries["_class_name"])
         parts, settings = {}, dict[str, Any]()
         for name in parameters(pipeline.__init__).keys() & entries.keys():
             match entries[name]:
