@@ -49,6 +49,13 @@ def turn(runner):
     return is_busy
 
 
+def begun(stage):
+    stage.runner.add(job := stage.job(**WORDS))
+    while len(tokens_of(job)) < 5:
+        turn(stage.runner)
+    return job
+
+
 def test_only_a_process_that_starts_on_demand_imports_the_library_and_it_ends_with_the_stage(folder):
     stage, process = with_process(folder)
     assert "llguidance" not in sys.modules
@@ -69,29 +76,49 @@ def test_masks_that_come_in_time_cost_no_step_and_no_overlap(folder, monkeypatch
     assert in_flight == [0] + [1] * 29
 
 
-def test_a_stalled_grammar_holds_up_no_other_request_and_is_given_up(folder):
+def test_a_stalled_grammar_holds_up_no_other_request(folder):
     stage, process = with_process(folder)
     expected = tokens_of(stage.answer(**WORDS))
-    for patience in (30, 0.2):
-        stage.runner._masking._grammars._seconds = 30
-        stage.runner.add(stalled := stage.job(**WORDS))
-        while len(tokens_of(stalled)) < 5:
-            turn(stage.runner)
-        process.send_signal(signal.SIGSTOP)
-        stage.runner.add(plain := stage.job(**PLAIN))
-        while not notices(plain, Finished):
-            turn(stage.runner)
-        assert len(tokens_of(stalled)) < 10
-        if patience < 1:
-            stage.runner._masking._grammars._seconds = patience
-            with torch.inference_mode():
-                stage.runner.add(late := stage.job(**WORDS))
-            stage.runner.abort(stalled.id)
-            stage.run()
-            assert "took over 0.2 s" in str(notices(late, InvalidRequestError))
-        process.send_signal(signal.SIGCONT)
-        stage.run()
-        assert patience < 1 or tokens_of(stalled) == expected
+    stalled = begun(stage)
+    process.send_signal(signal.SIGSTOP)
+    stage.runner.add(plain := stage.job(**PLAIN))
+    while not notices(plain, Finished):
+        turn(stage.runner)
+    assert len(tokens_of(stalled)) < 10
+    process.send_signal(signal.SIGCONT)
+    stage.run()
+    assert tokens_of(stalled) == expected
+
+
+@pytest.mark.parametrize("is_aborted", [False, True])
+def test_a_late_grammar_ends_its_process_and_the_others_go_on_in_a_new_one(folder, is_aborted):
+    stage, process = with_process(folder)
+    expected, client = tokens_of(stage.answer(**WORDS)), stage.runner._masking._grammars
+    running = begun(stage)
+    process.send_signal(signal.SIGSTOP)
+    late, waiting = stage.job(**WORDS), stage.job(**WORDS)
+    stage.runner.add(late)
+    stage.runner.add(waiting)
+    turn(stage.runner)
+    if is_aborted:
+        stage.runner.abort(late.id)
+    client._asked = {late.id: client._asked.pop(late.id) - 31} | client._asked
+    stage.run()
+    assert is_aborted or "took more than 30 s to compile" in str(notices(late, InvalidRequestError))
+    assert tokens_of(running) == tokens_of(waiting) == expected
+    until(lambda: is_gone(process))
+
+
+def test_a_compiler_that_nobody_waits_for_is_stopped(folder):
+    stage, process = with_process(folder)
+    rules = ["root ::= a0", *(f'a{n} ::= "x" a{n + 1}' for n in range(6000)), 'a6000 ::= "y"']
+    stage.runner.add(slow := stage.job(structured_outputs={"grammar": "\n".join(rules)}))
+    before = process.cpu_times().user
+    turn(stage.runner)
+    until(lambda: process.cpu_times().user > before + 0.1)
+    stage.runner.abort(slow.id)
+    until(lambda: is_gone(process))
+    assert len(tokens_of(stage.answer(**WORDS))) == 30
 
 
 def test_a_grammar_that_outgrows_its_limits_in_mid_reply_fails_alone(folder):
@@ -110,9 +137,7 @@ def test_a_grammar_that_outgrows_its_limits_in_mid_reply_fails_alone(folder):
 def test_a_process_that_dies_fails_only_its_requests_and_is_replaced(folder):
     stage, process = with_process(folder)
     expected = tokens_of(stage.answer(**WORDS))
-    stage.runner.add(lost := stage.job(**WORDS))
-    while not tokens_of(lost):
-        turn(stage.runner)
+    lost = begun(stage)
     process.kill()
     [plain] = stage.run(stage.job(**PLAIN))
     assert "grammar process has died" in str(notices(lost, StageError)) and reason_of(plain) == "length"

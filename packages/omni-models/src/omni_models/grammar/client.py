@@ -35,6 +35,8 @@ class _Process:
                 env=os.environ | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
             )
         self.writer, self.reader = FrameWriter(outgoing), FrameReader(incoming)
+        self.requests: set[int] = set()
+        """Those that it has been told to open, and not to close."""
         self.end = weakref.finalize(self, _end, child, self.writer, incoming)
         threading.Thread(target=child.wait, name="omni-grammar", daemon=True).start()
 
@@ -54,11 +56,14 @@ class GrammarClient:
         self._start = Start(str(tokenizer_folder), vocab, list(eos_ids))
         self._seconds = min(ANSWER_SECONDS, step_timeout / 2)  # The worker takes the wait for a step.
         self._process: _Process | None = None
-        self._orders = Orders()
-        self._fields: dict[int, str] = {}
-        """The open requests, each with its `Grammar.field`."""
-        self._deadlines: dict[int, float] = {}
-        """For the requests that await an answer, earliest first."""
+        self._open: dict[int, tuple[Grammar, list[int]]] = {}
+        """The open requests, each with its tokens so far."""
+        self._due: list[int] = []
+        """The requests whose next mask is yet to be ordered."""
+        self._closed: list[int] = []
+        self._asked: dict[int, float] = {}
+        """When each unanswered order was sent, earliest first. One whose request was closed stays, since it
+        still holds a thread."""
 
     def open(self, request: int, grammar: Grammar) -> None:
         if not self._start.eos_ids:
@@ -67,50 +72,72 @@ class GrammarClient:
                 "eos_token_id.",
                 grammar.field,
             )
-        if self._process and not self._fields:
+        if not self._open:
             self.poll()  # Nobody has looked since the last request, and the process may have died.
         self._process = self._process or _Process(self._start)
-        self._orders.opened.append((request, grammar))
-        self._fields[request], self._deadlines[request] = grammar.field, time.monotonic() + self._seconds
+        self._open[request] = grammar, []
+        self._due.append(request)
 
     def advance(self, request: int, token: int) -> None:
-        self._orders.tokens.append((request, token))
-        self._deadlines[request] = time.monotonic() + self._seconds
+        if request in self._open:
+            self._open[request][1].append(token)
+            self._due.append(request)
 
     def close(self, request: int) -> None:
-        if self._fields.pop(request, None):
-            self._deadlines.pop(request, None)
-            self._orders.closed.append(request)
-            if not self._fields:
+        if self._open.pop(request, None):
+            self._closed.append(request)
+            if not self._open:
                 self._send()
 
     def poll(self) -> list[tuple[int, np.ndarray | Exception]]:
+        self._send()
         if self._process is None:
             return []
-        self._send()
         answers = [answer for message in self._process.reader.read() for answer in _unpacked(message)]
         for request, _ in answers:
-            self._deadlines.pop(request, None)
+            self._asked.pop(request, None)
         if self._process.reader.has_ended:
             self._process.end()
             lost = StageError("its grammar process has died. Its log is on standard error")
-            answers += [(request, lost) for request in self._fields]
-            self._process, self._fields, self._deadlines = None, {}, {}
-        elif (first := next(iter(self._deadlines), None)) is not None and time.monotonic() > self._deadlines[
-            first
-        ]:
-            field = self._fields[first]
-            late = InvalidRequestError(
-                f"{field} took over {self._seconds:g} s to compile. Simplify it.", field
-            )
-            answers.append((first, late))
+            answers += [(request, lost) for request in self._open]
+            self._process, self._open, self._asked = None, {}, {}
+        elif not answers and self._asked and self._is_late(next(iter(self._asked))):
+            return self._give_up(self._process)
         return answers
 
+    def _is_late(self, request: int) -> bool:
+        return time.monotonic() - self._asked[request] > self._seconds
+
+    def _give_up(self, process: _Process) -> list[tuple[int, np.ndarray | Exception]]:
+        """Fail the late requests. A thread cannot be stopped, so the others go on in a new process."""
+        process.end()
+        failures: list[tuple[int, np.ndarray | Exception]] = []
+        for request in filter(self._is_late, self._asked):
+            if request in self._open:
+                grammar, tokens = self._open.pop(request)
+                work = "over one token" if tokens else "to compile"
+                message = f"{grammar.field} took more than {self._seconds:g} s {work}. Simplify it."
+                failures.append((request, InvalidRequestError(message, grammar.field)))
+        self._asked = {request: time_ for request, time_ in self._asked.items() if request in self._open}
+        self._process, self._due = _Process(self._start) if self._open else None, list(self._asked)
+        return failures
+
     def _send(self) -> None:
-        orders = self._orders
-        if self._process and (orders.opened or orders.tokens or orders.closed):
-            self._process.writer.write([msgspec.msgpack.encode(orders)])
-            self._orders = Orders()
+        due = [request for request in self._due if request in self._open]
+        closed, self._due, self._closed = self._closed, [], []
+        if not ((process := self._process) and (due or closed)):
+            return
+        orders, now = Orders(closed=list(process.requests.intersection(closed))), time.monotonic()
+        process.requests.difference_update(closed)
+        for request in due:
+            grammar, tokens = self._open[request]
+            if request in process.requests:
+                orders.tokens.append((request, tokens[-1]))
+            else:
+                orders.opened.append((request, grammar, tokens))
+                process.requests.add(request)
+            self._asked.setdefault(request, now)
+        process.writer.write([msgspec.msgpack.encode(orders)])
 
 
 def _unpacked(message: memoryview) -> list[tuple[int, np.ndarray | Exception]]:

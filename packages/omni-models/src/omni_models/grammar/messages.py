@@ -14,7 +14,10 @@ class Start(msgspec.Struct):
 
 
 class Orders(msgspec.Struct):
-    opened: list[tuple[int, Grammar]] = []
+    """Each of `opened` and `tokens` gets one answer, even if its request is closed meanwhile."""
+
+    opened: list[tuple[int, Grammar, list[int]]] = []
+    """Each with its tokens so far, if another process began it."""
     tokens: list[tuple[int, int]] = []
     closed: list[int] = []
 

@@ -13,7 +13,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -39,6 +39,8 @@ BATCH_THREADS, OWN_THREADS = min(max((os.cpu_count() or 1) // 2, 1), 8), 16
 SLOW_SECONDS = 0.008
 """After a batch of masks that took longer, each is made on a thread of its own, once. A request whose own
 took half as long keeps that thread, so that no other waits for it."""
+IDLE_SECONDS = 5.0
+"""How long a compiler may run on once no request is open. Only the end of the process can stop it."""
 
 
 @dataclass
@@ -57,13 +59,19 @@ class Matchers:
         self._open: set[int] = set()
         self._requests: dict[int, _Request] = {}
         """The open requests whose grammars are compiled."""
+        self._compiling: set[Future[None]] = set()
         self._executor, self._threads = LLExecutor(BATCH_THREADS), ThreadPoolExecutor(OWN_THREADS)
         self._compiled = lru_cache(16)(self._compile)
 
+    @property
+    def is_wasting_time(self) -> bool:
+        return bool(self._compiling) and not self._open
+
     def take(self, orders: Orders) -> None:
-        for id_, grammar in orders.opened:
+        for id_, grammar, tokens in orders.opened:
             self._open.add(id_)
-            self._threads.submit(_or_exit, self._begin, id_, grammar)
+            self._compiling.add(future := self._threads.submit(_or_exit, self._begin, id_, grammar, tokens))
+            future.add_done_callback(self._compiling.discard)
         batch = []
         for id_, token in orders.tokens:
             if (request := self._requests[id_]).is_slow or request.is_suspect:
@@ -82,13 +90,14 @@ class Matchers:
         text = lark.write(msgspec.msgpack.decode(encoded, type=Grammar))
         return LLMatcher(self._tokenizer, text, log_level=0, limits=lark.LIMITS)
 
-    def _begin(self, id_: int, grammar: Grammar) -> None:
+    def _begin(self, id_: int, grammar: Grammar, tokens: list[int]) -> None:
         if id_ not in self._open:
-            return
+            return self._send(Answers(refusals=[(id_, "It was closed.", None)]))
         try:
             matcher = self._compiled(msgspec.msgpack.encode(grammar)).deep_copy()
         except InvalidRequestError as error:
             return self._send(Answers(refusals=[(id_, str(error), error.param)]))
+        matcher.consume_tokens(tokens)
         self._requests[id_] = request = _Request(id_, grammar.field, matcher)
         if id_ not in self._open:  # It was closed meanwhile.
             self._requests.pop(id_, None)
@@ -152,7 +161,8 @@ def _serve(start: Start, incoming: socket.socket, outgoing: socket.socket) -> No
     reader, writer = FrameReader(incoming), FrameWriter(outgoing)
     matchers = Matchers(start, lambda answers: writer.write([msgspec.msgpack.encode(answers)]))
     while not reader.has_ended:
-        select.select([incoming], [], [])
+        if not select.select([incoming], [], [], IDLE_SECONDS)[0] and matchers.is_wasting_time:
+            break
         for message in reader.read():
             matchers.take(msgspec.msgpack.decode(message, type=Orders))
     os._exit(0)  # Without waiting for a compiler.
