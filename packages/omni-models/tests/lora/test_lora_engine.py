@@ -193,8 +193,11 @@ def test_bad_folders_names_and_scales(served, engine, tmp_path):
     cut, bare = (shutil.copytree(good, tmp_path / name) for name in ("cut", "bare"))
     (cut / "adapter_model.safetensors").write_bytes((good / "adapter_model.safetensors").read_bytes()[:-9])
     (bare / "adapter_config.json").unlink()
+    (code := tmp_path / "code").mkdir()
+    torch.save({"a": SimpleNamespace()}, code / "adapter_model.bin")
     for call, why in [
         (lambda: add("x", cut), "adapter_model.safetensors is damaged"),
+        (lambda: add("x", code), "holds more than tensors"),
         (lambda: add("x", bare), "no adapter_config.json"),
         (lambda: add("x", tmp_path), "holds no .safetensors file"),
         (lambda: add("x", tmp_path / "none"), "There is no folder"),
@@ -226,6 +229,20 @@ async def test_files_as_they_are_really_saved(served, engine, tmp_path):
     engine.adapters.add("x", tmp_path / "adapter_model.safetensors")
     engine.adapters.add("fresh", LoraTensors(pair(Q, value=0.0), config))
     assert [await author(served, request(name)) for name in ("x", "fresh")] == ["a", None]
+
+
+@in_loop
+async def test_an_old_checkpoint_from_a_mac(served, engine, tmp_path):
+    torch.save(as_tensors(served.root / "a")[0], tmp_path / "adapter_model.bin")
+    shutil.copy(served.root / "a" / "adapter_config.json", tmp_path)
+    for name in ("._adapter_model.safetensors", "training_args.bin"):
+        (tmp_path / name).write_bytes(bytes(40))
+    engine.adapters.add("folder", tmp_path)
+    engine.adapters.add("file", tmp_path / "adapter_model.bin")
+    shutil.copy(served.root / "b" / "adapter_model.safetensors", tmp_path)
+    shutil.copy(served.root / "b" / "adapter_config.json", tmp_path)
+    engine.adapters.add("both", tmp_path)
+    assert [await author(served, request(name)) for name in ("folder", "file", "both")] == ["a", "a", "b"]
 
 
 def test_the_memory_plan_counts_the_slots(engine):

@@ -20,7 +20,9 @@ from omni_core.orchestrator.requests.adapters import AdapterVersion, check_scale
 from omni_core.orchestrator.updates import Tensors
 from omni_core.orchestrator.workers.supervisor import Supervisor
 
-PATTERNS = ("*.safetensors", "*config.json")
+TENSORS, PICKLE = "adapter_model.safetensors", "adapter_model.bin"
+"""PEFT's file, and the one that its early versions wrote instead."""
+PATTERNS = ("*.safetensors", "*config.json", PICKLE)
 MAX_BYTES = 4 * 10**9
 """Just under the most that msgpack holds in one field."""
 MAX_NAME = 256
@@ -35,7 +37,7 @@ class LoraTensors(NamedTuple):
 
 
 LoraSource = str | os.PathLike[str] | LoraTensors
-"""A folder, a safetensors file, a name on the hub, or tensors."""
+"""A folder, its file of tensors, a name on the hub, or tensors."""
 
 
 class Adapters:
@@ -139,8 +141,9 @@ def _fits(name: str, stages: Sequence[str], outcomes: Sequence[Outcome]) -> dict
         elif unused:
             why = (
                 f"has {len(unused)} tensors that no stage can apply, first {min(unused)!r:.200}. Adapters go "
-                f"on the linear layers of {' and '.join(map(repr, stages))}, not on an encoder, a vocoder or "
-                "a stage that runs on vLLM. Train it without those layers, or merge it into the model."
+                f"on the linear layers of {' and '.join(map(repr, stages))}, not on embeddings or a head "
+                "that is tied to them, an encoder, a vocoder, a stage that runs on vLLM, or a layer that "
+                "lora_target_modules leaves out. Train it without those layers, or merge it into the model."
             ) + (f" Stage '{refusal.stage}' refused it: {refusal.error}" if refusal else "")
         else:
             why = "has no tensors for this model. Check that it was trained on it."
@@ -156,31 +159,52 @@ def _fits(name: str, stages: Sequence[str], outcomes: Sequence[Outcome]) -> dict
 def _read(source: str) -> dict[str, bytes]:
     try:
         file = Path(source).expanduser()
-        if file.suffix == ".safetensors" and file.is_file():
+        if (file.suffix == ".safetensors" or file.name == PICKLE) and file.is_file():
             paths = [file, *file.parent.glob("adapter_config.json")]
         else:
             folder = Path(fetch(source, PATTERNS))
             paths = [path for pattern in PATTERNS for path in folder.glob(pattern) if path.is_file()]
-        if not any(path.suffix == ".safetensors" for path in paths):
-            raise ConfigError(f"{shown(source)} holds no .safetensors file. Save it with safe_serialization.")
+            # An archive made on macOS has a hidden "._NAME" beside each file.
+            paths = [path for path in paths if not path.name.startswith(".")]
+        named = {path.name: path for path in paths}
+        pickle = named.pop(PICKLE, None)
+        if not (pickle or any(name.endswith(".safetensors") for name in named)):
+            raise ConfigError(
+                f"{shown(source)} holds no .safetensors file, and no {PICKLE}. Give the adapter's own folder."
+            )
         _check_size(sum(path.stat().st_size for path in paths))
-        return {path.name: path.read_bytes() for path in paths}
+        files = {name: path.read_bytes() for name, path in named.items()}
+        return files | {TENSORS: _unpickle(pickle)} if pickle and TENSORS not in files else files
     except (OSError, ValueError, RuntimeError) as error:
         raise InvalidRequestError(f"The adapter cannot be read. {error}", "lora_path") from error
 
 
-def _serialize(source: LoraTensors) -> dict[str, bytes]:
+def _unpickle(path: Path) -> bytes:
+    import torch
+
+    try:
+        return _as_safetensors(torch.load(path, map_location="cpu", weights_only=True))
+    except Exception as error:  # A damaged pickle raises nearly any type.
+        raise ConfigError(
+            f"Its {PICKLE} is damaged, or holds more than tensors. Download or save it again."
+        ) from error
+
+
+def _as_safetensors(tensors: Tensors) -> bytes:
     import torch
     from safetensors.torch import save
 
+    _check_size(sum(tensor.nbytes for tensor in tensors.values()))
+    for device in {tensor.device for tensor in tensors.values() if not tensor.is_cpu}:
+        torch.accelerator.synchronize(device)  # The caller's streams are not this thread's.
+    # Copies, since safetensors refuses views of one buffer.
+    return save({name: one.detach().to("cpu", copy=True).contiguous() for name, one in tensors.items()})
+
+
+def _serialize(source: LoraTensors) -> dict[str, bytes]:
     try:
-        _check_size(sum(tensor.nbytes for tensor in source.tensors.values()))
-        for device in {tensor.device for tensor in source.tensors.values() if not tensor.is_cpu}:
-            torch.accelerator.synchronize(device)  # The caller's streams are not this thread's.
-        # Copies, since safetensors refuses views of one buffer.
-        own = {name: one.detach().to("cpu", copy=True).contiguous() for name, one in source.tensors.items()}
         config = msgspec.json.encode(dict(source.config), order="deterministic")
-        return {"adapter_model.safetensors": save(own), "adapter_config.json": config}
+        return {TENSORS: _as_safetensors(source.tensors), "adapter_config.json": config}
     except (AttributeError, TypeError, ValueError, RuntimeError) as error:
         message = f"Give an adapter as torch tensors by name, and its config as a dict. {first_line(error)}"
         raise InvalidRequestError(message) from error
