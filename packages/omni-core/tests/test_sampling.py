@@ -86,6 +86,7 @@ def test_neighbouring_seeds_steps_and_codebooks_are_independent():
         {"bad_words": ["\ud800"]},
         {"best_of": 2},
         {"allowed_token_ids": [2**40]},
+        {"allowed_token_ids": []},
         {"structured_outputs": {}},
         {"structured_outputs": {"regex": "a", "choice": ["a"]}},
         {"structured_outputs": {"choice": []}},

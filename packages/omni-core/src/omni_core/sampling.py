@@ -191,12 +191,13 @@ class SamplingParams(_VllmFields, kw_only=True, forbid_unknown_fields=True):
 
 
 def _with_checked_text_options(p: P) -> P:
-    """Empty ones become None."""
+    """Empty biases and bans become None."""
     biases, allowed, words = p.logit_bias or {}, p.allowed_token_ids or [0], p.bad_words or []
     rules = [
         ("prompt_logprobs", 0 <= (p.prompt_logprobs or 0) <= MAX_LOGPROBS, f"from 0 to {MAX_LOGPROBS}"),
         ("logit_bias", all(0 <= id < 2**31 for id in biases), "keyed by ids from the model's vocabulary"),
         ("logit_bias", not any(map(math.isnan, biases.values())), "numbers"),
+        ("allowed_token_ids", p.allowed_token_ids != [], "at least one id, or None to allow all"),
         ("allowed_token_ids", 0 <= min(allowed) <= max(allowed) < 2**31, "ids from the model's vocabulary"),
         ("bad_words", all(w.strip() and len(w) <= 256 for w in words), "words of 1 to 256 characters"),
         ("bad_words", not any(map(_SURROGATE.search, words)), "valid Unicode"),
@@ -205,7 +206,6 @@ def _with_checked_text_options(p: P) -> P:
     return msgspec.structs.replace(
         p,
         logit_bias={id: min(max(float(bias), -MAX_BIAS), MAX_BIAS) for id, bias in biases.items()} or None,
-        allowed_token_ids=p.allowed_token_ids or None,
         bad_words=list(map(str.__str__, words)) or None,
         structured_outputs=p.structured_outputs and p.structured_outputs.checked(),
     )

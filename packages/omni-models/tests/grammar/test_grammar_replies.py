@@ -4,7 +4,9 @@ import json
 import random
 import re
 from datetime import date, datetime, time
+from pathlib import Path
 
+import pydantic
 import pytest
 
 from omni_core import InvalidRequestError
@@ -84,6 +86,14 @@ def test_dates_and_times_are_ones_that_exist(stage, format, kind, liked):
     jobs = (stage.job(structured_outputs=form, logit_bias=biases, seed=n, **LONG) for n in range(8))
     for job in ended(stage.run(*jobs)):
         kind.fromisoformat(json.loads(text_of(job))["enum"].upper())
+
+
+def test_pydantics_own_formats(stage):
+    kind = pydantic.TypeAdapter(tuple[pydantic.UUID4, Path, pydantic.SecretStr])
+    form = {"structured_outputs": {"json": kind.json_schema()}}
+    quotes = dict.fromkeys(stage.processor.tokenizer.encode('"'), 6.0)
+    for job in ended(stage.run(*(stage.job(**form, logit_bias=quotes, seed=n, **LONG) for n in range(4)))):
+        assert kind.validate_json(text_of(job))[0].version == 4
 
 
 def test_a_json_object_is_any_object(stage):

@@ -24,6 +24,12 @@ _TIME = r"\d\d:\d\d:[0-5]"
 FORMATS = {"date": f"^{_DATE}", "date-time": f"^{_DATE}.{_TIME}", "time": f"^{_TIME}"}
 """Patterns beside llguidance's own, which let through what Python cannot parse: the year 0, a 29 February in
 any year, and leap seconds."""
+_HEX = "[0-9a-f]"
+OWN_FORMATS = dict.fromkeys(("path", "password"), "") | {
+    f"uuid{n}": f"^{_HEX}{{8}}-{_HEX}{{4}}-{n}{_HEX}{{3}}-[89ab]{_HEX}{{3}}-{_HEX}{{12}}$"
+    for n in range(1, 9)
+}
+"""Pydantic's formats, which llguidance would refuse, with the patterns that replace them."""
 _DATA = ("const", "enum", "default", "examples")
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 # Without no_forcing, only one spelling in tokens would be allowed wherever the grammar fixes the text, which
@@ -132,7 +138,10 @@ def _with_formats(schema: Any) -> Any:
             schema[key] = {name: _with_formats(one) for name, one in value.items()}
         elif key not in _DATA:
             schema[key] = _with_formats(value)
-    pattern = FORMATS.get(str(schema.get("format")))
+    name = str(schema.get("format"))
+    if name in OWN_FORMATS:
+        del schema["format"]
+    pattern = FORMATS.get(name) or OWN_FORMATS.get(name)
     if pattern and isinstance(others := schema.get("allOf", []), list):
         schema["allOf"] = [*others, {"pattern": pattern}]
     return schema
