@@ -8,7 +8,8 @@ import nox
 
 WORKSPACE = tomllib.loads(Path(__file__).parents[2].joinpath("pyproject.toml").read_text())
 PACKAGES = [
-    f"-e=packages/omni-{name}" for name in ("connectors", "core[cuda]", "models", "entrypoints[piper]")
+    f"-e=packages/omni-{name}"
+    for name in ("connectors", "core[cuda]", "models[diffusers]", "entrypoints[piper]")
 ]
 PYTEST = ["-m", "pytest", "-q", "--numprocesses=logical", "--maxprocesses=4"]
 PYTEST += ["--dist=loadfile", "--no-loadscope-reorder"]  # tiers.py puts the longest files first.
