@@ -14,6 +14,8 @@ import psutil
 import pytest
 
 from omni_core import ConfigError, Deployment, EngineDeadError, StageOptions, StartupError
+from omni_core.ipc.connectors import Node
+from omni_core.ipc.messages import Launch, encode
 from omni_core.orchestrator import Orchestrator
 from testing.harness.inspection import first_pids
 from testing.toys import toy_family
@@ -134,6 +136,8 @@ PARENT = """
 import asyncio, sys
 from testing.toys import toy_family
 from omni_core import Deployment, StageOptions
+from omni_core.ipc.connectors import Node
+from omni_core.ipc.messages import Launch, encode
 from omni_core.orchestrator import Orchestrator
 
 async def main():
@@ -188,3 +192,11 @@ def test_the_next_start_sweeps_up_after_an_engine_that_was_killed_whole(tmp_path
         left.append(folder)
     with pytest.raises(StartupError):
         Orchestrator(toy_family.install(tmp_path), Deployment(init_timeout=0.01))
+
+
+def test_a_worker_whose_engine_stopped_as_it_started_leaves_without_a_word(tmp_path):
+    node = Node(str(tmp_path / "removed"))
+    launch = Launch(family="", files={}, deployment=Deployment(), node=node, parent=os.getpid())
+    command = [sys.executable, "-m", "omni_core.worker"]
+    done = subprocess.run(command, input=encode(launch), capture_output=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, b"")

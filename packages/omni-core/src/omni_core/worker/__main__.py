@@ -29,7 +29,12 @@ def main() -> None:
     if sys.platform == "linux":  # A worker that has been stopped must run to see that its parent is gone.
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGCONT)
     threading.Thread(target=_leave_with_parent, args=(launch,), daemon=True).start()
-    mailbox = Mailbox(launch.node, launch.index, launch.incarnation)
+    try:
+        mailbox = Mailbox(launch.node, launch.index, launch.incarnation)
+    except Exception:
+        if os.path.isdir(launch.node.folder):
+            raise
+        os._exit(0)  # A signal stopped the engine as it started this process, before it knew of it.
     mailbox.connect(ORCHESTRATOR, launch.frontend)
     mailbox.connect(launch.index, mailbox.endpoint)
     worker = None
