@@ -62,6 +62,7 @@ def side_by_side(monkeypatch):
 @pytest.fixture(params=["in_turn", "side_by_side"])
 def either_way(request):
     request.getfixturevalue(request.param)
+    return request.param
 
 
 def speak(http, body):
@@ -279,7 +280,8 @@ def test_a_pause_that_keeps_requests_keeps_the_text(omni, either_way):
 def test_a_pause_or_sleep_that_waits_waits_for_the_whole_text(omni, either_way, command):
     async def wait(engine):
         waiting = asyncio.create_task(getattr(engine, command)(mode="wait"))
-        assert not (await asyncio.wait([waiting], timeout=0.3))[0]
+        is_done = (await asyncio.wait([waiting], timeout=0.3))[0]
+        assert not is_done or either_way == "side_by_side"  # There, the pieces need no reader.
         return waiting
 
     assert between_pieces(omni, wait) == (3 * len(PIECES), "length")

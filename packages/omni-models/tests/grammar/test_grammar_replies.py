@@ -4,6 +4,7 @@ import json
 import random
 import re
 from datetime import date, datetime, time
+from importlib.metadata import version
 from pathlib import Path
 
 import pydantic
@@ -67,8 +68,8 @@ def test_json_is_valid_by_its_schema(stage):
     ids=str,
 )
 def test_the_other_forms(stage, form, pattern):
-    if "json" in form and "disable_any_whitespace" not in form:
-        pytest.importorskip("llguidance", "1.8")  # Before, the pattern may repeat.
+    if "json" in form and "disable_any_whitespace" not in form and version("llguidance").startswith("1.7."):
+        pytest.skip("The pattern for whitespace may repeat.")
     for job in ended(stage.run(*(stage.job(structured_outputs=form, seed=n, **LONG) for n in range(8)))):
         assert re.fullmatch(pattern, text_of(job))
 
