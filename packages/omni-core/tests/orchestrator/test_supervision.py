@@ -136,8 +136,6 @@ PARENT = """
 import asyncio, sys
 from testing.toys import toy_family
 from omni_core import Deployment, StageOptions
-from omni_core.ipc.connectors import Node
-from omni_core.ipc.messages import Launch, encode
 from omni_core.orchestrator import Orchestrator
 
 async def main():
