@@ -152,3 +152,17 @@ def test_echo_gives_an_evaluation_harness_the_prompts_logprobs(client, http, exp
     assert "".join(chunk["text"] for chunk in chunks) == own.text
     assert [n for chunk in chunks for n in chunk["logprobs"]["text_offset"]] == own.logprobs.text_offset
     assert client.completions.create(prompt=ids, **asked | {"logprobs": None}).choices[0].text == own.text
+
+
+def test_characters_that_take_several_tokens_keep_their_bytes_and_offsets(client):
+    text = "🙂 鼹鼠 is here"
+    forced = {"model": "smol", "max_tokens": 40, "extra_body": {"structured_outputs": {"choice": [text]}}}
+    steps = (
+        client.chat.completions.create(messages=ASKED, logprobs=True, **forced).choices[0].logprobs.content
+    )
+    assert "\ufffd" in steps[0].token
+    assert b"".join(bytes(step.bytes) for step in steps).decode().removesuffix("<|im_end|>") == text
+    (own,) = client.completions.create(prompt=text, echo=True, logprobs=0, **forced).choices
+    placed = zip(own.logprobs.tokens, own.logprobs.text_offset, strict=True)
+    whole = [(token, at) for token, at in placed if "\ufffd" not in token and token != "<|im_end|>"]
+    assert len(whole) >= 4 and all(own.text.startswith(token, at) for token, at in whole)

@@ -81,7 +81,7 @@ async def generate(
                     if isinstance(one.chunk, Finished) and (timer := samples[one.sample].timer):
                         collectors[one.stage].add_times(one.sample, await timer.times())
                     if isinstance(one.chunk, Text) and (scores := one.chunk.prompt_logprobs):
-                        own, spell = collectors[one.stage], await engine.speller()
+                        own, spell = collectors[one.stage], (await engine.speller()).text
                         own.prompt_logprobs = own.prompt_logprobs or await for_prompt_on_thread(scores, spell)
                     collectors[one.stage].add(one, samples[one.sample])
                 for collector in collectors.values():
@@ -118,7 +118,7 @@ async def _collectors(
             kind = "FINAL_ONLY"
         if spec.output:
             scored = spec.output == "text" and request.sampling[number].logprobs is not None
-            spell = await engine.speller() if scored else None
+            spell = (await engine.speller()).text if scored else None
             holds_text = text_at_end and request.sampling[number].output_kind is None
             collectors[spec.name] = Collector(number, spec.output, kind, rate, spell, n, holds_text)
     return collectors

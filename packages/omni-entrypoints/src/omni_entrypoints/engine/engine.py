@@ -16,9 +16,10 @@ from omni_core.orchestrator import Orchestrator
 from omni_core.request import Lora, Message, Modality, Request
 from omni_entrypoints.config.options import FrontendOptions
 from omni_entrypoints.config.resolve import fit
-from omni_entrypoints.engine import logprobs, loras, progress
+from omni_entrypoints.engine import loras, progress
 from omni_entrypoints.engine.aligner import WordAligner
 from omni_entrypoints.engine.call import Call
+from omni_entrypoints.engine.spelling import Speller
 from omni_entrypoints.inputs.media.loader import Loader, import_decoders
 from omni_entrypoints.telemetry import stats
 from omni_entrypoints.telemetry.observer import Observer
@@ -41,7 +42,7 @@ class Engine:
     ) -> None:
         self.options = options
         self._tokenizer: Any = None
-        self._spell: logprobs.Spell | None = None
+        self._spellers: dict[bool, Speller] = {}
         self._commands = ThreadPoolExecutor(1, "omni-lifecycle")
         if options.log_stats:
             stats.enable()
@@ -127,11 +128,10 @@ class Engine:
         info = info or await self.run_command(loras.load, self.orchestrator, wanted)
         return Lora(info.name, wanted.scale if scale is None else scale)
 
-    async def speller(self, as_ids: bool = False) -> logprobs.Spell:
-        if as_ids:
-            return logprobs.spell_as_id
-        self._spell = self._spell or logprobs.speller(await self.get_tokenizer())
-        return self._spell
+    async def speller(self, as_ids: bool = False) -> Speller:
+        if as_ids not in self._spellers:
+            self._spellers[as_ids] = Speller(await self.get_tokenizer(), as_ids)
+        return self._spellers[as_ids]
 
     @property
     def default_sampling_params_list(self) -> list[SamplingParams]:

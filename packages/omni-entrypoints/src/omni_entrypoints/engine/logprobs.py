@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 from omni_core.outputs import Audio, Finished, Logprobs, PromptLogprobs, Text
+from omni_entrypoints.engine.spelling import Speller
 from omni_entrypoints.threads import offload
 
 __all__ = ["Logprob"]
@@ -23,15 +23,6 @@ class Logprob:
     rank: int | None
     """The rank, from 1. None for a sampled token that is not among the top logprobs asked for."""
     decoded_token: str
-
-
-def speller(tokenizer: Any) -> Spell:
-    return lru_cache(1 << 16)(lambda token: tokenizer.decode([token]))
-
-
-def spell_as_id(token: int) -> str:
-    """The spelling of `return_tokens_as_token_ids`."""
-    return f"token_id:{token}"
 
 
 def for_codes(speech: Audio) -> dict[str, Any]:
@@ -78,9 +69,13 @@ async def for_prompt_on_thread(scores: PromptLogprobs, spell: Spell) -> list[dic
     return await offload((scores.chosen.size + scores.top_ids.size) * PER_LOGPROB, for_prompt, scores, spell)
 
 
-def for_chat(chunk: Text, spell: Spell) -> list[dict[str, Any]]:
+def for_chat(chunk: Text, speller: Speller) -> list[dict[str, Any]]:
     def entry(token: int, value: float) -> dict[str, Any]:
-        return {"token": spell(token), "logprob": max(value, FLOOR), "bytes": list(spell(token).encode())}
+        return {
+            "token": speller.text(token),
+            "logprob": max(value, FLOOR),
+            "bytes": list(speller.bytes(token)),
+        }
 
     return [
         entry(token, step.chosen) | {"top_logprobs": [entry(*pair) for pair in step.top]}
@@ -89,21 +84,16 @@ def for_chat(chunk: Text, spell: Spell) -> list[dict[str, Any]]:
 
 
 def for_completion(
-    chunks: Sequence[Text], spell: Spell, offset: int, echoed: PromptLogprobs | None, top: int
+    chunks: Sequence[Text], spell: Spell, echoed: PromptLogprobs | None, top: int
 ) -> dict[str, Any]:
-    """Logprobs in the completions format, after those of an `echoed` prompt. `offset` counts the characters
-    of earlier tokens."""
-    columns: dict[str, list[Any]] = {
-        "tokens": [],
-        "token_logprobs": [],
-        "top_logprobs": [],
-        "text_offset": [],
-    }
+    """Logprobs in the completions format, after those of an `echoed` prompt, and without `text_offset`."""
+    columns: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": []}
     if echoed:
-        first = spell(int(echoed.token_ids[0]))
-        for column, value in zip(columns.values(), (first, None, None, offset), strict=True):
+        for column, value in zip(
+            columns.values(), (spell(int(echoed.token_ids[0])), None, None), strict=True
+        ):
             column.append(value)
-        chunks, offset = [prompt_as_text(echoed, top), *chunks], offset + len(first)
+        chunks = [prompt_as_text(echoed, top), *chunks]
     for chunk in chunks:
         for token, step in zip(chunk.token_ids, chunk.logprobs, strict=True):
             # Parts of characters spell alike and the later pair wins, so the sampled one is last.
@@ -111,6 +101,4 @@ def for_completion(
             columns["tokens"].append(spell(token))
             columns["token_logprobs"].append(max(step.chosen, FLOOR))
             columns["top_logprobs"].append({spell(id): max(value, FLOOR) for id, value in pairs})
-            columns["text_offset"].append(offset)
-            offset += len(spell(token))
     return columns

@@ -14,6 +14,7 @@ from omni_entrypoints.api.prompts import overlay
 from omni_entrypoints.engine import logprobs
 from omni_entrypoints.engine.call import Call
 from omni_entrypoints.engine.merge import merged
+from omni_entrypoints.engine.spelling import spell_as_id
 from omni_entrypoints.server.context import ServerContext, require_thinker
 from omni_entrypoints.server.http.body import read, require, unsupported
 from omni_entrypoints.server.http.endpoint import Json, Reply, send_events, send_json
@@ -58,7 +59,7 @@ async def generate(context: ServerContext, data: bytes, reply: Reply) -> None:
     reply.claim(sampling[0].n)
     request = Request(sampling=sampling, prompt_token_ids=body.token_ids, modalities=["text"])
     request.lora, request.cache_salt = lora, body.cache_salt or ""
-    spell = await engine.speller() if sampling[0].prompt_logprobs is not None else logprobs.spell_as_id
+    spell = (await engine.speller()).text if sampling[0].prompt_logprobs is not None else spell_as_id
     with engine.call() as call:
         if body.features:
             await body.features.fill(request, context)
@@ -153,7 +154,7 @@ def _entry(token: int, step: Logprobs) -> Json:
     listed = [
         {
             "token_id": id,
-            "token": logprobs.spell_as_id(id),
+            "token": spell_as_id(id),
             "logprob": max(value, logprobs.FLOOR),
             "rank": rank,
         }

@@ -12,6 +12,7 @@ from msgspec import Meta
 from omni_core.outputs import Text
 from omni_entrypoints.engine import logprobs
 from omni_entrypoints.engine.engine import Engine
+from omni_entrypoints.engine.spelling import Speller
 from omni_entrypoints.server.context import ServerContext
 from omni_entrypoints.server.http.body import require, unsupported
 from omni_entrypoints.server.http.endpoint import Json, Reply, send_events, send_json
@@ -154,13 +155,13 @@ async def _events(
     scored: list[Json] = []
     if options.logprobs:  # The first read of the tokenizer may import Transformers.
         tokenizer = await asyncio.to_thread(lambda: engine.orchestrator.processor.transcript_tokenizer)
-        spell = logprobs.speller(tokenizer)
+        speller = Speller(tokenizer)
 
     def with_logprobs(entries: list[Json]) -> Json:
         return {"logprobs": entries} if options.logprobs else {}
 
     def entries(chunk: Text) -> list[Json]:
-        listed = logprobs.for_chat(chunk, spell) if options.logprobs and chunk.logprobs else []
+        listed = logprobs.for_chat(chunk, speller) if options.logprobs and chunk.logprobs else []
         return [{key: entry[key] for key in ("token", "logprob", "bytes")} for entry in listed]
 
     async with aclosing(transcriber.texts(file)) as chunks:

@@ -57,11 +57,11 @@ async def start(
     request.lora, request.cache_salt = lora, body.cache_salt or ""
     reply.claim(count * request.sampling[0].n)
     is_scored = request.sampling[0].logprobs is not None or request.sampling[0].prompt_logprobs is not None
-    spell = await engine.speller(bool(body.return_tokens_as_token_ids)) if is_scored else None
+    speller = await engine.speller(bool(body.return_tokens_as_token_ids)) if is_scored else None
     await call.start(request, live=bool(body.stream), follows=position > 0, rollouts=True)
     reply.stream = reply.stream or call.stream
     answers = (Answer(call, thinker, request.tools, body.is_one_call, n) for n in range(len(call.samples)))
-    return [Writer(context, body, answer, model, spell) for answer in answers]
+    return [Writer(context, body, answer, model, speller) for answer in answers]
 
 
 async def _chunks(writers: list[Writer], body: ChatBody) -> AsyncGenerator[Json, None]:

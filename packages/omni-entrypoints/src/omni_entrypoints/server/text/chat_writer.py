@@ -10,7 +10,8 @@ from omni_core.outputs import Audio
 from omni_entrypoints.audio.writer import AudioFormat
 from omni_entrypoints.audio.writer import Writer as AudioWriter
 from omni_entrypoints.engine.call import join
-from omni_entrypoints.engine.logprobs import Spell, for_chat, for_codes, for_codes_end, for_prompt_on_thread
+from omni_entrypoints.engine.logprobs import for_chat, for_codes, for_codes_end, for_prompt_on_thread
+from omni_entrypoints.engine.spelling import Speller
 from omni_entrypoints.server.context import LIFETIME_SECONDS, ServerContext, new_audio_id
 from omni_entrypoints.server.http.endpoint import Json
 from omni_entrypoints.server.text.answer import Answer, Written
@@ -21,9 +22,9 @@ class Writer:
     """Gives an answer the shape of a whole reply, or of a stream's chunks."""
 
     def __init__(
-        self, context: ServerContext, body: ChatOptions, answer: Answer, model: str, spell: Spell | None
+        self, context: ServerContext, body: ChatOptions, answer: Answer, model: str, speller: Speller | None
     ) -> None:
-        self._body, self.answer, self._spell = body, answer, spell
+        self._body, self.answer, self._speller = body, answer, speller
         self._rate, self._transcripts = context.engine.pipeline.sample_rate, context.transcripts
         self._head: Json = {"id": f"chatcmpl-{answer.call.id}", "created": int(time.time()), "model": model}
         self._form = AudioFormat(FORMATS[body.format])
@@ -68,8 +69,8 @@ class Writer:
         reply = self._head | {"object": "chat.completion", "choices": choices, "usage": answer.usage}
         if body.return_stage_metrics or not body.openai_shape:
             reply["metrics"] = answer.call.record()
-        if self._spell and (scores := texts[0].tokens.prompt_logprobs):
-            reply["prompt_logprobs"] = await for_prompt_on_thread(scores, self._spell)
+        if self._speller and (scores := texts[0].tokens.prompt_logprobs):
+            reply["prompt_logprobs"] = await for_prompt_on_thread(scores, self._speller.text)
         return reply | self._prompt()
 
     async def chunks(self) -> AsyncGenerator[Json, None]:
@@ -117,7 +118,7 @@ class Writer:
     def _text_delta(self, written: Written) -> Json:
         calls = [{"index": next(self._call_numbers), **call} for call in _tool_calls(written)]
         delta: Json = {"tool_calls": calls} if calls else {}
-        has_tokens = written.tokens.token_ids and (self._spell or self._body.return_token_ids)
+        has_tokens = written.tokens.token_ids and (self._speller or self._body.return_token_ids)
         if self._body.gives_text and (written.content or has_tokens):
             delta["content"] = written.content
         if written.reasoning and self._body.gives_text and self._body.include_reasoning is not False:
@@ -154,8 +155,10 @@ class Writer:
 
     def _tokens(self, texts: list[Written]) -> Json:
         fields: Json = {"logprobs": None}
-        if (spell := self._spell) and self._gives_logprobs:
-            fields["logprobs"] = {"content": [one for text in texts for one in for_chat(text.tokens, spell)]}
+        if (speller := self._speller) and self._gives_logprobs:
+            fields["logprobs"] = {
+                "content": [one for text in texts for one in for_chat(text.tokens, speller)]
+            }
         if self._body.return_token_ids:
             fields["token_ids"] = [token for text in texts for token in text.tokens.token_ids]
         return fields

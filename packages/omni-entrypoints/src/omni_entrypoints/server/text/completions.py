@@ -13,6 +13,7 @@ from omni_entrypoints.engine import logprobs
 from omni_entrypoints.engine.call import Call, Sample
 from omni_entrypoints.engine.engine import Engine
 from omni_entrypoints.engine.merge import merged
+from omni_entrypoints.engine.spelling import Speller, TextOffsets
 from omni_entrypoints.server.context import ServerContext, require_thinker
 from omni_entrypoints.server.http.body import read, require, unsupported
 from omni_entrypoints.server.http.endpoint import Json, Reply, send_events, send_json
@@ -50,7 +51,7 @@ async def completions(context: ServerContext, data: bytes, reply: Reply) -> None
         engine, max_tokens=limit, logprobs=body.logprobs, prompt_logprobs=max(tops, default=None)
     )
     is_scored = body.logprobs is not None or bool(tops)
-    spell = await engine.speller(bool(body.return_tokens_as_token_ids)) if is_scored else None
+    speller = await engine.speller(bool(body.return_tokens_as_token_ids)) if is_scored else None
     prompts = await _prompts(body, engine, reply, sampling[0].n)
     head = {"id": f"cmpl-{uuid.uuid4().hex}", "object": "text_completion", "created": int(time.time())}
     with ExitStack() as stack:
@@ -61,7 +62,9 @@ async def completions(context: ServerContext, data: bytes, reply: Reply) -> None
             await call.start(request, follows=call is not calls[0], rollouts=True)
         reply.stream = calls[0].stream
         echoes = await _echoes(body, engine, prompts) if body.echo else [""] * len(prompts)
-        writer = _Writer(body, calls, head | {"model": model}, spell, echoes)
+        writer = _Writer(
+            body, calls, head | {"model": model}, speller, echoes, sampling[0].skip_special_tokens
+        )
         if body.stream:
             await send_events(reply, writer.chunks())
         else:
@@ -128,14 +131,15 @@ class _Writer:
         body: CompletionBody,
         calls: list[Call],
         head: Json,
-        spell: logprobs.Spell | None,
+        speller: Speller | None,
         echoes: list[str],
+        skips_special: bool,
     ) -> None:
-        self._body, self._head, self._spell = body, head, spell
+        self._body, self._head, self._speller = body, head, speller
         self._samples = [sample for call in calls for sample in call.samples]
         self._echoes = [echo for call, echo in zip(calls, echoes, strict=True) for _ in call.samples]
         """What each choice's text is yet to begin with."""
-        self._offsets = [0] * len(self._samples)
+        self._offsets = [TextOffsets(speller, skips_special) for _ in self._samples] if speller else []
         self._prompt_tokens = sum(len(call.plan.prompt_token_ids) for call in calls)
         self._made = 0
         self._rounds = merged([texts_of(index, sample) for index, sample in enumerate(self._samples)])
@@ -150,7 +154,7 @@ class _Writer:
         def choices() -> list[Json]:
             return [self._choice(index, own, ended=True) for index, own in enumerate(texts)]
 
-        if self._spell is None:
+        if self._speller is None:
             return self._reply(choices(), True)
         return self._reply(await offload(sum(map(self._seconds, texts)), choices), True)
 
@@ -188,12 +192,13 @@ class _Writer:
             "finish_reason": end.reason if end else "abort" if ended else None,
             "stop_reason": end and end.stop_reason,
         }
-        if self._spell and body.logprobs is not None:
-            echoed, offset = scores if body.echo else None, self._offsets[index]
-            choice["logprobs"] = logprobs.for_completion(texts, self._spell, offset, echoed, body.logprobs)
-            self._offsets[index] += sum(map(len, choice["logprobs"]["tokens"]))
-        if self._spell and scores and body.prompt_logprobs is not None:
-            choice["prompt_logprobs"] = logprobs.for_prompt(scores, self._spell, body.prompt_logprobs)
+        if self._speller and body.logprobs is not None:
+            echoed, offsets = scores if body.echo else None, self._offsets[index]
+            columns = logprobs.for_completion(texts, self._speller.text, echoed, body.logprobs)
+            in_prompt = offsets.of_prompt(echoed.token_ids.tolist(), echo) if echoed else []
+            choice["logprobs"] = columns | {"text_offset": in_prompt + offsets.of_reply(ids)}
+        if self._speller and scores and body.prompt_logprobs is not None:
+            choice["prompt_logprobs"] = logprobs.for_prompt(scores, self._speller.text, body.prompt_logprobs)
         if body.return_token_ids:
             choice["token_ids"] = ids
             if ended:
