@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import msgspec
 import numpy as np
@@ -122,17 +123,24 @@ class SavedVoices:
         await self._keep(record, fingerprint, encoding)
 
     async def _load(self, name: str, fingerprint: str) -> _Ready | None:
+        if ready := await offload(0, self._stored, name, fingerprint):
+            return ready
         if (found := await offload(0, self._store.read, name)) is None:
             return None
         record, sample = found
-        try:
-            if (encoding := await offload(0, self._store.encoding, record, fingerprint)) is None:
-                fingerprint, encoding = await self._encode(await _decoded(record, sample))
-                await self._keep(record, fingerprint, encoding)
+        with _naming(record):
+            fingerprint, encoding = await self._encode(await _decoded(record, sample))
+            await self._keep(record, fingerprint, encoding)
             return await offload(0, self._checked, record, encoding)
-        except InvalidRequestError as error:
-            message = f"This model cannot speak in the saved voice {record.name!r:.80}: {error}"
-            raise InvalidRequestError(message, "voice") from None
+
+    def _stored(self, name: str, fingerprint: str) -> _Ready | None:
+        """The voice, if the folder has its encoding. Every frontend does this before a voice's first audio,
+        so it is one job for a thread and leaves the sample unread."""
+        found = self._store.read(name, with_sample=False)
+        if not found or (encoding := self._store.encoding(found[0], fingerprint)) is None:
+            return None
+        with _naming(found[0]):
+            return self._checked(found[0], encoding)
 
     async def _unencoded(self, name: str, speech: Speech) -> Speech | None:
         """Attach the voice's clip to the request, to be encoded by whichever weights it runs on."""
@@ -161,6 +169,15 @@ class SavedVoices:
                 await asyncio.to_thread(self._store.keep, record, fingerprint, encoding)
         except OmniError as error:  # A folder that is read-only or full still serves its voices.
             log.warning("The voice %r will be encoded again after a restart: %s", record.name, error)
+
+
+@contextmanager
+def _naming(record: Record) -> Iterator[None]:
+    try:
+        yield
+    except InvalidRequestError as error:
+        message = f"This model cannot speak in the saved voice {record.name!r:.80}: {error}"
+        raise InvalidRequestError(message, "voice") from None
 
 
 async def _decoded(record: Record, sample: bytes) -> Clip | list[float]:

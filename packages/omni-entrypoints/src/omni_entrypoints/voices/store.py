@@ -62,9 +62,9 @@ class Store:
             return _stamp(self._path(name))
         return None
 
-    def read(self, name: str) -> tuple[Record, bytes] | None:
+    def read(self, name: str, with_sample: bool = True) -> tuple[Record, bytes] | None:
         with self._reporting(), suppress(FileNotFoundError):
-            return _read(self._path(name), with_sample=True)
+            return _read(self._path(name), with_sample)
         return None
 
     def records(self) -> tuple[list[Record], list[str]]:
@@ -115,9 +115,8 @@ class Store:
 
     def encoding(self, record: Record, fingerprint: str) -> Encoding | None:
         try:
-            with self._encoded(record, fingerprint).open("rb") as file:
-                arrays = np.load(file, allow_pickle=False)
-                return Encoding(arrays["embedding"], arrays["codes"])
+            arrays = np.load(io.BytesIO(self._encoded(record, fingerprint).read_bytes()), allow_pickle=False)
+            return Encoding(arrays["embedding"], arrays["codes"])
         except Exception:  # Absent or damaged: either way it is made again.
             return None
 
