@@ -58,7 +58,7 @@ def vllm(session: nox.Session, build: str, version: str) -> None:
 def tensor_parallel(session: nox.Session) -> None:
     """Run the thinkers, and vLLM-Omni's files that split one, on two and four ranks of vLLM on the CPU."""
     download_releases(session)
-    install_for_cpu(session, max(CPU), "soundfile==0.14.0")
+    install_for_cpu(session, max(CPU), "soundfile==0.14.0", "-e=packages/omni-models[diffusers]")
     # As for a user, Omni decides how the ranks are bound to cores.
     environment = ENVIRONMENT | {"VLLM_CPU_OMP_THREADS_BIND": None}
     paths = [f"{TESTS}thinkers.py", "testing/migration/test_files.py"]
