@@ -4,8 +4,10 @@ import json
 import random
 import re
 from datetime import date, datetime, time
+from enum import StrEnum
 from importlib.metadata import version
 from pathlib import Path
+from typing import Literal
 
 import pydantic
 import pytest
@@ -95,6 +97,16 @@ def test_pydantics_own_formats(stage):
     quotes = dict.fromkeys(stage.processor.tokenizer.encode('"'), 6.0)
     for job in ended(stage.run(*(stage.job(**form, logit_bias=quotes, seed=n, **LONG) for n in range(4)))):
         assert kind.validate_json(text_of(job))[0].version == 4
+
+
+@pytest.mark.parametrize(
+    "keys", [StrEnum("Size", ["small", "large"]), Literal["a.b (c)", '5" é'], Literal["small"]], ids=str
+)
+def test_a_dict_with_listed_keys(stage, keys):
+    kind = pydantic.TypeAdapter(dict[keys, bool])
+    form = {"structured_outputs": {"json": kind.json_schema()}}
+    jobs = ended(stage.run(*(stage.job(**form, seed=n, **LONG) for n in range(8))))
+    assert any([kind.validate_json(text_of(job), strict=True) for job in jobs])
 
 
 def test_a_json_object_is_any_object(stage):

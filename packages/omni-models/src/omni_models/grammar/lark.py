@@ -1,6 +1,7 @@
 """Writes a `Grammar` in llguidance's dialect of Lark, in the format that `processing/reply.py` parses."""
 
 import json
+import re
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, regex_to_lark
@@ -125,26 +126,49 @@ def _output_part(output: StructuredOutputsParams) -> Part:
 
 
 def _json(schema: str, options: dict[str, Any]) -> Part:
-    return {"json_schema": _with_formats(json.loads(schema)) | {"x-guidance": options}}
+    root = json.loads(schema)
+    return {"json_schema": _for_llguidance(root, root) | {"x-guidance": options}}
 
 
-def _with_formats(schema: Any) -> Any:
+def _for_llguidance(schema: Any, root: dict[str, Any]) -> Any:
     if isinstance(schema, list):
-        return list(map(_with_formats, schema))
+        return [_for_llguidance(one, root) for one in schema]
     if not isinstance(schema, dict):
         return schema
     for key, value in schema.items():
         if key in _SCHEMAS_BY_NAME and isinstance(value, dict):
-            schema[key] = {name: _with_formats(one) for name, one in value.items()}
+            schema[key] = {name: _for_llguidance(one, root) for name, one in value.items()}
         elif key not in _DATA:
-            schema[key] = _with_formats(value)
+            schema[key] = _for_llguidance(value, root)
     name = str(schema.get("format"))
     if name in OWN_FORMATS:
         del schema["format"]
     pattern = FORMATS.get(name) or OWN_FORMATS.get(name)
     if pattern and isinstance(others := schema.get("allOf", []), list):
         schema["allOf"] = [*others, {"pattern": pattern}]
+    if keys := _listed_keys(schema, root):
+        del schema["propertyNames"]
+        # One pattern, since a copy of the values' schema for each key would multiply with each level.
+        by_key = {f"^({'|'.join(map(re.escape, keys))})$": schema.get("additionalProperties", True)}
+        schema |= {"patternProperties": by_key, "additionalProperties": False}
     return schema
+
+
+def _listed_keys(schema: dict[str, Any], root: dict[str, Any]) -> list[str] | None:
+    """The keys of Pydantic's dict that is keyed by an Enum or a Literal. llguidance has no propertyNames."""
+    names = schema.get("propertyNames")
+    if not isinstance(names, dict) or schema.keys() & {"properties", "patternProperties"}:
+        return None
+    if names.keys() == {"$ref"} and isinstance(defined := root.get("$defs"), dict):
+        names = defined.get(str(names["$ref"]).removeprefix("#/$defs/"))
+    if not isinstance(names, dict) or names.get("type", "string") != "string":
+        return None
+    match {key: value for key, value in names.items() if key not in ("type", "title", "description")}:
+        case {"enum": list(keys), **others} if not others:
+            return [key for key in keys if isinstance(key, str)]
+        case {"const": str(key), **others} if not others:
+            return [key]
+    return None
 
 
 def _literal(text: str) -> str:
