@@ -89,10 +89,11 @@ def for_completion(
     """Logprobs in the completions format, after those of an `echoed` prompt, and without `text_offset`."""
     columns: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": []}
     if echoed:
-        for column, value in zip(
-            columns.values(), (spell(int(echoed.token_ids[0])), None, None), strict=True
-        ):
-            column.append(value)
+        columns = {
+            "tokens": [spell(int(echoed.token_ids[0]))],
+            "token_logprobs": [None],
+            "top_logprobs": [None],
+        }
         chunks = [prompt_as_text(echoed, top), *chunks]
     for chunk in chunks:
         for token, step in zip(chunk.token_ids, chunk.logprobs, strict=True):

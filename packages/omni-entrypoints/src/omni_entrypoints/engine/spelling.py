@@ -38,13 +38,13 @@ class Speller:
         return self.bytes(token).decode(errors="replace")
 
     def _bytes(self, token: int) -> bytes:
-        text: str = self._tokenizer.decode([token])
         piece: str = self._tokenizer.convert_ids_to_tokens(token) or ""
         if piece.startswith("▁"):  # SentencePiece's space, which it drops from a first word.
             return piece.replace("▁", " ").encode()
         if match := _ONE_BYTE.fullmatch(piece):
             return bytes.fromhex(match[1])
-        if "\ufffd" in text and "\ufffd" not in piece:
+        text: str = self._tokenizer.decode([token])
+        if "\ufffd" in text and "\ufffd" not in piece:  # Part of a character, in byte-level BPE.
             return bytes(map(_byte_level_alphabet().__getitem__, piece))
         return text.encode()
 

@@ -128,7 +128,7 @@ class SavedVoices:
         if (found := await offload(0, self._store.read, name)) is None:
             return None
         record, sample = found
-        with _naming(record):
+        with _as_voice_error(record):
             fingerprint, encoding = await self._encode(await _decoded(record, sample))
             await self._keep(record, fingerprint, encoding)
             return await offload(0, self._checked, record, encoding)
@@ -136,11 +136,13 @@ class SavedVoices:
     def _stored(self, name: str, fingerprint: str) -> _Ready | None:
         """The voice, if the folder has its encoding. Every frontend does this before a voice's first audio,
         so it is one job for a thread and leaves the sample unread."""
-        found = self._store.read(name, with_sample=False)
-        if not found or (encoding := self._store.encoding(found[0], fingerprint)) is None:
+        if (found := self._store.read(name, with_sample=False)) is None:
             return None
-        with _naming(found[0]):
-            return self._checked(found[0], encoding)
+        record, _ = found
+        if (encoding := self._store.encoding(record, fingerprint)) is None:
+            return None
+        with _as_voice_error(record):
+            return self._checked(record, encoding)
 
     async def _unencoded(self, name: str, speech: Speech) -> Speech | None:
         """Attach the voice's clip to the request, to be encoded by whichever weights it runs on."""
@@ -172,7 +174,7 @@ class SavedVoices:
 
 
 @contextmanager
-def _naming(record: Record) -> Iterator[None]:
+def _as_voice_error(record: Record) -> Iterator[None]:
     try:
         yield
     except InvalidRequestError as error:
